@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "formats/layout.hpp"
+
+namespace packmul {
+
+enum class Part : std::uint8_t { Codes, Subs };
+
+/// Where a public block keeps `width` bits of each of `count` numbers. The fields fill the low bits
+/// of `stripe` consecutive bytes, then the next bits of the same bytes, then the next stripe.
+struct Field {
+  Part part = Part::Codes;
+  int first = 0;  // index of the first number
+  int count = 0;
+  int byte = 0;
+  int bit = 0;  // of the first field in its byte
+  int width = 0;
+  int stripe = 1;
+  int shift = 0;  // of the field in its number
+  int flip = 0;   // XORed in, to turn two's complement into an unsigned number with a zero
+};
+
+/// How a quantizer chooses scales.
+enum class Fit : std::uint8_t {
+  Extreme,    // the value of largest magnitude gets the lowest code
+  Magnitude,  // the largest magnitude gets the highest level
+  Range,      // the smallest and largest values get the lowest and highest codes
+  Search,     // least squared error
+};
+
+/// A format is data: its arithmetic, and the place of each number in its public bytes.
+struct FormatSpec {
+  std::string_view name;
+  int block_bytes = 0;
+  Layout layout;
+  Fit fit = Fit::Search;
+  int scale_byte = 0;
+  int offset_byte = 0;
+  std::array<Field, 8> fields{};  // unused ones have a count of 0
+};
+
+}  // namespace packmul

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <utility>
+
+#include "formats/floats.hpp"
+#include "formats/ggml_blocks.hpp"
+#include "formats/ggml_iq4.hpp"
+#include "formats/ggml_k.hpp"
+
+namespace packmul {
+
+/// Every format. Tiles, kernels, quantizers, tests and the command line all enumerate this.
+inline constexpr std::array format_specs{
+    spec::q4_0, spec::q4_1, spec::q5_0, spec::q5_1,   spec::q8_0,   spec::q2_k, spec::q3_k,
+    spec::q4_k, spec::q5_k, spec::q6_k, spec::iq4_nl, spec::iq4_xs, spec::f16,  spec::bf16,
+};
+
+inline constexpr std::size_t format_count = format_specs.size();
+
+/// An array of `make.operator()<index>()` for each format.
+template <class Make>
+consteval auto for_each_format(Make make) {
+  return [&]<std::size_t... Index>(std::index_sequence<Index...>) {
+    return std::array{make.template operator()<Index>()...};
+  }(std::make_index_sequence<format_count>{});
+}
+
+}  // namespace packmul
