@@ -1,0 +1,62 @@
+#include "quantize/direct.hpp"
+
+#include "quantize/numbers.hpp"
+
+namespace packmul::quantizer {
+namespace {
+
+/// Zero where the inverse overflows: such a scale is zero in float16, so any code will do.
+float inverse_or_zero(float scale) { return std::abs(scale) > 0x1p-128F ? 1.0F / scale : 0.0F; }
+
+int round_half_away(float value) {
+  const int whole = static_cast<int>(value);
+  return whole + static_cast<int>(2.0F * (value - static_cast<float>(whole)));
+}
+
+/// Stores `trunc((value - origin) / scale + bias)` for each value, capped at the highest code.
+void store_truncated(const Layout& layout, const float* values, float origin, float scale,
+                     float bias, Block& block) {
+  const float inverse = inverse_or_zero(scale);
+  const auto highest = static_cast<float>((1 << layout.code_bits) - 1);
+  std::transform(values, values + layout.block, block.codes.begin(), [=](float value) {
+    return static_cast<std::uint8_t>(std::min((value - origin) * inverse + bias, highest));
+  });
+}
+
+}  // namespace
+
+bool fit_extreme(const Layout& layout, const float* values, Block& block) {
+  const auto zero = static_cast<float>(layout.code_zero);
+  const float scale = extreme_value(values, layout.block) / -zero;
+  if (!fits_half(scale)) return false;
+  block.scale = float_to_half(scale);
+  block.offset = 0;
+  store_truncated(layout, values, 0.0F, scale, zero + 0.5F, block);
+  return true;
+}
+
+bool fit_magnitude(const Layout& layout, const float* values, Block& block) {
+  const int zero = layout.code_zero;
+  const auto highest_level = static_cast<float>((1 << layout.code_bits) - 1 - zero);
+  const float scale = largest_magnitude(values, layout.block) / highest_level;
+  if (!fits_half(scale)) return false;
+  block.scale = float_to_half(scale);
+  block.offset = 0;
+  const float inverse = inverse_or_zero(scale);
+  std::transform(values, values + layout.block, block.codes.begin(), [=](float value) {
+    return static_cast<std::uint8_t>(round_half_away(value * inverse) + zero);
+  });
+  return true;
+}
+
+bool fit_range(const Layout& layout, const float* values, Block& block) {
+  const auto [low, high] = value_range(values, layout.block);
+  const float scale = (high - low) / static_cast<float>((1 << layout.code_bits) - 1);
+  if (!fits_half(scale) || !fits_half(low)) return false;
+  block.scale = float_to_half(scale);
+  block.offset = float_to_half(low);
+  store_truncated(layout, values, low, scale, 0.5F, block);
+  return true;
+}
+
+}  // namespace packmul::quantizer

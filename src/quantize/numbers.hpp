@@ -1,0 +1,58 @@
+#pragma once
+
+// Small arithmetic helpers, in forms that compilers vectorize without fast-math.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "formats/half.hpp"
+
+namespace packmul::quantizer {
+
+inline float clamp(float value, float low, float high) {
+  const float raised = value > low ? value : low;
+  return raised < high ? raised : high;
+}
+
+/// The nearest integer, for magnitudes below 2^22.
+inline float round_to_even(float value) {
+  constexpr float last_place_is_one = 0x1.8p23F;
+  return (value + last_place_is_one) - last_place_is_one;
+}
+
+/// Whether `value` rounds to a finite float16.
+inline bool fits_half(float value) { return std::abs(value) < 65520.0F; }
+
+inline float largest_magnitude(const float* values, int count) {
+  // Magnitudes order as their bits do, and only an integer maximum vectorizes.
+  std::int32_t largest = 0;
+  for (int i = 0; i < count; ++i) {
+    largest = std::max(largest, std::bit_cast<std::int32_t>(values[i]) & 0x7FFFFFFF);
+  }
+  return std::bit_cast<float>(largest);
+}
+
+/// The first value of largest magnitude, with its sign.
+inline float extreme_value(const float* values, int count) {
+  const float magnitude = largest_magnitude(values, count);
+  return *std::find_if(values, values + count - 1,
+                       [=](float value) { return std::abs(value) == magnitude; });
+}
+
+struct Interval {
+  float low = 0;
+  float high = 0;
+};
+
+inline Interval value_range(const float* values, int count) {
+  Interval range{values[0], values[0]};
+  for (int i = 1; i < count; ++i) {
+    range.low = std::min(range.low, values[i]);
+    range.high = std::max(range.high, values[i]);
+  }
+  return range;
+}
+
+}  // namespace packmul::quantizer

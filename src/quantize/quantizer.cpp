@@ -1,0 +1,22 @@
+#include "quantize/quantizer.hpp"
+
+#include "quantize/direct.hpp"
+#include "quantize/search.hpp"
+
+namespace packmul {
+
+bool quantize_block(const FormatSpec& spec, const float* values, Block& block) noexcept {
+  switch (spec.fit) {
+    case Fit::Extreme:
+      return quantizer::fit_extreme(spec.layout, values, block);
+    case Fit::Magnitude:
+      return quantizer::fit_magnitude(spec.layout, values, block);
+    case Fit::Range:
+      return quantizer::fit_range(spec.layout, values, block);
+    case Fit::Search:
+      break;
+  }
+  return quantizer::fit_search(spec.layout, values, block);
+}
+
+}  // namespace packmul
