@@ -19,7 +19,12 @@ inline constexpr FormatSpec iq4_nl{
 inline constexpr FormatSpec iq4_xs{
     .name = "iq4_xs",
     .block_bytes = 136,
-    .layout = {.block = 256, .code_bits = 4, .sub_bits = 6, .sub_zero = 32, .has_table = true, .table = iq4_levels},
+    .layout = {.block = 256,
+               .code_bits = 4,
+               .sub_bits = 6,
+               .sub_zero = 32,
+               .has_table = true,
+               .table = iq4_levels},
     .fields = {{
         {.count = 256, .byte = 8, .width = 4, .stripe = 16},
         {.part = Part::Subs, .count = 8, .byte = 4, .width = 4},

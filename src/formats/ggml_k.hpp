@@ -9,7 +9,8 @@ namespace packmul::spec {
 inline constexpr FormatSpec q2_k{
     .name = "q2_k",
     .block_bytes = 84,
-    .layout = {.block = 256, .group = 16, .code_bits = 2, .sub_bits = 4, .offset = Offset::Subtracted},
+    .layout =
+        {.block = 256, .group = 16, .code_bits = 2, .sub_bits = 4, .offset = Offset::Subtracted},
     .scale_byte = 80,
     .offset_byte = 82,
     .fields = {{
@@ -21,7 +22,8 @@ inline constexpr FormatSpec q2_k{
 inline constexpr FormatSpec q3_k{
     .name = "q3_k",
     .block_bytes = 110,
-    .layout = {.block = 256, .group = 16, .code_bits = 3, .code_zero = 4, .sub_bits = 6, .sub_zero = 32},
+    .layout =
+        {.block = 256, .group = 16, .code_bits = 3, .code_zero = 4, .sub_bits = 6, .sub_zero = 32},
     .scale_byte = 108,
     .fields = {{
         {.count = 256, .byte = 32, .width = 2, .stripe = 32},
@@ -68,7 +70,12 @@ inline constexpr FormatSpec q5_k{
 inline constexpr FormatSpec q6_k{
     .name = "q6_k",
     .block_bytes = 210,
-    .layout = {.block = 256, .group = 16, .code_bits = 6, .code_zero = 32, .sub_bits = 8, .sub_zero = 128},
+    .layout = {.block = 256,
+               .group = 16,
+               .code_bits = 6,
+               .code_zero = 32,
+               .sub_bits = 8,
+               .sub_zero = 128},
     .scale_byte = 208,
     .fields = {{
         {.count = 256, .byte = 0, .width = 4, .stripe = 64},

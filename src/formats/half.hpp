@@ -42,7 +42,8 @@ inline float bfloat_to_float(std::uint16_t bfloat) {
 inline std::uint16_t float_to_bfloat(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
-  return static_cast<std::uint16_t>((is_nan ? bits | 0x400000U : bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
+  return static_cast<std::uint16_t>(
+      (is_nan ? bits | 0x400000U : bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }
 
 }  // namespace packmul

@@ -24,7 +24,8 @@ template <class Make>
 consteval auto for_each_format(Make make) {
   return [&]<std::size_t... Index>(std::index_sequence<Index...>) {
     return std::array{make.template operator()<Index>()...};
-  }(std::make_index_sequence<format_count>{});
+  }
+  (std::make_index_sequence<format_count>{});
 }
 
 }  // namespace packmul

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <vector>
+
+namespace packmul {
+
+/// A way to store weights, such as "q4_k". Cheap to copy.
+class Format {
+ public:
+  /// Takes a name in any case. An unknown one throws an Error that lists the near names.
+  explicit Format(std::string_view name);
+
+  [[nodiscard]] std::string_view name() const noexcept;
+  /// A row's length must be a multiple of this.
+  [[nodiscard]] int block_values() const noexcept;
+  [[nodiscard]] int block_bytes() const noexcept;
+  /// Bits a weight, scales included.
+  [[nodiscard]] double bits() const noexcept { return 8.0 * block_bytes() / block_values(); }
+  /// The place in `formats()`. It may change between releases: store the name.
+  [[nodiscard]] std::size_t index() const noexcept { return index_; }
+
+  bool operator==(const Format&) const = default;
+
+ private:
+  std::size_t index_ = 0;
+};
+
+std::vector<Format> formats();
+
+}  // namespace packmul

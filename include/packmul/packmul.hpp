@@ -1,0 +1,9 @@
+#pragma once
+
+#include "packmul/backend.hpp"
+#include "packmul/error.hpp"
+#include "packmul/executor.hpp"
+#include "packmul/format.hpp"
+#include "packmul/linear.hpp"
+#include "packmul/matrix.hpp"
+#include "packmul/weight.hpp"

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "packmul/executor.hpp"
+#include "packmul/format.hpp"
+#include "packmul/matrix.hpp"
+
+namespace packmul {
+
+/// The most rows, and the most columns, that a weight may have.
+inline constexpr std::int64_t max_dimension = std::int64_t{1} << 30;
+
+/// Changes whenever the private layout of tiles does.
+inline constexpr int tile_layout_version = 1;
+
+/// A packed matrix of `rows()` outputs by `columns()` inputs: a range of rows and columns of
+/// shared, immutable tiles. Copies and slices share the tiles, and any thread may use them.
+class Weight {
+ public:
+  /// Throws an Error if a value is NaN, infinite or too large for the format.
+  static Weight quantize(ConstMatrix values, Format format, const Executor& executor = Threads());
+
+  /// Copies `blocks`, the rows in the format's public layout, into tiles.
+  static Weight from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,
+                            std::int64_t columns, const Executor& executor = Threads());
+
+  /// Uses `size` bytes that `tiles()` of a whole weight of this shape gave, without copying them.
+  static Weight from_tiles(std::shared_ptr<const std::uint8_t> tiles, std::size_t size,
+                           Format format, std::int64_t rows, std::int64_t columns);
+
+  [[nodiscard]] Format format() const noexcept { return format_; }
+  [[nodiscard]] std::int64_t rows() const noexcept { return rows_; }
+  [[nodiscard]] std::int64_t columns() const noexcept { return columns_; }
+
+  /// Views of `begin` up to `end`. Any offsets work.
+  [[nodiscard]] Weight slice_rows(std::int64_t begin, std::int64_t end) const;
+  [[nodiscard]] Weight slice_columns(std::int64_t begin, std::int64_t end) const;
+
+  /// The size of this view in the public layout. It and `to_blocks` throw an Error when the view's
+  /// columns cut through a block.
+  [[nodiscard]] std::size_t blocks_size() const;
+  void to_blocks(std::span<std::uint8_t> blocks, const Executor& executor = Threads()) const;
+
+  void dequantize(Matrix values, const Executor& executor = Threads()) const;
+  /// Decodes only the given rows, as an embedding does.
+  void dequantize_rows(std::span<const std::int64_t> indices, Matrix values,
+                       const Executor& executor = Threads()) const;
+
+  /// All the shared tiles, and where this view lies in them. Their layout is private: store blocks.
+  [[nodiscard]] std::span<const std::uint8_t> tiles() const noexcept;
+  [[nodiscard]] std::size_t tile_stride() const noexcept { return tile_stride_; }
+  [[nodiscard]] std::int64_t first_row() const noexcept { return first_row_; }
+  [[nodiscard]] std::int64_t first_column() const noexcept { return first_column_; }
+
+ private:
+  Weight(const char* operation, Format format, std::int64_t rows, std::int64_t columns);
+
+  template <class FillRow>
+  void fill(const Executor& executor, std::int64_t cost_per_value, FillRow fill_row);
+
+  Format format_;
+  std::shared_ptr<const std::uint8_t> tiles_;
+  std::size_t tiles_size_ = 0;
+  std::size_t tile_stride_ = 0;
+  std::int64_t first_row_ = 0;
+  std::int64_t rows_;
+  std::int64_t first_column_ = 0;
+  std::int64_t columns_;
+};
+
+}  // namespace packmul

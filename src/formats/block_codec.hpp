@@ -1,0 +1,92 @@
+#pragma once
+
+// Between a Block, its public bytes and its values. The format is a template argument so that every
+// loop has constant bounds and shifts.
+
+#include <cstring>
+#include <utility>
+
+#include "formats/half.hpp"
+#include "formats/table.hpp"
+
+namespace packmul {
+
+/// Calls `visit(number, byte, bit)` for each number that the field holds a part of.
+template <Field F, class Visit>
+void for_each_place(Visit visit) {
+  constexpr int per_byte = 8 / F.width;
+#pragma GCC unroll 32
+  for (int run = 0; run < F.count / F.stripe; ++run) {
+    for (int i = 0; i < F.stripe; ++i) {
+      visit(F.first + run * F.stripe + i, F.byte + run / per_byte * F.stripe + i,
+            F.bit + run % per_byte * F.width);
+    }
+  }
+}
+
+template <std::size_t Index, class Visit>
+void for_each_field(Visit visit) {
+  [&]<std::size_t... I>(std::index_sequence<I...>) {
+    const auto visit_used = [&]<Field F>() {
+      if constexpr (F.count > 0) visit.template operator()<F>();
+    };
+    (visit_used.template operator()<format_specs[Index].fields[I]>(), ...);
+  }
+  (std::make_index_sequence<format_specs[Index].fields.size()>{});
+}
+
+template <std::size_t Index>
+void read_block(const std::uint8_t* __restrict bytes, Block& block) {
+  constexpr const FormatSpec& spec = format_specs[Index];
+  std::memcpy(&block.scale, bytes + spec.scale_byte, 2);
+  if (spec.layout.offset != Offset::None) std::memcpy(&block.offset, bytes + spec.offset_byte, 2);
+  for_each_field<Index>([&]<Field F>() {
+    std::uint8_t* numbers = F.part == Part::Codes ? block.codes.data() : block.subs.data();
+    for_each_place<F>([&](int number, int byte, int bit) {
+      const int part = ((bytes[byte] >> bit) & ((1 << F.width) - 1)) ^ F.flip;
+      // A number's low bits are listed first.
+      numbers[number] =
+          static_cast<std::uint8_t>(F.shift == 0 ? part : numbers[number] | (part << F.shift));
+    });
+  });
+}
+
+template <std::size_t Index>
+void write_block(const Block& block, std::uint8_t* __restrict bytes) {
+  constexpr const FormatSpec& spec = format_specs[Index];
+  std::memset(bytes, 0, spec.block_bytes);
+  std::memcpy(bytes + spec.scale_byte, &block.scale, 2);
+  if (spec.layout.offset != Offset::None) std::memcpy(bytes + spec.offset_byte, &block.offset, 2);
+  for_each_field<Index>([&]<Field F>() {
+    const std::uint8_t* numbers = F.part == Part::Codes ? block.codes.data() : block.subs.data();
+    for_each_place<F>([&](int number, int byte, int bit) {
+      const int part = ((numbers[number] >> F.shift) & ((1 << F.width) - 1)) ^ F.flip;
+      bytes[byte] |= static_cast<std::uint8_t>(part << bit);
+    });
+  });
+}
+
+/// The reference decoder: the same float32 operations, in the same order, as ggml's.
+template <Layout L>
+void decode_block(const Block& block, float* __restrict values) {
+  constexpr int groups = L.block / L.group;
+  for (int group = 0; group < groups; ++group) {
+    float scale = half_to_float(block.scale);
+    float offset = half_to_float(block.offset);
+    if constexpr (L.sub_bits > 0) {
+      scale *= static_cast<float>(block.subs[group] - L.sub_zero);
+      offset *= static_cast<float>(block.subs[groups + group]);
+    }
+    const std::uint8_t* codes = block.codes.data() + group * L.group;
+    for (int i = 0; i < L.group; ++i) {
+      static constexpr auto table = L.table;
+      float value =
+          scale * static_cast<float>(L.has_table ? table[codes[i]] : codes[i] - L.code_zero);
+      if constexpr (L.offset == Offset::Added) value += offset;
+      if constexpr (L.offset == Offset::Subtracted) value -= offset;
+      values[group * L.group + i] = value;
+    }
+  }
+}
+
+}  // namespace packmul

@@ -1,0 +1,62 @@
+#include "packmul/format.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <string>
+
+#include "formats/table.hpp"
+#include "runtime/message.hpp"
+
+namespace packmul {
+namespace {
+
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t replaced = diagonal + (letter == b[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+[[noreturn]] void fail_unknown(std::string_view name) {
+  const std::string wanted = lower_case(name.substr(0, 32));
+  std::size_t nearest = 3;  // anything further is no near name
+  for (const FormatSpec& spec : format_specs) {
+    nearest = std::min(nearest, edit_distance(wanted, spec.name));
+  }
+  std::string near;
+  std::string all;
+  for (const FormatSpec& spec : format_specs) {
+    if (edit_distance(wanted, spec.name) == nearest) add_to_list(near, spec.name);
+    add_to_list(all, spec.name);
+  }
+  fail("unknown format ", quoted_name(name), ".", near.empty() ? "" : " Did you mean " + near + "?",
+       " The formats are ", all, ".");
+}
+
+}  // namespace
+
+Format::Format(std::string_view name) {
+  const std::string wanted = lower_case(name);
+  while (format_specs[index_].name != wanted) {
+    if (++index_ == format_count) fail_unknown(name);
+  }
+}
+
+std::string_view Format::name() const noexcept { return format_specs[index_].name; }
+int Format::block_values() const noexcept { return format_specs[index_].layout.block; }
+int Format::block_bytes() const noexcept { return format_specs[index_].block_bytes; }
+
+std::vector<Format> formats() {
+  std::vector<Format> all;
+  all.reserve(format_count);
+  for (const FormatSpec& spec : format_specs) all.emplace_back(spec.name);
+  return all;
+}
+
+}  // namespace packmul

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+#include "packmul/matrix.hpp"
+
+namespace packmul {
+
+constexpr std::int64_t divide_up(std::int64_t value, std::int64_t unit) {
+  return (value + unit - 1) / unit;
+}
+
+constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) {
+  return divide_up(value, unit) * unit;
+}
+
+constexpr std::int64_t size_of(DType type) { return type == DType::Float32 ? 4 : 2; }
+
+/// `count` elements of a row, from `column` on.
+inline ConstVector part_of_row(const ConstMatrix& matrix, std::int64_t row, std::int64_t column,
+                               std::int64_t count) {
+  const std::int64_t element = row * matrix.row_stride + column * matrix.column_stride;
+  return {static_cast<const std::uint8_t*>(matrix.data) + element * size_of(matrix.type), count,
+          matrix.type, matrix.column_stride};
+}
+
+inline void* address_of(const Matrix& matrix, std::int64_t row, std::int64_t column) {
+  const std::int64_t element = row * matrix.row_stride + column * matrix.column_stride;
+  return static_cast<std::uint8_t*>(matrix.data) + element * size_of(matrix.type);
+}
+
+}  // namespace packmul

@@ -1,0 +1,259 @@
+#include "packmul/weight.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "formats/half.hpp"
+#include "runtime/arithmetic.hpp"
+#include "runtime/message.hpp"
+#include "runtime/parallel.hpp"
+#include "runtime/system.hpp"
+#include "tiles/geometry.hpp"
+#include "tiles/row_codec.hpp"
+
+namespace packmul {
+namespace {
+
+// Rough cycles a value, to judge whether a job is worth threads.
+constexpr std::int64_t copy_cost = 1;
+constexpr std::int64_t search_cost = 32;
+
+/// Rows pass through float32 in pieces of this many values: whole blocks of any format.
+constexpr std::int64_t piece_columns = 4 * max_block;
+using Values = std::array<float, piece_columns>;
+
+template <class T, class Convert>
+void gather(ConstVector from, float* to, Convert convert) {
+  for (std::int64_t i = 0; i < from.size; ++i) {
+    to[i] = convert(static_cast<const T*>(from.data)[i * from.stride]);
+  }
+}
+
+void read_values(ConstVector from, float* to) {
+  switch (from.type) {
+    case DType::Float32:
+      return gather<float>(from, to, [](float value) { return value; });
+    case DType::BFloat16:
+      return gather<std::uint16_t>(from, to, [](auto bits) { return bfloat_to_float(bits); });
+    case DType::Float16:
+      return gather<std::uint16_t>(from, to, [](auto bits) { return half_to_float(bits); });
+  }
+}
+
+void write_values(std::span<const float> from, const Matrix& to, std::int64_t row,
+                  std::int64_t column) {
+  const auto scatter = [&, stride = to.column_stride](auto convert) {
+    auto* first = static_cast<decltype(convert(0.0F))*>(address_of(to, row, column));
+    for (std::int64_t i = 0; i < std::ssize(from); ++i) first[i * stride] = convert(from[i]);
+  };
+  switch (to.type) {
+    case DType::Float32:
+      return scatter([](float value) { return value; });
+    case DType::BFloat16:
+      return scatter([](float value) { return float_to_bfloat(value); });
+    case DType::Float16:
+      return scatter([](float value) { return float_to_half(value); });
+  }
+}
+
+bool all_finite(std::span<const float> values) {
+  int others = 0;
+  for (const float value : values) others += std::isfinite(value) ? 0 : 1;
+  return others == 0;
+}
+
+[[noreturn]] void fail_to_quantize(std::span<const float> values, Format format, std::int64_t row,
+                                   std::int64_t column) {
+  const auto worst = std::ranges::max_element(
+      values, {}, [](float value) { return std::isnan(value) ? INFINITY : std::abs(value); });
+  column += worst - values.begin();
+  if (!std::isfinite(*worst)) {
+    fail("quantize: the weight holds ", std::isnan(*worst) ? "NaN" : "Inf", " at row ", row,
+         ", column ", column, ".");
+  }
+  fail("quantize: the value ", *worst, " at row ", row, ", column ", column, " is too large for ",
+       format.name(), ".");
+}
+
+void check_shape(const char* operation, Format format, std::int64_t rows, std::int64_t columns) {
+  if (std::min(rows, columns) < 0 || std::max(rows, columns) > max_dimension) {
+    fail(operation, ": a weight has 0 to ", max_dimension, " rows and columns, not ", rows, " x ",
+         columns, ".");
+  }
+  if (columns % format.block_values() == 0) return;
+  std::string fitting;
+  for (const Format other : formats()) {
+    if (columns % other.block_values() == 0) add_to_list(fitting, other.name());
+  }
+  fail(operation, ": ", format.name(), " stores rows in blocks of ", format.block_values(),
+       " values, but the weight is ", rows, " x ", columns,
+       ". These formats fit that row length: ", fitting, ".");
+}
+
+void check_size(const char* operation, const Weight& weight, std::size_t needed,
+                std::size_t given) {
+  if (given == needed) return;
+  fail(operation, ": a ", weight.rows(), " x ", weight.columns(), " weight in ",
+       weight.format().name(), " takes ", needed, " bytes, not ", given, ".");
+}
+
+void check_range(const char* what, std::int64_t begin, std::int64_t end, std::int64_t size) {
+  if (begin < 0 || begin > end || end > size) {
+    fail("slice: ", what, " ", begin, " to ", end, " are not within the weight's ", size, ".");
+  }
+}
+
+std::int64_t public_row_bytes(const Weight& weight) {
+  return weight.columns() / weight.format().block_values() * weight.format().block_bytes();
+}
+
+/// The tile that holds a row of the view, and the row's lane there.
+std::pair<const std::uint8_t*, int> locate(const Weight& weight, std::int64_t row) {
+  row += weight.first_row();
+  return {weight.tiles().data() + row / tile_rows * weight.tile_stride(),
+          static_cast<int>(row % tile_rows)};
+}
+
+template <class RowAt>
+void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const Matrix& values,
+                 const Executor& executor) {
+  if (values.rows != count || values.columns != weight.columns()) {
+    fail("dequantize: the output must be ", count, " x ", weight.columns(), ", not ", values.rows,
+         " x ", values.columns, ".");
+  }
+  if (weight.columns() == 0) return;
+  const RowCodec& codec = row_codec(weight.format());
+  const std::int64_t block = weight.format().block_values();
+  const std::int64_t first = weight.first_column();
+  const std::int64_t last = first + weight.columns();
+  parallel_for(executor, count, weight.columns() * copy_cost, [&](std::int64_t i) {
+    const auto [tile, lane] = locate(weight, row_at(i));
+    Values piece;
+    for (std::int64_t begin = first - first % block; begin < last; begin += piece_columns) {
+      const std::int64_t end = std::min(last, begin + piece_columns);
+      const std::int64_t from = std::max(first, begin);
+      codec.decode(tile, lane, begin, round_up(end, block), piece.data());
+      write_values({piece.data() + (from - begin), piece.data() + (end - begin)}, values, i,
+                   from - first);
+    }
+  });
+}
+
+}  // namespace
+
+Weight::Weight(const char* operation, Format format, std::int64_t rows, std::int64_t columns)
+    : format_(format), rows_(rows), columns_(columns) {
+  check_shape(operation, format, rows, columns);
+  const RowCodec& codec = row_codec(format);
+  tile_stride_ = divide_up(columns, codec.record_columns) * codec.record_bytes;
+  tiles_size_ = divide_up(rows, tile_rows) * tile_stride_;
+}
+
+template <class FillRow>
+void Weight::fill(const Executor& executor, std::int64_t cost_per_value, FillRow fill_row) {
+  const std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(tiles_size_);
+  tiles_ = tiles;
+  if (columns_ == 0) return;
+  parallel_for(executor, divide_up(rows_, tile_rows), tile_rows * columns_ * cost_per_value,
+               [&](std::int64_t tile) {
+                 for (int lane = 0;
+                      lane < std::min<std::int64_t>(tile_rows, rows_ - tile * tile_rows); ++lane) {
+                   fill_row(tile * tile_rows + lane, tiles.get() + tile * tile_stride_, lane);
+                 }
+               });
+}
+
+Weight Weight::quantize(ConstMatrix values, Format format, const Executor& executor) {
+  Weight weight("quantize", format, values.rows, values.columns);
+  const RowCodec& codec = row_codec(format);
+  weight.fill(executor, search_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
+    Values buffer;
+    for (std::int64_t begin = 0; begin < values.columns; begin += piece_columns) {
+      const std::int64_t count = std::min(piece_columns, values.columns - begin);
+      const std::span<const float> piece(buffer.data(), count);
+      read_values(part_of_row(values, row, begin, count), buffer.data());
+      if (!all_finite(piece) || !codec.encode(piece.data(), tile, lane, begin, begin + count)) {
+        fail_to_quantize(piece, format, row, begin);
+      }
+    }
+  });
+  return weight;
+}
+
+Weight Weight::from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,
+                           std::int64_t columns, const Executor& executor) {
+  Weight weight("from_blocks", format, rows, columns);
+  check_size("from_blocks", weight, weight.blocks_size(), blocks.size());
+  const std::int64_t row_bytes = public_row_bytes(weight);
+  weight.fill(executor, copy_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
+    row_codec(format).pack(blocks.data() + row * row_bytes, tile, lane, 0, columns);
+  });
+  return weight;
+}
+
+Weight Weight::from_tiles(std::shared_ptr<const std::uint8_t> tiles, std::size_t size,
+                          Format format, std::int64_t rows, std::int64_t columns) {
+  Weight weight("from_tiles", format, rows, columns);
+  check_size("from_tiles", weight, weight.tiles_size_, size);
+  weight.tiles_ = std::move(tiles);
+  return weight;
+}
+
+std::span<const std::uint8_t> Weight::tiles() const noexcept { return {tiles_.get(), tiles_size_}; }
+
+Weight Weight::slice_rows(std::int64_t begin, std::int64_t end) const {
+  check_range("rows", begin, end, rows_);
+  Weight view = *this;
+  view.first_row_ += begin;
+  view.rows_ = end - begin;
+  return view;
+}
+
+Weight Weight::slice_columns(std::int64_t begin, std::int64_t end) const {
+  check_range("columns", begin, end, columns_);
+  Weight view = *this;
+  view.first_column_ += begin;
+  view.columns_ = end - begin;
+  return view;
+}
+
+std::size_t Weight::blocks_size() const {
+  const int block = format_.block_values();
+  if (first_column_ % block != 0 || columns_ % block != 0) {
+    fail("to_blocks: columns ", first_column_, " to ", first_column_ + columns_, " cut through ",
+         format_.name(), "'s blocks of ", block, " values.");
+  }
+  return rows_ * public_row_bytes(*this);
+}
+
+void Weight::to_blocks(std::span<std::uint8_t> blocks, const Executor& executor) const {
+  check_size("to_blocks", *this, blocks_size(), blocks.size());
+  if (blocks.empty()) return;
+  const std::int64_t row_bytes = public_row_bytes(*this);
+  parallel_for(executor, rows_, columns_ * copy_cost, [&](std::int64_t row) {
+    const auto [tile, lane] = locate(*this, row);
+    row_codec(format_).unpack(tile, lane, first_column_, first_column_ + columns_,
+                              blocks.data() + row * row_bytes);
+  });
+}
+
+void Weight::dequantize(Matrix values, const Executor& executor) const {
+  decode_rows(
+      *this, rows_, [](std::int64_t i) { return i; }, values, executor);
+}
+
+void Weight::dequantize_rows(std::span<const std::int64_t> indices, Matrix values,
+                             const Executor& executor) const {
+  for (const std::int64_t index : indices) {
+    if (index < 0 || index >= rows_) {
+      fail("embedding: index ", index, " is out of range for a weight of ", rows_, " rows.");
+    }
+  }
+  decode_rows(
+      *this, std::ssize(indices), [&](std::int64_t i) { return indices[i]; }, values, executor);
+}
+
+}  // namespace packmul
