@@ -1,0 +1,1 @@
+"""Times packmul beside its peers. `packmul bench` and `benchmarks/targets.py` are built on this."""

@@ -1,0 +1,208 @@
+"""ggml as a peer: its quantizers, and its product on each path that it has for a format.
+
+The library comes from llama-cpp-python and is loaded on first use. Build that from source, so that
+it uses this processor's instructions.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import weakref
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packmul import Error
+from packmul.bench import ggml_library
+from packmul.bench.memory import filling_huge_pages, huge_page_bytes
+
+PLAIN = "CPU"
+"""The buffer type that leaves weights in their public layout."""
+
+_F32 = 0
+_TYPE_IDS = {
+    "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "q2_k": 10, "q3_k": 11,
+    "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq4_nl": 20, "iq4_xs": 23, "bf16": 30,
+}  # fmt: skip
+_ALIGNMENT = 64
+_GRAPH_NODES = 4
+
+
+def has_format(fmt: str) -> bool:
+    """Whether this is one of ggml's formats."""
+    return fmt.lower() in _TYPE_IDS
+
+
+def quantize(array: NDArray[np.float32], fmt: str) -> NDArray[np.uint8]:
+    """Quantizes along the last axis, which in the result holds each row's public bytes."""
+    values = np.ascontiguousarray(array, dtype=np.float32)
+    columns = values.shape[-1]
+    blocks = np.empty((*values.shape[:-1], _row_bytes(fmt, columns)), dtype=np.uint8)
+    if values.size:
+        rows = values.size // columns
+        ggml_library.load().ggml_quantize_chunk(
+            _type_id(fmt), values.ctypes.data, blocks.ctypes.data, 0, rows, columns, None
+        )
+    return blocks
+
+
+def paths(fmt: str, shape: tuple[int, int]) -> list[str]:
+    """The buffer types from which ggml can multiply such a weight, starting with `PLAIN`."""
+    _row_bytes(fmt, shape[1])
+    return [path for path in ggml_library.buffer_types() if _can_multiply(path, fmt, shape)]
+
+
+class Weights:
+    """Copies of one weight in one of ggml's buffer types, on huge pages."""
+
+    def __init__(
+        self,
+        blocks: NDArray[np.uint8],
+        fmt: str,
+        shape: tuple[int, int],
+        path: str = PLAIN,
+        copies: int = 1,
+    ) -> None:
+        # ggml aborts the process on each of these.
+        if path not in paths(fmt, shape):
+            raise Error(f"ggml cannot multiply {shape[0]} x {shape[1]} {fmt} from a {path} buffer")
+        size = shape[0] * _row_bytes(fmt, shape[1])
+        if blocks.nbytes != size:
+            raise Error(f"{shape[0]} x {shape[1]} {fmt} takes {size} bytes, not {blocks.nbytes}")
+
+        library = ggml_library.load()
+        blocks = np.ascontiguousarray(blocks)
+        self.shape = shape
+        self.path = path
+        self.tensors, address, size = _allocate(_cleanup_of(self), path, fmt, shape, copies)
+        with filling_huge_pages(address, size):
+            for tensor in self.tensors:
+                library.ggml_backend_tensor_set(tensor, blocks.ctypes.data, 0, blocks.nbytes)
+
+
+class Linear:
+    """`x @ weight.T` from float32 to float32, on the next copy of the weight at each call.
+
+    Graphs, plan and threads are made ahead. The copies share their input, output and work memory,
+    which therefore stay in the cache.
+    """
+
+    def __init__(self, weights: Weights, x: NDArray[np.float32], threads: int) -> None:
+        outputs, inputs = weights.shape
+        if x.ndim != 2 or x.shape[0] < 1 or x.shape[1] != inputs:
+            raise Error(f"ggml needs activations of shape (rows, {inputs}), not {x.shape}")
+        if threads < 1:
+            raise Error(f"ggml needs at least one thread, not {threads}")
+
+        library = ggml_library.load()
+        cleanup = _cleanup_of(self)
+        copies = len(weights.tensors)
+        context = _new_context(cleanup, tensors=1 + copies, graphs=copies)
+        self._weights = weights
+        self._input, input_buffer = _float_buffer(cleanup, len(x), inputs)
+        self.output, output_buffer = _float_buffer(cleanup, len(x), outputs)
+        self._input[:] = x
+        activations = library.ggml_new_tensor_2d(context, _F32, inputs, len(x))
+        library.ggml_backend_tensor_alloc(input_buffer, activations, self._input.ctypes.data)
+
+        graphs = []
+        for weight in weights.tensors:
+            product = library.ggml_mul_mat(context, weight, activations)
+            library.ggml_backend_tensor_alloc(output_buffer, product, self.output.ctypes.data)
+            graphs.append(library.ggml_new_graph_custom(context, _GRAPH_NODES, False))
+            library.ggml_build_forward_expand(graphs[-1], product)
+        self._graphs = itertools.cycle(graphs)
+
+        plan = library.ggml_graph_plan(graphs[0], threads, _new_threadpool(cleanup, threads))
+        self._work = huge_page_bytes(max(plan.work_size, 1))
+        plan.work_data = self._work.ctypes.data
+        self._plan = ctypes.pointer(plan)
+        self._compute = library.ggml_graph_compute
+
+    def __call__(self) -> NDArray[np.float32]:
+        """Multiplies, and returns `output`, which the next call overwrites."""
+        if status := self._compute(next(self._graphs), self._plan):
+            raise Error(f"ggml's product failed with status {status}")
+        return self.output
+
+
+def _type_id(fmt: str) -> int:
+    if not has_format(fmt):
+        raise Error(f"ggml has no format {fmt!r}")
+    return _TYPE_IDS[fmt.lower()]
+
+
+def _row_bytes(fmt: str, columns: int) -> int:
+    library = ggml_library.load()
+    block = library.ggml_blck_size(_type_id(fmt))
+    if columns % block:
+        raise Error(f"{fmt} stores rows in blocks of {block} values, but a row has {columns}")
+    return int(library.ggml_row_size(_type_id(fmt), columns))
+
+
+def _can_multiply(path: str, fmt: str, shape: tuple[int, int]) -> bool:
+    library = ggml_library.load()
+    with contextlib.ExitStack() as cleanup:
+        (weight,), _, _ = _allocate(cleanup, path, fmt, shape, copies=1)
+        context = _new_context(cleanup, tensors=2)
+        x = library.ggml_new_tensor_2d(context, _F32, shape[1], 1)
+        product = library.ggml_mul_mat(context, weight, x)
+        return bool(library.ggml_backend_dev_supports_op(ggml_library.cpu_device(), product))
+
+
+def _allocate(
+    cleanup: contextlib.ExitStack, path: str, fmt: str, shape: tuple[int, int], copies: int
+) -> tuple[list[int], int, int]:
+    """Unfilled weight tensors in one new buffer, with the buffer's address and size."""
+    library = ggml_library.load()
+    buffer_type = ggml_library.buffer_types()[path]
+    context = _new_context(cleanup, tensors=copies)
+    tensors = [
+        library.ggml_new_tensor_2d(context, _type_id(fmt), shape[1], shape[0])
+        for _ in range(copies)
+    ]
+    stride = library.ggml_backend_buft_get_alloc_size(buffer_type, tensors[0])
+    stride += -stride % _ALIGNMENT
+    buffer = library.ggml_backend_buft_alloc_buffer(buffer_type, stride * copies)
+    if buffer is None:
+        raise MemoryError(f"ggml could not allocate {stride * copies} bytes")
+    cleanup.callback(library.ggml_backend_buffer_free, buffer)
+    address = library.ggml_backend_buffer_get_base(buffer)
+    for index, tensor in enumerate(tensors):
+        library.ggml_backend_tensor_alloc(buffer, tensor, address + index * stride)
+    return tensors, address, stride * copies
+
+
+def _float_buffer(
+    cleanup: contextlib.ExitStack, rows: int, columns: int
+) -> tuple[NDArray[np.float32], int]:
+    library = ggml_library.load()
+    array = huge_page_bytes(rows * columns * 4).view(np.float32).reshape(rows, columns)
+    buffer = library.ggml_backend_cpu_buffer_from_ptr(array.ctypes.data, array.nbytes)
+    cleanup.callback(library.ggml_backend_buffer_free, buffer)
+    return array, buffer
+
+
+def _new_context(cleanup: contextlib.ExitStack, tensors: int, graphs: int = 0) -> int:
+    library = ggml_library.load()
+    size = tensors * library.ggml_tensor_overhead()
+    size += graphs * library.ggml_graph_overhead_custom(_GRAPH_NODES, False)
+    context = library.ggml_init(ggml_library.InitParams(size, None, True))
+    cleanup.callback(library.ggml_free, context)
+    return int(context)
+
+
+def _new_threadpool(cleanup: contextlib.ExitStack, threads: int) -> int:
+    library = ggml_library.load()
+    params = ggml_library.ThreadpoolParams()
+    library.ggml_threadpool_params_init(params, threads)
+    threadpool = library.ggml_threadpool_new(params)
+    cleanup.callback(library.ggml_threadpool_free, threadpool)
+    return int(threadpool)
+
+
+def _cleanup_of(owner: object) -> contextlib.ExitStack:
+    """A stack that unwinds when `owner` is collected."""
+    cleanup = contextlib.ExitStack()
+    weakref.finalize(owner, cleanup.close)
+    return cleanup
