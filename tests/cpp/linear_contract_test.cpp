@@ -1,0 +1,92 @@
+// The rows of the error contract, to the letter.
+
+#include <algorithm>
+
+#include "support/fixtures.hpp"
+
+namespace packmul::test {
+namespace {
+
+LINEAR_SUITE(LinearContract);
+
+constexpr std::int64_t inputs = 512;
+constexpr std::int64_t most_outputs = 384;
+
+/// Enough outputs for a stable error, and no more.
+Weight enough_for(std::int64_t rows, const Weight& weight) {
+  return weight.slice_rows(0, std::clamp<std::int64_t>(1024 / rows, 32, weight.rows()));
+}
+
+void add_each_path(std::vector<Problem>& problems, Random& random, const Weight& weight,
+                   Distribution activations, DType type, double bound) {
+  const auto value = [&](auto, auto) { return (random.*activations)(); };
+  for (const std::int64_t rows : path_rows) {
+    problems.emplace_back(make_array(rows, weight.columns(), value, type), enough_for(rows, weight),
+                          Tolerance{Scope::Call, bound});
+  }
+}
+
+TEST_P(LinearContract, Gaussian) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = gaussian_weight(random, format, most_outputs, inputs);
+    for (const DType type : all_types) {
+      add_each_path(problems, random, weight, &Random::gaussian, type, gaussian_bound);
+    }
+  });
+}
+
+TEST_P(LinearContract, HeavyTailedActivations) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = gaussian_weight(random, format, most_outputs, inputs);
+    for (const Distribution activations : {&Random::gated, &Random::relu, &Random::student}) {
+      add_each_path(problems, random, weight, activations, DType::Float32, general_bound);
+    }
+  });
+}
+
+TEST_P(LinearContract, HeavyTailedWeights) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = heavy_tailed_weight(random, format, most_outputs, inputs);
+    for (const DType type : {DType::Float32, DType::BFloat16}) {
+      add_each_path(problems, random, weight, &Random::gaussian, type, general_bound);
+    }
+  });
+}
+
+/// Eight channels are `gain` times the rest, and their weights `weight_gain` times.
+void add_outlier_channels(std::vector<Problem>& problems, Random& random, Format format,
+                          std::int64_t columns, float gain, float weight_gain, DType type) {
+  constexpr int channels = 8;
+  const std::int64_t stretch = columns / channels;
+  std::vector<bool> is_outlier(columns);
+  for (int i = 0; i < channels; ++i) is_outlier[i * stretch + random.below(stretch)] = true;
+  const auto gaussian = [&](float size, float outlier_gain) {
+    return [&, size, outlier_gain](auto, auto column) {
+      return size * random.gaussian() * (is_outlier[column] ? outlier_gain : 1.0F);
+    };
+  };
+  const Array values = make_array(128, columns, gaussian(weight_size, weight_gain));
+  const Weight weight = Weight::quantize(values.input(), format);
+  for (const std::int64_t rows : path_rows) {
+    problems.emplace_back(make_array(rows, columns, gaussian(1, gain), type),
+                          enough_for(rows, weight), Tolerance{Scope::Call, general_bound});
+  }
+}
+
+TEST_P(LinearContract, OutlierChannelsWithZeroWeights) {
+  expect_all_accurate([&](Problems& problems) {
+    add_outlier_channels(problems, random, format, 1024, 20, 0, DType::Float32);
+    add_outlier_channels(problems, random, format, 512, 1000, 0, DType::Float32);
+  });
+}
+
+TEST_P(LinearContract, OutlierChannelsWithSmallWeights) {
+  expect_all_accurate([&](Problems& problems) {
+    add_outlier_channels(problems, random, format, 512, 20, 1.0F / 20, DType::Float16);
+    add_outlier_channels(problems, random, format, 256, 100, 1.0F / 100, DType::Float32);
+    add_outlier_channels(problems, random, format, 1024, 1000, 1.0F / 1000, DType::BFloat16);
+  });
+}
+
+}  // namespace
+}  // namespace packmul::test

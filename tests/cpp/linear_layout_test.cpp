@@ -1,0 +1,158 @@
+// Types, strides and views.
+
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "support/fixtures.hpp"
+
+namespace packmul::test {
+namespace {
+
+LINEAR_SUITE(LinearLayout);
+
+constexpr std::array few_and_many_rows{2, 35};
+
+TEST_P(LinearLayout, AnyMixOfTypes) {
+  const Problems& all = shared([&](Problems& problems) {
+    const Weight weight = arbitrary_weight(random, format, 21, fitting(format, 70));
+    for (const int rows : few_and_many_rows) {
+      for (const DType type : all_types) {
+        for (const DType bias_type : all_types) {
+          const Array x = gaussian_array(random, rows, weight.columns(), type);
+          problems.emplace_back(x, weight, Tolerance{}, gaussian_array(random, 1, 21, bias_type));
+        }
+      }
+    }
+  });
+  for (const Problem& problem : all) {
+    for (const DType output : all_types) expect_accurate(problem, output);
+  }
+}
+
+TEST_P(LinearLayout, ActivationAndBiasStrides) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = arbitrary_weight(random, format, 21, fitting(format, 70));
+    for (const int rows : few_and_many_rows) {
+      for (const DType type : all_types) {
+        for (const Order order : input_orders) {
+          const Array x = gaussian_array(random, rows, weight.columns(), type, order);
+          problems.emplace_back(x, weight, Tolerance{}, gaussian_array(random, 1, 21, type, order));
+        }
+      }
+    }
+  });
+}
+
+TEST_P(LinearLayout, OutputStrides) {
+  const Problems& all = shared([&](Problems& problems) {
+    const Weight weight = arbitrary_weight(random, format, 21, fitting(format, 70));
+    for (const int rows : few_and_many_rows) {
+      problems.emplace_back(gaussian_array(random, rows, weight.columns()), weight);
+    }
+  });
+  for (const Problem& problem : all) {
+    for (const DType output : all_types) {
+      for (const Order order : output_orders) expect_accurate(problem, output, order);
+    }
+  }
+}
+
+void add_view(std::vector<Problem>& problems, Random& random, const Weight& view) {
+  for (const int rows : {1, 5, 35}) {
+    const DType type = all_types.at(problems.size() / 2 % 3);
+    const Array x = gaussian_array(random, rows, view.columns(), type);
+    problems.emplace_back(x, view, Tolerance{}, gaussian_array(random, 1, view.rows(), type));
+  }
+}
+
+using Range = std::pair<int, int>;
+
+TEST_P(LinearLayout, RowViews) {
+  const Problems& all = shared([&](Problems& problems) {
+    const Weight weight = arbitrary_weight(random, format, 100, fitting(format, 64));
+    for (const auto& [begin, end] :
+         {Range{0, 5}, {1, 16}, {3, 9}, {15, 17}, {16, 48}, {9, 73}, {21, 100}, {99, 100}}) {
+      add_view(problems, random, weight.slice_rows(begin, end));
+    }
+  });
+  for (const Problem& problem : all) expect_accurate(problem, problem.input_type(), Order::Padded);
+}
+
+// A view of a few columns is left to the next test: there a weight may be far smaller than the
+// offset and scale that it is made of, so the size of the result says little about its error.
+TEST_P(LinearLayout, ColumnViews) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = arbitrary_weight(random, format, 40, 1280).slice_rows(13, 35);
+    for (const auto& [begin, end] : {Range{0, 77},
+                                     {1, 256},
+                                     {32, 160},
+                                     {130, 387},
+                                     {224, 288},
+                                     {256, 768},
+                                     {255, 1025},
+                                     {1003, 1280}}) {
+      add_view(problems, random, weight.slice_columns(begin, end));
+    }
+  });
+}
+
+TEST_P(LinearLayout, NarrowColumnViews) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = gaussian_weight(random, format, 20, 512);
+    for (const auto& [begin, end] : {Range{0, 9}, {3, 14}, {27, 38}, {250, 263}, {501, 512}}) {
+      add_view(problems, random, weight.slice_columns(begin, end));
+    }
+  });
+}
+
+TEST_P(LinearLayout, OneColumnViewPicksThatColumn) {
+  const Weight weight = gaussian_weight(random, format, 20, 512);
+  for (const int column : {0, 1, 31, 32, 255, 256, 511}) {
+    const Weight view = weight.slice_columns(column, column + 1);
+    const Array expected = dequantized(view);
+    for (const int rows : few_and_many_rows) {
+      const Problem problem(make_array(rows, 1, [](auto, auto) { return 1.0F; }), view);
+      for (const Precision precision : precisions) {
+        const Array y = problem.run(backend, precision, DType::Float32);
+        const double bound = precision == Precision::Fast ? 2 * general_bound : exact_bound;
+        for (std::int64_t out = 0; out < view.rows(); ++out) {
+          EXPECT_NEAR(y.get(rows - 1, out), expected.get(out, 0), bound * weight_size);
+        }
+      }
+    }
+  }
+}
+
+/// Every block that lies wholly outside the view decodes to NaN or, for a float format, also Inf.
+Weight view_amid_poison(Random& random, Format format, Range rows, Range columns) {
+  const Weight clean = gaussian_weight(random, format, 40, 768);
+  Bytes blocks = blocks_of(clean);
+  const int block = format.block_values();
+  const std::uint16_t infinity =
+      to_bits(INFINITY, format == Format("bf16") ? DType::BFloat16 : DType::Float16);
+  std::uint8_t* bytes = blocks.data();
+  for (int row = 0; row < clean.rows(); ++row) {
+    for (int column = 0; column < clean.columns(); column += block, bytes += format.block_bytes()) {
+      const bool inside = row >= rows.first && row < rows.second &&
+                          column + block > columns.first && column < columns.second;
+      if (inside) continue;
+      std::memset(bytes, 0xFF, format.block_bytes());
+      if (holds_floats(format) && random.below(2) == 0) std::memcpy(bytes, &infinity, 2);
+    }
+  }
+  return Weight::from_blocks(blocks, format, clean.rows(), clean.columns())
+      .slice_rows(rows.first, rows.second)
+      .slice_columns(columns.first, columns.second);
+}
+
+TEST_P(LinearLayout, NothingOutsideAViewLeaksIn) {
+  expect_all_accurate([&](Problems& problems) {
+    for (const Range& columns : {Range{0, 45}, {33, 255}, {256, 512}, {261, 290}, {301, 768}}) {
+      add_view(problems, random, view_amid_poison(random, format, {5, 27}, columns));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace packmul::test

@@ -1,0 +1,172 @@
+#include "support/weights.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <numeric>
+#include <span>
+#include <utility>
+
+namespace packmul::test {
+namespace {
+
+/// Weights are drawn block by block from a pool, because quantizing is slow in an emulator.
+constexpr std::int64_t pool_values = 1 << 15;
+
+std::vector<float> decoded(const Bytes& blocks, Format format) {
+  const std::int64_t count = std::ssize(blocks) / format.block_bytes() * format.block_values();
+  return dequantized(Weight::from_blocks(blocks, format, 1, count)).values();
+}
+
+void put_half(Bytes& blocks, std::size_t at, float value) {
+  const std::uint16_t bits = to_bits(value, DType::Float16);
+  std::memcpy(&blocks[at], &bits, sizeof bits);
+}
+
+/// Where a block keeps its float16 scale and offset: only there do the bits of NaN decode to NaN.
+std::vector<int> scale_places(Format format) {
+  std::vector<int> places;
+  for (int at = 0; at + 1 < format.block_bytes(); at += 2) {
+    Bytes block(format.block_bytes());
+    put_half(block, at, NAN);
+    if (std::isnan(decoded(block, format).front())) places.push_back(at);
+  }
+  return places;
+}
+
+Bytes quantized_pool(Format format, Distribution distribution) {
+  Random random;
+  const auto value = [&](auto, auto) { return weight_size * (random.*distribution)(); };
+  return blocks_of(Weight::quantize(make_array(1, pool_values, value).input(), format));
+}
+
+Bytes gaussian_pool(Format format) { return quantized_pool(format, &Random::gaussian); }
+Bytes heavy_tailed_pool(Format format) { return quantized_pool(format, &Random::student); }
+
+Bytes arbitrary_pool(Format format) {
+  if (holds_floats(format)) return gaussian_pool(format);
+  const std::vector<int> places = scale_places(format);
+  const auto with_scale = [&](float scale) {
+    Random random;
+    Bytes blocks = random.bytes(public_size(format, 1, pool_values));
+    for (std::size_t block = 0; block < blocks.size(); block += format.block_bytes()) {
+      for (const int place : places) {
+        const float size = place == places.front() ? scale : 4 * scale;
+        const float magnitude = size * (0.5F + random.uniform());
+        put_half(blocks, block + place, magnitude * random.sign());
+      }
+    }
+    return blocks;
+  };
+  const std::vector<float> values = decoded(with_scale(1), format);
+  const float squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0F);
+  return with_scale(weight_size / std::sqrt(squares / pool_values));
+}
+
+template <Bytes (*MakePool)(Format)>
+Weight draw_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  static std::map<std::size_t, Bytes> pools;
+  Bytes& pool = pools[format.index()];
+  if (pool.empty()) pool = MakePool(format);
+  const std::int64_t size = format.block_bytes();
+  const std::int64_t choices = std::ssize(pool) / size;
+  Bytes blocks(public_size(format, rows, columns));
+  for (std::size_t at = 0; at < blocks.size(); at += size) {
+    std::memcpy(&blocks[at], &pool[random.below(choices) * size], size);
+  }
+  return Weight::from_blocks(blocks, format, rows, columns);
+}
+
+/// Changes one byte at a time to push the block's sum in `direction`.
+Bytes pushed(Bytes block, Format format, std::span<const int> scales, float direction) {
+  const auto score = [&] {
+    const std::vector<float> values = decoded(block, format);
+    return direction * std::accumulate(values.begin(), values.end(), 0.0F);
+  };
+  float best = score();
+  for (int at = 0; at < format.block_bytes(); ++at) {
+    if (std::ranges::count(scales, at - at % 2) != 0) continue;
+    for (const std::uint8_t candidate : {0x00, 0x0F, 0x7F, 0x80, 0xFF}) {
+      const std::uint8_t previous = std::exchange(block[at], candidate);
+      const float reached = score();
+      if (reached <= best) block[at] = previous;
+      best = std::max(best, reached);
+    }
+  }
+  return block;
+}
+
+std::vector<Bytes> extreme_blocks(Format format) {
+  std::vector<Bytes> blocks;
+  if (holds_floats(format)) {
+    for (const float value : {0x1p15F, -0x1p15F}) {
+      blocks.push_back(blocks_of(Weight::quantize({&value, 1, 1}, format)));
+    }
+    return blocks;
+  }
+  const std::vector<int> places = scale_places(format);
+  const auto with_scale = [&](Bytes block, float scale) {
+    for (const int place : places) {
+      put_half(block, place, place == places.front() ? scale : scale / 2);
+    }
+    return block;
+  };
+  const auto add = [&](const Bytes& block) {
+    for (const float scale : {1.0F, -1.0F}) blocks.push_back(with_scale(block, scale));
+  };
+  for (const std::uint8_t byte : {0x00, 0x7F, 0x80, 0xFF}) add(Bytes(format.block_bytes(), byte));
+  for (const std::uint8_t byte : {0x01, 0xFF}) {
+    const Bytes start = with_scale(Bytes(format.block_bytes(), byte), 1);
+    for (const float direction : {1.0F, -1.0F}) add(pushed(start, format, places, direction));
+  }
+  return blocks;
+}
+
+}  // namespace
+
+std::int64_t fitting(Format format, std::int64_t columns) {
+  const int block = format.block_values();
+  return (columns + block - 1) / block * block;
+}
+
+std::size_t public_size(Format format, std::int64_t rows, std::int64_t columns) {
+  return rows * (columns / format.block_values()) * format.block_bytes();
+}
+
+Bytes blocks_of(const Weight& weight) {
+  Bytes blocks(weight.blocks_size(), 0xA5);
+  weight.to_blocks(blocks);
+  return blocks;
+}
+
+Array dequantized(const Weight& weight, DType type, Order order) {
+  Array values(weight.rows(), weight.columns(), type, order);
+  weight.dequantize(values.output());
+  return values;
+}
+
+Weight gaussian_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  return draw_weight<gaussian_pool>(random, format, rows, columns);
+}
+
+Weight heavy_tailed_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  return draw_weight<heavy_tailed_pool>(random, format, rows, columns);
+}
+
+Weight arbitrary_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  return draw_weight<arbitrary_pool>(random, format, rows, columns);
+}
+
+Weight extreme_weight(Format format, std::int64_t columns) {
+  const std::vector<Bytes> rows = extreme_blocks(format);
+  Bytes blocks;
+  for (const Bytes& block : rows) {
+    for (std::int64_t column = 0; column < columns; column += format.block_values()) {
+      blocks.insert(blocks.end(), block.begin(), block.end());
+    }
+  }
+  return Weight::from_blocks(blocks, format, std::ssize(rows), columns);
+}
+
+}  // namespace packmul::test

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "support/array.hpp"
+#include "support/random.hpp"
+
+namespace packmul::test {
+
+using Bytes = std::vector<std::uint8_t>;
+
+/// The standard deviation of test weights, which makes outputs about as large as activations.
+inline constexpr float weight_size = 0.05F;
+
+inline bool holds_floats(Format format) { return format.block_values() == 1; }
+
+/// The shortest row of at least `columns` that the format can store.
+std::int64_t fitting(Format format, std::int64_t columns);
+std::size_t public_size(Format format, std::int64_t rows, std::int64_t columns);
+
+Bytes blocks_of(const Weight& weight);
+Array dequantized(const Weight& weight, DType type = DType::Float32,
+                  Order order = Order::Contiguous);
+
+/// Quantized Gaussian values.
+Weight gaussian_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns);
+/// Quantized values from Student's t.
+Weight heavy_tailed_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns);
+/// Random public bytes under sane scales: codes and sub-scales that no quantizer would choose.
+Weight arbitrary_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns);
+/// Each row repeats a block with its codes and sub-scales at their limits.
+/// Scales are powers of two, so that float32 sums are exact.
+Weight extreme_weight(Format format, std::int64_t columns);
+
+}  // namespace packmul::test
