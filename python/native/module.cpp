@@ -1,0 +1,180 @@
+// Binds the C++ core. Tensors arrive as addresses and strides, so nothing here depends on PyTorch.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <tuple>
+
+#include "host_threads.hpp"
+#include "packmul/packmul.hpp"
+
+namespace nb = nanobind;
+
+namespace packmul::python {
+namespace {
+
+using std::int64_t;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+using Array = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+/// The fields of a Matrix and of a ConstVector, in order.
+using MatrixFields = std::tuple<std::uintptr_t, int64_t, int64_t, DType, int64_t, int64_t>;
+using VectorFields = std::tuple<std::uintptr_t, int64_t, DType, int64_t>;
+
+void* to_pointer(std::uintptr_t address, bool is_empty) {
+  if (address == 0 && !is_empty) throw Error("a tensor has no memory behind it.");
+  return reinterpret_cast<void*>(address);
+}
+
+template <class AnyMatrix>
+AnyMatrix to_matrix(const MatrixFields& fields) {
+  const auto [address, rows, columns, type, row_stride, column_stride] = fields;
+  void* data = to_pointer(address, rows == 0 || columns == 0);
+  return {data, rows, columns, type, row_stride, column_stride};
+}
+
+ConstVector to_vector(const VectorFields& fields) {
+  const auto [address, size, type, stride] = fields;
+  return {to_pointer(address, size == 0), size, type, stride};
+}
+
+Weight quantize(const MatrixFields& values, Format format, int threads) {
+  return Weight::quantize(to_matrix<ConstMatrix>(values), format, HostThreads(threads));
+}
+
+Weight from_blocks(const Array<const std::uint8_t>& blocks, Format format, int64_t rows,
+                   int64_t columns, int threads) {
+  return Weight::from_blocks({blocks.data(), blocks.size()}, format, rows, columns,
+                             HostThreads(threads));
+}
+
+Weight from_tiles(const Array<const std::uint8_t>& tiles, Format format, int64_t rows,
+                  int64_t columns) {
+  const auto owner = std::make_shared<Array<const std::uint8_t>>(tiles);
+  return Weight::from_tiles({owner, tiles.data()}, tiles.size(), format, rows, columns);
+}
+
+/// Writable only because PyTorch has no read-only tensors.
+nb::ndarray<nb::numpy, std::uint8_t> tiles(const Weight& weight) {
+  return {const_cast<std::uint8_t*>(weight.tiles().data()), {weight.tiles().size()}};
+}
+
+Weight slice(const Weight& weight, int64_t first_row, int64_t rows, int64_t first_column,
+             int64_t columns) {
+  return weight.slice_rows(first_row, first_row + rows)
+      .slice_columns(first_column, first_column + columns);
+}
+
+void to_blocks(const Weight& weight, const Array<std::uint8_t>& blocks, int threads) {
+  weight.to_blocks({blocks.data(), blocks.size()}, HostThreads(threads));
+}
+
+void dequantize(const Weight& weight, const MatrixFields& values, int threads) {
+  weight.dequantize(to_matrix<Matrix>(values), HostThreads(threads));
+}
+
+void dequantize_rows(const Weight& weight, const Array<const int64_t>& indices,
+                     const MatrixFields& values, int threads) {
+  weight.dequantize_rows({indices.data(), indices.size()}, to_matrix<Matrix>(values),
+                         HostThreads(threads));
+}
+
+void multiply(const Weight& weight, const MatrixFields& x, const std::optional<VectorFields>& bias,
+              const MatrixFields& y, Precision precision, int threads) {
+  LinearOptions options{.precision = precision};
+  if (bias) options.bias = to_vector(*bias);
+  linear(to_matrix<ConstMatrix>(x), weight, to_matrix<Matrix>(y), options, HostThreads(threads));
+}
+
+nb::dict limits(int threads) {
+  Limits measured;
+  {
+    const nb::gil_scoped_release release;
+    measured = measure_limits(HostThreads(threads));
+  }
+  nb::dict result;
+  result["read_gb_s"] = measured.read_gb_s;
+  result["int8_gop_s"] = measured.int8_gop_s;
+  result["bf16_gop_s"] = measured.bf16_gop_s;
+  result["f32_gop_s"] = measured.f32_gop_s;
+  return result;
+}
+
+std::vector<std::string_view> backend_names() {
+  std::vector<std::string_view> names;
+  for (const Backend& backend : backends()) names.push_back(backend.name());
+  return names;
+}
+
+void bind_formats(nb::module_& module) {
+  nb::class_<Format>(module, "Format", "A way to store weights, such as q4_k.")
+      .def(nb::init<std::string_view>())
+      .def_prop_ro("name", &Format::name)
+      .def_prop_ro("block_values", &Format::block_values)
+      .def_prop_ro("block_bytes", &Format::block_bytes)
+      .def_prop_ro("bits", &Format::bits)
+      .def("__eq__", &Format::operator==, nb::is_operator())
+      .def("__hash__", &Format::index)
+      .def("__repr__", [](Format format) { return nb::str("Format({!r})").format(format.name()); });
+  module.def("formats", &formats);
+}
+
+void bind_weight(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("float32", DType::Float32)
+      .value("bfloat16", DType::BFloat16)
+      .value("float16", DType::Float16);
+  nb::enum_<Precision>(module, "Precision")
+      .value("fast", Precision::Fast)
+      .value("exact", Precision::Exact);
+  nb::class_<Weight>(module, "Weight")
+      .def_static("quantize", &quantize, WithoutGil())
+      .def_static("from_blocks", &from_blocks, WithoutGil())
+      .def_static("from_tiles", &from_tiles)
+      .def_prop_ro("format", &Weight::format)
+      .def_prop_ro("rows", &Weight::rows)
+      .def_prop_ro("columns", &Weight::columns)
+      .def("tiles", &tiles, nb::rv_policy::reference_internal)
+      .def("slice", &slice)
+      .def("blocks_size", &Weight::blocks_size)
+      .def("to_blocks", &to_blocks, WithoutGil())
+      .def("dequantize", &dequantize, WithoutGil())
+      .def("dequantize_rows", &dequantize_rows, WithoutGil())
+      .def("linear", &multiply, nb::arg("x"), nb::arg("bias").none(), nb::arg("y"),
+           nb::arg("precision"), nb::arg("threads"), WithoutGil());
+  module.attr("tile_layout_version") = tile_layout_version;
+}
+
+void bind_runtime(nb::module_& module) {
+  module.def("backend", [] { return Backend().name(); });
+  module.def("backends", &backend_names);
+  module.def("measure_limits", &limits, nb::arg("threads"));
+  module.def("borrow_threads", &HostThreads::borrow_from);
+  module.def("dismiss_threads", &HostThreads::dismiss_team);
+}
+
+}  // namespace
+}  // namespace packmul::python
+
+NB_MODULE(_native, module) {
+  // PyTorch keeps some tensors past the interpreter's end, and their weights with them.
+  nb::set_leak_warnings(false);
+  module.attr("version") = PACKMUL_VERSION;
+
+  nb::exception<packmul::Error> error(module, "Error", PyExc_ValueError);
+  error.attr("__module__") = "packmul";
+  error.attr("__doc__") = "Bad input. The message names the operation and the cause.";
+
+  packmul::python::bind_formats(module);
+  packmul::python::bind_weight(module);
+  packmul::python::bind_runtime(module);
+}

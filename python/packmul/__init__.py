@@ -1,0 +1,60 @@
+"""Keeps quantized weights packed and multiplies them as they are.
+
+Importing this package does not import PyTorch: the names that need it load on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from packmul import _native, _unpickling
+from packmul._native import Error
+from packmul._runtime import backend, backends, format_info, formats, precision, set_precision
+
+if TYPE_CHECKING:
+    from packmul.conversion import dequantize, from_blocks, quantize, to_blocks
+    from packmul.models import QuantizationReport, from_pretrained, quantize_model
+    from packmul.tensor import PackedTensor
+
+__version__ = _native.version
+__all__ = [
+    "Error",
+    "PackedTensor",
+    "QuantizationReport",
+    "backend",
+    "backends",
+    "dequantize",
+    "format_info",
+    "formats",
+    "from_blocks",
+    "from_pretrained",
+    "precision",
+    "quantize",
+    "quantize_model",
+    "set_precision",
+    "to_blocks",
+]
+
+_LAZY_MODULES = {
+    "PackedTensor": "tensor",
+    "QuantizationReport": "models",
+    "dequantize": "conversion",
+    "from_blocks": "conversion",
+    "from_pretrained": "models",
+    "quantize": "conversion",
+    "quantize_model": "models",
+    "to_blocks": "conversion",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'packmul' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"packmul.{_LAZY_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_unpickling.allow_in_torch_load()

@@ -1,0 +1,75 @@
+"""Where a tensor's elements lie in the stored matrix.
+
+A packed tensor has sizes, strides and an offset like any other. They count the stored matrix's
+values in row order, so PyTorch's own rules give every view. The kernels take rectangles only.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+
+class Rectangle(NamedTuple):
+    first_row: int
+    rows: int
+    first_column: int
+    columns: int
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Geometry":
+        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @staticmethod
+    def contiguous(shape: Sequence[int]) -> "Geometry":
+        strides = (prod(max(1, size) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+        return Geometry(tuple(shape), tuple(strides), 0)
+
+    def transposed(self) -> "Geometry":
+        return Geometry(self.shape[::-1], self.strides[::-1], self.offset)
+
+    def end(self) -> int:
+        """One past the last element's place."""
+        if 0 in self.shape:
+            return 0
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
+
+    def rectangle(self, row_length: int) -> Rectangle | None:
+        """The rectangle that equals the tensor with its leading dimensions merged, if one does."""
+        *leading, columns = self.shape or (1,)
+        if 0 in self.shape:
+            return Rectangle(0, 0, 0, columns) if columns <= row_length and 0 in leading else None
+        first_row, first_column = divmod(self.offset, row_length)
+        if first_column + columns > row_length or (columns > 1 and self.strides[-1] != 1):
+            return None
+        rows = 1
+        for size, stride in zip(reversed(leading), reversed(self.strides[:-1]), strict=True):
+            if size > 1 and stride != rows * row_length:
+                return None
+            rows *= size
+        return Rectangle(first_row, rows, first_column, columns)
+
+    def crop(self, row_length: int, block: int) -> tuple[Rectangle, "Geometry"]:
+        """A rectangle of whole blocks around the tensor, and the tensor's geometry within it."""
+        if 0 in self.shape:
+            return Rectangle(0, 0, 0, row_length), self._replace(offset=0)
+        if (inner := self.rectangle(row_length)) is not None:
+            margin = inner.first_column % block
+            width = -(-(margin + inner.columns) // block) * block
+            outer = inner._replace(first_column=inner.first_column - margin, columns=width)
+            strides = Geometry.contiguous((*self.shape[:-1], width)).strides[: len(self.shape)]
+            return outer, Geometry(self.shape, strides, margin)
+        if self.transposed().rectangle(row_length) is not None:
+            outer, geometry = self.transposed().crop(row_length, block)
+            return outer, geometry.transposed()
+        first_row, offset = divmod(self.offset, row_length)
+        rows = -(-self.end() // row_length) - first_row
+        return Rectangle(first_row, rows, 0, row_length), self._replace(offset=offset)

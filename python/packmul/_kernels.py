@@ -1,0 +1,143 @@
+"""Hands dense tensors to the extension. No other module takes a tensor's address."""
+
+import os
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, get_num_threads, strided
+
+from packmul import _native
+from packmul._native import DType, Error, Format, Weight
+from packmul._runtime import current_precision
+
+DTYPES = {
+    torch.float32: DType.float32,
+    torch.bfloat16: DType.bfloat16,
+    torch.float16: DType.float16,
+}
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_SLAB_VALUES = 1 << 19
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is just the numbers at its address, in this process's memory."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.layout is strided
+        and not tensor.is_nested
+        and not tensor.is_neg()
+    )
+
+
+def plain(operation: str, what: str, tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu:
+        raise Error(f"{operation}: {what} must be on the CPU, not on {tensor.device}.")
+    tensor = tensor.detach().resolve_neg()
+    if not is_plain(tensor):
+        kind = (
+            "a nested tensor" if tensor.is_nested else f"{type(tensor).__name__}, {tensor.layout}"
+        )
+        raise Error(f"{operation}: {what} must be an ordinary dense tensor, not {kind}.")
+    return tensor
+
+
+def check_dtype(operation: str, what: str, dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise Error(f"{operation}: {what} must be float32, bfloat16 or float16, not {dtype}.")
+
+
+def quantize(values: Tensor, format: Format) -> Weight:
+    return Weight.quantize(_matrix(values), format, get_num_threads())
+
+
+def from_blocks(blocks: NDArray[np.uint8], format: Format, rows: int, columns: int) -> Weight:
+    return Weight.from_blocks(blocks, format, rows, columns, get_num_threads())
+
+
+def to_blocks(weight: Weight) -> Tensor:
+    blocks = _allocate((weight.blocks_size(),), torch.uint8)
+    weight.to_blocks(blocks.numpy(), get_num_threads())
+    return blocks
+
+
+def copy(weight: Weight) -> Weight:
+    """A view of whole blocks, in tiles of its own."""
+    return from_blocks(to_blocks(weight).numpy(), weight.format, weight.rows, weight.columns)
+
+
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    values = _allocate((weight.rows, weight.columns), dtype)
+    weight.dequantize(_matrix(values), get_num_threads())
+    return values
+
+
+def dequantize_rows(weight: Weight, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    values = _allocate((*indices.shape, weight.columns), dtype)
+    flat = np.ascontiguousarray(indices.numpy(), dtype=np.int64).reshape(-1)
+    rows = values.view(flat.size, weight.columns)
+    weight.dequantize_rows(flat, _matrix(rows), get_num_threads())
+    return values
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """x * weight^T + bias, in x's dtype. x and the 1-D bias are plain and of a supported dtype."""
+    *batch, columns = x.shape
+    rows = prod(batch)
+    if x.is_contiguous():
+        row_stride, column_stride = columns, 1
+    else:
+        x = x.reshape(rows, columns)
+        row_stride, column_stride = x.stride()
+    outputs = weight.rows
+    y = x.new_empty(*batch, outputs)
+    dtype = DTYPES[x.dtype]
+    weight.linear(
+        (x.data_ptr(), rows, columns, dtype, row_stride, column_stride),
+        None
+        if bias is None
+        else (bias.data_ptr(), bias.numel(), DTYPES[bias.dtype], bias.stride()[0]),
+        (y.data_ptr(), rows, outputs, dtype, outputs, 1),
+        current_precision(),
+        get_num_threads(),
+    )
+    return y
+
+
+def transposed_linear(x: Tensor, weight: Weight) -> Tensor:
+    """x * weight for a matrix x, in float32. Only a slab of the weight is dense at a time."""
+    x = x.float()
+    y = x.new_zeros(x.shape[0], weight.columns)
+    step = max(1, _SLAB_VALUES // max(1, weight.columns))
+    for first in range(0, weight.rows, step):
+        rows = min(step, weight.rows - first)
+        slab = dequantize(weight.slice(first, rows, 0, weight.columns), torch.float32)
+        y.addmm_(x[:, first : first + rows], slab)
+    return y
+
+
+def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    # Real memory, also while a mode makes new tensors fake.
+    with torch._C._DisableTorchDispatch():
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _matrix(tensor: Tensor) -> tuple[int, int, int, DType, int, int]:
+    rows, columns = tensor.shape
+    row_stride, column_stride = tensor.stride()
+    return tensor.data_ptr(), rows, columns, DTYPES[tensor.dtype], row_stride, column_stride
+
+
+def _borrow_torch_threads() -> bool:
+    if not torch.backends.openmp.is_available():
+        return False
+    libraries = (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")
+    return any(map(_native.borrow_threads, [*map(str, libraries), "libtorch_cpu.so"]))
+
+
+USES_TORCH_THREADS = _borrow_torch_threads()
+# Our calls start PyTorch's team, after which even its own operators would hang in a child.
+os.register_at_fork(before=_native.dismiss_threads)

@@ -1,0 +1,66 @@
+"""What this build offers and how it runs: formats, back ends, precision and threads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from packmul import _native
+from packmul._native import Error, Format, Precision
+
+_default_precision = Precision.fast
+_local_precision: ContextVar[Precision] = ContextVar("packmul.precision")
+
+
+def formats() -> list[str]:
+    """Every format's name."""
+    return [format.name for format in _native.formats()]
+
+
+def format_info(name: str) -> Format:
+    """A format's `name`, `block_values`, `block_bytes` and `bits`. The name may be in any case."""
+    if not isinstance(name, str):
+        raise Error(f"a format is a name such as 'q4_k', not {type(name).__name__}.")
+    return Format(name.encode(errors="replace").decode())
+
+
+def backend() -> str:
+    """The back end in use: the one that PACKMUL_BACKEND names, or else the fastest here."""
+    return _native.backend()
+
+
+def backends() -> list[str]:
+    """The back ends that this processor can run, fastest first."""
+    return _native.backends()
+
+
+def set_precision(mode: str) -> None:
+    """Makes "fast" or "exact" the mode of every thread, outside `precision` blocks."""
+    global _default_precision
+    _default_precision = _parse_precision(mode)
+
+
+@contextmanager
+def precision(mode: str) -> Iterator[None]:
+    """Computes in "fast" or "exact" within the block, in this thread or asyncio task only."""
+    token = _local_precision.set(_parse_precision(mode))
+    try:
+        yield
+    finally:
+        _local_precision.reset(token)
+
+
+def current_precision() -> Precision:
+    return _local_precision.get(_default_precision)
+
+
+def threads() -> int:
+    """How many threads a call may use. `torch.set_num_threads` changes it."""
+    import torch
+
+    return torch.get_num_threads()
+
+
+def _parse_precision(mode: str) -> Precision:
+    if not isinstance(mode, str) or mode not in Precision.__members__:
+        raise Error(f"precision: the mode is 'fast' or 'exact', not {mode!r}.")
+    return Precision[mode]

@@ -1,0 +1,89 @@
+"""Between packed tensors, dense values and public bytes."""
+
+import operator
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from packmul import _kernels
+from packmul._geometry import Geometry
+from packmul._native import Error
+from packmul._runtime import format_info
+from packmul._storage import Storage
+from packmul.tensor import PackedTensor
+
+RawBlocks = Tensor | NDArray[np.uint8] | bytes | bytearray | memoryview
+
+
+def quantize(weight: Tensor, format: str) -> PackedTensor:
+    """Packs a float32, bfloat16 or float16 tensor in blocks along its last dimension.
+
+    The result has the same shape and dtype. A packed weight is quantized anew from its values.
+    """
+    info = format_info(format)
+    if not isinstance(weight, Tensor):
+        raise Error(f"quantize: the weight must be a tensor, not {type(weight).__name__}.")
+    dtype = weight.dtype
+    _kernels.check_dtype("quantize", "the weight", dtype)
+    if isinstance(weight, PackedTensor):
+        weight = weight.dequantize(torch.float32)
+    values = _kernels.plain("quantize", "the weight", weight)
+    matrix = values.reshape(_stored_shape("quantize", values.shape))
+    storage = Storage.of_weight(_kernels.quantize(matrix, info))
+    return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), dtype)
+
+
+def from_blocks(
+    raw: RawBlocks, format: str, shape: Sequence[int], dtype: torch.dtype = torch.float32
+) -> PackedTensor:
+    """Copies blocks in a format's public layout, as GGUF files hold them, into a packed tensor."""
+    info = format_info(format)
+    _kernels.check_dtype("from_blocks", "the dtype", dtype)
+    try:
+        sizes = [operator.index(size) for size in shape]
+    except TypeError:
+        raise Error(f"from_blocks: the shape must be a list of integers, not {shape!r}.") from None
+    weight = _kernels.from_blocks(_bytes(raw), info, *_stored_shape("from_blocks", sizes))
+    return PackedTensor._wrap(Storage.of_weight(weight), Geometry.contiguous(sizes), dtype)
+
+
+def to_blocks(weight: PackedTensor) -> Tensor:
+    """The same as `weight.to_blocks()`."""
+    return _packed("to_blocks", weight).to_blocks()
+
+
+def dequantize(weight: PackedTensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The same as `weight.dequantize(dtype)`."""
+    return _packed("dequantize", weight).dequantize(dtype)
+
+
+def _stored_shape(operation: str, shape: Sequence[int]) -> tuple[int, int]:
+    if not shape:
+        raise Error(f"{operation}: a weight needs at least one dimension.")
+    if min(shape) < 0 or prod(max(1, size) for size in shape) >= 2**63:
+        raise Error(f"{operation}: a weight cannot have the shape {list(shape)}.")
+    return prod(shape[:-1]), shape[-1]
+
+
+def _bytes(raw: RawBlocks) -> NDArray[np.uint8]:
+    if isinstance(raw, bytes | bytearray | memoryview):
+        return np.frombuffer(bytes(raw), np.uint8)
+    if not isinstance(raw, Tensor | np.ndarray):
+        raise Error(
+            f"from_blocks: the blocks must be a tensor, array or bytes, not {type(raw).__name__}."
+        )
+    if raw.dtype != (torch.uint8 if isinstance(raw, Tensor) else np.uint8):
+        raise Error(f"from_blocks: the blocks must be uint8, not {raw.dtype}.")
+    if isinstance(raw, Tensor):
+        raw = _kernels.plain("from_blocks", "the blocks", raw).numpy()
+    return np.ascontiguousarray(raw).reshape(-1)
+
+
+def _packed(operation: str, weight: object) -> PackedTensor:
+    if not isinstance(weight, PackedTensor):
+        raise Error(f"{operation}: the weight must be packed, not a {type(weight).__name__}.")
+    return weight

@@ -1,0 +1,9 @@
+"""What PyTorch's functions and operators do with a packed tensor.
+
+Each module registers its handlers on import.
+"""
+
+from packmul.ops import copies, embedding, linear, memory, products
+from packmul.ops.table import dispatch
+
+__all__ = ["copies", "dispatch", "embedding", "linear", "memory", "products"]

@@ -1,0 +1,107 @@
+"""Copies, casts and the two writes that a packed tensor takes: `copy_` and assigning `.data`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packmul import _kernels
+from packmul._geometry import Geometry
+from packmul._native import Error
+from packmul._storage import Storage
+from packmul.ops.table import implements, intercepts, read_only_error
+from packmul.tensor import PackedTensor
+
+aten = torch.ops.aten
+_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+@implements(aten.clone.default)
+def clone(tensor: PackedTensor, *, memory_format: torch.memory_format | None = None) -> Any:
+    if tensor._storage.weight is None:
+        storage, geometry = tensor._storage.snapshot(), tensor._geometry
+    else:
+        weight, geometry = tensor._own_blocks("clone")
+        storage = Storage.of_weight(_kernels.copy(weight))
+    return _in_memory_format(PackedTensor._wrap(storage, geometry, tensor.dtype), memory_format)
+
+
+@implements(aten._to_copy.default)
+def to_copy(
+    tensor: PackedTensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Any:
+    dtype = dtype or tensor.dtype
+    if dtype not in _kernels.DTYPES or layout not in (None, torch.strided) or pin_memory:
+        return NotImplemented
+    storage = tensor._storage.to(device or tensor.device)
+    return _in_memory_format(PackedTensor._wrap(storage, tensor._geometry, dtype), memory_format)
+
+
+@implements(aten.copy_.default)
+def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    """A packed source brings its own format, so nothing is lost. Any other is quantized."""
+    if not isinstance(target, PackedTensor):
+        return NotImplemented
+    storage = target._storage
+    whole = (0, storage.rows, 0, storage.columns)
+    is_upright = target._geometry.rectangle(storage.columns) == whole
+    if not is_upright and target._geometry.transposed().rectangle(storage.columns) != whole:
+        if target.numel() == 0:
+            return target
+        raise read_only_error("copy_")
+    try:
+        source = source.expand(target.shape)
+    except RuntimeError:
+        raise Error(f"copy_: cannot copy {list(source.shape)} into {list(target.shape)}.") from None
+    if not target.is_meta:
+        upright = source if is_upright else source.permute(*reversed(range(source.ndim)))
+        storage.take_values_of(_stored_like(upright, storage).to(target.device))
+    return target
+
+
+@implements(aten.detach_.default)
+def detach_(tensor: PackedTensor) -> PackedTensor:
+    return tensor
+
+
+@intercepts(_set_data)
+def set_data(tensor: PackedTensor, data: Tensor) -> None:
+    if not isinstance(data, PackedTensor):
+        raise Error(
+            f"a packed tensor's .data must be packed too, not dense {data.dtype}. Assign "
+            "packmul.quantize(values, format), or replace the parameter itself."
+        )
+    with torch._C.DisableTorchFunctionSubclass():
+        _set_data(tensor, data)
+    tensor._bind(data._storage, data._geometry)
+
+
+def _stored_like(source: Tensor, storage: Storage) -> Storage:
+    if isinstance(source, PackedTensor):
+        rectangle = source._geometry.rectangle(source._storage.columns)
+        other = source._storage
+        if rectangle == (0, other.rows, 0, other.columns):
+            return other
+        weight, geometry = source._own_blocks("copy_")
+        if geometry == Geometry.contiguous(source.shape) and weight.columns == storage.columns:
+            return Storage.of_weight(_kernels.copy(weight))
+        source = source.dequantize(torch.float32)
+    if source.is_meta:
+        raise Error("copy_: the source is on meta and has no data.")
+    values = source.to("cpu", source.dtype if source.dtype in _kernels.DTYPES else torch.float32)
+    values = _kernels.plain("copy_", "the source", values).reshape(storage.rows, storage.columns)
+    return Storage.of_weight(_kernels.quantize(values, storage.format))
+
+
+def _in_memory_format(tensor: PackedTensor, memory_format: torch.memory_format | None) -> Any:
+    """Declines a copy whose strides must differ from the order in which the blocks lie."""
+    if memory_format is None or memory_format == torch.preserve_format:
+        return tensor
+    return tensor if tensor.is_contiguous(memory_format=memory_format) else NotImplemented

@@ -1,0 +1,218 @@
+"""The tensor subclass. What operators do with it is in `packmul.ops`."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packmul import _kernels, _unpickling
+from packmul._geometry import Geometry, Rectangle
+from packmul._native import Error, Format, Weight, tile_layout_version
+from packmul._storage import Storage
+
+_NO_DENSE_MEMORY = (
+    "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To give a "
+    "layer a packed weight, replace the parameter instead of assigning to its .data."
+)
+
+#: What `packmul.ops` answers itself before PyTorch's dispatcher sees the call.
+FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+class PackedTensor(Tensor):
+    """A weight that stays packed, with the shape and float dtype of the values it stands for.
+
+    `packmul.quantize` and `packmul.from_blocks` make one.
+    """
+
+    _storage: Storage
+    _geometry: Geometry
+    _matrix: Rectangle | None  # what the kernels take, if the tensor is 2-D and has such a form
+
+    def __new__(cls, data: "PackedTensor", requires_grad: bool = False) -> "PackedTensor":
+        """As `nn.Parameter`: libraries rebuild a parameter p as `type(p)(data, requires_grad)`."""
+        if not isinstance(data, PackedTensor):
+            raise Error("PackedTensor: make one with packmul.quantize or packmul.from_blocks.")
+        return torch.nn.Parameter(data, requires_grad)  # type: ignore[return-value]
+
+    def __init__(self, data: "PackedTensor", requires_grad: bool = False) -> None:
+        pass
+
+    @staticmethod
+    def _wrap(storage: Storage, geometry: Geometry, dtype: torch.dtype) -> "PackedTensor":
+        if geometry.end() > storage.rows * storage.columns:
+            raise Error(
+                f"a view of shape {list(geometry.shape)} reaches beyond its "
+                f"{storage.rows} x {storage.columns} packed weight."
+            )
+        tensor: PackedTensor = Tensor._make_wrapper_subclass(
+            PackedTensor,
+            geometry.shape,
+            strides=geometry.strides,
+            storage_offset=geometry.offset,
+            dtype=dtype,
+            device=storage.tiles.device,
+        )
+        tensor._bind(storage, geometry)
+        # Code that goes around the dispatcher then raises instead of following a null pointer.
+        with torch._C.DisableTorchFunctionSubclass():
+            memory = tensor.untyped_storage()
+        torch._C._set_storage_data_ptr_access_error_msg(memory._cdata, _NO_DENSE_MEMORY)
+        return tensor
+
+    def _bind(self, storage: Storage, geometry: Geometry) -> None:
+        self._storage = storage
+        self._geometry = geometry
+        self._matrix = geometry.rectangle(storage.columns) if len(geometry.shape) == 2 else None
+
+    @property
+    def format(self) -> str:
+        """The format's name, such as "q4_k"."""
+        return self._storage.format.name
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The packed size: these values' share of the public bytes."""
+        format = self._storage.format
+        return -(-self.numel() * format.block_bytes // format.block_values)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as a new dense tensor, in `dtype` or else in this tensor's own."""
+        dtype = self.dtype if dtype is None else dtype
+        if dtype not in _kernels.DTYPES:
+            return self.dequantize(torch.float32).to(dtype)
+        if self._storage.tiles.is_meta:
+            return torch.empty(self._geometry.shape, dtype=dtype, device="meta")
+        rectangle, geometry = self._geometry.crop(self._storage.columns, block=1)
+        values = _kernels.dequantize(self._weight("dequantize", rectangle), dtype)
+        if values.shape == geometry.shape and values.stride() == geometry.strides:
+            return values
+        view = values.as_strided(*geometry)
+        return view.detach() if view.numel() == values.numel() else view.clone()
+
+    def to_blocks(self) -> Tensor:
+        """The public bytes as uint8, with one row of blocks in place of each row of values."""
+        *leading, columns = self._geometry.shape or (1,)
+        rectangle = self._geometry.rectangle(self._storage.columns)
+        if columns == 0:
+            rectangle = Rectangle(0, 0, 0, 0)
+        if rectangle is None:
+            raise Error(
+                "to_blocks: this view's rows are not rows of blocks. If it is transposed, "
+                "call t() first."
+            )
+        blocks = _kernels.to_blocks(self._weight("to_blocks", rectangle))
+        format = self._storage.format
+        return blocks.view(*leading, columns // format.block_values * format.block_bytes)
+
+    def _weight(self, operation: str, rectangle: Rectangle) -> Weight:
+        return self._storage.readable(operation).slice(*rectangle)
+
+    def _own_blocks(self, operation: str) -> tuple[Weight, Geometry]:
+        """The blocks that hold this tensor's values, and where in them the values lie."""
+        storage = self._storage
+        rectangle, geometry = self._geometry.crop(storage.columns, storage.format.block_values)
+        return self._weight(operation, rectangle), geometry
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        device = "" if self.is_cpu else f", device='{self.device}'"
+        return (
+            f"PackedTensor(format='{self.format}', shape={list(self.shape)}, "
+            f"dtype={self.dtype}{device})"
+        )
+
+    # Copying and saving
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedTensor":
+        result: PackedTensor = self.detach().clone()  # type: ignore[assignment]
+        memo[id(self)] = result.requires_grad_(self.requires_grad)
+        result.__dict__.update(copy.deepcopy(self._foreign_attributes(), memo))
+        return result
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        weight, geometry = self._own_blocks("save")
+        state = {
+            "format": self.format,
+            "rows": weight.rows,
+            "columns": weight.columns,
+            "blocks": _kernels.to_blocks(weight),
+            "geometry": tuple(geometry),
+            "dtype": self.dtype,
+            "requires_grad": self.requires_grad,
+            "attributes": self._foreign_attributes(),
+        }
+        return _unpickling.rebuild, (_unpickling.STATE_VERSION, state)
+
+    @staticmethod
+    def _from_state(state: dict[str, Any]) -> "PackedTensor":
+        blocks, geometry = state["blocks"], Geometry(*state["geometry"])
+        stored = Format(state["format"]), state["rows"], state["columns"]
+        _kernels.check_dtype("load", "the dtype", state["dtype"])
+        if min(geometry.offset, *geometry.shape, *geometry.strides, 0) < 0:
+            raise Error(f"load: a packed tensor cannot have {geometry}.")
+        if blocks.is_meta:
+            storage = Storage.of_tiles(blocks, *stored)
+        else:
+            weight = _kernels.from_blocks(blocks.cpu().numpy(), *stored)
+            storage = Storage.of_weight(weight).to(blocks.device)
+        tensor = PackedTensor._wrap(storage, geometry, state["dtype"])
+        tensor.__dict__ = state["attributes"] | tensor.__dict__
+        tensor.requires_grad_(state["requires_grad"])
+        return tensor
+
+    def _foreign_attributes(self) -> dict[str, Any]:
+        """What others have attached, such as the mark of a parameter."""
+        ours = PackedTensor.__annotations__
+        return {name: value for name, value in self.__dict__.items() if name not in ours}
+
+    # PyTorch's protocols
+
+    @property
+    def _tiles(self) -> Tensor:
+        return self._storage.tiles
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        stored = self.format, self._storage.rows, self._storage.columns
+        return ["_tiles"], (tile_layout_version, stored, tuple(self._geometry), self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: object, outer_stride: object
+    ) -> "PackedTensor":
+        version, (format, rows, columns), geometry, dtype = context
+        if version != tile_layout_version:
+            raise Error(
+                f"these tiles are in layout {version}, and this release of packmul uses layout "
+                f"{tile_layout_version}. Pack the weight again."
+            )
+        storage = Storage.of_tiles(inner["_tiles"], Format(format), rows, columns)
+        return PackedTensor._wrap(storage, Geometry(*geometry), dtype)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if (handler := FUNCTIONS.get(func)) is not None:
+            return handler(*args, **kwargs) if kwargs else handler(*args)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs) if kwargs else func(*args)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: torch._ops.OpOverload,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return packmul.ops.dispatch(func, args, kwargs or {})
+
+
+import packmul.ops  # noqa: E402 (its handlers need the class)
