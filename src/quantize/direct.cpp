@@ -5,9 +5,6 @@
 namespace packmul::quantizer {
 namespace {
 
-/// Zero where the inverse overflows: such a scale is zero in float16, so any code will do.
-float inverse_or_zero(float scale) { return std::abs(scale) > 0x1p-128F ? 1.0F / scale : 0.0F; }
-
 int round_half_away(float value) {
   const int whole = static_cast<int>(value);
   return whole + static_cast<int>(2.0F * (value - static_cast<float>(whole)));

@@ -11,9 +11,18 @@
 
 namespace packmul::quantizer {
 
-inline float clamp(float value, float low, float high) {
-  const float raised = value > low ? value : low;
-  return raised < high ? raised : high;
+inline float lesser(float a, float b) { return a < b ? a : b; }
+inline float greater(float a, float b) { return a > b ? a : b; }
+inline float clamp(float value, float low, float high) { return lesser(greater(value, low), high); }
+
+/// As arguments both values are read up front, which leaves no branch to vectorize around.
+inline float select(bool condition, float if_true, float if_false) {
+  return condition ? if_true : if_false;
+}
+
+/// Zero where the inverse overflows: such a scale is zero in float16, so any code will do.
+inline float inverse_or_zero(float scale) {
+  return std::abs(scale) > 0x1p-128F ? 1.0F / scale : 0.0F;
 }
 
 /// The nearest integer, for magnitudes below 2^22.

@@ -16,7 +16,7 @@ bool quantize_block(const FormatSpec& spec, const float* values, Block& block) n
     case Fit::Search:
       break;
   }
-  return quantizer::fit_search(spec.layout, values, block);
+  return quantizer::fit_search(spec, values, block);
 }
 
 }  // namespace packmul

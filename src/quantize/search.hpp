@@ -1,10 +1,10 @@
 #pragma once
 
-#include "formats/layout.hpp"
+#include "formats/spec.hpp"
 
 namespace packmul::quantizer {
 
-/// `quantize_block` by least squares, for any layout of `Family::Codes`.
-bool fit_search(const Layout& layout, const float* values, Block& block);
+/// `quantize_block` by least squares, for a format in `format_specs` whose fit is `Fit::Search`.
+bool fit_search(const FormatSpec& spec, const float* values, Block& block);
 
 }  // namespace packmul::quantizer

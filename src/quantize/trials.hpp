@@ -1,0 +1,54 @@
+#pragma once
+
+// Where a search starts. A trial pins a group's outermost values to levels near the ends of the
+// grid. Beyond an end they are clipped for a finer step; within it the step is coarser, but the
+// other values may fall closer to levels, so the more levels there are, the further it pays to go.
+
+#include <array>
+
+#include "formats/layout.hpp"
+#include "quantize/rounder.hpp"
+
+namespace packmul::quantizer {
+
+/// Without an offset: the level, whole or not, for the value of largest magnitude.
+template <Layout L>
+consteval auto extreme_trials() {
+  // In codes from the end. Spacings far from simple fractions give each trial a different phase.
+  constexpr float spacing = L.has_table ? 0.28F : L.code_bits <= 4 ? 0.29F : 0.62F;
+  constexpr int outside = L.has_table ? 2 : 1;
+  constexpr int per_end = L.has_table ? 6 : L.code_bits + 3;
+  // Linear levels look the same from either end, but for one more at the low end.
+  constexpr int ends = L.has_table ? 2 : 1;
+
+  std::array<float, ends * per_end> levels{};
+  for (int end = 0; end < ends; ++end) {
+    const float last = level_of<L>(end == 0 ? 0 : top_code<L>);
+    const float gap = level_of<L>(end == 0 ? 1 : top_code<L> - 1) - last;
+    for (int i = 0; i < per_end; ++i) {
+      const int place = i <= outside ? -i : i - outside;
+      levels[end * per_end + i] = last + gap * spacing * static_cast<float>(place);
+    }
+  }
+  return levels;
+}
+
+/// With an offset: the levels for the smallest and the largest value. After the ends themselves
+/// comes a Fibonacci lattice, which covers the square of insets evenly with few points.
+template <Layout L>
+consteval auto range_trials() {
+  constexpr int count = 13;
+  constexpr int stride = 5;
+  constexpr float outermost = -0.5F;
+  constexpr float innermost = 0.22F * L.code_bits;
+  const auto inset = [](int place) {
+    return outermost + (innermost - outermost) * (static_cast<float>(place % count) + 0.5F) / count;
+  };
+
+  std::array<Interval, count> levels{};
+  levels[0] = {0, top_code<L>};
+  for (int i = 1; i < count; ++i) levels[i] = {inset(i), top_code<L> - inset(i * stride)};
+  return levels;
+}
+
+}  // namespace packmul::quantizer
