@@ -1,0 +1,1 @@
+"""The `packmul` command. Its modules import torch only once a command runs."""

@@ -1,0 +1,58 @@
+"""Turns a prompt into tokens and prints the model's answer as it comes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from packmul import Error
+from packmul.cli.run.measure import context_length
+from packmul.cli.terminal import printable
+from packmul.models.hub import import_transformers
+
+
+def default_prompt(tokenizer: Any) -> str:
+    return "What is gravity?" if tokenizer.chat_template else "The history of computing began"
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:
+    """The prompt's tokens, as a user's turn where the model has a chat template."""
+    if tokenizer.chat_template:
+        turn = [{"role": "user", "content": prompt}]
+        encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)
+    else:
+        encoded = tokenizer(prompt)
+    if not encoded["input_ids"]:
+        raise Error("the tokenizer made no tokens of the prompt")
+    return torch.tensor([encoded["input_ids"]])
+
+
+def answer_length(config: Any, prompt: torch.Tensor, wanted: int) -> int:
+    """How many new tokens fit after the prompt."""
+    length, context = prompt.shape[1], context_length(config)
+    if context is None:
+        return wanted
+    if length >= context:
+        raise Error(f"the prompt has {length} tokens, and the model's context holds {context}")
+    return min(wanted, context - length)
+
+
+@torch.inference_mode()
+def print_answer(model: Any, tokenizer: Any, prompt: torch.Tensor, max_new_tokens: int) -> None:
+    streamer = import_transformers().TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True
+    )
+    streamer.on_finalized_text = _print_piece
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        do_sample=False,
+        num_beams=1,
+        max_new_tokens=max_new_tokens,
+        streamer=streamer,
+    )
+
+
+def _print_piece(text: str, stream_end: bool = False) -> None:
+    print(printable(text), end="\n" if stream_end else "", flush=True)

@@ -1,0 +1,17 @@
+"""Keeps text from models, files and users from acting on the terminal."""
+
+from __future__ import annotations
+
+import re
+
+# Control codes but for tab and newline, overrides of text direction, and undecodable bytes.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with its control codes spelled out, as in a Python string."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))

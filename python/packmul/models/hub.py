@@ -1,0 +1,99 @@
+"""Reaches transformers, an optional dependency, and turns its failures into clear errors."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from packmul import Error
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "code_revision",
+    "force_download",
+    "gguf_file",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
+
+
+def import_transformers() -> Any:
+    try:
+        return importlib.import_module("transformers")
+    except ImportError as error:
+        raise Error(
+            f"loading a model needs transformers (pip install transformers): {error}"
+        ) from error
+
+
+def checked_source(name_or_path: str | os.PathLike[str]) -> str:
+    """The folder or hub name. What can only be a path is never sent to the hub."""
+    if not isinstance(name_or_path, str | os.PathLike) or name_or_path == "":
+        raise Error(f"a model is a hub name or a folder, not {name_or_path!r}")
+    source = os.path.expanduser(name_or_path)
+    if os.path.isdir(source):
+        return source
+    if os.path.exists(source):
+        raise Error(f"{source!r} is a file; give the folder that holds the model's config.json")
+    is_path = not isinstance(name_or_path, str) or os.path.isabs(source) or source.startswith(".")
+    if is_path or source.count("/") > 1 or source.endswith("/"):
+        raise Error(f"the folder {source!r} does not exist")
+    return source
+
+
+@contextmanager
+def loading(what: str, source: str) -> Iterator[None]:
+    """Names what was being loaded in any failure: each layer below raises its own types."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise Error(f"cannot load {what} {source!r}: {cause}") from error
+
+
+def load_config(source: str, **options: Any) -> Any:
+    """The model's configuration, fetched without its weights."""
+    transformers = import_transformers()
+    given = options.get("config")
+    if isinstance(given, transformers.PretrainedConfig):
+        return given
+    folder = Path(source, options.get("subfolder") or "")
+    needs_file = folder.is_dir() and given is None and "gguf_file" not in options
+    if needs_file and not (folder / "config.json").is_file():
+        raise Error(f"the folder {str(folder)!r} holds no config.json, so it is not a model")
+    hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    # Left unset, transformers stops to ask on stdin.
+    hub_options.setdefault("trust_remote_code", False)
+    with loading("the model" if folder.is_dir() else "a folder or hub model named", source):
+        return transformers.AutoConfig.from_pretrained(given or source, **hub_options)
+
+
+def model_class(config: Any, *, trust_remote_code: bool = False) -> Any:
+    """The class that loads the checkpoint with the head that it was saved with."""
+    transformers = import_transformers()
+    architectures = config.architectures or []
+    if trust_remote_code:
+        for auto_name, reference in getattr(config, "auto_map", {}).items():
+            if auto_name.startswith("AutoModel") and reference.rpartition(".")[2] in architectures:
+                return getattr(transformers, auto_name)
+    for name in architectures:
+        named = getattr(transformers, name, None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named
+
+    # Older checkpoints name a class that has since been renamed, or none.
+    kind = type(config)
+    if kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[kind]
+    is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+    return transformers.AutoModel

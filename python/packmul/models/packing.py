@@ -1,0 +1,122 @@
+"""Replaces a model's weights with packed ones: all of them, or on any failure none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from packmul import Error, PackedTensor, quantize
+from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
+from packmul.models.progress import Progress
+from packmul.models.report import QuantizationReport, WeightReport
+from packmul.models.slots import Slot, stored_bytes
+
+
+class Interrupted(Error, KeyboardInterrupt):
+    """Ctrl-C while packing. Handlers of either base class catch it."""
+
+
+def quantize_model(
+    model: nn.Module,
+    format: str,
+    *,
+    filter: LayerFilter | None = None,
+    layer_formats: LayerFormats | None = None,
+    progress: bool = True,
+) -> QuantizationReport:
+    """Packs the weights of a model's Linear, Embedding, Conv1D and attention layers, in place.
+
+    Tied weights stay one copy. Where a format does not fit a layer's row length, the layer gets
+    the smallest one that fits and has no fewer bits.
+
+    Args:
+        model: any module; its layers keep their classes.
+        format: a name from `packmul.formats()`.
+        filter: called with a layer's name and module; a false result leaves the layer in float.
+        layer_formats: maps glob patterns to formats, or to None for float. A pattern matches a
+            layer's whole name or its end ("mlp.down_proj"), and the first match counts.
+        progress: whether to show progress on stderr.
+
+    Returns:
+        What became of each weight. Print it for a summary.
+
+    Raises:
+        packmul.Error: names the layer and the cause. The model is then unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise Error(f"quantize_model needs a torch.nn.Module, not {type(model).__name__}")
+    return apply_recipe(model, Recipe(format, filter, layer_formats), progress=progress)
+
+
+def apply_recipe(model: nn.Module, recipe: Recipe, *, progress: bool) -> QuantizationReport:
+    decisions = recipe.plan(model)
+    sizes = [d.slots[0].parameter.numel() for d in decisions if d.format is not None]
+    replacements: dict[Slot, nn.Parameter] = {}
+    with Progress(sizes, enabled=progress) as shown:
+        for decision in decisions:
+            if decision.format is not None:
+                replacements |= _pack(decision.slots, decision.format)
+                shown.advance()
+    report = _report(decisions, replacements)
+    _install(replacements)
+    return report
+
+
+@contextmanager
+def _naming(slot: Slot) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"interrupted at {slot.name}; the model is unchanged") from None
+    except Exception as error:
+        cause = str(error) or type(error).__name__
+        raise Error(f"cannot pack {slot.name} (the model is unchanged): {cause}") from error
+
+
+def _pack(slots: list[Slot], format: str) -> dict[Slot, nn.Parameter]:
+    with _naming(slots[0]):
+        packed = quantize(slots[0].matrix, format)
+    by_orientation = {
+        transposed: nn.Parameter(packed.t() if transposed else packed, requires_grad=False)
+        for transposed in {slot.transposed for slot in slots}
+    }
+    return {slot: by_orientation[slot.transposed] for slot in slots}
+
+
+def _install(replacements: dict[Slot, nn.Parameter]) -> None:
+    try:
+        for slot, parameter in replacements.items():
+            with _naming(slot):
+                setattr(slot.module, slot.attribute, parameter)
+    except BaseException:
+        for slot in replacements:
+            slot.module._parameters[slot.attribute] = slot.parameter
+        raise
+
+
+def _report(
+    decisions: list[Decision], replacements: dict[Slot, nn.Parameter]
+) -> QuantizationReport:
+    weights, vector_bytes = [], 0
+    for decision in decisions:
+        first = decision.slots[0]
+        if first.is_vector:
+            vector_bytes += stored_bytes(first.parameter)
+            continue
+        result: torch.Tensor = replacements.get(first, first.parameter)
+        weights.append(
+            WeightReport(
+                name=first.name,
+                tied=tuple(slot.name for slot in decision.slots[1:]),
+                shape=() if nn.parameter.is_lazy(result) else tuple(result.shape),
+                format=result.format if isinstance(result, PackedTensor) else None,
+                requested=decision.requested,
+                reason=decision.reason,
+                bytes_before=stored_bytes(first.parameter),
+                bytes_after=stored_bytes(result),
+            )
+        )
+    return QuantizationReport(tuple(weights), vector_bytes)

@@ -1,0 +1,141 @@
+"""Decides each weight's format, or why it stays in float."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from packmul import Error, PackedTensor, format_info, formats
+from packmul.models.slots import Slot, find_tied_slots, is_supported_layer
+
+LayerFilter = Callable[[str, nn.Module], bool]
+LayerFormats = Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What to do with one parameter. With no `format` it stays as it is, for `reason`."""
+
+    slots: list[Slot]
+    format: str | None = None
+    requested: str | None = None
+    reason: str | None = None
+
+
+class Recipe:
+    """What the caller asked for, checked before any model is loaded or touched."""
+
+    def __init__(
+        self, format: str, filter: LayerFilter | None, layer_formats: LayerFormats | None
+    ) -> None:
+        if filter is not None and not callable(filter):
+            raise Error(f"filter must be a function of (name, module), not {filter!r}")
+        if layer_formats is not None and not isinstance(layer_formats, Mapping):
+            raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
+        self._format = format_info(format).name
+        self._filter = filter
+        self._layer_formats = {
+            pattern: _checked_layer_format(pattern, name)
+            for pattern, name in (layer_formats or {}).items()
+        }
+
+    def plan(self, model: nn.Module) -> list[Decision]:
+        """A decision for each of the model's parameters; tied ones share theirs."""
+        self._check_patterns_match(model)
+        return [self._decide(slots) for slots in find_tied_slots(model)]
+
+    def _check_patterns_match(self, model: nn.Module) -> None:
+        modules = model.named_modules(remove_duplicate=False)
+        layers = [name for name, module in modules if is_supported_layer(module)]
+        for pattern in self._layer_formats:
+            if not any(_matches(layer, pattern) for layer in layers):
+                nearest = difflib.get_close_matches(pattern, layers, cutoff=0)
+                raise Error(
+                    f"layer_formats: {pattern!r} matches no Linear, Embedding or Conv1D layer"
+                    + (f"; the nearest are {', '.join(nearest)}" if nearest else "")
+                )
+
+    def _decide(self, slots: list[Slot]) -> Decision:
+        first = slots[0]
+        if isinstance(first.parameter, PackedTensor):
+            return Decision(slots, reason="already packed")
+        if first.is_vector:
+            return Decision(slots, reason="a vector")
+        # One slot left in float keeps the others there: packing them would make a second copy.
+        for slot in slots:
+            if reason := slot.obstacle() or self._exclusion(slot):
+                tie = "" if slot is first else f"tied to {slot.name}: "
+                return Decision(slots, reason=tie + reason)
+        for slot in slots[1:]:
+            if slot.matrix.stride() != first.matrix.stride():
+                return Decision(slots, reason=f"tied to {slot.name}, which reads it transposed")
+
+        requested = self._requested_format(slots)
+        row_length = first.matrix.shape[1]
+        block = format_info(requested).block_values
+        if row_length % block == 0:
+            return Decision(slots, requested, requested)
+        misfit = f"rows of {row_length} do not fit {requested}'s blocks of {block}"
+        fallback = nearest_format(requested, row_length)
+        if fallback is None or format_info(fallback).bits >= 8 * first.parameter.element_size():
+            return Decision(slots, None, requested, f"{misfit}, nor a format that saves memory")
+        return Decision(slots, fallback, requested, misfit)
+
+    def _exclusion(self, slot: Slot) -> str | None:
+        if not self._passes_filter(slot):
+            return "excluded by the filter"
+        pattern = self._first_pattern(slot)
+        if pattern is not None and self._layer_formats[pattern] is None:
+            return f"excluded by the pattern {pattern!r}"
+        if pattern is None and slot.has_custom_forward:
+            kind = type(slot.module).__name__
+            return f"{kind} has its own forward; name it in layer_formats to pack it"
+        return None
+
+    def _passes_filter(self, slot: Slot) -> bool:
+        try:
+            return self._filter is None or bool(self._filter(slot.layer, slot.module))
+        except Exception as error:
+            raise Error(f"the filter raised {error!r} on layer {slot.layer!r}") from error
+
+    def _first_pattern(self, slot: Slot) -> str | None:
+        return next((p for p in self._layer_formats if _matches(slot.layer, p)), None)
+
+    def _requested_format(self, slots: list[Slot]) -> str:
+        named = {
+            slot.layer: self._layer_formats[pattern]
+            for slot in slots
+            if (pattern := self._first_pattern(slot)) is not None
+        }
+        if len(set(named.values())) > 1:
+            choices = ", ".join(f"{layer} as {name}" for layer, name in named.items())
+            raise Error(f"layer_formats: tied layers need one format, but got {choices}")
+        return next(iter(named.values()), None) or self._format
+
+
+def nearest_format(requested: str, row_length: int) -> str | None:
+    """The smallest format that fits the rows and has no fewer bits than the requested one."""
+    bits = format_info(requested).bits
+    candidates = [
+        info
+        for info in map(format_info, formats())
+        if info.bits >= bits and row_length % info.block_values == 0
+    ]
+    return min(candidates, key=lambda info: info.bits).name if candidates else None
+
+
+def _checked_layer_format(pattern: object, format: str | None) -> str | None:
+    if not isinstance(pattern, str):
+        raise Error(f"layer_formats: a pattern must be a string, not {pattern!r}")
+    try:
+        return None if format is None else format_info(format).name
+    except Error as error:
+        raise Error(f"layer_formats[{pattern!r}]: {error}") from error
+
+
+def _matches(layer: str, pattern: str) -> bool:
+    return fnmatchcase(layer, pattern) or fnmatchcase(layer, f"*.{pattern}")

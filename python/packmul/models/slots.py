@@ -1,0 +1,132 @@
+"""Finds a model's parameters, which of them are tied, and which a packed tensor can replace."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from packmul import PackedTensor
+
+_PACKABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One place where a module holds a parameter."""
+
+    layer: str
+    module: nn.Module
+    attribute: str
+    parameter: nn.Parameter
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}.{self.attribute}" if self.layer else self.attribute
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the layer keeps its weight as [in, out]."""
+        return _known_base(self.module) in _conv1d_types()
+
+    @property
+    def matrix(self) -> torch.Tensor:
+        """The weight as [out, in]."""
+        weight = self.parameter.detach()
+        return weight.t() if self.transposed else weight
+
+    @property
+    def is_layer_weight(self) -> bool:
+        if isinstance(self.module, nn.MultiheadAttention):
+            return self.attribute in _ATTENTION_WEIGHTS
+        return self.attribute == "weight" and is_supported_layer(self.module)
+
+    @property
+    def is_vector(self) -> bool:
+        """Biases and norm weights: no format is meant for them."""
+        if nn.parameter.is_lazy(self.parameter):
+            return self.attribute == "bias"
+        return self.parameter.dim() < 2
+
+    @property
+    def has_custom_forward(self) -> bool:
+        """Whether a subclass may do more with its weight than look it up or multiply by it."""
+        kind, base = type(self.module), _known_base(self.module)
+        # Those in transformers only wrap the product, as Gemma's scaled embedding does.
+        if base is None or kind.__module__.startswith("transformers."):
+            return False
+        return kind.forward is not base.forward
+
+    def obstacle(self) -> str | None:
+        """Why a packed tensor cannot take this parameter's place, if it cannot."""
+        module, parameter = self.module, self.parameter
+        if isinstance(module, parametrize.ParametrizationList) or (
+            is_supported_layer(module) and self.attribute.startswith("weight_")
+        ):
+            return "parametrized: the layer computes its weight from it"
+        if not self.is_layer_weight:
+            return f"not a Linear, Embedding or Conv1D weight (held by {type(module).__name__})"
+        if nn.parameter.is_lazy(parameter):
+            return "not initialized yet"
+        if type(parameter) is not nn.Parameter:
+            return f"a tensor subclass ({type(parameter).__name__})"
+        if parameter.is_meta:
+            return "on the meta device, with no values"
+        if parameter.dtype not in _PACKABLE_DTYPES:
+            return f"{parameter.dtype} is not float32, bfloat16 or float16"
+        if parameter.layout != torch.strided or parameter.dim() != 2:
+            return "not a dense matrix"
+        if parameter.numel() == 0:
+            return "empty"
+        if isinstance(module, nn.Embedding) and module.max_norm is not None:
+            return "max_norm rewrites its rows on each lookup"
+        return None
+
+
+def is_supported_layer(module: nn.Module) -> bool:
+    return _known_base(module) is not None
+
+
+def find_tied_slots(model: nn.Module) -> list[list[Slot]]:
+    """Every parameter of the model, as the list of slots that share its values."""
+    groups: dict[Hashable, list[Slot]] = {}
+    for layer, module in model.named_modules(remove_duplicate=False):
+        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            slot = Slot(layer, module, attribute, parameter)
+            groups.setdefault(_identity(parameter), []).append(slot)
+    return list(groups.values())
+
+
+def stored_bytes(parameter: torch.Tensor) -> int:
+    if isinstance(parameter, PackedTensor):
+        return parameter.nbytes
+    if nn.parameter.is_lazy(parameter):
+        return 0
+    return parameter.numel() * parameter.element_size()
+
+
+def _identity(parameter: nn.Parameter) -> Hashable:
+    """Equal for parameters over the same memory, even if one is the other's transpose."""
+    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    if not is_plain or parameter.data_ptr() == 0:
+        return id(parameter)
+    axes = tuple(sorted(zip(parameter.shape, parameter.stride(), strict=True)))
+    return parameter.device, parameter.data_ptr(), parameter.dtype, axes
+
+
+def _known_base(module: nn.Module) -> type[nn.Module] | None:
+    for base in (nn.Linear, nn.Embedding, nn.MultiheadAttention, *_conv1d_types()):
+        if isinstance(module, base):
+            return base
+    return None
+
+
+def _conv1d_types() -> tuple[type[nn.Module], ...]:
+    # A model can hold a Conv1D only if its module is loaded, so there is no need to import it.
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return () if conv1d is None else (conv1d,)

@@ -1,0 +1,190 @@
+"""The `packmul` command and `packmul run`, on a tiny model and on the real demo model."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+import packmul
+from packmul.cli.main import main
+from packmul.cli.run import DEFAULT_MODEL, answer, demo, measure
+from packmul.cli.terminal import printable
+
+CLEAR_SCREEN = "\x1b[2J"
+WORDS = [f"{CLEAR_SCREEN}first", "the", "a", "is", "of", "user", "assistant", "<unk>"]
+
+
+def word_tokenizer():
+    words = tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>")
+    backend = tokenizers.Tokenizer(words)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
+
+
+def tiny_llama():
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        max_position_embeddings=24,
+        initializer_range=0.2,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+@pytest.fixture
+def folder(tmp_path, capsys):
+    """A model whose logits are all equal, so that it always says its first word."""
+    model = tiny_llama()
+    model.lm_head.weight.data.zero_()
+    model.save_pretrained(tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+    capsys.readouterr()
+    return tmp_path
+
+
+def figures(output, label):
+    """The packed figure, the float one and their ratio."""
+    row = re.search(rf"^{label} +([\d.]+)\D+([\d.]+).* \(b?float\d+\) +([\d.]+)$", output, re.M)
+    return tuple(map(float, row.groups()))
+
+
+def error_line(capsys, *arguments):
+    assert main([str(argument) for argument in arguments]) != 0
+    lines = [line for line in capsys.readouterr().err.splitlines() if "Packing" not in line]
+    assert len(lines) == 1
+    return lines[0]
+
+
+@pytest.mark.parametrize("arguments", ["--help", "--version", "run --help", "bench --help"])
+def test_help_imports_no_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "packmul", *arguments.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "packmul" in result.stdout
+    assert not re.search(r"\| +(torch|transformers)$", result.stderr, re.M)
+
+
+def test_runs_a_folder(folder, capsys):
+    assert main(["run", str(folder), "--format", "Q8_0", "--perplexity-tokens", "50"]) == 0
+    output = capsys.readouterr().out
+    assert "9 q8_0" in output
+    assert figures(output, "perplexity") == (len(WORDS), len(WORDS), 1)
+    assert "over 50 tokens" in output
+    assert figures(output, "generation, tokens/s")[0] > 0
+    assert figures(output, "prompt, tokens/s")[0] > 0
+
+
+def test_prompt_and_answer_stay_text(folder, capsys):
+    assert main(["run", str(folder), "--no-compare", "--prompt", f"the\r {CLEAR_SCREEN}"]) == 0
+    output = capsys.readouterr().out
+    assert r"> the\r \x1b[2J" in output
+    # The answer stops where the context is full.
+    assert output.count(r"\x1b[2Jfirst") == 22
+    assert "\x1b" not in output
+    assert "perplexity" not in output
+
+
+def test_printable_spares_ordinary_text():
+    assert printable("naïve\t中文 🙂\n") == "naïve\t中文 🙂\n"
+    assert printable("\x07\x9b\u202e\udc80") == r"\x07\x9b\u202e\udc80"
+
+
+def test_chat_template_is_used_when_there_is_one():
+    tokenizer = word_tokenizer()
+    assert answer.encode_prompt(tokenizer, "the a").tolist() == [[1, 2]]
+    tokenizer.chat_template = (
+        "user {{ messages[0].content }} {% if add_generation_prompt %}assistant{% endif %}"
+    )
+    assert answer.encode_prompt(tokenizer, "the a").tolist() == [[5, 1, 2, 6]]
+
+
+def test_perplexity_matches_the_models_own_loss():
+    model = tiny_llama()
+    tokens = torch.randint(len(WORDS), (1, 35))
+    with torch.no_grad():
+        full, rest = (model(part, labels=part).loss for part in (tokens[:, :25], tokens[:, 24:]))
+    expected = float(((24 * full + 10 * rest) / 34).exp())
+    assert measure.perplexity(model, tokens[0]) == pytest.approx(expected, rel=1e-5)
+
+
+class TestErrorsAreOneLine:
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            (["--format", "q4k"], "q4_k"),
+            (["--format", CLEAR_SCREEN], "[2"),
+            (["--threads", "0"], "above zero"),
+            ([f"--{CLEAR_SCREEN}"], "unrecognized"),
+            (["--prompt", " "], "empty"),
+            (["--prompt", "\udcff"], "UTF-8"),
+            (["--prompt", "a " * 24], "24 tokens"),
+        ],
+    )
+    def test_bad_option(self, folder, capsys, options, message):
+        line = error_line(capsys, "run", folder, *options)
+        assert message in line
+        assert line.isprintable()
+
+    def test_no_command(self, capsys):
+        assert "COMMAND" in error_line(capsys)
+
+    def test_missing_folder(self, folder, capsys):
+        shutil.rmtree(folder)
+        assert "does not exist" in error_line(capsys, "run", folder)
+
+    def test_missing_tokenizer(self, folder, capsys):
+        for file in folder.glob("tokenizer*"):
+            file.unlink()
+        assert "tokenizer" in error_line(capsys, "run", folder)
+
+    def test_missing_weight(self, folder, capsys):
+        weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+        del weights["model.norm.weight"]
+        safetensors.torch.save_file(weights, folder / "model.safetensors")
+        assert "model.norm.weight" in error_line(capsys, "run", folder)
+
+    @pytest.mark.parametrize("config", [transformers.BertConfig, transformers.T5Config])
+    def test_not_a_causal_model(self, tmp_path, capsys, config):
+        config().save_pretrained(tmp_path)
+        assert "needs a causal language model" in error_line(capsys, "run", tmp_path)
+
+    @pytest.mark.parametrize(
+        ("failure", "message"),
+        [(KeyboardInterrupt(), "interrupted"), (RuntimeError("a\nb"), "RuntimeError: a b")],
+    )
+    def test_unforeseen_failure(self, monkeypatch, capsys, failure, message):
+        def fail(arguments):
+            raise failure
+
+        monkeypatch.setattr(demo, "run_demo", fail)
+        assert message in error_line(capsys, "run")
+
+
+class TestDemoModel:
+    def test_fast_perplexity_is_within_half_a_percent_of_exact(self):
+        model = packmul.from_pretrained(DEFAULT_MODEL, "q4_k", dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+        tokens = measure.english_tokens(tokenizer, 2049)
+        with packmul.precision("exact"):
+            exact = measure.perplexity(model, tokens)
+        with packmul.precision("fast"):
+            assert measure.perplexity(model, tokens) == pytest.approx(exact, rel=0.005)
+
+    def test_command_end_to_end(self, capsys):
+        options = ["--max-new-tokens", "16", "--perplexity-tokens", "256"]
+        assert main(["run", "--prompt", "What is the capital of France?", *options]) == 0
+        output = capsys.readouterr().out
+        assert "Paris" in output
+        assert "rows of 576" in output
+        assert figures(output, "size")[2] < 0.33
+        packed, reference, _ = figures(output, "perplexity")
+        assert 5 < reference < packed < 1.6 * reference
