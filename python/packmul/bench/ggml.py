@@ -81,13 +81,15 @@ class Weights:
 
 
 class Linear:
-    """`x @ weight.T` from float32 to float32, on the next copy of the weight at each call.
+    """`x @ weight.T` from float32 to float32, with graphs, plan and threads made ahead.
 
-    Graphs, plan and threads are made ahead. The copies share their input, output and work memory,
-    which therefore stay in the cache.
+    With `rotate`, each call takes the next copy of the weight. The copies share their input, output
+    and work memory, which therefore stay in the cache.
     """
 
-    def __init__(self, weights: Weights, x: NDArray[np.float32], threads: int) -> None:
+    def __init__(
+        self, weights: Weights, x: NDArray[np.float32], threads: int, rotate: bool = True
+    ) -> None:
         outputs, inputs = weights.shape
         if x.ndim != 2 or x.shape[0] < 1 or x.shape[1] != inputs:
             raise Error(f"ggml needs activations of shape (rows, {inputs}), not {x.shape}")
@@ -96,7 +98,7 @@ class Linear:
 
         library = ggml_library.load()
         cleanup = _cleanup_of(self)
-        copies = len(weights.tensors)
+        copies = len(weights.tensors) if rotate else 1
         context = _new_context(cleanup, tensors=1 + copies, graphs=copies)
         self._weights = weights
         self._input, input_buffer = _float_buffer(cleanup, len(x), inputs)
@@ -106,7 +108,7 @@ class Linear:
         library.ggml_backend_tensor_alloc(input_buffer, activations, self._input.ctypes.data)
 
         graphs = []
-        for weight in weights.tensors:
+        for weight in weights.tensors[:copies]:
             product = library.ggml_mul_mat(context, weight, activations)
             library.ggml_backend_tensor_alloc(output_buffer, product, self.output.ctypes.data)
             graphs.append(library.ggml_new_graph_custom(context, _GRAPH_NODES, False))

@@ -5,12 +5,15 @@ import ctypes
 import functools
 import math
 import mmap
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+from packmul import Error
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
@@ -31,6 +34,18 @@ def last_level_cache_bytes() -> int:
 def copies_beyond_cache(nbytes: int) -> int:
     """How many copies of a weight fill the last-level cache several times, within reason."""
     return min(math.ceil(_CACHE_MULTIPLE * last_level_cache_bytes() / nbytes), _MOST_COPIES)
+
+
+def require_room(shape: tuple[int, int], rows: int) -> None:
+    """Refuses a case so large that the system would kill the process instead."""
+    # A weight or an activation is held in float32 and, for the reference, twice in float64.
+    needed = 20 * (math.prod(shape) + rows * sum(shape))
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > installed:
+        raise Error(
+            f"{rows} rows on a {shape[0]} x {shape[1]} weight need at least {needed / 1e9:.0f} GB, "
+            f"and this machine has {installed / 1e9:.0f} GB"
+        )
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""The sections of `targets.py`. Each measures some targets and yields their tables."""

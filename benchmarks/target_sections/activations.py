@@ -1,0 +1,121 @@
+"""Activations recorded from a language model, outliers and all, against Gaussian ones."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+
+from packmul import Error
+from packmul.bench.contenders import QuantizedWeight, gaussian, random_weight
+from packmul.bench.report import figure
+from packmul.bench.timing import Contender, race
+from target_sections.section import Options, Table, Target
+
+# k_proj and v_proj have q_proj's input, and up_proj has gate_proj's.
+_KINDS = ("q_proj", "o_proj", "gate_proj", "down_proj")
+_TOKENS = 512
+_CALLS_OF_ROWS = {1: 16, 8: 4, 32: 2, 512: 1}
+_GAUSSIAN = "Gaussian"
+# The error contract sets no bound on one real layer, so this one only catches wrong results.
+_TOLERANCE = 0.05
+_OVER_GAUSSIAN = Target("Slowest / Gaussian", "at most", 1.2)
+
+
+def against_gaussian(options: Options) -> Iterator[Table]:
+    recorded = _choose_layers(_record(options.recorded_model))
+    inputs = {name: _widen(x, options.shape[1]) for name, x in recorded.items()}
+    inputs[_GAUSSIAN] = gaussian(_TOKENS, options.shape[1])
+    table = Table(
+        "Recorded activations",
+        f"The inputs of {len(recorded)} layers of {options.recorded_model} on {_TOKENS} tokens of "
+        f"Python's documentation: of {', '.join(_KINDS)}, the middle layer and the one with the "
+        f"strongest outliers. Each token's values are repeated to fit {options.weight}. Times of "
+        "few rows are means over several tokens.",
+        [
+            "Format",
+            "Rows",
+            "Gaussian, ms",
+            "Median layer / Gaussian",
+            _OVER_GAUSSIAN.heading,
+            "Slowest layer",
+            "Largest error",
+        ],
+    )
+    values = random_weight(options.shape)
+    for fmt in options.formats:
+        weight = QuantizedWeight(values, fmt, rotate=True)
+        for rows, calls in _CALLS_OF_ROWS.items():
+            contenders = [_contender(name, weight, x, rows, calls) for name, x in inputs.items()]
+            timings = race(contenders, options.seconds)
+            baseline = timings.pop(_GAUSSIAN).seconds
+            ratios = {name: timing.seconds / baseline for name, timing in timings.items()}
+            slowest = max(ratios, key=ratios.__getitem__)
+            table.add(
+                fmt,
+                str(rows),
+                figure(baseline / calls * 1e3),
+                f"{statistics.median(ratios.values()):.2f}",
+                _OVER_GAUSSIAN.judge(ratios[slowest]),
+                slowest.removeprefix("model.layers."),
+                f"{max(timing.error for timing in timings.values()):.1%}",
+            )
+    yield table
+
+
+def _record(model_name: str) -> dict[str, torch.Tensor]:
+    """The input of each projection, by the layer's name, with a row for each token."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    names = {module: name for name, module in model.named_modules() if name.endswith(_KINDS)}
+    if not names:
+        raise Error(f"{model_name} has no layer named {' or '.join(_KINDS)}")
+    recorded = {}
+
+    def keep_input(module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        recorded[names[module]] = arguments[0][0].clone()
+
+    for module in names:
+        module.register_forward_pre_hook(keep_input)
+    text = " ".join(topics["objects"].split() + topics["execmodel"].split())
+    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=_TOKENS)
+    with torch.no_grad():
+        model(tokens.input_ids, logits_to_keep=1)
+    return recorded
+
+
+def _choose_layers(recorded: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    chosen = []
+    for kind in _KINDS:
+        if names := [name for name in recorded if name.endswith(kind)]:
+            chosen.append(names[len(names) // 2])
+            chosen.append(max(names, key=lambda name: _peakedness(recorded[name])))
+    return {name: recorded[name] for name in chosen}
+
+
+def _peakedness(x: torch.Tensor) -> float:
+    """How far a token's largest magnitude stands above its mean one, over all tokens."""
+    return float((x.abs().amax(dim=1) / x.abs().mean(dim=1)).mean())
+
+
+def _widen(x: torch.Tensor, columns: int) -> torch.Tensor:
+    """Repeats each row, which keeps its share of outliers and the channels that they are in."""
+    return x.repeat(1, math.ceil(columns / x.shape[1]))[:, :columns].contiguous()
+
+
+def _contender(
+    name: str, weight: QuantizedWeight, x: torch.Tensor, rows: int, calls: int
+) -> Contender:
+    """Calls on tokens from all over the text, timed together so that a slow one counts."""
+    batches = [part[-rows:] for part in x.chunk(calls)]
+    linears = [weight.packmul_call(batch) for batch in batches]
+    return Contender(
+        name,
+        linears[0] if calls == 1 else lambda: torch.cat([linear() for linear in linears]),
+        weight.reference(torch.cat(batches)),
+        _TOLERANCE,
+    )

@@ -1,0 +1,150 @@
+"""The three ways to multiply by a weight that are compared: packmul, ggml and dense PyTorch."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import torch
+from torch.nn import functional
+
+import packmul
+from packmul.bench import ggml, ggml_library
+from packmul.bench.memory import copies_beyond_cache, huge_page_bytes
+from packmul.bench.timing import Contender, Timing, apart_from_other_threads, race
+
+Precision = Literal["fast", "exact"]
+
+FEW_ROWS = 32
+"""Up to this many rows, reading the weight is much of a call, so it has to come from memory."""
+
+_INT8_TOLERANCE = 0.02
+_FLOAT32_TOLERANCE = 1e-5
+_SLOW_CALL_SECONDS = 0.05
+
+
+def gaussian(rows: int, columns: int, seed: int = 0) -> torch.Tensor:
+    """Standard normal float32 values, the same on every run."""
+    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed))
+
+
+def random_weight(shape: tuple[int, int]) -> torch.Tensor:
+    """A Gaussian weight, of the size that language models start from."""
+    return gaussian(*shape, seed=1) * 0.02
+
+
+def on_huge_pages(tensor: torch.Tensor, copies: int = 1) -> list[torch.Tensor]:
+    """Copies of a dense tensor in the kind of memory that packed weights have."""
+    memory = torch.from_numpy(huge_page_bytes(tensor.nbytes * copies)).view(tensor.dtype)
+    return list(memory.view(copies, *tensor.shape).copy_(tensor).unbind())
+
+
+def exact_tolerance(dtype: torch.dtype) -> float:
+    """The error allowed to a product that only rounds to `dtype`."""
+    return max(torch.finfo(dtype).eps, _FLOAT32_TOLERANCE)
+
+
+class QuantizedWeight:
+    """One quantized weight, as packmul and as ggml hold it.
+
+    With `rotate`, each holds enough copies that calls on few rows never find theirs in the cache.
+    """
+
+    def __init__(self, weight: torch.Tensor, fmt: str, rotate: bool) -> None:
+        packed = packmul.quantize(weight, fmt)
+        self.format = fmt
+        self.shape = (weight.shape[0], weight.shape[1])
+        self._blocks = packed.to_blocks().numpy()
+        self.public_bytes = int(self._blocks.nbytes)
+        self.copies = copies_beyond_cache(self.public_bytes) if rotate else 1
+        self._packed = [packed, *(packed.clone() for _ in range(self.copies - 1))]
+        self._rotation = itertools.cycle(self._packed)
+        self._values: torch.Tensor = packed.dequantize().double()
+
+    def reference(self, x: torch.Tensor) -> torch.Tensor:
+        """The float64 product with the dequantized weight."""
+        return x.double() @ self._values.T
+
+    def packmul_call(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """`F.linear` on `x`. All such calls share one rotation, so none warms another's copy."""
+        few = len(x) <= FEW_ROWS
+        return _linear(x, self._rotation if few else itertools.repeat(self._packed[0]))
+
+    def packmul_contender(
+        self, x: torch.Tensor, reference: torch.Tensor, precision: Precision
+    ) -> Contender:
+        return Contender(
+            f"packmul {self.format} {precision}",
+            self.packmul_call(x),
+            reference,
+            _INT8_TOLERANCE if precision == "fast" else exact_tolerance(x.dtype),
+            functools.partial(packmul.precision, precision),
+        )
+
+    def ggml_contenders(self, x: torch.Tensor, reference: torch.Tensor) -> dict[str, Contender]:
+        """One for each buffer type that ggml can multiply this weight from, by that type's name."""
+        shared = ggml_library.shares_threads_with_torch()
+        return {
+            weights.path: Contender(
+                f"ggml {self.format} {weights.path}",
+                ggml.Linear(weights, x.numpy(), torch.get_num_threads(), len(x) <= FEW_ROWS),
+                reference,
+                _INT8_TOLERANCE,
+                contextlib.nullcontext if shared else apart_from_other_threads,
+            )
+            for weights in self._ggml_weights
+        }
+
+    @functools.cached_property
+    def _ggml_weights(self) -> list[ggml.Weights]:
+        if not ggml.has_format(self.format):
+            return []
+        return [
+            ggml.Weights(self._blocks, self.format, self.shape, path, self.copies)
+            for path in ggml.paths(self.format, self.shape)
+        ]
+
+
+class DensePeer:
+    """PyTorch's own linear on a dense weight, with activations already in the same dtype."""
+
+    def __init__(self, weight: torch.Tensor, dtype: torch.dtype, rotate: bool) -> None:
+        dense = weight.to(dtype)
+        self._weights = on_huge_pages(dense, copies_beyond_cache(dense.nbytes) if rotate else 1)
+        self._rotation = itertools.cycle(self._weights)
+        self._contenders: dict[int, Contender] = {}
+        self._slow_timings: dict[int, Timing] = {}
+
+    def race_against(
+        self, others: Sequence[Contender], rows: int, seconds: float
+    ) -> tuple[Timing, dict[str, Timing]]:
+        """This peer's timing and the others'.
+
+        A dtype that the processor has no instructions for can take seconds a call, so a slow peer
+        runs only in its first race of each row count.
+        """
+        if rows in self._slow_timings:
+            return self._slow_timings[rows], race(others, seconds)
+        if rows not in self._contenders:
+            self._contenders[rows] = self._contender(rows)
+        timings = race([*others, self._contenders[rows]], seconds)
+        own = timings.pop(self._contenders[rows].name)
+        if own.seconds > _SLOW_CALL_SECONDS:
+            self._slow_timings[rows] = own
+        return own, timings
+
+    def _contender(self, rows: int) -> Contender:
+        weight = self._weights[0]
+        x = gaussian(rows, weight.shape[1]).to(weight.dtype)
+        return Contender(
+            f"dense {weight.dtype}",
+            _linear(x, self._rotation if rows <= FEW_ROWS else itertools.repeat(weight)),
+            x.double() @ weight.double().T,
+            exact_tolerance(weight.dtype),
+        )
+
+
+def _linear(x: torch.Tensor, weights: Iterator[torch.Tensor]) -> Callable[[], torch.Tensor]:
+    linear = functional.linear
+    return lambda: linear(x, next(weights))

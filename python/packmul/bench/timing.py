@@ -1,0 +1,143 @@
+"""Checks contenders, then times them in turns, so that a noisy machine treats them alike."""
+
+import contextlib
+import dataclasses
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from packmul import Error
+
+_ROUNDS = 10
+_FEWEST_SAMPLES = 3
+_SHORTEST_SAMPLE_SECONDS = 100e-6
+_LONGEST_WAIT_SECONDS = 30.0
+
+
+class WrongResultError(Error):
+    """A contender's result is too far from the reference for its time to mean anything."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A call to time, and the result that it must give."""
+
+    name: str
+    run: Callable[[], Any]
+    """Returns a tensor or an array."""
+    reference: torch.Tensor
+    tolerance: float
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Entered around each turn, outside the timed calls."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """The median time of a call, and the error that its check found."""
+
+    seconds: float
+    samples: int
+    error: float
+
+
+def race(contenders: Sequence[Contender], seconds: float) -> dict[str, Timing]:
+    """Times each contender for about `seconds`, or longer if it needs that for a few calls."""
+    runners = [_Runner(contender) for contender in contenders]
+    order = list(runners)
+    with _without_garbage_collection():
+        for _ in range(_ROUNDS):
+            for runner in order:
+                if not runner.has_had_enough(seconds):
+                    runner.take_turn(seconds / _ROUNDS)
+            order.reverse()
+    return {runner.contender.name: runner.timing() for runner in runners}
+
+
+def check(contender: Contender, result: Any) -> float:
+    """The relative L2 error of a result. Raises if it is beyond the contender's tolerance."""
+    values, reference = torch.as_tensor(result).double(), contender.reference.double()
+    if values.shape != reference.shape:
+        raise WrongResultError(
+            f"{contender.name} gave shape {tuple(values.shape)}, not {tuple(reference.shape)}"
+        )
+    error = float((values - reference).norm() / reference.norm())
+    if math.isnan(error) or error > contender.tolerance:
+        raise WrongResultError(
+            f"{contender.name} gave a wrong result: "
+            f"its error is {error:.3g}, and at most {contender.tolerance:.3g} is allowed"
+        )
+    return error
+
+
+@contextlib.contextmanager
+def apart_from_other_threads() -> Iterator[None]:
+    """The context for a contender with threads of its own: idle thread teams spin for a while."""
+    _wait_until_idle()
+    yield
+    _wait_until_idle()
+
+
+class _Runner:
+    """A contender that has passed its check, and its samples so far."""
+
+    def __init__(self, contender: Contender) -> None:
+        self.contender = contender
+        with contender.context():
+            start = time.perf_counter()
+            result = contender.run()
+            self._latest = time.perf_counter() - start
+        self._error = check(contender, result)
+        self._samples: list[float] = []
+        self._spent = 0.0
+
+    def has_had_enough(self, seconds: float) -> bool:
+        if self._spent > max(_LONGEST_WAIT_SECONDS, 2 * seconds):
+            return True
+        return self._spent > 2 * seconds and len(self._samples) >= _FEWEST_SAMPLES
+
+    def take_turn(self, seconds: float) -> None:
+        run, clock = self.contender.run, time.perf_counter
+        with self.contender.context():
+            if self._latest < seconds:
+                run()  # The last contender has evicted this one's code and activations.
+            began = clock()
+            while True:
+                # Very short calls are timed in batches, so that reading the clock does not count.
+                calls = math.ceil(_SHORTEST_SAMPLE_SECONDS / max(self._latest, 1e-7))
+                start = clock()
+                for _ in range(calls):
+                    run()
+                end = clock()
+                self._latest = (end - start) / calls
+                self._samples.append(self._latest)
+                if end - began + self._latest / 2 > seconds:
+                    break
+        self._spent += end - began
+
+    def timing(self) -> Timing:
+        return Timing(statistics.median(self._samples), len(self._samples), self._error)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _wait_until_idle() -> None:
+    nap = 0.01
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - before < nap / 10:
+            return

@@ -1,0 +1,169 @@
+"""`packmul bench`: each format's speed beside dense bf16, ggml and the machine's limits."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import packmul
+
+_STANDARD_OUTPUT = Path("-")
+# The error of fewer outputs varies too much to tell a right result from a wrong one.
+_FEWEST_OUTPUTS = 16
+_MOST_THREADS = 1024
+
+
+def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
+    parser = subparsers.add_parser(
+        "bench",
+        help="time each format beside dense bf16 and ggml",
+        description="Times F.linear on packed weights beside PyTorch's dense bf16, the machine's "
+        "limits and, if llama-cpp-python is installed, ggml on its best path.",
+    )
+    parser.add_argument(
+        "--formats",
+        nargs="+",
+        metavar="NAME",
+        help="such as q4_k,q8_0 (default: all that fit the shape)",
+    )
+    parser.add_argument(
+        "--rows",
+        type=parse_rows,
+        default="1,8,32,512",
+        metavar="M,...",
+        help="rows of activations (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--shape",
+        type=parse_shape,
+        default="4096x4096",
+        metavar="NxK",
+        help="the weight's outputs and inputs (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--threads",
+        type=parse_threads,
+        metavar="N",
+        help="for every contender (default: PyTorch's)",
+    )
+    parser.add_argument(
+        "--precision",
+        choices=("fast", "exact"),
+        default="fast",
+        help="packmul's mode (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=parse_seconds,
+        default=0.4,
+        metavar="S",
+        help="how long each contender runs for each figure (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--json",
+        type=_parse_json_path,
+        nargs="?",
+        const=_STANDARD_OUTPUT,
+        metavar="FILE",
+        help="also write JSON to FILE; without one, to standard output, and the table to stderr",
+    )
+    parser.set_defaults(handler=_run)
+
+
+def parse_rows(text: str) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise argparse.ArgumentTypeError(f"expected positive numbers such as 1,8,32, not {text!r}")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def parse_shape(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)x(\d+)", text.lower())
+    if match is None or int(match[2]) == 0:
+        raise argparse.ArgumentTypeError(f"expected a shape such as 4096x4096, not {text!r}")
+    if int(match[1]) < _FEWEST_OUTPUTS:
+        raise argparse.ArgumentTypeError(
+            f"checking a result takes at least {_FEWEST_OUTPUTS} outputs, not {match[1]}"
+        )
+    return int(match[1]), int(match[2])
+
+
+def parse_threads(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
+        raise argparse.ArgumentTypeError(f"expected 1 to {_MOST_THREADS} threads, not {text!r}")
+    return int(text)
+
+
+def parse_seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, not {text!r}")
+    return seconds
+
+
+def choose_formats(words: Sequence[str] | None, inputs: int) -> list[str]:
+    """The formats that `words` list, or without any, all whose blocks fit a row of `inputs`."""
+    fitting = [it for it in packmul.formats() if inputs % packmul.format_info(it).block_values == 0]
+    if words is None:
+        return fitting
+    named = [packmul.format_info(name) for name in " ".join(words).replace(",", " ").split()]
+    if not named:
+        raise packmul.Error("--formats names no format")
+    for info in named:
+        if info.name not in fitting:
+            raise packmul.Error(
+                f"{info.name} stores rows in blocks of {info.block_values} values, but the weight "
+                f"has {inputs} inputs. These fit: {', '.join(fitting)}"
+            )
+    return list(dict.fromkeys(info.name for info in named))
+
+
+def _parse_json_path(text: str) -> Path:
+    """Refuses now what would otherwise fail after minutes of measuring."""
+    path = Path(text)
+    if path == _STANDARD_OUTPUT:
+        return path
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is a folder")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{path} cannot be written")
+    return path
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    formats = choose_formats(arguments.formats, arguments.shape[1])
+
+    import torch
+
+    from packmul.bench import grid, machine, memory, report
+
+    memory.require_room(arguments.shape, max(arguments.rows))
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    settings = grid.Settings(
+        formats, arguments.rows, arguments.shape, arguments.precision, arguments.seconds
+    )
+    here = machine.survey()
+    table = sys.stderr if arguments.json == _STANDARD_OUTPUT else sys.stdout
+    print(report.heading(here, settings), file=table, flush=True)
+    cells = []
+    for cell in grid.measure(settings, with_ggml=not here.ggml_missing):
+        cells.append(cell)
+        print(report.table_row(here, cell), file=table, flush=True)
+
+    if arguments.json == _STANDARD_OUTPUT:
+        sys.stdout.write(report.to_json(here, settings, cells))
+    elif arguments.json:
+        report.write_whole(arguments.json, report.to_json(here, settings, cells))
+    return 0

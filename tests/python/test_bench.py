@@ -1,0 +1,270 @@
+"""The benchmarks' peers, checks and output. Nothing here depends on how fast anything is."""
+
+import importlib.util
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import packmul
+from packmul.bench import contenders, ggml, ggml_library, machine, memory, report
+from packmul.bench.timing import Contender, Timing, WrongResultError, apart_from_other_threads, race
+from packmul.cli.main import main
+
+SHAPE = (64, 512)
+QUICK = ["bench", "--shape", "64x512", "--seconds", "0.001"]
+LIMITS = {"read_gb_s": 10.0, "int8_gop_s": 400.0, "bf16_gop_s": 0.0, "f32_gop_s": 100.0}
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.fixture(autouse=True)
+def _small_machine(monkeypatch):
+    monkeypatch.setattr(memory, "last_level_cache_bytes", lambda: 32 << 10)
+    monkeypatch.setattr(machine._native, "measure_limits", lambda threads: LIMITS)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def _without_ggml(monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *rest: None if name == "llama_cpp" else find_spec(name, *rest),
+    )
+    monkeypatch.setattr(ggml_library, "load", ggml_library.load.__wrapped__)
+
+
+def decode(blocks, fmt):
+    return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[fmt.upper()]).astype(np.float64)
+
+
+def relative_error(values, reference):
+    return np.linalg.norm(values - reference) / np.linalg.norm(reference)
+
+
+@pytest.mark.parametrize("fmt", packmul.formats())
+def test_ggml_product_matches_float64_on_every_path_and_copy(fmt):
+    blocks = ggml.quantize(contenders.random_weight(SHAPE).numpy(), fmt)
+    weight = decode(blocks, fmt)
+    for path, rows in itertools.product(ggml.paths(fmt, SHAPE), (1, 9, 70)):
+        x = contenders.gaussian(rows, SHAPE[1]).numpy()
+        linear = ggml.Linear(ggml.Weights(blocks, fmt, SHAPE, path, copies=2), x, threads=2)
+        for _ in range(2):
+            linear.output[:] = np.nan
+            assert relative_error(linear(), x @ weight.T) < 0.012, (path, rows)
+
+
+@pytest.mark.parametrize("fmt", packmul.formats())
+def test_ggml_quantizes_to_public_bytes(fmt):
+    weight = contenders.random_weight(SHAPE).numpy()
+    info = packmul.format_info(fmt)
+    blocks = ggml.quantize(weight, fmt.upper())
+    assert blocks.dtype == np.uint8
+    assert blocks.shape == (SHAPE[0], SHAPE[1] // info.block_values * info.block_bytes)
+    assert relative_error(decode(blocks, fmt), weight) < max(3 * 2**-info.bits, 0.01)
+
+
+def test_ggml_repacks_where_it_can():
+    can_repack = {"AVX2", "DOTPROD"} & set(ggml_library.features())
+    assert ggml.paths("q4_0", SHAPE)[0] == ggml.PLAIN
+    assert (len(ggml.paths("q4_0", SHAPE)) > 1) == bool(can_repack)
+    assert "CPU_REPACK" not in ggml.paths("q4_0", (63, 512))
+
+
+def test_what_would_abort_ggml_raises_instead():
+    blocks = ggml.quantize(np.ones(SHAPE, np.float32), "q4_0")
+    weights = ggml.Weights(blocks, "q4_0", SHAPE)
+    with pytest.raises(packmul.Error, match="no format"):
+        ggml.quantize(np.ones(SHAPE, np.float32), "nf4")
+    with pytest.raises(packmul.Error, match="blocks of 256"):
+        ggml.quantize(np.ones((4, 96), np.float32), "q4_k")
+    with pytest.raises(packmul.Error, match="bytes"):
+        ggml.Weights(blocks[1:], "q4_0", SHAPE)
+    with pytest.raises(packmul.Error, match="cannot multiply"):
+        ggml.Weights(blocks[1:], "q4_0", (63, 512), "CPU_REPACK")
+    with pytest.raises(packmul.Error, match="shape"):
+        ggml.Linear(weights, np.ones((1, 256), np.float32), threads=1)
+    with pytest.raises(packmul.Error, match="thread"):
+        ggml.Linear(weights, np.ones((1, 512), np.float32), threads=0)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: y * 1.03,
+        lambda y: y.roll(1, dims=1),
+        lambda y: y.index_fill(0, torch.tensor([3]), 0),
+        lambda y: y.index_fill(1, torch.tensor([0]), torch.nan),
+        lambda y: y[:1],
+    ],
+    ids=["scaled", "shifted", "a row left out", "nan", "wrong shape"],
+)
+def test_a_wrong_contender_is_caught_before_anything_is_timed(spoil):
+    reference = contenders.gaussian(8, 64)
+    calls = []
+
+    def contender(name, result):
+        return Contender(name, lambda: calls.append(name) or result, reference, 0.02)
+
+    with pytest.raises(WrongResultError, match=r"^cheat gave"):
+        race([contender("honest", reference), contender("cheat", spoil(reference))], 0.001)
+    assert calls == ["honest", "cheat"]
+
+
+def test_contenders_take_turns_inside_their_contexts():
+    reference = torch.ones(1)
+    calls = []
+
+    def contender(name, context):
+        def run():
+            calls.append((name, torch.is_grad_enabled()))
+            return reference
+
+        return Contender(name, run, reference, 0, context)
+
+    racers = [contender("a", torch.no_grad), contender("b", apart_from_other_threads)]
+    timings = race(racers, 1e-6)
+    assert set(calls) == {("a", False), ("b", True)}
+    assert len(list(itertools.groupby(calls))) >= 5
+    assert list(timings) == ["a", "b"]
+    assert all(timing.samples >= 3 for timing in timings.values())
+
+
+@pytest.mark.parametrize("rows", [1, 32, 33])
+def test_few_rows_rotate_through_more_than_the_cache_holds(monkeypatch, rows):
+    weight = contenders.QuantizedWeight(contenders.random_weight(SHAPE), "q4_0", rotate=True)
+    monkeypatch.setattr(contenders.functional, "linear", lambda x, packed: packed)
+    call = weight.packmul_call(torch.zeros(rows, SHAPE[1]))
+    addresses = {call().data_ptr() for _ in range(2 * weight.copies)}
+    assert weight.copies * weight.public_bytes >= 4 * memory.last_level_cache_bytes()
+    assert len(addresses) == (weight.copies if rows <= 32 else 1)
+
+
+@pytest.mark.parametrize(("seconds", "entries"), [(0.001, [1, 1, 1]), (1.0, [1, 0, 1])])
+def test_only_a_slow_dense_peer_is_measured_once_a_row_count(monkeypatch, seconds, entries):
+    raced = []
+
+    def pretend_race(racers, _):
+        raced.append(len(racers))
+        return {racer.name: Timing(seconds, 3, 0) for racer in racers}
+
+    monkeypatch.setattr(contenders, "race", pretend_race)
+    peer = contenders.DensePeer(contenders.random_weight(SHAPE), torch.bfloat16, rotate=False)
+    assert [peer.race_against([], rows, 1)[0].seconds for rows in (8, 8, 9)] == [seconds] * 3
+    assert raced == entries
+
+
+def test_json_file(tmp_path, capsys):
+    path = tmp_path / "results.json"
+    options = ["--formats", "Q4_K,f16", "q8_0", "--rows", "1,40", "--threads", "1"]
+    assert main([*QUICK, *options, "--json", str(path)]) == 0
+    assert list(tmp_path.iterdir()) == [path]
+    assert "x ggml" in capsys.readouterr().out
+
+    document = json.loads(path.read_text())
+    assert document["version"] == 1
+    here = document["machine"]
+    assert here["processor"]
+    assert (here["backend"], here["threads"], here["limits"]) == (packmul.backend(), 1, LIMITS)
+    assert {"packmul", "torch", "ggml", "llama-cpp-python"} <= set(here["versions"])
+    results = document["results"]
+    cases = list(itertools.product(["q4_k", "f16", "q8_0"], [1, 40]))
+    assert [(result["format"], result["rows"]) for result in results] == cases
+    for result in results:
+        ours = result["packmul"]["seconds"]
+        theirs = {name: timing["seconds"] for name, timing in result["ggml"].items()}
+        assert list(theirs) == ggml.paths(result["format"], SHAPE)
+        assert theirs[result["best_ggml_path"]] == min(theirs.values())
+        assert result["speedup_over_ggml"] == min(theirs.values()) / ours
+        assert result["speedup_over_dense_bf16"] == result["dense_bf16"]["seconds"] / ours
+        assert result["gop_s"] == pytest.approx(2 * result["rows"] * 64 * 512 / ours / 1e9)
+    assert results[0]["gb_s"] == pytest.approx(128 * 144 / results[0]["packmul"]["seconds"] / 1e9)
+
+
+@pytest.mark.usefixtures("_without_ggml")
+def test_json_on_standard_output_in_exact_without_ggml(capsys):
+    assert main([*QUICK, "--formats", "q4_0", "--rows", "2", "--precision", "exact", "--json"]) == 0
+    output = capsys.readouterr()
+    (result,) = json.loads(output.out)["results"]
+    assert result["packmul"]["error"] < 1e-5
+    assert (result["ggml"], result["speedup_over_ggml"]) == ({}, None)
+    assert "llama-cpp-python is not installed" in output.err
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    path = tmp_path / "results.json"
+    path.write_text("old")
+    with pytest.raises(UnicodeEncodeError):
+        report.write_whole(path, "new \ud800")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--formats", "q4k"], "q4_k"),
+        (["--formats", ","], "no format"),
+        (["--formats", "q4_k", "--shape", "64x96"], "blocks of 256"),
+        (["--rows", "1,0"], "positive"),
+        (["--rows", "many"], "positive"),
+        (["--shape", "4096"], "4096x4096"),
+        (["--shape", "1x256"], "at least 16"),
+        (["--shape", "4096000x4096000"], "GB"),
+        (["--threads", "0"], "threads"),
+        (["--precision", "quick"], "exact"),
+        (["--seconds", "nan"], "seconds"),
+        (["--json", "no/such/folder/results.json"], "no folder"),
+        (["--json", "."], "is a folder"),
+    ],
+)
+def test_a_bad_argument_gives_one_line(capsys, arguments, words):
+    assert main([*QUICK, *arguments]) != 0
+    output = capsys.readouterr()
+    (line,) = output.err.splitlines()
+    assert words in line
+    assert not output.out
+
+
+def test_the_command_is_declared_without_torch():
+    script = "import sys, packmul.cli.bench; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_targets_prints_a_table_for_each_target(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    import targets
+    from target_sections import activations
+
+    recorded = {
+        f"model.layers.{n}.mlp.down_proj": contenders.gaussian(512, 96, n) for n in range(3)
+    }
+    monkeypatch.setattr(activations, "_record", lambda name: recorded)
+    options = ["--formats", "q4_k", "--shape", "64x256", "--seconds", "0.001", "--tiny-llama"]
+    assert targets.main([*options, "--threads", "1"]) == 0
+    _, *sections = capsys.readouterr().out.split("### ")
+    assert len(sections) == 9
+    for section in sections:
+        rows = [line for line in section.splitlines() if line.startswith("|")]
+        assert len(rows) >= 3
+        assert "target" in rows[0].lower()
+        assert len({row.count("|") for row in rows}) == 1
+
+
+def test_a_missed_target_is_marked(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from target_sections.section import Target
+
+    assert Target("speed", "at least", 1.8).judge(1.8) == "1.80"
+    assert Target("speed", "at least", 1.8).judge(1.7) == "1.70 **missed**"
+    assert Target("speed", "above", 1).judge(1.0) == "1.00 **missed**"
+    assert Target("time", "at most", 2.5).judge(2.6) == "2.60 **missed**"
+    assert Target("time", "at most", 2.5).judge(None) == "not measured"
