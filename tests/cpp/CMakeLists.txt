@@ -1,17 +1,48 @@
 option(PACKMUL_STATIC_TESTS "Link packmul_tests statically, for tests/emulate-x86" OFF)
 
-find_package(GTest 1.11)
-if(NOT GTest_FOUND)
-  message(FATAL_ERROR "The C++ tests need GoogleTest 1.11 or later.")
+find_package(GTest 1.11 CONFIG QUIET)
+if(NOT TARGET GTest::gmock_main)
+  message(STATUS "Downloading GoogleTest. If that fails, install it with GoogleMock "
+    "(Debian and Ubuntu: libgmock-dev; Fedora: gmock-devel; Homebrew: googletest).")
+  if(POLICY CMP0135)
+    cmake_policy(SET CMP0135 NEW)
+  endif()
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest
+    URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+    URL_HASH SHA256=7b42b4d6ed48810c5362c265a17faebe90dc2373c885e5216439d37927f02926)
+  FetchContent_MakeAvailable(googletest)
 endif()
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
-add_executable(packmul_tests ${test_sources})
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+# Optimizing GoogleTest's macros fully takes longer than running them.
+set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O1)
+add_executable(packmul_tests ${tests} ${support})
 target_include_directories(packmul_tests PRIVATE .)
-target_link_libraries(packmul_tests PRIVATE packmul::packmul GTest::gtest_main Threads::Threads)
+target_link_libraries(packmul_tests PRIVATE packmul::packmul GTest::gmock_main Threads::Threads)
 if(PACKMUL_STATIC_TESTS)
   target_link_options(packmul_tests PRIVATE -static)
 endif()
 
 # One process for all, so that back ends share their references.
 add_test(NAME packmul_tests COMMAND packmul_tests --gtest_brief=1)
+set_tests_properties(packmul_tests PROPERTIES TIMEOUT 1500)
+
+# Sanitizers change both what is inlined and what a user must link.
+if(PACKMUL_SANITIZE)
+  return()
+endif()
+
+foreach(target IN LISTS PACKMUL_ISA_TARGETS)
+  add_test(NAME ${target}_symbols COMMAND ${CMAKE_COMMAND}
+    -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:${target}>"
+    "-DNAMESPACES=avx2;avxvnni;avx512;avx512bf16"
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+endforeach()
+
+add_test(NAME installed_example COMMAND ${CMAKE_COMMAND}
+  -DBUILD=${PROJECT_BINARY_DIR} -DSOURCE=${PROJECT_SOURCE_DIR}/examples/cpp
+  -DGENERATOR=${CMAKE_GENERATOR} -DMAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
+  -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_install.cmake)

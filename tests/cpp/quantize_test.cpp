@@ -1,0 +1,121 @@
+// The Python tests compare the quantizers with ggml's. These need no peer.
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "support/errors.hpp"
+#include "support/fixtures.hpp"
+
+namespace packmul::test {
+namespace {
+
+FORMAT_SUITE(Quantize);
+
+double relative_error(const Array& values, Format format) {
+  const std::vector<float> original = values.values();
+  const std::vector<float> decoded = dequantized(Weight::quantize(values.input(), format)).values();
+  double error = 0;
+  double norm = 0;
+  for (std::size_t i = 0; i < original.size(); ++i) {
+    error += std::pow(double{decoded[i]} - original[i], 2);
+    norm += std::pow(double{original[i]}, 2);
+  }
+  return std::sqrt(error / norm);
+}
+
+/// Each bit halves the error.
+double gaussian_error_bound(Format format) {
+  if (holds_floats(format)) return 0x1p-9;
+  return 2.8 * std::exp2(-format.bits());
+}
+
+TEST_P(Quantize, GaussianErrorSuitsTheBitsAtAnySize) {
+  for (const float size : {0.02F, 1.0F, 1000.0F}) {
+    const Array values = make_array(5, 1280, [&](auto, auto) { return size * random.gaussian(); });
+    EXPECT_LT(relative_error(values, format), gaussian_error_bound(format)) << "size " << size;
+  }
+}
+
+TEST_P(Quantize, ConstantsSurvive) {
+  for (const float constant : {0.37F, -0.37F}) {
+    EXPECT_LT(relative_error(make_array(1, 256, [&](auto, auto) { return constant; }), format),
+              0.02)
+        << constant;
+  }
+}
+
+TEST_P(Quantize, ZerosAndVanishingValuesDecodeToZero) {
+  for (const float size : {0.0F, -0.0F, 1e-44F, 1e-38F, 1e-20F}) {
+    const Array values = make_array(2, 256, [&](auto, auto) { return size * random.sign(); });
+    const Weight weight = Weight::quantize(values.input(), format);
+    EXPECT_THAT(dequantized(weight).values(), testing::Each(testing::FloatNear(0, 2 * size)));
+  }
+}
+
+TEST_P(Quantize, TypesAndStridesDoNotChangeTheResult) {
+  for (const DType type : all_types) {
+    for (const Order order : input_orders) {
+      const Array values = gaussian_array(random, 3, 256, type, order);
+      const Array plain =
+          make_array(3, 256, [&](auto row, auto column) { return values.get(row, column); });
+      EXPECT_EQ(blocks_of(Weight::quantize(values.input(), format)),
+                blocks_of(Weight::quantize(plain.input(), format)))
+          << name_of(type) << ", " << name_of(order);
+    }
+  }
+}
+
+TEST_P(Quantize, EmptyWeightsKeepTheirShape) {
+  EXPECT_EQ(Weight::quantize(Array(0, 256).input(), format).columns(), 256);
+  EXPECT_EQ(Weight::quantize(Array(5, 0).input(), format).rows(), 5);
+}
+
+TEST_P(Quantize, NamesTheFirstNanOrInfOnAnyNumberOfThreads) {
+  for (const float poison : {NAN, INFINITY, -INFINITY}) {
+    Array values = make_array(35, 1280, [](auto, auto) { return 0.0F; });
+    values.set(17, 1100, poison);
+    values.set(33, 0, poison);
+    const std::string expected = std::string("quantize: the weight holds ") +
+                                 (std::isnan(poison) ? "NaN" : "Inf") + " at row 17, column 1100.";
+    for (const int threads : {1, 3}) {
+      EXPECT_EQ(ERROR_OF(Weight::quantize(values.input(), format, Threads(threads))), expected);
+    }
+  }
+}
+
+TEST_P(Quantize, NamesAValueThatIsTooLarge) {
+  Array values = gaussian_array(random, 2, 512);
+  values.set(1, 300, -3.4e38F);
+  EXPECT_EQ(ERROR_OF(Weight::quantize(values.input(), format)),
+            "quantize: the value -3.4e+38 at row 1, column 300 is too large for " +
+                std::string(format.name()) + ".");
+}
+
+TEST_P(Quantize, LargeValuesAreRefusedOrKeptButNeverClipped) {
+  for (int exponent = 10; exponent < 127; exponent += exponent < 34 ? 1 : 23) {
+    const auto value = [&](auto, auto) { return std::ldexp(2 * random.uniform() - 1, exponent); };
+    const Array values = make_array(1, 256, value);
+    try {
+      EXPECT_LT(relative_error(values, format), gaussian_error_bound(format)) << "2^" << exponent;
+    } catch (const Error& error) {
+      EXPECT_THAT(error.what(), testing::HasSubstr("is too large"));
+      EXPECT_GT(exponent, 15);
+    }
+  }
+}
+
+TEST(FloatFormats, RoundToNearestEven) {
+  for (const auto& [name, type] : {std::pair{"f16", DType::Float16}, {"bf16", DType::BFloat16}}) {
+    // Steps of a quarter of float16's last place hit ties of both types, subnormal ones too.
+    const auto value = [](auto row, auto column) {
+      return std::ldexp(static_cast<float>(4096 + column), static_cast<int>(row) - 39);
+    };
+    const Array values = make_array(42, 256, value);
+    EXPECT_EQ(dequantized(Weight::quantize(values.input(), Format(name))).values(),
+              make_array(42, 256, value, type).values());
+  }
+}
+
+}  // namespace
+}  // namespace packmul::test
