@@ -1,0 +1,24 @@
+# The same kernels, compiled once for each instruction set, each in its own namespace.
+function(packmul_add_kernels isa vector_bytes)
+  set(target packmul_kernels_${isa})
+  add_library(${target} OBJECT src/kernels/kernels.cpp)
+  target_include_directories(${target} PRIVATE include src)
+  target_compile_definitions(${target} PRIVATE
+    PACKMUL_ISA=${isa} PACKMUL_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${target} PRIVATE ${ARGN})
+  # Link-time optimization could move these instructions into code that runs on any processor.
+  set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+  target_sources(packmul PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+packmul_add_kernels(portable 16)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
+  packmul_add_kernels(avx2 32 ${avx2_flags})
+  packmul_add_kernels(avxvnni 32 ${avx2_flags} -mavxvnni)
+  packmul_add_kernels(avx512 64 ${avx2_flags}
+    -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  target_compile_definitions(packmul PRIVATE PACKMUL_X86)
+  set(PACKMUL_ISA_TARGETS packmul_kernels_avx2 packmul_kernels_avxvnni packmul_kernels_avx512)
+endif()

@@ -1,0 +1,112 @@
+#pragma once
+
+// Between the caller's numbers, of any type and stride, and float32.
+
+#include "kernels/loops.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+using Shorts [[gnu::vector_size(vector_bytes / 2)]] = std::uint16_t;
+
+template <DType Type>
+inline constexpr int element_bytes = Type == DType::Float32 ? 4 : 2;
+
+template <DType Type>
+PACKMUL_INLINE F32 read_elements(const std::uint8_t* from) {
+  if constexpr (Type == DType::Float32) return read<F32>(from);
+  if constexpr (Type == DType::Float16) return read_halves(from);
+  if constexpr (Type == DType::BFloat16) {
+    return as<F32>(__builtin_convertvector(read<Shorts>(from), U32) << 16);
+  }
+}
+
+template <DType Type>
+PACKMUL_INLINE void write_elements(std::uint8_t* to, F32 values) {
+  if constexpr (Type == DType::Float32) write(to, values);
+  if constexpr (Type == DType::Float16) write_halves(to, values);
+  if constexpr (Type == DType::BFloat16) {
+    const auto bits = as<U32>(values);
+    const auto is_nan = as<I32>(magnitude(values)) > 0x7F800000;
+    const U32 rounded = is_nan ? bits | 0x400000U : bits + 0x7FFFU + (bits >> 16 & 1U);
+    write(to, __builtin_convertvector(rounded >> 16, Shorts));
+  }
+}
+
+template <class Body>
+PACKMUL_INLINE void with_type(DType type, Body body) {
+  switch (type) {
+    case DType::Float32:
+      return body.template operator()<DType::Float32>();
+    case DType::BFloat16:
+      return body.template operator()<DType::BFloat16>();
+    case DType::Float16:
+      return body.template operator()<DType::Float16>();
+  }
+}
+
+inline void widen(const ConstVector& from, float* to) {
+  with_type(from.type, [from, to]<DType Type>() {
+    constexpr int size = element_bytes<Type>;
+    const auto* elements = static_cast<const std::uint8_t*>(from.data);
+    std::int64_t done = 0;
+    for (; from.stride == 1 && done + lanes <= from.size; done += lanes) {
+      write(to + done, read_elements<Type>(elements + done * size));
+    }
+    for (; done < from.size; done += lanes) {
+      const auto count = static_cast<int>(smaller<std::int64_t>(lanes, from.size - done));
+      std::uint8_t gathered[lanes * size] = {};
+      for (int i = 0; i < count; ++i) {
+        __builtin_memcpy(gathered + i * size, elements + (done + i) * from.stride * size, size);
+      }
+      const F32 values = read_elements<Type>(gathered);
+      for (int i = 0; i < count; ++i) to[done + i] = values[i];
+    }
+  });
+}
+
+inline void finish(const float* sums, float gain, const float* bias, const Outputs& to) {
+  with_type(to.type, [=]<DType Type>() {
+    constexpr int size = element_bytes<Type>;
+    auto* elements = static_cast<std::uint8_t*>(to.data);
+    for (int done = 0; done < to.count; done += lanes) {
+      const F32 values = multiply_add(read<F32>(sums + done), splat(gain), read<F32>(bias + done));
+      if (to.stride == 1 && done + lanes <= to.count) {
+        write_elements<Type>(elements + done * size, values);
+        continue;
+      }
+      std::uint8_t narrowed[lanes * size];
+      write_elements<Type>(narrowed, values);
+      for (int i = 0; i < smaller(lanes, to.count - done); ++i) {
+        __builtin_memcpy(elements + (done + i) * to.stride * size, narrowed + i * size, size);
+      }
+    }
+  });
+}
+
+/// Copies a row into spans of float32 or bfloat16. One near either end of float32's range is scaled
+/// by a power of two, so that its partial sums neither overflow nor vanish.
+template <DType Type>
+float prepare_floats(const RowToPrepare& row) {
+  Floats peaks{};
+  for (std::int64_t column = 0; column < row.steps * step_columns; column += tile_rows) {
+    peaks = each<larger<F32>>(each<magnitude>(read_line<F32>(row.values + column)), peaks);
+  }
+  const float peak = largest_lane(peaks);
+  float factor = 1;
+  if (peak > 0x1p80F) factor = 0x1p-48F;
+  if (peak < 0x1p-80F) factor = 0x1p48F;
+
+  constexpr int size = element_bytes<Type>;
+  for (std::int64_t span = 0; span < span_count(row.steps); ++span) {
+    const float* from = row.values + span * span_columns;
+    auto* to =
+        static_cast<std::uint8_t*>(row.first_span) + span * row.span_stride * span_columns * size;
+    const int columns = steps_in_span(row.steps, span) * step_columns;
+    for (int i = 0; i < columns; i += lanes) {
+      write_elements<Type>(to + i * size, read<F32>(from + i) * factor);
+    }
+  }
+  return 1 / factor;
+}
+
+}  // namespace packmul::PACKMUL_ISA

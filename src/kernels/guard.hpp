@@ -1,0 +1,164 @@
+#pragma once
+
+// The outlier guard: takes out of a row the few values that would make 8-bit rounding too coarse
+// for the rest.
+//
+// A span is rounded in steps of reach / 127, so its noise has the energy n * reach^2 / (12 *
+// 127^2). The guard bounds the row's noise by a share of its *trusted* energy: what is left when
+// the largest values are capped, since those may meet weights of zero and add nothing to the
+// result.
+
+#include "kernels/loops.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+class Guard {
+ public:
+  /// Leaves each span's reach in its `scale`.
+  Guard(const RowToPrepare& row, bool limit_pairs)
+      : row_(row), spans_(span_count(row.steps)), limit_pairs_(limit_pairs) {
+    for (std::int64_t span = 0; span < spans_; ++span) energy_ += measure(span);
+    Floats peaks{};
+    for (std::int64_t span = 0; span < spans_; ++span) {
+      peaks = each<larger<F32>>(peaks, read_line<F32>(set_peaks() + span * tile_rows));
+    }
+    peak_ = largest_lane(peaks);
+  }
+
+  /// Moves the outliers out of the row. Returns their number, or -1 if the row must run in float.
+  int strip(Outlier* outliers, int room) {
+    const bool squares_fit = energy_ < 0x1p100F && (peak_ > 0x1p-40F || peak_ == 0);
+    if (!squares_fit) return -1;
+    const float untrusted = static_cast<float>(one_percent()) * peak_ * peak_;
+    if (noise(no_limit) <= tolerance * (energy_ - untrusted)) return 0;
+
+    const float budget = tolerance * energy_below(cap());
+    float limit = __builtin_sqrtf(budget / step_columns);
+    int count = 0;
+    while (noise(no_limit) > budget) {
+      // Stripping does not bound the sum of a pair, so a second round may have to go lower.
+      do {
+        limit *= 0.8F;
+      } while (noise(limit) > budget);
+      count = strip_above(limit, outliers, count, room);
+      if (count < 0) break;
+    }
+    return count;
+  }
+
+ private:
+  /// The reach may be 6.5 times the trusted root mean square, which is 1.5% of error.
+  static constexpr float tolerance = 6.5F * 6.5F;
+  static constexpr float no_limit = 0x1p127F;
+  /// The error contract's 8 outlier channels are never trusted, however short the row.
+  static constexpr int first_trusted = 9;
+
+  [[nodiscard]] std::int64_t columns() const { return row_.steps * step_columns; }
+  [[nodiscard]] int columns_in(std::int64_t span) const {
+    return steps_in_span(row_.steps, span) * step_columns;
+  }
+  [[nodiscard]] std::int64_t one_percent() const {
+    return larger<std::int64_t>(first_trusted, columns() / 100);
+  }
+  /// The largest magnitude in each lane of each span. Ranking these stands in for ranking all
+  /// values.
+  [[nodiscard]] float* set_peaks() const { return row_.values + columns(); }
+  [[nodiscard]] float& reach(std::int64_t span) const {
+    return static_cast<Int8Span*>(row_.first_span)[span * row_.span_stride].scale;
+  }
+
+  /// Notes the span's reach and peaks, and returns its energy.
+  float measure(std::int64_t span) {
+    const float* values = row_.values + span * span_columns;
+    Floats peaks{};
+    Floats pair_peaks{};
+    Floats energy{};
+    for (int column = 0; column < columns_in(span); column += step_columns) {
+      const Floats a = read_line<F32>(values + column);
+      const Floats b = read_line<F32>(values + column + tile_rows);
+      peaks = each<larger<F32>>(peaks, larger_magnitude(a, b));
+      energy = energy + each<multiply_add>(a, a, b * b);
+      if (!limit_pairs_) continue;
+      const Floats pairs =
+          larger_magnitude(a + each<swap_neighbours>(a), b + each<swap_neighbours>(b));
+      pair_peaks = each<larger<F32>>(pair_peaks, pairs);
+    }
+    write_line(set_peaks() + span * tile_rows, peaks);
+    reach(span) = largest_lane(each<larger<F32>>(peaks, pair_peaks));
+    return sum_of_lanes(energy);
+  }
+
+  PACKMUL_INLINE static Floats larger_magnitude(const Floats& a, const Floats& b) {
+    return each<larger<F32>>(each<magnitude>(a), each<magnitude>(b));
+  }
+
+  /// In units of 1 / (12 * 127^2), if no reach were above `limit`.
+  [[nodiscard]] float noise(float limit) const {
+    float sum = 0;
+    for (std::int64_t span = 0; span < spans_; ++span) {
+      const float limited = smaller(reach(span), limit);
+      sum += static_cast<float>(columns_in(span)) * limited * limited;
+    }
+    return sum;
+  }
+
+  /// The ninth largest magnitude or three times the 99th percentile, whichever is less; both
+  /// rounded down to a quarter of an octave.
+  [[nodiscard]] float cap() const {
+    constexpr int bins = 128;
+    constexpr int bin_shift = 21;
+    const int top = as<int>(peak_) >> bin_shift;
+    int counts[bins] = {};
+    for (std::int64_t i = 0; i < spans_ * tile_rows; ++i) {
+      ++counts[smaller(top - (as<int>(set_peaks()[i]) >> bin_shift), bins - 1)];
+    }
+    const auto at_rank = [&](std::int64_t rank) {
+      for (int bin = 0; bin < bins - 1; ++bin) {
+        rank -= counts[bin];
+        if (rank <= 0) return as<float>((top - bin) << bin_shift);
+      }
+      return 0.0F;
+    };
+    return smaller(at_rank(first_trusted), 3 * at_rank(one_percent()));
+  }
+
+  [[nodiscard]] float energy_below(float cap) const {
+    Floats energy{};
+    for (std::int64_t column = 0; column < columns(); column += step_columns) {
+      const Floats a = read_line<F32>(row_.values + column);
+      const Floats b = read_line<F32>(row_.values + column + tile_rows);
+      const F32 most = splat(cap * cap);
+      energy = energy + (each<smaller<F32>>(a * a, most) + each<smaller<F32>>(b * b, most));
+    }
+    return sum_of_lanes(energy);
+  }
+
+  int strip_above(float limit, Outlier* outliers, int count, int room) {
+    for (std::int64_t span = 0; span < spans_; ++span) {
+      if (reach(span) <= limit) continue;
+      for (int step = 0; step < columns_in(span); step += step_columns) {
+        const std::int64_t first = span * span_columns + step;
+        unsigned found = 0;
+        for (int i = 0; i < step_columns; i += lanes) {
+          found |= lanes_greater(magnitude(read<F32>(row_.values + first + i)), splat(limit)) << i;
+        }
+        for (; found != 0; found &= found - 1) {
+          if (count == room) return -1;
+          const auto column = static_cast<std::int32_t>(first + __builtin_ctz(found));
+          outliers[count++] = {0, column, row_.values[column]};
+          row_.values[column] = 0;
+        }
+      }
+      measure(span);
+    }
+    return count;
+  }
+
+  RowToPrepare row_;
+  std::int64_t spans_;
+  bool limit_pairs_;
+  float energy_ = 0;
+  float peak_ = 0;
+};
+
+}  // namespace packmul::PACKMUL_ISA

@@ -1,0 +1,138 @@
+#pragma once
+
+// What the driver in src/linear and the kernels agree on. It holds no code, because the two are
+// compiled for different instruction sets.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "formats/table.hpp"
+#include "packmul/matrix.hpp"
+#include "tiles/geometry.hpp"
+
+namespace packmul {
+
+/// A span is the columns that share an activation scale. Only a row's last span may be shorter.
+inline constexpr int span_columns = 256;
+inline constexpr int span_steps = span_columns / step_columns;
+
+inline constexpr int task_tiles = 4;
+inline constexpr int task_outputs = task_tiles * tile_rows;
+
+/// One span of one row of activations, rounded to 8 bits.
+struct alignas(line_bytes) Int8Span {
+  std::int8_t codes[span_columns];
+  /// Sums of the codes, with which kernels account for weight offsets. See `CodeSums`.
+  std::uint32_t sums[span_steps];
+  /// -128 times the sum of all codes.
+  std::uint32_t total;
+  float scale;
+};
+
+enum class CodeSums : std::uint8_t {
+  ZeroPoint,  // int32: -zero times the sum of each step
+  Floats,     // float32: the sum of each step
+  Groups,     // int16: the sum of each group
+};
+
+/// How a product wants its activations rounded.
+struct Rounding {
+  CodeSums sums = CodeSums::ZeroPoint;
+  int zero = 0;
+  int group = 0;
+  /// Also keep the sum of each pair of neighbours within 8 bits, so that int16 sums cannot
+  /// saturate.
+  bool limit_pairs = false;
+};
+
+/// An activation that is left out of the rounding and multiplied in float.
+struct Outlier {
+  std::int32_t row;
+  std::int32_t column;
+  float value;
+};
+
+/// Up to `task_tiles` tiles times a block of prepared rows. A kernel adds the products to `sums`,
+/// in an order that depends on the task alone. It never allocates or throws.
+struct Task {
+  const std::uint8_t* tiles;  // at the start of a record
+  std::size_t tile_stride;
+  int tile_count;
+  std::int64_t steps;
+  /// Columns at either end that lie outside the view. Their activations are zero.
+  int columns_before;
+  int columns_after;
+  const void* activations;  // [span][row]: Int8Span, or `span_columns` float32 or bfloat16
+  int rows;
+  float* sums;  // [row][task_outputs]
+};
+
+using Product = void (*)(const Task&);
+
+/// A back end leaves null what it lacks.
+struct FormatKernels {
+  Product multiply_floats = nullptr;
+  Product multiply_bfloats = nullptr;
+  Product multiply_int8 = nullptr;
+  /// Quickest when the outliers of a group of columns are together.
+  void (*add_outliers)(const Task&, const Outlier* outliers, std::int64_t count) = nullptr;
+  Rounding rounding;
+};
+
+/// A row in float32, padded with zeros to whole steps, and the place for its prepared spans.
+struct RowToPrepare {
+  float* values;  // followed by a line of workspace for each span; both are overwritten
+  std::int64_t steps;
+  void* first_span;
+  std::int64_t span_stride;  // in spans
+};
+
+/// Consecutive outputs of one row.
+struct Outputs {
+  void* data;
+  int count;
+  DType type;
+  std::int64_t stride;
+};
+
+/// Spins on one kind of multiplication and returns the operations that it did.
+using PeakProbe = double (*)(std::int64_t rounds);
+
+struct BackendKernels {
+  std::array<FormatKernels, format_count> formats;
+
+  void (*widen)(const ConstVector& from, float* to) = nullptr;
+  /// These two return the gain that undoes their scaling of a very large or very small row.
+  float (*prepare_floats)(const RowToPrepare&) = nullptr;
+  float (*prepare_bfloats)(const RowToPrepare&) = nullptr;
+  /// Returns the number of outliers, whose `row` it leaves unset. For a row that has more than
+  /// `room`, or must run in float for another reason, it prepares zeros and returns -1.
+  int (*prepare_int8)(const RowToPrepare&, const Rounding&, Outlier* outliers, int room) = nullptr;
+  /// Stores `sums * gain + bias`. It may read a line past the end of either.
+  void (*finish)(const float* sums, float gain, const float* bias, const Outputs&) = nullptr;
+
+  /// Up to this many rows, `multiply_floats` decodes in registers and beats `multiply_bfloats`.
+  int direct_float_rows = 0;
+
+  void (*read_memory)(const std::uint8_t* bytes, std::size_t size, bool prefetching) = nullptr;
+  PeakProbe spin_int8 = nullptr;
+  PeakProbe spin_bfloats = nullptr;
+  PeakProbe spin_floats = nullptr;
+};
+
+namespace portable {
+extern const BackendKernels kernels;
+}
+namespace avx2 {
+extern const BackendKernels kernels;
+}
+namespace avxvnni {
+extern const BackendKernels kernels;
+}
+namespace avx512 {
+extern const BackendKernels kernels;
+extern const BackendKernels kernels_without_bf16;
+}  // namespace avx512
+
+}  // namespace packmul

@@ -1,0 +1,65 @@
+// The table of one back end. The build compiles this file once for each instruction set.
+//
+// Nothing under src/kernels may call an inline function or template from outside its namespace, the
+// standard library's included: the linker could keep this copy for processors that cannot run it.
+
+#include "kernels/convert.hpp"
+#include "kernels/probes.hpp"
+#include "kernels/product_floats.hpp"
+#if PACKMUL_HAS_INT8
+#include "kernels/prepare_int8.hpp"
+#include "kernels/product_int8.hpp"
+#endif
+
+namespace packmul::PACKMUL_ISA {
+namespace {
+
+template <Layout L>
+consteval FormatKernels kernels_for() {
+  FormatKernels table;
+  table.multiply_floats = multiply_floats<L>;
+#if PACKMUL_HAS_BF16
+  table.multiply_bfloats = multiply_bfloats<L>;
+#endif
+#if PACKMUL_HAS_INT8
+  if constexpr (L.family == Family::Codes) {
+    table.multiply_int8 = multiply_int8<L>;
+    table.add_outliers = add_outliers<L>;
+    table.rounding = rounding_for<L>();
+  }
+#endif
+  return table;
+}
+
+constexpr auto format_kernels = for_each_format(
+    []<std::size_t Index>() consteval { return kernels_for<format_specs[Index].layout>(); });
+
+consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
+  BackendKernels table{.formats = format_kernels};
+  table.widen = widen;
+  table.prepare_floats = prepare_floats<DType::Float32>;
+  table.finish = finish;
+  table.direct_float_rows = direct_float_rows;
+  table.read_memory = read_memory;
+  table.spin_floats = spin<F32, float_step, 1>;
+#if PACKMUL_HAS_INT8
+  table.prepare_int8 = prepare_int8;
+  table.spin_int8 = spin<U32, int8_step, 4>;
+#endif
+#if PACKMUL_HAS_BF16
+  if (use_bf16) {
+    table.prepare_bfloats = prepare_floats<DType::BFloat16>;
+    table.spin_bfloats = spin<F32, bfloat_step, 2>;
+  }
+#endif
+  return table;
+}
+
+}  // namespace
+
+constinit const BackendKernels kernels = make_table(true);
+#if PACKMUL_HAS_BF16
+constinit const BackendKernels kernels_without_bf16 = make_table(false);
+#endif
+
+}  // namespace packmul::PACKMUL_ISA

@@ -1,0 +1,53 @@
+#pragma once
+
+// How kernels walk rows, spans and memory.
+
+#include "kernels/interface.hpp"
+#include "kernels/simd/line.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+template <int Most, class Body>
+PACKMUL_INLINE void with_constant(int count, int row, Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, row, body);
+  }
+  body.template operator()<Most>(row);
+}
+
+/// Calls `body.operator()<Count>(first_row)` for groups of at most `Most` rows. The last two groups
+/// share what is left, because a nearly empty one wastes most of a pass over the weights.
+template <int Most, class Body>
+PACKMUL_INLINE void for_row_groups(int rows, Body body) {
+  for (int row = 0; row < rows;) {
+    const int left = rows - row;
+    const int count = left > Most && left < 2 * Most ? (left + 1) / 2 : smaller(left, Most);
+    with_constant<Most>(count, row, body);
+    row += count;
+  }
+}
+
+PACKMUL_INLINE std::int64_t span_count(std::int64_t steps) {
+  return (steps + span_steps - 1) / span_steps;
+}
+
+PACKMUL_INLINE int steps_in_span(std::int64_t steps, std::int64_t span) {
+  return static_cast<int>(smaller<std::int64_t>(span_steps, steps - span * span_steps));
+}
+
+PACKMUL_INLINE float* sums_at(const Task& task, int row, int tile) {
+  return task.sums + row * task_outputs + tile * tile_rows;
+}
+
+/// Asks for `Bytes` that start `distance` past `base`. They need not exist.
+template <int Bytes>
+PACKMUL_INLINE void prefetch(const void* base, std::size_t distance) {
+  PACKMUL_UNROLL
+  for (int byte = 0; byte < Bytes; byte += line_bytes) {
+    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + distance + byte;
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  }
+}
+
+}  // namespace packmul::PACKMUL_ISA

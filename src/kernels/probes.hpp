@@ -1,0 +1,64 @@
+#pragma once
+
+// Loops that do nothing but read memory or multiply, to measure the machine's limits.
+
+#include "kernels/loops.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+template <class T>
+PACKMUL_INLINE void keep(const T& value) {
+  __asm__ volatile("" : : "m"(value));
+}
+
+/// `size` is a multiple of four lines.
+inline void read_memory(const std::uint8_t* bytes, std::size_t size, bool prefetching) {
+  constexpr int run = 4 * line_bytes;
+  Words seen{};
+  for (const std::uint8_t* end = bytes + size; bytes < end; bytes += run) {
+    if (prefetching) prefetch<run>(bytes, 3072);
+    PACKMUL_UNROLL
+    for (int i = 0; i < run; i += line_bytes) seen = seen ^ read_line<U32>(bytes + i);
+  }
+  keep(seen);
+}
+
+/// `Step(sum, factor)` does `Products` multiplications in each lane.
+template <class Vector, auto Step, int Products>
+double spin(std::int64_t rounds) {
+  constexpr int chains = vector_bytes == 64 ? 24 : 12;
+  Vector operand{};
+  Vector sums[chains] = {};
+  __asm__ volatile("" : "+m"(operand), "+m"(sums));
+  Vector factor = operand;
+  Vector running[chains];
+  PACKMUL_UNROLL
+  for (int i = 0; i < chains; ++i) running[i] = sums[i];
+  for (std::int64_t round = 0; round < rounds; ++round) {
+    PACKMUL_UNROLL
+    for (Vector& sum : running) {
+      sum = Step(sum, factor);
+      pin(sum);
+    }
+  }
+  PACKMUL_UNROLL
+  for (int i = 0; i < chains; ++i) sums[i] = running[i];
+  keep(sums);
+  return 2.0 * Products * lanes * chains * static_cast<double>(rounds);
+}
+
+// Each step multiplies its own sum, so that no product can be computed once for all.
+
+PACKMUL_INLINE F32 float_step(F32 sum, F32 factor) { return multiply_add(sum, factor, sum); }
+
+#if PACKMUL_HAS_INT8
+PACKMUL_INLINE U32 int8_step(U32 sum, U32 factor) {
+  return has_vnni ? add_dot_bytes(sum, sum, factor) : add_shorts(sum, dot_byte_pairs(sum, factor));
+}
+#endif
+
+#if PACKMUL_HAS_BF16
+PACKMUL_INLINE F32 bfloat_step(F32 sum, F32 factor) { return add_dot_bfloats(factor, factor, sum); }
+#endif
+
+}  // namespace packmul::PACKMUL_ISA

@@ -1,0 +1,161 @@
+#pragma once
+
+// The product in float32 or bfloat16, on weights decoded to their exact values.
+
+#include "kernels/decode.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+/// For few rows: decodes in registers.
+template <Layout L, int Rows>
+[[gnu::noinline]] void add_float_span(const std::uint8_t* span, int steps, const float* x,
+                                      float* sums) {
+  // Enough independent sums to hide the latency of a multiply-add.
+  constexpr int chains = (4 + Rows - 1) / Rows / (line_parts > 2 ? 2 : 1);
+  Floats dots[Rows][chains];
+  PACKMUL_UNROLL
+  for (int i = 0; i < Rows * chains; ++i) dots[i / chains][i % chains] = {};
+  for_each_column<L>(
+      span, steps, [&](int step, int column, const Floats& weights) PACKMUL_INLINE_LAMBDA {
+        PACKMUL_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          Floats& dot = dots[row][column % chains];
+          dot = each<multiply_add>(
+              weights, splat((x + step * step_columns)[row * span_columns + column]), dot);
+          pin_line(dot);
+        }
+      });
+  PACKMUL_UNROLL
+  for (int i = 0; i < Rows * chains; ++i) {
+    float* row_sums = sums + i / chains * task_outputs;
+    write_line(row_sums, read_line<F32>(row_sums) + dots[i / chains][i % chains]);
+  }
+}
+
+/// For many rows: a span of a few tiles, decoded once. Each 32-bit word holds `Pack` columns, and
+/// `Dot` multiplies such words.
+template <int Pack, auto Dot>
+struct FloatPanel {
+  static constexpr int tiles = float_tile.tiles;
+  static constexpr int span_words = span_columns / Pack;
+
+  Floats words[span_words][tiles];
+
+  /// `decode(tile, slot)` fills `words[...][slot]` from a tile of the task.
+  template <class Decode>
+  PACKMUL_INLINE void multiply(const Task& task, std::int64_t span, Decode decode) {
+    const int depth = steps_in_span(task.steps, span) * step_columns / Pack;
+    const float* x = static_cast<const float*>(task.activations) + span * task.rows * span_words;
+    for (int first = 0; first < task.tile_count; first += tiles) {
+      // A missing tile repeats the last one. Nobody reads its sums.
+      for (int slot = 0; slot < tiles; ++slot)
+        decode(smaller(first + slot, task.tile_count - 1), slot);
+      add_rows(task, first, depth, x);
+    }
+  }
+
+  [[gnu::noinline]] void add_rows(const Task& task, int first_tile, int depth,
+                                  const float* x) const {
+    for_row_groups<float_tile.rows>(task.rows, [&]<int Rows>(int row) {
+      add_products<Rows>(depth, x + row * span_words, sums_at(task, row, first_tile));
+    });
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] void add_products(int depth, const float* x, float* sums) const {
+    constexpr int unroll = 4;
+    constexpr int share = Rows * unroll * 4;
+    Floats dots[Rows][tiles];
+    PACKMUL_UNROLL
+    for (int i = 0; i < Rows * tiles; ++i) {
+      dots[i / tiles][i % tiles] = {};
+      prefetch<line_bytes>(sums + i / tiles * task_outputs + i % tiles * tile_rows, 0);
+    }
+    for (std::ptrdiff_t first = 0; first < depth; first += unroll) {
+      prefetch<share>(x + Rows * span_words, first / unroll * share);
+      PACKMUL_UNROLL
+      for (int i = 0; i < unroll; ++i) {
+        Floats weights[tiles];
+        PACKMUL_UNROLL
+        for (int tile = 0; tile < tiles; ++tile) weights[tile] = words[first + i][tile];
+        PACKMUL_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          const auto word = as<F32>(splat(read<std::uint32_t>(x + row * span_words + first + i)));
+          PACKMUL_UNROLL
+          for (int tile = 0; tile < tiles; ++tile) {
+            dots[row][tile] = each<Dot>(weights[tile], word, dots[row][tile]);
+            pin_line(dots[row][tile]);
+          }
+        }
+      }
+    }
+    PACKMUL_UNROLL
+    for (int i = 0; i < Rows * tiles; ++i) {
+      float* line = sums + i / tiles * task_outputs + i % tiles * tile_rows;
+      write_line(line, read_line<F32>(line) + dots[i / tiles][i % tiles]);
+    }
+  }
+};
+
+/// A float format may hold NaN or Inf beside the view, which zero activations would not cancel.
+template <Layout L>
+PACKMUL_INLINE bool must_mask(const Task& task) {
+  return L.family != Family::Codes && task.columns_before + task.columns_after > 0;
+}
+
+template <Layout L>
+void multiply_floats(const Task& task) {
+  const std::int64_t spans = span_count(task.steps);
+  if (task.rows <= direct_float_rows && !must_mask<L>(task)) {
+    for (int tile = 0; tile < task.tile_count; ++tile) {
+      for (std::int64_t span = 0; span < spans; ++span) {
+        const float* x =
+            static_cast<const float*>(task.activations) + span * task.rows * span_columns;
+        for_row_groups<direct_float_rows>(task.rows, [&]<int Rows>(int /*row*/) {
+          add_float_span<L, Rows>(span_at<L>(task, tile, span), steps_in_span(task.steps, span), x,
+                                  sums_at(task, 0, tile));
+        });
+      }
+    }
+    return;
+  }
+  FloatPanel<1, multiply_add> panel;
+  for (std::int64_t span = 0; span < spans; ++span) {
+    const int steps = steps_in_span(task.steps, span);
+    panel.multiply(task, span, [&](int tile, int slot) {
+      for_each_column<L>(span_at<L>(task, tile, span), steps,
+                         [&](int step, int column, const Floats& weights) PACKMUL_INLINE_LAMBDA {
+                           panel.words[step * step_columns + column][slot] = weights;
+                         });
+      if (!must_mask<L>(task)) return;
+      for (int i = 0; span == 0 && i < task.columns_before; ++i) panel.words[i][slot] = {};
+      for (int i = 1; span == spans - 1 && i <= task.columns_after; ++i) {
+        panel.words[steps * step_columns - i][slot] = {};
+      }
+    });
+  }
+}
+
+#if PACKMUL_HAS_BF16
+/// Not for a task that `must_mask`.
+template <Layout L>
+void multiply_bfloats(const Task& task) {
+  FloatPanel<2, add_dot_bfloats> panel;
+  for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
+    panel.multiply(task, span, [&](int tile, int slot) {
+      Floats even{};
+      for_each_column<L>(span_at<L>(task, tile, span), steps_in_span(task.steps, span),
+                         [&](int step, int column, const Floats& weights) PACKMUL_INLINE_LAMBDA {
+                           if (column % 2 == 0) {
+                             even = weights;
+                           } else {
+                             panel.words[step * (step_columns / 2) + column / 2][slot] =
+                                 each<pair_bfloats>(even, weights);
+                           }
+                         });
+    });
+  }
+}
+#endif
+
+}  // namespace packmul::PACKMUL_ISA

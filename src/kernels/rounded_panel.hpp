@@ -1,0 +1,161 @@
+#pragma once
+
+// For many rows with VNNI: a span of weights rounded again, to 8 bits with one scale an output, so
+// that the integer sums run unbroken through the span.
+
+#include "kernels/decode.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+class RoundedPanel {
+ public:
+  /// False if rounding would lose too much, as it does on heavy-tailed weights.
+  template <Layout L>
+  bool fill(const Task& task, std::int64_t span) {
+    steps_ = steps_in_span(task.steps, span);
+    tiles_ = task.tile_count;
+    Floats noise{};
+    Floats energy{};
+    Floats shares{};
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const Floats squares = round_tile<L>(span_at<L>(task, tile, span), tile);
+      const Floats unit = scales_[tile] * scales_[tile];
+      noise = noise + unit;
+      energy = each<multiply_add>(unit, squares, energy);
+      shares = shares + each<noise_share>(scales_[tile], squares);
+    }
+    for (int tile = tiles_; tile % rounded_tile.tiles != 0; ++tile) {
+      scales_[tile] = {};
+      for (auto& quad : quads_) quad[tile] = {};
+    }
+    // Judge the outputs both together and each for itself, so that large ones hide no small ones.
+    const float allowed = most_error * most_error * 12 / static_cast<float>(steps_ * step_columns);
+    return sum_of_lanes(noise) <= allowed * sum_of_lanes(energy) &&
+           sum_of_lanes(shares) <= allowed * static_cast<float>(tiles_ * tile_rows);
+  }
+
+  void multiply(const Task& task, const Int8Span* x) const {
+    for_row_groups<rounded_tile.rows>(task.rows, [&]<int Rows>(int row) {
+      for (int tile = 0; tile < tiles_; tile += rounded_tile.tiles) {
+        add_products<Rows>(tile, x + row, sums_at(task, row, tile));
+      }
+    });
+  }
+
+ private:
+  /// With the guard's 1.5% for activations, this stays within the contract's 2%.
+  static constexpr float most_error = 0.0115F;
+
+  PACKMUL_INLINE static F32 noise_share(F32 scale, F32 squares) {
+    return scale == 0 ? F32{} : 1 / larger(squares, splat(1.0F));
+  }
+
+  PACKMUL_INLINE static F32 to_fixed_point(F32 peak) {
+    return peak == 0 ? F32{} : 127 * 256 / peak;
+  }
+
+  /// Compares bits, so that a NaN wins.
+  PACKMUL_INLINE static F32 raise_peak(F32 peak, F32 value) {
+    return as<F32>(larger(as<I32>(peak), as<I32>(magnitude(value))));
+  }
+
+  /// The high bytes of `code * slope + start`, in 16 bits.
+  PACKMUL_INLINE static U32 map_codes(U32 codes, U32 slope, U32 start) {
+    const U16 even = (as<U16>(codes) & 0xFF) * as<U16>(slope) + as<U16>(start);
+    const U16 odd = (as<U16>(codes) >> 8) * as<U16>(slope) + as<U16>(start);
+    return as<U32>(even >> 8) | (as<U32>(odd) & 0xFF00FF00U);
+  }
+
+  PACKMUL_INLINE static Floats value_of(int code, const Affine& group) {
+    return each<multiply_add>(group.scale, splat(static_cast<float>(code)), group.offset);
+  }
+
+  /// Returns the sum of the squared levels.
+  template <Layout L>
+  [[gnu::noinline]] Floats round_tile(const std::uint8_t* span, int tile) {
+    const int steps = steps_;
+    Affine groups[span_groups<L>];
+    read_affines<L>(span, steps, groups);
+    Floats peak{};
+    for (int group = 0; group < steps * step_groups<L>; ++group) {
+      peak = each<raise_peak>(peak, value_of(lowest_code<L>, groups[group]));
+      peak = each<raise_peak>(peak, value_of(highest_code<L>, groups[group]));
+    }
+    scales_[tile] = peak * (1.0F / 127);
+    const Floats factor = each<to_fixed_point>(peak);
+
+    // The line is exact at the middle code, so a weight of zero stays zero.
+    constexpr std::uint32_t middle = zero_code < L >> 0 ? zero_code<L> : (highest_code<L> + 1) / 2;
+    Words squares{};
+    for (int step = 0; step < steps; ++step) {
+      prefetch_step<L>(span, step);
+      PACKMUL_UNROLL
+      for (int part = 0; part < step_groups<L>; ++part) {
+        const Affine& group = groups[step * step_groups<L> + part];
+        const Words slope = each<round_to_int>(group.scale * factor);
+        const Words start =
+            each<round_to_int>(value_of(middle, group) * factor + 128.5F * 256) - slope * middle;
+        const Words slopes = each<pick_bytes>(slope, 0x01000100U);
+        const Words starts = each<pick_bytes>(start, 0x01000100U);
+        Words group_squares{};
+        PACKMUL_UNROLL
+        for (int quad = part * group_quads<L>; quad < (part + 1) * group_quads<L>; ++quad) {
+          const Words codes =
+              each<map_codes>(read_codes<L>(step_at<L>(span, step), quad), slopes, starts);
+          quads_[step * step_quads + quad][tile] = codes;
+          const Words levels = each<byte_magnitudes>(codes ^ 0x80808080U);
+          group_squares = each<add_dot_bytes>(group_squares, levels, levels);
+        }
+        squares = squares + group_squares;
+      }
+    }
+    return each<to_floats>(squares);
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] void add_products(int first_tile, const Int8Span* x, float* sums) const {
+    constexpr int tiles = rounded_tile.tiles;
+    Words dots[Rows][tiles];
+    PACKMUL_UNROLL
+    for (int i = 0; i < Rows * tiles; ++i)
+      dots[i / tiles][i % tiles] = filled(splat(x[i / tiles].total));
+
+    const int quads = steps_ * step_quads;
+    for (int pair = 0; pair < quads; pair += 2) {
+      // Over a whole span these cover the next rows, and this group's sums.
+      prefetch<line_bytes>(x + Rows, pair / 2 * std::size_t{line_bytes});
+      prefetch<line_bytes>(sums, pair / 2 * std::size_t{line_bytes});
+      PACKMUL_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        Words weights[tiles];
+        PACKMUL_UNROLL
+        for (int tile = 0; tile < tiles; ++tile)
+          weights[tile] = quads_[pair + i][first_tile + tile];
+        PACKMUL_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          const U32 four = splat(read<std::uint32_t>(x[row].codes + 4 * (pair + i)));
+          PACKMUL_UNROLL
+          for (int tile = 0; tile < tiles; ++tile) {
+            dots[row][tile] = each<add_dot_bytes>(dots[row][tile], weights[tile], four);
+            pin_line(dots[row][tile]);
+          }
+        }
+      }
+    }
+
+    PACKMUL_UNROLL
+    for (int i = 0; i < Rows * tiles; ++i) {
+      const int row = i / tiles;
+      const int tile = i % tiles;
+      add_product(sums + row * task_outputs + tile * tile_rows, each<to_floats>(dots[row][tile]),
+                  scales_[first_tile + tile] * x[row].scale);
+    }
+  }
+
+  Words quads_[span_steps * step_quads][task_tiles];
+  Floats scales_[task_tiles];
+  int steps_;
+  int tiles_;
+};
+
+}  // namespace packmul::PACKMUL_ISA

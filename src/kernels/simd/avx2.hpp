@@ -1,0 +1,88 @@
+#pragma once
+
+// The vector layer for AVX2, with or without AVX-VNNI.
+
+#include <immintrin.h>
+
+#include "kernels/simd/types.hpp"
+
+#define PACKMUL_HAS_INT8 1
+#define PACKMUL_HAS_BF16 0
+
+namespace packmul::PACKMUL_ISA {
+
+#ifdef __AVXVNNI__
+inline constexpr bool has_vnni = true;
+#else
+inline constexpr bool has_vnni = false;
+#endif
+
+inline constexpr int direct_int8_rows = 4;
+inline constexpr int direct_float_rows = 4;
+inline constexpr RegisterTile rounded_tile{.rows = 6, .tiles = 1};
+inline constexpr RegisterTile float_tile{.rows = 6, .tiles = 1};
+
+PACKMUL_INLINE __m256i raw(U32 words) { return as<__m256i>(words); }
+
+/// Makes the compiler finish this value here. Left alone, it reorders long sums and spills them.
+template <class Vector>
+PACKMUL_INLINE void pin(Vector& value) {
+  __asm__ volatile("" : "+x"(value));
+}
+
+PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
+  return _mm256_cvtph_ps(read<__m128i>(from));
+}
+
+PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
+  write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/// Each byte picks one of the 16 bytes around it in `table`; 0x80 and above pick zero.
+PACKMUL_INLINE U32 look_up(U32 table, U32 indices) {
+  return as<U32>(_mm256_shuffle_epi8(raw(table), raw(indices)));
+}
+
+/// For each int16, the sum of two products of unsigned and signed bytes. It saturates.
+PACKMUL_INLINE U32 dot_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+  return as<U32>(_mm256_maddubs_epi16(raw(unsigned_bytes), raw(signed_bytes)));
+}
+
+/// For each int32, the sum of two products of int16.
+PACKMUL_INLINE U32 dot_shorts(U32 a, U32 b) { return as<U32>(_mm256_madd_epi16(raw(a), raw(b))); }
+
+/// Adds to each int32 four products of unsigned and signed bytes. Without VNNI, pairs saturate.
+PACKMUL_INLINE U32 add_dot_bytes(U32 sums, U32 unsigned_bytes, U32 signed_bytes) {
+#ifdef __AVXVNNI__
+  return as<U32>(_mm256_dpbusd_avx_epi32(raw(sums), raw(unsigned_bytes), raw(signed_bytes)));
+#else
+  return sums + dot_shorts(dot_byte_pairs(unsigned_bytes, signed_bytes), U32{} + 0x10001U);
+#endif
+}
+
+PACKMUL_INLINE U32 byte_magnitudes(U32 bytes) { return as<U32>(_mm256_abs_epi8(raw(bytes))); }
+
+/// For each uint64, the sum of its unsigned bytes.
+PACKMUL_INLINE U32 sum_eight_bytes(U32 bytes) {
+  return as<U32>(_mm256_sad_epu8(raw(bytes), __m256i{}));
+}
+
+PACKMUL_INLINE U32 round_to_int(F32 values) { return as<U32>(_mm256_cvtps_epi32(values)); }
+
+/// Four vectors of small int32 as one of int8, in order.
+PACKMUL_INLINE U32 narrow_to_bytes(U32 a, U32 b, U32 c, U32 d) {
+  const __m256i mixed =
+      _mm256_packs_epi16(_mm256_packs_epi32(raw(a), raw(b)), _mm256_packs_epi32(raw(c), raw(d)));
+  return as<U32>(_mm256_permutevar8x32_epi32(mixed, raw(U32{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+PACKMUL_INLINE F32 swap_neighbours(F32 values) { return _mm256_permute_ps(values, 0xB1); }
+
+/// A bit for each lane.
+PACKMUL_INLINE unsigned lanes_greater(F32 a, F32 b) { return _mm256_movemask_ps(as<F32>(a > b)); }
+
+}  // namespace packmul::PACKMUL_ISA
+
+#include "kernels/simd/shuffles.hpp"

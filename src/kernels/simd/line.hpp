@@ -1,0 +1,148 @@
+#pragma once
+
+// A line in registers: one lane for each row of a tile, however many vectors that takes.
+
+#if defined(__AVX512F__) && PACKMUL_VECTOR_BYTES == 64
+#include "kernels/simd/avx512.hpp"
+#elif defined(__AVX2__) && PACKMUL_VECTOR_BYTES == 32
+#include "kernels/simd/avx2.hpp"
+#else
+#include "kernels/simd/portable.hpp"
+#endif
+#include "tiles/geometry.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+inline constexpr int line_parts = line_bytes / vector_bytes;
+
+template <class T>
+PACKMUL_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+PACKMUL_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+PACKMUL_INLINE F32 magnitude(F32 values) { return as<F32>(as<U32>(values) & 0x7FFFFFFFU); }
+PACKMUL_INLINE F32 to_floats(U32 ints) { return __builtin_convertvector(as<I32>(ints), F32); }
+PACKMUL_INLINE U32 add_shorts(U32 a, U32 b) { return as<U32>(as<U16>(a) + as<U16>(b)); }
+
+template <class Vector>
+struct Line {
+  Vector part[line_parts];
+};
+
+using Floats = Line<F32>;
+using Words = Line<U32>;
+
+template <class Vector>
+PACKMUL_INLINE Vector part_of(const Line<Vector>& line, int index) {
+  return line.part[index];
+}
+
+template <class Other>
+PACKMUL_INLINE Other part_of(const Other& same_for_all, int /*index*/) {
+  return same_for_all;
+}
+
+/// Applies an operation on vectors to lines. Arguments that are no lines go to every part.
+template <auto Operation, class... Arguments>
+PACKMUL_INLINE auto each(const Arguments&... arguments) {
+  Line<decltype(Operation(part_of(arguments, 0)...))> result;
+  PACKMUL_UNROLL
+  for (int i = 0; i < line_parts; ++i) result.part[i] = Operation(part_of(arguments, i)...);
+  return result;
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define PACKMUL_LINE_OPERATOR(op)                                                     \
+  template <class Vector, class Other>                                                \
+  PACKMUL_INLINE Line<Vector> operator op(const Line<Vector>& a, const Other& b) {    \
+    Line<Vector> result;                                                              \
+    PACKMUL_UNROLL                                                                    \
+    for (int i = 0; i < line_parts; ++i) result.part[i] = a.part[i] op part_of(b, i); \
+    return result;                                                                    \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+PACKMUL_LINE_OPERATOR(+)
+PACKMUL_LINE_OPERATOR(-)
+PACKMUL_LINE_OPERATOR(*)
+PACKMUL_LINE_OPERATOR(&)
+PACKMUL_LINE_OPERATOR(|)
+PACKMUL_LINE_OPERATOR(^)
+PACKMUL_LINE_OPERATOR(<<)
+PACKMUL_LINE_OPERATOR(>>)
+#undef PACKMUL_LINE_OPERATOR
+
+PACKMUL_INLINE F32 splat(float value) { return value - F32{}; }
+PACKMUL_INLINE U32 splat(std::uint32_t value) { return value - U32{}; }
+
+template <class Vector>
+PACKMUL_INLINE Line<Vector> filled(Vector vector) {
+  Line<Vector> line;
+  PACKMUL_UNROLL
+  for (Vector& part : line.part) part = vector;
+  return line;
+}
+
+template <class Vector>
+PACKMUL_INLINE Line<Vector> read_line(const void* from) {
+  Line<Vector> line;
+  PACKMUL_UNROLL
+  for (int i = 0; i < line_parts; ++i) {
+    line.part[i] = read<Vector>(static_cast<const std::uint8_t*>(from) + i * vector_bytes);
+  }
+  return line;
+}
+
+template <class Vector>
+PACKMUL_INLINE void write_line(void* to, const Line<Vector>& line) {
+  PACKMUL_UNROLL
+  for (int i = 0; i < line_parts; ++i) {
+    write(static_cast<std::uint8_t*>(to) + i * vector_bytes, line.part[i]);
+  }
+}
+
+PACKMUL_INLINE Floats read_half_line(const std::uint8_t* from) {
+  Floats line;
+  PACKMUL_UNROLL
+  for (int i = 0; i < line_parts; ++i) line.part[i] = read_halves(from + 2 * i * lanes);
+  return line;
+}
+
+template <class Vector>
+PACKMUL_INLINE void pin_line(Line<Vector>& line) {
+  PACKMUL_UNROLL
+  for (Vector& part : line.part) pin(part);
+}
+
+/// `sums += a * b`, for a line of sums in memory.
+template <class Factor>
+PACKMUL_INLINE void add_product(float* sums, const Floats& a, const Factor& b) {
+  write_line(sums, each<multiply_add>(a, b, read_line<F32>(sums)));
+}
+
+/// Combines all lanes, half with half.
+template <class Combine>
+PACKMUL_INLINE float fold(const Floats& line, Combine combine) {
+  using Four [[gnu::vector_size(16)]] = float;
+  struct Fours {
+    Four part[4];
+  };
+  const auto fours = as<Fours>(line);
+  const Four last =
+      combine(combine(fours.part[0], fours.part[2]), combine(fours.part[1], fours.part[3]));
+  return combine(combine(last[0], last[2]), combine(last[1], last[3]));
+}
+
+PACKMUL_INLINE float largest_lane(const Floats& line) {
+  return fold(line, [](auto a, auto b) { return larger(a, b); });
+}
+
+PACKMUL_INLINE float sum_of_lanes(const Floats& line) {
+  return fold(line, [](auto a, auto b) { return a + b; });
+}
+
+}  // namespace packmul::PACKMUL_ISA

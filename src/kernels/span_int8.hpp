@@ -1,0 +1,194 @@
+#pragma once
+
+// The integer product of one span of one tile with a few rows, on the weights' own codes.
+
+#include <type_traits>
+
+#include "kernels/decode.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+/// Without VNNI, summing a whole group in int16 takes half the multiplications.
+template <Layout L>
+inline constexpr bool sums_in_shorts = !has_vnni && highest_code<L> * 128 * group_quads<L> < 32768;
+
+/// The instruction that then widens the sum can apply the sub-scale for free.
+template <Layout L>
+inline constexpr bool scales_in_ints = (L.sub_bits > 0) && sums_in_shorts<L>;
+
+template <Layout L>
+consteval Rounding rounding_for() {
+  static_assert(L.sub_bits > 0 ? L.block == span_columns : L.block == step_columns);
+  const int pairs_in_a_short = sums_in_shorts<L> ? group_quads<L> : 1;
+  Rounding rounding{.zero = zero_code<L>, .group = L.group};
+  rounding.limit_pairs = !has_vnni && highest_code<L> * 254 * pairs_in_a_short >= 32768;
+  if (L.offset == Offset::Added) rounding.sums = CodeSums::Floats;
+  if (L.sub_bits > 0) rounding.sums = CodeSums::Groups;
+  return rounding;
+}
+
+template <Layout L>
+using GroupSums = std::conditional_t<scales_in_ints<L>, Words, Floats>;
+
+/// A span's scales, decoded once for all rows.
+template <Layout L, bool Nested = (L.sub_bits > 0)>
+struct SpanScales {
+  Floats factors[span_steps];
+  Floats offsets[L.offset == Offset::Added ? span_steps : 1];
+
+  PACKMUL_INLINE void read(const std::uint8_t* span, int steps) {
+    for (int step = 0; step < steps; ++step) {
+      const Affine group = read_affine<L>(span, step);
+      factors[step] = group.scale;
+      if constexpr (L.offset == Offset::Added) offsets[step] = group.offset;
+    }
+  }
+};
+
+template <Layout L>
+struct SpanScales<L, true> {
+  GroupSums<L> factors[span_groups<L>];
+  /// For each two groups, the int16 that multiply their sums of activations.
+  Words offset_pairs[span_groups<L> / 2];
+  Floats scale;
+  Floats offset;
+
+  PACKMUL_INLINE void read(const std::uint8_t* __restrict span, int /*steps*/) {
+    constexpr bool has_offsets = L.offset == Offset::Subtracted;
+    constexpr std::uint32_t minus_zero = (-L.sub_zero & 0xFFFF) * 0x10001U;
+    scale = read_half_line(span);
+    offset =
+        has_offsets ? read_half_line(span + half_line_bytes) * -1.0F : scale * float{-zero_code<L>};
+    PACKMUL_UNROLL
+    for (int first = 0; first < span_groups<L>; first += 4) {
+      const Words subs = read_subs<L>(span, first);
+      const Words offsets = has_offsets ? read_subs<L>(span, span_groups<L> + first) : subs;
+      PACKMUL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (scales_in_ints<L>) {
+          factors[first + i] = each<add_shorts>(each<shorts_of>(subs, i, i), splat(minus_zero));
+        } else {
+          factors[first + i] = each<to_floats>(each<byte_of>(subs, i) - std::uint32_t{L.sub_zero});
+        }
+        if (i % 2 == 1) continue;
+        offset_pairs[(first + i) / 2] =
+            each<add_shorts>(each<shorts_of>(offsets, i, i + 1), splat(minus_zero));
+      }
+    }
+  }
+};
+
+/// Codes as a tile holds them.
+template <Layout L>
+struct PackedCodes {
+  const std::uint8_t* span;
+
+  PACKMUL_INLINE void begin_step(int step) const { prefetch_step<L>(span, step); }
+  [[nodiscard]] PACKMUL_INLINE Words quad(int step, int index) const {
+    return read_codes<L>(step_at<L>(span, step), index);
+  }
+};
+
+/// Codes that were unpacked to a byte each.
+struct UnpackedCodes {
+  const Words* quads;
+
+  PACKMUL_INLINE void begin_step(int /*step*/) const {}
+  [[nodiscard]] PACKMUL_INLINE Words quad(int step, int index) const {
+    return quads[step * step_quads + index];
+  }
+};
+
+/// The dot products of one group of a step: int32, or pairs of int16 if `sums_in_shorts`.
+template <Layout L, int Rows, class Codes>
+PACKMUL_INLINE void dot_group(Codes codes, int step, int group, const Int8Span* x,
+                              Words (&dots)[Rows]) {
+  constexpr bool has_zero_point = rounding_for<L>().sums == CodeSums::ZeroPoint;
+  PACKMUL_UNROLL
+  for (int i = 0; i < group_quads<L>; ++i) {
+    const int quad = group * group_quads<L> + i;
+    Words weights = codes.quad(step, quad);
+    pin_line(weights);
+    PACKMUL_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const U32 four = splat(read<std::uint32_t>(x[row].codes + step * step_columns + 4 * quad));
+      if constexpr (sums_in_shorts<L>) {
+        const Words products = each<dot_byte_pairs>(weights, four);
+        dots[row] = i == 0 ? products : each<add_shorts>(dots[row], products);
+      } else {
+        if (i == 0) dots[row] = filled(splat(has_zero_point ? x[row].sums[step] : 0U));
+        dots[row] = each<add_dot_bytes>(dots[row], weights, four);
+      }
+      pin_line(dots[row]);
+    }
+  }
+}
+
+/// Adds one group's dot products, scaled, to a row's sums over the span.
+template <Layout L>
+PACKMUL_INLINE GroupSums<L> add_group(const GroupSums<L>& sums, Words dots,
+                                      const SpanScales<L>& scales, int group, const Int8Span& x) {
+  constexpr CodeSums code_sums = rounding_for<L>().sums;
+  if constexpr (scales_in_ints<L>) {
+    return sums + each<dot_shorts>(dots, scales.factors[group]);
+  } else {
+    if constexpr (sums_in_shorts<L>) {
+      dots = each<dot_shorts>(dots, splat(0x10001U));
+      if constexpr (code_sums == CodeSums::ZeroPoint) dots = dots + x.sums[group];
+    }
+    const Floats scaled = each<multiply_add>(each<to_floats>(dots), scales.factors[group], sums);
+    if constexpr (code_sums == CodeSums::Floats) {
+      return each<multiply_add>(scales.offsets[group], splat(read<float>(x.sums + group)), scaled);
+    }
+    return scaled;
+  }
+}
+
+/// Applies what a whole span shares.
+template <Layout L>
+PACKMUL_INLINE Floats close_span(const GroupSums<L>& sums, const SpanScales<L>& scales,
+                                 const Int8Span& x) {
+  if constexpr (L.sub_bits > 0) {
+    Words offsets{};
+    PACKMUL_UNROLL
+    for (int pair = 0; pair < span_groups<L> / 2; ++pair) {
+      offsets = offsets + each<dot_shorts>(scales.offset_pairs[pair], splat(x.sums[pair]));
+    }
+    const Floats shift = each<to_floats>(offsets) * scales.offset;
+    if constexpr (scales_in_ints<L>) {
+      return each<multiply_add>(each<to_floats>(sums), scales.scale, shift);
+    } else {
+      return each<multiply_add>(sums, scales.scale, shift);
+    }
+  } else {
+    return sums;
+  }
+}
+
+template <Layout L, int Rows, class Codes>
+[[gnu::noinline]] void add_span(Codes codes, const SpanScales<L>& scales, int steps,
+                                const Int8Span* x, float* sums) {
+  GroupSums<L> span_sums[Rows];
+  PACKMUL_UNROLL
+  for (auto& row_sums : span_sums) row_sums = {};
+  for (int step = 0; step < steps; ++step) {
+    codes.begin_step(step);
+    PACKMUL_UNROLL
+    for (int group = 0; group < step_groups<L>; ++group) {
+      Words dots[Rows];
+      dot_group<L>(codes, step, group, x, dots);
+      PACKMUL_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        span_sums[row] =
+            add_group<L>(span_sums[row], dots[row], scales, step * step_groups<L> + group, x[row]);
+      }
+    }
+  }
+  PACKMUL_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    add_product(sums + row * task_outputs, close_span<L>(span_sums[row], scales, x[row]),
+                splat(x[row].scale));
+  }
+}
+
+}  // namespace packmul::PACKMUL_ISA
