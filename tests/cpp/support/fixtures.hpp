@@ -57,6 +57,7 @@ std::string format_and_backend_name(const testing::TestParamInfo<LinearTest::Par
 
 }  // namespace packmul::test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define FORMAT_SUITE(Name)           \
   class Name : public FormatTest {}; \
   INSTANTIATE_TEST_SUITE_P(, Name, testing::ValuesIn(formats()), testing::PrintToStringParamName())
@@ -66,3 +67,4 @@ std::string format_and_backend_name(const testing::TestParamInfo<LinearTest::Par
   INSTANTIATE_TEST_SUITE_P(                                                                  \
       , Name, testing::Combine(testing::ValuesIn(formats()), testing::ValuesIn(backends())), \
       format_and_backend_name)
+// NOLINTEND(bugprone-macro-parentheses)

@@ -1,0 +1,98 @@
+# Each target sets up what it needs. docs/development.md describes them.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+WERROR ?= OFF
+FILTER ?= *_avx512*:*_avxvnni*
+
+bin := $(abspath $(VENV))/bin
+stamps := $(VENV)/stamps
+package := $(BUILD)/python/installed-with
+pip := $(bin)/python -m pip --disable-pip-version-check
+cpp_files := $(shell find examples include python src tests -name '*.[ch]pp')
+# Folders too, since deleting a file changes only its folder.
+package_files := pyproject.toml CMakeLists.txt \
+  $(shell find cmake include python src -name __pycache__ -prune -o -print)
+
+export PATH := $(bin):$(PATH)
+export CMAKE_EXPORT_COMPILE_COMMANDS := ON
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+
+configure = $(bin)/cmake -S . -G Ninja --log-level=NOTICE -DPACKMUL_TESTS=ON -DPACKMUL_WERROR=$(WERROR)
+ctest = $(bin)/ctest --output-on-failure --no-tests=error --test-dir
+tidy = xargs -n 1 -P $(shell getconf _NPROCESSORS_ONLN) $(bin)/clang-tidy --quiet -p
+
+.PHONY: help demo bench test test-cpp test-sanitized test-python test-emulated lint format
+# Steps share the virtual environment, and each build is parallel in itself.
+.NOTPARALLEL:
+
+help:
+	@echo 'make demo [MODEL=name-or-folder] [FORMAT=q4_k]   pack a language model and run it'
+	@echo 'make test                                        C++, sanitized C++ and Python tests'
+	@echo 'make bench [ARGS=...]                            speed beside PyTorch and ggml'
+	@echo 'make lint, make format                           check or format the code'
+	@echo 'make test-emulated [FILTER=...]                  AVX-512 and AVX-VNNI on any x86-64'
+
+demo: $(package)-models
+	$(bin)/packmul run $(if $(MODEL),"$(MODEL:~/%=$(HOME)/%)") $(if $(FORMAT),--format "$(FORMAT)") $(ARGS)
+
+bench: $(package)-models $(stamps)/ggml
+	$(bin)/packmul bench $(ARGS)
+
+test: test-cpp test-sanitized test-python
+
+test-cpp: $(stamps)/build-tools
+	$(configure) -B $(BUILD)/release -DPACKMUL_STATIC_TESTS=OFF
+	$(bin)/cmake --build $(BUILD)/release
+	$(ctest) $(BUILD)/release
+
+test-sanitized: $(stamps)/build-tools
+	$(configure) -B $(BUILD)/sanitized -DPACKMUL_SANITIZE=ON \
+	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1 -D_GLIBCXX_ASSERTIONS'
+	$(bin)/cmake --build $(BUILD)/sanitized
+	$(ctest) $(BUILD)/sanitized
+
+test-python: $(package)-test $(stamps)/ggml
+	$(bin)/pytest $(ARGS)
+
+test-emulated: $(stamps)/build-tools
+	$(configure) -B $(BUILD)/release -DPACKMUL_STATIC_TESTS=ON
+	$(bin)/cmake --build $(BUILD)/release
+	EMULATE_TIMEOUT=$${EMULATE_TIMEOUT:-43200} \
+	  tests/emulate-x86 $(BUILD)/release/tests/cpp/packmul_tests --gtest_filter='$(FILTER)'
+
+lint: $(stamps)/linters $(package)-test
+	@echo clang-format; $(bin)/clang-format --dry-run -Werror $(cpp_files)
+	$(bin)/ruff format --check
+	$(bin)/ruff check
+	$(bin)/mypy
+	$(configure) -B $(BUILD)/release
+	find src tests examples -name '*.cpp' | $(tidy) $(BUILD)/release
+	find python -name '*.cpp' | $(tidy) $(BUILD)/python
+
+format: $(stamps)/linters
+	@echo clang-format; $(bin)/clang-format -i $(cpp_files)
+	$(bin)/ruff check --select I --fix
+	$(bin)/ruff format
+
+$(stamps)/build-tools:
+	@scripts/check-prerequisites "$(PYTHON)" "$(CXX)"
+	$(PYTHON) -m venv $(VENV)
+	$(pip) install --quiet 'pip>=23.1' cmake ninja scikit-build-core nanobind
+	@mkdir -p $(stamps) && touch $@
+
+$(stamps)/linters: scripts/linters.txt $(stamps)/build-tools
+	$(pip) install --quiet --requirement $<
+	@touch $@
+
+$(stamps)/ggml: scripts/install-ggml $(stamps)/build-tools
+	$< $(bin)/python "$(CXX)"
+	@touch $@
+
+# The package with one extra. Building in place keeps a rebuild to what changed.
+$(package)-%: $(package_files) $(stamps)/build-tools
+	@echo 'Building and installing packmul. The first time, with PyTorch, takes some minutes.'
+	$(pip) install --quiet --no-compile --no-build-isolation --check-build-dependencies \
+	  --config-settings=build-dir=$(BUILD)/python '.[$*]'
+	@touch $@
