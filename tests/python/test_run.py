@@ -185,6 +185,6 @@ class TestDemoModel:
         output = capsys.readouterr().out
         assert "Paris" in output
         assert "rows of 576" in output
-        assert figures(output, "size")[2] < 0.33
+        assert figures(output, "size")[2] < 0.36
         packed, reference, _ = figures(output, "perplexity")
-        assert 5 < reference < packed < 1.6 * reference
+        assert 5 < reference < packed < 1.25 * reference

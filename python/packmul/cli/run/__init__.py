@@ -24,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
         metavar="MODEL",
         help="a Hugging Face name or a folder (default: %(default)s)",
     )
-    parser.add_argument("--format", default="q4_k", help="weight format (default: %(default)s)")
+    parser.add_argument("--format", default="q5_k", help="weight format (default: %(default)s)")
     parser.add_argument("--prompt", metavar="TEXT", help="what to answer, or to continue")
     parser.add_argument(
         "--max-new-tokens",
@@ -56,8 +56,9 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _handle(arguments: argparse.Namespace) -> int:
-    # A typing mistake should not wait for torch and transformers to load.
+    # A mistyped format or PACKMUL_BACKEND should not wait for torch and transformers to load.
     packmul.format_info(arguments.format)
+    packmul.backend()
     from packmul.cli.run.demo import run_demo
 
     run_demo(arguments)
