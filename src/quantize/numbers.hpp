@@ -43,13 +43,6 @@ inline float largest_magnitude(const float* values, int count) {
   return std::bit_cast<float>(largest);
 }
 
-/// The first value of largest magnitude, with its sign.
-inline float extreme_value(const float* values, int count) {
-  const float magnitude = largest_magnitude(values, count);
-  return *std::find_if(values, values + count - 1,
-                       [=](float value) { return std::abs(value) == magnitude; });
-}
-
 struct Interval {
   float low = 0;
   float high = 0;
@@ -62,6 +55,14 @@ inline Interval value_range(const float* values, int count) {
     range.high = std::max(range.high, values[i]);
   }
   return range;
+}
+
+/// The first value of largest magnitude, with its sign.
+inline float extreme_value(const float* values, int count) {
+  const auto [low, high] = value_range(values, count);
+  if (-low != high) return std::copysign(greater(-low, high), low + high);
+  return *std::find_if(values, values + count,
+                       [magnitude = high](float value) { return std::abs(value) == magnitude; });
 }
 
 }  // namespace packmul::quantizer

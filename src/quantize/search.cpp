@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <span>
 
 #include "formats/table.hpp"
 #include "quantize/groups.hpp"
@@ -20,6 +21,12 @@ namespace packmul::quantizer {
 namespace {
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
+
+std::uint8_t to_byte(float whole) { return static_cast<std::uint8_t>(whole); }
+
+double sum_of(std::span<const float> values) {
+  return std::accumulate(values.begin(), values.end(), 0.0);
+}
 
 /// The float16 that is `places` further from zero than the one nearest to `value`, kept finite.
 std::uint16_t half_near(float value, int places = 0) {
@@ -56,8 +63,7 @@ class Search {
     const Interval range{std::ranges::min(groups.low()), std::ranges::max(groups.high())};
     if (!is_in_reach(range)) return false;
     if (is_flat(range)) {
-      store_constant(static_cast<float>(std::accumulate(values, values + L.block, 0.0) / L.block),
-                     block);
+      store_constant(static_cast<float>(sum_of({values, L.block}) / L.block), block);
       return true;
     }
     // Sub-offsets are unsigned, so the origins of a block share one sign.
@@ -83,6 +89,7 @@ class Search {
   static constexpr float highest_sub = L.sub_bits > 0 ? (1 << L.sub_bits) - 1 - L.sub_zero : 1;
   static constexpr float widest_sub = -lowest_sub > highest_sub ? lowest_sub : highest_sub;
 
+  static_assert((L.sub_bits == 0) == (group_count == 1), "sub-scales are for blocks of groups");
   static_assert(!has_offset || (L.offset == Offset::Subtracted && L.sub_bits > 0),
                 "the search stores offsets only as sub-offsets");
   static_assert(has_offset ? level_of<L>(0) == 0 : level_of<L>(0) < 0,
@@ -101,15 +108,15 @@ class Search {
 
   /// Whether the values are too close together for codes or sub-scales to tell them apart.
   static bool is_flat(Interval range) {
-    const float resolution = greater(std::abs(widest_sub), top_code<L>);
-    const float tolerance = has_offset ? 0.0F : std::abs(range.low) / (2 * resolution);
+    const float resolution = greater(2 * std::abs(widest_sub), top_code<L>);
+    const float tolerance = has_offset ? 0.0F : std::abs(range.low) / resolution;
     return range.high - range.low <= tolerance;
   }
 
   /// The best grid of each group among `Count` trials. `try_grids(first)` returns the fits of
   /// trial `first`, and in the lanes of a group's copies those of the trials after it.
   template <int Count, class Try>
-  static Grids best_of(Try try_grids) {
+  static Fits best_of(Try try_grids) {
     static_assert(Count % copies == 0);
     Fits best;
     best.error.fill(infinity);
@@ -120,7 +127,7 @@ class Search {
       for (int lane = 0; lane < lanes; ++lane) keep_better(fits, lane, best, lane);
     }
     for (int copy = 1; copy < copies; ++copy) keep_better(best, copy, best, 0);
-    return best.grids;
+    return best;
   }
 
   static void keep_better(const Fits& fits, int from, Fits& best, int to) {
@@ -138,7 +145,7 @@ class Search {
         return extreme_trials<L>();
       }
     }();
-    return best_of<trials.size()>([&](int first) {
+    const Fits best = best_of<trials.size()>([&](int first) {
       Grids grids;
 #pragma GCC unroll 1
       for (int lane = 0; lane < lanes; ++lane) {
@@ -155,19 +162,20 @@ class Search {
       }
       return groups.refit(grids, origin_sign);
     });
+    return best.grids;
   }
 
   static Grids store_scale(const Groups<L>& groups, const Grids& ideal, Block& block) {
-    const Grids best = best_of<copies>([&](int) {
+    const Fits best = best_of<copies>([&](int) {
       Grids grids;
       for (int lane = 0; lane < lanes; ++lane) {
         grids.step[lane] = half_to_float(half_near(ideal.step[0], lane - 1));
       }
       return groups.measure(grids);
     });
-    block.scale = float_to_half(best.step[0]);
+    block.scale = float_to_half(best.grids.step[0]);
     block.offset = 0;
-    return best;
+    return best.grids;
   }
 
   static Grids store_nested_scales(const Groups<L>& groups, const Grids& ideal, Block& block) {
@@ -178,9 +186,9 @@ class Search {
     const float per_step_unit = inverse_or_zero(step_unit);
     const float per_origin_unit = inverse_or_zero(origin_unit);
 
-    constexpr int steps = 3;
+    constexpr int steps = has_offset ? 3 : L.sub_bits - 1;
     constexpr int origins = has_offset ? 2 : 1;
-    const Grids best = best_of<steps * origins>([&](int trial) {
+    const Fits best = best_of<steps * origins>([&](int trial) {
       const auto step_place = static_cast<float>(trial / origins);
       const auto origin_place = static_cast<float>(trial % origins);
       Grids grids;
@@ -204,10 +212,30 @@ class Search {
     });
 
     for (int g = 0; g < group_count; ++g) {
-      block.subs[g] = to_byte(round_to_even(best.step[g] * per_step_unit) + L.sub_zero);
-      block.subs[group_count + g] = to_byte(round_to_even(best.origin[g] * per_origin_unit));
+      const float sub = round_to_even(best.grids.step[g] * per_step_unit);
+      const float sub_offset = round_to_even(best.grids.origin[g] * per_origin_unit);
+      block.subs[g] = to_byte(sub + L.sub_zero);
+      block.subs[group_count + g] = to_byte(sub_offset);
     }
-    return best;
+    return has_offset ? best.grids : refit_scale(groups, best, block);
+  }
+
+  /// The widest group set the block's scale alone. This fits it to all groups, if that is better.
+  static Grids refit_scale(const Groups<L>& groups, const Fits& stored, Block& block) {
+    const auto sub = [&](int g) { return static_cast<float>(block.subs[g] - L.sub_zero); };
+    const Grids ideal = groups.refit(stored.grids, 0).grids;
+    float products = 0;
+    float squares = 0;
+    for (int g = 0; g < group_count; ++g) {
+      products += sub(g) * ideal.step[g];
+      squares += sub(g) * sub(g);
+    }
+    const std::uint16_t scale = half_near(products * inverse_or_zero(squares));
+    Grids grids;
+    for (int g = 0; g < group_count; ++g) grids.step[g] = half_to_float(scale) * sub(g);
+    if (sum_of(groups.measure(grids).error) >= sum_of(stored.error)) return stored.grids;
+    block.scale = scale;
+    return grids;
   }
 
   static void store_codes(const float* __restrict values, const Grids& grids, Block& block) {
@@ -251,8 +279,6 @@ class Search {
     std::fill_n(block.subs.begin() + group_count, group_count, has_offset ? 1 : 0);
     std::fill_n(block.codes.begin(), L.block, static_cast<std::uint8_t>(best_code));
   }
-
-  static std::uint8_t to_byte(float whole) { return static_cast<std::uint8_t>(whole); }
 };
 
 using FitBlock = bool (*)(const float* values, Block& block);

@@ -14,10 +14,10 @@ namespace packmul::quantizer {
 /// Without an offset: the level, whole or not, for the value of largest magnitude.
 template <Layout L>
 consteval auto extreme_trials() {
-  // In codes from the end. Spacings far from simple fractions give each trial a different phase.
-  constexpr float spacing = L.has_table ? 0.28F : L.code_bits <= 4 ? 0.29F : 0.62F;
-  constexpr int outside = L.has_table ? 2 : 1;
-  constexpr int per_end = L.has_table ? 6 : L.code_bits + 3;
+  // In codes. A spacing far from any simple fraction puts the values at a new phase each time.
+  constexpr float spacing = 0.28F;
+  constexpr int per_end = L.code_bits <= 4 ? 6 : 14;
+  constexpr int outside = per_end > 6 || L.has_table ? 2 : 1;
   // Linear levels look the same from either end, but for one more at the low end.
   constexpr int ends = L.has_table ? 2 : 1;
 
@@ -26,6 +26,7 @@ consteval auto extreme_trials() {
     const float last = level_of<L>(end == 0 ? 0 : top_code<L>);
     const float gap = level_of<L>(end == 0 ? 1 : top_code<L> - 1) - last;
     for (int i = 0; i < per_end; ++i) {
+      // The end itself comes first, to win ties.
       const int place = i <= outside ? -i : i - outside;
       levels[end * per_end + i] = last + gap * spacing * static_cast<float>(place);
     }
