@@ -1,6 +1,6 @@
 option(PACKMUL_STATIC_TESTS "Link packmul_tests statically, for tests/emulate-x86" OFF)
 
-find_package(GTest 1.11 CONFIG QUIET)
+find_package(GTest 1.12 CONFIG QUIET)
 if(NOT TARGET GTest::gmock_main)
   message(STATUS "Downloading GoogleTest. If that fails, install it with GoogleMock "
     "(Debian and Ubuntu: libgmock-dev; Fedora: gmock-devel; Homebrew: googletest).")

@@ -82,12 +82,14 @@ TEST_F(Errors, Decoding) {
 TEST_F(Errors, LinearSizes) {
   const Array x(5, 64);
   Array y(5, 3);
-  const auto names_linear = StartsWith("linear: ");
-  EXPECT_THAT(ERROR_OF(linear(Array(5, 63).input(), weight, y.output())), names_linear);
-  EXPECT_THAT(ERROR_OF(linear(Array(4, 64).input(), weight, y.output())), names_linear);
-  EXPECT_THAT(ERROR_OF(linear(x.input(), weight, Array(5, 7).output())), names_linear);
-  EXPECT_THAT(ERROR_OF(linear(x.input(), weight, y.output(), {.bias = Array(1, 7).first_row()})),
-              names_linear);
+  EXPECT_EQ(ERROR_OF(linear(Array(5, 63).input(), weight, y.output())),
+            "linear: the input is 5 x 63, but a 3 x 64 weight takes rows of 64 values.");
+  EXPECT_EQ(ERROR_OF(linear(Array(4, 64).input(), weight, y.output())),
+            "linear: the output must be 4 x 3, not 5 x 3.");
+  EXPECT_EQ(ERROR_OF(linear(x.input(), weight, Array(5, 7).output())),
+            "linear: the output must be 5 x 3, not 5 x 7.");
+  EXPECT_EQ(ERROR_OF(linear(x.input(), weight, y.output(), {.bias = Array(1, 7).first_row()})),
+            "linear: the bias has 7 values, but the weight has 3 rows.");
   EXPECT_TRUE(y == Array(5, 3));
 }
 

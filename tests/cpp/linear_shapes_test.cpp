@@ -1,5 +1,6 @@
 // Sizes on both sides of every edge where the kernels change their path.
 
+#include <cmath>
 #include <set>
 
 #include "support/fixtures.hpp"
@@ -103,6 +104,23 @@ TEST_P(LinearShapes, NoInputsGiveTheBiasOrZero) {
       }
     }
   }
+}
+
+/// Rows are prepared in batches of bounded size, in the same way for every format.
+class LinearBatches : public LinearTest {};
+INSTANTIATE_TEST_SUITE_P(, LinearBatches,
+                         testing::Combine(testing::Values(Format("q8_0")),
+                                          testing::ValuesIn(backends())),
+                         format_and_backend_name);
+
+TEST_P(LinearBatches, MoreRowsThanOneBatchHolds) {
+  expect_all_accurate([&](Problems& problems) {
+    Array x = gaussian_array(random, 60000, 32);
+    for (std::int64_t row = 0; row < x.rows(); row += 997) {
+      x.set(row, random.below(x.columns()), row % 2 == 0 ? 100.0F : NAN);
+    }
+    problems.emplace_back(x, gaussian_weight(random, format, 3, x.columns()));
+  });
 }
 
 }  // namespace

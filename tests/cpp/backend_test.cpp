@@ -1,0 +1,66 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+#include <packmul/packmul.hpp>
+#include <string>
+
+#include "support/errors.hpp"
+
+namespace packmul::test {
+namespace {
+
+std::string usable_names() {
+  std::string names;
+  for (const Backend backend : backends())
+    names.append(names.empty() ? "" : ", ").append(backend.name());
+  return names;
+}
+
+TEST(Backends, PortableIsAlwaysThereAndLast) {
+  EXPECT_EQ(backends().back().name(), "portable");
+  EXPECT_EQ(Backend("Portable").name(), "portable");
+}
+
+TEST(Backends, AnUnknownNameListsTheUsableOnes) {
+  EXPECT_EQ(ERROR_OF(Backend("mmx")),
+            "unknown back end 'mmx'. This processor runs " + usable_names() + ".");
+}
+
+#ifdef __x86_64__
+TEST(Backends, EachIsListedOrRefused) {
+  for (const std::string name : {"avx2", "avxvnni", "avx512"}) {
+    if (std::ranges::count(backends(), name, &Backend::name) == 1) {
+      EXPECT_EQ(Backend(name).name(), name);
+    } else {
+      EXPECT_EQ(ERROR_OF(Backend(name)), "this processor lacks the instructions of the back end '" +
+                                             name + "'. It runs " + usable_names() + ".");
+    }
+  }
+}
+#endif
+
+[[noreturn]] void print_default_and_exit(const char* variable) {
+  setenv("PACKMUL_BACKEND", variable, 1);  // NOLINT(concurrency-mt-unsafe)
+  try {
+    const Backend backend;
+    std::cerr << "chose " << backend.name() << '.';
+  } catch (const Error& error) {
+    std::cerr << error.what();
+  }
+  std::_Exit(0);
+}
+
+TEST(Backends, TheVariableChoosesTheDefault) {
+  // This style starts a new process, in which the variable has not yet been read.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const testing::ExitedWithCode success(0);
+  EXPECT_EXIT(print_default_and_exit(""), success,
+              testing::HasSubstr("chose " + std::string(backends().front().name()) + "."));
+  EXPECT_EXIT(print_default_and_exit("portable"), success, "chose portable");
+  EXPECT_EXIT(print_default_and_exit("mmx"), success, "PACKMUL_BACKEND: unknown back end 'mmx'");
+}
+
+}  // namespace
+}  // namespace packmul::test
