@@ -10,7 +10,7 @@ import torch
 import packmul
 from packmul.bench.contenders import gaussian, on_huge_pages
 from packmul.bench.report import figure
-from packmul.bench.timing import Contender, race
+from packmul.bench.timing import Contender, Timing, race
 from target_sections.section import Options, Table, Target
 
 _FORMAT = "q4_k"
@@ -51,20 +51,21 @@ def against_bf16(options: Options) -> Iterator[Table]:
         f"{dense.num_parameters() / 1e6:,.0f} million random parameters in transformers, with "
         f"bfloat16 activations. Generation is `generate`, greedy, for {_NEW_TOKENS} tokens from a "
         "prompt of one.",
-        ["Case", f"{_FORMAT}, tokens/s", "bf16, tokens/s", "x bf16", "Target"],
+        ["Case", f"{_FORMAT}, tokens/s", "bf16, tokens/s", "x bf16", "Target", "Runs of each"],
     )
     cases = [
         ("Generation", _generate, _NEW_TOKENS, _GENERATION),
         (f"A {_PROMPT_TOKENS}-token prompt", _read_prompt, _PROMPT_TOKENS, _PROMPT),
     ]
     for name, case, tokens, target in cases:
-        ours, theirs = _seconds(case, packed, dense, options.seconds * _SECONDS_MULTIPLE)
+        ours, theirs = _timings(case, packed, dense, options.seconds * _SECONDS_MULTIPLE)
         table.add(
             name,
-            figure(tokens / ours),
-            figure(tokens / theirs),
-            target.judge(theirs / ours),
+            figure(tokens / ours.seconds),
+            figure(tokens / theirs.seconds),
+            target.judge(theirs.seconds / ours.seconds),
             f"{target.relation} {target.bound}",
+            f"{ours.samples}, {theirs.samples}",
         )
     yield table
 
@@ -98,16 +99,16 @@ def _take_values(dense: Any, packed: Any) -> None:
             parameter.copy_(weight.dequantize())
 
 
-def _seconds(
+def _timings(
     case: Callable[[Any], torch.Tensor], packed: Any, dense: Any, seconds: float
-) -> list[float]:
+) -> list[Timing]:
     with torch.no_grad():
         reference = case(dense)
     contenders = [
         Contender(name, functools.partial(case, model), reference, _TOLERANCE, torch.no_grad)
         for name, model in (("the packed model", packed), ("the bf16 model", dense))
     ]
-    return [timing.seconds for timing in race(contenders, seconds).values()]
+    return list(race(contenders, seconds).values())
 
 
 def _generate(model: Any) -> torch.Tensor:

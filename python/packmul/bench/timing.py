@@ -92,8 +92,9 @@ class _Runner:
             result = contender.run()
             self._latest = time.perf_counter() - start
         self._error = check(contender, result)
-        self._samples: list[float] = []
-        self._spent = 0.0
+        # A call this long gains nothing from a warm-up, and is too dear to throw away.
+        self._samples = [self._latest] if self._latest > _LONGEST_WAIT_SECONDS else []
+        self._spent = sum(self._samples)
 
     def has_had_enough(self, seconds: float) -> bool:
         if self._spent > max(_LONGEST_WAIT_SECONDS, 2 * seconds):
