@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,20 @@ class PackedTensor(Tensor):
 
     _storage: Storage
     _geometry: Geometry
-    _matrix: Rectangle | None  # what the kernels take, if the tensor is 2-D and has such a form
+    # What the kernels take: the part of the storage that a 2-D tensor, or its transpose, equals.
+    _rectangle: Rectangle | None
+    _transposed_rectangle: Rectangle | None
+    _shape: torch.Size
+    _ndim: int
+    _dtype: torch.dtype
+    _device: torch.device
+
+    if not TYPE_CHECKING:
+        # Models read these on every call, and Tensor's own go through __torch_function__.
+        shape = property(attrgetter("_shape"))
+        ndim = property(attrgetter("_ndim"))
+        dtype = property(attrgetter("_dtype"))
+        device = property(attrgetter("_device"))
 
     def __new__(cls, data: "PackedTensor", requires_grad: bool = False) -> "PackedTensor":
         """As `nn.Parameter`: libraries rebuild a parameter p as `type(p)(data, requires_grad)`."""
@@ -55,17 +69,24 @@ class PackedTensor(Tensor):
             dtype=dtype,
             device=storage.tiles.device,
         )
-        tensor._bind(storage, geometry)
+        tensor._bind(storage, geometry, dtype)
         # Code that goes around the dispatcher then raises instead of following a null pointer.
         with torch._C.DisableTorchFunctionSubclass():
             memory = tensor.untyped_storage()
         torch._C._set_storage_data_ptr_access_error_msg(memory._cdata, _NO_DENSE_MEMORY)
         return tensor
 
-    def _bind(self, storage: Storage, geometry: Geometry) -> None:
+    def _bind(self, storage: Storage, geometry: Geometry, dtype: torch.dtype) -> None:
         self._storage = storage
         self._geometry = geometry
-        self._matrix = geometry.rectangle(storage.columns) if len(geometry.shape) == 2 else None
+        self._shape = torch.Size(geometry.shape)
+        self._ndim = len(geometry.shape)
+        self._dtype = dtype
+        self._device = storage.tiles.device
+        self._rectangle = self._transposed_rectangle = None
+        if self._ndim == 2:
+            self._rectangle = geometry.rectangle(storage.columns)
+            self._transposed_rectangle = geometry.transposed().rectangle(storage.columns)
 
     @property
     def format(self) -> str:
@@ -116,7 +137,7 @@ class PackedTensor(Tensor):
         rectangle, geometry = self._geometry.crop(storage.columns, storage.format.block_values)
         return self._weight(operation, rectangle), geometry
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         device = "" if self.is_cpu else f", device='{self.device}'"
         return (
             f"PackedTensor(format='{self.format}', shape={list(self.shape)}, "
@@ -164,6 +185,7 @@ class PackedTensor(Tensor):
 
     def _foreign_attributes(self) -> dict[str, Any]:
         """What others have attached, such as the mark of a parameter."""
+        Tensor._clear_non_serializable_cached_data(self)
         ours = PackedTensor.__annotations__
         return {name: value for name, value in self.__dict__.items() if name not in ours}
 

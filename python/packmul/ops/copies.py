@@ -71,6 +71,15 @@ def detach_(tensor: PackedTensor) -> PackedTensor:
     return tensor
 
 
+@implements(aten.native_batch_norm.default)
+def batch_norm(*args: Any) -> Any:
+    """In training it writes to the running statistics, which its schema does not say."""
+    mean, variance, training = args[3:6]
+    if training and (isinstance(mean, PackedTensor) or isinstance(variance, PackedTensor)):
+        raise read_only_error("batch_norm")
+    return NotImplemented
+
+
 @intercepts(_set_data)
 def set_data(tensor: PackedTensor, data: Tensor) -> None:
     if not isinstance(data, PackedTensor):
@@ -80,7 +89,7 @@ def set_data(tensor: PackedTensor, data: Tensor) -> None:
         )
     with torch._C.DisableTorchFunctionSubclass():
         _set_data(tensor, data)
-    tensor._bind(data._storage, data._geometry)
+    tensor._bind(data._storage, data._geometry, data.dtype)
 
 
 def _stored_like(source: Tensor, storage: Storage) -> Storage:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from packmul import _kernels
 from packmul._native import Error
-from packmul.ops.table import implements
+from packmul.ops.table import can_use_kernels, implements
 from packmul.tensor import PackedTensor
 
 
 @implements(torch.ops.aten.embedding.default)
 def embedding(weight: Tensor, indices: Tensor, *gradient_options: object) -> Any:
-    if not isinstance(weight, PackedTensor) or weight._matrix is None:
+    if not isinstance(weight, PackedTensor) or weight._rectangle is None:
         return NotImplemented
     if indices.device != weight.device:
         raise Error(
@@ -21,7 +21,7 @@ def embedding(weight: Tensor, indices: Tensor, *gradient_options: object) -> Any
         )
     if indices.dtype not in (torch.int64, torch.int32):
         raise Error(f"embedding: the indices must be int64 or int32, not {indices.dtype}.")
-    if not _kernels.is_plain(indices):
+    if not can_use_kernels(indices):
         return NotImplemented
-    table = weight._weight("embedding", weight._matrix)
+    table = weight._weight("embedding", weight._rectangle)
     return _kernels.dequantize_rows(table, indices, weight.dtype)

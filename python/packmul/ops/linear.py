@@ -1,10 +1,12 @@
-"""F.linear, which models call once a layer and token: its usual case skips the dispatcher."""
+"""What models call once a layer and token. The usual case skips PyTorch's dispatcher."""
 
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
+    DisableTorchFunctionSubclass,
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
     _is_tracing,
@@ -13,6 +15,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 
 from packmul import _kernels
+from packmul._geometry import Rectangle
 from packmul._kernels import DTYPES, is_plain
 from packmul._native import Error
 from packmul.ops.products import check_bias, check_operand
@@ -21,44 +24,64 @@ from packmul.tensor import PackedTensor
 
 
 @intercepts(torch.nn.functional.linear)
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if (
-        type(weight) is PackedTensor
-        and (matrix := weight._matrix) is not None
-        and (stored := weight._storage.weight) is not None
-        and is_plain(input)
-        and input.dtype in DTYPES
-        and input.shape[-1:] == (matrix.columns,)
-        and (
-            bias is None
-            or (is_plain(bias) and bias.dtype in DTYPES and bias.shape == (matrix.rows,))
-        )
-        and not (is_grad_enabled() and _any_requires_grad(input, weight, bias))
-        and not _is_observed()
-    ):
-        return _kernels.linear(input, stored.slice(*matrix), bias)
-    with torch._C.DisableTorchFunctionSubclass():
-        if isinstance(weight, PackedTensor) and weight.ndim == 2 and not input.is_nested:
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    if out is not None:
+        y = linear(input, weight, bias)
+        return out.resize_(y.shape).copy_(y)
+    if type(weight) is PackedTensor:
+        direct = _direct(input, weight, weight._rectangle, bias)
+        if direct is not None:
+            return direct
+    with DisableTorchFunctionSubclass():
+        if isinstance(weight, PackedTensor) and weight.ndim == 2:
+            if input.is_nested:
+                return torch.nn.functional.linear(input, weight.dequantize(input.dtype), bias)
             return _through_dispatcher(input, weight, bias)
         return torch.nn.functional.linear(input, weight, bias)
 
 
-def _any_requires_grad(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if input.requires_grad or (bias is not None and bias.requires_grad):
-        return True
-    with torch._C.DisableTorchFunctionSubclass():
-        return weight.requires_grad
+@intercepts(torch.addmm)
+def addmm(*args: Any, **kwargs: Any) -> Tensor:
+    """GPT-2's Conv1D calls this where other layers call F.linear."""
+    if len(args) == 3 and not kwargs:
+        bias, x, weight = args
+        if type(weight) is PackedTensor and isinstance(x, Tensor) and x.ndim == 2:
+            y = _direct(x, weight, weight._transposed_rectangle, bias)
+            if y is not None:
+                return y
+    with DisableTorchFunctionSubclass():
+        return torch.addmm(*args, **kwargs)
 
 
-def _is_observed() -> bool:
-    """Whether something in PyTorch wants to see, record or change each operator."""
-    return (
-        _is_any_autocast_enabled()
-        or _len_torch_dispatch_stack() > 0
+def _direct(
+    x: Tensor, weight: PackedTensor, rectangle: Rectangle | None, bias: Tensor | None
+) -> Tensor | None:
+    """The product straight from the kernel, or None if the call needs more than that."""
+    stored = weight._storage.weight
+    if rectangle is None or stored is None or not is_plain(x) or x.dtype not in DTYPES:
+        return None
+    first_row, rows, first_column, columns = rectangle
+    if x.ndim == 0 or x.shape[-1] != columns:
+        return None
+    if bias is not None and not (is_plain(bias) and bias.dtype in DTYPES and bias.shape == (rows,)):
+        return None
+    if is_grad_enabled():
+        with DisableTorchFunctionSubclass():
+            if x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad):
+                return None
+    # Whatever records or transforms operators must get to see this one.
+    if (
+        _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
-    )
+    ):
+        return None
+    if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+        x = x.to(torch.get_autocast_dtype("cpu"))
+    return _kernels.linear(x, stored.slice(first_row, rows, first_column, columns), bias)
 
 
 def _through_dispatcher(input: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:

@@ -25,6 +25,11 @@ def tolist(tensor: PackedTensor) -> Any:
     return tensor.dequantize().tolist()
 
 
+@intercepts(Tensor.__format__)
+def format_(tensor: PackedTensor, specification: str) -> str:
+    return format(tensor.item() if tensor.ndim == 0 else repr(tensor), specification)
+
+
 @intercepts(Tensor.numpy)
 def numpy(tensor: PackedTensor, *, force: bool = False) -> NDArray[Any]:
     values = tensor.dequantize().numpy()
@@ -46,3 +51,8 @@ def dlpack(tensor: PackedTensor, **options: object) -> NoReturn:
 @intercepts(Tensor.share_memory_)
 def share_memory_(tensor: PackedTensor) -> NoReturn:
     raise Error("share_memory_: a packed tensor goes to another process as a copy, by pickle.")
+
+
+@intercepts(Tensor.is_shared)
+def is_shared(tensor: PackedTensor) -> bool:
+    return False

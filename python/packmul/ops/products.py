@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packmul import _kernels
 from packmul._native import Error
-from packmul.ops.table import implements
+from packmul.ops.table import can_use_kernels, implements
 from packmul.tensor import PackedTensor
 
 aten = torch.ops.aten
@@ -18,6 +18,8 @@ def check_operand(operation: str, what: str, operand: Tensor, weight: Tensor) ->
         raise Error(
             f"{operation}: {what} is on {operand.device}, but the weight is on {weight.device}."
         )
+    if operand.layout is not torch.strided:
+        raise Error(f"{operation}: {what} must be dense, not {operand.layout}.")
     _kernels.check_dtype(operation, what, operand.dtype)
 
 
@@ -89,17 +91,17 @@ def _times_packed(operation: str, x: Tensor, right: PackedTensor, bias: Tensor |
     check_operand(operation, "the input", x, right)
     if bias is not None:
         check_bias(operation, bias, right, (x.shape[0], outputs))
-    if not _kernels.is_plain(x) or not (bias is None or _kernels.is_plain(bias)):
+    if not can_use_kernels(x, bias):
         dense = right.dequantize(x.dtype)
         return x @ dense if bias is None else torch.addmm(bias.to(x.dtype), x, dense)
 
-    if (rectangle := right._geometry.transposed().rectangle(right._storage.columns)) is not None:
-        weight = right._weight(operation, rectangle)
+    if right._transposed_rectangle is not None:
+        weight = right._weight(operation, right._transposed_rectangle)
         if bias is None or bias.shape == (outputs,):
             return _kernels.linear(x, weight, bias)
         y = _kernels.linear(x.float(), weight, None)
-    elif right._matrix is not None:
-        y = _kernels.transposed_linear(x, right._weight(operation, right._matrix))
+    elif right._rectangle is not None:
+        y = _kernels.transposed_linear(x, right._weight(operation, right._rectangle))
     else:
         y = x.float() @ right.dequantize(torch.float32)
     return (y if bias is None else y.add_(bias)).to(x.dtype)

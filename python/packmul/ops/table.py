@@ -8,6 +8,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from packmul._kernels import is_plain
 from packmul._native import Error
 from packmul.ops.views import view
 from packmul.tensor import FUNCTIONS, PackedTensor
@@ -50,6 +51,13 @@ def dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
         return view(operator, args, kwargs)
     args, kwargs = tree_map_only(PackedTensor, lambda packed: packed.dequantize(), (args, kwargs))
     return operator(*args, **kwargs)
+
+
+def can_use_kernels(*operands: torch.Tensor | None) -> bool:
+    """A mode that is still active in a handler is tracing, and would not see what a kernel does."""
+    return not torch._C._len_torch_dispatch_stack() and all(
+        operand is None or is_plain(operand) for operand in operands
+    )
 
 
 def read_only_error(operation: str) -> Error:
