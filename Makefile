@@ -28,7 +28,7 @@ tidy = xargs -n 1 -P $(shell getconf _NPROCESSORS_ONLN) $(bin)/clang-tidy --quie
 .NOTPARALLEL:
 
 help:
-	@echo 'make demo [MODEL=name-or-folder] [FORMAT=q4_k]   pack a language model and run it'
+	@echo 'make demo [MODEL=name-or-folder] [FORMAT=name]   pack a language model and run it'
 	@echo 'make test                                        C++, sanitized C++ and Python tests'
 	@echo 'make bench [ARGS=...]                            speed beside PyTorch and ggml'
 	@echo 'make lint, make format                           check or format the code'
