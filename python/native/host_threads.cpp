@@ -16,9 +16,19 @@ constexpr int omp_pause_soft = 1;
 std::atomic<Parallel> start_team{nullptr};
 std::atomic<Pause> pause_team{nullptr};
 
-// Not every fork is announced and not every runtime can pause, so a child never trusts the team.
-std::atomic<bool> forked{false};
-[[maybe_unused]] const int watching_forks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+// A child inherits the forking thread's team without its threads, unless it was dismissed first.
+thread_local bool dismissed = false;
+std::atomic<bool> team_is_lost{false};
+
+void after_fork_in_parent() { dismissed = false; }
+
+void after_fork_in_child() {
+  if (!dismissed) team_is_lost = true;
+  dismissed = false;
+}
+
+[[maybe_unused]] const int watching_forks =
+    pthread_atfork(nullptr, after_fork_in_parent, after_fork_in_child);
 
 struct Job {
   Executor::Task task;
@@ -44,12 +54,12 @@ bool HostThreads::borrow_from(const char* library) noexcept {
 
 void HostThreads::dismiss_team() noexcept {
   const Pause pause = pause_team;
-  if (pause != nullptr && !forked) pause(omp_pause_soft);
+  dismissed = pause != nullptr && !team_is_lost && pause(omp_pause_soft) == 0;
 }
 
 void HostThreads::run(int count, Task task, void* context) const {
   const Parallel parallel = start_team;
-  if (parallel == nullptr || forked) return own_.run(count, task, context);
+  if (parallel == nullptr || team_is_lost) return own_.run(count, task, context);
   // Always the whole team: libgomp ends the threads that a smaller region leaves out.
   Job job{task, context, count};
   parallel(take_part, &job, threads(), 0);

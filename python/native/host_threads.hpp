@@ -14,7 +14,8 @@ class HostThreads final : public Executor {
   static bool borrow_from(const char* library) noexcept;
 
   /// Ends the calling thread's team; the next parallel region starts a new one. Call it before
-  /// `fork`, or libgomp in the child waits for ever for threads that were not copied.
+  /// `fork`, or libgomp in the child waits for ever for threads that were not copied. A child
+  /// forked without it uses packmul's own pool.
   static void dismiss_team() noexcept;
 
   [[nodiscard]] int threads() const noexcept override { return own_.threads(); }

@@ -137,7 +137,7 @@ class PackedTensor(Tensor):
         rectangle, geometry = self._geometry.crop(storage.columns, storage.format.block_values)
         return self._weight(operation, rectangle), geometry
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         device = "" if self.is_cpu else f", device='{self.device}'"
         return (
             f"PackedTensor(format='{self.format}', shape={list(self.shape)}, "
@@ -185,7 +185,6 @@ class PackedTensor(Tensor):
 
     def _foreign_attributes(self) -> dict[str, Any]:
         """What others have attached, such as the mark of a parameter."""
-        Tensor._clear_non_serializable_cached_data(self)
         ours = PackedTensor.__annotations__
         return {name: value for name, value in self.__dict__.items() if name not in ours}
 

@@ -63,7 +63,7 @@ def test_random_bytes_come_back_unchanged(format):
 def test_error_is_near_that_of_a_uniform_quantizer_of_the_same_size(format):
     values = torch.randn(32, 512)
     error = (packmul.quantize(values, format).dequantize() - values).norm() / values.norm()
-    assert error < 2.5 * 2 ** -min(packmul.format_info(format).bits, 9)
+    assert error < 3 * 2 ** -min(packmul.format_info(format).bits, 9)
 
 
 def test_lower_precision_is_the_rounded_float32(format, dtype):

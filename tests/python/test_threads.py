@@ -127,7 +127,7 @@ def test_a_forked_child_and_its_parent_both_compute(run_python):
             return torch.nn.functional.linear(x, weight.clone()) + (weight * 2).sum()
         def in_child(action):
             if (child := os.fork()) == 0:
-                signal.alarm(120)
+                signal.alarm(60)
                 os._exit(0 if action() else 1)
             return os.waitpid(child, 0)[1] == 0
         expected = compute()
@@ -136,3 +136,18 @@ def test_a_forked_child_and_its_parent_both_compute(run_python):
         print(in_child(lambda: is_right() and in_child(is_right)), is_right())
     """
     assert run_python(code) == "True True"
+
+
+def test_a_child_computes_although_its_openmp_team_is_lost(run_python):
+    code = """
+        import os, signal, packmul, torch
+        torch.set_num_threads(2)
+        values = torch.randn(512, 1024).tanh()  # starts the team before packmul can dismiss it
+        expected = (values[:2] @ values.t()).numpy()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            y = torch.nn.functional.linear(values[:2], packmul.quantize(values, "q8_0"))
+            os._exit(0 if abs(y.numpy() - expected).max() < 1 else 1)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(code) == "0"
