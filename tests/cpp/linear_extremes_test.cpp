@@ -17,10 +17,13 @@ TEST_P(LinearExtremes, IntegerSumsDoNotSaturate) {
     const Weight weight = extreme_weight(format, 1024);
     for (const std::int64_t rows : path_rows) {
       for (const float sign : {1.0F, -1.0F}) {
-        const auto value = [&](auto row, auto) { return row % 3 == 2 ? random.sign() : sign; };
+        const auto value = [&](auto row, auto) { return row % 3 == 2 ? -sign : sign; };
         problems.emplace_back(make_array(rows, weight.columns(), value), weight,
                               Tolerance{Scope::Output, gaussian_bound});
       }
+      // Mixed signs make the error of each output random.
+      const auto mixed = [&](auto, auto) { return random.sign(); };
+      problems.emplace_back(make_array(rows, weight.columns(), mixed), weight);
     }
   });
 }
