@@ -242,6 +242,10 @@ def test_a_copy_into_a_whole_view_reaches_every_view(weight, view, grad_mode):
     assert_packed_as(rows, dense[5:9])
 
 
+def test_a_number_can_be_copied(weight):
+    assert_packed_as(weight.copy_(0), torch.zeros(48, 512))
+
+
 def test_a_packed_source_is_copied_without_loss(weight):
     source = packmul.quantize(torch.randn(60, 1024), "q8_0")[7:55, 512:]
     weight.copy_(source)

@@ -45,7 +45,7 @@ def to_copy(
 
 
 @implements(aten.copy_.default)
-def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Any:
     """A packed source brings its own format, so nothing is lost. Any other is quantized."""
     if not isinstance(target, PackedTensor):
         return NotImplemented
@@ -56,6 +56,8 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         if target.numel() == 0:
             return target
         raise read_only_error("copy_")
+    if not isinstance(source, Tensor):  # a Python number
+        source = torch.tensor(source, device="cpu")
     try:
         source = source.expand(target.shape)
     except RuntimeError:
