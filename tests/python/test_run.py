@@ -13,7 +13,7 @@ import transformers
 
 import packmul
 from packmul.cli.main import main
-from packmul.cli.run import DEFAULT_MODEL, answer, demo, measure
+from packmul.cli.run import DEFAULT_MODEL, answer, compare, demo, measure
 from packmul.cli.terminal import printable
 
 CLEAR_SCREEN = "\x1b[2J"
@@ -74,9 +74,10 @@ def test_help_imports_no_torch(arguments):
 
 
 def test_runs_a_folder(folder, capsys):
-    assert main(["run", str(folder), "--format", "Q8_0", "--perplexity-tokens", "50"]) == 0
+    options = ["--format", "Q8_0", "--layer-format", "lm_head=q4_0", "--perplexity-tokens", "50"]
+    assert main(["run", str(folder), *options]) == 0
     output = capsys.readouterr().out
-    assert "9 q8_0" in output
+    assert "8 q8_0, 1 q4_0" in output
     assert figures(output, "perplexity") == (len(WORDS), len(WORDS), 1)
     assert "over 50 tokens" in output
     assert figures(output, "generation, tokens/s")[0] > 0
@@ -116,12 +117,27 @@ def test_perplexity_matches_the_models_own_loss():
     assert measure.perplexity(model, tokens[0]) == pytest.approx(expected, rel=1e-5)
 
 
+def test_float_model_gets_its_best_dtype_in_each_row(monkeypatch):
+    packed, narrow, wide = tiny_llama(), tiny_llama().bfloat16(), tiny_llama()
+    speeds = {
+        packed: measure.Speed(prompt=800, generation=60),
+        narrow: measure.Speed(prompt=10, generation=30),
+        wide: measure.Speed(prompt=200, generation=20),
+    }
+    monkeypatch.setattr(measure, "_time_generation", lambda model, tokens: speeds[model])
+    table = compare.comparison(packed, {"bfloat16": narrow, "float32": wide}, word_tokenizer(), 8)
+    assert re.search(r"generation, tokens/s +60.0 +30.0 \(bfloat16\) +2.00", table)
+    assert re.search(r"prompt, tokens/s +800.0 +200.0 \(float32\) +4.00", table)
+
+
 class TestErrorsAreOneLine:
     @pytest.mark.parametrize(
         ("options", "message"),
         [
             (["--format", "q4k"], "q4_k"),
             (["--format", CLEAR_SCREEN], "[2"),
+            (["--layer-format", "lm_head"], "PATTERN=FORMAT"),
+            (["--layer-format", "head=q8_0"], "matches no"),
             (["--threads", "0"], "above zero"),
             ([f"--{CLEAR_SCREEN}"], "unrecognized"),
             (["--prompt", " "], "empty"),
@@ -173,13 +189,14 @@ class TestDemoModel:
     def test_fast_perplexity_is_within_half_a_percent_of_exact(self):
         model = packmul.from_pretrained(DEFAULT_MODEL, "q4_k", dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-        tokens = measure.english_tokens(tokenizer, 2049)
+        tokens = measure.english_tokens(tokenizer, 1025)
         with packmul.precision("exact"):
             exact = measure.perplexity(model, tokens)
         with packmul.precision("fast"):
             assert measure.perplexity(model, tokens) == pytest.approx(exact, rel=0.005)
 
-    def test_command_end_to_end(self, capsys):
+    def test_command_end_to_end(self, capsys, monkeypatch):
+        monkeypatch.setattr(measure, "_TIMED_ROUNDS", 1)
         options = ["--max-new-tokens", "16", "--perplexity-tokens", "256"]
         assert main(["run", "--prompt", "What is the capital of France?", *options]) == 0
         output = capsys.readouterr().out

@@ -59,7 +59,7 @@ def from_pretrained(
     model.quantization_report = apply_recipe(model, recipe, progress=progress)
     if widen_later:
         _widen(model)
-    _release_checkpoint(model)
+    release_checkpoint(model)
     return loaded
 
 
@@ -71,7 +71,7 @@ def _widen(model: nn.Module) -> None:
             config.dtype = torch.float32
 
 
-def _release_checkpoint(model: nn.Module) -> None:
+def release_checkpoint(model: nn.Module) -> None:
     """Copies what stayed in float: one bias left in a mapped file keeps all of it mapped."""
     for tensor in (*model.parameters(), *model.buffers()):
         if type(tensor) in (nn.Parameter, torch.Tensor) and tensor.device.type == "cpu":

@@ -25,6 +25,14 @@ def add_parser(subparsers: Any) -> None:
         help="a Hugging Face name or a folder (default: %(default)s)",
     )
     parser.add_argument("--format", default="q5_k", help="weight format (default: %(default)s)")
+    parser.add_argument(
+        "--layer-format",
+        type=_layer_format,
+        action="append",
+        default=[],
+        metavar="PATTERN=FORMAT",
+        help="another format for some layers, such as lm_head=q8_0; may be repeated",
+    )
     parser.add_argument("--prompt", metavar="TEXT", help="what to answer, or to continue")
     parser.add_argument(
         "--max-new-tokens",
@@ -36,7 +44,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--perplexity-tokens",
         type=_positive,
-        default=2048,
+        default=1024,
         metavar="N",
         help="how much text to score (default: %(default)s)",
     )
@@ -63,6 +71,16 @@ def _handle(arguments: argparse.Namespace) -> int:
 
     run_demo(arguments)
     return 0
+
+
+def _layer_format(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT")
+    try:
+        return pattern, packmul.format_info(format).name
+    except packmul.Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _positive(text: str) -> int:

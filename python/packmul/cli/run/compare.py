@@ -48,11 +48,19 @@ def _size_row(packed: Any, floats: Mapping[str, Any]) -> Row:
 
 
 def _speed_rows(packed: Any, floats: Mapping[str, Any], tokens: torch.Tensor) -> list[Row]:
-    speeds = measure.speeds({"packed": packed, **floats}, tokens)
+    measure.warm_up(packed, tokens)
+    rough = {dtype: measure.warm_up(model, tokens) for dtype, model in floats.items()}
+    # Where the processor lacks bfloat16, timing it in full can take a minute and cannot matter.
+    contenders = {
+        dtype: model
+        for dtype, model in floats.items()
+        if not any(map(rough[dtype].is_far_behind, rough.values()))
+    }
+    speeds = measure.speeds({"packed": packed, **contenders}, tokens)
     rows = []
     for phase in ("generation", "prompt"):
         speed = getattr(speeds["packed"], phase)
-        best, dtype = max((getattr(speeds[dtype], phase), dtype) for dtype in floats)
+        best, dtype = max((getattr(speeds[dtype], phase), dtype) for dtype in contenders)
         label = f"{phase}, tokens/s"
         rows.append((label, f"{speed:.1f}", f"{best:.1f} ({dtype})", f"{speed / best:.2f}"))
     return rows

@@ -16,6 +16,7 @@ from packmul.cli.run import answer
 from packmul.cli.run.compare import comparison
 from packmul.cli.terminal import one_line, printable
 from packmul.models import from_pretrained, hub
+from packmul.models.pretrained import release_checkpoint
 
 # Above this, a float32 copy (4 GB) is not worth the risk of running out of memory.
 _MOST_PARAMETERS_IN_FLOAT32 = 10**9
@@ -36,7 +37,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
         new_tokens = answer.answer_length(config, prompt_tokens, arguments.max_new_tokens)
 
         print(f"Model: {one_line(source)}", flush=True)
-        packed = _load_packed(source, arguments.format)
+        packed = _load_packed(source, arguments.format, dict(arguments.layer_format))
         print(printable(f"{packed.quantization_report}\n\n> {prompt}\n"), flush=True)
         answer.print_answer(packed, tokenizer, prompt_tokens, new_tokens)
         if not arguments.no_compare:
@@ -89,15 +90,24 @@ def _load_tokenizer(source: str) -> Any:
     return tokenizer
 
 
-def _load_packed(source: str, format: str) -> Any:
+def _load_packed(source: str, format: str, layer_formats: dict[str, str]) -> Any:
     # Every processor is quick at float32, and packed weights are no larger for it.
-    model, info = from_pretrained(source, format, dtype=torch.float32, output_loading_info=True)
+    model, info = from_pretrained(
+        source, format, layer_formats=layer_formats, dtype=torch.float32, output_loading_info=True
+    )
     if missing := sorted(info["missing_keys"]):
         raise Error(f"{source!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model
 
 
 def _load_floats(source: str, parameters: int) -> dict[str, Any]:
-    fits_in_float32 = parameters <= _MOST_PARAMETERS_IN_FLOAT32
-    dtypes = ("bfloat16", "float32") if fits_in_float32 else ("bfloat16",)
-    return {dtype: from_pretrained(source, dtype=getattr(torch, dtype)) for dtype in dtypes}
+    if parameters > _MOST_PARAMETERS_IN_FLOAT32:
+        return {"bfloat16": from_pretrained(source, dtype=torch.bfloat16)}
+    floats = {
+        "bfloat16": from_pretrained(source, dtype=torch.bfloat16),
+        "float32": from_pretrained(source, dtype=torch.float32),
+    }
+    for model in floats.values():
+        # Weights in a mapped file are not aligned to cache lines, which may slow the float model.
+        release_checkpoint(model)
+    return floats

@@ -14,7 +14,8 @@ import torch
 _PERPLEXITY_WINDOW = 512
 _TIMED_PROMPT_TOKENS = 128
 _TIMED_NEW_TOKENS = 16
-_TIMED_ROUNDS = 5
+_TIMED_ROUNDS = 3
+_WARM_UP_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Speed:
 
     prompt: float
     generation: float
+
+    def is_far_behind(self, other: Speed) -> bool:
+        return 3 * self.prompt < other.prompt and 3 * self.generation < other.generation
 
 
 def english_text() -> str:
@@ -61,10 +65,13 @@ def perplexity(model: Any, tokens: torch.Tensor, start_token: int | None = None)
     return float((loss / (len(tokens) - 1)).exp())
 
 
+def warm_up(model: Any, tokens: torch.Tensor) -> Speed:
+    """A short first run, and its rough speed."""
+    return _time_generation(model, tokens[:_WARM_UP_TOKENS])
+
+
 def speeds(models: Mapping[str, Any], tokens: torch.Tensor) -> dict[str, Speed]:
-    """Median speeds in `generate`. The models take turns, so that noise hits them alike."""
-    for model in models.values():
-        _time_generation(model, tokens)
+    """Median speeds of warmed-up models. They take turns, so that noise hits them alike."""
     rounds = [
         {name: _time_generation(model, tokens) for name, model in models.items()}
         for _ in range(_TIMED_ROUNDS)
