@@ -3,8 +3,6 @@
 #include <string_view>
 #include <vector>
 
-#include "packmul/executor.hpp"
-
 namespace packmul {
 
 struct BackendKernels;
@@ -27,16 +25,5 @@ class Backend {
 
 /// Those that this processor can run, fastest first.
 std::vector<Backend> backends();
-
-/// What the machine can do at best. A rate is 0 where the back end has no such instruction.
-struct Limits {
-  double read_gb_s = 0;
-  double int8_gop_s = 0;
-  double bf16_gop_s = 0;
-  double f32_gop_s = 0;
-};
-
-/// Takes about a second and 1 GiB of memory.
-Limits measure_limits(const Executor& executor = Threads(), Backend backend = Backend());
 
 }  // namespace packmul

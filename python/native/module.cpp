@@ -109,6 +109,10 @@ nb::dict limits(int threads) {
   return result;
 }
 
+std::uint32_t read_bytes(const Array<const std::uint8_t>& bytes, int pattern, int threads) {
+  return read_memory({bytes.data(), bytes.size()}, pattern, HostThreads(threads));
+}
+
 std::vector<std::string_view> backend_names() {
   std::vector<std::string_view> names;
   for (const Backend& backend : backends()) names.push_back(backend.name());
@@ -158,6 +162,8 @@ void bind_runtime(nb::module_& module) {
   module.def("backend", [] { return Backend().name(); });
   module.def("backends", &backend_names);
   module.def("measure_limits", &limits, nb::arg("threads"));
+  module.def("read_memory", &read_bytes, WithoutGil());
+  module.attr("read_patterns") = read_patterns;
   module.def("borrow_threads", &HostThreads::borrow_from);
   module.def("dismiss_threads", &HostThreads::dismiss_team);
 }

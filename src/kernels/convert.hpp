@@ -6,8 +6,6 @@
 
 namespace packmul::PACKMUL_ISA {
 
-using Shorts [[gnu::vector_size(vector_bytes / 2)]] = std::uint16_t;
-
 template <DType Type>
 inline constexpr int element_bytes = Type == DType::Float32 ? 4 : 2;
 
@@ -16,7 +14,7 @@ PACKMUL_INLINE F32 read_elements(const std::uint8_t* from) {
   if constexpr (Type == DType::Float32) return read<F32>(from);
   if constexpr (Type == DType::Float16) return read_halves(from);
   if constexpr (Type == DType::BFloat16) {
-    return as<F32>(__builtin_convertvector(read<Shorts>(from), U32) << 16);
+    return as<F32>(__builtin_convertvector(read<HalfU16>(from), U32) << 16);
   }
 }
 
@@ -28,7 +26,7 @@ PACKMUL_INLINE void write_elements(std::uint8_t* to, F32 values) {
     const auto bits = as<U32>(values);
     const auto is_nan = as<I32>(magnitude(values)) > 0x7F800000;
     const U32 rounded = is_nan ? bits | 0x400000U : bits + 0x7FFFU + (bits >> 16 & 1U);
-    write(to, __builtin_convertvector(rounded >> 16, Shorts));
+    write(to, __builtin_convertvector(rounded >> 16, HalfU16));
   }
 }
 

@@ -25,9 +25,11 @@ template <Layout L>
 inline constexpr int span_bytes =
     (span_columns / geometry<L>.record_columns) * geometry<L>.record_bytes;
 
+/// A tile that the task lacks repeats the last one, so that kernels need no shorter version. Nobody
+/// reads its sums.
 template <Layout L>
 PACKMUL_INLINE const std::uint8_t* span_at(const Task& task, int tile, std::int64_t span) {
-  return task.tiles + tile * task.tile_stride + span * span_bytes<L>;
+  return task.tiles + smaller(tile, task.tile_count - 1) * task.tile_stride + span * span_bytes<L>;
 }
 
 template <Layout L>
@@ -35,13 +37,17 @@ PACKMUL_INLINE const std::uint8_t* step_at(const std::uint8_t* span, int step) {
   return span + geometry<L>.steps_at + step * geometry<L>.step_stride;
 }
 
-/// Asks for this step's share of a later span of the same tile. Hardware alone does not look far
-/// enough ahead to keep memory busy.
-template <Layout L>
+/// How far ahead to prefetch in a kernel that takes a step from each of `Tiles` tiles in turn.
+/// Memory serves four such streams up to half again as fast as one, and best when they are fetched
+/// just ahead. A kernel on a single tile fetches the span that it will need next.
+template <Layout L, int Tiles>
+inline constexpr int prefetch_distance = Tiles > 1 ? 512 : span_bytes<L>;
+
+/// Asks for as many bytes as a step takes.
+template <Layout L, int Tiles>
 PACKMUL_INLINE void prefetch_step(const std::uint8_t* span, int step) {
   constexpr int share = span_bytes<L> / span_steps;
-  constexpr int distance = span_bytes<L> + 1024;
-  prefetch<share>(span, distance + step * share);
+  prefetch<share>(span, geometry<L>.steps_at + prefetch_distance<L, Tiles> + step * share);
 }
 
 template <int Bits, int Quads>
@@ -123,39 +129,65 @@ template <Layout L>
   }
 }
 
-/// Calls `visit(step, column_in_step, values)` for each column of a span, in order.
-template <Layout L, class Visit>
-PACKMUL_INLINE void for_each_column(const std::uint8_t* span, int steps, Visit visit) {
-  [[maybe_unused]] Affine groups[span_groups<L>];
-  if constexpr (L.family == Family::Codes) read_affines<L>(span, steps, groups);
-  for (int step = 0; step < steps; ++step) {
-    prefetch_step<L>(span, step);
-    const std::uint8_t* lines = step_at<L>(span, step);
+/// Decodes a span of one tile to floats.
+template <Layout L>
+class SpanColumns {
+ public:
+  PACKMUL_INLINE void open(const std::uint8_t* span, [[maybe_unused]] int steps) {
+    span_ = span;
+    if constexpr (L.family == Family::Codes) read_affines<L>(span, steps, groups_);
+  }
+
+  /// Calls `visit(column_in_step, values)` for each column of the step, in order.
+  template <int Tiles, class Visit>
+  PACKMUL_INLINE void for_each(int step, Visit visit) const {
+    const std::uint8_t* lines = step_at<L>(span_, step);
     if constexpr (L.family == Family::Codes) {
+      prefetch_step<L, Tiles>(span_, step);
       PACKMUL_UNROLL
-      for (int quad = 0; quad < step_quads; ++quad) {
-        const Affine& group = groups[step * step_groups<L> + quad / group_quads<L>];
-        Words codes = read_codes<L>(lines, quad);
-        pin_line(codes);
+      for (int part = 0; part < step_groups<L>; ++part) {
+        const Affine& group = groups_[step * step_groups<L> + part];
         PACKMUL_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const Floats code = each<to_floats>(each<byte_of>(codes, i));
-          visit(step, 4 * quad + i, each<multiply_add>(code, group.scale, group.offset));
+        for (int quad = part * group_quads<L>; quad < (part + 1) * group_quads<L>; ++quad) {
+          Words codes = read_codes<L>(lines, quad);
+          pin_line(codes);
+          PACKMUL_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            const Floats code = each<to_floats>(each<byte_of>(codes, i));
+            visit(4 * quad + i, each<multiply_add>(code, group.scale, group.offset));
+          }
         }
-      }
-    } else if constexpr (L.family == Family::Float16) {
-      PACKMUL_UNROLL
-      for (int column = 0; column < step_columns; ++column) {
-        visit(step, column, read_half_line(lines + column * half_line_bytes));
       }
     } else {
       PACKMUL_UNROLL
       for (int column = 0; column < step_columns; column += 2) {
-        const Words pair = read_line<U32>(lines + column * half_line_bytes);
-        visit(step, column, each<as<F32, U32>>(pair << 16));
-        visit(step, column + 1, each<as<F32, U32>>(pair & 0xFFFF0000U));
+        const std::uint8_t* line = lines + column * half_line_bytes;
+        prefetch<line_bytes>(line, prefetch_distance<L, Tiles>);
+        if constexpr (L.family == Family::Float16) {
+          visit(column, read_half_line(line));
+          visit(column + 1, read_half_line(line + half_line_bytes));
+        } else {
+          const Words pair = read_line<U32>(line);
+          visit(column, each<as<F32, U32>>(pair << 16));
+          visit(column + 1, each<as<F32, U32>>(pair & 0xFFFF0000U));
+        }
       }
     }
+  }
+
+ private:
+  const std::uint8_t* span_;
+  Affine groups_[L.family == Family::Codes ? span_groups<L> : 1];
+};
+
+/// Calls `visit(step, column_in_step, values)` for each column of a span, and prefetches the next.
+template <Layout L, class Visit>
+PACKMUL_INLINE void for_each_column(const std::uint8_t* span, int steps, Visit visit) {
+  SpanColumns<L> columns;
+  columns.open(span, steps);
+  for (int step = 0; step < steps; ++step) {
+    columns.template for_each<1>(step, [&](int column, const Floats& values)
+                                           PACKMUL_INLINE_LAMBDA { visit(step, column, values); });
   }
 }
 

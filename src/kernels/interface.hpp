@@ -75,7 +75,7 @@ struct FormatKernels {
   Product multiply_floats = nullptr;
   Product multiply_bfloats = nullptr;
   Product multiply_int8 = nullptr;
-  /// Quickest when the outliers of a group of columns are together.
+  /// Quickest when the outliers of a column are together.
   void (*add_outliers)(const Task&, const Outlier* outliers, std::int64_t count) = nullptr;
   Rounding rounding;
 };
@@ -96,6 +96,14 @@ struct Outputs {
   std::int64_t stride;
 };
 
+inline constexpr int most_read_streams = 4;
+inline constexpr int read_unit = most_read_streams * 4 * line_bytes;
+
+struct ReadPattern {
+  bool interleaved;
+  int prefetch_distance;  // 0 leaves it to the hardware
+};
+
 /// Spins on one kind of multiplication and returns the operations that it did.
 using PeakProbe = double (*)(std::int64_t rounds);
 
@@ -106,7 +114,7 @@ struct BackendKernels {
   /// These two return the gain that undoes their scaling of a very large or very small row.
   float (*prepare_floats)(const RowToPrepare&) = nullptr;
   float (*prepare_bfloats)(const RowToPrepare&) = nullptr;
-  /// Returns the number of outliers, whose `row` it leaves unset. For a row that has more than
+  /// Returns the number of outliers, whose `row` is 0. For a row that has more than
   /// `room`, or must run in float for another reason, it prepares zeros and returns -1.
   int (*prepare_int8)(const RowToPrepare&, const Rounding&, Outlier* outliers, int room) = nullptr;
   /// Stores `sums * gain + bias`. It may read a line past the end of either.
@@ -115,7 +123,8 @@ struct BackendKernels {
   /// Up to this many rows, `multiply_floats` decodes in registers and beats `multiply_bfloats`.
   int direct_float_rows = 0;
 
-  void (*read_memory)(const std::uint8_t* bytes, std::size_t size, bool prefetching) = nullptr;
+  /// Returns the XOR of the 32-bit words. `size` is a multiple of `read_unit`.
+  std::uint32_t (*read_memory)(const std::uint8_t* bytes, std::size_t size, ReadPattern) = nullptr;
   PeakProbe spin_int8 = nullptr;
   PeakProbe spin_bfloats = nullptr;
   PeakProbe spin_floats = nullptr;

@@ -39,6 +39,12 @@ PACKMUL_INLINE float* sums_at(const Task& task, int row, int tile) {
   return task.sums + row * task_outputs + tile * tile_rows;
 }
 
+/// Stops the compiler from hoisting loads through this pointer out of a loop, only to spill them.
+template <class T>
+PACKMUL_INLINE void forget(T*& pointer) {
+  __asm__ volatile("" : "+r"(pointer));
+}
+
 /// Asks for `Bytes` that start `distance` past `base`. They need not exist.
 template <int Bytes>
 PACKMUL_INLINE void prefetch(const void* base, std::size_t distance) {

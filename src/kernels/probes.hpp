@@ -11,16 +11,30 @@ PACKMUL_INLINE void keep(const T& value) {
   __asm__ volatile("" : : "m"(value));
 }
 
-/// `size` is a multiple of four lines.
-inline void read_memory(const std::uint8_t* bytes, std::size_t size, bool prefetching) {
-  constexpr int run = 4 * line_bytes;
+template <int Streams>
+PACKMUL_INLINE Words read_streams(const std::uint8_t* bytes, std::size_t size, int distance) {
+  constexpr int run = read_unit / most_read_streams;
+  const std::size_t length = size / Streams;
   Words seen{};
-  for (const std::uint8_t* end = bytes + size; bytes < end; bytes += run) {
-    if (prefetching) prefetch<run>(bytes, 3072);
+  for (std::size_t done = 0; done < length; done += run) {
     PACKMUL_UNROLL
-    for (int i = 0; i < run; i += line_bytes) seen = seen ^ read_line<U32>(bytes + i);
+    for (int stream = 0; stream < Streams; ++stream) {
+      const std::uint8_t* lines = bytes + stream * length + done;
+      if (distance > 0) prefetch<run>(lines, distance);
+      PACKMUL_UNROLL
+      for (int i = 0; i < run; i += line_bytes) seen = seen ^ read_line<U32>(lines + i);
+    }
   }
-  keep(seen);
+  return seen;
+}
+
+inline std::uint32_t read_memory(const std::uint8_t* bytes, std::size_t size, ReadPattern pattern) {
+  const Words seen = pattern.interleaved
+                         ? read_streams<most_read_streams>(bytes, size, pattern.prefetch_distance)
+                         : read_streams<1>(bytes, size, pattern.prefetch_distance);
+  std::uint32_t all = 0;
+  for (int i = 0; i < tile_rows; ++i) all ^= seen.part[i / lanes][i % lanes];
+  return all;
 }
 
 /// `Step(sum, factor)` does `Products` multiplications in each lane.

@@ -7,28 +7,49 @@
 namespace packmul::PACKMUL_ISA {
 
 /// For few rows: decodes in registers.
-template <Layout L, int Rows>
-[[gnu::noinline]] void add_float_span(const std::uint8_t* span, int steps, const float* x,
-                                      float* sums) {
+template <Layout L, int Rows, int Tiles>
+[[gnu::noinline]] void add_float_span(const Task& task, int first_tile, std::int64_t span) {
   // Enough independent sums to hide the latency of a multiply-add.
-  constexpr int chains = (4 + Rows - 1) / Rows / (line_parts > 2 ? 2 : 1);
-  Floats dots[Rows][chains];
+  constexpr int chains = Tiles > 1 ? 1 : (4 / line_parts + Rows - 1) / Rows;
+  const int steps = steps_in_span(task.steps, span);
+  SpanColumns<L> columns[Tiles];
+  Floats dots[Tiles * Rows * chains];
   PACKMUL_UNROLL
-  for (int i = 0; i < Rows * chains; ++i) dots[i / chains][i % chains] = {};
-  for_each_column<L>(
-      span, steps, [&](int step, int column, const Floats& weights) PACKMUL_INLINE_LAMBDA {
-        PACKMUL_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          Floats& dot = dots[row][column % chains];
-          dot = each<multiply_add>(
-              weights, splat((x + step * step_columns)[row * span_columns + column]), dot);
-          pin_line(dot);
-        }
-      });
+  for (int tile = 0; tile < Tiles; ++tile)
+    columns[tile].open(span_at<L>(task, first_tile + tile, span), steps);
   PACKMUL_UNROLL
-  for (int i = 0; i < Rows * chains; ++i) {
-    float* row_sums = sums + i / chains * task_outputs;
-    write_line(row_sums, read_line<F32>(row_sums) + dots[i / chains][i % chains]);
+  for (Floats& dot : dots) dot = {};
+
+  const float* x = static_cast<const float*>(task.activations) + span * Rows * span_columns;
+  for (int step = 0; step < steps; ++step, x += step_columns) {
+    PACKMUL_UNROLL
+    for (int tile = 0; tile < Tiles; ++tile) {
+      if (Tiles > 1) forget(x);
+      columns[tile].template for_each<Tiles>(
+          step, [&](int column, const Floats& weights) PACKMUL_INLINE_LAMBDA {
+            PACKMUL_UNROLL
+            for (int row = 0; row < Rows; ++row) {
+              Floats& dot = dots[(tile * Rows + row) * chains + column % chains];
+              dot = each<multiply_add>(weights, splat(x[row * span_columns + column]), dot);
+              pin_line(dot);
+            }
+          });
+    }
+  }
+  PACKMUL_UNROLL
+  for (int i = 0; i < Tiles * Rows * chains; ++i) {
+    add_line(sums_at(task, i / chains % Rows, first_tile + i / chains / Rows), dots[i]);
+  }
+}
+
+template <Layout L, int Rows>
+void multiply_few_floats(const Task& task) {
+  // Only float formats decode fast enough to wait for memory.
+  constexpr int tiles = L.family != Family::Codes && Rows * line_parts <= 4 ? task_tiles : 1;
+  for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
+    for (int tile = 0; tile < task.tile_count; tile += tiles) {
+      add_float_span<L, Rows, tiles>(task, tile, span);
+    }
   }
 }
 
@@ -47,9 +68,7 @@ struct FloatPanel {
     const int depth = steps_in_span(task.steps, span) * step_columns / Pack;
     const float* x = static_cast<const float*>(task.activations) + span * task.rows * span_words;
     for (int first = 0; first < task.tile_count; first += tiles) {
-      // A missing tile repeats the last one. Nobody reads its sums.
-      for (int slot = 0; slot < tiles; ++slot)
-        decode(smaller(first + slot, task.tile_count - 1), slot);
+      for (int slot = 0; slot < tiles; ++slot) decode(first + slot, slot);
       add_rows(task, first, depth, x);
     }
   }
@@ -80,7 +99,7 @@ struct FloatPanel {
         for (int tile = 0; tile < tiles; ++tile) weights[tile] = words[first + i][tile];
         PACKMUL_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          const auto word = as<F32>(splat(read<std::uint32_t>(x + row * span_words + first + i)));
+          const auto word = as<F32>(broadcast_word(x + row * span_words + first + i));
           PACKMUL_UNROLL
           for (int tile = 0; tile < tiles; ++tile) {
             dots[row][tile] = each<Dot>(weights[tile], word, dots[row][tile]);
@@ -91,8 +110,7 @@ struct FloatPanel {
     }
     PACKMUL_UNROLL
     for (int i = 0; i < Rows * tiles; ++i) {
-      float* line = sums + i / tiles * task_outputs + i % tiles * tile_rows;
-      write_line(line, read_line<F32>(line) + dots[i / tiles][i % tiles]);
+      add_line(sums + i / tiles * task_outputs + i % tiles * tile_rows, dots[i / tiles][i % tiles]);
     }
   }
 };
@@ -106,17 +124,12 @@ PACKMUL_INLINE bool must_mask(const Task& task) {
 template <Layout L>
 void multiply_floats(const Task& task) {
   const std::int64_t spans = span_count(task.steps);
-  if (task.rows <= direct_float_rows && !must_mask<L>(task)) {
-    for (int tile = 0; tile < task.tile_count; ++tile) {
-      for (std::int64_t span = 0; span < spans; ++span) {
-        const float* x =
-            static_cast<const float*>(task.activations) + span * task.rows * span_columns;
-        for_row_groups<direct_float_rows>(task.rows, [&]<int Rows>(int /*row*/) {
-          add_float_span<L, Rows>(span_at<L>(task, tile, span), steps_in_span(task.steps, span), x,
-                                  sums_at(task, 0, tile));
-        });
-      }
-    }
+  // Decoding codes takes registers of its own.
+  constexpr int direct_rows =
+      L.family == Family::Codes ? smaller(direct_float_rows, 4 / line_parts) : direct_float_rows;
+  if (task.rows <= direct_rows && !must_mask<L>(task)) {
+    for_row_groups<direct_rows>(task.rows,
+                                [&]<int Rows>(int /*row*/) { multiply_few_floats<L, Rows>(task); });
     return;
   }
   FloatPanel<1, multiply_add> panel;

@@ -88,7 +88,7 @@ class RoundedPanel {
     constexpr std::uint32_t middle = zero_code < L >> 0 ? zero_code<L> : (highest_code<L> + 1) / 2;
     Words squares{};
     for (int step = 0; step < steps; ++step) {
-      prefetch_step<L>(span, step);
+      prefetch_step<L, 1>(span, step);
       PACKMUL_UNROLL
       for (int part = 0; part < step_groups<L>; ++part) {
         const Affine& group = groups[step * step_groups<L> + part];
@@ -133,7 +133,7 @@ class RoundedPanel {
           weights[tile] = quads_[pair + i][first_tile + tile];
         PACKMUL_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          const U32 four = splat(read<std::uint32_t>(x[row].codes + 4 * (pair + i)));
+          const U32 four = broadcast_word(x[row].codes + 4 * (pair + i));
           PACKMUL_UNROLL
           for (int tile = 0; tile < tiles; ++tile) {
             dots[row][tile] = each<add_dot_bytes>(dots[row][tile], weights[tile], four);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The integer product of one span of one tile with a few rows, on the weights' own codes.
+// The integer product of one span of a few tiles with a few rows, on the weights' own codes.
 
 #include <type_traits>
 
@@ -30,30 +30,25 @@ consteval Rounding rounding_for() {
 template <Layout L>
 using GroupSums = std::conditional_t<scales_in_ints<L>, Words, Floats>;
 
-/// A span's scales, decoded once for all rows.
+/// A span of one tile. Sub-scales are decoded once for all rows; other scales where they are used.
 template <Layout L, bool Nested = (L.sub_bits > 0)>
-struct SpanScales {
-  Floats factors[span_steps];
-  Floats offsets[L.offset == Offset::Added ? span_steps : 1];
+struct OpenSpan {
+  const std::uint8_t* bytes;
 
-  PACKMUL_INLINE void read(const std::uint8_t* span, int steps) {
-    for (int step = 0; step < steps; ++step) {
-      const Affine group = read_affine<L>(span, step);
-      factors[step] = group.scale;
-      if constexpr (L.offset == Offset::Added) offsets[step] = group.offset;
-    }
-  }
+  PACKMUL_INLINE void open(const std::uint8_t* span) { bytes = span; }
 };
 
 template <Layout L>
-struct SpanScales<L, true> {
+struct OpenSpan<L, true> {
+  const std::uint8_t* bytes;
   GroupSums<L> factors[span_groups<L>];
   /// For each two groups, the int16 that multiply their sums of activations.
   Words offset_pairs[span_groups<L> / 2];
   Floats scale;
   Floats offset;
 
-  PACKMUL_INLINE void read(const std::uint8_t* __restrict span, int /*steps*/) {
+  PACKMUL_INLINE void open(const std::uint8_t* __restrict span) {
+    bytes = span;
     constexpr bool has_offsets = L.offset == Offset::Subtracted;
     constexpr std::uint32_t minus_zero = (-L.sub_zero & 0xFFFF) * 0x10001U;
     scale = read_half_line(span);
@@ -78,81 +73,99 @@ struct SpanScales<L, true> {
   }
 };
 
-/// Codes as a tile holds them.
-template <Layout L>
+/// Reads codes as a tile holds them.
+template <Layout L, int Tiles>
 struct PackedCodes {
-  const std::uint8_t* span;
+  static constexpr int tiles = Tiles;
 
-  PACKMUL_INLINE void begin_step(int step) const { prefetch_step<L>(span, step); }
-  [[nodiscard]] PACKMUL_INLINE Words quad(int step, int index) const {
+  PACKMUL_INLINE void begin(const std::uint8_t* span, int step) const {
+    prefetch_step<L, Tiles>(span, step);
+  }
+  [[nodiscard]] PACKMUL_INLINE Words quad(const std::uint8_t* span, int step, int index) const {
     return read_codes<L>(step_at<L>(span, step), index);
   }
 };
 
-/// Codes that were unpacked to a byte each.
+/// Reads the codes of one tile that were unpacked to a byte each.
 struct UnpackedCodes {
+  static constexpr int tiles = 1;
   const Words* quads;
 
-  PACKMUL_INLINE void begin_step(int /*step*/) const {}
-  [[nodiscard]] PACKMUL_INLINE Words quad(int step, int index) const {
+  PACKMUL_INLINE void begin(const std::uint8_t* /*span*/, int /*step*/) const {}
+  [[nodiscard]] PACKMUL_INLINE Words quad(const std::uint8_t* /*span*/, int step, int index) const {
     return quads[step * step_quads + index];
   }
 };
 
 /// The dot products of one group of a step: int32, or pairs of int16 if `sums_in_shorts`.
 template <Layout L, int Rows, class Codes>
-PACKMUL_INLINE void dot_group(Codes codes, int step, int group, const Int8Span* x,
-                              Words (&dots)[Rows]) {
+PACKMUL_INLINE void dot_group(Codes codes, const std::uint8_t* span, int step, int group,
+                              const Int8Span* x, Words (&dots)[Rows]) {
   constexpr bool has_zero_point = rounding_for<L>().sums == CodeSums::ZeroPoint;
   PACKMUL_UNROLL
   for (int i = 0; i < group_quads<L>; ++i) {
     const int quad = group * group_quads<L> + i;
-    Words weights = codes.quad(step, quad);
+    Words weights = codes.quad(span, step, quad);
     pin_line(weights);
     PACKMUL_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const U32 four = splat(read<std::uint32_t>(x[row].codes + step * step_columns + 4 * quad));
+      const std::int8_t* four = x[row].codes + step * step_columns + 4 * quad;
       if constexpr (sums_in_shorts<L>) {
-        const Words products = each<dot_byte_pairs>(weights, four);
+        const Words products = each<dot_byte_pairs>(weights, broadcast_word(four));
         dots[row] = i == 0 ? products : each<add_shorts>(dots[row], products);
       } else {
-        if (i == 0) dots[row] = filled(splat(has_zero_point ? x[row].sums[step] : 0U));
-        dots[row] = each<add_dot_bytes>(dots[row], weights, four);
+        if (i == 0) dots[row] = filled(has_zero_point ? broadcast_word(x[row].sums + step) : U32{});
+        dots[row] = each<add_dot_four>(dots[row], weights, four);
       }
       pin_line(dots[row]);
     }
   }
 }
 
-/// Adds one group's dot products, scaled, to a row's sums over the span.
-template <Layout L>
-PACKMUL_INLINE GroupSums<L> add_group(const GroupSums<L>& sums, Words dots,
-                                      const SpanScales<L>& scales, int group, const Int8Span& x) {
+/// Adds one group's dot products, scaled, to each row's sums over the span.
+template <Layout L, int Rows>
+PACKMUL_INLINE void add_group(const Words (&dots)[Rows], const OpenSpan<L>& span, int group,
+                              const Int8Span* x, GroupSums<L>* sums) {
   constexpr CodeSums code_sums = rounding_for<L>().sums;
-  if constexpr (scales_in_ints<L>) {
-    return sums + each<dot_shorts>(dots, scales.factors[group]);
+  GroupSums<L> factor;
+  Floats offset;
+  if constexpr (L.sub_bits > 0) {
+    factor = span.factors[group];
   } else {
-    if constexpr (sums_in_shorts<L>) {
-      dots = each<dot_shorts>(dots, splat(0x10001U));
-      if constexpr (code_sums == CodeSums::ZeroPoint) dots = dots + x.sums[group];
+    const Affine affine = read_affine<L>(span.bytes, group);
+    factor = affine.scale;
+    offset = affine.offset;
+  }
+  PACKMUL_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    Words dot = dots[row];
+    if constexpr (scales_in_ints<L>) {
+      sums[row] = sums[row] + each<dot_shorts>(dot, factor);
+    } else {
+      if constexpr (sums_in_shorts<L>) {
+        dot = each<dot_shorts>(dot, splat(0x10001U));
+        if constexpr (code_sums == CodeSums::ZeroPoint)
+          dot = dot + broadcast_word(x[row].sums + group);
+      }
+      Floats sum = each<multiply_add>(each<to_floats>(dot), factor, sums[row]);
+      if constexpr (code_sums == CodeSums::Floats) {
+        sum = each<multiply_add>(offset, splat(read<float>(x[row].sums + group)), sum);
+      }
+      sums[row] = sum;
     }
-    const Floats scaled = each<multiply_add>(each<to_floats>(dots), scales.factors[group], sums);
-    if constexpr (code_sums == CodeSums::Floats) {
-      return each<multiply_add>(scales.offsets[group], splat(read<float>(x.sums + group)), scaled);
-    }
-    return scaled;
   }
 }
 
 /// Applies what a whole span shares.
 template <Layout L>
-PACKMUL_INLINE Floats close_span(const GroupSums<L>& sums, const SpanScales<L>& scales,
+PACKMUL_INLINE Floats close_span(const GroupSums<L>& sums, const OpenSpan<L>& scales,
                                  const Int8Span& x) {
   if constexpr (L.sub_bits > 0) {
     Words offsets{};
     PACKMUL_UNROLL
     for (int pair = 0; pair < span_groups<L> / 2; ++pair) {
-      offsets = offsets + each<dot_shorts>(scales.offset_pairs[pair], splat(x.sums[pair]));
+      offsets =
+          offsets + each<dot_shorts>(scales.offset_pairs[pair], broadcast_word(x.sums + pair));
     }
     const Floats shift = each<to_floats>(offsets) * scales.offset;
     if constexpr (scales_in_ints<L>) {
@@ -166,28 +179,34 @@ PACKMUL_INLINE Floats close_span(const GroupSums<L>& sums, const SpanScales<L>& 
 }
 
 template <Layout L, int Rows, class Codes>
-[[gnu::noinline]] void add_span(Codes codes, const SpanScales<L>& scales, int steps,
-                                const Int8Span* x, float* sums) {
-  GroupSums<L> span_sums[Rows];
+[[gnu::noinline]] void add_span(Codes codes, const OpenSpan<L>* spans, int steps, const Int8Span* x,
+                                float* sums) {
+  constexpr int tiles = Codes::tiles;
+  GroupSums<L> span_sums[tiles][Rows];
   PACKMUL_UNROLL
-  for (auto& row_sums : span_sums) row_sums = {};
+  for (int i = 0; i < tiles * Rows; ++i) span_sums[i / Rows][i % Rows] = {};
   for (int step = 0; step < steps; ++step) {
-    codes.begin_step(step);
-    PACKMUL_UNROLL
-    for (int group = 0; group < step_groups<L>; ++group) {
-      Words dots[Rows];
-      dot_group<L>(codes, step, group, x, dots);
+#pragma GCC unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+      if (tiles > 1) forget(x);
+      const std::uint8_t* span = spans[tile].bytes;
+      codes.begin(span, step);
       PACKMUL_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        span_sums[row] =
-            add_group<L>(span_sums[row], dots[row], scales, step * step_groups<L> + group, x[row]);
+      for (int group = 0; group < step_groups<L>; ++group) {
+        Words dots[Rows];
+        dot_group<L>(codes, span, step, group, x, dots);
+        add_group<L>(dots, spans[tile], step * step_groups<L> + group, x, span_sums[tile]);
       }
     }
   }
-  PACKMUL_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    add_product(sums + row * task_outputs, close_span<L>(span_sums[row], scales, x[row]),
-                splat(x[row].scale));
+#pragma GCC unroll 1
+  for (int tile = 0; tile < tiles; ++tile) {
+    if (tiles > 1) forget(x);
+    PACKMUL_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      add_product(sums + row * task_outputs + tile * tile_rows,
+                  close_span<L>(span_sums[tile][row], spans[tile], x[row]), splat(x[row].scale));
+    }
   }
 }
 

@@ -24,8 +24,6 @@ constexpr std::int64_t least_block_rows = 128;
 constexpr std::int64_t enough_tasks = 32;
 /// Blocks are prepared in batches of about this size, so memory does not grow with the rows.
 constexpr std::int64_t batch_bytes = std::int64_t{16} << 20;
-/// Outliers are sorted into buckets of this many columns, the smallest group of any format.
-constexpr int bucket_columns = 16;
 
 struct RowState {
   float gain = 1;
@@ -44,7 +42,7 @@ struct Memory {
   Scratch blocks;
   Scratch row_outliers;
   Scratch sorted_outliers;
-  Scratch buckets;
+  Scratch column_starts;
 };
 
 /// What each working thread keeps: a row while it prepares, a task's sums while it multiplies.
@@ -158,22 +156,21 @@ class Pass {
     }
   }
 
-  /// By column, so that rows share the decoding of scales. Returns their number.
+  /// By column, so that rows share the decoding of weights. Returns their number.
   std::size_t sort_outliers(std::int64_t first, int rows, Outlier* sorted) const {
-    const std::int64_t buckets = columns_ / bucket_columns;
-    auto* starts = memory_->buckets.take<std::size_t>(buckets + 1);
-    std::fill_n(starts, buckets + 1, 0);
+    if (rows == 1) return std::ranges::copy(outliers_of(first), sorted).out - sorted;
+    auto* starts = memory_->column_starts.take<std::uint32_t>(columns_ + 1);
+    std::fill_n(starts, columns_ + 1, 0);
     for (int row = 0; row < rows; ++row) {
-      for (const Outlier& outlier : outliers_of(first + row))
-        ++starts[outlier.column / bucket_columns + 1];
+      for (const Outlier& outlier : outliers_of(first + row)) ++starts[outlier.column + 1];
     }
-    std::partial_sum(starts, starts + buckets + 1, starts);
+    std::partial_sum(starts, starts + columns_ + 1, starts);
     for (int row = 0; row < rows; ++row) {
       for (const Outlier& outlier : outliers_of(first + row)) {
-        sorted[starts[outlier.column / bucket_columns]++] = {row, outlier.column, outlier.value};
+        sorted[starts[outlier.column]++] = {row, outlier.column, outlier.value};
       }
     }
-    return starts[buckets];
+    return starts[columns_];
   }
 
   void multiply(std::int64_t block, std::int64_t tile_group) const {

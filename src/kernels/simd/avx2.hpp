@@ -30,6 +30,11 @@ PACKMUL_INLINE void pin(Vector& value) {
   __asm__ volatile("" : "+x"(value));
 }
 
+/// As a float, which AMD's processors broadcast in the load unit, sparing a vector port.
+PACKMUL_INLINE U32 broadcast_word(const void* from) {
+  return as<U32>(_mm256_broadcast_ss(static_cast<const float*>(from)));
+}
+
 PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
 PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
@@ -60,6 +65,11 @@ PACKMUL_INLINE U32 add_dot_bytes(U32 sums, U32 unsigned_bytes, U32 signed_bytes)
 #else
   return sums + dot_shorts(dot_byte_pairs(unsigned_bytes, signed_bytes), U32{} + 0x10001U);
 #endif
+}
+
+/// The same, with the same `four` signed bytes for each lane.
+PACKMUL_INLINE U32 add_dot_four(U32 sums, U32 unsigned_bytes, const std::int8_t* four) {
+  return add_dot_bytes(sums, unsigned_bytes, broadcast_word(four));
 }
 
 PACKMUL_INLINE U32 byte_magnitudes(U32 bytes) { return as<U32>(_mm256_abs_epi8(raw(bytes))); }

@@ -32,6 +32,10 @@ PACKMUL_INLINE void pin(Vector& value) {
   __asm__ volatile("" : "+v"(value));
 }
 
+PACKMUL_INLINE U32 broadcast_word(const void* from) {
+  return as<U32>(_mm512_set1_ps(read<float>(from)));
+}
+
 PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
 PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
@@ -55,6 +59,12 @@ PACKMUL_INLINE U32 dot_shorts(U32 a, U32 b) { return as<U32>(_mm512_madd_epi16(r
 /// In assembly, because GCC copies the sums to another register and back around the intrinsic.
 PACKMUL_INLINE U32 add_dot_bytes(U32 sums, U32 unsigned_bytes, U32 signed_bytes) {
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sums;
+}
+
+PACKMUL_INLINE U32 add_dot_four(U32 sums, U32 unsigned_bytes, const std::int8_t* four) {
+  const auto& operand = *reinterpret_cast<const std::int8_t(*)[4]>(four);
+  __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "m"(operand));
   return sums;
 }
 

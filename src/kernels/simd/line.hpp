@@ -16,12 +16,12 @@ namespace packmul::PACKMUL_ISA {
 inline constexpr int line_parts = line_bytes / vector_bytes;
 
 template <class T>
-PACKMUL_INLINE T larger(T a, T b) {
+PACKMUL_INLINE constexpr T larger(T a, T b) {
   return a > b ? a : b;
 }
 
 template <class T>
-PACKMUL_INLINE T smaller(T a, T b) {
+PACKMUL_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
@@ -32,6 +32,16 @@ PACKMUL_INLINE U32 add_shorts(U32 a, U32 b) { return as<U32>(as<U16>(a) + as<U16
 template <class Vector>
 struct Line {
   Vector part[line_parts];
+
+  Line() = default;
+  // Vector by vector: GCC copies a whole struct through memory, in pieces of 16 bytes or less.
+  PACKMUL_INLINE Line(const Line& other) { *this = other; }
+  // NOLINTNEXTLINE(bugprone-unhandled-self-assignment)
+  PACKMUL_INLINE Line& operator=(const Line& other) {
+    PACKMUL_UNROLL
+    for (int i = 0; i < line_parts; ++i) part[i] = other.part[i];
+    return *this;
+  }
 };
 
 using Floats = Line<F32>;
@@ -118,6 +128,10 @@ PACKMUL_INLINE void pin_line(Line<Vector>& line) {
   for (Vector& part : line.part) pin(part);
 }
 
+PACKMUL_INLINE void add_line(float* sums, const Floats& line) {
+  write_line(sums, read_line<F32>(sums) + line);
+}
+
 /// `sums += a * b`, for a line of sums in memory.
 template <class Factor>
 PACKMUL_INLINE void add_product(float* sums, const Floats& a, const Factor& b) {
@@ -131,7 +145,7 @@ PACKMUL_INLINE float fold(const Floats& line, Combine combine) {
   struct Fours {
     Four part[4];
   };
-  const auto fours = as<Fours>(line);
+  const auto fours = read<Fours>(line.part);
   const Four last =
       combine(combine(fours.part[0], fours.part[2]), combine(fours.part[1], fours.part[3]));
   return combine(combine(last[0], last[2]), combine(last[1], last[3]));

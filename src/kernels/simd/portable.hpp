@@ -16,11 +16,12 @@ inline constexpr RegisterTile float_tile{.rows = 2, .tiles = 1};
 template <class Vector>
 PACKMUL_INLINE void pin(Vector& /*unused*/) {}
 
+PACKMUL_INLINE U32 broadcast_word(const void* from) { return U32{} + read<std::uint32_t>(from); }
+
 PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
 PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
-  U32 halves;
-  for (int i = 0; i < lanes; ++i) halves[i] = read<std::uint16_t>(from + 2 * i);
+  const U32 halves = __builtin_convertvector(read<HalfU16>(from), U32);
   const U32 magnitude = halves & 0x7FFFU;
   const auto exponent = as<I32>(magnitude >> 10);
   const U32 normal = (magnitude << 13) + (112U << 23) + (as<U32>(exponent == 31) & (112U << 23));
@@ -32,10 +33,15 @@ PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
   for (int i = 0; i < lanes; ++i) write(to + 2 * i, float_to_half(values[i]));
 }
 
-inline U32 look_up(U32 table, U32 indices) {
+PACKMUL_INLINE U32 look_up(U32 table, U32 indices) {
   using Bytes [[gnu::vector_size(vector_bytes)]] = std::uint8_t;
-  Bytes found;
-  for (int i = 0; i < vector_bytes; ++i) found[i] = as<Bytes>(table)[as<Bytes>(indices)[i]];
+  // Sixteen comparisons beat sixteen loads, and need no instruction that some processors lack.
+  Bytes found{};
+  PACKMUL_UNROLL
+  for (std::uint8_t i = 0; i < 16; ++i) {
+    const auto entry = static_cast<std::uint8_t>(table[i / 4] >> (i % 4 * 8));
+    found |= as<Bytes>(as<Bytes>(indices) == i) & entry;
+  }
   return as<U32>(found);
 }
 
