@@ -40,7 +40,7 @@ def against_peers(options: Options) -> Iterator[Table]:
             _OVER_GGML[cell.rows].judge(cell.speedup_over_ggml),
             milliseconds(cell.dense_bf16),
             _against_dense(cell),
-            *_against_limits(options, cell),
+            *_against_limits(cell),
         )
     yield from tables.values()
 
@@ -115,10 +115,10 @@ def _against_dense(cell: grid.Cell) -> str:
     return _OVER_BF16.judge(speedup) if cell.rows == 512 else f"{speedup:.2f}"
 
 
-def _against_limits(options: Options, cell: grid.Cell) -> list[str]:
+def _against_limits(cell: grid.Cell) -> list[str]:
     if cell.rows > 1:
         return [figure(cell.gop_s)]
-    share = cell.gb_s / options.machine.limits.read_gb_s
+    share = cell.share_of_read_bandwidth
     has_target = packmul.format_info(cell.format).bits >= 4
     return [figure(cell.gb_s), _READ_SHARE.judge(share) if has_target else f"({share:.0%})"]
 

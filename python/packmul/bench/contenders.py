@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 import packmul
+from packmul import _native
 from packmul.bench import ggml, ggml_library
 from packmul.bench.memory import copies_beyond_cache, huge_page_bytes
 from packmul.bench.timing import Contender, Timing, apart_from_other_threads, race
@@ -81,6 +83,21 @@ class QuantizedWeight:
             _INT8_TOLERANCE if precision == "fast" else exact_tolerance(x.dtype),
             functools.partial(packmul.precision, precision),
         )
+
+    def read_contenders(self) -> list[Contender]:
+        """The physical limit: each only reads the tiles, in the same rotation, in its own order."""
+        words = self._packed[0]._tiles.numpy().view(np.uint32)
+        checksum = torch.tensor(int(np.bitwise_xor.reduce(words)))
+        tiles = {id(packed): packed._tiles.numpy() for packed in self._packed}
+        threads = torch.get_num_threads()
+
+        def read(pattern: int) -> int:
+            return _native.read_memory(tiles[id(next(self._rotation))], pattern, threads)
+
+        return [
+            Contender(f"read pattern {pattern}", functools.partial(read, pattern), checksum, 0)
+            for pattern in range(_native.read_patterns)
+        ]
 
     def ggml_contenders(self, x: torch.Tensor, reference: torch.Tensor) -> dict[str, Contender]:
         """One for each buffer type that ggml can multiply this weight from, by that type's name."""

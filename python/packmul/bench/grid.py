@@ -40,6 +40,12 @@ class Cell:
     dense_bf16: Timing
     ggml: dict[str, Timing]
     """By buffer type. Empty without ggml."""
+    read: Timing | None
+    """Of only reading the weight, in the fastest pattern. Measured for one row."""
+
+    @property
+    def share_of_read_bandwidth(self) -> float | None:
+        return None if self.read is None else self.read.seconds / self.packmul.seconds
 
     @property
     def gb_s(self) -> float:
@@ -86,7 +92,10 @@ def _measure_cell(
     reference = weight.reference(x)
     ours = weight.packmul_contender(x, reference, settings.precision)
     theirs = weight.ggml_contenders(x, reference) if with_ggml else {}
-    dense_timing, timings = dense.race_against([ours, *theirs.values()], rows, settings.seconds)
+    readers = weight.read_contenders() if rows == 1 else []
+    contenders = [ours, *readers, *theirs.values()]
+    dense_timing, timings = dense.race_against(contenders, rows, settings.seconds)
+    reads = [timings[reader.name] for reader in readers]
     return Cell(
         format=weight.format,
         rows=rows,
@@ -96,4 +105,5 @@ def _measure_cell(
         packmul=timings[ours.name],
         dense_bf16=dense_timing,
         ggml={path: timings[contender.name] for path, contender in theirs.items()},
+        read=min(reads, key=lambda timing: timing.seconds, default=None),
     )

@@ -56,7 +56,7 @@ def table_row(machine: Machine, cell: Cell) -> str:
         str(cell.rows),
         figure(cell.packmul.seconds * 1e3),
         figure(cell.gb_s) if few else "",
-        f"{cell.gb_s / machine.limits.read_gb_s:.0%}" if few else "",
+        f"{cell.share_of_read_bandwidth:.0%}" if cell.read else "",
         figure(cell.gop_s),
         figure(cell.dense_bf16.seconds * 1e3),
         f"{cell.speedup_over_dense:.2f}",
@@ -72,7 +72,7 @@ def to_json(machine: Machine, settings: Settings, cells: Sequence[Cell]) -> str:
         "version": JSON_VERSION,
         "machine": dataclasses.asdict(machine),
         "settings": dataclasses.asdict(settings),
-        "results": [_result(machine, cell) for cell in cells],
+        "results": [_result(cell) for cell in cells],
     }
     return json.dumps(document, indent=2) + "\n"
 
@@ -91,10 +91,10 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _result(machine: Machine, cell: Cell) -> dict[str, Any]:
+def _result(cell: Cell) -> dict[str, Any]:
     return dataclasses.asdict(cell) | {
         "gb_s": cell.gb_s,
-        "share_of_read_bandwidth": cell.gb_s / machine.limits.read_gb_s,
+        "share_of_read_bandwidth": cell.share_of_read_bandwidth,
         "gop_s": cell.gop_s,
         "speedup_over_dense_bf16": cell.speedup_over_dense,
         "best_ggml_path": cell.best_ggml_path,

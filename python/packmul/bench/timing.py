@@ -13,7 +13,7 @@ import torch
 
 from packmul import Error
 
-_ROUNDS = 10
+_ROUNDS = 30
 _FEWEST_SAMPLES = 3
 _SHORTEST_SAMPLE_SECONDS = 100e-6
 _LONGEST_WAIT_SECONDS = 30.0
