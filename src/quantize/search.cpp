@@ -189,7 +189,8 @@ class Search {
     constexpr int steps = has_offset ? 3 : L.sub_bits - 1;
     constexpr int origins = has_offset ? 2 : 1;
     const Fits best = best_of<steps * origins>([&](int trial) {
-      const auto step_place = static_cast<float>(trial / origins);
+      const int step_index = trial / origins;
+      const auto step_place = static_cast<float>(step_index);
       const auto origin_place = static_cast<float>(trial % origins);
       Grids grids;
 #pragma GCC unroll 1
