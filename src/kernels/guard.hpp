@@ -17,7 +17,10 @@ class Guard {
   /// Leaves each span's reach in its `scale`.
   Guard(const RowToPrepare& row, bool limit_pairs)
       : row_(row), spans_(span_count(row.steps)), limit_pairs_(limit_pairs) {
-    for (std::int64_t span = 0; span < spans_; ++span) energy_ += measure(span);
+    for (std::int64_t span = 0; span < spans_; ++span) {
+      energy_ += measure(span);
+      add_logarithms(span);
+    }
     Floats peaks{};
     for (std::int64_t span = 0; span < spans_; ++span) {
       peaks = each<larger<F32>>(peaks, read_line<F32>(set_peaks() + span * tile_rows));
@@ -29,10 +32,11 @@ class Guard {
   int strip(Outlier* outliers, int room) {
     const bool squares_fit = energy_ < 0x1p100F && (peak_ > 0x1p-40F || peak_ == 0);
     if (!squares_fit) return -1;
+    const float most = most_noise();
     const float untrusted = static_cast<float>(one_percent()) * peak_ * peak_;
-    if (noise(no_limit) <= tolerance * (energy_ - untrusted)) return 0;
+    if (noise(no_limit) <= smaller(most, tolerance * (energy_ - untrusted))) return 0;
 
-    const float budget = tolerance * energy_below(cap());
+    const float budget = smaller(most, tolerance * trusted_energy());
     float limit = __builtin_sqrtf(budget / step_columns);
     int count = 0;
     while (noise(no_limit) > budget) {
@@ -49,6 +53,10 @@ class Guard {
  private:
   /// The reach may be 6.5 times the trusted root mean square, which is 1.5% of error.
   static constexpr float tolerance = 6.5F * 6.5F;
+  /// A Gaussian row has the tighter bound of 1.2%, and gets 1.0%.
+  static constexpr float gaussian_tolerance = 4.4F * 4.4F;
+  static constexpr float most_spread = 10;
+  static constexpr int logarithm_shift = 16;
   static constexpr float no_limit = 0x1p127F;
   /// The error contract's 8 outlier channels are never trusted, however short the row.
   static constexpr int first_trusted = 9;
@@ -88,6 +96,35 @@ class Guard {
     return sum_of_lanes(energy);
   }
 
+  /// A float's bits are close to its logarithm.
+  void add_logarithms(std::int64_t span) {
+    const float* values = row_.values + span * span_columns;
+    Words logarithms{};
+    Words zeros{};
+    for (int column = 0; column < columns_in(span); column += tile_rows) {
+      const Words bits = read_line<U32>(values + column) & 0x7FFFFFFFU;
+      logarithms = logarithms + (bits >> logarithm_shift);
+      zeros = zeros + ((bits - 1U) >> 31);
+    }
+    logarithms_ += sum_of_lanes(each<to_floats>(logarithms));
+    nonzero_ += static_cast<float>(columns_in(span)) - sum_of_lanes(each<to_floats>(zeros));
+  }
+
+  /// What the row's shape allows, whatever its ranks say. Its root mean square is 1.9 times its
+  /// geometric mean if it is Gaussian, and 7 times if it is gated. Far above that, it is a crowd of
+  /// outliers too large for ranks to find, over values that may be all that counts.
+  [[nodiscard]] float most_noise() const {
+    if (nonzero_ == 0) return 0;
+    const auto typical = as<float>(static_cast<int>(logarithms_ / nonzero_) << logarithm_shift);
+    const auto count = static_cast<float>(nonzero_);
+    const float typical_energy = count * typical * typical;
+    const bool is_gaussian = count > 0.9F * static_cast<float>(columns()) &&
+                             energy_ < 2.6F * 2.6F * typical_energy &&
+                             count * peak_ * peak_ < 5.5F * 5.5F * energy_;
+    return is_gaussian ? gaussian_tolerance * energy_
+                       : tolerance * most_spread * most_spread * typical_energy;
+  }
+
   PACKMUL_INLINE static Floats larger_magnitude(const Floats& a, const Floats& b) {
     return each<larger<F32>>(each<magnitude>(a), each<magnitude>(b));
   }
@@ -122,7 +159,8 @@ class Guard {
     return smaller(at_rank(first_trusted), 3 * at_rank(one_percent()));
   }
 
-  [[nodiscard]] float energy_below(float cap) const {
+  [[nodiscard]] float trusted_energy() const {
+    const float cap = this->cap();
     Floats energy{};
     for (std::int64_t column = 0; column < columns(); column += step_columns) {
       const Floats a = read_line<F32>(row_.values + column);
@@ -130,7 +168,7 @@ class Guard {
       const F32 most = splat(cap * cap);
       energy = energy + (each<smaller<F32>>(a * a, most) + each<smaller<F32>>(b * b, most));
     }
-    return sum_of_lanes(energy);
+    return sum_of_lanes(energy) - (first_trusted - 1) * cap * cap;
   }
 
   int strip_above(float limit, Outlier* outliers, int count, int room) {
@@ -159,6 +197,8 @@ class Guard {
   bool limit_pairs_;
   float energy_ = 0;
   float peak_ = 0;
+  double logarithms_ = 0;
+  double nonzero_ = 0;
 };
 
 }  // namespace packmul::PACKMUL_ISA

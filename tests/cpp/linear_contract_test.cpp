@@ -35,6 +35,19 @@ TEST_P(LinearContract, Gaussian) {
   });
 }
 
+// One large pair widens the scale where pairs are limited, and a short row cannot average that out.
+TEST_P(LinearContract, OneShortGaussianRowWithALargePair) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = gaussian_weight(random, format, 1024, 256);
+    for (const float size : {2.6F, 2.9F, 3.2F}) {
+      Array x = gaussian_array(random, 1, weight.columns());
+      x.set(0, 40, size);
+      x.set(0, 41, size);
+      problems.emplace_back(x, weight, Tolerance{Scope::Call, gaussian_bound});
+    }
+  });
+}
+
 TEST_P(LinearContract, HeavyTailedActivations) {
   expect_all_accurate([&](Problems& problems) {
     const Weight weight = gaussian_weight(random, format, most_outputs, inputs);

@@ -82,8 +82,18 @@ TEST_P(LinearOutliers, InAView) {
   });
 }
 
-// The contract covers eight channels. Beyond that a guard cannot tell outliers from a wide
-// distribution, so here the outliers have ordinary weights and count in the result.
+TEST_P(LinearOutliers, TooManyToRankOverZeroWeights) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = weight_with_quiet_columns(random, format, 512);
+    constexpr std::array counts{9, 20, 32, 64};
+    for (const int rows : outlier_rows) {
+      Array x = gaussian_array(random, rows, weight.columns());
+      for (int row = 0; row < rows; ++row) scatter(random, x, row, counts.at(row % counts.size()));
+      problems.emplace_back(x, weight, each_row);
+    }
+  });
+}
+
 TEST_P(LinearOutliers, VeryManyInSomeRows) {
   expect_all_accurate([&](Problems& problems) {
     const Weight weight = gaussian_weight(random, format, outputs, 512);
