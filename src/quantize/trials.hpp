@@ -46,9 +46,11 @@ consteval auto range_trials() {
     return outermost + (innermost - outermost) * (static_cast<float>(place % count) + 0.5F) / count;
   };
 
-  std::array<Interval, count> levels{};
+  std::array<Interval, count + 1> levels{};
   levels[0] = {0, top_code<L>};
   for (int i = 1; i < count; ++i) levels[i] = {inset(i), top_code<L> - inset(i * stride)};
+  // Values that were quantized before often leave the top level unused.
+  levels[count] = {0, top_code<L> - 1};
   return levels;
 }
 

@@ -95,6 +95,13 @@ def test_error_is_no_larger_than_ggmls(fmt, kind):
     assert ours.sum() <= theirs.sum()
 
 
+def test_values_that_ggml_put_in_q2_k_stay_as_they_are():
+    values = decode(ggml.quantize(sample("gaussian"), "q2_k"), "q2_k").astype(np.float32)
+    ours = row_errors(values, quantize(values, "q2_k"), "q2_k")
+    theirs = row_errors(values, ggml.quantize(values, "q2_k"), "q2_k")
+    assert ours.sum() <= theirs.sum()
+
+
 @pytest.mark.parametrize("fmt", SEARCHED)
 def test_no_constant_is_further_off_than_in_ggml(fmt):
     magnitudes = np.concatenate([np.geomspace(1e-8, 5e5, 200), [0.1, 0.5, 1, 3]])
