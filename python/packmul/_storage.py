@@ -1,11 +1,19 @@
 """The packed matrix behind a tensor and its views."""
 
+from weakref import WeakValueDictionary
+
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from packmul import _kernels
+from packmul._geometry import Rectangle
 from packmul._native import Error, Format, Weight
 
 _TILE_ALIGNMENT = 64
+
+# A pickler or unpickler keeps each tensor of blocks alive until it has finished.
+_being_saved: WeakValueDictionary[tuple[Weight, Rectangle], torch.Tensor] = WeakValueDictionary()
+_being_loaded = WeakTensorKeyDictionary()
 
 
 class Storage:
@@ -58,5 +66,27 @@ class Storage:
     def readable(self, operation: str) -> Weight:
         if self.weight is not None:
             return self.weight
-        place = "being traced" if self.tiles.is_cpu else f"on {self.tiles.device}"
-        raise Error(f"{operation}: packmul computes on the CPU, but the weight is {place}.")
+        if self.tiles.is_cpu:
+            raise Error(f"{operation}: torch.compile and torch.export cannot trace packed weights.")
+        raise Error(
+            f"{operation}: packmul computes on the CPU, but the weight is on {self.tiles.device}."
+        )
+
+    def blocks_to_save(self, rectangle: Rectangle) -> torch.Tensor:
+        """Tied weights get the same tensor while a save lasts, so that it is written once."""
+        key = (self.readable("save"), rectangle)
+        blocks = _being_saved.get(key)
+        if blocks is None:
+            blocks = _being_saved[key] = _kernels.to_blocks(key[0].slice(*rectangle))
+        return blocks
+
+    @staticmethod
+    def of_saved_blocks(blocks: torch.Tensor, format: Format, rows: int, columns: int) -> "Storage":
+        """Blocks that were written once become one set of tiles again."""
+        if blocks.is_meta:
+            return Storage.of_tiles(blocks, format, rows, columns)
+        loaded: dict[tuple[Format, int, int], Storage] = _being_loaded.setdefault(blocks, {})
+        stored = format, rows, columns
+        if stored not in loaded:
+            loaded[stored] = Storage.of_weight(_kernels.from_blocks(blocks.cpu().numpy(), *stored))
+        return loaded[stored].to(blocks.device)

@@ -153,12 +153,13 @@ class PackedTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        weight, geometry = self._own_blocks("save")
+        storage = self._storage
+        rectangle, geometry = self._geometry.crop(storage.columns, storage.format.block_values)
         state = {
             "format": self.format,
-            "rows": weight.rows,
-            "columns": weight.columns,
-            "blocks": _kernels.to_blocks(weight),
+            "rows": rectangle.rows,
+            "columns": rectangle.columns,
+            "blocks": storage.blocks_to_save(rectangle),
             "geometry": tuple(geometry),
             "dtype": self.dtype,
             "requires_grad": self.requires_grad,
@@ -173,11 +174,7 @@ class PackedTensor(Tensor):
         _kernels.check_dtype("load", "the dtype", state["dtype"])
         if min(geometry.offset, *geometry.shape, *geometry.strides, 0) < 0:
             raise Error(f"load: a packed tensor cannot have {geometry}.")
-        if blocks.is_meta:
-            storage = Storage.of_tiles(blocks, *stored)
-        else:
-            weight = _kernels.from_blocks(blocks.cpu().numpy(), *stored)
-            storage = Storage.of_weight(weight).to(blocks.device)
+        storage = Storage.of_saved_blocks(blocks, *stored)
         tensor = PackedTensor._wrap(storage, geometry, state["dtype"])
         tensor.__dict__ = state["attributes"] | tensor.__dict__
         tensor.requires_grad_(state["requires_grad"])

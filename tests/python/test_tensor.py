@@ -167,6 +167,16 @@ def test_a_saved_slice_holds_only_its_public_bytes(weight):
     assert len(saved) < weight.nbytes / 4
 
 
+def test_tied_weights_are_saved_and_loaded_once(weight):
+    file = io.BytesIO()
+    torch.save({"embedding": weight.detach(), "head": weight.detach()}, file)
+    assert file.tell() < weight.nbytes + 4096
+    file.seek(0)
+    embedding, head = torch.load(file, weights_only=True).values()
+    assert embedding.data_ptr() == head.data_ptr()
+    assert torch.equal(head.to_blocks(), weight.to_blocks())
+
+
 def test_an_unknown_saved_version_is_refused(weight):
     rebuild, (version, state) = weight.__reduce_ex__(2)
     with pytest.raises(packmul.Error, match=f"saved in version {version + 1}"):
