@@ -209,6 +209,12 @@ class TestChoiceOfFormat:
         assert report.fallbacks == (report["0"],)
         assert f"Fell back to {model[0].weight.format}: rows of 576" in str(report)
 
+    @pytest.mark.parametrize(("requested", "nearest"), [("iq4_xs", "iq4_nl"), ("q4_k", "q4_0")])
+    def test_falls_back_within_the_family(self, requested, nearest):
+        model = torch.nn.Sequential(torch.nn.Linear(576, 16))
+        packmul.quantize_model(model, requested, progress=False)
+        assert model[0].weight.format == nearest
+
     def test_falls_back_to_16_bits_only_to_save_memory(self):
         assert pack(stack(50))["0"].format == "f16"
         outcome = pack(stack(50).bfloat16())["0"]

@@ -125,7 +125,10 @@ def nearest_format(requested: str, row_length: int) -> str | None:
         for info in map(format_info, formats())
         if info.bits >= bits and row_length % info.block_values == 0
     ]
-    return min(candidates, key=lambda info: info.bits).name if candidates else None
+    # Of two that are the same size, the one of the same family: iq4_nl for iq4_xs.
+    family = requested.partition("_")[0]
+    candidates.sort(key=lambda info: (info.bits, not info.name.startswith(family)))
+    return candidates[0].name if candidates else None
 
 
 def _checked_layer_format(pattern: object, format: str | None) -> str | None:
