@@ -131,13 +131,14 @@ def _matrix(tensor: Tensor) -> tuple[int, int, int, DType, int, int]:
     return tensor.data_ptr(), rows, columns, DTYPES[tensor.dtype], row_stride, column_stride
 
 
-def _borrow_torch_threads() -> bool:
-    if not torch.backends.openmp.is_available():
-        return False
+def _borrow_torch_threads() -> None:
     libraries = (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")
-    return any(map(_native.borrow_threads, [*map(str, libraries), "libtorch_cpu.so"]))
+    for library in [*map(str, libraries), "libtorch_cpu.so"]:
+        if _native.borrow_threads(library):
+            return
 
 
-USES_TORCH_THREADS = _borrow_torch_threads()
+if torch.backends.openmp.is_available():
+    _borrow_torch_threads()
 # Our calls start PyTorch's team, after which even its own operators would hang in a child.
 os.register_at_fork(before=_native.dismiss_threads)

@@ -1,4 +1,4 @@
-"""What this build offers and how it runs: formats, back ends, precision and threads."""
+"""What this build offers and how it runs: formats, back ends and precision."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,13 +51,6 @@ def precision(mode: str) -> Iterator[None]:
 
 def current_precision() -> Precision:
     return _local_precision.get(_default_precision)
-
-
-def threads() -> int:
-    """How many threads a call may use. `torch.set_num_threads` changes it."""
-    import torch
-
-    return torch.get_num_threads()
 
 
 def _parse_precision(mode: str) -> Precision:

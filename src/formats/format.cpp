@@ -25,7 +25,8 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 
 [[noreturn]] void fail_unknown(std::string_view name) {
   const std::string wanted = lower_case(name.substr(0, 32));
-  std::size_t nearest = 3;  // anything further is no near name
+  std::size_t nearest =
+      std::min<std::size_t>(3, (wanted.size() + 2) / 2);  // anything further is no near name
   for (const FormatSpec& spec : format_specs) {
     nearest = std::min(nearest, edit_distance(wanted, spec.name));
   }

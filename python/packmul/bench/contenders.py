@@ -4,10 +4,11 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 
 import packmul
@@ -86,9 +87,9 @@ class QuantizedWeight:
 
     def read_contenders(self) -> list[Contender]:
         """The physical limit: each only reads the tiles, in the same rotation, in its own order."""
-        words = self._packed[0]._tiles.numpy().view(np.uint32)
+        tiles = {id(packed): _tiles_of(packed) for packed in self._packed}
+        words = _tiles_of(self._packed[0]).view(np.uint32)
         checksum = torch.tensor(int(np.bitwise_xor.reduce(words)))
-        tiles = {id(packed): packed._tiles.numpy() for packed in self._packed}
         threads = torch.get_num_threads()
 
         def read(pattern: int) -> int:
@@ -160,6 +161,10 @@ class DensePeer:
             x.double() @ weight.double().T,
             exact_tolerance(weight.dtype),
         )
+
+
+def _tiles_of(packed: torch.Tensor) -> NDArray[np.uint8]:
+    return cast(packmul.PackedTensor, packed)._tiles.numpy()
 
 
 def _linear(x: torch.Tensor, weights: Iterator[torch.Tensor]) -> Callable[[], torch.Tensor]:

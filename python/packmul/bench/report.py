@@ -18,7 +18,12 @@ _WIDTHS = {
     "format": 7, "rows": 5, "ms": 8, "GB/s": 6, "of read": 8, "Gop/s": 6, "bf16 ms": 8,
     "x bf16": 7, "ggml ms": 8, "x ggml": 7, "ggml path": 11,
 }  # fmt: skip
-_GGML_FEATURE_OF_BACKEND = {"avx2": "AVX2", "avx512": "AVX512"}
+_GGML_FEATURE_OF_BACKEND = {
+    "avx2": "AVX2",
+    "avxvnni": "AVX_VNNI",
+    "avx512": "AVX512",
+    "amx": "AMX_INT8",
+}
 
 
 def figure(value: float) -> str:

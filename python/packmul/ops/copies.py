@@ -87,7 +87,8 @@ def set_data(tensor: PackedTensor, data: Tensor) -> None:
     if not isinstance(data, PackedTensor):
         raise Error(
             f"a packed tensor's .data must be packed too, not dense {data.dtype}. Assign "
-            "packmul.quantize(values, format), or replace the parameter itself."
+            "packmul.quantize(values, format), or replace the parameter itself. A module with "
+            "packed weights can be cast only to float32, bfloat16 or float16."
         )
     with torch._C.DisableTorchFunctionSubclass():
         _set_data(tensor, data)
