@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 WERROR ?= OFF
-FILTER ?= *_avx512*:*_avxvnni*
+FILTER ?= *_amx*:*_avx512*:*_avxvnni*
 
 bin := $(abspath $(VENV))/bin
 stamps := $(VENV)/stamps
@@ -32,7 +32,7 @@ help:
 	@echo 'make test                                        C++, sanitized C++ and Python tests'
 	@echo 'make bench [ARGS=...]                            speed beside PyTorch and ggml'
 	@echo 'make lint, make format                           check or format the code'
-	@echo 'make test-emulated [FILTER=...]                  AVX-512 and AVX-VNNI on any x86-64'
+	@echo 'make test-emulated [FILTER=...]                  AMX, AVX-512 and AVX-VNNI on any x86-64'
 
 demo: $(package)-models
 	$(bin)/packmul run $(if $(MODEL),"$(MODEL:~/%=$(HOME)/%)") $(if $(FORMAT),--format "$(FORMAT)") $(ARGS)

@@ -66,7 +66,11 @@ struct Task {
   const void* activations;  // [span][row]: Int8Span, or `span_columns` float32 or bfloat16
   int rows;
   float* sums;  // [row][task_outputs]
+  bool use_amx;
 };
+
+/// A kernel may read this many spans past the end of a task's activations, and ignores them.
+inline constexpr int slack_spans = 15;
 
 using Product = void (*)(const Task&);
 
@@ -122,6 +126,7 @@ struct BackendKernels {
 
   /// Up to this many rows, `multiply_floats` decodes in registers and beats `multiply_bfloats`.
   int direct_float_rows = 0;
+  bool use_amx = false;
 
   /// Returns the XOR of the 32-bit words. `size` is a multiple of `read_unit`.
   std::uint32_t (*read_memory)(const std::uint8_t* bytes, std::size_t size, ReadPattern) = nullptr;
@@ -141,6 +146,7 @@ extern const BackendKernels kernels;
 }
 namespace avx512 {
 extern const BackendKernels kernels;
+extern const BackendKernels kernels_with_amx;
 extern const BackendKernels kernels_without_bf16;
 }  // namespace avx512
 

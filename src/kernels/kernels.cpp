@@ -61,5 +61,14 @@ constinit const BackendKernels kernels = make_table(true);
 #if PACKMUL_HAS_BF16
 constinit const BackendKernels kernels_without_bf16 = make_table(false);
 #endif
+#if PACKMUL_HAS_AMX
+constinit const BackendKernels kernels_with_amx = [] {
+  BackendKernels table = make_table(true);
+  table.use_amx = true;
+  table.spin_int8 = spin_amx<false>;
+  table.spin_bfloats = spin_amx<true>;
+  return table;
+}();
+#endif
 
 }  // namespace packmul::PACKMUL_ISA

@@ -4,6 +4,9 @@
 
 #include "kernels/interface.hpp"
 #include "kernels/simd/line.hpp"
+#if PACKMUL_HAS_AMX
+#include "kernels/simd/amx.hpp"
+#endif
 
 namespace packmul::PACKMUL_ISA {
 

@@ -75,4 +75,14 @@ PACKMUL_INLINE U32 int8_step(U32 sum, U32 factor) {
 PACKMUL_INLINE F32 bfloat_step(F32 sum, F32 factor) { return add_dot_bfloats(factor, factor, sum); }
 #endif
 
+#if PACKMUL_HAS_AMX
+template <bool BFloat>
+double spin_amx(std::int64_t rounds) {
+  constexpr int products_in_a_word = BFloat ? 2 : 4;
+  const std::int64_t blocks = rounds / 8;
+  MatrixUnit().spin<BFloat>(blocks);
+  return 2.0 * products_in_a_word * tile_rows * 32 * 32 * static_cast<double>(blocks);
+}
+#endif
+
 }  // namespace packmul::PACKMUL_ISA

@@ -75,6 +75,18 @@ struct FloatPanel {
 
   [[gnu::noinline]] void add_rows(const Task& task, int first_tile, int depth,
                                   const float* x) const {
+#if PACKMUL_HAS_AMX
+    if (Pack == 2 && task.use_amx) {
+      constexpr std::size_t row_bytes = span_words * sizeof(float);
+      float* sums = sums_at(task, 0, first_tile);
+      const auto add = [=](int row, int tile, const Words& dots) PACKMUL_INLINE_LAMBDA {
+        prefetch<row_bytes / 2>(x, (row + 64) * row_bytes + tile * row_bytes / 2);
+        add_line(sums + row * task_outputs + tile * tile_rows, each<as<F32, U32>>(dots));
+      };
+      return MatrixUnit().multiply<true>({x, row_bytes}, task.rows, {words, sizeof words[0]}, tiles,
+                                         depth / tile_rows, add);
+    }
+#endif
     for_row_groups<float_tile.rows>(task.rows, [&]<int Rows>(int row) {
       add_products<Rows>(depth, x + row * span_words, sums_at(task, row, first_tile));
     });

@@ -8,7 +8,10 @@
 namespace packmul::PACKMUL_ISA {
 
 /// From this many rows on, unpacking or rounding a span once costs less than it saves.
-inline constexpr int panel_rows = has_vnni ? 48 : 9;
+PACKMUL_INLINE int panel_rows(const Task& task) {
+  if (task.use_amx) return 20;
+  return has_vnni ? 48 : 9;
+}
 
 PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
   return static_cast<const Int8Span*>(task.activations) + span * task.rows;
@@ -84,7 +87,7 @@ void multiply_int8(const Task& task) {
   for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
     if (task.rows <= direct_int8_rows) {
       add_streamed_span<L>(task, span);
-    } else if (task.rows < panel_rows || !add_panel<L>(task, span)) {
+    } else if (task.rows < panel_rows(task) || !add_panel<L>(task, span)) {
       add_packed_span<L>(task, span);
     }
   }

@@ -12,6 +12,9 @@ class RoundedPanel {
   /// False if rounding would lose too much, as it does on heavy-tailed weights.
   template <Layout L>
   bool fill(const Task& task, std::int64_t span) {
+    // Weights beside a view would set the scales, and hide the error of those within it.
+    if (span == 0 && task.columns_before > 0) return false;
+    if (span == span_count(task.steps) - 1 && task.columns_after > 0) return false;
     steps_ = steps_in_span(task.steps, span);
     tiles_ = task.tile_count;
     Floats noise{};
@@ -35,6 +38,9 @@ class RoundedPanel {
   }
 
   void multiply(const Task& task, const Int8Span* x) const {
+#if PACKMUL_HAS_AMX
+    if (task.use_amx) return multiply_on_amx(task.rows, x, task.sums);
+#endif
     for_row_groups<rounded_tile.rows>(task.rows, [&]<int Rows>(int row) {
       for (int tile = 0; tile < tiles_; tile += rounded_tile.tiles) {
         add_products<Rows>(tile, x + row, sums_at(task, row, tile));
@@ -85,7 +91,7 @@ class RoundedPanel {
     const Floats factor = each<to_fixed_point>(peak);
 
     // The line is exact at the middle code, so a weight of zero stays zero.
-    constexpr std::uint32_t middle = zero_code < L >> 0 ? zero_code<L> : (highest_code<L> + 1) / 2;
+    constexpr std::uint32_t middle = (zero_code<L> != 0) ? zero_code<L> : (highest_code<L> + 1) / 2;
     Words squares{};
     for (int step = 0; step < steps; ++step) {
       prefetch_step<L, 1>(span, step);
@@ -151,6 +157,21 @@ class RoundedPanel {
                   scales_[first_tile + tile] * x[row].scale);
     }
   }
+
+#if PACKMUL_HAS_AMX
+  /// In a short span, the activations' padding of zeros cancels the stale half of the last operand.
+  [[gnu::noinline]] void multiply_on_amx(int rows, const Int8Span* x, float* sums) const {
+    const auto add = [&](int row, int tile, const Words& dots) PACKMUL_INLINE_LAMBDA {
+      // Each of the four tiles fetches a part of the row that the next block takes.
+      prefetch<2 * line_bytes>(x + row, 32 * sizeof(Int8Span) + tile * std::size_t{line_bytes});
+      add_product(sums + row * task_outputs + tile * tile_rows,
+                  each<to_floats>(dots + broadcast_word(&x[row].total)),
+                  scales_[tile] * x[row].scale);
+    };
+    MatrixUnit().multiply<false>({x, sizeof(Int8Span)}, rows, {quads_, sizeof quads_[0]}, tiles_,
+                                 (steps_ + 1) / 2, add);
+  }
+#endif
 
   Words quads_[span_steps * step_quads][task_tiles];
   Floats scales_[task_tiles];

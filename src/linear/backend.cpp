@@ -12,24 +12,24 @@ namespace {
 
 struct Choice {
   std::string_view name;
-  const BackendKernels* kernels;  // null if this processor cannot run them
+  const BackendKernels* kernels = nullptr;  // null if this processor cannot run them
 };
 
 /// Fastest first.
-std::array<Choice, 4> choices() {
-  std::array<Choice, 4> all{{{"avx512", nullptr},
-                             {"avxvnni", nullptr},
-                             {"avx2", nullptr},
-                             {"portable", &portable::kernels}}};
+std::array<Choice, 5> choices() {
+  Choice amx{"amx"};
+  Choice avx512{"avx512"};
+  Choice avxvnni{"avxvnni"};
+  Choice avx2{"avx2"};
 #ifdef PACKMUL_X86
   const Processor& processor = this_processor();
-  if (processor.avx512_vnni) {
-    all[0].kernels = processor.avx512_bf16 ? &avx512::kernels : &avx512::kernels_without_bf16;
-  }
-  if (processor.avx_vnni) all[1].kernels = &avxvnni::kernels;
-  if (processor.avx2) all[2].kernels = &avx2::kernels;
+  if (processor.amx) amx.kernels = &avx512::kernels_with_amx;
+  if (processor.avx512_vnni) avx512.kernels = &avx512::kernels_without_bf16;
+  if (processor.avx512_bf16) avx512.kernels = &avx512::kernels;
+  if (processor.avx_vnni) avxvnni.kernels = &avxvnni::kernels;
+  if (processor.avx2) avx2.kernels = &avx2::kernels;
 #endif
-  return all;
+  return {amx, avx512, avxvnni, avx2, {"portable", &portable::kernels}};
 }
 
 Backend default_backend() {

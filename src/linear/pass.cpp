@@ -78,7 +78,8 @@ class Pass {
 
     thread_local Memory memory;
     memory_ = &memory;
-    prepared_ = memory.spans.take<std::uint8_t>(batch_rows_ * row_bytes_);
+    prepared_ = memory.spans.take<std::uint8_t>(batch_rows_ * row_bytes_ +
+                                                slack_spans * span_bytes(arithmetic));
     row_states_ = memory.rows.take<RowState>(batch_rows_);
     block_states_ = memory.blocks.take<BlockState>(divide_up(batch_rows_, block_rows_));
     row_outliers_ = memory.row_outliers.take<Outlier>(batch_rows_ * outlier_room_);
@@ -190,6 +191,7 @@ class Pass {
         .activations = spans_of(block),
         .rows = rows,
         .sums = workspace(sum_count),
+        .use_amx = call_.kernels.use_amx,
     };
     std::fill_n(task.sums, sum_count, 0.0F);
     const FormatKernels& kernels = call_.format_kernels;

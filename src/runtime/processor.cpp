@@ -1,5 +1,7 @@
 #include "runtime/processor.hpp"
 
+#include "runtime/system.hpp"
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -25,6 +27,8 @@ Processor detect() {
   __asm__ volatile("xgetbv" : "=a"(saved_registers) : "c"(0) : "edx");
   constexpr unsigned ymm_state = 0x06;
   constexpr unsigned zmm_state = 0xE6;
+  constexpr unsigned tile_state = 3U << 17;
+  constexpr unsigned amx_bits = 1U << 22 | 1U << 24 | 1U << 25;
   constexpr unsigned avx_vnni_bit = 1U << 4;
   constexpr unsigned bf16_bit = 1U << 5;
   const Leaf extended(7, 0);
@@ -35,6 +39,8 @@ Processor detect() {
                       has(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
                       has(extended.ecx, bit_AVX512VNNI);
   found.avx512_bf16 = found.avx512_vnni && has(newer, bf16_bit);
+  found.amx = found.avx512_bf16 && has(saved_registers, tile_state) &&
+              has(extended.edx, amx_bits) && request_amx();
   return found;
 }
 #else

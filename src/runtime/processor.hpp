@@ -8,6 +8,7 @@ struct Processor {
   bool avx_vnni = false;
   bool avx512_vnni = false;  // with F, BW, DQ and VL
   bool avx512_bf16 = false;
+  bool amx = false;  // with INT8 and BF16
 };
 
 const Processor& this_processor() noexcept;

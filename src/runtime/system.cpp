@@ -3,6 +3,8 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -52,6 +54,16 @@ int usable_processors() noexcept {
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
 #endif
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+bool request_amx() noexcept {
+#if defined(__linux__) && defined(__x86_64__)
+  constexpr int request_permission = 0x1023;
+  constexpr int tile_data = 18;
+  return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+#else
+  return false;
+#endif
 }
 
 int fork_depth() noexcept {

@@ -14,6 +14,9 @@ std::shared_ptr<std::uint8_t> allocate_zeroed(std::size_t size);
 
 int usable_processors() noexcept;
 
+/// Linux lets a process use the AMX registers only after it has asked. False if it may not.
+bool request_amx() noexcept;
+
 /// How many forks lie between the process that first called this and the present one.
 int fork_depth() noexcept;
 

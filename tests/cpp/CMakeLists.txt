@@ -38,7 +38,7 @@ endif()
 foreach(target IN LISTS PACKMUL_ISA_TARGETS)
   add_test(NAME ${target}_symbols COMMAND ${CMAKE_COMMAND}
     -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:${target}>"
-    "-DNAMESPACES=avx2;avxvnni;avx512;avx512bf16"
+    "-DNAMESPACES=avx2;avxvnni;avx512"
     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
 endforeach()
 

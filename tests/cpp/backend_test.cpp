@@ -30,7 +30,7 @@ TEST(Backends, AnUnknownNameListsTheUsableOnes) {
 
 #ifdef __x86_64__
 TEST(Backends, EachIsListedOrRefused) {
-  for (const std::string name : {"avx2", "avxvnni", "avx512"}) {
+  for (const std::string name : {"avx2", "avxvnni", "avx512", "amx"}) {
     if (std::ranges::count(backends(), name, &Backend::name) == 1) {
       EXPECT_EQ(Backend(name).name(), name);
     } else {

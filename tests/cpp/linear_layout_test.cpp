@@ -146,6 +146,17 @@ Weight view_amid_poison(Random& random, Format format, Range rows, Range columns
       .slice_columns(columns.first, columns.second);
 }
 
+TEST_P(LinearLayout, LargeWeightsBesideAViewCostNoAccuracy) {
+  expect_all_accurate([&](Problems& problems) {
+    const auto value = [&](auto, auto column) {
+      return (column >= 192 && column < 320 ? 1.0F : 30.0F) * weight_size * random.gaussian();
+    };
+    const Weight weight = Weight::quantize(make_array(64, 512, value).input(), format);
+    problems.emplace_back(gaussian_array(random, 70, 128), weight.slice_columns(192, 320),
+                          Tolerance{Scope::Call, general_bound});
+  });
+}
+
 TEST_P(LinearLayout, NothingOutsideAViewLeaksIn) {
   expect_all_accurate([&](Problems& problems) {
     for (const Range& columns : {Range{0, 45}, {33, 255}, {256, 512}, {261, 290}, {301, 768}}) {

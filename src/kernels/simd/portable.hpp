@@ -7,6 +7,7 @@
 
 #define PACKMUL_HAS_INT8 0
 #define PACKMUL_HAS_BF16 0
+#define PACKMUL_HAS_AMX 0
 
 namespace packmul::PACKMUL_ISA {
 
