@@ -42,7 +42,8 @@ PACKMUL_INLINE float* sums_at(const Task& task, int row, int tile) {
   return task.sums + row * task_outputs + tile * tile_rows;
 }
 
-/// Stops the compiler from hoisting loads through this pointer out of a loop, only to spill them.
+/// Hides a pointer's origin. The compiler would hoist its loads and offsets out of a loop, only to
+/// spill them.
 template <class T>
 PACKMUL_INLINE void forget(T*& pointer) {
   __asm__ volatile("" : "+r"(pointer));

@@ -8,7 +8,8 @@ namespace packmul::PACKMUL_ISA {
 
 /// For few rows: decodes in registers.
 template <Layout L, int Rows, int Tiles>
-[[gnu::noinline]] void add_float_span(const Task& task, int first_tile, std::int64_t span) {
+[[gnu::noinline]] void add_float_span(const Task& task, int first_row, int first_tile,
+                                      std::int64_t span) {
   // Enough independent sums to hide the latency of a multiply-add.
   constexpr int chains = Tiles > 1 ? 1 : (4 / line_parts + Rows - 1) / Rows;
   const int steps = steps_in_span(task.steps, span);
@@ -20,7 +21,8 @@ template <Layout L, int Rows, int Tiles>
   PACKMUL_UNROLL
   for (Floats& dot : dots) dot = {};
 
-  const float* x = static_cast<const float*>(task.activations) + span * Rows * span_columns;
+  const float* x =
+      static_cast<const float*>(task.activations) + (span * task.rows + first_row) * span_columns;
   for (int step = 0; step < steps; ++step, x += step_columns) {
     PACKMUL_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
@@ -38,7 +40,7 @@ template <Layout L, int Rows, int Tiles>
   }
   PACKMUL_UNROLL
   for (int i = 0; i < Tiles * Rows * chains; ++i) {
-    add_line(sums_at(task, i / chains % Rows, first_tile + i / chains / Rows), dots[i]);
+    add_line(sums_at(task, first_row + i / chains % Rows, first_tile + i / chains / Rows), dots[i]);
   }
 }
 
@@ -48,7 +50,18 @@ void multiply_few_floats(const Task& task) {
   constexpr int tiles = L.family != Family::Codes && Rows * line_parts <= 4 ? task_tiles : 1;
   for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
     for (int tile = 0; tile < task.tile_count; tile += tiles) {
-      add_float_span<L, Rows, tiles>(task, tile, span);
+      add_float_span<L, Rows, tiles>(task, 0, tile, span);
+    }
+  }
+}
+
+/// A float format costs so little to decode that a few passes over a span beat storing a panel.
+template <Layout L>
+void multiply_floats_in_passes(const Task& task) {
+  for (int tile = 0; tile < task.tile_count; ++tile) {
+    for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
+      for_row_groups<direct_float_rows>(
+          task.rows, [&]<int Rows>(int row) { add_float_span<L, Rows, 1>(task, row, tile, span); });
     }
   }
 }
@@ -143,6 +156,10 @@ void multiply_floats(const Task& task) {
     for_row_groups<direct_rows>(task.rows,
                                 [&]<int Rows>(int /*row*/) { multiply_few_floats<L, Rows>(task); });
     return;
+  }
+  if constexpr (L.family != Family::Codes) {
+    if (task.rows <= 4 * direct_rows && !must_mask<L>(task))
+      return multiply_floats_in_passes<L>(task);
   }
   FloatPanel<1, multiply_add> panel;
   for (std::int64_t span = 0; span < spans; ++span) {

@@ -48,12 +48,11 @@ void add_unpacked_span(const Task& task, std::int64_t span) {
   for (int tile = 0; tile < task.tile_count; ++tile) {
     const std::uint8_t* bytes = span_at<L>(task, tile, span);
     spans[tile].open(bytes);
-    const PackedCodes<L, 1> codes;
     for (int step = 0; step < steps; ++step) {
-      codes.begin(bytes, step);
+      const std::uint8_t* lines = PackedCodes<L, 1>::begin(bytes, step);
       PACKMUL_UNROLL
       for (int i = 0; i < step_quads; ++i)
-        quads[tile][step * step_quads + i] = codes.quad(bytes, step, i);
+        quads[tile][step * step_quads + i] = read_codes<L>(lines, i);
     }
   }
   for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int row) {
@@ -109,13 +108,14 @@ void add_outliers(const Task& given, const Outlier* outliers, std::int64_t count
           read_codes<L>(step_at<L>(span, in_span / step_columns), in_span / 4 % step_quads);
       weights[tile] = each<multiply_add>(byte_to_floats(quad, in_span), group.scale, group.offset);
     }
-    do {
+    for (const int same = outliers->column; outliers < end && outliers->column == same;
+         ++outliers) {
       float* sums = sums_at(task, outliers->row, 0);
       const F32 value = splat(outliers->value);
       PACKMUL_UNROLL
       for (int tile = 0; tile < task_tiles; ++tile)
         add_product(sums + tile * tile_rows, weights[tile], value);
-    } while (++outliers < end && static_cast<unsigned>(outliers->column) == column);
+    }
   }
 }
 

@@ -78,11 +78,12 @@ template <Layout L, int Tiles>
 struct PackedCodes {
   static constexpr int tiles = Tiles;
 
-  PACKMUL_INLINE void begin(const std::uint8_t* span, int step) const {
+  PACKMUL_INLINE static const std::uint8_t* begin(const std::uint8_t* span, int step) {
     prefetch_step<L, Tiles>(span, step);
+    return step_at<L>(span, step);
   }
-  [[nodiscard]] PACKMUL_INLINE Words quad(const std::uint8_t* span, int step, int index) const {
-    return read_codes<L>(step_at<L>(span, step), index);
+  PACKMUL_INLINE static Words quad(const std::uint8_t* lines, int index) {
+    return read_codes<L>(lines, index);
   }
 };
 
@@ -91,25 +92,25 @@ struct UnpackedCodes {
   static constexpr int tiles = 1;
   const Words* quads;
 
-  PACKMUL_INLINE void begin(const std::uint8_t* /*span*/, int /*step*/) const {}
-  [[nodiscard]] PACKMUL_INLINE Words quad(const std::uint8_t* /*span*/, int step, int index) const {
-    return quads[step * step_quads + index];
+  [[nodiscard]] PACKMUL_INLINE const Words* begin(const std::uint8_t* /*span*/, int step) const {
+    return quads + step * step_quads;
   }
+  PACKMUL_INLINE static Words quad(const Words* lines, int index) { return lines[index]; }
 };
 
 /// The dot products of one group of a step: int32, or pairs of int16 if `sums_in_shorts`.
-template <Layout L, int Rows, class Codes>
-PACKMUL_INLINE void dot_group(Codes codes, const std::uint8_t* span, int step, int group,
+template <Layout L, class Codes, int Rows>
+PACKMUL_INLINE void dot_group(const auto* lines, const std::int8_t* x_step, int step, int group,
                               const Int8Span* x, Words (&dots)[Rows]) {
   constexpr bool has_zero_point = rounding_for<L>().sums == CodeSums::ZeroPoint;
   PACKMUL_UNROLL
   for (int i = 0; i < group_quads<L>; ++i) {
     const int quad = group * group_quads<L> + i;
-    Words weights = codes.quad(span, step, quad);
+    Words weights = Codes::quad(lines, quad);
     pin_line(weights);
     PACKMUL_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const std::int8_t* four = x[row].codes + step * step_columns + 4 * quad;
+      const std::int8_t* four = x_step + row * sizeof(Int8Span) + 4 * quad;
       if constexpr (sums_in_shorts<L>) {
         const Words products = each<dot_byte_pairs>(weights, broadcast_word(four));
         dots[row] = i == 0 ? products : each<add_shorts>(dots[row], products);
@@ -188,13 +189,16 @@ template <Layout L, int Rows, class Codes>
   for (int step = 0; step < steps; ++step) {
 #pragma GCC unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
-      if (tiles > 1) forget(x);
-      const std::uint8_t* span = spans[tile].bytes;
-      codes.begin(span, step);
+      const auto* lines = codes.begin(spans[tile].bytes, step);
+      const auto* x_step = reinterpret_cast<const std::int8_t*>(x) + step * step_columns;
+      if (tiles > 1) {
+        forget(lines);
+        forget(x_step);
+      }
       PACKMUL_UNROLL
       for (int group = 0; group < step_groups<L>; ++group) {
         Words dots[Rows];
-        dot_group<L>(codes, span, step, group, x, dots);
+        dot_group<L, Codes>(lines, x_step, step, group, x, dots);
         add_group<L>(dots, spans[tile], step * step_groups<L> + group, x, span_sums[tile]);
       }
     }

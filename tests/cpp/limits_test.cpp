@@ -8,8 +8,8 @@ namespace packmul::test {
 namespace {
 
 TEST(Limits, EveryPatternReadsEveryByte) {
-  std::mt19937 engine(1);
   for (const std::size_t size : {0, 3, 1024, 5000, 300'001}) {
+    std::mt19937 engine(size);
     std::vector<std::uint8_t> bytes(size);
     std::uint32_t expected = 0;
     for (std::size_t i = 0; i < size; ++i) {

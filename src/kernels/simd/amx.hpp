@@ -86,7 +86,7 @@ class MatrixUnit {
 
   template <bool BFloat, int Sums, int X, int Weights>
   PACKMUL_INLINE static void dot() {
-    if constexpr (BFloat) {
+    if constexpr (BFloat) {  // NOLINT(bugprone-branch-clone): it does not read assembly
       __asm__ volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
                        :
                        : "i"(Sums), "i"(X), "i"(Weights));
