@@ -38,16 +38,20 @@ PACKMUL_INLINE const std::uint8_t* step_at(const std::uint8_t* span, int step) {
 }
 
 /// How far ahead to prefetch in a kernel that takes a step from each of `Tiles` tiles in turn.
-/// Memory serves four such streams up to half again as fast as one, and best when they are fetched
-/// just ahead. A kernel on a single tile fetches the span that it will need next.
+/// Memory serves four such streams up to half again as fast as one. A kernel on a single tile
+/// fetches the span that it will need next.
 template <Layout L, int Tiles>
-inline constexpr int prefetch_distance = Tiles > 1 ? 512 : span_bytes<L>;
+inline constexpr int prefetch_distance = Tiles > 1 ? stream_prefetch : span_bytes<L>;
+
+template <Layout L, int Tiles>
+inline constexpr bool prefetches = (prefetch_distance<L, Tiles> != 0);
 
 /// Asks for as many bytes as a step takes.
 template <Layout L, int Tiles>
 PACKMUL_INLINE void prefetch_step(const std::uint8_t* span, int step) {
   constexpr int share = span_bytes<L> / span_steps;
-  prefetch<share>(span, geometry<L>.steps_at + prefetch_distance<L, Tiles> + step * share);
+  if constexpr (prefetches<L, Tiles>)
+    prefetch<share>(span, geometry<L>.steps_at + prefetch_distance<L, Tiles> + step * share);
 }
 
 template <int Bits, int Quads>
@@ -162,7 +166,7 @@ class SpanColumns {
       PACKMUL_UNROLL
       for (int column = 0; column < step_columns; column += 2) {
         const std::uint8_t* line = lines + column * half_line_bytes;
-        prefetch<line_bytes>(line, prefetch_distance<L, Tiles>);
+        if constexpr (prefetches<L, Tiles>) prefetch<line_bytes>(line, prefetch_distance<L, Tiles>);
         if constexpr (L.family == Family::Float16) {
           visit(column, read_half_line(line));
           visit(column + 1, read_half_line(line + half_line_bytes));

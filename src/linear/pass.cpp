@@ -18,6 +18,7 @@
 namespace packmul {
 namespace {
 
+constexpr int most_streaming_rows = 8;
 constexpr std::int64_t most_block_rows = 512;
 /// Blocks shrink, down to this, until there are enough tasks to share out evenly.
 constexpr std::int64_t least_block_rows = 128;
@@ -177,14 +178,17 @@ class Pass {
   void multiply(std::int64_t block, std::int64_t tile_group) const {
     const BlockState& state = block_states_[block];
     if (state.all_refused) return;
-    const std::int64_t first_tile = tile_group * task_tiles;
     const int rows = rows_in(block);
+    // Few rows wait for memory. Tiles from far apart let each stream run on into the next task.
+    const bool spread = rows <= most_streaming_rows;
+    const std::int64_t first_tile = spread ? tile_group : tile_group * task_tiles;
+    const std::int64_t tile_step = spread ? tile_groups_ : 1;
+    const std::int64_t tiles_left = divide_up(call_.tile_count - first_tile, tile_step);
     const std::int64_t sum_count = std::int64_t{rows} * task_outputs + tile_rows;
     const Task task{
         .tiles = call_.tiles + first_tile * call_.tile_stride,
-        .tile_stride = call_.tile_stride,
-        .tile_count =
-            static_cast<int>(std::min<std::int64_t>(task_tiles, call_.tile_count - first_tile)),
+        .tile_stride = tile_step * call_.tile_stride,
+        .tile_count = static_cast<int>(std::min<std::int64_t>(task_tiles, tiles_left)),
         .steps = call_.steps,
         .columns_before = call_.columns_before,
         .columns_after = call_.columns_after,
@@ -208,23 +212,28 @@ class Pass {
         kernels.multiply_floats(task);
         break;
     }
-    store(task, block * block_rows_, first_tile * tile_rows - call_.rows_before);
+    const int run = spread ? 1 : task_tiles;
+    for (int tile = 0; tile < task.tile_count; tile += run) {
+      const std::int64_t origin = (first_tile + tile * tile_step) * tile_rows - call_.rows_before;
+      store(task.sums + tile * tile_rows, run * tile_rows, block, origin);
+    }
   }
 
-  /// The task's first sum belongs to column `origin` of y, which may be negative.
-  void store(const Task& task, std::int64_t first_row, std::int64_t origin) const {
+  /// Stores `width` sums of each row. The first belongs to column `origin`, which may be negative.
+  void store(const float* sums, int width, std::int64_t block, std::int64_t origin) const {
     const Matrix& y = call_.y;
+    const std::int64_t first_row = block * block_rows_;
     const std::int64_t begin = std::max<std::int64_t>(origin, 0);
-    const auto count = static_cast<int>(std::min(y.columns, origin + task_outputs) - begin);
+    const auto count = static_cast<int>(std::min(y.columns, origin + width) - begin);
     std::array<float, task_outputs> bias{};
     if (const auto& given = call_.options.bias) {
       const ConstMatrix as_row{given->data, 1, given->size, given->type, 0, given->stride};
       call_.kernels.widen(part_of_row(as_row, 0, begin, count), bias.data());
     }
-    for (std::int64_t row = 0; row < task.rows; ++row) {
+    for (std::int64_t row = 0; row < rows_in(block); ++row) {
       const Outputs outputs{address_of(y, rows_[first_ + first_row + row], begin), count, y.type,
                             y.column_stride};
-      call_.kernels.finish(task.sums + row * task_outputs + (begin - origin),
+      call_.kernels.finish(sums + row * task_outputs + (begin - origin),
                            row_states_[first_row + row].gain, bias.data(), outputs);
     }
   }

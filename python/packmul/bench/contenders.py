@@ -24,7 +24,7 @@ FEW_ROWS = 32
 
 _INT8_TOLERANCE = 0.02
 _FLOAT32_TOLERANCE = 1e-5
-_SLOW_CALL_SECONDS = 0.05
+_SLOW_CALL_SECONDS = 0.5
 
 
 def gaussian(rows: int, columns: int, seed: int = 0) -> torch.Tensor:

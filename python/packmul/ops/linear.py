@@ -59,7 +59,8 @@ def _direct(
     x: Tensor, weight: PackedTensor, rectangle: Rectangle | None, bias: Tensor | None
 ) -> Tensor | None:
     """The product straight from the kernel, or None if the call needs more than that."""
-    stored = weight._storage.weight
+    storage = weight._storage
+    stored = storage.weight
     if rectangle is None or stored is None or not is_plain(x) or x.dtype not in DTYPES:
         return None
     first_row, rows, first_column, columns = rectangle
@@ -81,7 +82,9 @@ def _direct(
         return None
     if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         x = x.to(torch.get_autocast_dtype("cpu"))
-    return _kernels.linear(x, stored.slice(first_row, rows, first_column, columns), bias)
+    if rows != storage.rows or columns != storage.columns:
+        stored = stored.slice(first_row, rows, first_column, columns)
+    return _kernels.linear(x, stored, bias)
 
 
 def _through_dispatcher(input: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:

@@ -18,6 +18,8 @@ inline constexpr bool has_vnni = true;
 inline constexpr bool has_vnni = false;
 #endif
 
+/// Bytes to prefetch ahead in each of four streams. On Zen 3 that only hinders the hardware.
+inline constexpr int stream_prefetch = 0;
 inline constexpr int direct_int8_rows = 4;
 inline constexpr int direct_float_rows = 4;
 inline constexpr RegisterTile rounded_tile{.rows = 6, .tiles = 1};
