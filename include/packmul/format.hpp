@@ -18,6 +18,8 @@ class Format {
   [[nodiscard]] int block_bytes() const noexcept;
   /// Bits a weight, scales included.
   [[nodiscard]] double bits() const noexcept { return 8.0 * block_bytes() / block_values(); }
+  /// False for a format that can only be read: `Weight::quantize` refuses it.
+  [[nodiscard]] bool can_quantize() const noexcept;
   /// The place in `formats()`. It may change between releases: store the name.
   [[nodiscard]] std::size_t index() const noexcept { return index_; }
 

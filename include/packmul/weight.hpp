@@ -40,6 +40,11 @@ class Weight {
   [[nodiscard]] Weight slice_rows(std::int64_t begin, std::int64_t end) const;
   [[nodiscard]] Weight slice_columns(std::int64_t begin, std::int64_t end) const;
 
+  /// A view whose values are `factor` times these, as NVFP4's scale for a whole tensor needs. The
+  /// blocks do not hold the factor: whoever stores them stores `scale()` too. It must be finite.
+  [[nodiscard]] Weight scaled(float factor) const;
+  [[nodiscard]] float scale() const noexcept { return scale_; }
+
   /// The size of this view in the public layout. It and `to_blocks` throw an Error when the view's
   /// columns cut through a block.
   [[nodiscard]] std::size_t blocks_size() const;
@@ -70,6 +75,7 @@ class Weight {
   std::int64_t rows_;
   std::int64_t first_column_ = 0;
   std::int64_t columns_;
+  float scale_ = 1;
 };
 
 }  // namespace packmul

@@ -126,6 +126,7 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("block_values", &Format::block_values)
       .def_prop_ro("block_bytes", &Format::block_bytes)
       .def_prop_ro("bits", &Format::bits)
+      .def_prop_ro("can_quantize", &Format::can_quantize)
       .def("__eq__", &Format::operator==, nb::is_operator())
       .def("__hash__", &Format::index)
       .def("__repr__", [](Format format) { return nb::str("Format({!r})").format(format.name()); });
@@ -149,6 +150,8 @@ void bind_weight(nb::module_& module) {
       .def_prop_ro("columns", &Weight::columns)
       .def("tiles", &tiles, nb::rv_policy::reference_internal)
       .def("slice", &slice)
+      .def("scaled", &Weight::scaled)
+      .def_prop_ro("scale", &Weight::scale)
       .def("blocks_size", &Weight::blocks_size)
       .def("to_blocks", &to_blocks, WithoutGil())
       .def("dequantize", &dequantize, WithoutGil())

@@ -52,6 +52,7 @@ Format::Format(std::string_view name) {
 std::string_view Format::name() const noexcept { return format_specs[index_].name; }
 int Format::block_values() const noexcept { return format_specs[index_].layout.block; }
 int Format::block_bytes() const noexcept { return format_specs[index_].block_bytes; }
+bool Format::can_quantize() const noexcept { return format_specs[index_].fit != Fit::None; }
 
 std::vector<Format> formats() {
   std::vector<Format> all;

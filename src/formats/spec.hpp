@@ -30,6 +30,7 @@ enum class Fit : std::uint8_t {
   Magnitude,  // the largest magnitude gets the highest level
   Range,      // the smallest and largest values get the lowest and highest codes
   Search,     // least squared error
+  None,       // the format has no quantizer
 };
 
 /// A format is data: its arithmetic, and the place of each number in its public bytes.

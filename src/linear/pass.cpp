@@ -234,7 +234,7 @@ class Pass {
       const Outputs outputs{address_of(y, rows_[first_ + first_row + row], begin), count, y.type,
                             y.column_stride};
       call_.kernels.finish(sums + row * task_outputs + (begin - origin),
-                           row_states_[first_row + row].gain, bias.data(), outputs);
+                           row_states_[first_row + row].gain * call_.scale, bias.data(), outputs);
     }
   }
 
@@ -270,6 +270,7 @@ Call::Call(const ConstMatrix& x, const Weight& weight, const Matrix& y,
       executor(executor),
       kernels(options.backend.kernels()),
       format_kernels(kernels.formats[weight.format().index()]),
+      scale(weight.scale()),
       tile_stride(weight.tile_stride()),
       rows_before(static_cast<int>(weight.first_row() % tile_rows)),
       tile_count(divide_up(rows_before + weight.rows(), tile_rows)) {

@@ -20,6 +20,7 @@ struct Call {
   const BackendKernels& kernels;
   const FormatKernels& format_kernels;
 
+  float scale;
   const std::uint8_t* tiles;
   std::size_t tile_stride;
   int rows_before;

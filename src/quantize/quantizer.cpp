@@ -13,6 +13,8 @@ bool quantize_block(const FormatSpec& spec, const float* values, Block& block) n
       return quantizer::fit_magnitude(spec.layout, values, block);
     case Fit::Range:
       return quantizer::fit_range(spec.layout, values, block);
+    case Fit::None:
+      return false;
     case Fit::Search:
       break;
   }

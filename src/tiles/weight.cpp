@@ -136,6 +136,9 @@ void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const M
       const std::int64_t end = std::min(last, begin + piece_columns);
       const std::int64_t from = std::max(first, begin);
       codec.decode(tile, lane, begin, round_up(end, block), piece.data());
+      if (const float scale = weight.scale(); scale != 1) {
+        for (float& value : std::span(piece).first(end - begin)) value *= scale;
+      }
       write_values({piece.data() + (from - begin), piece.data() + (end - begin)}, values, i,
                    from - first);
     }
@@ -217,6 +220,13 @@ Weight Weight::slice_columns(std::int64_t begin, std::int64_t end) const {
   Weight view = *this;
   view.first_column_ += begin;
   view.columns_ = end - begin;
+  return view;
+}
+
+Weight Weight::scaled(float factor) const {
+  Weight view = *this;
+  view.scale_ *= factor;
+  if (!std::isfinite(view.scale_)) fail("a weight's scale must be finite, not ", view.scale_, ".");
   return view;
 }
 
