@@ -15,6 +15,10 @@ from packmul.models.slots import Slot, find_tied_slots, is_supported_layer
 LayerFilter = Callable[[str, nn.Module], bool]
 LayerFormats = Mapping[str, str | None]
 
+# Formats with short blocks that suit any model. The ternary, 1-bit, 2-bit and FP4 ones are meant
+# for models trained for them, and lose far more than their size suggests.
+_FALLBACKS = ("q4_0", "iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0", "f16")
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -36,17 +40,20 @@ class Recipe:
             raise Error(f"filter must be a function of (name, module), not {filter!r}")
         if layer_formats is not None and not isinstance(layer_formats, Mapping):
             raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
-        self._format = format_info(format).name
+        self._format = quantizable_format(format)
         self._filter = filter
         self._layer_formats = {
             pattern: _checked_layer_format(pattern, name)
             for pattern, name in (layer_formats or {}).items()
         }
 
-    def plan(self, model: nn.Module) -> list[Decision]:
-        """A decision for each of the model's parameters; tied ones share theirs."""
+    def plan(self, model: nn.Module, *, before_loading: bool = False) -> list[Decision]:
+        """A decision for each of the model's parameters; tied ones share theirs.
+
+        `before_loading` says that the parameters on the meta device are about to get values.
+        """
         self._check_patterns_match(model)
-        return [self._decide(slots) for slots in find_tied_slots(model)]
+        return [self._decide(slots, before_loading) for slots in find_tied_slots(model)]
 
     def _check_patterns_match(self, model: nn.Module) -> None:
         modules = model.named_modules(remove_duplicate=False)
@@ -59,7 +66,7 @@ class Recipe:
                     + (f"; the nearest are {', '.join(nearest)}" if nearest else "")
                 )
 
-    def _decide(self, slots: list[Slot]) -> Decision:
+    def _decide(self, slots: list[Slot], before_loading: bool) -> Decision:
         first = slots[0]
         if isinstance(first.parameter, PackedTensor):
             return Decision(slots, reason="already packed")
@@ -67,7 +74,7 @@ class Recipe:
             return Decision(slots, reason="a vector")
         # One slot left in float keeps the others there: packing them would make a second copy.
         for slot in slots:
-            if reason := slot.obstacle() or self._exclusion(slot):
+            if reason := slot.obstacle(needs_values=not before_loading) or self._exclusion(slot):
                 tie = "" if slot is first else f"tied to {slot.name}: "
                 return Decision(slots, reason=tie + reason)
         for slot in slots[1:]:
@@ -118,11 +125,11 @@ class Recipe:
 
 
 def nearest_format(requested: str, row_length: int) -> str | None:
-    """The smallest format that fits the rows and has no fewer bits than the requested one."""
+    """The smallest fallback that fits the rows and has no fewer bits than the requested format."""
     bits = format_info(requested).bits
     candidates = [
         info
-        for info in map(format_info, formats())
+        for info in map(format_info, _FALLBACKS)
         if info.bits >= bits and row_length % info.block_values == 0
     ]
     # Of two that are the same size, the one of the same family: iq4_nl for iq4_xs.
@@ -131,11 +138,22 @@ def nearest_format(requested: str, row_length: int) -> str | None:
     return candidates[0].name if candidates else None
 
 
+def quantizable_format(name: str) -> str:
+    """The format's own name, if weights can be packed in it."""
+    info = format_info(name)
+    if not info.can_quantize:
+        usable = ", ".join(other for other in formats() if format_info(other).can_quantize)
+        raise Error(
+            f"{info.name} weights load and run, but cannot be made here; use one of {usable}"
+        )
+    return info.name
+
+
 def _checked_layer_format(pattern: object, format: str | None) -> str | None:
     if not isinstance(pattern, str):
         raise Error(f"layer_formats: a pattern must be a string, not {pattern!r}")
     try:
-        return None if format is None else format_info(format).name
+        return None if format is None else quantizable_format(format)
     except Error as error:
         raise Error(f"layer_formats[{pattern!r}]: {error}") from error
 

@@ -1,4 +1,4 @@
-"""Shows how far packing has come."""
+"""Shows how far packing or loading has come."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ _SECONDS_BETWEEN_LOG_LINES = 5.0
 class Progress:
     """One line rewritten in place on a terminal; a line now and then in a log or a notebook."""
 
-    def __init__(self, sizes: list[int], *, enabled: bool) -> None:
+    def __init__(self, sizes: list[int], *, enabled: bool, action: str = "Packing") -> None:
+        self._action = action
         self._sizes = sizes
         self._done = 0
         self._stream = sys.stderr if enabled and sizes else None
@@ -36,8 +37,8 @@ class Progress:
     def _show(self) -> None:
         if self._stream is None:
             return
-        share = sum(self._sizes[: self._done]) / sum(self._sizes)
-        line = f"Packing weights: {share:4.0%} ({self._done} of {len(self._sizes)})"
+        share = sum(self._sizes[: self._done]) / max(1, sum(self._sizes))
+        line = f"{self._action} weights: {share:4.0%} ({self._done} of {len(self._sizes)})"
         self._stream.write(f"\r{line}" if self._in_place else f"{line}\n")
         self._stream.flush()
         self._shown_at = time.monotonic()

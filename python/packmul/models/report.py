@@ -82,7 +82,7 @@ class QuantizationReport:
         for heading, weights in groups.items():
             lines.append(f"{heading} ({size_text(sum(w.bytes_after for w in weights))}):")
             names = (" = ".join((weight.name, *weight.tied)) for weight in weights)
-            lines += [f"  {name}" for name in _merge_numbered(names)]
+            lines += [f"  {name}" for name in merge_numbered(names)]
         if self.vector_bytes:
             lines.append(
                 f"Left in float: biases and other vectors ({size_text(self.vector_bytes)})"
@@ -104,7 +104,7 @@ def _heading(weight: WeightReport) -> str:
     return f"{action} {weight.format}: {weight.reason}"
 
 
-def _merge_numbered(names: Iterable[str]) -> Iterator[str]:
+def merge_numbered(names: Iterable[str]) -> Iterator[str]:
     """Turns h.0.fc, h.1.fc and h.3.fc into h.{0-1,3}.fc."""
     indices: dict[tuple[str, str], list[int]] = defaultdict(list)
     for name in names:

@@ -62,7 +62,7 @@ class Slot:
             return False
         return kind.forward is not base.forward
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, *, needs_values: bool = True) -> str | None:
         """Why a packed tensor cannot take this parameter's place, if it cannot."""
         module, parameter = self.module, self.parameter
         if isinstance(module, parametrize.ParametrizationList) or (
@@ -75,7 +75,7 @@ class Slot:
             return "not initialized yet"
         if type(parameter) is not nn.Parameter:
             return f"a tensor subclass ({type(parameter).__name__})"
-        if parameter.is_meta:
+        if parameter.is_meta and needs_values:
             return "on the meta device, with no values"
         if parameter.dtype not in _PACKABLE_DTYPES:
             return f"{parameter.dtype} is not float32, bfloat16 or float16"
