@@ -5,10 +5,14 @@ values in row order, so PyTorch's own rules give every view. The kernels take re
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 import torch
+
+# As many as the longest block has values. Each costs a call of the kernels.
+_MOST_ROW_SETS = 256
 
 
 class Rectangle(NamedTuple):
@@ -34,6 +38,28 @@ class Geometry(NamedTuple):
 
     def transposed(self) -> "Geometry":
         return Geometry(self.shape[::-1], self.strides[::-1], self.offset)
+
+    def narrowed(self, first: int, count: int) -> "Geometry":
+        """A range of the first dimension."""
+        offset = self.offset + first * self.strides[0]
+        return Geometry((count, *self.shape[1:]), self.strides, offset)
+
+    def is_run(self) -> bool:
+        """Whether the elements follow one another without gaps."""
+        steps = zip(self.shape, self.strides, Geometry.contiguous(self.shape).strides, strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in steps)
+
+    def in_blocks(self, block: int) -> "Geometry | None":
+        """The same place counted in blocks, if each row is a run of whole blocks."""
+        *leading, columns = self.shape or (1,)
+        steps = zip(leading, self.strides[:-1], strict=True)
+        strides = [stride if size > 1 else 0 for size, stride in steps]
+        if columns > 1 and self.strides[-1] != 1:
+            return None
+        if any(count % block for count in (columns, self.offset, *strides)):
+            return None
+        shape = (*leading, columns // block)
+        return Geometry(shape, (*(step // block for step in strides), 1), self.offset // block)
 
     def end(self) -> int:
         """One past the last element's place."""
@@ -73,3 +99,28 @@ class Geometry(NamedTuple):
         first_row, offset = divmod(self.offset, row_length)
         rows = -(-self.end() // row_length) - first_row
         return Rectangle(first_row, rows, 0, row_length), self._replace(offset=offset)
+
+
+@lru_cache(maxsize=4096)
+def row_sets(matrix: Geometry, row_length: int, transpose: bool = False) -> tuple[Rectangle, ...]:
+    """The n rectangles of which the i-th equals `matrix[i::n]`, or none if there are none.
+
+    There are several where a stored row holds several of the matrix's rows side by side.
+    """
+    if len(matrix.shape) != 2:
+        return ()
+    if transpose:
+        matrix = matrix.transposed()
+    if (rectangle := matrix.rectangle(row_length)) is not None:
+        return (rectangle,)
+    (rows, columns), (stride, column_stride), offset = matrix
+    if stride == 0 or row_length % stride or offset % stride + columns > stride:
+        return ()
+    count = min(rows, row_length // stride)
+    if count > _MOST_ROW_SETS or (columns > 1 and column_stride != 1):
+        return ()
+    starts = [divmod(offset + i * stride, row_length) for i in range(count)]
+    return tuple(
+        Rectangle(row, len(range(i, rows, count)), column, columns)
+        for i, (row, column) in enumerate(starts)
+    )

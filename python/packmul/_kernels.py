@@ -1,6 +1,7 @@
 """Hands dense tensors to the extension. No other module takes a tensor's address."""
 
 import os
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 
@@ -19,7 +20,6 @@ DTYPES = {
     torch.float16: DType.float16,
 }
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
-_SLAB_VALUES = 1 << 19
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -66,7 +66,8 @@ def to_blocks(weight: Weight) -> Tensor:
 
 def copy(weight: Weight) -> Weight:
     """A view of whole blocks, in tiles of its own."""
-    return from_blocks(to_blocks(weight).numpy(), weight.format, weight.rows, weight.columns)
+    blocks = to_blocks(weight).numpy()
+    return from_blocks(blocks, weight.format, weight.rows, weight.columns).scaled(weight.scale)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -107,16 +108,21 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return y
 
 
-def transposed_linear(x: Tensor, weight: Weight) -> Tensor:
-    """x * weight for a matrix x, in float32. Only a slab of the weight is dense at a time."""
-    x = x.float()
-    y = x.new_zeros(x.shape[0], weight.columns)
-    step = max(1, _SLAB_VALUES // max(1, weight.columns))
-    for first in range(0, weight.rows, step):
-        rows = min(step, weight.rows - first)
-        slab = dequantize(weight.slice(first, rows, 0, weight.columns), torch.float32)
-        y.addmm_(x[:, first : first + rows], slab)
-    return y
+def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
+    """As `linear`, with the weight whose rows i::n are the i-th of n weights."""
+    count, outputs = len(weights), sum(weight.rows for weight in weights)
+    inputs = _matrix(x_rows := x.reshape(prod(x.shape[:-1]), x.shape[-1]))
+    y = x.new_empty(len(x_rows), outputs)
+    address, rows, _, dtype, row_stride, _ = _matrix(y)
+    for i, weight in enumerate(weights):
+        part = None
+        if bias is not None:
+            stride = bias.stride()[0]
+            first = bias.data_ptr() + i * stride * bias.element_size()
+            part = first, weight.rows, DTYPES[bias.dtype], count * stride
+        target = address + i * y.element_size(), rows, weight.rows, dtype, row_stride, count
+        weight.linear(inputs, part, target, current_precision(), get_num_threads())
+    return y.view(*x.shape[:-1], outputs)
 
 
 def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

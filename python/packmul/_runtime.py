@@ -1,13 +1,13 @@
 """What this build offers and how it runs: formats, back ends and precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 from packmul import _native
 from packmul._native import Error, Format, Precision
 
-_default_precision = Precision.fast
+_default_precision: Precision | None = None  # until the user chooses
 _local_precision: ContextVar[Precision] = ContextVar("packmul.precision")
 
 
@@ -50,7 +50,13 @@ def precision(mode: str) -> Iterator[None]:
 
 
 def current_precision() -> Precision:
-    return _local_precision.get(_default_precision)
+    chosen = _local_precision.get(_default_precision)
+    return Precision.fast if chosen is None else chosen
+
+
+def exact_unless_chosen() -> AbstractContextManager[None]:
+    """For classes that stand in for another library's, and so must give its numbers."""
+    return precision("exact") if _local_precision.get(_default_precision) is None else nullcontext()
 
 
 def _parse_precision(mode: str) -> Precision:

@@ -9,20 +9,20 @@ from typing import Any
 
 from packmul._native import Error
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # version 1 had no scale
 _SERIALIZATION = "torch.serialization"
 
 
 def rebuild(version: int, state: dict[str, Any]) -> object:
     """Saved files name this function, so it must keep its module and name."""
-    if version != STATE_VERSION:
+    if version not in range(1, STATE_VERSION + 1):
         raise Error(
             f"load: the packed tensor was saved in version {version!r} of packmul's layout, and "
-            f"this release reads version {STATE_VERSION}. Upgrade packmul."
+            f"this release reads up to version {STATE_VERSION}. Upgrade packmul."
         )
     from packmul.tensor import PackedTensor
 
-    return PackedTensor._from_state(state)
+    return PackedTensor._from_state({"scale": 1.0, **state})
 
 
 def allow_in_torch_load() -> None:

@@ -13,7 +13,8 @@ from packmul import _kernels
 from packmul._geometry import Geometry
 from packmul._native import Error
 from packmul._runtime import format_info
-from packmul._storage import Storage
+from packmul._storage import Storage, checked_scale
+from packmul._tiling import stored_shape
 from packmul.tensor import PackedTensor
 
 RawBlocks = Tensor | NDArray[np.uint8] | bytes | bytearray | memoryview
@@ -32,22 +33,43 @@ def quantize(weight: Tensor, format: str) -> PackedTensor:
     if isinstance(weight, PackedTensor):
         weight = weight.dequantize(torch.float32)
     values = _kernels.plain("quantize", "the weight", weight)
-    matrix = values.reshape(_stored_shape("quantize", values.shape))
+    _check_shape("quantize", values.shape)
+    matrix = values.reshape(prod(values.shape[:-1]), values.shape[-1])
     storage = Storage.of_weight(_kernels.quantize(matrix, info))
     return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), dtype)
 
 
 def from_blocks(
-    raw: RawBlocks, format: str, shape: Sequence[int], dtype: torch.dtype = torch.float32
+    raw: RawBlocks,
+    format: str,
+    shape: Sequence[int],
+    dtype: torch.dtype = torch.float32,
+    scale: float | Tensor = 1.0,
 ) -> PackedTensor:
-    """Copies blocks in a format's public layout, as GGUF files hold them, into a packed tensor."""
+    """Copies blocks in a format's public layout, as GGUF files hold them, into a packed tensor.
+
+    Blocks may span rows. The values are the blocks' times `scale`.
+    """
     info = format_info(format)
     _kernels.check_dtype("from_blocks", "the dtype", dtype)
     try:
         sizes = [operator.index(size) for size in shape]
     except TypeError:
         raise Error(f"from_blocks: the shape must be a list of integers, not {shape!r}.") from None
-    weight = _kernels.from_blocks(_bytes(raw), info, *_stored_shape("from_blocks", sizes))
+    _check_shape("from_blocks", sizes)
+    factor, blocks = checked_scale("from_blocks", scale), _bytes(raw)
+    count, rest = divmod(prod(sizes), info.block_values)
+    if rest:
+        raise Error(
+            f"from_blocks: {info.name} has blocks of {info.block_values} values, which do not "
+            f"divide the {prod(sizes)} of shape {sizes}."
+        )
+    if blocks.size != count * info.block_bytes:
+        raise Error(
+            f"from_blocks: shape {sizes} in {info.name} takes {count * info.block_bytes} bytes, "
+            f"not {blocks.size}."
+        )
+    weight = _kernels.from_blocks(blocks, info, *stored_shape(sizes, info)).scaled(factor)
     return PackedTensor._wrap(Storage.of_weight(weight), Geometry.contiguous(sizes), dtype)
 
 
@@ -61,17 +83,16 @@ def dequantize(weight: PackedTensor, dtype: torch.dtype | None = None) -> Tensor
     return _packed("dequantize", weight).dequantize(dtype)
 
 
-def _stored_shape(operation: str, shape: Sequence[int]) -> tuple[int, int]:
+def _check_shape(operation: str, shape: Sequence[int]) -> None:
     if not shape:
         raise Error(f"{operation}: a weight needs at least one dimension.")
     if min(shape) < 0 or prod(max(1, size) for size in shape) >= 2**63:
         raise Error(f"{operation}: a weight cannot have the shape {list(shape)}.")
-    return prod(shape[:-1]), shape[-1]
 
 
 def _bytes(raw: RawBlocks) -> NDArray[np.uint8]:
     if isinstance(raw, bytes | bytearray | memoryview):
-        return np.frombuffer(bytes(raw), np.uint8)
+        return np.frombuffer(raw if memoryview(raw).c_contiguous else bytes(raw), np.uint8)
     if not isinstance(raw, Tensor | np.ndarray):
         raise Error(
             f"from_blocks: the blocks must be a tensor, array or bytes, not {type(raw).__name__}."

@@ -11,7 +11,7 @@ from torch import Tensor
 from packmul import _kernels, _unpickling
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format, Weight, tile_layout_version
-from packmul._storage import Storage
+from packmul._storage import Storage, checked_scale
 
 _NO_DENSE_MEMORY = (
     "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To give a "
@@ -30,9 +30,6 @@ class PackedTensor(Tensor):
 
     _storage: Storage
     _geometry: Geometry
-    # What the kernels take: the part of the storage that a 2-D tensor, or its transpose, equals.
-    _rectangle: Rectangle | None
-    _transposed_rectangle: Rectangle | None
     _shape: torch.Size
     _ndim: int
     _dtype: torch.dtype
@@ -83,10 +80,6 @@ class PackedTensor(Tensor):
         self._ndim = len(geometry.shape)
         self._dtype = dtype
         self._device = storage.tiles.device
-        self._rectangle = self._transposed_rectangle = None
-        if self._ndim == 2:
-            self._rectangle = geometry.rectangle(storage.columns)
-            self._transposed_rectangle = geometry.transposed().rectangle(storage.columns)
 
     @property
     def format(self) -> str:
@@ -99,6 +92,16 @@ class PackedTensor(Tensor):
         format = self._storage.format
         return -(-self.numel() * format.block_bytes // format.block_values)
 
+    @property
+    def scale(self) -> float:
+        """The factor between the blocks' values and this tensor's. `to_blocks` leaves it out."""
+        return self._storage.scale
+
+    def scaled(self, factor: float | Tensor) -> "PackedTensor":
+        """The values times `factor`, from the same bytes."""
+        scale = checked_scale("scaled", self.scale * checked_scale("scaled", factor))
+        return PackedTensor._wrap(self._storage.with_scale(scale), self._geometry, self.dtype)
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a new dense tensor, in `dtype` or else in this tensor's own."""
         dtype = self.dtype if dtype is None else dtype
@@ -106,27 +109,26 @@ class PackedTensor(Tensor):
             return self.dequantize(torch.float32).to(dtype)
         if self._storage.tiles.is_meta:
             return torch.empty(self._geometry.shape, dtype=dtype, device="meta")
-        rectangle, geometry = self._geometry.crop(self._storage.columns, block=1)
-        values = _kernels.dequantize(self._weight("dequantize", rectangle), dtype)
-        if values.shape == geometry.shape and values.stride() == geometry.strides:
-            return values
-        view = values.as_strided(*geometry)
-        return view.detach() if view.numel() == values.numel() else view.clone()
+        values = self._storage.values("dequantize", self._geometry, dtype)
+        return values if values.nbytes == values.untyped_storage().nbytes() else values.clone()
 
     def to_blocks(self) -> Tensor:
-        """The public bytes as uint8, with one row of blocks in place of each row of values."""
-        *leading, columns = self._geometry.shape or (1,)
-        rectangle = self._geometry.rectangle(self._storage.columns)
-        if columns == 0:
-            rectangle = Rectangle(0, 0, 0, 0)
-        if rectangle is None:
+        """The public bytes as uint8, with one row of blocks in place of each row of values.
+
+        Where blocks span rows, the result has a row for each block instead.
+        """
+        blocks = self._storage.blocks("to_blocks", self._geometry)
+        if blocks is None:
+            blocks = self._storage.run_of_blocks("to_blocks", self._geometry)
+        if blocks is not None:
+            return blocks
+        if self.ndim > 0 and self.shape[-1] > 1 and self.stride(-1) != 1:
             raise Error(
                 "to_blocks: this view's rows are not rows of blocks. If it is transposed, "
                 "call t() first."
             )
-        blocks = _kernels.to_blocks(self._weight("to_blocks", rectangle))
-        format = self._storage.format
-        return blocks.view(*leading, columns // format.block_values * format.block_bytes)
+        block = self._storage.format.block_values
+        raise Error(f"to_blocks: this view's edges cut through {self.format}'s blocks of {block}.")
 
     def _weight(self, operation: str, rectangle: Rectangle) -> Weight:
         return self._storage.readable(operation).slice(*rectangle)
@@ -139,9 +141,10 @@ class PackedTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         device = "" if self.is_cpu else f", device='{self.device}'"
+        scale = "" if self.scale == 1 else f", scale={self.scale:g}"
         return (
             f"PackedTensor(format='{self.format}', shape={list(self.shape)}, "
-            f"dtype={self.dtype}{device})"
+            f"dtype={self.dtype}{scale}{device})"
         )
 
     # Copying and saving
@@ -159,6 +162,7 @@ class PackedTensor(Tensor):
             "format": self.format,
             "rows": rectangle.rows,
             "columns": rectangle.columns,
+            "scale": self.scale,
             "blocks": storage.blocks_to_save(rectangle),
             "geometry": tuple(geometry),
             "dtype": self.dtype,
@@ -170,11 +174,12 @@ class PackedTensor(Tensor):
     @staticmethod
     def _from_state(state: dict[str, Any]) -> "PackedTensor":
         blocks, geometry = state["blocks"], Geometry(*state["geometry"])
-        stored = Format(state["format"]), state["rows"], state["columns"]
+        scale = checked_scale("load", state["scale"])
+        header = Format(state["format"]), state["rows"], state["columns"], scale
         _kernels.check_dtype("load", "the dtype", state["dtype"])
         if min(geometry.offset, *geometry.shape, *geometry.strides, 0) < 0:
             raise Error(f"load: a packed tensor cannot have {geometry}.")
-        storage = Storage.of_saved_blocks(blocks, *stored)
+        storage = Storage.of_saved_blocks(blocks, header)
         tensor = PackedTensor._wrap(storage, geometry, state["dtype"])
         tensor.__dict__ = state["attributes"] | tensor.__dict__
         tensor.requires_grad_(state["requires_grad"])
@@ -192,20 +197,20 @@ class PackedTensor(Tensor):
         return self._storage.tiles
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        stored = self.format, self._storage.rows, self._storage.columns
+        stored = self.format, self._storage.rows, self._storage.columns, self.scale
         return ["_tiles"], (tile_layout_version, stored, tuple(self._geometry), self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: object, outer_stride: object
     ) -> "PackedTensor":
-        version, (format, rows, columns), geometry, dtype = context
+        version, (format, rows, columns, scale), geometry, dtype = context
         if version != tile_layout_version:
             raise Error(
                 f"these tiles are in layout {version}, and this release of packmul uses layout "
                 f"{tile_layout_version}. Pack the weight again."
             )
-        storage = Storage.of_tiles(inner["_tiles"], Format(format), rows, columns)
+        storage = Storage.of_tiles(inner["_tiles"], (Format(format), rows, columns, scale))
         return PackedTensor._wrap(storage, Geometry(*geometry), dtype)
 
     @classmethod

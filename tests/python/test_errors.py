@@ -55,8 +55,8 @@ def test_a_byte_count_that_does_not_fit():
 def test_a_row_length_that_does_not_fit_names_formats_that_do():
     with pytest.raises(Error, match=r"blocks of 256.*4 x 576.*q4_0"):
         packmul.quantize(torch.randn(4, 576), "q4_k")
-    with pytest.raises(Error, match=r"blocks of 32.*2 x 16"):
-        packmul.from_blocks(bytes(18), "q4_0", (2, 16))
+    with pytest.raises(Error, match=r"blocks of 32.*48 of shape \[3, 16\]"):
+        packmul.from_blocks(bytes(18), "q4_0", (3, 16))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 Each module registers its handlers on import.
 """
 
-from packmul.ops import copies, embedding, linear, memory, products
+from packmul.ops import copies, embedding, gathers, linear, memory, products
 from packmul.ops.table import dispatch
 
-__all__ = ["copies", "dispatch", "embedding", "linear", "memory", "products"]
+__all__ = ["copies", "dispatch", "embedding", "gathers", "linear", "memory", "products"]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from packmul import _kernels
-from packmul._geometry import Geometry
 from packmul._native import Error
 from packmul._storage import Storage
+from packmul.ops.gathers import repacked, rows_of_blocks, run_of_blocks
 from packmul.ops.table import implements, intercepts, read_only_error
 from packmul.tensor import PackedTensor
 
@@ -18,6 +18,9 @@ _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 @implements(aten.clone.default)
 def clone(tensor: PackedTensor, *, memory_format: torch.memory_format | None = None) -> Any:
+    if memory_format == torch.contiguous_format and not tensor.is_contiguous():
+        blocks = rows_of_blocks(tensor)
+        return NotImplemented if blocks is None else repacked(blocks, tensor)
     if tensor._storage.weight is None:
         storage, geometry = tensor._storage.snapshot(), tensor._geometry
     else:
@@ -50,9 +53,8 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
     if not isinstance(target, PackedTensor):
         return NotImplemented
     storage = target._storage
-    whole = (0, storage.rows, 0, storage.columns)
-    is_upright = target._geometry.rectangle(storage.columns) == whole
-    if not is_upright and target._geometry.transposed().rectangle(storage.columns) != whole:
+    is_upright = storage.is_filled_by(target._geometry)
+    if not is_upright and not storage.is_filled_by(target._geometry.transposed()):
         if target.numel() == 0:
             return target
         raise read_only_error("copy_")
@@ -97,13 +99,12 @@ def set_data(tensor: PackedTensor, data: Tensor) -> None:
 
 def _stored_like(source: Tensor, storage: Storage) -> Storage:
     if isinstance(source, PackedTensor):
-        rectangle = source._geometry.rectangle(source._storage.columns)
-        other = source._storage
-        if rectangle == (0, other.rows, 0, other.columns):
-            return other
-        weight, geometry = source._own_blocks("copy_")
-        if geometry == Geometry.contiguous(source.shape) and weight.columns == storage.columns:
-            return Storage.of_weight(_kernels.copy(weight))
+        if source._storage.is_filled_by(source._geometry):
+            return source._storage
+        if (blocks := rows_of_blocks(source)) is not None:
+            return repacked(blocks, source)._storage
+        if (blocks := run_of_blocks(source)) is not None:
+            return repacked(blocks, source, source.shape)._storage
         source = source.dequantize(torch.float32)
     if source.is_meta:
         raise Error("copy_: the source is on meta and has no data.")

@@ -15,7 +15,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 
 from packmul import _kernels
-from packmul._geometry import Rectangle
+from packmul._geometry import row_sets
 from packmul._kernels import DTYPES, is_plain
 from packmul._native import Error
 from packmul.ops.products import check_bias, check_operand
@@ -31,7 +31,7 @@ def linear(
         y = linear(input, weight, bias)
         return out.resize_(y.shape).copy_(y)
     if type(weight) is PackedTensor:
-        direct = _direct(input, weight, weight._rectangle, bias)
+        direct = _direct(input, weight, False, bias)
         if direct is not None:
             return direct
     with DisableTorchFunctionSubclass():
@@ -48,22 +48,23 @@ def addmm(*args: Any, **kwargs: Any) -> Tensor:
     if len(args) == 3 and not kwargs:
         bias, x, weight = args
         if type(weight) is PackedTensor and isinstance(x, Tensor) and x.ndim == 2:
-            y = _direct(x, weight, weight._transposed_rectangle, bias)
+            y = _direct(x, weight, True, bias)
             if y is not None:
                 return y
     with DisableTorchFunctionSubclass():
         return torch.addmm(*args, **kwargs)
 
 
-def _direct(
-    x: Tensor, weight: PackedTensor, rectangle: Rectangle | None, bias: Tensor | None
-) -> Tensor | None:
+def _direct(x: Tensor, weight: PackedTensor, transpose: bool, bias: Tensor | None) -> Tensor | None:
     """The product straight from the kernel, or None if the call needs more than that."""
     storage = weight._storage
     stored = storage.weight
-    if rectangle is None or stored is None or not is_plain(x) or x.dtype not in DTYPES:
+    rectangles = row_sets(weight._geometry, storage.columns, transpose)
+    if not rectangles or stored is None or not is_plain(x) or x.dtype not in DTYPES:
         return None
-    first_row, rows, first_column, columns = rectangle
+    rows, columns = weight._geometry.shape
+    if transpose:
+        rows, columns = columns, rows
     if x.ndim == 0 or x.shape[-1] != columns:
         return None
     if bias is not None and not (is_plain(bias) and bias.dtype in DTYPES and bias.shape == (rows,)):
@@ -82,8 +83,10 @@ def _direct(
         return None
     if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         x = x.to(torch.get_autocast_dtype("cpu"))
+    if len(rectangles) > 1:
+        return _kernels.interleaved_linear(x, [stored.slice(*part) for part in rectangles], bias)
     if rows != storage.rows or columns != storage.columns:
-        stored = stored.slice(first_row, rows, first_column, columns)
+        stored = stored.slice(*rectangles[0])
     return _kernels.linear(x, stored, bias)
 
 

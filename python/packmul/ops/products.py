@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from packmul import _kernels
+from packmul._geometry import row_sets
 from packmul._native import Error
 from packmul.ops.table import can_use_kernels, implements
 from packmul.tensor import PackedTensor
 
 aten = torch.ops.aten
+_SLAB_VALUES = 1 << 19
 
 
 def check_operand(operation: str, what: str, operand: Tensor, weight: Tensor) -> None:
@@ -95,13 +97,28 @@ def _times_packed(operation: str, x: Tensor, right: PackedTensor, bias: Tensor |
         dense = right.dequantize(x.dtype)
         return x @ dense if bias is None else torch.addmm(bias.to(x.dtype), x, dense)
 
-    if right._transposed_rectangle is not None:
-        weight = right._weight(operation, right._transposed_rectangle)
+    if rectangles := row_sets(right._geometry, right._storage.columns, True):
+        weights = [right._weight(operation, rectangle) for rectangle in rectangles]
         if bias is None or bias.shape == (outputs,):
-            return _kernels.linear(x, weight, bias)
-        y = _kernels.linear(x.float(), weight, None)
-    elif right._rectangle is not None:
-        y = _kernels.transposed_linear(x, right._weight(operation, right._rectangle))
+            return _kernels.interleaved_linear(x, weights, bias)
+        y = _kernels.interleaved_linear(x.float(), weights, None)
     else:
-        y = x.float() @ right.dequantize(torch.float32)
+        y = _times_slabs(operation, x.float(), right)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _times_slabs(operation: str, x: Tensor, right: PackedTensor) -> Tensor:
+    """For views that no kernel takes. Only a slab of the weight is dense at a time."""
+    y = x.new_zeros(x.shape[0], right.shape[1])
+    by_outputs = right.stride(1) > right.stride(0)
+    geometry = right._geometry.transposed() if by_outputs else right._geometry
+    rows, columns = geometry.shape
+    step = max(1, _SLAB_VALUES // max(1, columns, geometry.strides[0]))
+    for first in range(0, rows, step):
+        part = geometry.narrowed(first, min(step, rows - first))
+        slab = right._storage.values(operation, part, torch.float32)
+        if by_outputs:
+            y[:, first : first + step] = x @ slab.t()
+        else:
+            y.addmm_(x[:, first : first + step], slab)
+    return y
