@@ -11,6 +11,7 @@ from packmul._native import Error
 from packmul._runtime import backend, backends, format_info, formats, precision, set_precision
 
 if TYPE_CHECKING:
+    from packmul.checkpoints import load, save
     from packmul.conversion import dequantize, from_blocks, quantize, to_blocks
     from packmul.models import QuantizationReport, from_pretrained, quantize_model
     from packmul.tensor import PackedTensor
@@ -27,9 +28,11 @@ __all__ = [
     "formats",
     "from_blocks",
     "from_pretrained",
+    "load",
     "precision",
     "quantize",
     "quantize_model",
+    "save",
     "set_precision",
     "to_blocks",
 ]
@@ -40,13 +43,17 @@ _LAZY_MODULES = {
     "dequantize": "conversion",
     "from_blocks": "conversion",
     "from_pretrained": "models",
+    "load": "checkpoints",
     "quantize": "conversion",
     "quantize_model": "models",
+    "save": "checkpoints",
     "to_blocks": "conversion",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "checkpoints":
+        return import_module("packmul.checkpoints")
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'packmul' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"packmul.{_LAZY_MODULES[name]}"), name)
