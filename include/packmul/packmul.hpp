@@ -4,6 +4,7 @@
 #include "packmul/error.hpp"
 #include "packmul/executor.hpp"
 #include "packmul/format.hpp"
+#include "packmul/gguf.hpp"
 #include "packmul/limits.hpp"
 #include "packmul/linear.hpp"
 #include "packmul/matrix.hpp"

@@ -12,6 +12,7 @@
 #include <optional>
 #include <tuple>
 
+#include "gguf.hpp"
 #include "host_threads.hpp"
 #include "packmul/packmul.hpp"
 
@@ -186,4 +187,5 @@ NB_MODULE(_native, module) {
   packmul::python::bind_formats(module);
   packmul::python::bind_weight(module);
   packmul::python::bind_runtime(module);
+  packmul::python::bind_gguf(module);
 }

@@ -42,10 +42,16 @@ std::shared_ptr<std::uint8_t> allocate_zeroed(std::size_t size) {
   void* start = mapping;
   std::size_t room = mapped;
   std::align(huge_page, size, start, room);
-#ifdef MADV_HUGEPAGE
-  madvise(start, size / huge_page * huge_page, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(start, size);
   return {static_cast<std::uint8_t*>(start), [=](void*) { munmap(mapping, mapped); }};
+}
+
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t size) noexcept {
+#ifdef MADV_HUGEPAGE
+  if (std::align(huge_page, huge_page, memory, size) != nullptr) {
+    madvise(memory, size / huge_page * huge_page, MADV_HUGEPAGE);
+  }
+#endif
 }
 
 int usable_processors() noexcept {

@@ -1,6 +1,6 @@
 #pragma once
 
-// All that packmul asks of the operating system.
+// All that packmul asks of the operating system, but for files (file.hpp).
 
 #include <cstddef>
 #include <cstdint>
@@ -11,6 +11,9 @@ namespace packmul {
 /// Aligned to a cache line. A large block lies on huge pages where the system has them, and goes
 /// back to the system when freed.
 std::shared_ptr<std::uint8_t> allocate_zeroed(std::size_t size);
+
+/// Asks for huge pages under memory that is about to be filled, which then faults in faster.
+void prefer_huge_pages(void* memory, std::size_t size) noexcept;
 
 int usable_processors() noexcept;
 

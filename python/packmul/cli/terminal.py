@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 
-# Control codes but for tab and newline, overrides of text direction, and undecodable bytes.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control codes but for tab and newline, line separators, marks and overrides of text direction,
+# and undecodable bytes.
+_UNSAFE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 def printable(text: str) -> str:
@@ -15,3 +18,8 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
+
+
+def printable_name(text: str) -> str:
+    """As `printable`, with tabs and newlines spelled out too, so that it stays in its column."""
+    return printable(text).replace("\t", "\\t").replace("\n", "\\n")

@@ -1,0 +1,58 @@
+"""What a GGUF file says of itself. Nothing here imports PyTorch."""
+
+import os
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from packmul import _native
+from packmul.checkpoints.metadata import decode
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    #: ggml's name in lower case, such as "q4_k", "f32" or "i32".
+    format: str
+    shape: tuple[int, ...]
+    #: What the file lists. It differs from `shape` where `comfy.gguf.orig_shape` gives that.
+    stored_shape: tuple[int, ...]
+    nbytes: int
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file: the only one, or one of a split model's."""
+
+    path: Path
+    nbytes: int
+    version: int
+    byte_order: str
+    alignment: int
+
+
+@dataclass(frozen=True)
+class Header:
+    parts: tuple[Part, ...]
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorInfo]
+
+    @staticmethod
+    def of(reader: _native.GGUFReader) -> "Header":
+        parts = tuple(Part(Path(os.fsdecode(path)), *rest) for path, *rest in reader.parts())  # type: ignore[arg-type]
+        metadata = {key: decode(type_id, value) for key, type_id, value in reader.metadata()}
+        tensors = {
+            name: TensorInfo(name, format, tuple(shape), tuple(stored_shape or shape), nbytes)
+            for (name, format, shape, stored_shape), nbytes in reader.tensors()
+        }
+        return Header(parts, metadata, tensors)
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> "Header":
+        """Opens the file and any other parts, checks them, and closes them again."""
+        return Header.of(_native.GGUFReader(os.fsencode(path)))

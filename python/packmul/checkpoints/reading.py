@@ -1,0 +1,168 @@
+"""`load`: a file's tensors, read when they are asked for."""
+
+import os
+from collections.abc import Iterator, Mapping
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packmul import _kernels, _native
+from packmul._geometry import Geometry
+from packmul._native import Error
+from packmul._runtime import format_info, formats
+from packmul._storage import Storage
+from packmul._tiling import stored_shape
+from packmul.checkpoints.header import Header, Part, TensorInfo
+from packmul.checkpoints.source import PathLike, locate
+from packmul.conversion import from_blocks
+from packmul.tensor import PackedTensor
+
+#: The types that are read as ordinary tensors.
+PLAIN_DTYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f64": torch.float64,
+    "i8": torch.int8,
+    "i16": torch.int16,
+    "i32": torch.int32,
+    "i64": torch.int64,
+}
+
+
+def load(
+    source: PathLike,
+    filename: PathLike | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    revision: str | None = None,
+    **hub_options: Any,
+) -> "Checkpoint":
+    """Opens a GGUF file as a mapping from names to tensors.
+
+    `source` is a file, any part of a split model, a folder, or a repository on the Hugging Face
+    Hub. `filename` chooses among a folder's or a repository's models. Quantized tensors stay
+    packed and compute in `dtype`; the others keep their own dtype. `revision`, `token`,
+    `cache_dir`, `local_files_only` and `force_download` go to the Hub.
+    """
+    _kernels.check_dtype("load", "the dtype", dtype)
+    return Checkpoint(locate(source, filename, revision=revision, **hub_options), dtype)
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """An open file. Each access reads the tensor anew, into memory that outlives the file."""
+
+    def __init__(self, path: PathLike, dtype: torch.dtype = torch.float32) -> None:
+        self._reader = _native.GGUFReader(os.fsencode(path))
+        self._header = Header.of(self._reader)
+        self._is_closed = False
+        self.dtype = dtype
+
+    @property
+    def path(self) -> Path:
+        """The file, or the first part."""
+        return self.parts[0].path
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self._header.parts
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The file's keys and values. A value keeps its GGUF type in whatever dict it is saved."""
+        return self._header.metadata
+
+    def info(self, name: str) -> TensorInfo:
+        """A tensor's shape, format and size, without reading it."""
+        return self._header.tensors[name]
+
+    def __getitem__(self, name: str) -> Tensor:
+        info = self._readable(name)
+        if info.format in PLAIN_DTYPES or info.numel == 0:
+            return self._read(info, info.shape, 0)
+        _, columns = stored_shape(info.shape, format_info(info.format))
+        weight = self._reader.matrix(name, columns, torch.get_num_threads())
+        geometry = Geometry.contiguous(info.shape)
+        return PackedTensor._wrap(Storage.of_weight(weight), geometry, self.dtype)
+
+    def read_rows(self, name: str, start: int, stop: int) -> Tensor:
+        """Some rows of the stored shape, with its leading dimensions merged, as a matrix."""
+        info = self._readable(name)
+        *leading, columns = info.stored_shape or (1,)
+        rows = prod(leading)
+        if not 0 <= start <= stop <= rows:
+            raise self._error(name, f"has {rows} rows, so no rows {start} to {stop}.")
+        return self._read(info, (stop - start, columns), start * info.nbytes // max(1, rows))
+
+    def read_bytes(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """Whole blocks of any type as uint8, little-endian whatever the file's order."""
+        size = self._open_info(name).nbytes
+        stop = size if stop is None else stop
+        if not 0 <= start <= stop <= size:
+            raise self._error(name, f"has {size} bytes, so no bytes {start} to {stop}.")
+        return self._fill(name, _kernels._allocate((stop - start,), torch.uint8), start)
+
+    def close(self) -> None:
+        """Lets go of the file. Tensors already read, `metadata` and `info` still work."""
+        self._is_closed = True
+        self._reader.close()
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._header.tensors)
+
+    def __len__(self) -> int:
+        return len(self._header.tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._header.tensors
+
+    # Mapping's own comparison would read every tensor.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.path)!r}, {len(self)} tensors{', closed' * self._is_closed})"
+
+    def _read(self, info: TensorInfo, shape: tuple[int, ...], offset: int) -> Tensor:
+        if info.format in PLAIN_DTYPES:
+            return self._fill(
+                info.name, _kernels._allocate(shape, PLAIN_DTYPES[info.format]), offset
+            )
+        block_values, block_bytes = _native.gguf_block(info.format)
+        size = prod(shape) // block_values * block_bytes
+        blocks = self.read_bytes(info.name, offset, offset + size)
+        try:
+            return from_blocks(blocks, info.format, shape, self.dtype)
+        except Error as error:
+            raise self._error(info.name, f"cannot be packed: {error}") from error
+
+    def _fill(self, name: str, tensor: Tensor, offset: int) -> Tensor:
+        memory = tensor.view(-1).view(torch.uint8).numpy()
+        self._reader.read(name, memory, offset, torch.get_num_threads())
+        return tensor
+
+    def _open_info(self, name: str) -> TensorInfo:
+        info = self.info(name)
+        if self._is_closed:
+            raise self._error(name, "was asked for after the file was closed.")
+        return info
+
+    def _readable(self, name: str) -> TensorInfo:
+        info = self._open_info(name)
+        if info.format not in PLAIN_DTYPES and info.format not in formats():
+            raise self._error(
+                name, f"has the type {info.format}, which is no format for weights. See read_bytes."
+            )
+        return info
+
+    def _error(self, name: str, cause: str) -> Error:
+        return Error(f"cannot read {str(self.path)!r}: tensor {name!r} {cause}")

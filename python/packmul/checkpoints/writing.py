@@ -1,0 +1,252 @@
+"""`save`, and the streaming writer below it."""
+
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from packmul import _kernels, _native
+from packmul._native import Error
+from packmul.checkpoints.metadata import encode
+from packmul.checkpoints.reading import PLAIN_DTYPES, Checkpoint
+from packmul.checkpoints.source import PathLike, checked_path
+from packmul.conversion import to_blocks
+from packmul.tensor import PackedTensor
+
+#: For each tensor its shape and format, and perhaps the shape that the file is to list.
+Plan = Mapping[str, tuple[Sequence[int], str] | tuple[Sequence[int], str, Sequence[int]]]
+ByteOrder = Literal["little", "big"]
+
+_PLAIN_FORMATS = {dtype: format for format, dtype in PLAIN_DTYPES.items()}
+# Between two pieces, Ctrl-C gets its turn.
+_PIECE_BYTES = 16 << 20
+
+
+def save(
+    state_dict: Mapping[str, Tensor],
+    path: PathLike,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    version: int = 3,
+    byte_order: ByteOrder = "little",
+    split_bytes: int | None = None,
+) -> list[Path]:
+    """Writes packed and plain tensors as they are to a GGUF file, and returns each part's path.
+
+    The old file stays whole until the new one is, so `state_dict` may be `load(path)`. What `load`
+    returned is copied piece by piece, with its own metadata unless other is given.
+    """
+    options: dict[str, Any] = {
+        "version": version,
+        "byte_order": byte_order,
+        "split_bytes": split_bytes,
+    }
+    if isinstance(state_dict, Checkpoint):
+        return _copy(state_dict, path, metadata, options)
+    with _writing(checked_path("save", path)):
+        if not isinstance(state_dict, Mapping):
+            raise Error(f"expected a mapping of names to tensors, not {type(state_dict).__name__}.")
+        tensors = _with_scales(state_dict)
+        plan = {name: (it.shape, _format_of(name, it)) for name, it in tensors.items()}
+    with GGUFWriter(path, plan, metadata, **options) as writer:
+        for name, tensor in tensors.items():
+            writer.write(name, tensor)
+    return writer.paths
+
+
+class GGUFWriter:
+    """Streams tensors into a file, which replaces `path` when the `with` block ends without error.
+
+    `plan` maps each name to `(shape, format)`. Tensors come in its order, each in one `write` or in
+    several of whole rows. `general.alignment` in `metadata` sets the alignment. With `split_bytes`,
+    a model with more data than that becomes `NAME-00001-of-00003.gguf` and so on.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        plan: Plan,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        version: int = 3,
+        byte_order: ByteOrder = "little",
+        split_bytes: int | None = None,
+    ) -> None:
+        self.path = checked_path("save", path)
+        #: The files written, once they are in place.
+        self.paths: list[Path] = []
+        with _writing(self.path):
+            _check_options(self.path, version, byte_order, split_bytes)
+            entries = _entries({} if metadata is None else metadata)
+            self._plan = {name: _planned(name, *fields) for name, fields in plan.items()}
+        self._writer = _native.GGUFWriter(
+            os.fsencode(self.path),
+            entries,
+            [(name, *fields) for name, fields in self._plan.items()],
+            version,
+            byte_order == "big",
+            min(split_bytes or 0, 2**63),
+        )
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        """Appends rows: packed or plain in the planned format, or the format's bytes as uint8."""
+        with _writing(self.path):
+            blocks = self._blocks(name, tensor).numpy()
+        block_bytes = _native.gguf_block(self._plan[name][0])[1]
+        step = _PIECE_BYTES // block_bytes * block_bytes
+        for start in range(0, max(1, blocks.size), step):
+            self._writer.write(name, blocks[start : start + step])
+
+    def commit(self) -> list[Path]:
+        """Puts the file in place. Leaving the `with` block does this."""
+        try:
+            self.paths = self.paths or [Path(os.fsdecode(it)) for it in self._writer.commit()]
+        finally:
+            self._writer.discard()
+        return self.paths
+
+    def __enter__(self) -> "GGUFWriter":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        if error_type is None:
+            self.commit()
+        self._writer.discard()
+
+    def _blocks(self, name: str, tensor: Tensor) -> Tensor:
+        if name not in self._plan:
+            raise Error(f"tensor {name!r} is not in the plan.")
+        format, shape, stored_shape = self._plan[name]
+        if not (isinstance(tensor, Tensor) and tensor.dtype == torch.uint8):
+            if (given := _format_of(name, tensor)) != format:
+                raise Error(f"tensor {name!r} is planned as {format}, but came as {given}.")
+            if not _fits(tensor.shape, shape, format) and tensor.shape[-1:] != (
+                *stored_shape[-1:],
+            ):
+                raise Error(
+                    f"tensor {name!r} is planned as {shape}, but came as {list(tensor.shape)}."
+                )
+        if _scale_of(tensor) != 1 and _scale_name(name) not in self._plan:
+            raise Error(f"tensor {name!r} has a scale, so the plan needs {_scale_name(name)!r}.")
+        try:
+            if tensor.is_meta:
+                raise Error("it is on meta, and has no data.")
+            if isinstance(tensor, PackedTensor):
+                return to_blocks(cast(PackedTensor, tensor.cpu())).reshape(-1)
+            values = _kernels.plain("save", "it", tensor.cpu()).contiguous()
+            # A contiguous tensor of one value may have any stride.
+            return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+        except Error as error:
+            raise Error(f"tensor {name!r}: {error}") from error
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise Error(f"cannot write {str(path)!r}: {error}") from error.__cause__
+
+
+def _copy(
+    source: Checkpoint, path: PathLike, metadata: Mapping[str, Any] | None, options: dict[str, Any]
+) -> list[Path]:
+    infos = [source.info(name) for name in source]
+    plan = {it.name: (it.shape, it.format, it.stored_shape) for it in infos}
+    with GGUFWriter(
+        path, plan, source.metadata if metadata is None else metadata, **options
+    ) as out:
+        for info in infos:
+            block_bytes = _native.gguf_block(info.format)[1]
+            step = _PIECE_BYTES // block_bytes * block_bytes
+            for start in range(0, info.nbytes, step):
+                stop = min(start + step, info.nbytes)
+                out.write(info.name, source.read_bytes(info.name, start, stop))
+    return out.paths
+
+
+def _check_options(path: Path, version: object, byte_order: object, split_bytes: object) -> None:
+    if path.suffix.lower() == ".safetensors":
+        raise Error("packmul writes GGUF files, not safetensors. Give a name that ends in .gguf.")
+    if not isinstance(version, int) or version not in (2, 3):
+        raise Error(f"the version is 2 or 3, not {version!r}.")
+    if byte_order not in ("little", "big"):
+        raise Error(f"the byte order is 'little' or 'big', not {byte_order!r}.")
+    if split_bytes is not None and not (isinstance(split_bytes, int) and split_bytes > 0):
+        raise Error(f"split_bytes must be a positive integer, not {split_bytes!r}.")
+
+
+def _entries(metadata: Mapping[str, Any]) -> list[tuple[str, int, Any]]:
+    if not isinstance(metadata, Mapping):
+        raise Error(f"the metadata must be a mapping, not {type(metadata).__name__}.")
+    entries = []
+    for key, value in metadata.items():
+        if not isinstance(key, str):
+            raise Error(f"a key must be a string, not {key!r}.")
+        try:
+            entries.append((key, *encode(value)))
+        except Error as error:
+            raise Error(f"key {key!r}: {error}.") from None
+    return entries
+
+
+def _planned(
+    name: str, shape: Sequence[int], format: str, stored_shape: Sequence[int] = ()
+) -> tuple[str, list[int], list[int]]:
+    if not isinstance(name, str):
+        raise Error(f"a tensor's name must be a string, not {name!r}.")
+    sizes, stored = ([operator.index(size) for size in it] for it in (shape, stored_shape))
+    if any(abs(size) >= 2**63 for size in sizes + stored):
+        raise Error(f"tensor {name!r} has the shape {sizes}, whose size overflows.")
+    return str(format).lower(), sizes, [] if stored == sizes else stored
+
+
+def _fits(given: Sequence[int], planned: Sequence[int], format: str) -> bool:
+    """Whether these could be rows of the planned tensor, and not its transpose, say."""
+    if len(given) != len(planned) or len(planned) < 2:
+        return True
+    return given[-1] == planned[-1] or planned[-1] % _native.gguf_block(format)[0] != 0
+
+
+def _format_of(name: str, tensor: object) -> str:
+    if isinstance(tensor, PackedTensor):
+        return tensor.format
+    if not isinstance(tensor, Tensor):
+        raise Error(f"{name!r} must be a tensor, not {type(tensor).__name__}.")
+    if tensor.dtype not in _PLAIN_FORMATS:
+        kinds = ", ".join(str(it).removeprefix("torch.") for it in _PLAIN_FORMATS)
+        raise Error(f"tensor {name!r} is {tensor.dtype}, which GGUF lacks. It has {kinds}.")
+    return _PLAIN_FORMATS[tensor.dtype]
+
+
+def _scale_of(tensor: object) -> float:
+    return tensor.scale if isinstance(tensor, PackedTensor) else 1.0
+
+
+def _scale_name(name: str) -> str:
+    if not isinstance(name, str) or name.rpartition(".")[2] != "weight":
+        raise Error(f"tensor {name!r} has a scale, which GGUF keeps only for a name like X.weight.")
+    return name.removesuffix("weight") + "scale"
+
+
+def _with_scales(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors, with `X.scale` after each `X.weight` that has a scale."""
+    tensors = {}
+    for name, tensor in state_dict.items():
+        tensors[name] = tensor
+        if (scale := _scale_of(tensor)) == 1:
+            continue
+        scale_name = _scale_name(name)
+        if (given := state_dict.get(scale_name)) is None:
+            tensors[scale_name] = torch.from_numpy(np.array([scale], np.float32))
+        elif not isinstance(given, Tensor) or given.reshape(-1).tolist() != [scale]:
+            raise Error(
+                f"tensor {name!r} has the scale {scale}, but {scale_name!r} says otherwise."
+            )
+    return tensors
