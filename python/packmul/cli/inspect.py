@@ -1,0 +1,184 @@
+"""`packmul inspect`: a GGUF file's metadata, tensors, formats and bits a weight."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from packmul._text import size_text
+from packmul.checkpoints import Header, TensorInfo, type_name
+from packmul.checkpoints.source import locate
+from packmul.cli.terminal import printable_name
+
+_JSON_VERSION = 1
+_SHOWN_ITEMS = 6
+_SHOWN_CHARACTERS = 80
+# One long name must not push every row of a table to the right.
+_WIDEST_COLUMN = 48
+
+_EXAMPLES = """examples:
+  packmul inspect model-Q4_K_M.gguf
+  packmul inspect model-00001-of-00003.gguf --summary
+  packmul inspect model.gguf --json | jq -r '.metadata["tokenizer.chat_template"]'"""
+
+
+def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
+    parser = subparsers.add_parser(
+        "inspect",
+        help="show a GGUF file's metadata, tensors and formats",
+        description="Checks a GGUF file's header, and shows its metadata, tensors, formats and "
+        "bits a weight.\nShapes are in PyTorch's order. No tensor is read.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "file",
+        metavar="FILE",
+        help="a GGUF file, any part of a split one, a folder, or a Hub repository to download from",
+    )
+    parser.add_argument(
+        "name", metavar="NAME", nargs="?", help="a file in that folder or repository"
+    )
+    detail = parser.add_mutually_exclusive_group()
+    detail.add_argument("--summary", action="store_true", help="show only the files and formats")
+    detail.add_argument("--full", action="store_true", help="do not shorten strings and arrays")
+    parser.add_argument("--json", action="store_true", help="write JSON, with nothing shortened")
+    parser.set_defaults(handler=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    header = Header.read(locate(arguments.file, arguments.name))
+    if arguments.json:
+        print(json.dumps(_document(header, arguments.summary), allow_nan=False))
+    else:
+        for line in _lines(header, arguments.summary, arguments.full):
+            print(line)
+    return 0
+
+
+def _totals(tensors: Sequence[TensorInfo]) -> dict[str, Any]:
+    weights, size = sum(it.numel for it in tensors), sum(it.nbytes for it in tensors)
+    return {
+        "tensors": len(tensors),
+        "weights": weights,
+        "bytes": size,
+        "bits_per_weight": 8 * size / weights if weights else None,
+    }
+
+
+def _totals_by_format(tensors: Iterable[TensorInfo]) -> dict[str, dict[str, Any]]:
+    """The largest share first."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.format].append(tensor)
+    totals = {format: _totals(group) for format, group in groups.items()}
+    return dict(sorted(totals.items(), key=lambda item: -item[1]["bytes"]))
+
+
+def _document(header: Header, is_summary: bool) -> dict[str, Any]:
+    tensors = list(header.tensors.values())
+    document = {
+        "version": _JSON_VERSION,
+        "files": [
+            {
+                "path": str(part.path),
+                "bytes": part.nbytes,
+                "gguf_version": part.version,
+                "byte_order": part.byte_order,
+                "alignment": part.alignment,
+            }
+            for part in header.parts
+        ],
+        "formats": _totals_by_format(tensors),
+        "total": _totals(tensors),
+    }
+    if is_summary:
+        return document
+    return document | {
+        "metadata": {key: _for_json(value) for key, value in header.metadata.items()},
+        "metadata_types": {key: type_name(value) for key, value in header.metadata.items()},
+        "tensors": [
+            {
+                "name": it.name,
+                "format": it.format,
+                "shape": it.shape,
+                "stored_shape": it.stored_shape,
+                "bytes": it.nbytes,
+                "bits_per_weight": _totals([it])["bits_per_weight"],
+            }
+            for it in tensors
+        ],
+    }
+
+
+def _for_json(value: Any) -> Any:
+    """JSON has no numbers for NaN and the infinities, so they become strings."""
+    if isinstance(value, list):
+        return [_for_json(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _lines(header: Header, is_summary: bool, is_full: bool) -> Iterator[str]:
+    for part in header.parts:
+        yield (
+            f"{printable_name(str(part.path))}: {size_text(part.nbytes)}, GGUF version "
+            f"{part.version}, {part.byte_order}-endian, alignment {part.alignment}"
+        )
+    tensors = list(header.tensors.values())
+    if header.metadata and not is_summary:
+        keys = [
+            (printable_name(key), type_name(value), _value_text(value, is_full))
+            for key, value in header.metadata.items()
+        ]
+        yield from _table(("Key", "Type", "Value"), "<<<", keys)
+    if not tensors:
+        yield "\nNo tensors."
+        return
+    if not is_summary:
+        rows = map(_tensor_row, tensors)
+        yield from _table(("Tensor", "Format", "Size", "Shape"), "<<><", rows)
+    totals = _totals_by_format(tensors) | {"all": _totals(tensors)}
+    heading = ("Format", "Tensors", "Weights", "Size", "Bits a weight")
+    yield from _table(heading, "<>>>>", (_totals_row(*item) for item in totals.items()))
+
+
+def _tensor_row(tensor: TensorInfo) -> tuple[str, ...]:
+    shape = str(list(tensor.shape))
+    if tensor.stored_shape != tensor.shape:
+        shape += f", stored as {list(tensor.stored_shape)}"
+    return printable_name(tensor.name), tensor.format, size_text(tensor.nbytes), shape
+
+
+def _totals_row(name: str, totals: dict[str, Any]) -> tuple[str, ...]:
+    bits = totals["bits_per_weight"]
+    counts = f"{totals['tensors']:,}", f"{totals['weights']:,}"
+    return name, *counts, size_text(totals["bytes"]), "-" if bits is None else f"{bits:.2f}"
+
+
+def _value_text(value: Any, is_full: bool, items: int = _SHOWN_ITEMS) -> str:
+    if isinstance(value, list):
+        shown = value if is_full else value[:items]
+        texts = [_value_text(item, is_full, max(1, items // 2)) for item in shown]
+        if len(shown) < len(value):
+            return f"[{', '.join(texts)}, ...] ({len(value):,} items)"
+        return f"[{', '.join(texts)}]"
+    if isinstance(value, str):
+        start = value if is_full else value[:_SHOWN_CHARACTERS]
+        text = printable_name(start.replace("\\", "\\\\").replace('"', '\\"'))
+        return f'"{text}"' if start == value else f'"{text}..." ({len(value):,} characters)'
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.7g}" if type(value) is float else str(value)
+
+
+def _table(heading: Sequence[str], aligns: str, rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    table = [heading, *rows]
+    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*table, strict=True)]
+    yield ""
+    for row in table:
+        cells = zip(row, aligns, widths, strict=True)
+        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip()
