@@ -22,6 +22,13 @@ _NO_DENSE_MEMORY = (
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
+def forbid_dense_memory(wrapper: Tensor) -> None:
+    """Code that goes around the dispatcher then raises instead of following a null pointer."""
+    with torch._C.DisableTorchFunctionSubclass():
+        memory = wrapper.untyped_storage()
+    torch._C._set_storage_data_ptr_access_error_msg(memory._cdata, _NO_DENSE_MEMORY)
+
+
 class PackedTensor(Tensor):
     """A weight that stays packed, with the shape and float dtype of the values it stands for.
 
@@ -67,10 +74,7 @@ class PackedTensor(Tensor):
             device=storage.tiles.device,
         )
         tensor._bind(storage, geometry, dtype)
-        # Code that goes around the dispatcher then raises instead of following a null pointer.
-        with torch._C.DisableTorchFunctionSubclass():
-            memory = tensor.untyped_storage()
-        torch._C._set_storage_data_ptr_access_error_msg(memory._cdata, _NO_DENSE_MEMORY)
+        forbid_dense_memory(tensor)
         return tensor
 
     def _bind(self, storage: Storage, geometry: Geometry, dtype: torch.dtype) -> None:

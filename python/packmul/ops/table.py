@@ -1,6 +1,6 @@
 """The tables of handlers, and what becomes of an operator that has none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -44,13 +44,26 @@ def dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
         return result
     # Under inference_mode, operators such as matmul and reshape arrive whole.
     if _is_composite(operator):
-        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return decompose(operator, args, kwargs)
     if operator._schema.is_mutable:
-        _refuse_writes(operator, args, kwargs)
+        if any(isinstance(leaf, PackedTensor) for leaf in written_tensors(operator, args, kwargs)):
+            raise read_only_error(operator.overloadpacket.__name__)
     elif operator.is_view and isinstance(args[0], PackedTensor):
         return view(operator, args, kwargs)
     args, kwargs = tree_map_only(PackedTensor, lambda packed: packed.dequantize(), (args, kwargs))
     return operator(*args, **kwargs)
+
+
+def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def written_tensors(
+    operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[object]:
+    for place, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            yield from tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name))
 
 
 def can_use_kernels(*operands: torch.Tensor | None) -> bool:
@@ -73,12 +86,3 @@ def _is_composite(operator: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
         name, torch._C.DispatchKey.CompositeImplicitAutograd
     )
-
-
-def _refuse_writes(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for place, argument in enumerate(operator._schema.arguments):
-        if argument.alias_info is None or not argument.alias_info.is_write:
-            continue
-        value = args[place] if place < len(args) else kwargs.get(argument.name)
-        if any(isinstance(leaf, PackedTensor) for leaf in tree_leaves(value)):
-            raise read_only_error(operator.overloadpacket.__name__)

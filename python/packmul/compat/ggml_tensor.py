@@ -1,0 +1,257 @@
+"""A drop-in for InvokeAI's GGMLTensor.
+
+Towards its host it has the dtype and the element count of the stored data, as the original has.
+Operators see a tensor of the logical shape and run on the values that it holds.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from packmul._native import Error
+from packmul._runtime import exact_unless_chosen
+from packmul.compat import ggml_data
+from packmul.ops.table import decompose, written_tensors
+from packmul.tensor import PackedTensor, forbid_dense_memory
+
+aten = torch.ops.aten
+_STATE_VERSION = 1
+_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+_CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double, Tensor.type_as}
+_CASTS |= {Tensor.long, Tensor.int, Tensor.short, Tensor.char, Tensor.byte, Tensor.bool}
+_CASTS_BY_ARGUMENT = {Tensor.to, Tensor.type}
+_PRODUCTS = {torch.nn.functional.linear, torch.addmm}
+_ALIASES = {aten.detach.default, aten.alias.default}
+
+
+class GGMLTensor(Tensor):
+    """A tensor of a GGUF file that stays packed and computes in `compute_dtype`.
+
+    `data` is what `gguf.quantize` or `gguf.GGUFReader` gives, as a tensor, and the type is a
+    `gguf.GGMLQuantizationType`.
+    """
+
+    compute_dtype: torch.dtype
+    _ggml_quantization_type: Enum
+    _quantized_shape: torch.Size
+    _held: Tensor
+
+    def __new__(
+        cls,
+        data: Tensor,
+        ggml_quantization_type: Enum,
+        tensor_shape: Sequence[int],
+        compute_dtype: torch.dtype,
+    ) -> "GGMLTensor":
+        if not isinstance(data, Tensor) or isinstance(data, GGMLTensor | PackedTensor):
+            raise Error(f"GGMLTensor: the data must be a plain tensor, not {type(data).__name__}.")
+        if not isinstance(ggml_quantization_type, Enum):
+            raise Error(
+                "GGMLTensor: the type must be a gguf.GGMLQuantizationType, not "
+                f"{ggml_quantization_type!r}."
+            )
+        if not isinstance(compute_dtype, torch.dtype) or not compute_dtype.is_floating_point:
+            raise Error(f"GGMLTensor: compute_dtype must be a float type, not {compute_dtype!r}.")
+        format = ggml_quantization_type.name.lower()
+        held = ggml_data.hold(data, format, torch.Size(tensor_shape), compute_dtype)
+        return cls._wrap(held, data.dtype, data.shape, ggml_quantization_type, compute_dtype)
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    @classmethod
+    def _wrap(
+        cls,
+        held: Tensor,
+        dtype: torch.dtype,
+        quantized_shape: torch.Size,
+        quantization_type: Enum,
+        compute_dtype: torch.dtype,
+    ) -> "GGMLTensor":
+        tensor = Tensor._make_wrapper_subclass(cls, held.shape, dtype=dtype, device=held.device)
+        forbid_dense_memory(tensor)
+        tensor._held = held
+        tensor._quantized_shape = quantized_shape
+        tensor._ggml_quantization_type = quantization_type
+        tensor.compute_dtype = compute_dtype
+        return tensor
+
+    def _holding(self, held: Tensor) -> "GGMLTensor":
+        kind = self._ggml_quantization_type
+        return self._wrap(held, self.dtype, self._quantized_shape, kind, self.compute_dtype)
+
+    @property
+    def quantized_data(self) -> Tensor:
+        """The data as it was given. If it is packed, each access rebuilds it as a copy."""
+        return ggml_data.public_data(self._held, self._quantized_shape, self.dtype)
+
+    @quantized_data.setter
+    def quantized_data(self, data: Tensor) -> None:
+        self.data = type(self)(data, self._ggml_quantization_type, self.shape, self.compute_dtype)
+
+    @property
+    def quantized_shape(self) -> torch.Size:
+        return self._quantized_shape
+
+    @property
+    def tensor_shape(self) -> torch.Size:
+        return self._held.shape
+
+    @tensor_shape.setter
+    def tensor_shape(self, shape: Sequence[int]) -> None:
+        kind = self._ggml_quantization_type
+        self.data = type(self)(self.quantized_data, kind, shape, self.compute_dtype)
+
+    def get_dequantized_tensor(self) -> Tensor:
+        """The values as a dense tensor in `compute_dtype`."""
+        return ggml_data.dense(ggml_data.operand(self._held, self.compute_dtype))
+
+    def numel(self) -> int:
+        """The data's count, so that its product with `element_size()` is the packed size."""
+        return self._quantized_shape.numel()
+
+    nelement = numel
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self._held.nbytes
+
+    def data_ptr(self) -> int:
+        return self._held.data_ptr()
+
+    def requires_grad_(self, mode: bool = True) -> "GGMLTensor":
+        """Does nothing: a quantized weight takes no gradient."""
+        return self
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return (
+            f"GGMLTensor(type={self._ggml_quantization_type.name}, shape={list(self.shape)}, "
+            f"compute_dtype={self.compute_dtype})"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GGMLTensor":
+        result = memo[id(self)] = self._holding(self._held.clone())
+        result.__dict__ = self.__dict__ | result.__dict__
+        return result
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        ours = GGMLTensor.__annotations__
+        attributes = {name: value for name, value in self.__dict__.items() if name not in ours}
+        kind = self._ggml_quantization_type.name
+        state = self.quantized_data, kind, tuple(self.shape), self.compute_dtype, attributes
+        return rebuild, (_STATE_VERSION, state)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _PRODUCTS and "out" not in kwargs:
+            return _on_values(func, args, kwargs)
+        if args and isinstance(args[0], GGMLTensor):
+            _refuse_changes(func, args[1:], kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+        if func == _set_data:
+            for name in GGMLTensor.__annotations__:
+                setattr(args[0], name, getattr(args[1], name))
+        return result
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: OpOverload,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket is aten.to:  # arrives whole under inference_mode
+            with torch._C.DisableTorchFunctionSubclass():
+                return decompose(func, args, kwargs)
+        if any(isinstance(target, GGMLTensor) for target in written_tensors(func, args, kwargs)):
+            raise _read_only(func.overloadpacket.__name__)
+        base = args[0]
+        if func is aten._to_copy.default and kwargs.get("dtype") in (None, base.dtype):
+            return base._holding(base._held.to(kwargs.get("device"), copy=True))
+        if func is aten.clone.default:
+            return base._holding(base._held.clone())
+        if not func.is_view:
+            return _on_values(func, args, kwargs, cast=not func._schema.is_mutable)
+        # A view shares its base's version counter, which an inference tensor lacks.
+        with torch._C._InferenceMode(base.is_inference()):
+            return base._holding(base._held) if func in _ALIASES else _on_values(func, args, kwargs)
+
+
+def rebuild(version: int, state: tuple[Any, ...]) -> GGMLTensor:
+    """Saved files name this function, so it must keep its module and name."""
+    if version != _STATE_VERSION:
+        raise Error(f"load: the GGMLTensor was saved in version {version!r}. Upgrade packmul.")
+    data, kind, shape, compute_dtype, attributes = state
+    try:
+        types = import_module("gguf").GGMLQuantizationType
+    except ImportError as error:
+        raise Error(f"load: a GGMLTensor needs gguf (pip install gguf): {error}") from error
+    tensor = GGMLTensor(data, types[kind], shape, compute_dtype)
+    tensor.__dict__ = attributes | tensor.__dict__
+    return tensor
+
+
+def _on_values(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], cast: bool = True
+) -> Any:
+    """Calls with the values of each GGMLTensor, and all floats in the first one's compute type."""
+    leaves = (*args, *kwargs.values())
+    if not any(isinstance(leaf, GGMLTensor) for leaf in leaves):
+        leaves = tuple(tree_leaves(leaves))
+    dtype = next(leaf.compute_dtype for leaf in leaves if isinstance(leaf, GGMLTensor))
+
+    def values(argument: Any) -> Any:
+        if isinstance(argument, GGMLTensor):
+            return ggml_data.operand(argument._held, dtype)
+        if isinstance(argument, Tensor):
+            return argument.to(dtype) if cast and argument.is_floating_point() else argument
+        return list(map(values, argument)) if isinstance(argument, list) else argument
+
+    with exact_unless_chosen():
+        result = func(*map(values, args), **{name: values(kwargs[name]) for name in kwargs})
+    if type(result) is Tensor:
+        return result
+    return tree_map_only(PackedTensor, ggml_data.dense, result)
+
+
+def _refuse_changes(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """What PyTorch would answer without the dispatcher, or by writing to a dense copy."""
+    if func is Tensor.__setitem__:
+        raise _read_only("setitem")
+    if func == _set_data and not isinstance(args[0], GGMLTensor):
+        raise Error("a GGMLTensor's .data must be a GGMLTensor. Replace the parameter instead.")
+    names_a_dtype = func in _CASTS_BY_ARGUMENT and any(
+        isinstance(argument, torch.dtype | Tensor) or (func is Tensor.type and argument)
+        for argument in (*args, *kwargs.values())
+    )
+    if func in _CASTS or names_a_dtype:
+        raise Error(
+            "a GGMLTensor cannot be cast. Set its compute_dtype, or cast its "
+            "get_dequantized_tensor()."
+        )
+
+
+def _read_only(operation: str) -> Error:
+    return Error(
+        f"{operation}: a GGMLTensor cannot be changed in place. Change its "
+        "get_dequantized_tensor(), and load state dicts with assign=True."
+    )
+
+
+torch.serialization.add_safe_globals([rebuild])
