@@ -13,7 +13,14 @@ from packmul._runtime import backend, backends, format_info, formats, precision,
 if TYPE_CHECKING:
     from packmul.checkpoints import load, save
     from packmul.conversion import dequantize, from_blocks, quantize, to_blocks
-    from packmul.models import QuantizationReport, from_pretrained, quantize_model
+    from packmul.converter.job import convert
+    from packmul.models import (
+        QuantizationReport,
+        from_pretrained,
+        load_into,
+        load_tokenizer,
+        quantize_model,
+    )
     from packmul.tensor import PackedTensor
 
 __version__ = _native.version
@@ -23,12 +30,15 @@ __all__ = [
     "QuantizationReport",
     "backend",
     "backends",
+    "convert",
     "dequantize",
     "format_info",
     "formats",
     "from_blocks",
     "from_pretrained",
     "load",
+    "load_into",
+    "load_tokenizer",
     "precision",
     "quantize",
     "quantize_model",
@@ -40,10 +50,13 @@ __all__ = [
 _LAZY_MODULES = {
     "PackedTensor": "tensor",
     "QuantizationReport": "models",
+    "convert": "converter.job",
     "dequantize": "conversion",
     "from_blocks": "conversion",
     "from_pretrained": "models",
     "load": "checkpoints",
+    "load_into": "models",
+    "load_tokenizer": "models",
     "quantize": "conversion",
     "quantize_model": "models",
     "save": "checkpoints",

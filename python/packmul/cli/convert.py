@@ -1,0 +1,109 @@
+"""`packmul convert`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import textwrap
+from typing import Any
+
+from packmul.cli.terminal import printable_name
+from packmul.converter.mixtures import Mixture, mixture_names, writable_format, writable_formats
+
+_EXAMPLES = """\
+examples:
+  packmul convert HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --format q4_k_m
+  packmul convert ./my-llama out.gguf --format q3_k_m --layer-format output=q8_0
+  packmul convert flux1-dev.safetensors flux.gguf --format q4_k
+  packmul convert model-f16.gguf model-q5.gguf --format q5_k_m --json
+"""
+
+
+def add_parser(subparsers: Any) -> None:
+    description = (
+        "Writes a quantized GGUF, a few rows at a time. Llama, Mistral, Qwen2, Qwen3, Gemma, GPT-2 "
+        "and T5 models are laid out for llama.cpp; others keep their tensor names."
+    )
+    parser = subparsers.add_parser(
+        "convert",
+        help="quantize a Hugging Face model, a safetensors file or a GGUF into a GGUF",
+        description=textwrap.fill(description, 78),
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "source", metavar="IN", help="a Hub name, a model's folder, a .safetensors or a .gguf"
+    )
+    parser.add_argument("output", metavar="OUT", help="the GGUF to write; may be IN")
+    parser.add_argument(
+        "--format",
+        default="q4_k",
+        metavar="F",
+        help=f"a format ({', '.join(writable_formats())}) or one of llama.cpp's mixtures "
+        f"({', '.join(mixture_names())}), in any case (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--layer-format",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="PATTERN=FORMAT",
+        help="another format for the tensors whose names in OUT end like the glob pattern, such "
+        "as attn_v=q8_0; may be repeated, and the first match counts",
+    )
+    parser.add_argument(
+        "--pure", action="store_true", help="give no matrix more bits, not even the output head"
+    )
+    parser.add_argument(
+        "--keep-names",
+        action="store_true",
+        help="keep the checkpoint's tensor names, for packmul.load_into rather than llama.cpp",
+    )
+    parser.add_argument(
+        "--file", metavar="NAME", help="a file or subfolder of IN, such as model-f16.gguf"
+    )
+    parser.add_argument("--revision", help="a branch, tag or commit of a Hub repository")
+    parser.add_argument(
+        "--architecture", metavar="NAME", help="general.architecture, where names are kept"
+    )
+    parser.add_argument(
+        "--pre-tokenizer", metavar="NAME", help="tokenizer.ggml.pre, if it is not recognized"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(handler=_handle)
+
+
+def _handle(arguments: argparse.Namespace) -> int:
+    # A mistyped format should not wait for PyTorch to load.
+    Mixture.named(arguments.format)
+    overrides: dict[str, str] = {}
+    for pattern, format in arguments.layer_format:
+        overrides.setdefault(pattern, writable_format(format))
+    from packmul.converter.job import convert
+
+    report = convert(
+        arguments.source,
+        arguments.output,
+        arguments.format,
+        layer_formats=overrides,
+        pure=arguments.pure,
+        keep_names=arguments.keep_names,
+        filename=arguments.file,
+        revision=arguments.revision,
+        architecture=arguments.architecture,
+        pre_tokenizer=arguments.pre_tokenizer,
+        progress=not arguments.quiet,
+    )
+    if arguments.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        print("\n".join(map(printable_name, report.lines())))
+    return 0
+
+
+def _override(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT")
+    return pattern, format

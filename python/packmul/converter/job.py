@@ -1,0 +1,186 @@
+"""`convert`: plans every tensor, then streams them from the input to the output."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from math import lcm, prod
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from packmul import Error, _native, quantize
+from packmul.checkpoints import Checkpoint, GGUFWriter
+from packmul.checkpoints.reading import PLAIN_DTYPES
+from packmul.checkpoints.source import PathLike, checked_path
+from packmul.cli.terminal import printable_name
+from packmul.converter.gguf_source import fold_scales, gguf_source, requantization_note
+from packmul.converter.inputs import find_input, is_gguf, safetensors_source
+from packmul.converter.mixtures import Mixture, writable_format
+from packmul.converter.plan import Decision, Planner
+from packmul.converter.report import ConversionReport, TensorReport
+from packmul.converter.source import Source, dense
+
+_QUANTIZATION_VERSION = 2
+_SECONDS_BETWEEN_LOG_LINES = 10
+
+
+def convert(
+    source: PathLike,
+    output: PathLike,
+    format: str = "q4_k",
+    *,
+    layer_formats: Mapping[str, str] | None = None,
+    pure: bool = False,
+    keep_names: bool = False,
+    filename: str | None = None,
+    revision: str | None = None,
+    architecture: str | None = None,
+    pre_tokenizer: str | None = None,
+    progress: bool = True,
+) -> ConversionReport:
+    """Quantizes a model into a GGUF file, a few rows at a time.
+
+    Args:
+        source: a Hub name, a model's folder, a safetensors file or a GGUF.
+        output: the file to write. It may be `source`, and stays whole if the conversion fails.
+        format: a format, or one of llama.cpp's mixtures such as "q4_k_m".
+        layer_formats: maps glob patterns to formats. A pattern matches the whole or the end of a
+            tensor's name in the output, and the first match counts.
+        pure: gives no matrix more bits than `format`.
+        keep_names: keeps the checkpoint's tensor names even if llama.cpp could run the model.
+        filename: a file or subfolder of `source`.
+        revision: of a Hub repository.
+        architecture: `general.architecture` for a checkpoint whose names are kept.
+        pre_tokenizer: `tokenizer.ggml.pre` for a byte-level tokenizer.
+        progress: whether to show progress on stderr. Notes appear there regardless.
+
+    Returns:
+        What became of each tensor. Print it for a summary.
+    """
+    mixture = Mixture.named(format)
+    overrides = _checked_overrides(layer_formats or {})
+    target = _checked_output(output)
+    path = find_input(source, filename, revision)
+    with ExitStack() as files:
+        checkpoint = files.enter_context(Checkpoint(path)) if is_gguf(path) else None
+        if checkpoint is None:
+            model = safetensors_source(
+                path, keep_names=keep_names, architecture=architecture, pre_tokenizer=pre_tokenizer
+            )
+            model.metadata["general.name"] = _model_name(source)
+        else:
+            model = gguf_source(checkpoint)
+            given = {"general.architecture": architecture, "tokenizer.ggml.pre": pre_tokenizer}
+            model.metadata.update({key: value for key, value in given.items() if value})
+        if not model.tensors:
+            raise Error(f"{path}: there are no tensors to convert")
+
+        mixture = mixture.for_model(is_for_llama_cpp=model.is_for_llama_cpp, pure=pure)
+        decisions = Planner(model, mixture, overrides).plan()
+        if checkpoint is not None:
+            decisions = fold_scales(decisions, checkpoint)
+            model.notes += requantization_note(decisions)
+        plan = {d.tensor.name: (d.shape, d.format, d.stored_shape) for d in decisions}
+        with GGUFWriter(target, plan, _metadata(model, mixture)) as writer:
+            for note in model.notes:
+                print(f"Note: {printable_name(note)}", file=sys.stderr)
+            with _progress_bar(sum(d.tensor.size for d in decisions), progress) as bar:
+                for decision in decisions:
+                    for rows in _converted_slabs(decision, path):
+                        writer.write(decision.tensor.name, rows)
+                        bar.update(rows.numel())
+            # Windows does not replace a file that is open.
+            files.close()
+    return _report(target, model, mixture, decisions)
+
+
+def _checked_overrides(layer_formats: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(layer_formats, Mapping) or not all(type(p) is str for p in layer_formats):
+        raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
+    return {pattern: writable_format(format) for pattern, format in layer_formats.items()}
+
+
+def _checked_output(output: PathLike) -> Path:
+    """The writer would say as much, but only after a download."""
+    path = checked_path("convert", output)
+    if path.is_dir():
+        raise Error(f"{path} is a folder; name the file to write")
+    if not path.parent.is_dir():
+        raise Error(f"cannot write {path}: the folder {path.parent} does not exist")
+    return path
+
+
+def _model_name(source: PathLike) -> str:
+    name = os.path.basename(os.path.abspath(source)).removesuffix(".safetensors")
+    return name.encode(errors="replace").decode()
+
+
+def _metadata(model: Source, mixture: Mixture) -> dict[str, Any]:
+    metadata = {**model.metadata, "general.quantization_version": _QUANTIZATION_VERSION}
+    metadata["general.file_type"] = mixture.file_type
+    return {key: value for key, value in metadata.items() if value is not None}
+
+
+def _progress_bar(weights: int, enabled: bool) -> tqdm[Any]:
+    pause = 0 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
+    return tqdm(
+        desc="Converting",
+        total=weights,
+        unit=" weights",
+        unit_scale=True,
+        disable=not enabled,
+        delay=pause,
+        mininterval=pause or 0.1,
+    )
+
+
+def _converted_slabs(decision: Decision, path: Path) -> Iterator[Tensor]:
+    tensor, row_length = decision.tensor, decision.stored_shape[-1]
+    if row_length != tensor.shape[-1]:
+        tensor = replace(tensor, row_group=lcm(row_length, tensor.shape[-1]) // tensor.shape[-1])
+    first_row = 0
+    for slab in tensor.slabs():
+        rows = slab if row_length == tensor.shape[-1] else dense(slab).reshape(-1, row_length)
+        try:
+            yield _encoded(rows, decision.format) if decision.is_changed else rows
+        except Error as error:
+            start = f" (rows count from {first_row})" if first_row else ""
+            raise Error(f"{path}: tensor {tensor.name!r}{start}: {error}") from None
+        first_row += len(rows)
+
+
+def _encoded(rows: Tensor, format: str) -> Tensor:
+    values = dense(rows)
+    if format not in PLAIN_DTYPES:
+        return quantize(values, format)
+    narrowed = values.to(PLAIN_DTYPES[format])
+    if (overflows := narrowed.isinf() & values.isfinite()).any():
+        first = float(values[overflows][0])
+        raise Error(f"the value {first:g} is too large for {format}; bf16 or f32 would hold it")
+    return narrowed
+
+
+def _report(
+    output: Path, model: Source, mixture: Mixture, decisions: list[Decision]
+) -> ConversionReport:
+    tensors = []
+    for d in decisions:
+        block_values, block_bytes = _native.gguf_block(d.format)
+        nbytes = prod(d.shape) // block_values * block_bytes
+        name, before = d.tensor.name, d.tensor.format
+        tensors.append(TensorReport(name, d.shape, before, d.format, d.requested, d.reason, nbytes))
+    return ConversionReport(
+        str(output),
+        mixture.name,
+        model.architecture,
+        "llama.cpp" if model.is_for_llama_cpp else "state_dict",
+        tuple(tensors),
+        tuple(model.notes),
+        sum(tensor.nbytes for tensor in model.tensors),
+    )

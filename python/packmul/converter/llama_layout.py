@@ -1,0 +1,169 @@
+"""Gives a transformers checkpoint the tensor names, row order and keys that llama.cpp expects."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packmul import Error
+from packmul.converter.families import FAMILIES, Description
+from packmul.converter.locate import import_optional
+from packmul.converter.safetensors import natural_order
+from packmul.converter.source import NoLayout, Source, SourceTensor
+from packmul.converter.vocabulary import describe_vocabulary
+from packmul.models.hub import import_transformers, load_config, loading
+
+_EMBEDDING = "token_embd.weight"
+_HEAD = "output.weight"
+
+_GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|T5EncoderModel)$")
+_RECOMPUTED = re.compile(r"(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")
+_RENAMES = (
+    (re.compile(r"^(language_model\.model|model\.language_model)\."), "model."),
+    (re.compile(r"^language_model\."), ""),
+    (re.compile(r"^(en|de)coder\.embed_tokens\."), "shared."),
+)
+
+
+def llama_cpp_source(
+    folder: Path, model_type: object, stored: list[SourceTensor], pre_tokenizer: str | None
+) -> Source:
+    """Raises `NoLayout` for a model that llama.cpp would not run as transformers does."""
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise NoLayout(f"packmul has no llama.cpp layout for {model_type or 'this'} models")
+    whole = load_config(str(folder))
+    for name in whole.architectures or ():
+        if not _GENERATES.search(name):
+            raise NoLayout(f"packmul has no llama.cpp layout for {name}")
+    config = whole.text_config if model_type == "gemma3" else whole
+    description = FAMILIES[model_type](config)
+    architecture = description.architecture
+
+    tensors, unused = _model_tensors(folder, config, architecture, stored)
+    named = _named_for_llama_cpp(tensors, description)
+    _settle_head(named, config, architecture)
+    source = Source([_rearranged(named[name], description) for name in sorted(named, key=_order)])
+    if (factors := description.rope_factors) is not None:
+        shape, read = tuple(factors.shape), lambda start, stop: factors[None]
+        source.tensors.append(SourceTensor("rope_freqs.weight", shape, "f32", 0, read))
+
+    vocabulary_size = named[_EMBEDDING].shape[0]
+    keys = {"vocab_size": vocabulary_size, **description.keys}
+    source.metadata["general.architecture"] = architecture
+    source.metadata.update({f"{architecture}.{key}": value for key, value in keys.items()})
+    source.notes += description.notes
+    if unused:
+        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        source.notes.append(f"Left out, as no part of the language model: {unused[0]}{more}.")
+    describe_vocabulary(source, folder, whole, vocabulary_size, pre_tokenizer)
+    return source
+
+
+def _model_tensors(
+    folder: Path, config: Any, architecture: str, stored: list[SourceTensor]
+) -> tuple[dict[str, SourceTensor], list[str]]:
+    """The checkpoint checked against the model that its configuration builds; and what is over."""
+    transformers = import_transformers()
+    if max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0)) > len(stored):
+        raise Error(f"{folder}: config.json names more layers than the checkpoint has tensors")
+    builders = {"t5": "AutoModelForSeq2SeqLM", "t5encoder": "AutoModelForTextEncoding"}
+    builder = getattr(transformers, builders.get(architecture, "AutoModelForCausalLM"))
+    with loading("the model", str(folder)), torch.device("meta"):
+        model = builder.from_config(config)
+    shapes = {_current(name): tuple(value.shape) for name, value in model.state_dict().items()}
+
+    found: dict[str, SourceTensor] = {}
+    unused = []
+    for tensor in stored:
+        name = _current(tensor.name)
+        name = name if name in shapes else f"{model.base_model_prefix}.{name}"
+        if name not in shapes:
+            unused += [] if _RECOMPUTED.search(name) else [tensor.name]
+        elif tensor.shape == shapes[name]:
+            found[name] = tensor
+        else:
+            raise Error(
+                f"{folder}: tensor {tensor.name!r} has the shape {list(tensor.shape)}, "
+                f"but config.json asks for {list(shapes[name])}"
+            )
+    if config.tie_word_embeddings and "lm_head.weight" in shapes:
+        # Either name may be the one that was saved.
+        embedding = _current(next(name for name, _ in model.named_parameters()))
+        if embedding not in found and "lm_head.weight" in found:
+            found[embedding] = found.pop("lm_head.weight")
+        del shapes["lm_head.weight"]
+    if missing := [name for name in shapes if name not in found]:
+        if missing == ["lm_head.weight"]:
+            raise NoLayout("the checkpoint has no output head")
+        raise Error(f"{folder}: the checkpoint lacks tensor {missing[0]!r} ({len(missing)} in all)")
+    return found, unused
+
+
+def _current(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def _named_for_llama_cpp(
+    tensors: dict[str, SourceTensor], description: Description
+) -> dict[str, SourceTensor]:
+    gguf = import_optional("gguf", "writing a model for llama.cpp")
+    known = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    layers = max(description.keys["block_count"], description.keys.get("decoder_block_count", 0))
+    names = gguf.get_tensor_name_map(known[description.architecture], layers)
+    named = {}
+    for old, tensor in tensors.items():
+        new = _HEAD if old == "lm_head.weight" else names.get_name(old, (".weight", ".bias"))
+        if new is None:
+            raise NoLayout(f"llama.cpp has no place for tensor {old!r}")
+        named[new] = replace(tensor, name=new)
+    return named
+
+
+def _settle_head(named: dict[str, SourceTensor], config: Any, architecture: str) -> None:
+    """llama.cpp reads the embedding where there is no head, so a copy is wasted space."""
+    if _HEAD not in named:
+        return
+    pairs = zip(named[_HEAD].slabs(), named[_EMBEDDING].slabs(), strict=True)
+    if config.tie_word_embeddings and all(torch.equal(a.float(), b.float()) for a, b in pairs):
+        del named[_HEAD]
+    elif architecture in ("gemma", "gemma2"):
+        raise NoLayout("llama.cpp's version of this architecture has no separate output head")
+
+
+def _order(name: str) -> tuple[bool, list[tuple[int, str]]]:
+    return name != _EMBEDDING, natural_order(name)
+
+
+def _rearranged(tensor: SourceTensor, description: Description) -> SourceTensor:
+    architecture, name = description.architecture, tensor.name
+    if len(tensor.shape) == 1:
+        # llama.cpp's element-wise operators take float32 only. Gemma's norms scale by 1 + weight.
+        shift = float(architecture.startswith("gemma") and name.endswith("norm.weight"))
+        tensor = replace(_then(tensor, lambda rows: rows.float() + shift), format="f32")
+    if architecture == "llama" and re.search(r"\.attn_[qk]\.", name):
+        return _interleaved(tensor, description.keys["attention.key_length"])
+    if architecture == "gpt2" and name.startswith("blk.") and len(tensor.shape) == 2:
+        inputs, outputs = tensor.shape
+        whole = replace(tensor, shape=(outputs, inputs), row_group=outputs)
+        return replace(whole, read=lambda start, stop: tensor.read(0, inputs).t().contiguous())
+    return tensor
+
+
+def _interleaved(tensor: SourceTensor, head_size: int) -> SourceTensor:
+    """transformers rotates a head's two halves against each other, and llama.cpp neighbours."""
+    is_bias = len(tensor.shape) == 1
+    halves = (-1, 2, head_size // 2, 1 if is_bias else tensor.shape[1])
+    reordered = _then(tensor, lambda rows: rows.view(halves).transpose(1, 2).reshape(rows.shape))
+    return replace(reordered, row_group=1 if is_bias else head_size)
+
+
+def _then(tensor: SourceTensor, change: Callable[[Tensor], Tensor]) -> SourceTensor:
+    return replace(tensor, read=lambda start, stop: change(tensor.read(start, stop)))

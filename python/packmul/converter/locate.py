@@ -1,0 +1,121 @@
+"""Finds the files of the input, on disk or on the Hub."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from packmul import Error
+from packmul.converter.safetensors import refuse_quantized_config
+from packmul.models.hub import loading
+
+_INDEX = ".index.json"
+_USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "*chat_template*",
+)
+
+
+def import_optional(package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise Error(f"{purpose} needs {package} (pip install {package}): {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(contents, dict):
+        raise Error(f"{path}: not a JSON object")
+    return contents
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    path = folder / "config.json"
+    if not path.is_file():
+        return None
+    config = read_json(path)
+    refuse_quantized_config(config, str(path))
+    return config
+
+
+def is_hub_name(source: str | os.PathLike[str]) -> bool:
+    """What can only be a path is never sent to the Hub."""
+    if not isinstance(source, str) or os.path.exists(source):
+        return False
+    is_path = source.startswith((".", "~", "/")) or source.endswith(("/", ".gguf", ".safetensors"))
+    return bool(source) and not is_path and source.count("/") <= 1
+
+
+def download(repository: str, inside: str, revision: str | None) -> Path:
+    """Fetches one safetensors file, or the model in one folder of a repository."""
+    hub = import_optional("huggingface_hub", "downloading a model")
+
+    def fetch(*names: str) -> Path:
+        # Patterns, unlike a listing, are also answered from the cache when offline.
+        with loading("a folder or Hub model named", repository):
+            patterns = [f"{inside}/{name}" if inside else name for name in names]
+            return Path(
+                hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)
+            )
+
+    if inside.endswith(".safetensors"):
+        with loading(f"{inside!r} from", repository):
+            return Path(hub.hf_hub_download(repository, inside, revision=revision))
+    # A quantized model is refused before its weights are fetched.
+    folder = fetch("config.json", "model_index.json", *(n + _INDEX for n in _USUAL_NAMES)) / inside
+    read_config(folder)
+    sharded = [folder / (name + _INDEX) for name in _USUAL_NAMES]
+    weights = next((_shards(index) for index in sharded if index.is_file()), list(_USUAL_NAMES))
+    fetch(*weights, *_TOKENIZER_FILES)
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that make up the model in a folder."""
+    for name in _USUAL_NAMES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / (name + _INDEX)).is_file():
+            return _existing_shards(index)
+    indices, files = (sorted(folder.glob(f"*.safetensors{end}")) for end in (_INDEX, ""))
+    if len(indices) == 1:
+        return _existing_shards(indices[0])
+    if len(files) == 1 and "-of-" not in files[0].name:
+        return files
+    if (folder / "model_index.json").is_file():
+        raise Error(f"{folder} is a pipeline of several models; name one, as in --file transformer")
+    if files:
+        raise Error(f"{folder} has no index to say which of its safetensors files are the model")
+    raise Error(
+        f"{folder} holds no model in safetensors; name a file in it with --file, or save a "
+        "PyTorch pickle as safetensors first"
+    )
+
+
+def _shards(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    names = list(places.values()) if isinstance(places, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise Error(f"{index}: weight_map must map tensors to files in the same folder")
+    return sorted(set(names))
+
+
+def _existing_shards(index: Path) -> list[Path]:
+    paths = [index.parent / name for name in _shards(index)]
+    for path in paths:
+        if not path.is_file():
+            raise Error(f"{path} is missing; {index.name} lists it")
+    return paths

@@ -1,0 +1,85 @@
+"""What every kind of input becomes: tensors that are read in rows, and metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packmul import PackedTensor
+
+FLOAT_FORMATS = ("f32", "f16", "bf16")
+INTEGER_FORMATS = ("i8", "i16", "i32", "i64")
+SLAB_VALUES = 1 << 21
+
+
+def is_quantized(format: str) -> bool:
+    return format not in (*FLOAT_FORMATS, "f64", *INTEGER_FORMATS)
+
+
+def dense(rows: Tensor) -> Tensor:
+    return rows.dequantize(torch.float32) if isinstance(rows, PackedTensor) else rows.float()
+
+
+@dataclass(frozen=True)
+class SourceTensor:
+    """A tensor that is still on disk."""
+
+    name: str
+    shape: tuple[int, ...]
+    """As stored, which is not the true shape where `orig_shape` gives that."""
+    format: str
+    """The ggml type of what `read` returns."""
+    nbytes: int
+    read: Callable[[int, int], Tensor]
+    """Gives the rows from one index up to another, as a matrix."""
+    row_group: int = 1
+    """Both indices must be multiples of this."""
+    orig_shape: tuple[int, ...] | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def slabs(self) -> Iterator[Tensor]:
+        """All rows in order, a few megabytes at a time."""
+        if self.size == 0:
+            return
+        rows = prod(self.shape[:-1])
+        step = self.row_group * max(1, SLAB_VALUES // (self.row_group * self.shape[-1]))
+        for start in range(0, rows, step):
+            yield self.read(start, min(start + step, rows))
+
+
+@dataclass
+class Source:
+    """A model under the names, and with the metadata, that it will have in the output."""
+
+    tensors: list[SourceTensor]
+    metadata: MutableMapping[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What the user should know before the work starts."""
+
+    @property
+    def architecture(self) -> str | None:
+        name = self.metadata.get("general.architecture")
+        return name if isinstance(name, str) else None
+
+    @property
+    def is_for_llama_cpp(self) -> bool:
+        return f"{self.architecture}.block_count" in self.metadata
+
+    def count(self, key: str) -> int:
+        """One of the architecture's counts: the first layer's if they differ, 0 if absent."""
+        value = self.metadata.get(f"{self.architecture}.{key}", 0)
+        if isinstance(value, list) and value:
+            value = value[0]
+        return value if isinstance(value, int) else 0
+
+
+class NoLayout(Exception):
+    """Says why a model cannot be written in llama.cpp's layout."""

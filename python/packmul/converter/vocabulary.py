@@ -1,0 +1,172 @@
+"""Writes a Hugging Face tokenizer as the `tokenizer.*` keys of a GGUF."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from packmul import Error
+from packmul.converter.locate import read_json
+from packmul.converter.pre_tokenizers import rule_name, steps
+from packmul.converter.source import Source
+from packmul.models.hub import import_transformers, loading
+
+_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+_SPACE = "\u2581"
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+
+
+class _Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+def describe_vocabulary(
+    source: Source, folder: Path, config: Any, size: int, pre_tokenizer: str | None
+) -> None:
+    """Adds the keys for a vocabulary of `size` tokens, or a note on why there is none."""
+    source.metadata["tokenizer.ggml.model"] = "none"
+    if not any((folder / name).is_file() for name in _FILES):
+        source.notes.append("The model has no tokenizer, so llama.cpp will take only token ids.")
+        return
+    with loading("the tokenizer of", str(folder)):
+        auto = import_transformers().AutoTokenizer
+        tokenizer = auto.from_pretrained(folder, trust_remote_code=False)
+        # transformers may swap the file's pre-tokenizer for that of the tokenizer's class.
+        file = folder / "tokenizer.json"
+        saved = read_json(file) if file.is_file() else _contents(tokenizer)
+    scheme = _scheme(saved)
+    if scheme is None:
+        source.notes.append("llama.cpp has no such tokenizer, so it will take only token ids.")
+        return
+
+    tokens, kinds = _tokens(tokenizer, saved, scheme, size)
+    keys: dict[str, Any] = {"model": scheme, "pre": "default"}
+    if scheme == "gpt2":
+        keys["pre"] = pre_tokenizer or rule_name(saved)
+        keys["merges"] = [" ".join(pair) for pair in _merges(saved)]
+        if keys["pre"] is None:
+            raise Error(
+                f"{folder}: the tokenizer splits text by a rule that packmul cannot name for "
+                "llama.cpp; give llama.cpp's name for it (--pre-tokenizer), or convert for "
+                "PyTorch alone (--keep-names)"
+            )
+    else:
+        keys |= _sentencepiece_keys(tokenizer, saved, tokens)
+    keys |= {"tokens": tokens, "token_type": np.array(kinds, np.int32)}
+    keys |= _special_tokens(tokenizer, config, size)
+    source.metadata.update({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    source.metadata.update(_chat_templates(tokenizer.chat_template))
+
+
+def _contents(tokenizer: Any) -> dict[str, Any]:
+    contents: dict[str, Any] = json.loads(tokenizer.backend_tokenizer.to_str())
+    return contents
+
+
+def _scheme(saved: dict[str, Any]) -> str | None:
+    """llama.cpp names each algorithm after a model that has it."""
+    model = saved["model"]
+    if isinstance(model["vocab"], list):
+        return "t5"
+    if "merges" not in model:
+        return None
+    if any(step["type"] == "ByteLevel" for step in steps(saved.get("pre_tokenizer"))):
+        return "gpt2"
+    return "llama" if model.get("byte_fallback") else None
+
+
+def _merges(saved: dict[str, Any]) -> list[list[str]]:
+    merges = saved["model"].get("merges", ())
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+
+
+def _tokens(
+    tokenizer: Any, saved: dict[str, Any], scheme: str, size: int
+) -> tuple[list[str], list[_Kind]]:
+    """One token for each row of the embedding, which is often padded, and now and then short."""
+    vocabulary = saved["model"]["vocab"]
+    if scheme == "t5":
+        vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
+    added = tokenizer.added_tokens_decoder
+    texts = {index: text for text, index in vocabulary.items()}
+    if max(texts, default=0) >= size:
+        raise Error(
+            f"{tokenizer.name_or_path}: the tokenizer has {max(texts) + 1} tokens, "
+            f"but the model's embedding has {size} rows"
+        )
+    texts |= {index: token.content for index, token in added.items()}
+
+    tokens, kinds, seen = [], [], set()
+    for index in range(size):
+        text = texts.get(index)
+        # llama.cpp aborts on a token that occurs twice.
+        if text is None or text in seen:
+            text, kind = f"[PAD{index}]", _Kind.UNUSED
+        elif scheme != "gpt2" and index == tokenizer.unk_token_id:
+            kind = _Kind.UNKNOWN
+        elif scheme != "gpt2" and _BYTE.fullmatch(text):
+            kind = _Kind.BYTE
+        elif index in added and added[index].special:
+            kind = _Kind.CONTROL
+        # llama.cpp prints user-defined tokens as they are, so Gemma's runs of spaces cannot be.
+        elif index in added and (scheme == "gpt2" or text.strip(_SPACE)):
+            kind = _Kind.USER_DEFINED
+        else:
+            kind = _Kind.NORMAL
+        seen.add(text)
+        tokens.append(text)
+        kinds.append(kind)
+    return tokens, kinds
+
+
+def _sentencepiece_keys(tokenizer: Any, saved: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
+    keys: dict[str, Any] = {"add_space_prefix": tokenizer.tokenize("a")[0].startswith(_SPACE)}
+    if isinstance(saved["model"]["vocab"], list):
+        scores = dict(saved["model"]["vocab"])
+        keys["remove_extra_whitespaces"] = tokenizer.tokenize("a  a") == tokenizer.tokenize("a a")
+        for step in steps(saved.get("normalizer")):
+            if table := step.get("precompiled_charsmap"):
+                keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(table), np.uint8)
+    else:
+        # llama.cpp joins first the pair whose union has the highest score: the earliest merge.
+        ranked = dict.fromkeys("".join(pair) for pair in _merges(saved))
+        scores = {piece: -rank for rank, piece in enumerate(ranked)}
+    lowest = min(scores.values(), default=0) - 1
+    keys["scores"] = np.array([scores.get(token, lowest) for token in tokens], np.float32)
+    return keys
+
+
+def _special_tokens(tokenizer: Any, config: Any, size: int) -> dict[str, Any]:
+    ids = {}
+    for role, key in _SPECIAL_KEYS.items():
+        candidates = (getattr(owner, f"{role}_token_id", None) for owner in (tokenizer, config))
+        usable = [index for index in candidates if isinstance(index, int) and 0 <= index < size]
+        if usable:
+            ids[f"{key}_token_id"] = usable[0]
+    # What the tokenizer does counts: its configuration often says nothing.
+    bare, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return ids | {
+        "add_bos_token": full[0] != bare[0] and full[0] == ids.get("bos_token_id"),
+        "add_eos_token": full[-1] != bare[-1] and full[-1] == ids.get("eos_token_id"),
+    }
+
+
+def _chat_templates(templates: str | dict[str, str] | None) -> dict[str, Any]:
+    if not isinstance(templates, dict):
+        return {"tokenizer.chat_template": templates} if templates else {}
+    others = {re.sub(r"\W", "_", name): text for name, text in templates.items()}
+    keys = _chat_templates(others.pop("default", None))
+    keys |= {f"tokenizer.chat_template.{name}": text for name, text in others.items()}
+    return keys | ({"tokenizer.chat_templates": list(others)} if others else {})
