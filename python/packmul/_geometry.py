@@ -111,6 +111,8 @@ def row_sets(matrix: Geometry, row_length: int, transpose: bool = False) -> tupl
         return ()
     if transpose:
         matrix = matrix.transposed()
+    if matrix.shape[1] == 0:  # such rows need not lie anywhere
+        return ()
     if (rectangle := matrix.rectangle(row_length)) is not None:
         return (rectangle,)
     (rows, columns), (stride, column_stride), offset = matrix

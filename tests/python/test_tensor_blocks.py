@@ -140,6 +140,11 @@ def test_other_products_decode_a_slab_at_a_time(decoded):
     assert max(decoded) < dense.numel() / 8
 
 
+def test_a_copy_of_no_columns_gives_the_bias():
+    weight, dense = packed_and_dense((320, 320))
+    assert_multiplies_as(weight[:, :0].clone(), dense[:, :0])
+
+
 def test_the_input_of_a_spanning_weight_gets_its_gradient(exact):
     weight, dense = packed_and_dense((320, 320))
     x = torch.randn(320, requires_grad=True)
