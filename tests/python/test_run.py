@@ -125,7 +125,9 @@ def test_float_model_gets_its_best_dtype_in_each_row(monkeypatch):
         wide: measure.Speed(prompt=200, generation=20),
     }
     monkeypatch.setattr(measure, "_time_generation", lambda model, tokens: speeds[model])
-    table = compare.comparison(packed, {"bfloat16": narrow, "float32": wide}, word_tokenizer(), 8)
+    table = str(
+        compare.comparison(packed, {"bfloat16": narrow, "float32": wide}, word_tokenizer(), 8)
+    )
     assert re.search(r"generation, tokens/s +60.0 +30.0 \(bfloat16\) +2.00", table)
     assert re.search(r"prompt, tokens/s +800.0 +200.0 \(float32\) +4.00", table)
 

@@ -15,7 +15,6 @@ _HUB_OPTIONS = (
     "cache_dir",
     "code_revision",
     "force_download",
-    "gguf_file",
     "local_files_only",
     "proxies",
     "revision",
@@ -25,13 +24,34 @@ _HUB_OPTIONS = (
 )
 
 
-def import_transformers() -> Any:
+def import_optional(module: str, purpose: str) -> Any:
+    package = module.partition(".")[0]
     try:
-        return importlib.import_module("transformers")
+        return importlib.import_module(module)
     except ImportError as error:
-        raise Error(
-            f"loading a model needs transformers (pip install transformers): {error}"
-        ) from error
+        raise Error(f"{purpose} needs {package} (pip install -U {package}): {error}") from error
+
+
+def import_transformers() -> Any:
+    return import_optional("transformers", "loading a model")
+
+
+def is_gguf(name_or_path: object, gguf_file: str | None = None) -> bool:
+    """Whether it is a GGUF file, or a folder whose only weights are such files."""
+    if gguf_file is not None:
+        return True
+    if not isinstance(name_or_path, str | os.PathLike) or name_or_path == "":
+        return False
+    path = Path(os.path.expanduser(name_or_path))
+    if os.path.isdir(path):
+        suffixes = {file.suffix.lower() for file in path.iterdir()}
+        is_checkpoint = (path / "config.json").is_file() and suffixes & {".safetensors", ".bin"}
+        return ".gguf" in suffixes and not is_checkpoint
+    if os.path.isfile(path) and path.suffix.lower() != ".gguf":
+        # Ollama keeps its models under their hashes.
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    return path.suffix.lower() == ".gguf"
 
 
 def checked_source(name_or_path: str | os.PathLike[str]) -> str:
@@ -42,7 +62,9 @@ def checked_source(name_or_path: str | os.PathLike[str]) -> str:
     if os.path.isdir(source):
         return source
     if os.path.exists(source):
-        raise Error(f"{source!r} is a file; give the folder that holds the model's config.json")
+        raise Error(
+            f"{source!r} is a file, but no GGUF; give the folder with the model's config.json"
+        )
     is_path = not isinstance(name_or_path, str) or os.path.isabs(source) or source.startswith(".")
     if is_path or source.count("/") > 1 or source.endswith("/"):
         raise Error(f"the folder {source!r} does not exist")
@@ -66,7 +88,7 @@ def load_config(source: str, **options: Any) -> Any:
     if isinstance(given, transformers.PretrainedConfig):
         return given
     folder = Path(source, options.get("subfolder") or "")
-    needs_file = folder.is_dir() and given is None and "gguf_file" not in options
+    needs_file = folder.is_dir() and given is None
     if needs_file and not (folder / "config.json").is_file():
         raise Error(f"the folder {str(folder)!r} holds no config.json, so it is not a model")
     hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import nn
 
-from packmul import Error, PackedTensor, quantize
+from packmul import Error, quantize
 from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
 from packmul.models.progress import Progress
-from packmul.models.report import QuantizationReport, WeightReport
+from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot, stored_bytes
 
 
@@ -93,7 +92,7 @@ def _install(replacements: dict[Slot, nn.Parameter]) -> None:
                 setattr(slot.module, slot.attribute, parameter)
     except BaseException:
         for slot in replacements:
-            slot.module._parameters[slot.attribute] = slot.parameter
+            slot.restore()
         raise
 
 
@@ -106,17 +105,7 @@ def _report(
         if first.is_vector:
             vector_bytes += stored_bytes(first.parameter)
             continue
-        result: torch.Tensor = replacements.get(first, first.parameter)
-        weights.append(
-            WeightReport(
-                name=first.name,
-                tied=tuple(slot.name for slot in decision.slots[1:]),
-                shape=() if nn.parameter.is_lazy(result) else tuple(result.shape),
-                format=result.format if isinstance(result, PackedTensor) else None,
-                requested=decision.requested,
-                reason=decision.reason,
-                bytes_before=stored_bytes(first.parameter),
-                bytes_after=stored_bytes(result),
-            )
-        )
+        result = replacements.get(first, first.parameter)
+        before = stored_bytes(first.parameter)
+        weights.append(decision.report(result, before))
     return QuantizationReport(tuple(weights), vector_bytes)

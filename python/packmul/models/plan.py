@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from torch import nn
+from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, formats
-from packmul.models.slots import Slot, find_tied_slots, is_supported_layer
+from packmul.models.report import WeightReport
+from packmul.models.slots import Slot, find_tied_slots, is_supported_layer, stored_bytes
 
 LayerFilter = Callable[[str, nn.Module], bool]
 LayerFormats = Mapping[str, str | None]
@@ -28,6 +29,19 @@ class Decision:
     format: str | None = None
     requested: str | None = None
     reason: str | None = None
+
+    def report(self, result: Tensor, bytes_before: int) -> WeightReport:
+        """How it turned out: `result` took the parameter's place."""
+        return WeightReport(
+            name=self.slots[0].name,
+            tied=tuple(slot.name for slot in self.slots[1:]),
+            shape=() if nn.parameter.is_lazy(result) else tuple(result.shape),
+            format=result.format if isinstance(result, PackedTensor) else None,
+            requested=self.requested,
+            reason=self.reason,
+            bytes_before=bytes_before,
+            bytes_after=stored_bytes(result),
+        )
 
 
 class Recipe:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from packmul import Error
+from packmul.checkpoints import Checkpoint, load
 from packmul.models import hub
+from packmul.models.language.header import Header
+from packmul.models.language.model import load_model
+from packmul.models.language.tokenizer import build_tokenizer
+from packmul.models.loading.into import naming_file
 from packmul.models.packing import apply_recipe
 from packmul.models.plan import LayerFilter, LayerFormats, Recipe
+
+_DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
 def from_pretrained(
@@ -23,19 +31,22 @@ def from_pretrained(
     progress: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Loads a transformers model, of the class that its configuration names, and packs it.
+    """Loads a transformers model with packed weights, from a checkpoint or a GGUF file.
 
-    Weights are packed straight from the memory-mapped checkpoint, so no float copy of the model
-    is allocated unless `dtype` asks for a 16-bit type other than the stored one.
+    A checkpoint's weights are packed straight from the mapped file, so no float copy of the model
+    is allocated unless `dtype` asks for a 16-bit type other than the stored one. A GGUF's weights
+    stay in their blocks, and `dtype` is what the model computes in: float32 by default.
 
     Args:
-        name_or_path: a Hugging Face name or a folder.
-        format: a name from `packmul.formats()`, or None to leave the weights as stored.
+        name_or_path: a Hugging Face name, a folder or a GGUF file. `gguf_file=` picks a GGUF in a
+            repository or a folder.
+        format: a name from `packmul.formats()`, or None to leave the weights as stored. Of a
+            GGUF's weights, only those that it holds in more bits are quantized.
         filter, layer_formats, progress: as in `quantize_model`.
         **kwargs: passed to transformers' `from_pretrained`, such as `dtype` or `revision`.
 
     Returns:
-        The model. With a format, its `quantization_report` tells what became of each weight.
+        The model. With a format or a GGUF, its `quantization_report` describes each weight.
 
     Raises:
         packmul.Error: for a bad format (before any download) or a model that does not load.
@@ -43,6 +54,14 @@ def from_pretrained(
     if format is None and (filter is not None or layer_formats is not None):
         raise Error("filter and layer_formats need a format")
     recipe = None if format is None else Recipe(format, filter, layer_formats)
+    if hub.is_gguf(name_or_path, kwargs.get("gguf_file")):
+        wants_info = kwargs.pop("output_loading_info", False)
+        with open_gguf(name_or_path, kwargs) as tensors:
+            model = load_model(tensors, recipe, progress=progress, **kwargs)
+        # Any of these would have been an error.
+        info = {f"{kind}_keys": set[str]() for kind in ("missing", "unexpected", "mismatched")}
+        return (model, info | {"error_msgs": []}) if wants_info else model
+
     source = hub.checked_source(name_or_path)
     config = hub.load_config(source, **kwargs)
 
@@ -61,6 +80,37 @@ def from_pretrained(
         _widen(model)
     release_checkpoint(model)
     return loaded
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """The transformers tokenizer, with its chat template, of whatever `from_pretrained` loads.
+
+    Args:
+        name_or_path: as in `from_pretrained`.
+        **kwargs: `gguf_file`, Hub options such as `revision`, and settings of the tokenizer such
+            as `padding_side`.
+    """
+    if hub.is_gguf(name_or_path, kwargs.get("gguf_file")):
+        with open_gguf(name_or_path, kwargs) as tensors, naming_file(tensors):
+            return build_tokenizer(Header(tensors), **kwargs)
+    source = hub.checked_source(name_or_path)
+    auto_tokenizer = hub.import_transformers().AutoTokenizer
+    with hub.loading("the tokenizer of", source):
+        tokenizer = auto_tokenizer.from_pretrained(source, **{"trust_remote_code": False} | kwargs)
+    # Without its files, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Error(f"{source!r} has no tokenizer files")
+    return tokenizer
+
+
+def open_gguf(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Checkpoint:
+    """Opens the file, and removes from `options` those that say where it is."""
+    hub.import_transformers()  # before a download that would be of no use without it
+    filename, folder = options.pop("gguf_file", None), options.pop("subfolder", None)
+    if filename is not None and folder:
+        filename = Path(folder, filename)
+    download = {name: options.pop(name) for name in _DOWNLOAD_OPTIONS if name in options}
+    return load(name_or_path, filename, **download)
 
 
 def _widen(model: nn.Module) -> None:

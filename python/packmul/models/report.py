@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+from packmul._text import size_text
+
 _LAYER_INDEX = re.compile(r"(?<![^.])(?:0|[1-9][0-9]*)(?=\.)")
 
 
@@ -88,13 +90,6 @@ class QuantizationReport:
                 f"Left in float: biases and other vectors ({size_text(self.vector_bytes)})"
             )
         return "\n".join(lines)
-
-
-def size_text(size: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size} B"
 
 
 def _heading(weight: WeightReport) -> str:

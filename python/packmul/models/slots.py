@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,22 +13,26 @@ from torch.nn.utils import parametrize
 
 from packmul import PackedTensor
 
-_PACKABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+PACKABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """One place where a module holds a parameter."""
+    """One place where a module holds a parameter or a buffer."""
 
     layer: str
     module: nn.Module
     attribute: str
-    parameter: nn.Parameter
+    parameter: torch.Tensor
 
     @property
     def name(self) -> str:
         return f"{self.layer}.{self.attribute}" if self.layer else self.attribute
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.attribute in self.module._buffers
 
     @property
     def transposed(self) -> bool:
@@ -62,6 +67,11 @@ class Slot:
             return False
         return kind.forward is not base.forward
 
+    def restore(self) -> None:
+        """Puts the tensor back, past any hook that might refuse it."""
+        held: dict[str, Any] = self.module._buffers if self.is_buffer else self.module._parameters
+        held[self.attribute] = self.parameter
+
     def obstacle(self, *, needs_values: bool = True) -> str | None:
         """Why a packed tensor cannot take this parameter's place, if it cannot."""
         module, parameter = self.module, self.parameter
@@ -77,7 +87,7 @@ class Slot:
             return f"a tensor subclass ({type(parameter).__name__})"
         if parameter.is_meta and needs_values:
             return "on the meta device, with no values"
-        if parameter.dtype not in _PACKABLE_DTYPES:
+        if parameter.dtype not in PACKABLE_DTYPES:
             return f"{parameter.dtype} is not float32, bfloat16 or float16"
         if parameter.layout != torch.strided or parameter.dim() != 2:
             return "not a dense matrix"
@@ -94,12 +104,11 @@ def is_supported_layer(module: nn.Module) -> bool:
 
 def find_tied_slots(model: nn.Module) -> list[list[Slot]]:
     """Every parameter of the model, as the list of slots that share its values."""
-    groups: dict[Hashable, list[Slot]] = {}
-    for layer, module in model.named_modules(remove_duplicate=False):
-        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            slot = Slot(layer, module, attribute, parameter)
-            groups.setdefault(_identity(parameter), []).append(slot)
-    return list(groups.values())
+    return _find_tied(model, nn.Module.named_parameters)
+
+
+def find_tied_buffers(model: nn.Module) -> list[list[Slot]]:
+    return _find_tied(model, nn.Module.named_buffers)
 
 
 def stored_bytes(parameter: torch.Tensor) -> int:
@@ -110,7 +119,17 @@ def stored_bytes(parameter: torch.Tensor) -> int:
     return parameter.numel() * parameter.element_size()
 
 
-def _identity(parameter: nn.Parameter) -> Hashable:
+def _find_tied(
+    model: nn.Module, named_tensors: Callable[..., Iterable[tuple[str, torch.Tensor]]]
+) -> list[list[Slot]]:
+    groups: dict[Hashable, list[Slot]] = {}
+    for layer, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in named_tensors(module, recurse=False, remove_duplicate=False):
+            groups.setdefault(_identity(tensor), []).append(Slot(layer, module, attribute, tensor))
+    return list(groups.values())
+
+
+def _identity(parameter: torch.Tensor) -> Hashable:
     """Equal for parameters over the same memory, even if one is the other's transpose."""
     is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
     if not is_plain or parameter.data_ptr() == 0:

@@ -8,23 +8,44 @@ from typing import Any
 import packmul
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_FORMAT = "q5_k"
+
+_DESCRIPTION = """\
+Answers a prompt, through the model's chat template if it has one.
+
+A GGUF file runs as it is stored. A Hugging Face model is packed first, and its size,
+tokens a second and perplexity are then printed beside the float model's."""
+
+_EXAMPLES = """\
+examples:
+  packmul run model.gguf --prompt "What is gravity?"
+  packmul run model-f16.gguf --format q4_k --json
+  packmul run some-org/model-GGUF --gguf-file model-Q4_K_M.gguf
+  packmul run openai-community/gpt2 --format q8_0 --prompt "Once upon a time"
+"""
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
-        help="pack a language model, answer a prompt, and compare it with the float model",
-        description="Packs a causal language model, answers a prompt, and prints its size, "
-        "tokens a second and perplexity beside the float model's.",
+        help="answer a prompt with a GGUF file, or with a model packed on the spot",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
         "model",
         nargs="?",
         default=DEFAULT_MODEL,
         metavar="MODEL",
-        help="a Hugging Face name or a folder (default: %(default)s)",
+        help="a GGUF file, a folder or a Hugging Face name (default: %(default)s)",
     )
-    parser.add_argument("--format", default="q5_k", help="weight format (default: %(default)s)")
+    parser.add_argument(
+        "--gguf-file", metavar="NAME", help="which GGUF to take from a repository or a folder"
+    )
+    parser.add_argument(
+        "--format", help=f"weight format (default: {DEFAULT_FORMAT}; for a GGUF, as it is stored)"
+    )
     parser.add_argument(
         "--layer-format",
         type=_layer_format,
@@ -60,12 +81,16 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--no-compare", action="store_true", help="only answer; do not load the float model"
     )
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object at the end, and nothing else"
+    )
     parser.set_defaults(handler=_handle)
 
 
 def _handle(arguments: argparse.Namespace) -> int:
     # A mistyped format or PACKMUL_BACKEND should not wait for torch and transformers to load.
-    packmul.format_info(arguments.format)
+    if arguments.format is not None:
+        packmul.format_info(arguments.format)
     packmul.backend()
     from packmul.cli.run.demo import run_demo
 

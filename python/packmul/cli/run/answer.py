@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from packmul import Error
-from packmul.cli.run.measure import context_length
+from packmul.cli.run.measure import Stopwatch, context_length
 from packmul.cli.terminal import printable
 from packmul.models.hub import import_transformers
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    prompt_tokens: int
+    new_tokens: int
+    tokens_per_second: float | None
+    """After the first token, which waits for the prompt."""
+
+    def summary(self) -> str:
+        speed = "" if self.tokens_per_second is None else f", {self.tokens_per_second:.1f} a second"
+        return f"Tokens: {self.prompt_tokens} in the prompt, {self.new_tokens} new{speed}."
 
 
 def default_prompt(tokenizer: Any) -> str:
@@ -20,7 +34,12 @@ def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:
     """The prompt's tokens, as a user's turn where the model has a chat template."""
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": prompt}]
-        encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)
+        try:
+            encoded = tokenizer.apply_chat_template(
+                turn, add_generation_prompt=True, return_dict=True
+            )
+        except Exception as error:
+            raise Error(f"the model's chat template fails: {error}") from error
     else:
         encoded = tokenizer(prompt)
     if not encoded["input_ids"]:
@@ -39,20 +58,30 @@ def answer_length(config: Any, prompt: torch.Tensor, wanted: int) -> int:
 
 
 @torch.inference_mode()
-def print_answer(model: Any, tokenizer: Any, prompt: torch.Tensor, max_new_tokens: int) -> None:
+def generate(
+    model: Any, tokenizer: Any, prompt: torch.Tensor, max_new_tokens: int, *, printing: bool
+) -> Answer:
+    """The greedy answer. With `printing`, it also goes to stdout word by word."""
+    pieces = []
+
+    def take_piece(text: str, stream_end: bool = False) -> None:
+        pieces.append(text)
+        if printing:
+            print(printable(text), end="\n" if stream_end else "", flush=True)
+
     streamer = import_transformers().TextStreamer(
         tokenizer, skip_prompt=True, skip_special_tokens=True
     )
-    streamer.on_finalized_text = _print_piece
+    streamer.on_finalized_text = take_piece
+    stopwatch = Stopwatch(streamer)
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         do_sample=False,
         num_beams=1,
         max_new_tokens=max_new_tokens,
-        streamer=streamer,
+        streamer=stopwatch,
     )
-
-
-def _print_piece(text: str, stream_end: bool = False) -> None:
-    print(printable(text), end="\n" if stream_end else "", flush=True)
+    _, first, *later = stopwatch.times
+    speed = len(later) / (later[-1] - first) if later else None
+    return Answer("".join(pieces), prompt.shape[1], 1 + len(later), speed)

@@ -3,47 +3,98 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
 import packmul
 from packmul import Error
-from packmul.cli.run import answer
+from packmul._text import size_text
+from packmul.cli.run import DEFAULT_FORMAT, answer
 from packmul.cli.run.compare import comparison
 from packmul.cli.terminal import one_line, printable
-from packmul.models import from_pretrained, hub
-from packmul.models.pretrained import release_checkpoint
+from packmul.models import from_pretrained, hub, load_tokenizer
+from packmul.models.language.configs import build_config
+from packmul.models.language.header import Header
+from packmul.models.loading.into import naming_file
+from packmul.models.plan import quantizable_format
+from packmul.models.pretrained import open_gguf, release_checkpoint
 
 # Above this, a float32 copy (4 GB) is not worth the risk of running out of memory.
 _MOST_PARAMETERS_IN_FLOAT32 = 10**9
+_JSON_VERSION = 1
 
 
 def run_demo(arguments: argparse.Namespace) -> None:
-    source = hub.checked_source(arguments.model)
+    is_gguf = hub.is_gguf(arguments.model, arguments.gguf_file)
+    format = _format(arguments, is_gguf)
     if arguments.prompt is not None:
         _check_prompt(arguments.prompt)
     if arguments.threads is not None:
         torch.set_num_threads(arguments.threads)
+
+    def show(text: object) -> None:
+        if not arguments.json:
+            print(printable(str(text)), flush=True)
+
     with _quiet_transformers(), packmul.precision(arguments.precision):
-        # All that can be checked comes before the weights are downloaded.
-        config = _load_causal_config(source)
-        tokenizer = _load_tokenizer(source)
+        # All that can be checked comes before the weights are loaded.
+        source, config = _open_gguf(arguments) if is_gguf else _open_checkpoint(arguments)
+        tokenizer = load_tokenizer(source)
         prompt = arguments.prompt or answer.default_prompt(tokenizer)
         prompt_tokens = answer.encode_prompt(tokenizer, prompt)
         new_tokens = answer.answer_length(config, prompt_tokens, arguments.max_new_tokens)
 
-        print(f"Model: {one_line(source)}", flush=True)
-        packed = _load_packed(source, arguments.format, dict(arguments.layer_format))
-        print(printable(f"{packed.quantization_report}\n\n> {prompt}\n"), flush=True)
-        answer.print_answer(packed, tokenizer, prompt_tokens, new_tokens)
-        if not arguments.no_compare:
+        show(f"Model: {one_line(source)}")
+        packed = _load_packed(source, format, dict(arguments.layer_format) or None)
+        report = packed.quantization_report
+        show(f"{report if format else _as_stored(packed)}\n\n> {prompt}\n")
+        reply = answer.generate(
+            packed, tokenizer, prompt_tokens, new_tokens, printing=not arguments.json
+        )
+        figures = None
+        if is_gguf:
+            show(f"\n{reply.summary()}")
+        elif not arguments.no_compare:
             print("\nMeasuring beside the float model...", file=sys.stderr)
             floats = _load_floats(source, packed.num_parameters())
-            print("\n" + comparison(packed, floats, tokenizer, arguments.perplexity_tokens))
+            figures = comparison(packed, floats, tokenizer, arguments.perplexity_tokens)
+            show(f"\n{figures}")
+
+    if arguments.json:
+        result = {
+            "version": _JSON_VERSION,
+            "model": source,
+            "bytes": report.bytes_after,
+            "formats": Counter(weight.format for weight in report.packed),
+            "backend": packmul.backend(),
+            "threads": torch.get_num_threads(),
+            "prompt": prompt,
+            "answer": asdict(reply),
+            "comparison": None if figures is None else asdict(figures),
+        }
+        print(json.dumps(result, indent=2))
+
+
+def _format(arguments: argparse.Namespace, is_gguf: bool) -> str | None:
+    if arguments.format is not None:
+        return quantizable_format(arguments.format)
+    if is_gguf and arguments.layer_format:
+        raise Error("with a GGUF, --layer-format needs --format")
+    return None if is_gguf else DEFAULT_FORMAT
+
+
+def _as_stored(model: Any) -> str:
+    report = model.quantization_report
+    counts = Counter(weight.format or "in float" for weight in report).most_common()
+    formats = ", ".join(f"{count} {name}" for name, count in counts)
+    return f"{type(model).__name__} of {size_text(report.bytes_after)} (weights: {formats})"
 
 
 def _check_prompt(prompt: str) -> None:
@@ -71,26 +122,29 @@ def _quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _load_causal_config(source: str) -> Any:
+def _open_gguf(arguments: argparse.Namespace) -> tuple[str, Any]:
+    """The file's path on this machine, and its configuration."""
+    with open_gguf(arguments.model, {"gguf_file": arguments.gguf_file}) as tensors:
+        with naming_file(tensors):
+            config = build_config(Header(tensors), {})
+        source = str(tensors.path)
+    loader = hub.model_class(config)
+    if not loader.can_generate():
+        raise Error(f"{source!r} is a {loader.__name__}, which cannot generate text")
+    return source, config
+
+
+def _open_checkpoint(arguments: argparse.Namespace) -> tuple[str, Any]:
+    source = hub.checked_source(arguments.model)
     config = hub.load_config(source)
     loader = hub.model_class(config)
     generates = issubclass(loader, hub.import_transformers().GenerationMixin)
     if not generates or config.is_encoder_decoder:
         raise Error(f"{source!r} is a {loader.__name__}; run needs a causal language model")
-    return config
+    return source, config
 
 
-def _load_tokenizer(source: str) -> Any:
-    auto_tokenizer = hub.import_transformers().AutoTokenizer
-    with hub.loading("the tokenizer of", source):
-        tokenizer = auto_tokenizer.from_pretrained(source, trust_remote_code=False)
-    # Without its files, transformers builds a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise Error(f"{source!r} has no tokenizer files")
-    return tokenizer
-
-
-def _load_packed(source: str, format: str, layer_formats: dict[str, str]) -> Any:
+def _load_packed(source: str, format: str | None, layer_formats: dict[str, str] | None) -> Any:
     # Every processor is quick at float32, and packed weights are no larger for it.
     model, info = from_pretrained(
         source, format, layer_formats=layer_formats, dtype=torch.float32, output_loading_info=True

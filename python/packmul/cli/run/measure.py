@@ -85,17 +85,21 @@ def speeds(models: Mapping[str, Any], tokens: torch.Tensor) -> dict[str, Speed]:
     }
 
 
-class _Stopwatch:
-    """A streamer: `generate` hands it the prompt, then each new token."""
+class Stopwatch:
+    """A streamer: `generate` hands it the prompt, then each new token. It may feed another."""
 
-    def __init__(self) -> None:
+    def __init__(self, streamer: Any = None) -> None:
+        self._streamer = streamer
         self.times: list[float] = []
 
     def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+        if self._streamer is not None:
+            self._streamer.put(tokens)
 
     def end(self) -> None:
-        pass
+        if self._streamer is not None:
+            self._streamer.end()
 
 
 @torch.inference_mode()
@@ -103,7 +107,7 @@ def _time_generation(model: Any, tokens: torch.Tensor) -> Speed:
     room = context_length(model.config) or _TIMED_PROMPT_TOKENS + _TIMED_NEW_TOKENS
     new_tokens = min(_TIMED_NEW_TOKENS, room // 2)
     prompt = tokens[None, : min(_TIMED_PROMPT_TOKENS, room - new_tokens)]
-    stopwatch = _Stopwatch()
+    stopwatch = Stopwatch()
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),

@@ -1,0 +1,1 @@
+"""transformers models from files in llama.cpp's layout."""

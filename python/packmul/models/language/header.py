@@ -1,0 +1,60 @@
+"""What a file says of its model, checked as it is asked for."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from packmul import Error
+from packmul.checkpoints import Checkpoint
+
+
+class Header:
+    """Keys are given without the architecture's name, which they start with in the file."""
+
+    def __init__(self, tensors: Checkpoint) -> None:
+        self.tensors = tensors
+        self.architecture = str(tensors.metadata.get("general.architecture", ""))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.tensors.metadata.get(f"{self.architecture}.{key}", default)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        # Some writers repeat the value for each layer.
+        if isinstance(value, list) and value and value.count(value[0]) == len(value):
+            value = value[0]
+        if not isinstance(value, int) or not 0 < value < 2**31:
+            raise self.bad_value(key, "a whole number above zero")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise self.bad_value(key, "a number above zero")
+        return float(value)
+
+    def layers(self, key: str, default: int | None = None) -> int:
+        count = self.count(key, default)
+        if count > len(self.tensors):
+            raise Error(f"it has {count} layers, but only {len(self.tensors)} tensors")
+        return count
+
+    def rows(self, name: str) -> int:
+        """The number of rows of a matrix, or of each one in a stack."""
+        if name not in self.tensors:
+            raise Error(f"it lacks the tensor {name!r}")
+        return int((1, 1, *self.tensors.info(name).shape)[-2])
+
+    def token_id(self, role: str) -> int | None:
+        """Files mark a token that they lack by an id outside the vocabulary."""
+        value = self.tensors.metadata.get(f"tokenizer.ggml.{role}_token_id")
+        tokens = self.tensors.metadata.get("tokenizer.ggml.tokens")
+        size = len(tokens) if isinstance(tokens, list) else self.rows("token_embd.weight")
+        return int(value) if isinstance(value, int) and 0 <= value < size else None
+
+    def bad_value(self, key: str, needed: str) -> Error:
+        name, value = f"{self.architecture}.{key}", self.get(key)
+        if value is None:
+            return Error(f"it lacks the key {name!r}")
+        return Error(f"its key {name!r} must be {needed}, not {value!r:.60}")

@@ -1,0 +1,158 @@
+"""Gives llama.cpp's tensors a transformers model's names, and undoes what its converter did."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packmul import Error, PackedTensor
+from packmul.checkpoints import Checkpoint
+from packmul.models import hub
+from packmul.models.language import rope
+from packmul.models.language.configs import HEAD, architecture_of
+from packmul.models.language.header import Header
+from packmul.models.loading.sources import Source
+from packmul.models.slots import Slot, find_tied_slots
+
+_EXPERTS = re.compile(r"layers\.(\d+)\.mlp\.experts\.(gate_up|down)_proj$")
+_ROTATED = re.compile(r"\.attn_([qk])\.(?:weight|bias)$")
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    # A model can be one only if its base class is loaded, so there is no need to import it.
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    return base is not None and isinstance(model, base)
+
+
+def translated(model: Any, tensors: Checkpoint, stored: Mapping[str, Source]) -> dict[str, Source]:
+    """The sources under the model's names. Those that it has no place for keep their own."""
+    header, config = Header(tensors), model.config
+    if config.model_type not in architecture_of(header).model_types:
+        raise Error(f"it holds a {header.architecture} model, not a {type(model).__name__}")
+    left = {name: source for name, source in stored.items() if not _has_no_effect(name, model)}
+    if header.architecture == "llama" and left.pop(rope.FACTORS, None) is not None:
+        rope.check_factors(header, config)
+    if header.architecture != "gpt2":
+        _split_attention(left, header)
+    _join_experts(left)
+
+    stored_name = _name_table(header.architecture, model)
+    sources, used = {}, set()
+    for slot in (slot for slots in find_tied_slots(model) for slot in slots):
+        name = stored_name(slot.name)
+        if name in left:
+            sources[slot.name] = _undone(name, left[name], slot, header.architecture, config)
+            used.add(name)
+    return {name: source for name, source in left.items() if name not in used} | sources
+
+
+def adapt_to_weights(model: Any) -> None:
+    """Tells a transformers model what loading has done to it."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    for target, source in list(ties.items()):
+        if model.get_parameter_or_buffer(target) is not model.get_parameter_or_buffer(source):
+            del ties[target]
+    if any(isinstance(weight, PackedTensor) and weight.ndim == 3 for weight in model.parameters()):
+        # The other implementations would expand every expert on each call.
+        model.set_experts_implementation("eager")
+
+
+def _has_no_effect(name: str, model: Any) -> bool:
+    """Whether the tensor is for a part that this class of model leaves out."""
+    if name == HEAD:
+        return model.get_output_embeddings() is None
+    # Old T5 checkpoints have a position bias for cross-attention that nothing reads.
+    is_unread = name.endswith(".cross_attn_rel_b.weight")
+    return name.startswith("dec.") and (is_unread or not model.config.is_encoder_decoder)
+
+
+def _name_table(architecture: str, model: Any) -> Callable[[str], str]:
+    """From a parameter's name to llama.cpp's, by the table that transformers uses too."""
+    gguf = hub.import_optional("gguf", "reading llama.cpp's tensor names")
+    config = model.config
+    layers = max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0))
+    known = {name: value for value, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(known[architecture], layers)
+
+    def stored_name(name: str) -> str:
+        if match := _EXPERTS.search(name):
+            return f"blk.{match[1]}.ffn_{match[2]}_exps.weight"
+        # A model without a head lacks the prefix of its checkpoint's names.
+        spellings = (f"{model.base_model_prefix}.{name}", name)
+        found = (table.get_name(spelling, (".weight", ".bias")) for spelling in spellings)
+        return next(filter(None, found), name)
+
+    return stored_name
+
+
+def _undone(name: str, source: Source, slot: Slot, architecture: str, config: Any) -> Source:
+    if slot.transposed and len(source.shape) == 2:
+        return source.then(Tensor.t, source.shape[::-1])
+    if architecture.startswith("gemma") and name.endswith("norm.weight"):
+        return source.then(lambda offset_by_one: offset_by_one.float() - 1)
+    if architecture == "llama" and (match := _ROTATED.search(name)):
+        heads = config.num_attention_heads if match[1] == "q" else config.num_key_value_heads
+        return source.then(partial(_halves_from_pairs, heads))
+    return source
+
+
+def _halves_from_pairs(heads: int, tensor: Tensor) -> Tensor:
+    """llama.cpp rotates neighbouring rows of a head, and transformers one row from each half."""
+    order = torch.arange(len(tensor), device="cpu").view(heads, -1, 2).transpose(1, 2)
+    return tensor[order.reshape(-1)]
+
+
+def _layers_with(sources: Mapping[str, Source], part: str) -> list[tuple[str, str]]:
+    """What stands before and after `part` in the names that have it."""
+    return [name.partition(part)[::2] for name in sources if part in name]
+
+
+def _split_attention(sources: dict[str, Source], header: Header) -> None:
+    for layer, suffix in _layers_with(sources, ".attn_qkv."):
+        names = [f"{layer}.attn_{letter}.{suffix}" for letter in "qkv"]
+        if any(name in sources for name in names):
+            continue
+        fused = sources.pop(f"{layer}.attn_qkv.{suffix}")
+        heads = header.count("attention.head_count")
+        key_heads = header.count("attention.head_count_kv", heads)
+        head_size, rest = divmod(fused.shape[0], heads + 2 * key_heads)
+        if rest:
+            raise Error(f"tensor {fused.stored_name!r} has {fused.shape[0]} rows, not whole heads")
+        start = 0
+        for name, count in zip(names, (heads, key_heads, key_heads), strict=True):
+            rows = count * head_size
+            # Unlike a slice, a gather lets go of the other rows.
+            take = itemgetter(torch.arange(start, start + rows, device="cpu"))
+            sources[name] = fused.then(take, (rows, *fused.shape[1:]))
+            start += rows
+
+
+def _join_experts(sources: dict[str, Source]) -> None:
+    for layer, suffix in _layers_with(sources, ".ffn_gate_exps."):
+        gate_name, up_name, name = (
+            f"{layer}.ffn_{part}_exps.{suffix}" for part in ("gate", "up", "gate_up")
+        )
+        gate, up = sources[gate_name], sources.get(up_name)
+        if up is None or name in sources or len(gate.shape) != 3:
+            continue
+        if up.shape != gate.shape:
+            raise Error(f"tensors {gate_name!r} and {up_name!r} differ in shape")
+        del sources[gate_name], sources[up_name]
+        experts, rows, columns = gate.shape
+        read = partial(_read_joined, gate, up)
+        sources[name] = Source(f"{gate_name} + {up_name}", (experts, 2 * rows, columns), read)
+
+
+def _read_joined(gate: Source, up: Source) -> Tensor:
+    stacks = gate.read(), up.read()
+    kinds = {(s.format, s.scale) if isinstance(s, PackedTensor) else s.dtype for s in stacks}
+    if len(kinds) > 1:
+        raise Error("transformers holds them as one weight, so they need one format and one scale")
+    return torch.cat(stacks, dim=1)

@@ -1,0 +1,111 @@
+"""Rotary embeddings: from llama.cpp's keys and factors to transformers' parameters."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packmul import Error
+from packmul.models.hub import import_transformers
+from packmul.models.language.header import Header
+
+FACTORS = "rope_freqs.weight"
+
+# Of these, Llama 3 models differ only in the factor.
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_YARN_KEYS = {
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+}
+
+
+def parameters(header: Header, head_size: int) -> dict[str, Any]:
+    """The `rope_parameters` of a configuration."""
+    theta = header.number("rope.freq_base", 10000.0)
+    scaling = _scaling(header)
+    if FACTORS in header.tensors:
+        if scaling["rope_type"] != "default":
+            raise Error(f"it has both {FACTORS!r} and {scaling['rope_type']} rope scaling")
+        scaling = _scaling_by_factors(header, theta, head_size)
+    return {"rope_theta": theta, **scaling}
+
+
+def check_factors(header: Header, config: Any) -> None:
+    """The file's factors have no parameter to go to, so the configuration must imply them."""
+    head_size = getattr(config, "head_dim", None) or (
+        config.hidden_size // config.num_attention_heads
+    )
+    factors = _read_factors(header, head_size)
+    if not torch.allclose(_implied_factors(config, head_size), factors, rtol=1e-4):
+        raise Error(
+            f"tensor {FACTORS!r} scales the rotary embedding in a way that the model's "
+            f"configuration does not; it needs rope_parameters={parameters(header, head_size)}"
+        )
+
+
+def _scaling(header: Header) -> dict[str, Any]:
+    kind = header.get("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise header.bad_value("rope.scaling.type", "'none', 'linear' or 'yarn'")
+    key = "rope.scaling.factor" if header.get("rope.scaling.factor") else "rope.scale_linear"
+    if kind == "none" or header.get(key) in (None, 0, 1):
+        return {"rope_type": "default"}
+    scaling: dict[str, Any] = {"rope_type": kind, "factor": header.number(key)}
+    if kind == "yarn":
+        context = header.count("context_length")
+        original = header.count("rope.scaling.original_context_length", context)
+        scaling["original_max_position_embeddings"] = original
+        scaling["truncate"] = bool(header.get("rope.scaling.yarn_truncate", True))
+        scaling |= {name: header.number(key) for name, key in _YARN_KEYS.items() if header.get(key)}
+    return scaling
+
+
+def _scaling_by_factors(header: Header, theta: float, head_size: int) -> dict[str, Any]:
+    factors = _read_factors(header, head_size)
+    llama3 = {**_LLAMA3, "factor": float(factors.max())}
+    trial = import_transformers().LlamaConfig(
+        head_dim=head_size,
+        max_position_embeddings=2**17,
+        rope_parameters={"rope_theta": theta, **llama3},
+    )
+    if torch.allclose(_implied_factors(trial, head_size), factors, rtol=1e-4):
+        return llama3
+    # This type takes any factors.
+    return {
+        "rope_type": "longrope",
+        "short_factor": factors.tolist(),
+        "long_factor": factors.tolist(),
+        "factor": 1.0,
+        "attention_factor": 1.0,
+        "original_max_position_embeddings": header.count("context_length"),
+    }
+
+
+def _read_factors(header: Header, head_size: int) -> Tensor:
+    shape = list(header.tensors.info(FACTORS).shape)
+    if shape != [head_size // 2]:
+        raise Error(f"tensor {FACTORS!r} has the shape {shape}, not [{head_size // 2}]")
+    factors = header.tensors[FACTORS].float()
+    if not ((factors > 0) & (factors < math.inf)).all():
+        raise Error(f"tensor {FACTORS!r} must hold numbers above zero")
+    return factors
+
+
+def _implied_factors(config: Any, head_size: int) -> Tensor:
+    """What the configuration divides each frequency by."""
+    kind, theta = config.rope_parameters["rope_type"], config.rope_parameters["rope_theta"]
+    with torch.device("cpu"):
+        plain: Tensor = theta ** -(torch.arange(0, head_size, 2).float() / head_size)
+        if kind == "default":
+            return torch.ones_like(plain)
+        scaled: Tensor = import_transformers().ROPE_INIT_FUNCTIONS[kind](config)[0]
+    return plain / scaled

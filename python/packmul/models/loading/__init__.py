@@ -1,0 +1,1 @@
+"""Gives any module the tensors of a file."""

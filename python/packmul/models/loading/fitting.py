@@ -1,0 +1,63 @@
+"""Turns a stored tensor into what takes a parameter's or a buffer's place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from packmul import PackedTensor, from_blocks
+from packmul.models.slots import PACKABLE_DTYPES, Slot
+
+HALF_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+
+# No fused kernel serves these, so a packed weight would be expanded on every call.
+_DENSE_LAYERS = (
+    nn.modules.conv._ConvNd,
+    nn.Bilinear,
+    nn.EmbeddingBag,
+    nn.LayerNorm,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    ParametrizationList,
+)
+
+
+def shapes_agree(stored: Sequence[int], needed: Sequence[int]) -> bool:
+    """Writers drop and add dimensions of 1: [1, 256] may be stored as [256]."""
+    return [size for size in stored if size != 1] == [size for size in needed if size != 1]
+
+
+def fit(value: Tensor, slot: Slot) -> Tensor:
+    """The value, which has the slot's shape, in the slot's dtype and on its device."""
+    old = slot.parameter
+    device = torch.device("cpu") if old.is_meta else old.device
+    if _can_stay_packed(slot):
+        if not isinstance(value, PackedTensor) and value.dtype in HALF_FORMATS.keys() - {old.dtype}:
+            value = _pack_halves(value.t()).t() if slot.transposed else _pack_halves(value)
+        if isinstance(value, PackedTensor):
+            return nn.Parameter(value.to(device, old.dtype), requires_grad=False)
+
+    if isinstance(value, PackedTensor):
+        value = value.dequantize(old.dtype)
+    # A part of a fused tensor would keep all of it alive.
+    is_part = value.untyped_storage().nbytes() > value.nbytes
+    value = value.contiguous().to(device, old.dtype, copy=is_part)
+    return value if slot.is_buffer else nn.Parameter(value, old.requires_grad)
+
+
+def _can_stay_packed(slot: Slot) -> bool:
+    """Matrices and stacks of them can. A module may write to its buffers, so they cannot."""
+    old, module = slot.parameter, slot.module
+    if slot.is_buffer or old.dtype not in PACKABLE_DTYPES or isinstance(module, _DENSE_LAYERS):
+        return False
+    if isinstance(module, nn.Embedding) and module.max_norm is not None:
+        return False
+    return old.ndim in (2, 3) and old.numel() > old.shape[-1] > 1
+
+
+def _pack_halves(value: Tensor) -> PackedTensor:
+    blocks = value.contiguous().view(torch.uint8)
+    return from_blocks(blocks, HALF_FORMATS[value.dtype], value.shape)

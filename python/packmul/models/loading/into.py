@@ -1,0 +1,95 @@
+"""Loads a GGUF file into a module that the caller has built."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from packmul import Error
+from packmul.checkpoints import Checkpoint, load
+from packmul.models.language import names as language_names
+from packmul.models.language.configs import EMBEDDING
+from packmul.models.loading import original_names
+from packmul.models.loading.filling import Conversion, LoadReport, fill
+from packmul.models.loading.sources import Source, file_sources
+
+
+def load_into(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    filename: str | None = None,
+    *,
+    strict: bool = True,
+    progress: bool = True,
+    **hub_options: Any,
+) -> LoadReport:
+    """Replaces a module's parameters and buffers with a GGUF file's tensors, still packed.
+
+    The module may be on the meta device, so that its float weights never exist. Each tensor
+    takes the dtype of the one that it replaces.
+
+    Args:
+        model: any module. The file uses its names, or llama.cpp's for a transformers model, or
+            the original ones for a diffusers model.
+        path, filename, **hub_options: a file, a folder, or a Hub repo and a file in it, as in
+            `packmul.load`.
+        strict: whether a missing or an unexpected tensor is an error.
+        progress: whether to show progress on stderr.
+
+    Returns:
+        The `missing_keys` and `unexpected_keys`, which `strict` leaves empty.
+
+    Raises:
+        packmul.Error: names the file, the tensor and the cause. The model is then unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise Error(f"load_into needs a torch.nn.Module, not {type(model).__name__}")
+    with load(path, filename, **hub_options) as tensors, naming_file(tensors):
+        return load_tensors(model, tensors, strict=strict, progress=progress)
+
+
+def load_tensors(
+    model: nn.Module,
+    tensors: Checkpoint,
+    *,
+    strict: bool,
+    progress: bool,
+    convert: Conversion | None = None,
+) -> LoadReport:
+    report = fill(
+        model, _sources_for(model, tensors), strict=strict, progress=progress, convert=convert
+    )
+    if language_names.is_transformers_model(model):
+        language_names.adapt_to_weights(model)
+    return report
+
+
+@contextmanager
+def naming_file(tensors: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        path = os.fspath(tensors.path)
+        if path in str(error):
+            raise
+        raise Error(f"cannot load {path!r}: {error}") from error
+
+
+def _sources_for(model: nn.Module, tensors: Checkpoint) -> dict[str, Source]:
+    held = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    wanted = {name for name, _ in held}
+    sources = file_sources(tensors, wanted)
+    foreign = sources.keys() - wanted
+    if EMBEDDING in foreign and language_names.is_transformers_model(model):
+        return language_names.translated(model, tensors, sources)
+    # A few strange names are tensors that do not belong; many are another way of naming them.
+    if 4 * len(foreign) > len(sources) and (converter := original_names.find_converter(model)):
+        return original_names.converted(converter, sources)
+    return sources

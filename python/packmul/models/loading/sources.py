@@ -1,0 +1,91 @@
+"""A file's tensors as promises: names and shapes can be checked before any data is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from packmul import Error, PackedTensor
+from packmul.checkpoints import Checkpoint
+
+DIFFUSION_PREFIX = "model.diffusion_model."
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where one of a model's tensors comes from."""
+
+    stored_name: str
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+    def then(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...] = ()) -> Source:
+        """This tensor after a change, which gives it `shape` or keeps its own."""
+        return Source(self.stored_name, shape or self.shape, lambda: change(self.read()))
+
+
+def file_sources(tensors: Checkpoint, wanted: Collection[str]) -> dict[str, Source]:
+    """The tensors that belong to a model with the `wanted` names, their scales applied."""
+    sources = {
+        name: Source(name, tuple(tensors.info(name).shape), partial(tensors.__getitem__, name))
+        for name in tensors
+    }
+    if _has_diffusion_prefix(sources) and not _has_diffusion_prefix(wanted):
+        # The others belong to text encoders and autoencoders that share the file.
+        sources = {
+            name.removeprefix(DIFFUSION_PREFIX): source
+            for name, source in sources.items()
+            if name.startswith(DIFFUSION_PREFIX)
+        }
+    for layer in [name.removesuffix("weight") for name in sources if _is_weight(name)]:
+        if f"{layer}input_scale" not in wanted:
+            # It tells a GPU how to round activations, and is no part of the product.
+            sources.pop(f"{layer}input_scale", None)
+        scale = sources.get(f"{layer}scale")
+        weight = sources[f"{layer}weight"]
+        if scale is not None and f"{layer}scale" not in wanted and _is_scale_of(scale, weight):
+            sources[f"{layer}weight"] = weight.then(partial(_scaled, sources.pop(f"{layer}scale")))
+    return sources
+
+
+def have_same_values(first: Tensor, second: Tensor) -> bool:
+    """Whether the two are stored alike. Neither is expanded to find out."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if not isinstance(first, PackedTensor) or not isinstance(second, PackedTensor):
+        return type(first) is type(second) and torch.equal(first, second)
+    if (first.format, first.scale) != (second.format, second.scale):
+        return False
+    return torch.equal(first.to_blocks(), second.to_blocks())
+
+
+def _has_diffusion_prefix(names: Collection[str]) -> bool:
+    return any(name.startswith(DIFFUSION_PREFIX) for name in names)
+
+
+def _is_weight(name: str) -> bool:
+    return name.rpartition(".")[2] == "weight"
+
+
+def _is_scale_of(scale: Source, weight: Source) -> bool:
+    is_per_expert = len(weight.shape) == 3 and scale.shape == weight.shape[:1]
+    return len(weight.shape) >= 2 and (prod(scale.shape) == 1 or is_per_expert)
+
+
+def _scaled(scale: Source, weight: Tensor) -> Tensor:
+    factors = scale.read().float().reshape(-1)
+    if not factors.isfinite().all():
+        raise Error(f"its scale {scale.stored_name!r} is not finite")
+    if not isinstance(weight, PackedTensor):
+        return weight * factors.view(-1, *[1] * (weight.ndim - 1))
+    if len(factors.unique()) > 1:
+        raise Error(
+            f"{scale.stored_name!r} gives each expert a scale of its own, and a packed weight "
+            "has only one"
+        )
+    return weight.scaled(float(factors[0]))
