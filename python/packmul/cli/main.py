@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import packmul
-from packmul.cli import bench, convert, inspect, run
+from packmul.cli import bench, compare, convert, inspect, run
 from packmul.cli.terminal import one_line
 
-_COMMANDS = (inspect, convert, run, bench)
+_COMMANDS = (inspect, convert, compare, run, bench)
 
 # As a shell reports SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130
