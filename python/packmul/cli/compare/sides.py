@@ -65,7 +65,8 @@ def _open(source: str, filename: str | None, option: str, files: ExitStack) -> S
     except Error as error:
         # The advice is worded for `convert`.
         advice = re.sub(r"(?<= )--file\b", option, str(error))
-        raise Error(advice.replace("; convert the float", "; give the float")) from error
+        advice = advice.replace("; convert the float", "; give the float")
+        raise Error(advice.removeprefix("convert: ")) from error
     return Side(label, path, {tensor.name: tensor for tensor in tensors}, checkpoint)
 
 
