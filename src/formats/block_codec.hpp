@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "formats/byte_scales.hpp"
 #include "formats/half.hpp"
 #include "formats/table.hpp"
 
@@ -38,7 +39,7 @@ void for_each_field(Visit visit) {
 template <std::size_t Index>
 void read_block(const std::uint8_t* __restrict bytes, Block& block) {
   constexpr const FormatSpec& spec = format_specs[Index];
-  std::memcpy(&block.scale, bytes + spec.scale_byte, 2);
+  if (spec.layout.scale == Scale::Half) std::memcpy(&block.scale, bytes + spec.scale_byte, 2);
   if (spec.layout.offset != Offset::None) std::memcpy(&block.offset, bytes + spec.offset_byte, 2);
   for_each_field<Index>([&]<Field F>() {
     std::uint8_t* numbers = F.part == Part::Codes ? block.codes.data() : block.subs.data();
@@ -55,7 +56,7 @@ template <std::size_t Index>
 void write_block(const Block& block, std::uint8_t* __restrict bytes) {
   constexpr const FormatSpec& spec = format_specs[Index];
   std::memset(bytes, 0, spec.block_bytes);
-  std::memcpy(bytes + spec.scale_byte, &block.scale, 2);
+  if (spec.layout.scale == Scale::Half) std::memcpy(bytes + spec.scale_byte, &block.scale, 2);
   if (spec.layout.offset != Offset::None) std::memcpy(bytes + spec.offset_byte, &block.offset, 2);
   for_each_field<Index>([&]<Field F>() {
     const std::uint8_t* numbers = F.part == Part::Codes ? block.codes.data() : block.subs.data();
@@ -72,6 +73,8 @@ void decode_block(const Block& block, float* __restrict values) {
   constexpr int groups = L.block / L.group;
   for (int group = 0; group < groups; ++group) {
     float scale = half_to_float(block.scale);
+    if constexpr (L.scale == Scale::PowerOfTwo) scale = half_power_of_two(block.subs[group]);
+    if constexpr (L.scale == Scale::Float8) scale = float8_scale(block.subs[group]) / 2;
     float offset = half_to_float(block.offset);
     if constexpr (L.sub_bits > 0) {
       scale *= static_cast<float>(block.subs[group] - L.sub_zero);
@@ -80,8 +83,8 @@ void decode_block(const Block& block, float* __restrict values) {
     const std::uint8_t* codes = block.codes.data() + group * L.group;
     for (int i = 0; i < L.group; ++i) {
       static constexpr auto table = L.table;
-      float value =
-          scale * static_cast<float>(L.has_table ? table[codes[i]] : codes[i] - L.code_zero);
+      const int level = L.has_table ? table[codes[i]] : codes[i] * L.level_step - L.code_zero;
+      float value = scale * static_cast<float>(level);
       if constexpr (L.offset == Offset::Added) value += offset;
       if constexpr (L.offset == Offset::Subtracted) value -= offset;
       values[group * L.group + i] = value;

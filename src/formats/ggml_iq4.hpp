@@ -6,6 +6,7 @@
 
 namespace packmul::spec {
 
+/// Ascending, as the search for scales needs them.
 inline constexpr std::array<std::int8_t, 16> iq4_levels{-127, -104, -83, -65, -49, -35, -22, -10,
                                                         1,    13,   25,  38,  53,  69,  89,  113};
 

@@ -6,9 +6,18 @@
 namespace packmul {
 
 enum class Family : std::uint8_t {
-  Codes,     // small unsigned codes times group scales
-  Float16,   // IEEE half-precision numbers
-  BFloat16,  // the top half of a float32
+  Codes,      // small unsigned codes times group scales
+  BaseThree,  // as Codes, with five codes of 0 to 2 in a byte
+  Codebook,   // as Codes, with one index into a codebook for each few codes
+  Float16,    // IEEE half-precision numbers
+  BFloat16,   // the top half of a float32
+  Float32,
+};
+
+enum class Scale : std::uint8_t {
+  Half,        // a float16 for each block
+  PowerOfTwo,  // a byte e for each group: 2^(e - 127)
+  Float8,      // an unsigned E4M3 for each group; 0x7F is zero
 };
 
 enum class Offset : std::uint8_t {
@@ -17,37 +26,72 @@ enum class Offset : std::uint8_t {
   Subtracted,  // - block offset * sub-offset of the group
 };
 
+enum class Codebook : std::uint8_t { Iq1, Iq2Xxs, Iq2Xs, Iq2S, Iq3Xxs, Iq3S };
+
+/// A flag adds 8 to a code from a codebook, which picks the other half of the table of levels.
+enum class Flags : std::uint8_t {
+  EachValue,
+  SevenOfEight,  // the eighth makes the number of set flags even
+  EachEight,
+  EachGroup,
+};
+
+struct CodebookLayout {
+  Codebook book = Codebook::Iq1;
+  int index_bits = 0;
+  int entry_values = 0;
+  Flags flags = Flags::EachValue;
+};
+
 /// The arithmetic of a format, apart from where its public bytes keep each number.
-/// Tiles, kernels and quantizers know formats by this alone. For `Family::Codes`, in float32:
+/// Tiles, kernels and quantizers know formats by this alone. Codes decode, in float32, as
 ///
-///   level = has_table ? table[code] : code - code_zero
-///   value = scale * (sub_scale - sub_zero) * level, then the offset
+///   level = has_table ? table[code] : code * level_step - code_zero
+///   value = scale / scale_divisor * (sub_scale - sub_zero) * level, then the offset
 ///
-/// Without sub-scales (`sub_bits == 0`) the middle factor is absent and a block is one group.
+/// Without sub-scales (`sub_bits == 0`) that factor is absent. With a codebook it is
+/// `2 * sub_scale + 1`.
 struct Layout {
   Family family = Family::Codes;
-  int block = 32;  // values that share a float16 scale
-  int group = 32;  // values that share a sub-scale
+  int block = 32;  // values in a public block
+  int group = 32;  // values that share all scales
   int code_bits = 0;
   int code_zero = 0;
+  int top_code = (1 << code_bits) - 1;
+  int level_step = 1;
+  Scale scale = Scale::Half;
+  int scale_divisor = 1;
   int sub_bits = 0;  // of sub-scales and of sub-offsets
   int sub_zero = 0;
   Offset offset = Offset::None;
   bool has_table = false;
-  std::array<std::int8_t, 16> table{};  // ascending
+  std::array<std::int8_t, 16> table{};
+  CodebookLayout codebook{};
 };
+
+consteval bool holds_floats(const Layout& layout) { return layout.block == 1; }
 
 inline constexpr int max_block = 256;
 inline constexpr int max_groups = 16;
 
-/// One block of a `Family::Codes` format with every number in a field of its own. Public bytes,
-/// tiles and quantizers all convert to and from this.
+/// One block of codes with every number in a field of its own. Public bytes, tiles and quantizers
+/// all convert to and from this.
 struct Block {
   std::uint16_t scale = 0;   // float16 bits
   std::uint16_t offset = 0;  // float16 bits
-  /// The sub-scale of each group, then the sub-offset of each group.
+  /// The sub-scale or one-byte scale of each group, then the sub-offset of each group.
   std::array<std::uint8_t, 2 * max_groups> subs{};
   std::array<std::uint8_t, max_block> codes{};
+};
+
+/// The same for `Family::Codebook`.
+struct CodebookBlock {
+  std::array<std::uint8_t, 4> scale_nibbles{};  // of a float16, lowest first
+  std::array<std::uint8_t, max_groups> subs{};
+  std::array<std::uint8_t, max_block / 4> low_indices{};  // 8 bits
+  std::array<std::uint8_t, max_block / 4> high_indices{};
+  /// The stored flags of each eight values, or of each group.
+  std::array<std::uint8_t, max_block / 8> flags{};
 };
 
 }  // namespace packmul

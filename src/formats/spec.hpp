@@ -24,13 +24,30 @@ struct Field {
   int flip = 0;   // XORed in, to turn two's complement into an unsigned number with a zero
 };
 
+enum class Member : std::uint8_t { Scale, Subs, LowIndices, HighIndices, Flags };
+
+/// Where a public block keeps one member of a CodebookBlock. Its numbers lie side by side in runs,
+/// lowest bits first, and a run starts `stride` bits after the last.
+struct BitField {
+  Member part = Member::Scale;
+  int count = 0;
+  int byte = 0;
+  int bit = 0;
+  int width = 0;
+  int run = 1;
+  int stride = run * width;
+};
+
 /// How a quantizer chooses scales.
 enum class Fit : std::uint8_t {
-  Extreme,    // the value of largest magnitude gets the lowest code
-  Magnitude,  // the largest magnitude gets the highest level
-  Range,      // the smallest and largest values get the lowest and highest codes
-  Search,     // least squared error
-  None,       // the format has no quantizer
+  Extreme,       // the value of largest magnitude gets the lowest code
+  Magnitude,     // the largest magnitude gets the highest level
+  Range,         // the smallest and largest values get the lowest and highest codes
+  Signs,         // the scale is the mean magnitude
+  Exponent,      // the largest magnitude's exponent sets a power of two
+  Float8Scales,  // least squared error among the scales that a byte can hold
+  Search,        // least squared error
+  None,          // the format has no quantizer
 };
 
 /// A format is data: its arithmetic, and the place of each number in its public bytes.
@@ -41,7 +58,8 @@ struct FormatSpec {
   Fit fit = Fit::Search;
   int scale_byte = 0;
   int offset_byte = 0;
-  std::array<Field, 8> fields{};  // unused ones have a count of 0
+  std::array<Field, 8> fields{};         // unused ones have a count of 0
+  std::array<BitField, 5> bit_fields{};  // instead, for a codebook
 };
 
 }  // namespace packmul

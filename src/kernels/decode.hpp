@@ -7,20 +7,27 @@
 
 namespace packmul::PACKMUL_ISA {
 
-/// Kernels see a table's levels as 8-bit codes around 128.
-template <Layout L>
-inline constexpr int zero_code = L.has_table ? 128 : L.code_zero;
-template <Layout L>
-inline constexpr int lowest_code = L.has_table ? L.table.front() + 128 : 0;
-template <Layout L>
-inline constexpr int highest_code = L.has_table ? L.table.back() + 128 : (1 << L.code_bits) - 1;
+consteval int farthest_level(const Layout& layout, int sign) {
+  int farthest = 0;
+  for (const int level : layout.table) farthest = larger(farthest, sign * level);
+  return farthest;
+}
 
+/// Kernels see a table's levels as 8-bit codes, counted from the lowest.
 template <Layout L>
-inline constexpr int span_groups = span_columns / L.group;
+inline constexpr int zero_code = L.has_table ? farthest_level(L, -1) : L.code_zero;
 template <Layout L>
-inline constexpr int step_groups = step_columns / L.group;
+inline constexpr int highest_code = L.has_table ? zero_code<L> + farthest_level(L, 1) : L.top_code;
+
+/// Kernels take each step of a wider group for a group of its own.
 template <Layout L>
-inline constexpr int group_quads = L.group / 4;
+inline constexpr int group_columns = smaller(L.group, step_columns);
+template <Layout L>
+inline constexpr int span_groups = span_columns / group_columns<L>;
+template <Layout L>
+inline constexpr int step_groups = step_columns / group_columns<L>;
+template <Layout L>
+inline constexpr int group_quads = group_columns<L> / 4;
 template <Layout L>
 inline constexpr int span_bytes =
     (span_columns / geometry<L>.record_columns) * geometry<L>.record_bytes;
@@ -34,7 +41,11 @@ PACKMUL_INLINE const std::uint8_t* span_at(const Task& task, int tile, std::int6
 
 template <Layout L>
 PACKMUL_INLINE const std::uint8_t* step_at(const std::uint8_t* span, int step) {
-  return span + geometry<L>.steps_at + step * geometry<L>.step_stride;
+  constexpr Geometry place = geometry<L>;
+  constexpr unsigned record_steps = place.record_columns / step_columns;
+  const std::size_t records = record_steps == span_steps ? 0 : step / record_steps;
+  constexpr std::size_t gap = place.record_bytes - record_steps * place.step_bytes;
+  return span + place.steps_at + step * std::ptrdiff_t{place.step_bytes} + records * gap;
 }
 
 /// How far ahead to prefetch in a kernel that takes a step from each of `Tiles` tiles in turn.
@@ -79,10 +90,14 @@ inline constexpr CodeTable code_table = [] {
 }();
 
 template <Layout L>
-PACKMUL_INLINE Words read_codes(const std::uint8_t* step, int quad) {
-  const Words codes = read_quad<L.code_bits, step_quads>(step, quad);
+PACKMUL_INLINE Words to_levels(const Words& codes) {
   if constexpr (L.has_table) return each<look_up>(read<U32>(code_table<L>.codes), codes);
   return codes;
+}
+
+template <Layout L>
+PACKMUL_INLINE Words read_codes(const std::uint8_t* step, int quad) {
+  return to_levels<L>(read_quad<L.code_bits, step_quads>(step, quad));
 }
 
 /// The quad that holds sub-scale `index`. Sub-offsets follow the sub-scales.
@@ -96,6 +111,41 @@ PACKMUL_INLINE Floats byte_to_floats(const Words& quad, int index) {
   return each<to_floats>((quad >> (index % 4 * 8)) & 0xFFU);
 }
 
+/// For the lowest byte this gives zero, since subnormals are slow on some processors.
+PACKMUL_INLINE F32 power_of_two(U32 bytes) { return as<F32>(bytes << 23); }
+
+/// Half the value of an unsigned E4M3, with 0x7F as zero.
+PACKMUL_INLINE F32 half_float8(U32 bytes) {
+  const U32 bits = bytes & ~as<U32>(bytes == 0x7FU);
+  const auto normal = as<F32>(((bits << 20) & (0x7FU << 20)) + (119U << 23));
+  // Below the first exponent, the second is the right value and the smaller one.
+  return smaller(normal, multiply_add(normal, splat(2.0F), splat(-0x1p-7F)));
+}
+
+/// The record that holds a group of a span.
+template <Layout L>
+PACKMUL_INLINE const std::uint8_t* record_at(const std::uint8_t* span, int group) {
+  constexpr unsigned record_groups = L.block / group_columns<L>;
+  return L.block == span_columns
+             ? span
+             : span + group / record_groups * std::size_t{geometry<L>.record_bytes};
+}
+
+/// What a level of 1 is worth in a group of a span, apart from any sub-scale.
+template <Layout L>
+PACKMUL_INLINE Floats read_scale(const std::uint8_t* span, int group) {
+  const std::uint8_t* record = record_at<L>(span, group);
+  constexpr float unit = 1.0F / L.scale_divisor;
+  if constexpr (L.scale == Scale::Half) {
+    return L.scale_divisor == 1 ? read_half_line(record) : read_half_line(record) * unit;
+  } else {
+    constexpr unsigned record_groups = L.block / L.group;
+    const Words bytes = read_quarter_line(record + group % record_groups * tile_rows);
+    if constexpr (L.scale == Scale::PowerOfTwo) return each<power_of_two>(bytes) * unit;
+    return each<half_float8>(bytes) * (2 * unit);
+  }
+}
+
 /// value = code * scale + offset, which is exact for a weight of zero.
 struct Affine {
   Floats scale;
@@ -105,13 +155,13 @@ struct Affine {
 /// Of one group of a span.
 template <Layout L>
 PACKMUL_INLINE Affine read_affine(const std::uint8_t* span, int group) {
-  const std::uint8_t* record = L.sub_bits > 0 ? span : span + group * geometry<L>.record_bytes;
-  Floats scale = read_half_line(record);
+  const std::uint8_t* record = record_at<L>(span, group);
+  Floats scale = read_scale<L>(span, group);
   if constexpr (L.sub_bits > 0) {
     scale = scale * (byte_to_floats(read_subs<L>(record, group), group) - float{L.sub_zero});
   }
   if constexpr (L.offset == Offset::None) {
-    return {scale, scale * float{-zero_code<L>}};
+    return {scale * float{L.level_step}, scale * float{-zero_code<L>}};
   } else if constexpr (L.offset == Offset::Added) {
     return {scale, read_half_line(record + half_line_bytes)};
   } else {
@@ -129,7 +179,9 @@ template <Layout L>
     for (int group = 0; group < span_groups<L>; ++group)
       groups[group] = read_affine<L>(span, group);
   } else {
-    for (int step = 0; step < steps; ++step) groups[step] = read_affine<L>(span, step);
+    for (int group = 0; group < steps * step_groups<L>; ++group) {
+      groups[group] = read_affine<L>(span, group);
+    }
   }
 }
 
@@ -161,6 +213,13 @@ class SpanColumns {
             visit(4 * quad + i, each<multiply_add>(code, group.scale, group.offset));
           }
         }
+      }
+    } else if constexpr (L.family == Family::Float32) {
+      PACKMUL_UNROLL
+      for (int column = 0; column < step_columns; ++column) {
+        const std::uint8_t* line = lines + column * line_bytes;
+        if constexpr (prefetches<L, Tiles>) prefetch<line_bytes>(line, prefetch_distance<L, Tiles>);
+        visit(column, read_line<F32>(line));
       }
     } else {
       PACKMUL_UNROLL

@@ -31,7 +31,7 @@ struct alignas(line_bytes) Int8Span {
 };
 
 enum class CodeSums : std::uint8_t {
-  ZeroPoint,  // int32: -zero times the sum of each step
+  ZeroPoint,  // int32: -zero times the sum of each group, of one or more steps
   Floats,     // float32: the sum of each step
   Groups,     // int16: the sum of each group
 };

@@ -4,6 +4,7 @@
 // standard library's included: the linker could keep this copy for processors that cannot run it.
 
 #include "kernels/convert.hpp"
+#include "kernels/expand.hpp"
 #include "kernels/probes.hpp"
 #include "kernels/product_floats.hpp"
 #if PACKMUL_HAS_INT8
@@ -27,6 +28,22 @@ consteval FormatKernels kernels_for() {
     table.add_outliers = add_outliers<L>;
     table.rounding = rounding_for<L>();
   }
+#endif
+  return table;
+}
+
+template <Layout L>
+requires needs_expanding<L>
+consteval FormatKernels kernels_for() {
+  FormatKernels table;
+  table.multiply_floats = multiply_expanded<L, multiply_floats<expanded<L>>, span_columns * 4>;
+#if PACKMUL_HAS_BF16
+  table.multiply_bfloats = multiply_expanded<L, multiply_bfloats<expanded<L>>, span_columns * 2>;
+#endif
+#if PACKMUL_HAS_INT8
+  table.multiply_int8 = multiply_int8_expanding<L>;
+  table.add_outliers = add_outliers<L>;
+  table.rounding = rounding_for<expanded<L>>();
 #endif
   return table;
 }

@@ -30,12 +30,17 @@ inline void sum_codes(const Rounding& rounding, Int8Span& span) {
   };
   auto* sums = reinterpret_cast<std::uint8_t*>(span.sums);
   int total = 0;
+  int groups = 0;
+  int before_group = 0;
   for (int step = 0; step < span_steps; ++step) {
     const int first = sixteen(2 * step);
     const int sum = first + sixteen(2 * step + 1);
     total += sum;
     if (rounding.sums == CodeSums::ZeroPoint) {
-      write(sums + 4 * step, -rounding.zero * sum);
+      const int end = (step + 1) * step_columns;
+      if ((end & (rounding.group - 1)) != 0) continue;
+      write(sums + 4 * groups++, -rounding.zero * (total - before_group));
+      before_group = total;
     } else if (rounding.sums == CodeSums::Floats) {
       write(sums + 4 * step, static_cast<float>(sum));
     } else if (rounding.group == step_columns) {

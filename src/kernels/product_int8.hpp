@@ -2,8 +2,10 @@
 
 // The `fast` product: picks a kernel by the number of rows, and adds the outliers.
 
+#include "kernels/expand.hpp"
 #include "kernels/rounded_panel.hpp"
 #include "kernels/span_int8.hpp"
+#include "kernels/wide_int8.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
@@ -17,13 +19,23 @@ PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
   return static_cast<const Int8Span*>(task.activations) + span * task.rows;
 }
 
+template <Layout L, int Rows, class Codes>
+PACKMUL_INLINE void add_rows(Codes codes, const OpenSpan<L>* spans, int steps, const Int8Span* x,
+                             float* sums) {
+  if constexpr (has_wide_groups<L>) {
+    add_wide_span<L, Rows>(codes, spans, steps, x, sums);
+  } else {
+    add_span<L, Rows>(codes, spans, steps, x, sums);
+  }
+}
+
 /// Rows that fit one pass wait mostly for memory, so they take a step from each tile in turn.
 template <Layout L>
 void add_streamed_span(const Task& task, std::int64_t span) {
   OpenSpan<L> spans[task_tiles];
   for (int tile = 0; tile < task_tiles; ++tile) spans[tile].open(span_at<L>(task, tile, span));
   for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int /*row*/) {
-    add_span<L, Rows>(PackedCodes<L, task_tiles>{}, spans, steps_in_span(task.steps, span),
+    add_rows<L, Rows>(PackedCodes<L, task_tiles>{}, spans, steps_in_span(task.steps, span),
                       int8_span(task, span), task.sums);
   });
 }
@@ -34,7 +46,7 @@ void add_packed_span(const Task& task, std::int64_t span) {
     OpenSpan<L> open;
     open.open(span_at<L>(task, tile, span));
     for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int row) {
-      add_span<L, Rows>(PackedCodes<L, 1>{}, &open, steps_in_span(task.steps, span),
+      add_rows<L, Rows>(PackedCodes<L, 1>{}, &open, steps_in_span(task.steps, span),
                         int8_span(task, span) + row, sums_at(task, row, tile));
     });
   }
@@ -49,10 +61,9 @@ void add_unpacked_span(const Task& task, std::int64_t span) {
     const std::uint8_t* bytes = span_at<L>(task, tile, span);
     spans[tile].open(bytes);
     for (int step = 0; step < steps; ++step) {
-      const std::uint8_t* lines = PackedCodes<L, 1>::begin(bytes, step);
+      const auto lines = PackedCodes<L, 1>::begin(bytes, step);
       PACKMUL_UNROLL
-      for (int i = 0; i < step_quads; ++i)
-        quads[tile][step * step_quads + i] = read_codes<L>(lines, i);
+      for (int i = 0; i < step_quads; ++i) quads[tile][step * step_quads + i] = lines.quad(i);
     }
   }
   for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int row) {
@@ -62,7 +73,7 @@ void add_unpacked_span(const Task& task, std::int64_t span) {
       prefetch<share>(x + Rows, tile * std::size_t{share});
       PACKMUL_UNROLL
       for (int i = 0; i < Rows; ++i) prefetch<line_bytes>(sums_at(task, row + i, tile), 0);
-      add_span<L, Rows>(UnpackedCodes{quads[tile]}, spans + tile, steps, x,
+      add_rows<L, Rows>(UnpackedCodes{quads[tile]}, spans + tile, steps, x,
                         sums_at(task, row, tile));
     }
   });
@@ -92,6 +103,58 @@ void multiply_int8(const Task& task) {
   }
 }
 
+/// Looks up the codes of one tile as they are needed.
+template <Layout L>
+struct LookedUpCodes {
+  static constexpr int tiles = 1;
+  const std::uint8_t* span;
+  const CodebookStep<L>* steps;
+
+  struct Step {
+    const CodebookStep<L>& step;
+    Words entry;
+
+    PACKMUL_INLINE Words quad(int index) {
+      if (index % CodebookStep<L>::entry_quads == 0) entry = step.entry_of(index);
+      return step.codes(entry, index);
+    }
+  };
+
+  [[nodiscard]] PACKMUL_INLINE Step begin(const std::uint8_t* /*head*/, int step) const {
+    prefetch_step<L, 1>(span, step);
+    return {steps[step], {}};
+  }
+};
+
+template <Layout L>
+void multiply_one_row_by_codebook(const Task& task) {
+  CodebookStep<L> steps[span_steps];
+  std::uint8_t head[geometry<expanded<L>>.steps_at];
+  OpenSpan<expanded<L>> open;
+  for (int tile = 0; tile < task.tile_count; ++tile) {
+    for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
+      const std::uint8_t* bytes = span_at<L>(task, tile, span);
+      open_steps(bytes, steps, head);
+      open.open(head);
+      add_span<expanded<L>, 1>(LookedUpCodes<L>{bytes, steps}, &open, span_steps,
+                               int8_span(task, span), sums_at(task, 0, tile));
+    }
+  }
+}
+
+/// For few rows, multiplying while decoding saves a trip through the cache.
+template <Layout L>
+void multiply_int8_expanding(const Task& task) {
+  if constexpr (L.family == Family::Codebook) {
+    if (task.rows == 1) return multiply_one_row_by_codebook<L>(task);
+  } else if (task.rows <= direct_int8_rows) {
+    for (std::int64_t span = 0; span < span_count(task.steps); ++span)
+      add_streamed_span<L>(task, span);
+    return;
+  }
+  multiply_expanded<L, multiply_int8<expanded<L>>, sizeof(Int8Span)>(task);
+}
+
 /// Outliers meet the exact weights: a rounded weight's error would be multiplied by their size.
 template <Layout L>
 void add_outliers(const Task& given, const Outlier* outliers, std::int64_t count) {
@@ -102,11 +165,7 @@ void add_outliers(const Task& given, const Outlier* outliers, std::int64_t count
     Floats weights[task_tiles];
     PACKMUL_UNROLL
     for (int tile = 0; tile < task_tiles; ++tile) {
-      const std::uint8_t* span = span_at<L>(task, tile, column / span_columns);
-      const Affine group = read_affine<L>(span, in_span / L.group);
-      const Words quad =
-          read_codes<L>(step_at<L>(span, in_span / step_columns), in_span / 4 % step_quads);
-      weights[tile] = each<multiply_add>(byte_to_floats(quad, in_span), group.scale, group.offset);
+      weights[tile] = read_column<L>(span_at<L>(task, tile, column / span_columns), in_span);
     }
     for (const int same = outliers->column; outliers < end && outliers->column == same;
          ++outliers) {

@@ -21,6 +21,10 @@ class RoundedPanel {
     Floats energy{};
     Floats shares{};
     for (int tile = 0; tile < tiles_; ++tile) {
+      if constexpr (L.group == span_columns) {
+        copy_tile<L>(span_at<L>(task, tile, span), tile);
+        continue;
+      }
       const Floats squares = round_tile<L>(span_at<L>(task, tile, span), tile);
       const Floats unit = scales_[tile] * scales_[tile];
       noise = noise + unit;
@@ -31,6 +35,7 @@ class RoundedPanel {
       scales_[tile] = {};
       for (auto& quad : quads_) quad[tile] = {};
     }
+    if constexpr (L.group == span_columns) return true;
     // Judge the outputs both together and each for itself, so that large ones hide no small ones.
     const float allowed = most_error * most_error * 12 / static_cast<float>(steps_ * step_columns);
     return sum_of_lanes(noise) <= allowed * sum_of_lanes(energy) &&
@@ -76,6 +81,20 @@ class RoundedPanel {
     return each<multiply_add>(group.scale, splat(static_cast<float>(code)), group.offset);
   }
 
+  /// A format with one scale a span needs no rounding.
+  template <Layout L>
+  [[gnu::noinline]] void copy_tile(const std::uint8_t* span, int tile) {
+    scales_[tile] = read_scale<L>(span, 0);
+    for (int step = 0; step < span_steps; ++step) {
+      prefetch_step<L, 1>(span, step);
+      PACKMUL_UNROLL
+      for (int quad = 0; quad < step_quads; ++quad) {
+        quads_[step * step_quads + quad][tile] =
+            read_codes<L>(step_at<L>(span, step), quad) + (128 - zero_code<L>)*each_byte;
+      }
+    }
+  }
+
   /// Returns the sum of the squared levels.
   template <Layout L>
   [[gnu::noinline]] Floats round_tile(const std::uint8_t* span, int tile) {
@@ -84,7 +103,7 @@ class RoundedPanel {
     read_affines<L>(span, steps, groups);
     Floats peak{};
     for (int group = 0; group < steps * step_groups<L>; ++group) {
-      peak = each<raise_peak>(peak, value_of(lowest_code<L>, groups[group]));
+      peak = each<raise_peak>(peak, value_of(0, groups[group]));
       peak = each<raise_peak>(peak, value_of(highest_code<L>, groups[group]));
     }
     scales_[tile] = peak * (1.0F / 127);

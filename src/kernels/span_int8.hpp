@@ -18,12 +18,18 @@ inline constexpr bool scales_in_ints = (L.sub_bits > 0) && sums_in_shorts<L>;
 
 template <Layout L>
 consteval Rounding rounding_for() {
-  static_assert(L.sub_bits > 0 ? L.block == span_columns : L.block == step_columns);
+  static_assert(L.sub_bits == 0 || L.block == span_columns);
+  if (L.group > step_columns) {
+    // The longest run of quads whose sum fits in int16.
+    int run = L.group;
+    while (!has_vnni && highest_code<L> * 254 * (run / 4) >= 32768) run /= 2;
+    return {.zero = zero_code<L>, .group = run};
+  }
   const int pairs_in_a_short = sums_in_shorts<L> ? group_quads<L> : 1;
   Rounding rounding{.zero = zero_code<L>, .group = L.group};
   rounding.limit_pairs = !has_vnni && highest_code<L> * 254 * pairs_in_a_short >= 32768;
   if (L.offset == Offset::Added) rounding.sums = CodeSums::Floats;
-  if (L.sub_bits > 0) rounding.sums = CodeSums::Groups;
+  if (L.sub_bits > 0 || L.group < step_columns) rounding.sums = CodeSums::Groups;
   return rounding;
 }
 
@@ -31,7 +37,7 @@ template <Layout L>
 using GroupSums = std::conditional_t<scales_in_ints<L>, Words, Floats>;
 
 /// A span of one tile. Sub-scales are decoded once for all rows; other scales where they are used.
-template <Layout L, bool Nested = (L.sub_bits > 0)>
+template <Layout L>
 struct OpenSpan {
   const std::uint8_t* bytes;
 
@@ -39,7 +45,7 @@ struct OpenSpan {
 };
 
 template <Layout L>
-struct OpenSpan<L, true> {
+requires(L.sub_bits > 0) struct OpenSpan<L> {
   const std::uint8_t* bytes;
   GroupSums<L> factors[span_groups<L>];
   /// For each two groups, the int16 that multiply their sums of activations.
@@ -51,7 +57,7 @@ struct OpenSpan<L, true> {
     bytes = span;
     constexpr bool has_offsets = L.offset == Offset::Subtracted;
     constexpr std::uint32_t minus_zero = (-L.sub_zero & 0xFFFF) * 0x10001U;
-    scale = read_half_line(span);
+    scale = read_scale<L>(span, 0);
     offset =
         has_offsets ? read_half_line(span + half_line_bytes) * -1.0F : scale * float{-zero_code<L>};
     PACKMUL_UNROLL
@@ -73,17 +79,25 @@ struct OpenSpan<L, true> {
   }
 };
 
+// A source of codes has a number of `tiles`. Its `begin` gives a step of one, whose `quad`s are
+// then taken in order.
+
 /// Reads codes as a tile holds them.
 template <Layout L, int Tiles>
 struct PackedCodes {
   static constexpr int tiles = Tiles;
 
-  PACKMUL_INLINE static const std::uint8_t* begin(const std::uint8_t* span, int step) {
+  struct Step {
+    const std::uint8_t* lines;
+
+    [[nodiscard]] PACKMUL_INLINE Words quad(int index) const { return read_codes<L>(lines, index); }
+  };
+
+  PACKMUL_INLINE static Step begin(const std::uint8_t* span, int step) {
     prefetch_step<L, Tiles>(span, step);
-    return step_at<L>(span, step);
-  }
-  PACKMUL_INLINE static Words quad(const std::uint8_t* lines, int index) {
-    return read_codes<L>(lines, index);
+    const std::uint8_t* lines = step_at<L>(span, step);
+    if (Tiles > 1) forget(lines);
+    return {lines};
   }
 };
 
@@ -92,21 +106,21 @@ struct UnpackedCodes {
   static constexpr int tiles = 1;
   const Words* quads;
 
-  [[nodiscard]] PACKMUL_INLINE const Words* begin(const std::uint8_t* /*span*/, int step) const {
-    return quads + step * step_quads;
+  [[nodiscard]] PACKMUL_INLINE UnpackedCodes begin(const std::uint8_t* /*span*/, int step) const {
+    return {quads + step * step_quads};
   }
-  PACKMUL_INLINE static Words quad(const Words* lines, int index) { return lines[index]; }
+  [[nodiscard]] PACKMUL_INLINE Words quad(int index) const { return quads[index]; }
 };
 
 /// The dot products of one group of a step: int32, or pairs of int16 if `sums_in_shorts`.
-template <Layout L, class Codes, int Rows>
-PACKMUL_INLINE void dot_group(const auto* lines, const std::int8_t* x_step, int step, int group,
+template <Layout L, int Rows>
+PACKMUL_INLINE void dot_group(auto& lines, const std::int8_t* x_step, int step, int group,
                               const Int8Span* x, Words (&dots)[Rows]) {
   constexpr bool has_zero_point = rounding_for<L>().sums == CodeSums::ZeroPoint;
   PACKMUL_UNROLL
   for (int i = 0; i < group_quads<L>; ++i) {
     const int quad = group * group_quads<L> + i;
-    Words weights = Codes::quad(lines, quad);
+    Words weights = lines.quad(quad);
     pin_line(weights);
     PACKMUL_UNROLL
     for (int row = 0; row < Rows; ++row) {
@@ -147,6 +161,10 @@ PACKMUL_INLINE void add_group(const Words (&dots)[Rows], const OpenSpan<L>& span
         dot = each<dot_shorts>(dot, splat(0x10001U));
         if constexpr (code_sums == CodeSums::ZeroPoint)
           dot = dot + broadcast_word(x[row].sums + group);
+      }
+      if constexpr (code_sums == CodeSums::Groups && L.sub_bits == 0) {
+        const std::uint32_t minus_zero = (-zero_code<L> & 0xFFFFU) << (group % 2 * 16);
+        dot = dot + dot_shorts(broadcast_word(x[row].sums + group / 2), splat(minus_zero));
       }
       Floats sum = each<multiply_add>(each<to_floats>(dot), factor, sums[row]);
       if constexpr (code_sums == CodeSums::Floats) {
@@ -189,16 +207,13 @@ template <Layout L, int Rows, class Codes>
   for (int step = 0; step < steps; ++step) {
 #pragma GCC unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
-      const auto* lines = codes.begin(spans[tile].bytes, step);
+      auto lines = codes.begin(spans[tile].bytes, step);
       const auto* x_step = reinterpret_cast<const std::int8_t*>(x) + step * step_columns;
-      if (tiles > 1) {
-        forget(lines);
-        forget(x_step);
-      }
+      if (tiles > 1) forget(x_step);
       PACKMUL_UNROLL
       for (int group = 0; group < step_groups<L>; ++group) {
         Words dots[Rows];
-        dot_group<L, Codes>(lines, x_step, step, group, x, dots);
+        dot_group<L>(lines, x_step, step, group, x, dots);
         add_group<L>(dots, spans[tile], step * step_groups<L> + group, x, span_sums[tile]);
       }
     }

@@ -14,7 +14,7 @@ int round_half_away(float value) {
 void store_truncated(const Layout& layout, const float* values, float origin, float scale,
                      float bias, Block& block) {
   const float inverse = inverse_or_zero(scale);
-  const auto highest = static_cast<float>((1 << layout.code_bits) - 1);
+  const auto highest = static_cast<float>(layout.top_code);
   std::transform(values, values + layout.block, block.codes.begin(), [=](float value) {
     return static_cast<std::uint8_t>(std::min((value - origin) * inverse + bias, highest));
   });
@@ -34,7 +34,7 @@ bool fit_extreme(const Layout& layout, const float* values, Block& block) {
 
 bool fit_magnitude(const Layout& layout, const float* values, Block& block) {
   const int zero = layout.code_zero;
-  const auto highest_level = static_cast<float>((1 << layout.code_bits) - 1 - zero);
+  const auto highest_level = static_cast<float>(std::min(zero, layout.top_code - zero));
   const float scale = largest_magnitude(values, layout.block) / highest_level;
   if (!fits_half(scale)) return false;
   block.scale = float_to_half(scale);
@@ -48,11 +48,22 @@ bool fit_magnitude(const Layout& layout, const float* values, Block& block) {
 
 bool fit_range(const Layout& layout, const float* values, Block& block) {
   const auto [low, high] = value_range(values, layout.block);
-  const float scale = (high - low) / static_cast<float>((1 << layout.code_bits) - 1);
+  const float scale = (high - low) / static_cast<float>(layout.top_code);
   if (!fits_half(scale) || !fits_half(low)) return false;
   block.scale = float_to_half(scale);
   block.offset = float_to_half(low);
   store_truncated(layout, values, low, scale, 0.5F, block);
+  return true;
+}
+
+bool fit_signs(const Layout& layout, const float* values, Block& block) {
+  float sum = 0;
+  for (int i = 0; i < layout.block; ++i) sum += std::abs(values[i]);
+  const float scale = sum / static_cast<float>(layout.block);
+  if (!fits_half(scale)) return false;
+  block.scale = float_to_half(scale);
+  std::transform(values, values + layout.block, block.codes.begin(),
+                 [](float value) { return value >= 0 ? 1 : 0; });
   return true;
 }
 

@@ -9,6 +9,7 @@ namespace packmul::quantizer {
 
 bool fit_extreme(const Layout& layout, const float* values, Block& block);
 bool fit_magnitude(const Layout& layout, const float* values, Block& block);
+bool fit_signs(const Layout& layout, const float* values, Block& block);
 bool fit_range(const Layout& layout, const float* values, Block& block);
 
 }  // namespace packmul::quantizer

@@ -1,6 +1,7 @@
 #include "quantize/quantizer.hpp"
 
 #include "quantize/direct.hpp"
+#include "quantize/fp4.hpp"
 #include "quantize/search.hpp"
 
 namespace packmul {
@@ -13,6 +14,12 @@ bool quantize_block(const FormatSpec& spec, const float* values, Block& block) n
       return quantizer::fit_magnitude(spec.layout, values, block);
     case Fit::Range:
       return quantizer::fit_range(spec.layout, values, block);
+    case Fit::Signs:
+      return quantizer::fit_signs(spec.layout, values, block);
+    case Fit::Exponent:
+      return quantizer::fit_exponent(values, block);
+    case Fit::Float8Scales:
+      return quantizer::fit_float8_scales(values, block);
     case Fit::None:
       return false;
     case Fit::Search:

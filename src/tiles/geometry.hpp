@@ -8,6 +8,7 @@
 //
 // Everything here runs at compile time, so that no code is shared between instruction sets.
 
+#include "formats/base_three.hpp"
 #include "formats/layout.hpp"
 
 namespace packmul {
@@ -24,27 +25,72 @@ struct Geometry {
   int subs_at = 0;  // the scales are at 0 and the offsets follow them
   int sub_quads = 0;
   int sub_bits = 0;  // as stored
+  int high_indices_at = 0;
+  int flags_at = 0;
   int steps_at = 0;
   int step_bytes = 0;
-  int step_stride = 0;
 };
+
+consteval void place_codes(const Layout& layout, Geometry& geometry) {
+  const int planes = layout.offset == Offset::None ? 1 : 2;
+  const int groups = layout.block / layout.group;
+  geometry.subs_at = layout.scale == Scale::Half ? planes * half_line_bytes : groups * tile_rows;
+  geometry.sub_quads = layout.sub_bits > 0 ? planes * groups / 4 : 0;
+  geometry.sub_bits = geometry.sub_quads * layout.sub_bits % 8 == 0 ? layout.sub_bits : 8;
+  geometry.steps_at = geometry.subs_at + geometry.sub_quads * geometry.sub_bits / 8 * line_bytes;
+  geometry.step_bytes = layout.code_bits * line_bytes;
+}
+
+/// Whether a step ends with a line of flags, in which bit `e` of each nibble belongs to eight `e`.
+/// A byte's low nibble serves the eight's first quad, and its high nibble the second.
+///
+/// Where flags come in even numbers, the XOR of a word's nibbles would be zero. There the step's
+/// first sub-scale is XORed into the lowest nibble, and the XOR of all gives it back.
+consteval bool has_flag_lines(const Layout& layout) {
+  return layout.codebook.flags == Flags::EachValue || layout.codebook.flags == Flags::SevenOfEight;
+}
+
+/// Quads of indices in a step.
+consteval int index_quads(const Layout& layout) {
+  return step_quads / layout.codebook.entry_values;
+}
+
+/// Sub-scales get 4 bits, and a group's one flag is the fourth. A flag for each eight is a bit of
+/// the line at `flags_at`.
+consteval void place_indices(const Layout& layout, Geometry& geometry) {
+  const CodebookLayout& codebook = layout.codebook;
+  const int hidden = codebook.flags == Flags::SevenOfEight ? layout.block / step_columns : 0;
+  geometry.subs_at = half_line_bytes;
+  geometry.sub_quads = (layout.block / layout.group - hidden) / 4;
+  geometry.sub_bits = 4;
+  geometry.high_indices_at = geometry.subs_at + geometry.sub_quads / 2 * line_bytes;
+  geometry.flags_at =
+      geometry.high_indices_at + (codebook.index_bits - 8) * index_quads(layout) * line_bytes;
+  geometry.steps_at = geometry.flags_at + (codebook.flags == Flags::EachEight ? line_bytes : 0);
+  geometry.step_bytes = (index_quads(layout) + (has_flag_lines(layout) ? 1 : 0)) * line_bytes;
+}
 
 consteval Geometry geometry_of(const Layout& layout) {
   Geometry geometry;
-  if (layout.family == Family::Codes) {
-    const int planes = layout.offset == Offset::None ? 1 : 2;
-    geometry.record_columns = layout.block;
-    geometry.subs_at = planes * half_line_bytes;
-    geometry.sub_quads = layout.sub_bits > 0 ? planes * layout.block / layout.group / 4 : 0;
-    geometry.sub_bits = geometry.sub_quads * layout.sub_bits % 8 == 0 ? layout.sub_bits : 8;
-    geometry.steps_at = geometry.subs_at + geometry.sub_quads * geometry.sub_bits / 8 * line_bytes;
-    geometry.step_bytes = layout.code_bits * line_bytes;
-  } else {
-    geometry.step_bytes = step_columns * half_line_bytes;
+  if (holds_floats(layout)) {
+    geometry.step_bytes =
+        step_columns * (layout.family == Family::Float32 ? line_bytes : half_line_bytes);
+    geometry.record_bytes = geometry.step_bytes;
+    return geometry;
   }
-  const int steps = geometry.record_columns / step_columns;
-  geometry.record_bytes = geometry.steps_at + steps * geometry.step_bytes;
-  geometry.step_stride = steps == 1 ? geometry.record_bytes : geometry.step_bytes;
+  geometry.record_columns = layout.block;
+  if (layout.family == Family::BaseThree) {
+    // The public bytes, a word of each row in a line. They do not divide into steps.
+    geometry.steps_at = half_line_bytes;
+    geometry.record_bytes = half_line_bytes + base_three_bytes * tile_rows;
+    return geometry;
+  }
+  if (layout.family == Family::Codebook) {
+    place_indices(layout, geometry);
+  } else {
+    place_codes(layout, geometry);
+  }
+  geometry.record_bytes = geometry.steps_at + layout.block / step_columns * geometry.step_bytes;
   return geometry;
 }
 

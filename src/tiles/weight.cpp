@@ -86,7 +86,8 @@ void check_shape(const char* operation, Format format, std::int64_t rows, std::i
   if (columns % format.block_values() == 0) return;
   std::string fitting;
   for (const Format other : formats()) {
-    if (columns % other.block_values() == 0) add_to_list(fitting, other.name());
+    if (columns % other.block_values() == 0 && other.can_quantize())
+      add_to_list(fitting, other.name());
   }
   fail(operation, ": ", format.name(), " stores rows in blocks of ", format.block_values(),
        " values, but the weight is ", rows, " x ", columns,
@@ -170,6 +171,10 @@ void Weight::fill(const Executor& executor, std::int64_t cost_per_value, FillRow
 }
 
 Weight Weight::quantize(ConstMatrix values, Format format, const Executor& executor) {
+  if (!format.can_quantize()) {
+    fail("quantize: packmul reads and multiplies ", format.name(), ", but cannot make it. ",
+         "The nearest formats that it can make are q2_k and q3_k.");
+  }
   Weight weight("quantize", format, values.rows, values.columns);
   const RowCodec& codec = row_codec(format);
   weight.fill(executor, search_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {

@@ -28,10 +28,16 @@ TEST_P(EachFormat, IsListedForAnUnknownName) {
 
 TEST(Formats, HaveGgmlsSizes) {
   const std::vector<std::tuple<const char*, int, double>> published{
-      {"q4_0", 32, 4.5},  {"q4_1", 32, 5},       {"q5_0", 32, 5.5},     {"q5_1", 32, 6},
-      {"q8_0", 32, 8.5},  {"q2_k", 256, 2.625},  {"q3_k", 256, 3.4375}, {"q4_k", 256, 4.5},
-      {"q5_k", 256, 5.5}, {"q6_k", 256, 6.5625}, {"iq4_nl", 32, 4.5},   {"iq4_xs", 256, 4.25},
-      {"f16", 1, 16},     {"bf16", 1, 16}};
+      {"q4_0", 32, 4.5},       {"q4_1", 32, 5},        {"q5_0", 32, 5.5},
+      {"q5_1", 32, 6},         {"q8_0", 32, 8.5},      {"q2_k", 256, 2.625},
+      {"q3_k", 256, 3.4375},   {"q4_k", 256, 4.5},     {"q5_k", 256, 5.5},
+      {"q6_k", 256, 6.5625},   {"iq4_nl", 32, 4.5},    {"iq4_xs", 256, 4.25},
+      {"f16", 1, 16},          {"bf16", 1, 16},        {"f32", 1, 32},
+      {"iq1_s", 256, 1.5625},  {"iq1_m", 256, 1.75},   {"iq2_xxs", 256, 2.0625},
+      {"iq2_xs", 256, 2.3125}, {"iq2_s", 256, 2.5625}, {"iq3_xxs", 256, 3.0625},
+      {"iq3_s", 256, 3.4375},  {"tq1_0", 256, 1.6875}, {"tq2_0", 256, 2.0625},
+      {"q1_0", 128, 1.125},    {"q2_0", 64, 2.25},     {"mxfp4", 32, 4.25},
+      {"nvfp4", 64, 4.5}};
   for (const auto& [name, block_values, bits] : published) {
     EXPECT_EQ(Format(name).block_values(), block_values) << name;
     EXPECT_EQ(Format(name).bits(), bits) << name;

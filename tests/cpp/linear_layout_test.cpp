@@ -151,9 +151,20 @@ TEST_P(LinearLayout, LargeWeightsBesideAViewCostNoAccuracy) {
     const auto value = [&](auto, auto column) {
       return (column >= 192 && column < 320 ? 1.0F : 30.0F) * weight_size * random.gaussian();
     };
-    const Weight weight = Weight::quantize(make_array(64, 512, value).input(), format);
+    const Weight weight = weight_like(make_array(64, 512, value), format);
     problems.emplace_back(gaussian_array(random, 70, 128), weight.slice_columns(192, 320),
                           Tolerance{Scope::Call, general_bound});
+  });
+}
+
+TEST_P(LinearLayout, AScaleMultipliesTheWeightsAndNotTheBias) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight =
+        gaussian_weight(random, format, 131, 256).scaled(-0.3F).slice_rows(1, 131);
+    for (const std::int64_t rows : path_rows) {
+      problems.emplace_back(gaussian_array(random, rows, 256), weight, Tolerance{},
+                            gaussian_array(random, 1, weight.rows()));
+    }
   });
 }
 

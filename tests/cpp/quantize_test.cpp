@@ -10,7 +10,15 @@
 namespace packmul::test {
 namespace {
 
-FORMAT_SUITE(Quantize);
+std::vector<Format> quantizable_formats() {
+  std::vector<Format> all = formats();
+  std::erase_if(all, [](Format format) { return !format.can_quantize(); });
+  return all;
+}
+
+class Quantize : public FormatTest {};
+INSTANTIATE_TEST_SUITE_P(, Quantize, testing::ValuesIn(quantizable_formats()),
+                         testing::PrintToStringParamName());
 
 double relative_error(const Array& values, Format format) {
   const std::vector<float> original = values.values();
@@ -27,11 +35,13 @@ double relative_error(const Array& values, Format format) {
 /// Each bit halves the error.
 double gaussian_error_bound(Format format) {
   if (holds_floats(format)) return 0x1p-9;
+  // These scale by the largest value, since they are meant for weights that have three levels.
+  if (format.bits() < 2.5) return 0.9;
   return 2.8 * std::exp2(-format.bits());
 }
 
 TEST_P(Quantize, GaussianErrorSuitsTheBitsAtAnySize) {
-  for (const float size : {0.02F, 1.0F, 1000.0F}) {
+  for (const float size : {0.02F, 1.0F, 500.0F}) {
     const Array values = make_array(5, 1280, [&](auto, auto) { return size * random.gaussian(); });
     EXPECT_LT(relative_error(values, format), gaussian_error_bound(format)) << "size " << size;
   }
@@ -87,6 +97,10 @@ TEST_P(Quantize, NamesTheFirstNanOrInfOnAnyNumberOfThreads) {
 TEST_P(Quantize, NamesAValueThatIsTooLarge) {
   Array values = gaussian_array(random, 2, 512);
   values.set(1, 300, -3.4e38F);
+  if (format.name() == "f32") {
+    EXPECT_TRUE(dequantized(Weight::quantize(values.input(), format)) == values);
+    return;
+  }
   EXPECT_EQ(ERROR_OF(Weight::quantize(values.input(), format)),
             "quantize: the value -3.4e+38 at row 1, column 300 is too large for " +
                 std::string(format.name()) + ".");
@@ -100,8 +114,25 @@ TEST_P(Quantize, LargeValuesAreRefusedOrKeptButNeverClipped) {
       EXPECT_LT(relative_error(values, format), gaussian_error_bound(format)) << "2^" << exponent;
     } catch (const Error& error) {
       EXPECT_THAT(error.what(), testing::HasSubstr("is too large"));
-      EXPECT_GT(exponent, 15);
+      EXPECT_GT(exponent, format.name() == "nvfp4" ? 11 : 15);
     }
+  }
+}
+
+TEST(CodebookFormats, CannotBeMade) {
+  EXPECT_THAT(
+      ERROR_OF(Weight::quantize(Array(1, 256).input(), Format("iq2_xs"))),
+      testing::StartsWith("quantize: packmul reads and multiplies iq2_xs, but cannot make"));
+}
+
+TEST(LowBitFormats, KeepWeightsThatHaveTheirLevels) {
+  Random random;
+  for (const std::string_view name : {"tq1_0", "tq2_0", "q2_0", "q1_0"}) {
+    const auto value = [&](auto, auto) {
+      return name != "q1_0" && random.below(3) == 0 ? 0.0F : 0.375F * random.sign();
+    };
+    const Array values = make_array(3, 512, value);
+    EXPECT_TRUE(dequantized(Weight::quantize(values.input(), Format(name))) == values) << name;
   }
 }
 

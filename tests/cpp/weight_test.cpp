@@ -1,5 +1,6 @@
 // Tiles, views and decoding.
 
+#include <cmath>
 #include <memory>
 #include <utility>
 
@@ -104,6 +105,16 @@ TEST_P(Weights, DecodeChosenRowsOfAView) {
   const auto value = [&](auto row, auto column) { return values.get(indices[row], column); };
   EXPECT_TRUE(chosen == make_array(chosen.rows(), chosen.columns(), value));
   EXPECT_NO_THROW(view.dequantize_rows({}, Array(0, view.columns()).output()));
+}
+
+TEST_P(Weights, AScaleChangesTheValuesAndNotTheBlocks) {
+  const Weight weight = arbitrary_weight(random, format, 18, 512);
+  const Weight scaled = weight.scaled(3).scaled(-0.5F);
+  const Array values = dequantized(weight);
+  const auto value = [&](auto row, auto column) { return -1.5F * values.get(row + 1, column + 9); };
+  EXPECT_TRUE(dequantized(slice(scaled, 1, 17, 9, 300)) == make_array(17, 300, value));
+  EXPECT_EQ(blocks_of(scaled), blocks_of(weight));
+  EXPECT_THROW(static_cast<void>(weight.scaled(NAN)), Error);
 }
 
 TEST(LargeWeights, ComeBackUnchanged) {

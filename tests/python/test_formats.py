@@ -1,20 +1,12 @@
-"""Every format against the gguf package's decoder."""
+"""Every format against the decoders of the gguf package and of libggml."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
 
 import packmul
-
-
-def gguf_type(format):
-    return gguf.GGMLQuantizationType[format.upper()]
-
-
-def gguf_decode(blocks, format):
-    with np.errstate(all="ignore"):
-        return gguf.quants.dequantize(blocks, gguf_type(format))
+from ggml_reference import QUANTIZABLE, decode, libggml_decode, pack
+from packmul.bench import ggml
 
 
 def random_blocks(format, rows, columns):
@@ -33,22 +25,55 @@ def assert_same_bits(values, reference):
     )
 
 
-def test_block_geometry_is_ggufs(format):
+def test_block_geometry_is_ggmls(format):
     info = packmul.format_info(format.upper())
     assert info.name == format
-    assert (info.block_values, info.block_bytes) == gguf.GGML_QUANT_SIZES[gguf_type(format)]
+    assert (info.block_values, info.block_bytes) == ggml.block_size(format)
     assert info.bits == 8 * info.block_bytes / info.block_values
 
 
 def test_random_bytes_decode_as_in_gguf(format):
     blocks = random_blocks(format, 37, 768)
     weight = packmul.from_blocks(blocks, format, (37, 768))
-    assert_same_bits(weight.dequantize(), gguf_decode(blocks, format))
+    assert_same_bits(weight.dequantize(), decode(blocks, format))
+
+
+@pytest.mark.parametrize(
+    "format", [f for f in packmul.formats() if f not in ("f16", "bf16", "f32")]
+)
+def test_random_bytes_decode_as_in_libggml(format):
+    blocks = random_blocks(format, 37, 768)
+    values = packmul.from_blocks(blocks, format, (37, 768)).dequantize().numpy()
+    reference = libggml_decode(blocks, format)
+    finite = np.isfinite(values)
+    assert finite.mean() > 0.8
+    np.testing.assert_array_equal(values[finite], reference[finite])
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_products_see_every_scale_byte_as_the_decoder_does(format, exact):
+    info = packmul.format_info(format)
+    scales = np.arange(1, 228) if format == "mxfp4" else np.arange(256)
+    blocks = random_blocks(format, len(scales), info.block_values)
+    blocks[:, : info.block_bytes - info.block_values // 2] = scales[:, None]
+    weight = packmul.from_blocks(blocks, format, (len(scales), info.block_values))
+    product = torch.nn.functional.linear(torch.eye(info.block_values), weight)
+    np.testing.assert_array_equal(product.t(), decode(blocks, format))
+
+
+@pytest.mark.parametrize("format", [f for f in packmul.formats() if f.startswith(("iq", "tq"))])
+def test_products_see_every_entry_and_digit_as_the_decoder_does(format, exact):
+    blocks = random_blocks(format, 1200, 256)
+    reference = decode(blocks, format)
+    finite = np.isfinite(reference).all(axis=1)
+    weight = packmul.from_blocks(blocks[finite], format, (int(finite.sum()), 256))
+    product = torch.nn.functional.linear(torch.eye(256), weight)
+    np.testing.assert_array_equal(product.t(), reference[finite])
 
 
 def test_quantized_values_decode_as_in_gguf(format):
-    weight = packmul.quantize(torch.randn(37, 768), format)
-    assert_same_bits(packmul.dequantize(weight), gguf_decode(weight.to_blocks().numpy(), format))
+    weight = pack(torch.randn(37, 768), format)
+    assert_same_bits(packmul.dequantize(weight), decode(weight.to_blocks().numpy(), format))
 
 
 def test_random_bytes_come_back_unchanged(format):
@@ -60,6 +85,7 @@ def test_random_bytes_come_back_unchanged(format):
     np.testing.assert_array_equal(weight[5:22, 256:512].to_blocks(), blocks[5:22, third:-third])
 
 
+@pytest.mark.parametrize("format", [f for f in QUANTIZABLE if packmul.format_info(f).bits > 2.5])
 def test_error_is_near_that_of_a_uniform_quantizer_of_the_same_size(format):
     values = torch.randn(32, 512)
     error = (packmul.quantize(values, format).dequantize() - values).norm() / values.norm()
@@ -67,12 +93,13 @@ def test_error_is_near_that_of_a_uniform_quantizer_of_the_same_size(format):
 
 
 def test_lower_precision_is_the_rounded_float32(format, dtype):
-    weight = packmul.quantize(torch.randn(17, 256).to(dtype), format)
+    weight = pack(torch.randn(17, 256).to(dtype), format)
     assert weight.dtype == weight.dequantize().dtype == dtype
     assert torch.equal(weight.dequantize(), weight.dequantize(torch.float32).to(dtype))
 
 
 @pytest.mark.parametrize("shape", [(256,), (2, 3, 256), (0, 256), (2, 0, 256), (4, 0)], ids=str)
+@pytest.mark.parametrize("format", QUANTIZABLE)
 def test_leading_dimensions_are_rows(format, shape):
     values = torch.randn(shape)
     weight = packmul.quantize(values, format)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import packmul
+from ggml_reference import pack
 
 OUTPUTS, INPUTS = 83, 768
 ROW_COUNTS = [1, 5, 19, 130]
@@ -44,7 +45,7 @@ def weight():
 
 
 def test_exact_is_as_good_as_pytorch(format, dtype, exact):
-    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), format)
+    weight = pack(torch.randn(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         x = torch.randn(rows, INPUTS).to(dtype)
         reference = F.linear(x.double(), weight.dequantize(torch.float64))
@@ -53,13 +54,13 @@ def test_exact_is_as_good_as_pytorch(format, dtype, exact):
 
 
 def test_fast_on_gaussian_values(format, dtype):
-    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), format)
+    weight = pack(torch.randn(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         assert linear_error(torch.randn(rows, INPUTS).to(dtype), weight) <= 0.012
 
 
 def test_fast_on_heavy_tailed_activations(format, dtype):
-    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), format)
+    weight = pack(torch.randn(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         a, b = torch.randn(2, rows, INPUTS)
         for x in (F.silu(a) * b, F.relu(a), student_t(rows, INPUTS)):
@@ -67,7 +68,7 @@ def test_fast_on_heavy_tailed_activations(format, dtype):
 
 
 def test_fast_on_heavy_tailed_weights(format, dtype):
-    weight = packmul.quantize(student_t(OUTPUTS, INPUTS), format)
+    weight = pack(student_t(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         assert linear_error(torch.randn(rows, INPUTS).to(dtype), weight) <= 0.02
 
@@ -78,7 +79,7 @@ def test_fast_on_outlier_channels(format, dtype, factor):
     for shrink in (0, 1 / factor):
         values = torch.randn(OUTPUTS, INPUTS)
         values[:, channels] *= shrink
-        weight = packmul.quantize(values, format)
+        weight = pack(values, format)
         for rows in ROW_COUNTS:
             x = torch.randn(rows, INPUTS)
             x[:, channels] *= factor
@@ -88,7 +89,7 @@ def test_fast_on_outlier_channels(format, dtype, factor):
 @pytest.mark.parametrize("mode", ["fast", "exact"])
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_nan_and_inf_stay_in_their_row(format, mode, value):
-    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), format)
+    weight = pack(torch.randn(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         x = torch.randn(rows, INPUTS)
         x[rows // 2, 100] = value
@@ -98,7 +99,7 @@ def test_nan_and_inf_stay_in_their_row(format, mode, value):
 
 
 def test_sums_beyond_float16_stay_finite(format):
-    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS) * 0.02, format)
+    weight = pack(torch.randn(OUTPUTS, INPUTS) * 0.02, format)
     for rows in ROW_COUNTS:
         x = torch.randn(rows, INPUTS)
         x[:, 64:96] = 3000
@@ -109,10 +110,11 @@ def test_sums_beyond_float16_stay_finite(format):
 def test_the_variable_chooses_the_back_end(backend, run_python):
     code = """
         import json, packmul, torch
+        from packmul.bench.contenders import pack_like
         torch.manual_seed(0)
         worst = {"fast": [], "exact": []}
         for format in packmul.formats():
-            weight = packmul.quantize(torch.randn(83, 768), format)
+            weight = pack_like(torch.randn(83, 768), format)
             for x in torch.randn(136, 768).split([1, 5, 130]):
                 reference = x.double() @ weight.dequantize(torch.float64).t()
                 for mode, errors in worst.items():

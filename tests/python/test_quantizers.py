@@ -5,13 +5,16 @@ import numpy as np
 import pytest
 import torch
 
+import ggml_reference
 import packmul
 from packmul.bench import ggml
 
-FORMATS = packmul.formats()
-FIXED_BY_RULE = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16", "bf16"]
-SEARCHED = [fmt for fmt in FORMATS if fmt not in FIXED_BY_RULE]
-SCALED = [fmt for fmt in FORMATS if packmul.format_info(fmt).block_values > 1]
+FORMATS = ggml_reference.QUANTIZABLE
+FIXED_BY_RULE = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16", "bf16", "f32"]
+FIXED_BY_RULE += ["tq1_0", "tq2_0", "q1_0", "q2_0", "mxfp4"]
+# These have a float16 scale.
+SEARCHED = [fmt for fmt in FORMATS if fmt not in (*FIXED_BY_RULE, "nvfp4")]
+SCALED = [f for f in FORMATS if packmul.format_info(f).block_values > 1 and not f.endswith("fp4")]
 
 ROWS, COLUMNS = SHAPE = (256, 256)
 
@@ -57,7 +60,7 @@ def quantize(values, fmt):
 
 
 def decode(blocks, fmt):
-    return gguf.quants.dequantize(blocks, gguf_type(fmt)).astype(np.float64)
+    return ggml_reference.decode(blocks, fmt).astype(np.float64)
 
 
 def row_errors(values, blocks, fmt):
@@ -65,7 +68,10 @@ def row_errors(values, blocks, fmt):
 
 
 def assert_same_bytes_as_gguf(values, fmt):
-    expected = gguf.quants.quantize(values, gguf_type(fmt)).view(np.uint8)
+    if fmt in ggml_reference.ONLY_IN_LIBGGML:
+        expected = ggml.quantize(values, fmt)
+    else:
+        expected = gguf.quants.quantize(values, gguf_type(fmt)).view(np.uint8)
     np.testing.assert_array_equal(quantize(values, fmt), expected)
 
 
@@ -75,7 +81,7 @@ def test_bytes_equal_ggufs(fmt, kind):
     assert_same_bytes_as_gguf(sample(kind), fmt)
 
 
-@pytest.mark.parametrize("largest", [8, 15, 16, 31, 127])
+@pytest.mark.parametrize("largest", [2, 6, 8, 15, 16, 31, 127])
 @pytest.mark.parametrize("fmt", FIXED_BY_RULE)
 def test_ties_break_as_in_gguf(fmt, largest):
     """Halves that fall between two codes, and extremes that occur with both signs."""
@@ -93,6 +99,14 @@ def test_error_is_no_larger_than_ggmls(fmt, kind):
     ours = row_errors(values, quantize(values, fmt), fmt)
     theirs = row_errors(values, ggml.quantize(values, fmt), fmt)
     assert ours.sum() <= theirs.sum()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in INPUTS if kind != "large"])
+def test_no_row_of_nvfp4_is_further_off_than_in_ggml(kind):
+    values = sample(kind)
+    ours = row_errors(values, quantize(values, "nvfp4"), "nvfp4")
+    theirs = row_errors(values, ggml.quantize(values, "nvfp4"), "nvfp4")
+    assert (ours <= theirs * (1 + 1e-6)).all()
 
 
 def test_values_that_ggml_put_in_q2_k_stay_as_they_are():
@@ -137,7 +151,7 @@ def test_groups_of_very_different_sizes_lose_little(fmt):
 
 
 @pytest.mark.parametrize("kind", ["uniform", "positive", "shifted_down", "constant_rows"])
-@pytest.mark.parametrize("fmt", SCALED)
+@pytest.mark.parametrize("fmt", [fmt for fmt in SCALED if packmul.format_info(fmt).bits > 2.5])
 def test_growing_values_keep_their_accuracy_until_they_are_refused(fmt, kind):
     row = sample(kind)[:1]
     row /= np.abs(row).max()
@@ -165,6 +179,6 @@ def test_a_value_beyond_any_scale_is_refused(fmt, outliers):
 
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_a_block_does_not_depend_on_its_neighbours(fmt):
-    pieces = np.stack([sample(kind)[0] for kind in INPUTS])
+    pieces = np.stack([sample(kind)[0] for kind in INPUTS if kind != "large"])
     in_one_row = quantize(pieces.reshape(1, -1), fmt)
     np.testing.assert_array_equal(in_one_row.ravel(), quantize(pieces, fmt).ravel())

@@ -37,6 +37,23 @@ def random_weight(shape: tuple[int, int]) -> torch.Tensor:
     return gaussian(*shape, seed=1) * 0.02
 
 
+def pack_like(weight: torch.Tensor, fmt: str) -> packmul.PackedTensor:
+    """`weight` quantized or, in a format that packmul cannot make, random blocks of like size.
+
+    A codebook's entries are then all equally likely, which is the worst case for the cache.
+    """
+    info = packmul.format_info(fmt)
+    if info.can_quantize:
+        return packmul.quantize(weight, fmt)
+    rng = np.random.default_rng(0)
+    pool = rng.integers(0, 256, (1 << 15, info.block_bytes), dtype=np.uint8)
+    values = packmul.from_blocks(pool, fmt, (len(pool), info.block_values)).dequantize()
+    sizes = values.square().mean(1).sqrt() / weight.std()
+    pool = pool[((sizes > 0.5) & (sizes < 2)).numpy()]
+    count = weight.numel() // info.block_values
+    return packmul.from_blocks(rng.choice(pool, count), fmt, weight.shape)
+
+
 def on_huge_pages(tensor: torch.Tensor, copies: int = 1) -> list[torch.Tensor]:
     """Copies of a dense tensor in the kind of memory that packed weights have."""
     memory = torch.from_numpy(huge_page_bytes(tensor.nbytes * copies)).view(tensor.dtype)
@@ -55,7 +72,7 @@ class QuantizedWeight:
     """
 
     def __init__(self, weight: torch.Tensor, fmt: str, rotate: bool) -> None:
-        packed = packmul.quantize(weight, fmt)
+        packed = pack_like(weight, fmt)
         self.format = fmt
         self.shape = (weight.shape[0], weight.shape[1])
         self._blocks = packed.to_blocks().numpy()

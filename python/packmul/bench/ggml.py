@@ -22,7 +22,9 @@ PLAIN = "CPU"
 _F32 = 0
 _TYPE_IDS = {
     "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "q2_k": 10, "q3_k": 11,
-    "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq4_nl": 20, "iq4_xs": 23, "bf16": 30,
+    "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq2_xxs": 16, "iq2_xs": 17, "iq3_xxs": 18, "iq1_s": 19,
+    "iq4_nl": 20, "iq3_s": 21, "iq2_s": 22, "iq4_xs": 23, "iq1_m": 29, "bf16": 30, "tq1_0": 34,
+    "tq2_0": 35, "mxfp4": 39, "nvfp4": 40, "q1_0": 41, "q2_0": 42, "f32": _F32,
 }  # fmt: skip
 _ALIGNMENT = 64
 _GRAPH_NODES = 4
@@ -33,15 +35,25 @@ def has_format(fmt: str) -> bool:
     return fmt.lower() in _TYPE_IDS
 
 
+def block_size(fmt: str) -> tuple[int, int]:
+    """The values in a block, and its bytes."""
+    values = int(ggml_library.load().ggml_blck_size(_type_id(fmt)))
+    return values, _row_bytes(fmt, values)
+
+
 def quantize(array: NDArray[np.float32], fmt: str) -> NDArray[np.uint8]:
     """Quantizes along the last axis, which in the result holds each row's public bytes."""
     values = np.ascontiguousarray(array, dtype=np.float32)
     columns = values.shape[-1]
     blocks = np.empty((*values.shape[:-1], _row_bytes(fmt, columns)), dtype=np.uint8)
     if values.size:
+        library = ggml_library.load()
         rows = values.size // columns
-        ggml_library.load().ggml_quantize_chunk(
-            _type_id(fmt), values.ctypes.data, blocks.ctypes.data, 0, rows, columns, None
+        even = np.ones(columns, dtype=np.float32)
+        needs_importance = library.ggml_quantize_requires_imatrix(_type_id(fmt))
+        importance = even.ctypes.data if needs_importance else None
+        library.ggml_quantize_chunk(
+            _type_id(fmt), values.ctypes.data, blocks.ctypes.data, 0, rows, columns, importance
         )
     return blocks
 

@@ -4,6 +4,7 @@
 
 #include <immintrin.h>
 
+#include "kernels/simd/gather_eight.hpp"
 #include "kernels/simd/types.hpp"
 
 #define PACKMUL_HAS_INT8 1
@@ -42,6 +43,16 @@ PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a,
 
 PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
   return _mm256_cvtph_ps(read<__m128i>(from));
+}
+
+PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
+  return as<U32>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+}
+
+/// Looks up one word for each lane. The indices lie four bytes apart.
+template <class Index>
+PACKMUL_INLINE U32 gather(const std::uint32_t* table, const std::uint8_t* indices) {
+  return as<U32>(gather_eight<Index>(table, indices));
 }
 
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {

@@ -11,6 +11,7 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include "kernels/simd/gather_eight.hpp"
 #include "kernels/simd/types.hpp"
 
 #define PACKMUL_HAS_INT8 1
@@ -43,6 +44,16 @@ PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a,
 
 PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
   return _mm512_cvtph_ps(read<__m256i>(from));
+}
+
+PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
+  return as<U32>(_mm512_cvtepu8_epi32(read<__m128i>(from)));
+}
+
+template <class Index>
+PACKMUL_INLINE U32 gather(const std::uint32_t* table, const std::uint8_t* indices) {
+  const __m512 low = _mm512_castps256_ps512(gather_eight<Index>(table, indices));
+  return as<U32>(_mm512_insertf32x8(low, gather_eight<Index>(table, indices + 32), 1));
 }
 
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {

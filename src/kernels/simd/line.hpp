@@ -122,6 +122,13 @@ PACKMUL_INLINE Floats read_half_line(const std::uint8_t* from) {
   return line;
 }
 
+PACKMUL_INLINE Words read_quarter_line(const std::uint8_t* from) {
+  Words line;
+  PACKMUL_UNROLL
+  for (int i = 0; i < line_parts; ++i) line.part[i] = read_bytes(from + i * lanes);
+  return line;
+}
+
 template <class Vector>
 PACKMUL_INLINE void pin_line(Line<Vector>& line) {
   PACKMUL_UNROLL

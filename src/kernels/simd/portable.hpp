@@ -31,6 +31,16 @@ PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
   return as<F32>((halves ^ magnitude) << 16 | (exponent == 0 ? subnormal : normal));
 }
 
+PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
+  return U32{from[0], from[1], from[2], from[3]};
+}
+
+template <class Index>
+PACKMUL_INLINE U32 gather(const std::uint32_t* table, const std::uint8_t* indices) {
+  const auto entry = [=](int lane) { return table[read<Index>(indices + 4 * lane)]; };
+  return U32{entry(0), entry(1), entry(2), entry(3)};
+}
+
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
   for (int i = 0; i < lanes; ++i) write(to + 2 * i, float_to_half(values[i]));
 }
@@ -48,5 +58,29 @@ PACKMUL_INLINE U32 look_up(U32 table, U32 indices) {
 }
 
 PACKMUL_INLINE U32 byte_of(U32 words, int index) { return words >> (8 * index) & 0xFFU; }
+
+// simd/shuffles.hpp says what the rest do.
+
+PACKMUL_INLINE U32 pick_bytes(U32 words, std::uint32_t pattern) {
+  U32 picked{};
+  PACKMUL_UNROLL
+  for (int shift = 0; shift < 32; shift += 8) {
+    const auto index = static_cast<int>(pattern >> shift & 0xFF);
+    if (index < 4) picked |= byte_of(words, index) << shift;
+  }
+  return picked;
+}
+
+PACKMUL_INLINE U32 shorts_of(U32 words, int low, int high) {
+  return byte_of(words, low) | byte_of(words, high) << 16;
+}
+
+PACKMUL_INLINE U32 low_bytes_times(U32 shorts, std::uint16_t factor) {
+  return as<U32>((as<U16>(shorts) & 0xFF) * factor);
+}
+
+PACKMUL_INLINE U32 high_bytes_times(U32 shorts, std::uint16_t factor) {
+  return as<U32>((as<U16>(shorts) >> 8) * factor);
+}
 
 }  // namespace packmul::PACKMUL_ISA

@@ -25,4 +25,13 @@ PACKMUL_INLINE U32 shorts_of(U32 words, int low, int high) {
   return pick_bytes(words, 0x80008000U + low + (high << 16));
 }
 
+/// One byte of each uint16, times a factor below 128.
+PACKMUL_INLINE U32 low_bytes_times(U32 shorts, std::uint16_t factor) {
+  return dot_byte_pairs(shorts, U32{} + factor * 0x00010001U);
+}
+
+PACKMUL_INLINE U32 high_bytes_times(U32 shorts, std::uint16_t factor) {
+  return dot_byte_pairs(shorts, U32{} + factor * 0x01000100U);
+}
+
 }  // namespace packmul::PACKMUL_ISA

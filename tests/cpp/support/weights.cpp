@@ -35,10 +35,41 @@ std::vector<int> scale_places(Format format) {
   return places;
 }
 
+/// Sets all that scales a block to about `next()`, and any offset to `offset_gain` times another.
+/// Where scales have one byte, they are unsigned and exact for powers of two.
+template <class Next>
+void put_scales(Bytes& blocks, std::size_t block, Format format, float offset_gain, Next next) {
+  static std::map<std::size_t, std::vector<int>> known_places;
+  const auto eighths_of_exponent = [&] { return std::lround(8 * std::log2(std::abs(next()))); };
+  if (format.name() == "mxfp4") {
+    blocks[block] = static_cast<std::uint8_t>(128 + eighths_of_exponent() / 8);
+  } else if (format.name() == "nvfp4") {
+    for (int i = 0; i < 4; ++i)
+      blocks[block + i] = static_cast<std::uint8_t>(64 + eighths_of_exponent());
+  } else if (format.name() == "iq1_m") {
+    const std::uint16_t bits = to_bits(next(), DType::Float16);
+    for (int i = 0; i < 4; ++i) {
+      std::uint8_t& byte = blocks[block + 49 + 2 * i];
+      byte = static_cast<std::uint8_t>((byte & 15) | (bits >> (4 * i) << 4));
+    }
+  } else {
+    std::vector<int>& places = known_places[format.index()];
+    if (places.empty()) places = scale_places(format);
+    for (const int place : places) {
+      put_half(blocks, block + place, next() * (place == places.front() ? 1 : offset_gain));
+    }
+  }
+}
+
+float root_mean_square(std::span<const float> values) {
+  const float squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0F);
+  return std::sqrt(squares / static_cast<float>(values.size()));
+}
+
 Bytes quantized_pool(Format format, Distribution distribution) {
   Random random;
   const auto value = [&](auto, auto) { return weight_size * (random.*distribution)(); };
-  return blocks_of(Weight::quantize(make_array(1, pool_values, value).input(), format));
+  return blocks_of(weight_like(make_array(1, pool_values, value), format));
 }
 
 Bytes gaussian_pool(Format format) { return quantized_pool(format, &Random::gaussian); }
@@ -46,22 +77,18 @@ Bytes heavy_tailed_pool(Format format) { return quantized_pool(format, &Random::
 
 Bytes arbitrary_pool(Format format) {
   if (holds_floats(format)) return gaussian_pool(format);
-  const std::vector<int> places = scale_places(format);
   const auto with_scale = [&](float scale) {
     Random random;
     Bytes blocks = random.bytes(public_size(format, 1, pool_values));
     for (std::size_t block = 0; block < blocks.size(); block += format.block_bytes()) {
-      for (const int place : places) {
-        const float size = place == places.front() ? scale : 4 * scale;
-        const float magnitude = size * (0.5F + random.uniform());
-        put_half(blocks, block + place, magnitude * random.sign());
-      }
+      put_scales(blocks, block, format, 4, [&] {
+        const float magnitude = scale * (0.5F + random.uniform());
+        return magnitude * random.sign();
+      });
     }
     return blocks;
   };
-  const std::vector<float> values = decoded(with_scale(1), format);
-  const float squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0F);
-  return with_scale(weight_size / std::sqrt(squares / pool_values));
+  return with_scale(weight_size / root_mean_square(decoded(with_scale(1), format)));
 }
 
 template <Bytes (*MakePool)(Format)>
@@ -78,16 +105,20 @@ Weight draw_weight(Random& random, Format format, std::int64_t rows, std::int64_
   return Weight::from_blocks(blocks, format, rows, columns);
 }
 
+Bytes with_scale(Bytes block, Format format, float scale) {
+  put_scales(block, 0, format, 0.5F, [=] { return scale; });
+  return block;
+}
+
 /// Changes one byte at a time to push the block's sum in `direction`.
-Bytes pushed(Bytes block, Format format, std::span<const int> scales, float direction) {
+Bytes pushed(Bytes block, Format format, float direction) {
   const auto score = [&] {
-    const std::vector<float> values = decoded(block, format);
+    const std::vector<float> values = decoded(with_scale(block, format, 1), format);
     return direction * std::accumulate(values.begin(), values.end(), 0.0F);
   };
   float best = score();
   for (int at = 0; at < format.block_bytes(); ++at) {
-    if (std::ranges::count(scales, at - at % 2) != 0) continue;
-    for (const std::uint8_t candidate : {0x00, 0x0F, 0x7F, 0x80, 0xFF}) {
+    for (const std::uint8_t candidate : {0x00, 0x0F, 0x77, 0x7F, 0x80, 0xFF}) {
       const std::uint8_t previous = std::exchange(block[at], candidate);
       const float reached = score();
       if (reached <= best) block[at] = previous;
@@ -105,20 +136,13 @@ std::vector<Bytes> extreme_blocks(Format format) {
     }
     return blocks;
   }
-  const std::vector<int> places = scale_places(format);
-  const auto with_scale = [&](Bytes block, float scale) {
-    for (const int place : places) {
-      put_half(block, place, place == places.front() ? scale : scale / 2);
-    }
-    return block;
-  };
   const auto add = [&](const Bytes& block) {
-    for (const float scale : {1.0F, -1.0F}) blocks.push_back(with_scale(block, scale));
+    for (const float scale : {1.0F, -1.0F}) blocks.push_back(with_scale(block, format, scale));
   };
   for (const std::uint8_t byte : {0x00, 0x7F, 0x80, 0xFF}) add(Bytes(format.block_bytes(), byte));
   for (const std::uint8_t byte : {0x01, 0xFF}) {
-    const Bytes start = with_scale(Bytes(format.block_bytes(), byte), 1);
-    for (const float direction : {1.0F, -1.0F}) add(pushed(start, format, places, direction));
+    const Bytes start(format.block_bytes(), byte);
+    for (const float direction : {1.0F, -1.0F}) add(pushed(start, format, direction));
   }
   return blocks;
 }
@@ -144,6 +168,20 @@ Array dequantized(const Weight& weight, DType type, Order order) {
   Array values(weight.rows(), weight.columns(), type, order);
   weight.dequantize(values.output());
   return values;
+}
+
+Weight weight_like(const Array& values, Format format) {
+  if (format.can_quantize()) return Weight::quantize(values.input(), format);
+  Random random;
+  const std::vector<float> wanted = values.values();
+  Bytes blocks;
+  for (std::size_t first = 0; first < wanted.size(); first += format.block_values()) {
+    Bytes block = with_scale(random.bytes(format.block_bytes()), format, 1);
+    const float size = root_mean_square(std::span(wanted).subspan(first, format.block_values()));
+    block = with_scale(block, format, size / root_mean_square(decoded(block, format)));
+    blocks.insert(blocks.end(), block.begin(), block.end());
+  }
+  return Weight::from_blocks(blocks, format, values.rows(), values.columns());
 }
 
 Weight gaussian_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {

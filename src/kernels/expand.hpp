@@ -1,0 +1,119 @@
+#pragma once
+
+// Codebook and base-3 formats borrow the kernels of plain codes: each span is first expanded, in
+// the cache, to a record of one byte a code.
+
+#include "kernels/base_three.hpp"
+#include "kernels/codebook.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+template <Layout L>
+inline constexpr bool needs_expanding =
+    L.family == Family::BaseThree || L.family == Family::Codebook;
+
+template <Layout L>
+inline constexpr Layout expanded{
+    .block = L.block,
+    .group = L.group,
+    .code_bits = 8,
+    .code_zero = zero_code<L>,
+    .top_code = highest_code<L>,
+    .scale_divisor = L.scale_divisor,
+    .sub_bits = L.sub_bits > 0 ? 8 : 0,
+};
+
+/// Opens a span's steps, and writes the scales and sub-scales of its expanded record to `head`.
+template <Layout L>
+PACKMUL_INLINE void open_steps(const std::uint8_t* __restrict span,
+                               CodebookStep<L>* __restrict steps, std::uint8_t* __restrict head) {
+  __builtin_memcpy(head, span, half_line_bytes);
+  Words quad{};
+  PACKMUL_UNROLL
+  for (int step = 0; step < span_steps; ++step) {
+    Words subs[step_groups<L>];
+    steps[step].open(span, step, subs);
+    PACKMUL_UNROLL
+    for (int i = 0; i < step_groups<L>; ++i) {
+      const int group = step * step_groups<L> + i;
+      quad = group % 4 == 0 ? subs[i] : quad | (subs[i] << (group % 4 * 8));
+      if (group % 4 < 3) continue;
+      write_line(head + geometry<expanded<L>>.subs_at + group / 4 * line_bytes,
+                 quad + quad + each_byte);
+    }
+  }
+}
+
+/// Half a line in front puts the codes on whole lines.
+template <Layout L>
+struct alignas(line_bytes) ExpandedSpan {
+  std::uint8_t padding[half_line_bytes];
+  std::uint8_t bytes[span_bytes<expanded<L>>];
+
+  [[gnu::noinline]] void fill(const std::uint8_t* __restrict span) {
+    std::uint8_t* quads = bytes + geometry<expanded<L>>.steps_at;
+    if constexpr (L.family == Family::BaseThree) {
+      prefetch<span_bytes<L>>(span, span_bytes<L>);
+      __builtin_memcpy(bytes, span, half_line_bytes);
+      for_each_base_three_quad(
+          span, [&](std::ptrdiff_t quad, int /*digit*/, const Words& codes)
+                    PACKMUL_INLINE_LAMBDA { write_line(quads + quad * line_bytes, codes); });
+    } else {
+      CodebookStep<L> steps[span_steps];
+      open_steps(span, steps, bytes);
+#pragma GCC unroll 1
+      for (int step = 0; step < span_steps; ++step, quads += step_quads * line_bytes) {
+        prefetch_step<L, 1>(span, step);
+        Words entry;
+        PACKMUL_UNROLL
+        for (int quad = 0; quad < step_quads; ++quad) {
+          if (quad % CodebookStep<L>::entry_quads == 0) entry = steps[step].entry_of(quad);
+          write_line(quads + quad * line_bytes, steps[step].codes(entry, quad));
+        }
+      }
+    }
+  }
+};
+
+/// Runs a kernel for `expanded<L>` span by span. A span of one row of activations has `RowBytes`.
+template <Layout L, Product Multiply, std::size_t RowBytes>
+void multiply_expanded(const Task& task) {
+  ExpandedSpan<L> spans[task_tiles];
+  const std::int64_t count = span_count(task.steps);
+  Task part = task;
+  part.tiles = spans[0].bytes;
+  part.tile_stride = sizeof spans[0];
+  part.steps = span_steps;
+  for (std::int64_t span = 0; span < count; ++span) {
+    for (int tile = 0; tile < task.tile_count; ++tile)
+      spans[tile].fill(span_at<L>(task, tile, span));
+    part.columns_before = span == 0 ? task.columns_before : 0;
+    part.columns_after = span == count - 1 ? task.columns_after : 0;
+    part.activations =
+        static_cast<const std::uint8_t*>(task.activations) + span * task.rows * RowBytes;
+    Multiply(part);
+  }
+}
+
+/// The exact weights of one column of a span, in any format of codes.
+template <Layout L>
+PACKMUL_INLINE Floats read_column(const std::uint8_t* span, int column) {
+  const int step = column / step_columns;
+  const int quad = column / 4 % step_quads;
+  if constexpr (L.family == Family::BaseThree) {
+    return (base_three_column(span, column) - float{L.code_zero}) * read_scale<L>(span, 0);
+  } else if constexpr (L.family == Family::Codebook) {
+    CodebookStep<L> open;
+    Words subs[step_groups<L>];
+    open.open(span, step, subs);
+    const Words& sub = subs[column / L.group % step_groups<L>];
+    const Floats code = byte_to_floats(open.codes(open.entry_of(quad), quad), column);
+    return (code - float{zero_code<L>}) * each<to_floats>(sub + sub + 1U) * read_scale<L>(span, 0);
+  } else {
+    const Affine group = read_affine<L>(span, column / group_columns<L>);
+    const Words codes = read_codes<L>(step_at<L>(span, step), quad);
+    return each<multiply_add>(byte_to_floats(codes, column), group.scale, group.offset);
+  }
+}
+
+}  // namespace packmul::PACKMUL_ISA

@@ -1,0 +1,85 @@
+#include "quantize/fp4.hpp"
+
+#include <limits>
+
+#include "formats/byte_scales.hpp"
+#include "formats/ggml_fp4.hpp"
+#include "quantize/numbers.hpp"
+
+namespace packmul::quantizer {
+namespace {
+
+constexpr int magnitudes = 8;
+constexpr float top_level = spec::fp4_levels[magnitudes - 1];
+
+/// Stores the code of the nearest multiple of `unit` for each value, and returns the squared error.
+template <int Count>
+float store_nearest(const float* __restrict values, float unit, std::uint8_t* __restrict codes) {
+  std::array<float, Count> misses;
+#pragma GCC unroll 1
+  for (int i = 0; i < Count; ++i) {
+    const float size = std::abs(values[i]);
+    int code = 0;
+    float nearest = 0;
+#pragma GCC unroll 8
+    for (int above = 1; above < magnitudes; ++above) {
+      const auto level = static_cast<float>(spec::fp4_levels[above]);
+      const bool beyond = size > unit * ((level + spec::fp4_levels[above - 1]) / 2);
+      code += beyond ? 1 : 0;
+      nearest = select(beyond, unit * level, nearest);
+    }
+    codes[i] = static_cast<std::uint8_t>(code + (code > 0 && values[i] < 0 ? magnitudes : 0));
+    misses[i] = (size - nearest) * (size - nearest);
+  }
+  for (int half = Count / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) misses[i] += misses[half + i];
+  }
+  return misses[0];
+}
+
+/// The byte of the largest scale that is no more than `value`.
+int float8_below(float value) {
+  if (value < 0x1p-6F) return static_cast<int>(value * 0x1p9F);
+  return static_cast<int>(std::bit_cast<std::uint32_t>(value) >> 20) - (120 << 3);
+}
+
+}  // namespace
+
+bool fit_exponent(const float* values, Block& block) {
+  constexpr int count = spec::mxfp4.layout.block;
+  const float largest = largest_magnitude(values, count);
+  // Kernels need room to sum a span's products before they apply the activations' scale.
+  if (largest >= 0x1p100F) return false;
+  // Kernels take the lowest scale for zero, so it gets no other codes.
+  if (largest < 0x1p-124F) {
+    block.subs[0] = 0;
+    std::fill_n(block.codes.begin(), count, 0);
+    return true;
+  }
+  block.subs[0] = static_cast<std::uint8_t>(std::floor(std::log2(largest)) - 2 + 127);
+  store_nearest<count>(values, half_power_of_two(block.subs[0]), block.codes.data());
+  return true;
+}
+
+bool fit_float8_scales(const float* values, Block& block) {
+  constexpr Layout layout = spec::nvfp4.layout;
+  for (int group = 0; group < layout.block / layout.group; ++group, values += layout.group) {
+    const float fitting = largest_magnitude(values, layout.group) * 2 / top_level;
+    if (fitting > 1.125F * float8_scale(largest_float8_scale)) return false;
+    std::uint8_t* codes = &block.codes[group * layout.group];
+    // From a slight clip up to the scale that puts the largest value on the second highest level.
+    const int below = std::min(float8_below(fitting), largest_float8_scale);
+    float least = std::numeric_limits<float>::infinity();
+    for (int byte = std::max(below - 1, 0); byte <= std::min(below + 6, largest_float8_scale);
+         ++byte) {
+      const float error = store_nearest<layout.group>(values, float8_scale(byte) / 2, codes);
+      if (error >= least) continue;
+      least = error;
+      block.subs[group] = static_cast<std::uint8_t>(byte);
+    }
+    store_nearest<layout.group>(values, float8_scale(block.subs[group]) / 2, codes);
+  }
+  return true;
+}
+
+}  // namespace packmul::quantizer

@@ -1,0 +1,46 @@
+"""Decoders and quantizers that are not ours: the gguf package's, and libggml's where it has none."""
+
+import ctypes
+import functools
+
+import gguf
+import numpy as np
+import torch
+
+import packmul
+from packmul.bench import ggml, ggml_library
+
+QUANTIZABLE = [fmt for fmt in packmul.formats() if packmul.format_info(fmt).can_quantize]
+ONLY_IN_LIBGGML = ("q1_0", "q2_0")
+
+
+def libggml_decode(blocks, fmt):
+    info = packmul.format_info(fmt)
+    blocks = np.ascontiguousarray(blocks)
+    values = np.empty(blocks.size // info.block_bytes * info.block_values, np.float32)
+    decode_row = getattr(ggml_library.load(), f"dequantize_row_{fmt.replace('_k', '_K')}")
+    decode_row.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+    decode_row(blocks.ctypes.data, values.ctypes.data, values.size)
+    return values.reshape(*blocks.shape[:-1], -1)
+
+
+def decode(blocks, fmt):
+    if fmt in ONLY_IN_LIBGGML:
+        return libggml_decode(blocks, fmt)
+    with np.errstate(all="ignore"):
+        return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[fmt.upper()])
+
+
+def pack(values, fmt):
+    """`packmul.quantize`, with ggml standing in for the quantizers that packmul lacks."""
+    if fmt in QUANTIZABLE:
+        return packmul.quantize(values, fmt)
+    blocks = _slow_quantize(values.detach().float().numpy().tobytes(), values.shape[-1], fmt)
+    return packmul.from_blocks(blocks, fmt, values.shape, dtype=values.dtype)
+
+
+@functools.cache
+def _slow_quantize(floats, columns, fmt):
+    return torch.from_numpy(
+        ggml.quantize(np.frombuffer(floats, np.float32).reshape(-1, columns), fmt)
+    )
