@@ -5,6 +5,8 @@ VENV ?= .venv
 BUILD ?= build
 WERROR ?= OFF
 FILTER ?= *_amx*:*_avx512*:*_avxvnni*
+CLANG ?= clang++
+FUZZ ?= -seed=1 -runs=50000
 
 bin := $(abspath $(VENV))/bin
 stamps := $(VENV)/stamps
@@ -23,13 +25,14 @@ configure = $(bin)/cmake -S . -G Ninja --log-level=NOTICE -DPACKMUL_TESTS=ON -DP
 ctest = $(bin)/ctest --output-on-failure --no-tests=error --test-dir
 tidy = xargs -n 1 -P $(shell getconf _NPROCESSORS_ONLN) $(bin)/clang-tidy --quiet -p
 
-.PHONY: help demo bench test test-cpp test-sanitized test-python test-emulated lint format
+.PHONY: help demo bench test test-cpp test-sanitized test-python test-fuzz test-emulated lint format
 # Steps share the virtual environment, and each build is parallel in itself.
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo [MODEL=name-or-folder] [FORMAT=name]   pack a language model and run it'
-	@echo 'make test                                        C++, sanitized C++ and Python tests'
+	@echo 'make test                                        C++, sanitized C++, Python and fuzz tests'
+	@echo 'make test-fuzz [FUZZ=-max_total_time=600]        fuzz the GGUF reader'
 	@echo 'make bench [ARGS=...]                            speed beside PyTorch and ggml'
 	@echo 'make lint, make format                           check or format the code'
 	@echo 'make test-emulated [FILTER=...]                  AMX, AVX-512 and AVX-VNNI on any x86-64'
@@ -40,7 +43,8 @@ demo: $(package)-models
 bench: $(package)-models $(stamps)/ggml
 	$(bin)/packmul bench $(ARGS)
 
-test: test-cpp test-sanitized test-python
+test: if_possible = --if-possible
+test: test-cpp test-sanitized test-python test-fuzz
 
 test-cpp: $(stamps)/build-tools
 	$(configure) -B $(BUILD)/release -DPACKMUL_STATIC_TESTS=OFF
@@ -55,6 +59,9 @@ test-sanitized: $(stamps)/build-tools
 
 test-python: $(package)-test $(stamps)/ggml
 	$(bin)/pytest $(ARGS)
+
+test-fuzz: $(stamps)/build-tools
+	tests/fuzz/run $(if_possible) "$(CLANG)" $(BUILD)/fuzz $(FUZZ)
 
 test-emulated: $(stamps)/build-tools
 	$(configure) -B $(BUILD)/release -DPACKMUL_STATIC_TESTS=ON

@@ -121,7 +121,7 @@ struct Part {
 };
 
 /// Checks a whole header on opening, and reads tensors when asked. It maps nothing, and holds its
-/// files open until it and its copies are destroyed. Any thread may use it.
+/// files open until it and its copies are closed or destroyed. Threads may share one to read.
 class Reader {
  public:
   /// Any part of a split model opens all of them.
@@ -147,12 +147,17 @@ class Reader {
   [[nodiscard]] Weight matrix(std::string_view name, std::int64_t columns,
                               const Executor& executor = Threads()) const;
 
+  /// Lets go of the files. What the header says stays available.
+  void close() noexcept { files_.reset(); }
+
  private:
   struct State;
+  struct Files;
 
   [[nodiscard]] std::size_t index_of(std::string_view name) const;
 
   std::shared_ptr<const State> state_;
+  std::shared_ptr<const Files> files_;
 };
 
 struct WriterOptions {

@@ -52,13 +52,14 @@ nb::bytes name_of(const std::filesystem::path& path) {
 template <class T>
 nb::object to_python(const T& value) {
   if constexpr (std::is_same_v<T, gguf::Array>) {
-    nb::list items;
-    std::visit(
-        [&]<class Element>(const std::vector<Element>& elements) {
-          for (const Element& element : elements) items.append(to_python(element));
-        },
-        value.elements);
-    return nb::make_tuple(value.elements.index(), items);
+    const auto to_list = []<class Element>(const std::vector<Element>& elements) {
+      nb::object items = owned(PyList_New(std::ssize(elements)));
+      for (Py_ssize_t i = 0; const Element& element : elements) {
+        PyList_SetItem(items.ptr(), i++, to_python(element).release().ptr());
+      }
+      return items;
+    };
+    return nb::make_tuple(value.elements.index(), std::visit(to_list, value.elements));
   } else if constexpr (std::is_same_v<T, std::string>) {
     return owned(PyUnicode_DecodeUTF8(value.data(), std::ssize(value), "surrogateescape"));
   } else {
@@ -87,18 +88,14 @@ T from_python(nb::handle object) {
 
 // NOLINTEND(misc-no-recursion)
 
-/// A call works on its own copy of the reader, so that another thread may close this one.
+/// A read works on its own copy of the reader, so that another thread may close this one.
 class OpenReader {
  public:
-  explicit OpenReader(const nb::bytes& path) {
-    const std::filesystem::path file = path_of(path);
-    const nb::gil_scoped_release release;
-    reader_.emplace(file);
-  }
+  explicit OpenReader(const nb::bytes& path) : reader_(open(path_of(path))) {}
 
   [[nodiscard]] nb::list parts() const {
     nb::list parts;
-    for (const gguf::Reader reader = get(); const gguf::Part& part : reader.parts()) {
+    for (const gguf::Part& part : reader_.parts()) {
       const char* order = part.byte_order == std::endian::big ? "big" : "little";
       parts.append(
           nb::make_tuple(name_of(part.path), part.size, part.version, order, part.alignment));
@@ -108,7 +105,7 @@ class OpenReader {
 
   [[nodiscard]] nb::list metadata() const {
     nb::list entries;
-    for (const gguf::Reader reader = get(); const auto& [key, value] : reader.metadata()) {
+    for (const auto& [key, value] : reader_.metadata()) {
       const nb::object converted = std::visit([](const auto& it) { return to_python(it); }, value);
       entries.append(nb::make_tuple(to_python(key), value.index(), converted));
     }
@@ -117,7 +114,7 @@ class OpenReader {
 
   [[nodiscard]] nb::list tensors() const {
     nb::list tensors;
-    for (const gguf::Reader reader = get(); const gguf::Tensor& it : reader.tensors()) {
+    for (const gguf::Tensor& it : reader_.tensors()) {
       tensors.append(nb::make_tuple(
           nb::make_tuple(to_python(it.name), it.type, it.shape, it.stored_shape), it.size()));
     }
@@ -126,28 +123,28 @@ class OpenReader {
 
   void read(const nb::str& name, const Bytes<std::uint8_t>& bytes, std::uint64_t offset,
             int threads) const {
-    const gguf::Reader reader = get();
+    const gguf::Reader reader = reader_;
     const std::string key = bytes_of(name);
     const nb::gil_scoped_release release;
     reader.read(key, {bytes.data(), bytes.size()}, offset, HostThreads(threads));
   }
 
   [[nodiscard]] Weight matrix(const nb::str& name, std::int64_t columns, int threads) const {
-    const gguf::Reader reader = get();
+    const gguf::Reader reader = reader_;
     const std::string key = bytes_of(name);
     const nb::gil_scoped_release release;
     return reader.matrix(key, columns, HostThreads(threads));
   }
 
-  void close() { reader_.reset(); }
+  void close() { reader_.close(); }
 
  private:
-  [[nodiscard]] gguf::Reader get() const {
-    if (!reader_) throw Error("the GGUF file is closed.");
-    return *reader_;
+  static gguf::Reader open(const std::filesystem::path& path) {
+    const nb::gil_scoped_release release;
+    return gguf::Reader(path);
   }
 
-  std::optional<gguf::Reader> reader_;
+  gguf::Reader reader_;
 };
 
 /// Calls take turns, without the GIL.

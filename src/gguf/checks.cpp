@@ -79,7 +79,8 @@ void check_magic(const InputFile& file) {
     fail("the file is empty.");
   }
   if (start.starts_with(magic) || magic.starts_with(start)) return;
-  if (is_safetensors(start)) fail("it is a safetensors file, not a GGUF file.");
+  if (is_safetensors(start))
+    fail("it is a safetensors file, not a GGUF file. `packmul convert` makes one of it.");
   for (const auto& [signature, kind] : signatures) {
     if (without_blanks(start).starts_with(signature)) fail("it is ", kind);
   }

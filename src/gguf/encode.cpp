@@ -39,6 +39,7 @@ class Encoder {
 
  private:
   void name(const std::string& kind, std::string_view given) {
+    if (given.empty()) fail("a ", kind, " has no name.");
     subject_ = kind + " " + quote(given);
     text(given, "bytes in its name", max_name_bytes);
   }

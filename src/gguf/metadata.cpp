@@ -2,7 +2,8 @@
 
 namespace packmul::gguf {
 
-bool Array::operator==(const Array& other) const = default;  // NOLINT(misc-no-recursion)
+// NOLINTNEXTLINE(misc-no-recursion, modernize-use-equals-default): Clang 14 fails on the default.
+bool Array::operator==(const Array& other) const { return elements == other.elements; }
 
 void Metadata::set(std::string key, Value value) {
   if (const auto place = places_.find(key); place != places_.end()) {

@@ -64,6 +64,7 @@ class Parser {
   std::string name(const std::string& kind, std::uint64_t index, std::uint64_t count) {
     subject_ = kind + " " + std::to_string(index + 1) + " of " + std::to_string(count);
     std::string result = text("bytes in its name", max_name_bytes);
+    if (result.empty()) fail("the file is damaged: ", subject_, " has no name.");
     subject_ = kind + " " + quote(result);
     return result;
   }

@@ -62,27 +62,37 @@ Metadata revise(const Metadata& given, const std::vector<Tensor>& tensors) {
 
   Metadata metadata;
   for (const auto& [key, value] : given) {
-    if (key.empty()) fail("a key is empty.");
     // Other readers take the alignment only as a u32.
     if (!is_stale(key))
       metadata.set(key, key == alignment_key ? Value(alignment_of(given)) : value);
   }
   for (const Tensor& tensor : tensors) {
-    if (!tensor.stored_shape.empty() && !has_orig_shape(metadata, tensor)) {
+    if (listed_shape(tensor) != tensor.shape && !has_orig_shape(metadata, tensor)) {
       metadata.set(orig_shape_key(tensor), orig_shape_of(tensor));
     }
   }
   return metadata;
 }
 
+/// Without ".gguf", and without the numbers if it is the path of a part.
+std::string without_suffix(std::filesystem::path path) {
+  constexpr std::string_view numbers = "-00000-of-00000";
+  std::string stem = path.extension() == ".gguf" ? path.replace_extension() : path;
+  std::string pattern = stem;
+  std::ranges::replace_if(
+      pattern, [](char it) { return it >= '0' && it <= '9'; }, '0');
+  if (pattern.ends_with(numbers)) stem.resize(stem.size() - numbers.size());
+  return stem;
+}
+
 void mark_as_parts(std::vector<Header>& headers, std::size_t tensors) {
   check_limit("the model", headers.size(), "parts", max_parts);
-  std::filesystem::path stem = headers[0].part.path;
-  if (stem.extension() == ".gguf") stem.replace_extension();
+  const std::string stem = without_suffix(headers[0].part.path);
   const bool is_aligned = headers[0].metadata.find(alignment_key) != nullptr;
   for (std::size_t number = 0; number < headers.size(); ++number) {
-    auto& [part, metadata, its_tensors, offsets, data_start] = headers[number];
-    part.path = stem.native() + part_suffix(number, headers.size());
+    Part& part = headers[number].part;
+    Metadata& metadata = headers[number].metadata;
+    part.path = stem + part_suffix(number, headers.size());
     if (is_aligned) metadata.set(std::string(alignment_key), part.alignment);
     metadata.set(std::string(split_number_key), static_cast<std::uint16_t>(number));
     metadata.set(std::string(split_count_key), static_cast<std::uint16_t>(headers.size()));

@@ -59,13 +59,17 @@ void apply_orig_shape(const Metadata& metadata, Tensor& tensor) {
 
 }  // namespace
 
+struct Reader::Files {
+  std::vector<InputFile> parts;
+};
+
 struct Reader::State {
   struct Place {
     std::size_t part;
     std::uint64_t start;
   };
 
-  std::vector<InputFile> files;
+  std::vector<InputFile> files;  // only while opening
   std::vector<Part> parts;
   Metadata metadata;
   std::vector<Tensor> tensors;
@@ -130,8 +134,11 @@ struct Reader::State {
   }
 };
 
-Reader::Reader(const fs::path& path)
-    : state_(reading(path, [&] { return std::make_shared<const State>(path); })) {}
+Reader::Reader(const fs::path& path) {
+  const auto state = reading(path, [&] { return std::make_shared<State>(path); });
+  files_ = std::make_shared<const Files>(Files{std::move(state->files)});
+  state_ = state;
+}
 
 std::span<const Part> Reader::parts() const noexcept { return state_->parts; }
 const Metadata& Reader::metadata() const noexcept { return state_->metadata; }
@@ -155,6 +162,7 @@ void Reader::read(std::string_view name, std::span<std::uint8_t> bytes, std::uin
   const Part& part = parts()[place.part];
   const TensorType type = tensor_type(tensors()[index].type);
   const std::uint64_t size = tensors()[index].size();
+  if (!files_) fail_to_read(part.path, "it was closed before tensor ", quote(name), " was read.");
   if (offset > size || bytes.size() > size - offset || offset % type.block_bytes != 0 ||
       bytes.size() % type.block_bytes != 0) {
     fail_to_read(part.path, "tensor ", quote(name), " has ", size, " bytes in blocks of ",
@@ -167,7 +175,7 @@ void Reader::read(std::string_view name, std::span<std::uint8_t> bytes, std::uin
   parallel_for(executor, divide_up(std::ssize(bytes), step), step, [&](std::int64_t i) {
     const std::int64_t begin = i * step;
     const auto piece = bytes.subspan(begin, std::min(step, std::ssize(bytes) - begin));
-    if (!state_->files[place.part].read(place.start + offset + begin, piece)) {
+    if (!files_->parts[place.part].read(place.start + offset + begin, piece)) {
       fail_to_read(part.path, "the file was cut off at tensor ", quote(name),
                    " after it was opened with ", part.size, " bytes.");
     }

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -36,23 +37,26 @@ class Part:
     alignment: int
 
 
-@dataclass(frozen=True)
 class Header:
-    parts: tuple[Part, ...]
-    metadata: dict[str, Any]
-    tensors: dict[str, TensorInfo]
-
-    @staticmethod
-    def of(reader: _native.GGUFReader) -> "Header":
-        parts = tuple(Part(Path(os.fsdecode(path)), *rest) for path, *rest in reader.parts())  # type: ignore[arg-type]
-        metadata = {key: decode(type_id, value) for key, type_id, value in reader.metadata()}
-        tensors = {
+    def __init__(self, reader: _native.GGUFReader) -> None:
+        self._reader = reader
+        self.parts = tuple(
+            Part(Path(os.fsdecode(path)), nbytes, version, byte_order, alignment)
+            for path, nbytes, version, byte_order, alignment in reader.parts()
+        )
+        self.tensors = {
             name: TensorInfo(name, format, tuple(shape), tuple(stored_shape or shape), nbytes)
             for (name, format, shape, stored_shape), nbytes in reader.tensors()
         }
-        return Header(parts, metadata, tensors)
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Header":
         """Opens the file and any other parts, checks them, and closes them again."""
-        return Header.of(_native.GGUFReader(os.fsencode(path)))
+        reader = _native.GGUFReader(os.fsencode(path))
+        reader.close()
+        return Header(reader)
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """Made on first use, since a vocabulary takes tens of megabytes as Python objects."""
+        return {key: decode(type_id, value) for key, type_id, value in self._reader.metadata()}

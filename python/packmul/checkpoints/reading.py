@@ -57,8 +57,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, path: PathLike, dtype: torch.dtype = torch.float32) -> None:
         self._reader = _native.GGUFReader(os.fsencode(path))
-        self._header = Header.of(self._reader)
-        self._is_closed = False
+        self._header = Header(self._reader)
         self.dtype = dtype
 
     @property
@@ -99,7 +98,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def read_bytes(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
         """Whole blocks of any type as uint8, little-endian whatever the file's order."""
-        size = self._open_info(name).nbytes
+        size = self.info(name).nbytes
         stop = size if stop is None else stop
         if not 0 <= start <= stop <= size:
             raise self._error(name, f"has {size} bytes, so no bytes {start} to {stop}.")
@@ -107,7 +106,6 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def close(self) -> None:
         """Lets go of the file. Tensors already read, `metadata` and `info` still work."""
-        self._is_closed = True
         self._reader.close()
 
     def __enter__(self) -> "Checkpoint":
@@ -130,7 +128,7 @@ class Checkpoint(Mapping[str, Tensor]):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return f"Checkpoint({str(self.path)!r}, {len(self)} tensors{', closed' * self._is_closed})"
+        return f"Checkpoint({str(self.path)!r}, {len(self)} tensors)"
 
     def _read(self, info: TensorInfo, shape: tuple[int, ...], offset: int) -> Tensor:
         if info.format in PLAIN_DTYPES:
@@ -150,14 +148,8 @@ class Checkpoint(Mapping[str, Tensor]):
         self._reader.read(name, memory, offset, torch.get_num_threads())
         return tensor
 
-    def _open_info(self, name: str) -> TensorInfo:
-        info = self.info(name)
-        if self._is_closed:
-            raise self._error(name, "was asked for after the file was closed.")
-        return info
-
     def _readable(self, name: str) -> TensorInfo:
-        info = self._open_info(name)
+        info = self.info(name)
         if info.format not in PLAIN_DTYPES and info.format not in formats():
             raise self._error(
                 name, f"has the type {info.format}, which is no format for weights. See read_bytes."

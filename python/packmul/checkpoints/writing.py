@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -85,23 +84,27 @@ class GGUFWriter:
             _check_options(self.path, version, byte_order, split_bytes)
             entries = _entries({} if metadata is None else metadata)
             self._plan = {name: _planned(name, *fields) for name, fields in plan.items()}
-        self._writer = _native.GGUFWriter(
-            os.fsencode(self.path),
-            entries,
-            [(name, *fields) for name, fields in self._plan.items()],
-            version,
-            byte_order == "big",
-            min(split_bytes or 0, 2**63),
-        )
+        try:
+            self._writer = _native.GGUFWriter(
+                os.fsencode(self.path),
+                entries,
+                [(name, *fields) for name, fields in self._plan.items()],
+                version,
+                byte_order == "big",
+                min(split_bytes or 0, 2**63),
+            )
+        except UnicodeEncodeError as error:
+            text = error.object[: error.end][-60:]
+            raise Error(
+                f"cannot write {str(self.path)!r}: {text!r} is not valid Unicode."
+            ) from None
 
     def write(self, name: str, tensor: Tensor) -> None:
         """Appends rows: packed or plain in the planned format, or the format's bytes as uint8."""
         with _writing(self.path):
             blocks = self._blocks(name, tensor).numpy()
-        block_bytes = _native.gguf_block(self._plan[name][0])[1]
-        step = _PIECE_BYTES // block_bytes * block_bytes
-        for start in range(0, max(1, blocks.size), step):
-            self._writer.write(name, blocks[start : start + step])
+        for start, stop in _pieces(blocks.size, self._plan[name][0]):
+            self._writer.write(name, blocks[start:stop])
 
     def commit(self) -> list[Path]:
         """Puts the file in place. Leaving the `with` block does this."""
@@ -154,6 +157,12 @@ def _writing(path: Path) -> Iterator[None]:
         raise Error(f"cannot write {str(path)!r}: {error}") from error.__cause__
 
 
+def _pieces(size: int, format: str) -> Iterator[tuple[int, int]]:
+    _, block_bytes = _native.gguf_block(format)
+    step = _PIECE_BYTES // block_bytes * block_bytes
+    return ((start, min(start + step, size)) for start in range(0, size, step))
+
+
 def _copy(
     source: Checkpoint, path: PathLike, metadata: Mapping[str, Any] | None, options: dict[str, Any]
 ) -> list[Path]:
@@ -163,10 +172,7 @@ def _copy(
         path, plan, source.metadata if metadata is None else metadata, **options
     ) as out:
         for info in infos:
-            block_bytes = _native.gguf_block(info.format)[1]
-            step = _PIECE_BYTES // block_bytes * block_bytes
-            for start in range(0, info.nbytes, step):
-                stop = min(start + step, info.nbytes)
+            for start, stop in _pieces(info.nbytes, info.format):
                 out.write(info.name, source.read_bytes(info.name, start, stop))
     return out.paths
 
@@ -204,7 +210,7 @@ def _planned(
     sizes, stored = ([operator.index(size) for size in it] for it in (shape, stored_shape))
     if any(abs(size) >= 2**63 for size in sizes + stored):
         raise Error(f"tensor {name!r} has the shape {sizes}, whose size overflows.")
-    return str(format).lower(), sizes, [] if stored == sizes else stored
+    return str(format).lower(), sizes, stored
 
 
 def _fits(given: Sequence[int], planned: Sequence[int], format: str) -> bool:
@@ -244,7 +250,7 @@ def _with_scales(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
             continue
         scale_name = _scale_name(name)
         if (given := state_dict.get(scale_name)) is None:
-            tensors[scale_name] = torch.from_numpy(np.array([scale], np.float32))
+            tensors[scale_name] = torch.tensor([scale], dtype=torch.float32, device="cpu")
         elif not isinstance(given, Tensor) or given.reshape(-1).tolist() != [scale]:
             raise Error(
                 f"tensor {name!r} has the scale {scale}, but {scale_name!r} says otherwise."
