@@ -52,7 +52,8 @@ def save(
         if not isinstance(state_dict, Mapping):
             raise Error(f"expected a mapping of names to tensors, not {type(state_dict).__name__}.")
         tensors = _with_scales(state_dict)
-        plan = {name: (it.shape, _format_of(name, it)) for name, it in tensors.items()}
+        formats = {name: _format_of(name, tensor) for name, tensor in tensors.items()}
+    plan = {name: (tensors[name].shape, format) for name, format in formats.items()}
     with GGUFWriter(path, plan, metadata, **options) as writer:
         for name, tensor in tensors.items():
             writer.write(name, tensor)

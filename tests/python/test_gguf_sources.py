@@ -1,0 +1,82 @@
+"""Folders, and repositories on a stand-in for the Hub that the real client talks to."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+
+import packmul
+
+TENSORS = {"a": torch.zeros(8), "b": torch.ones(8)}
+
+
+def test_a_folder_needs_a_name_only_among_several_models(tmp_path):
+    with pytest.raises(packmul.Error, match=r"holds no \.gguf file"):
+        packmul.load(tmp_path)
+    parts = packmul.save(TENSORS, tmp_path / "big.gguf", split_bytes=32)
+    (tmp_path / "._big.gguf").touch()
+    assert list(packmul.load(tmp_path)) == ["a", "b"]
+    assert packmul.save(packmul.load(tmp_path), parts[0], split_bytes=32) == parts
+    packmul.save({}, tmp_path / "small.gguf")
+    with pytest.raises(packmul.Error, match=r"them: 'big-00001-of-00002\.gguf', 'small\.gguf'\."):
+        packmul.load(tmp_path)
+    assert len(packmul.load(tmp_path, "small.gguf")) == 0
+
+
+@pytest.mark.parametrize("source", ["model.gguf", "models/model.gguf", "./a/b", "a/b/c"])
+def test_a_missing_path_is_not_a_repository(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("packmul.checkpoints.source._download", None)
+    with pytest.raises(packmul.Error, match="there is no such file or folder"):
+        packmul.load(source)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Serves the branch "v1" of org/model, and gives its address."""
+    (tmp_path / "Q4").mkdir()
+    parts = packmul.save(TENSORS, tmp_path / "Q4" / "m.gguf", split_bytes=32)
+    files = {f"Q4/{part.name}": part.read_bytes() for part in parts}
+    tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+    pages = {f"/org/model/resolve/v1/{name}": body for name, body in files.items()}
+    pages["/api/models/org/model/tree/v1"] = json.dumps(tree).encode()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            body = pages.get(self.path.partition("?")[0], b"")
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_repository_gives_every_part(hub, tmp_path, run_python):
+    code = """
+        import packmul
+        part = "Q4/m-00002-of-00002.gguf"
+        print(packmul.load("org/model", part, revision="v1")["a"].sum().item())
+        print(packmul.load("org/model", revision="v1")["b"].sum().item())
+        print(len(packmul.load("org/model", part, revision="v1", local_files_only=True)))
+        try:
+            packmul.load("org/model", "other.gguf", revision="v1")
+        except packmul.Error as error:
+            print(error)
+    """
+    home = str(tmp_path / "home")
+    places = {"HF_ENDPOINT": hub, "HF_HOME": home, "HF_HUB_CACHE": home, "no_proxy": "127.0.0.1"}
+    *values, error = run_python(code, **places, HF_HUB_OFFLINE="0").splitlines()
+    assert values == ["0.0", "8.0", "2"]
+    assert "the Hub repository 'org/model' did not give 'other.gguf': " in error
