@@ -15,13 +15,14 @@ from gguf import GGMLQuantizationType as Type
 from torch import nn
 from torch.testing import assert_close
 
+import ggml_reference
 import packmul
 from packmul import _runtime
 from packmul.compat import GGMLTensor
 
 NUMBER_TYPES = {Type.F64: "f8", Type.I8: "i1", Type.I16: "i2", Type.I32: "i4", Type.I64: "i8"}
-# The first two are for activations. The gguf package cannot decode the third.
-BLOCK_TYPES = sorted(set(Type) - set(NUMBER_TYPES) - {Type.Q8_1, Type.Q8_K, Type.Q1_0})
+FOR_ACTIVATIONS = {Type.Q8_1, Type.Q8_K}
+BLOCK_TYPES = sorted(set(Type) - set(NUMBER_TYPES) - FOR_ACTIVATIONS)
 
 
 def wrapped(*shape, kind=Type.Q8_0, dtype=torch.float32):
@@ -57,7 +58,7 @@ def test_every_type_keeps_its_bytes_and_multiplies_them(kind, forbid_dequantize)
     data = torch.randint(32, 60, shape, dtype=torch.uint8)
     if kind in (Type.F32, Type.F16):
         data = data.view(torch.float32 if kind is Type.F32 else torch.float16)
-    values = torch.from_numpy(gguf.dequantize(data.numpy(), kind))
+    values = torch.from_numpy(ggml_reference.decode(data.numpy(), kind.name.lower()))
     tensor = GGMLTensor(data, kind, values.shape, torch.float32)
     assert_holds(tensor, values)
     assert_close(tensor.quantized_data, data, rtol=0, atol=0)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import ggml_reference
 import packmul
 from packmul import Error
 
@@ -82,6 +83,7 @@ def test_blocks_that_are_not_bytes(raw, message):
 
 
 @pytest.mark.parametrize(("value", "name"), [(torch.nan, "NaN"), (-torch.inf, "Inf")])
+@pytest.mark.parametrize("format", ggml_reference.QUANTIZABLE)
 def test_nan_or_inf_in_a_weight(format, value, name):
     values = torch.randn(40, 512)
     values[33, 300] = value
@@ -102,6 +104,14 @@ def test_nan_or_inf_in_a_weight(format, value, name):
 def test_a_weight_that_cannot_be_quantized(values, message):
     with pytest.raises(Error, match=message):
         packmul.quantize(values, "q8_0")
+
+
+def test_a_format_without_a_quantizer_takes_no_dense_values():
+    weight = packmul.from_blocks(bytes(66), "iq2_xxs", (1, 256))
+    with pytest.raises(Error, match="iq2_xxs"):
+        packmul.quantize(torch.ones(1, 256), "iq2_xxs")
+    with pytest.raises(Error, match="iq2_xxs"):
+        weight.copy_(torch.ones(1, 256))
 
 
 BAD_CALLS = {
@@ -152,7 +162,7 @@ def test_a_failed_quantize_model_leaves_the_model_usable():
 
 
 def test_an_empty_batch(format, dtype):
-    weight = packmul.quantize(torch.randn(48, 256), format)
+    weight = ggml_reference.pack(torch.randn(48, 256), format)
     y = F.linear(torch.empty(0, 256, dtype=dtype), weight)
     assert (y.shape, y.dtype) == ((0, 48), dtype)
 
@@ -160,8 +170,8 @@ def test_an_empty_batch(format, dtype):
 @pytest.mark.parametrize("mode", ["fast", "exact"])
 @pytest.mark.parametrize("rows", [1, 5, 130])
 def test_zero_rows_and_zero_weights_give_exactly_the_bias(format, mode, rows):
-    weight = packmul.quantize(torch.randn(48, 256), format)
-    zeros = packmul.quantize(torch.zeros(48, 256), format)
+    weight = ggml_reference.pack(torch.randn(48, 256), format)
+    zeros = ggml_reference.pack(torch.zeros(48, 256), format)
     x, bias = torch.randn(rows, 256), torch.randn(48)
     with packmul.precision(mode):
         assert torch.equal(F.linear(x, zeros, bias), bias.expand(rows, 48))

@@ -11,8 +11,8 @@ from torch import Tensor
 from packmul import Error, PackedTensor
 from packmul.cli.compare.report import Comparison, Difference, Shape
 from packmul.cli.compare.sides import Side
+from packmul.converter.progress import progress_bar
 from packmul.converter.source import SourceTensor
-from packmul.models.progress import Progress
 
 # PyTorch does not wake its threads for so few, and in float64 they stay in the cache.
 _PIECE_VALUES = 1 << 15
@@ -30,15 +30,14 @@ def compare(a: Side, b: Side, *, progress: bool) -> Comparison:
             names.append(name)
         else:
             result.different_shapes[name] = a.shape(name), b.shape(name)
-    sizes = [a.tensors[name].size for name in names]
-    with Progress(sizes, enabled=progress, action="Comparing") as shown:
+    with progress_bar("Comparing", sum(a.tensors[name].size for name in names), progress) as bar:
         for name in names:
             first, second = a.tensors[name], b.tensors[name]
             difference = Difference(name, a.shape(name), first.format, second.format)
             for pieces in _paired_pieces(first, second):
                 _add(difference, *pieces)
+                bar.update(len(pieces[0]))
             result.tensors.append(difference)
-            shown.advance()
     result.tensors.sort(key=lambda it: (0, 0) if math.isnan(it.error) else (1, -it.error))
     return result
 

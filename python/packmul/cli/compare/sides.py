@@ -11,8 +11,7 @@ from pathlib import Path
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint
-from packmul.converter.gguf_source import _scaled as with_scale
-from packmul.converter.gguf_source import gguf_source
+from packmul.converter.gguf_source import gguf_source, with_scale
 from packmul.converter.inputs import find_input, is_gguf
 from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import read_config, weight_files
@@ -80,9 +79,8 @@ def _lay_out_for_llama_cpp(side: Side, other: Side) -> None:
     try:
         if (config := read_config(folder)) is None:
             raise NoLayout(f"there is no config.json in {str(folder)!r}")
-        tensors = llama_cpp_source(
-            folder, config.get("model_type"), list(side.tensors.values()), None
-        ).tensors
+        stored = list(side.tensors.values())
+        tensors = llama_cpp_source(folder, config.get("model_type"), stored).tensors
     except NoLayout as cause:
         raise Error(
             f"cannot match the tensors of {side.label!r} to llama.cpp's in {other.label!r}: "
