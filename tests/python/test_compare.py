@@ -6,12 +6,12 @@ import sys
 from xml.etree import ElementTree
 
 import gguf
-import gguf_models
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
+import gguf_models
 from packmul.checkpoints import Checkpoint
 from packmul.cli.main import main
 from packmul.converter import source
