@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import textwrap
 from typing import Any
 
@@ -80,6 +81,8 @@ def _handle(arguments: argparse.Namespace) -> int:
     overrides: dict[str, str] = {}
     for pattern, format in arguments.layer_format:
         overrides.setdefault(pattern, writable_format(format))
+    if arguments.quiet:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from packmul.converter.job import convert
 
     report = convert(

@@ -170,6 +170,7 @@ def _t5(config: Any) -> Description:
     }
     if config.architectures == ["T5EncoderModel"]:
         return Description("t5encoder", keys)
+    _require(config.num_decoder_layers <= config.num_layers, "a decoder deeper than the encoder")
     keys["decoder_block_count"] = config.num_decoder_layers
     keys["decoder_start_token_id"] = getattr(config, "decoder_start_token_id", None) or 0
     description = Description("t5", keys)

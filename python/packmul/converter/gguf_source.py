@@ -56,12 +56,13 @@ def fold_scales(decisions: list[Decision], checkpoint: Checkpoint) -> list[Decis
         layer, _, role = tensor.name.rpartition(".")
         has_scale = role == "weight" and f"{layer}.scale" in checkpoint
         if has_scale and decision.is_changed and is_quantized(tensor.format):
-            folded[tensor.name] = replace(decision, tensor=_scaled(tensor, checkpoint, layer))
+            folded[tensor.name] = replace(decision, tensor=with_scale(tensor, checkpoint, layer))
     gone = {name.removesuffix("weight") + "scale" for name in folded}
     return [folded.get(d.tensor.name, d) for d in decisions if d.tensor.name not in gone]
 
 
-def _scaled(tensor: SourceTensor, checkpoint: Checkpoint, layer: str) -> SourceTensor:
+def with_scale(tensor: SourceTensor, checkpoint: Checkpoint, layer: str) -> SourceTensor:
+    """The layer's weight, read as float32 values that are multiplied by its scale."""
     name = f"{layer}.scale"
     count = checkpoint.info(name).numel
     if count not in (1, prod(tensor.shape[:-2])):

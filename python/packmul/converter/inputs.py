@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from packmul import Error
@@ -12,6 +13,9 @@ from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import download, is_hub_name, read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.source import NoLayout, Source
+from packmul.converter.vocabulary import describe_vocabulary
+
+_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.safetensors$")
 
 
 def find_input(source: PathLike, filename: str | None, revision: str | None) -> Path:
@@ -43,12 +47,16 @@ def is_gguf(path: Path) -> bool:
 def safetensors_source(
     path: Path, *, keep_names: bool, architecture: str | None, pre_tokenizer: str | None
 ) -> Source:
+    if _SHARD.search(path.name):
+        raise Error(f"{path} is one shard of a model; give the folder that holds them all")
     config = read_config(path) if path.is_dir() else None
     tensors = read_safetensors(weight_files(path) if path.is_dir() else [path])
     source = Source(tensors)
     if config and "model_type" in config and not (keep_names or architecture):
         try:
-            return llama_cpp_source(path, config["model_type"], tensors, pre_tokenizer)
+            laid_out = llama_cpp_source(path, config["model_type"], tensors)
+            describe_vocabulary(laid_out, path, pre_tokenizer)
+            return laid_out
         except NoLayout as cause:
             source.notes.append(
                 "The checkpoint's tensor names are kept, so the file is for packmul.load_into and "

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
 from packmul import Error, _native, quantize
 from packmul.checkpoints import Checkpoint, GGUFWriter
@@ -23,11 +22,11 @@ from packmul.converter.gguf_source import fold_scales, gguf_source, requantizati
 from packmul.converter.inputs import find_input, is_gguf, safetensors_source
 from packmul.converter.mixtures import Mixture, writable_format
 from packmul.converter.plan import Decision, Planner
+from packmul.converter.progress import progress_bar
 from packmul.converter.report import ConversionReport, TensorReport
 from packmul.converter.source import Source, dense
 
 _QUANTIZATION_VERSION = 2
-_SECONDS_BETWEEN_LOG_LINES = 10
 
 
 def convert(
@@ -90,7 +89,8 @@ def convert(
         with GGUFWriter(target, plan, _metadata(model, mixture)) as writer:
             for note in model.notes:
                 print(f"Note: {printable_name(note)}", file=sys.stderr)
-            with _progress_bar(sum(d.tensor.size for d in decisions), progress) as bar:
+            weights = sum(decision.tensor.size for decision in decisions)
+            with progress_bar("Converting", weights, progress) as bar:
                 for decision in decisions:
                     for rows in _converted_slabs(decision, path):
                         writer.write(decision.tensor.name, rows)
@@ -125,19 +125,6 @@ def _metadata(model: Source, mixture: Mixture) -> dict[str, Any]:
     metadata = {**model.metadata, "general.quantization_version": _QUANTIZATION_VERSION}
     metadata["general.file_type"] = mixture.file_type
     return {key: value for key, value in metadata.items() if value is not None}
-
-
-def _progress_bar(weights: int, enabled: bool) -> tqdm[Any]:
-    pause = 0 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
-    return tqdm(
-        desc="Converting",
-        total=weights,
-        unit=" weights",
-        unit_scale=True,
-        disable=not enabled,
-        delay=pause,
-        mininterval=pause or 0.1,
-    )
 
 
 def _converted_slabs(decision: Decision, path: Path) -> Iterator[Tensor]:

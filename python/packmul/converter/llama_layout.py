@@ -13,11 +13,9 @@ from torch import Tensor
 
 from packmul import Error
 from packmul.converter.families import FAMILIES, Description
-from packmul.converter.locate import import_optional
 from packmul.converter.safetensors import natural_order
 from packmul.converter.source import NoLayout, Source, SourceTensor
-from packmul.converter.vocabulary import describe_vocabulary
-from packmul.models.hub import import_transformers, load_config, loading
+from packmul.models.hub import import_optional, import_transformers, load_config, loading
 
 _EMBEDDING = "token_embd.weight"
 _HEAD = "output.weight"
@@ -31,10 +29,8 @@ _RENAMES = (
 )
 
 
-def llama_cpp_source(
-    folder: Path, model_type: object, stored: list[SourceTensor], pre_tokenizer: str | None
-) -> Source:
-    """Raises `NoLayout` for a model that llama.cpp would not run as transformers does."""
+def llama_cpp_source(folder: Path, model_type: object, stored: list[SourceTensor]) -> Source:
+    """All but the tokenizer. Raises `NoLayout` if llama.cpp would compute something else."""
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise NoLayout(f"packmul has no llama.cpp layout for {model_type or 'this'} models")
     whole = load_config(str(folder))
@@ -53,15 +49,13 @@ def llama_cpp_source(
         shape, read = tuple(factors.shape), lambda start, stop: factors[None]
         source.tensors.append(SourceTensor("rope_freqs.weight", shape, "f32", 0, read))
 
-    vocabulary_size = named[_EMBEDDING].shape[0]
-    keys = {"vocab_size": vocabulary_size, **description.keys}
+    keys = {"vocab_size": named[_EMBEDDING].shape[0], **description.keys}
     source.metadata["general.architecture"] = architecture
     source.metadata.update({f"{architecture}.{key}": value for key, value in keys.items()})
     source.notes += description.notes
     if unused:
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         source.notes.append(f"Left out, as no part of the language model: {unused[0]}{more}.")
-    describe_vocabulary(source, folder, whole, vocabulary_size, pre_tokenizer)
     return source
 
 

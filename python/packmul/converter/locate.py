@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 from pathlib import Path
@@ -10,10 +9,11 @@ from typing import Any
 
 from packmul import Error
 from packmul.converter.safetensors import refuse_quantized_config
-from packmul.models.hub import loading
+from packmul.models.hub import import_optional, loading
 
 _INDEX = ".index.json"
 _USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_PIPELINE = "is a pipeline of several models; name one, as in --file transformer"
 _TOKENIZER_FILES = (
     "tokenizer*",
     "spiece.model",
@@ -23,13 +23,6 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "*chat_template*",
 )
-
-
-def import_optional(package: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise Error(f"{purpose} needs {package} (pip install {package}): {error}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -79,7 +72,11 @@ def download(repository: str, inside: str, revision: str | None) -> Path:
     read_config(folder)
     sharded = [folder / (name + _INDEX) for name in _USUAL_NAMES]
     weights = next((_shards(index) for index in sharded if index.is_file()), list(_USUAL_NAMES))
+    if (folder / "model_index.json").is_file():
+        raise Error(f"{repository} {_PIPELINE}")
     fetch(*weights, *_TOKENIZER_FILES)
+    if not any((folder / name).is_file() for name in weights):
+        raise Error(f"{repository} has no {Path(inside, weights[0])}; name a file with --file")
     return folder
 
 
@@ -96,7 +93,7 @@ def weight_files(folder: Path) -> list[Path]:
     if len(files) == 1 and "-of-" not in files[0].name:
         return files
     if (folder / "model_index.json").is_file():
-        raise Error(f"{folder} is a pipeline of several models; name one, as in --file transformer")
+        raise Error(f"{folder} {_PIPELINE}")
     if files:
         raise Error(f"{folder} has no index to say which of its safetensors files are the model")
     raise Error(

@@ -16,7 +16,7 @@ Role = Literal["head", "embedding", "value", "key", "attention_output", "down"]
 
 @dataclass(frozen=True)
 class Place:
-    """Where a matrix sits: it is number `index` of the `count` that have its role."""
+    """Where a matrix sits: number `index` of the `count` that differ only in their layer."""
 
     role: Role
     index: int
@@ -143,16 +143,16 @@ class Mixture:
     def file_type(self) -> int | None:
         return _FILE_TYPES.get(self.name, _FILE_TYPES.get(f"{self.format}_s"))
 
-    def format_at(self, place: Place | None, row_length: int) -> str:
-        base = format_info(self.format)
-        if self.is_pure or place is None or base.bits > 8:
+    def format_at(self, place: Place | None) -> str:
+        if self.is_pure or place is None or format_info(self.format).bits > 8:
             return self.format
         if place.role == "head":
-            return "q8_0" if row_length % base.block_values else "q6_k"
-        for role, holds, format in (*_EXPERT_KEYS, *_RULES.get(self.name, ())):
-            if role == place.role and holds(place):
-                return format
-        return self.format
+            return "q6_k"
+        rules = (*_EXPERT_KEYS, *_RULES.get(self.name, ()))
+        holding = (format for role, holds, format in rules if role == place.role and holds(place))
+        format = next(holding, self.format)
+        is_70b_value = place.role == "value" and place.count == 80 and place.heads_per_key > 1
+        return "q5_k" if is_70b_value and format in ("q3_k", "q4_k") else format
 
 
 def mixture_names() -> list[str]:
@@ -167,8 +167,5 @@ def writable_formats() -> list[str]:
 def writable_format(name: str) -> str:
     info = format_info(name)
     if not info.can_quantize:
-        raise Error(
-            f"{info.name} can be read but not written: its quantizer needs calibration data; "
-            "try q2_k or q3_k"
-        )
+        raise Error(f"{info.name} files load and run, but cannot be made here; try q2_k or q3_k")
     return info.name

@@ -38,7 +38,7 @@ _ROLE_PATTERNS = {role: re.compile(rf"(^|\.)({end})\.weight$") for role, end in 
 # Matrices that are added or looked up rather than multiplied, and routers, whose small errors
 # pick another expert. llama.cpp runs many of these only in float.
 _NOT_A_LAYER = re.compile(
-    r"(norm|gate_inp|\.gate|router|attn_rel_b|relative_attention_bias|token_types|wpe)\.weight$"
+    r"(norm|gate_inp|\.gate|router|attn_rel_b|relative_attention_bias|token_type\w*|wpe)\.weight$"
     r"|[._](bias|modulation|pad_token)$|scale_shift_table|rel_pos|emb_pos|position_emb"
     r"|(^|[._])pos_emb[a-z]*(\.weight)?$"
 )
@@ -119,7 +119,7 @@ class Planner:
         if obstacle := self._obstacle(tensor):
             return Decision(tensor, self._unquantized_format(tensor), None, obstacle)
         place = self._places.get(tensor.name)
-        return self._fit(tensor, self._mixture.format_at(place, tensor.shape[-1]))
+        return self._fit(tensor, self._mixture.format_at(place))
 
     def _obstacle(self, tensor: SourceTensor) -> str | None:
         name, shape = tensor.name, tensor.shape
@@ -158,18 +158,21 @@ class Planner:
 
 
 def _places(source: Source) -> dict[str, Place]:
-    members: dict[Role, list[str]] = defaultdict(list)
+    series: dict[tuple[Role, str], list[str]] = defaultdict(list)
     for tensor in source.tensors:
         roles = (role for role, pattern in _ROLE_PATTERNS.items() if pattern.search(tensor.name))
         if len(tensor.shape) > 1 and (role := next(roles, None)):
-            members[role].append(tensor.name)
-    if not members["head"]:
-        members["head"] = members.pop("embedding", [])
+            series[role, re.sub(r"\d+", "", tensor.name)].append(tensor.name)
+    if not any(role == "head" for role, _ in series):
+        series = {
+            ("head" if role == "embedding" else role, rest): names
+            for (role, rest), names in series.items()
+        }
     heads = source.count("attention.head_count")
     heads_per_key = heads // (source.count("attention.head_count_kv") or heads or 1)
     return {
         name: Place(role, index, len(names), heads_per_key, source.count("expert_count"))
-        for role, names in members.items()
+        for (role, _), names in series.items()
         for index, name in enumerate(sorted(names, key=natural_order))
     }
 

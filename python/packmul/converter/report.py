@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 from math import prod
 from typing import Any
 
+from packmul._text import size_text
 from packmul.converter.plan import VECTOR
 from packmul.converter.source import is_quantized
-from packmul.models.report import merge_numbered, size_text
+from packmul.models.report import merge_numbered
 
 _JSON_VERSION = 1
 

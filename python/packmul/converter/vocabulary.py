@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import importlib.util
 import json
 import re
 from enum import IntEnum
@@ -15,7 +16,7 @@ from packmul import Error
 from packmul.converter.locate import read_json
 from packmul.converter.pre_tokenizers import rule_name, steps
 from packmul.converter.source import Source
-from packmul.models.hub import import_transformers, loading
+from packmul.models.hub import import_transformers, load_config, loading
 
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _SPACE = "\u2581"
@@ -32,10 +33,8 @@ class _Kind(IntEnum):
     BYTE = 6
 
 
-def describe_vocabulary(
-    source: Source, folder: Path, config: Any, size: int, pre_tokenizer: str | None
-) -> None:
-    """Adds the keys for a vocabulary of `size` tokens, or a note on why there is none."""
+def describe_vocabulary(source: Source, folder: Path, pre_tokenizer: str | None) -> None:
+    """Adds the keys for the folder's tokenizer, or a note on why there are none."""
     source.metadata["tokenizer.ggml.model"] = "none"
     if not any((folder / name).is_file() for name in _FILES):
         source.notes.append("The model has no tokenizer, so llama.cpp will take only token ids.")
@@ -51,6 +50,7 @@ def describe_vocabulary(
         source.notes.append("llama.cpp has no such tokenizer, so it will take only token ids.")
         return
 
+    size = source.count("vocab_size")
     tokens, kinds = _tokens(tokenizer, saved, scheme, size)
     keys: dict[str, Any] = {"model": scheme, "pre": "default"}
     if scheme == "gpt2":
@@ -63,9 +63,12 @@ def describe_vocabulary(
                 "PyTorch alone (--keep-names)"
             )
     else:
-        keys |= _sentencepiece_keys(tokenizer, saved, tokens)
+        keys |= _sentencepiece_keys(tokenizer, saved)
+        scores = dict(saved["model"]["vocab"]) if scheme == "t5" else _merge_scores(folder, saved)
+        lowest = min(scores.values(), default=0) - 1
+        keys["scores"] = np.array([scores.get(token, lowest) for token in tokens], np.float32)
     keys |= {"tokens": tokens, "token_type": np.array(kinds, np.int32)}
-    keys |= _special_tokens(tokenizer, config, size)
+    keys |= _special_tokens(tokenizer, load_config(str(folder)), size)
     source.metadata.update({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
     source.metadata.update(_chat_templates(tokenizer.chat_template))
 
@@ -131,21 +134,28 @@ def _tokens(
     return tokens, kinds
 
 
-def _sentencepiece_keys(tokenizer: Any, saved: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
+def _sentencepiece_keys(tokenizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
     keys: dict[str, Any] = {"add_space_prefix": tokenizer.tokenize("a")[0].startswith(_SPACE)}
     if isinstance(saved["model"]["vocab"], list):
-        scores = dict(saved["model"]["vocab"])
         keys["remove_extra_whitespaces"] = tokenizer.tokenize("a  a") == tokenizer.tokenize("a a")
-        for step in steps(saved.get("normalizer")):
-            if table := step.get("precompiled_charsmap"):
-                keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(table), np.uint8)
-    else:
-        # llama.cpp joins first the pair whose union has the highest score: the earliest merge.
-        ranked = dict.fromkeys("".join(pair) for pair in _merges(saved))
-        scores = {piece: -rank for rank, piece in enumerate(ranked)}
-    lowest = min(scores.values(), default=0) - 1
-    keys["scores"] = np.array([scores.get(token, lowest) for token in tokens], np.float32)
+    for step in steps(saved.get("normalizer")):
+        if table := step.get("precompiled_charsmap"):
+            keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(table), np.uint8)
     return keys
+
+
+def _merge_scores(folder: Path, saved: dict[str, Any]) -> dict[str, float]:
+    """llama.cpp joins first the pair whose union has the highest score."""
+    # The model was trained with these. transformers' merges put runs of spaces in another order.
+    original = folder / "tokenizer.model"
+    if original.is_file() and importlib.util.find_spec("sentencepiece"):
+        import sentencepiece
+
+        with loading("the tokenizer", str(original)):
+            pieces = sentencepiece.SentencePieceProcessor(model_proto=original.read_bytes())
+        return {pieces.id_to_piece(index): pieces.get_score(index) for index in range(len(pieces))}
+    ranked = dict.fromkeys("".join(pair) for pair in _merges(saved))
+    return {piece: -rank for rank, piece in enumerate(ranked)}
 
 
 def _special_tokens(tokenizer: Any, config: Any, size: int) -> dict[str, Any]:
