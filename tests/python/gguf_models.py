@@ -119,9 +119,10 @@ def build(case):
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
             continue
-        codes = (16 * torch.randn(parameter.shape)).round().clamp(-127, 127)
+        codes = (32 * torch.randn(parameter.shape)).round().clamp(-127, 127)
         if parameter.shape[-1] % 32 == 0:
-            (codes.t() if ".c_" in layer_name else codes)[..., ::32] = 127
+            largest = (codes.t() if ".c_" in layer_name else codes)[..., ::32]
+            largest.copy_(127 * torch.randn(largest.shape).sign())
         is_t5_query = layer_name.endswith(".q.weight")  # T5 does not scale its scores
         parameter.data = codes / (1024 if is_t5_query else 256)
     return model
@@ -134,7 +135,7 @@ def outputs(model):
 
 
 def error(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def stored_tensors(architecture, model):
@@ -238,8 +239,11 @@ def write(path, architecture, tensors, keys=None, format="q8_0", **writer_option
             fits = tensor.ndim > 1 and tensor.shape[-1] % 32 == 0 and not is_small
             tensor = tensor, format if fits else "f32"
         kind = gguf.GGMLQuantizationType[tensor[1].upper()]
-        values = np.ascontiguousarray(tensor[0].detach().float().numpy())
-        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+        if tensor[0].is_meta:
+            data = np.zeros(gguf.quant_shape_to_byte_shape(tensor[0].shape, kind), np.uint8)
+        else:
+            data = gguf.quantize(np.ascontiguousarray(tensor[0].detach().float().numpy()), kind)
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

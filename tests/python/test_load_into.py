@@ -292,7 +292,8 @@ def with_original_names(state):
 
 class TestFlux:
     @pytest.fixture(scope="class")
-    def original(self):
+    @classmethod
+    def original(cls):
         torch.manual_seed(0)
         model = diffusers.FluxTransformer2DModel(
             num_layers=2,
@@ -342,6 +343,11 @@ class TestFlux:
     def test_errors_use_the_files_names(self, original, empty, save, changes, message):
         with pytest.raises(packmul.Error, match=message):
             load_into(empty, save(with_original_names(original.state_dict()) | changes))
+
+    def test_a_misnamed_tensor_among_diffusers_names(self, original, empty, save):
+        changes = {"proj_out.bias": None, "proj_out.b": original.proj_out.bias}
+        with pytest.raises(packmul.Error, match=r"lacks 1 .*\(proj_out.bias\).*\(proj_out.b\)"):
+            load_into(empty, save(original.state_dict() | changes))
 
     @pytest.mark.parametrize("is_given", [False, True])
     def test_example(self, original, save, is_given, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """The `packmul` command and `packmul run`, on a tiny model and on the real demo model."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import torch
 import transformers
 
 import packmul
+from gguf_models import PIECES, build, write_case
 from packmul.cli.main import main
 from packmul.cli.run import DEFAULT_MODEL, answer, compare, demo, measure
 from packmul.cli.terminal import printable
@@ -60,7 +62,7 @@ def figures(output, label):
 
 def error_line(capsys, *arguments):
     assert main([str(argument) for argument in arguments]) != 0
-    lines = [line for line in capsys.readouterr().err.splitlines() if "Packing" not in line]
+    lines = [line for line in capsys.readouterr().err.splitlines() if " weights: " not in line]
     assert len(lines) == 1
     return lines[0]
 
@@ -82,6 +84,15 @@ def test_runs_a_folder(folder, capsys):
     assert "over 50 tokens" in output
     assert figures(output, "generation, tokens/s")[0] > 0
     assert figures(output, "prompt, tokens/s")[0] > 0
+
+
+def test_json_has_the_comparison(folder, capsys):
+    assert main(["run", str(folder), "--json", "--perplexity-tokens", "50"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["formats"] == {"q5_0": 9}
+    assert result["answer"]["text"].startswith(WORDS[0])
+    assert result["comparison"]["perplexity"]["packed"] == pytest.approx(len(WORDS))
+    assert result["comparison"]["bytes"]["packed"] == result["bytes"]
 
 
 def test_prompt_and_answer_stay_text(folder, capsys):
@@ -185,6 +196,66 @@ class TestErrorsAreOneLine:
 
         monkeypatch.setattr(demo, "run_demo", fail)
         assert message in error_line(capsys, "run")
+
+
+class TestGguf:
+    @pytest.fixture
+    def file(self, tmp_path):
+        return tmp_path / "a model.gguf"
+
+    def run(self, capsys, *arguments):
+        assert main(["run", *map(str, arguments), "--json", "--precision", "exact"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    def saying(self, file, piece, **options):
+        """A model that answers with one piece over and over."""
+        model = build("llama")
+        model.model.embed_tokens.weight.data[:, 0] = 100
+        model.lm_head.weight.data[PIECES.index(piece), 0] = 100
+        return write_case(file, "llama", model, **options)
+
+    @pytest.mark.parametrize("case", ["llama", "flan-t5"])
+    def test_answers_as_the_original_model(self, case, file, capsys):
+        result = self.run(capsys, write_case(file, case), "--prompt", "ab a", "--max-new-tokens", 4)
+        prompt = torch.tensor([[1, PIECES.index("▁ab"), PIECES.index("▁a")]])
+        expected = build(case).generate(prompt, max_new_tokens=4)[0, -4:]
+        tokenizer = packmul.load_tokenizer(file)
+        assert result["answer"]["text"] == tokenizer.decode(expected, skip_special_tokens=True)
+        assert (result["answer"]["new_tokens"], result["comparison"]) == (4, None)
+
+    def test_prints_text_and_a_summary(self, file, capsys):
+        self.saying(file, CLEAR_SCREEN)
+        assert main(["run", str(file.parent), "--prompt", "a", "--max-new-tokens", "3"]) == 0
+        output = capsys.readouterr().out
+        assert "LlamaForCausalLM of 110.1 kB (weights: 16 q8_0)" in output
+        assert "\n> a\n\n" + 3 * r"\x1b[2J" + "\n\nTokens: 2 in the prompt, 3 new" in output
+
+    def test_chat_template_and_end_of_turn(self, file, capsys):
+        template = "{{ messages[0].content }}<|im_end|>{% if add_generation_prompt %}<s>{% endif %}"
+        self.saying(file, "<|im_end|>", keys={"tokenizer.chat_template": template})
+        reply = self.run(capsys, file.parent, "--gguf-file", file.name, "--prompt", "a")["answer"]
+        assert (reply["prompt_tokens"], reply["new_tokens"], reply["text"]) == (3, 1, "")
+
+    def test_format(self, file, capsys):
+        options = ["--format", "q4_0", "--layer-format", "lm_head=q5_0", "--max-new-tokens", 1]
+        result = self.run(capsys, write_case(file, "llama"), *options)
+        assert result["formats"] == {"q4_0": 15, "q5_0": 1}
+
+    @pytest.mark.parametrize(
+        ("case", "keys", "options", "message"),
+        [
+            ("t5encoder", {}, [], "T5EncoderModel, which cannot generate"),
+            ("llama", {"tokenizer.ggml.tokens": None}, [], "a model.gguf': it holds no tokenizer"),
+            ("llama", {"tokenizer.chat_template": "{% if"}, [], "chat template fails"),
+            ("llama", {}, ["--layer-format", "lm_head=q4_0"], "needs --format"),
+        ],
+    )
+    def test_errors(self, case, keys, options, message, file, capsys):
+        assert message in error_line(capsys, "run", write_case(file, case, keys=keys), *options)
+
+    def test_cut_off_download(self, file, capsys):
+        file.write_bytes(write_case(file, "llama").read_bytes()[:-1000])
+        assert "a model.gguf" in error_line(capsys, "run", file)
 
 
 class TestDemoModel:

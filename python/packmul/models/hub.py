@@ -37,7 +37,7 @@ def import_transformers() -> Any:
 
 
 def is_gguf(name_or_path: object, gguf_file: str | None = None) -> bool:
-    """Whether it is a GGUF file, or a folder whose only weights are such files."""
+    """Whether it is a GGUF file, or a folder or repository whose only weights are such files."""
     if gguf_file is not None:
         return True
     if not isinstance(name_or_path, str | os.PathLike) or name_or_path == "":
@@ -51,7 +51,8 @@ def is_gguf(name_or_path: object, gguf_file: str | None = None) -> bool:
         # Ollama keeps its models under their hashes.
         with path.open("rb") as file:
             return file.read(4) == b"GGUF"
-    return path.suffix.lower() == ".gguf"
+    # By custom, a repository of such files ends in -GGUF.
+    return path.name.lower().endswith((".gguf", "-gguf"))
 
 
 def checked_source(name_or_path: str | os.PathLike[str]) -> str:

@@ -31,11 +31,33 @@ def is_transformers_model(model: nn.Module) -> bool:
     return base is not None and isinstance(model, base)
 
 
-def translated(model: Any, tensors: Checkpoint, stored: Mapping[str, Source]) -> dict[str, Source]:
+def name_table(model: Any, tensors: Checkpoint) -> Callable[[str], str]:
+    """From a parameter's name to llama.cpp's, by the table that transformers uses too."""
+    header = Header(tensors)
+    if model.config.model_type not in architecture_of(header).model_types:
+        raise Error(f"it holds a {header.architecture} model, not a {type(model).__name__}")
+    gguf = hub.import_optional("gguf", "reading llama.cpp's tensor names")
+    config = model.config
+    layers = max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0))
+    known = {name: value for value, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(known[header.architecture], layers)
+
+    def stored_name(name: str) -> str:
+        if match := _EXPERTS.search(name):
+            return f"blk.{match[1]}.ffn_{match[2]}_exps.weight"
+        # A model without a head lacks the prefix of its checkpoint's names.
+        spellings = (f"{model.base_model_prefix}.{name}", name)
+        found = (table.get_name(spelling, (".weight", ".bias")) for spelling in spellings)
+        return next(filter(None, found), name)
+
+    return stored_name
+
+
+def translated(
+    model: Any, tensors: Checkpoint, stored: Mapping[str, Source], stored_name: Callable[[str], str]
+) -> dict[str, Source]:
     """The sources under the model's names. Those that it has no place for keep their own."""
     header, config = Header(tensors), model.config
-    if config.model_type not in architecture_of(header).model_types:
-        raise Error(f"it holds a {header.architecture} model, not a {type(model).__name__}")
     left = {name: source for name, source in stored.items() if not _has_no_effect(name, model)}
     if header.architecture == "llama" and left.pop(rope.FACTORS, None) is not None:
         rope.check_factors(header, config)
@@ -43,7 +65,6 @@ def translated(model: Any, tensors: Checkpoint, stored: Mapping[str, Source]) ->
         _split_attention(left, header)
     _join_experts(left)
 
-    stored_name = _name_table(header.architecture, model)
     sources, used = {}, set()
     for slot in (slot for slots in find_tied_slots(model) for slot in slots):
         name = stored_name(slot.name)
@@ -71,25 +92,6 @@ def _has_no_effect(name: str, model: Any) -> bool:
     # Old T5 checkpoints have a position bias for cross-attention that nothing reads.
     is_unread = name.endswith(".cross_attn_rel_b.weight")
     return name.startswith("dec.") and (is_unread or not model.config.is_encoder_decoder)
-
-
-def _name_table(architecture: str, model: Any) -> Callable[[str], str]:
-    """From a parameter's name to llama.cpp's, by the table that transformers uses too."""
-    gguf = hub.import_optional("gguf", "reading llama.cpp's tensor names")
-    config = model.config
-    layers = max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0))
-    known = {name: value for value, name in gguf.MODEL_ARCH_NAMES.items()}
-    table = gguf.get_tensor_name_map(known[architecture], layers)
-
-    def stored_name(name: str) -> str:
-        if match := _EXPERTS.search(name):
-            return f"blk.{match[1]}.ffn_{match[2]}_exps.weight"
-        # A model without a head lacks the prefix of its checkpoint's names.
-        spellings = (f"{model.base_model_prefix}.{name}", name)
-        found = (table.get_name(spelling, (".weight", ".bias")) for spelling in spellings)
-        return next(filter(None, found), name)
-
-    return stored_name
 
 
 def _undone(name: str, source: Source, slot: Slot, architecture: str, config: Any) -> Source:

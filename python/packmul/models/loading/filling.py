@@ -39,8 +39,12 @@ def fill(
     strict: bool,
     progress: bool,
     convert: Conversion | None = None,
+    stored_name: Callable[[str], str] = str,
 ) -> LoadReport:
-    """Loads each source into the tensor of that name, after `convert` has had its turn."""
+    """Loads each source into the tensor of that name, after `convert` has had its turn.
+
+    `stored_name` tells what the file would call a tensor that it lacks.
+    """
     groups = _tied_groups(model)
     found = [slots for slots in groups if any(slot.name in sources for slot in slots)]
     absent = [slots for slots in groups if not any(slot.name in sources for slot in slots)]
@@ -53,7 +57,7 @@ def fill(
     missing = [slots[0].name for slots in absent if not buffers.is_computed(slots[0])]
     unexpected = [source.stored_name for name, source in sources.items() if name not in names]
     if strict:
-        _refuse_differences(missing, unexpected, [slot.name for slot in lost])
+        _refuse_differences([*map(stored_name, missing)], unexpected, [slot.name for slot in lost])
 
     sizes = [prod(slots[0].parameter.shape) for slots in found]
     with Progress(sizes, enabled=progress, action="Loading") as shown:
@@ -105,7 +109,8 @@ def _refuse_differences(missing: list[str], unexpected: list[str], lost: list[st
 
 
 def _some(names: list[str]) -> str:
-    shown = list(islice(merge_numbered(names), _MOST_NAMES_SHOWN + 1))
+    escaped = (repr(name)[1:-1] for name in names)
+    shown = list(islice(merge_numbered(escaped), _MOST_NAMES_SHOWN + 1))
     return ", ".join(shown[:_MOST_NAMES_SHOWN]) + (", ..." if shown[_MOST_NAMES_SHOWN:] else "")
 
 

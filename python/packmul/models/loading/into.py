@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from packmul.models.language import names as language_names
 from packmul.models.language.configs import EMBEDDING
 from packmul.models.loading import original_names
 from packmul.models.loading.filling import Conversion, LoadReport, fill
-from packmul.models.loading.sources import Source, file_sources
+from packmul.models.loading.sources import file_sources
 
 
 def load_into(
@@ -60,10 +60,23 @@ def load_tensors(
     progress: bool,
     convert: Conversion | None = None,
 ) -> LoadReport:
-    report = fill(
-        model, _sources_for(model, tensors), strict=strict, progress=progress, convert=convert
+    held = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
     )
-    if language_names.is_transformers_model(model):
+    wanted = {name for name, _ in held}
+    sources = file_sources(tensors, wanted)
+    is_transformers = language_names.is_transformers_model(model)
+    stored_name: Callable[[str], str] = str
+    if is_transformers and EMBEDDING in sources.keys() - wanted:
+        stored_name = language_names.name_table(model, tensors)
+        sources = language_names.translated(model, tensors, sources, stored_name)
+    else:
+        sources = original_names.renamed_if_needed(model, sources)
+    report = fill(
+        model, sources, strict=strict, progress=progress, convert=convert, stored_name=stored_name
+    )
+    if is_transformers:
         language_names.adapt_to_weights(model)
     return report
 
@@ -73,23 +86,7 @@ def naming_file(tensors: Checkpoint) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        path = os.fspath(tensors.path)
+        path = repr(os.fspath(tensors.path))
         if path in str(error):
             raise
-        raise Error(f"cannot load {path!r}: {error}") from error
-
-
-def _sources_for(model: nn.Module, tensors: Checkpoint) -> dict[str, Source]:
-    held = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
-    wanted = {name for name, _ in held}
-    sources = file_sources(tensors, wanted)
-    foreign = sources.keys() - wanted
-    if EMBEDDING in foreign and language_names.is_transformers_model(model):
-        return language_names.translated(model, tensors, sources)
-    # A few strange names are tensors that do not belong; many are another way of naming them.
-    if 4 * len(foreign) > len(sources) and (converter := original_names.find_converter(model)):
-        return original_names.converted(converter, sources)
-    return sources
+        raise Error(f"cannot load {path}: {error}") from error

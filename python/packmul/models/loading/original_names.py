@@ -17,7 +17,25 @@ from packmul import Error
 from packmul.models.loading.sources import DIFFUSION_PREFIX, Source
 
 
-def find_converter(model: nn.Module) -> Callable[..., dict[str, Tensor]] | None:
+def renamed_if_needed(model: nn.Module, sources: dict[str, Source]) -> dict[str, Source]:
+    """The sources under a diffusers model's names, if they have others."""
+    converter = _find_converter(model)
+    if converter is None:
+        return sources
+    own = model.state_dict().keys()
+    foreign = sources.keys() - own
+    if not foreign or sources.keys() >= own:
+        return sources
+    try:
+        return _converted(converter, sources)
+    except Error:
+        # A file that mostly has the model's own names is better judged by those.
+        if 2 * len(foreign) < len(sources):
+            return sources
+        raise
+
+
+def _find_converter(model: nn.Module) -> Callable[..., dict[str, Any]] | None:
     """What diffusers' `from_single_file` would rename a checkpoint with."""
     if "diffusers" not in sys.modules:
         return None
@@ -29,10 +47,10 @@ def find_converter(model: nn.Module) -> Callable[..., dict[str, Tensor]] | None:
     return None
 
 
-def converted(
-    converter: Callable[..., dict[str, Tensor]], sources: Mapping[str, Source]
+def _converted(
+    converter: Callable[..., dict[str, Any]], sources: Mapping[str, Source]
 ) -> dict[str, Source]:
-    """The sources under diffusers' names. Those that the converter left out keep their own."""
+    """Sources that the converter leaves out keep their names, and so count as unexpected."""
     stored = {name: source.read() for name, source in sources.items()}
     origins: dict[int, tuple[str, ...]] = {
         id(stored[name]): (source.stored_name,) for name, source in sources.items()
@@ -44,11 +62,13 @@ def converted(
             renamed = converter(checkpoint={prefix + name: value for name, value in stored.items()})
         except KeyError as error:
             raise Error(f"it lacks the tensor {error}") from error
-        except (IndexError, RuntimeError, ValueError) as error:
-            raise Error(f"diffusers cannot convert its names to this model's: {error}") from error
+        except Exception as error:
+            raise Error(f"diffusers cannot convert its names to this model's: {error!r}") from error
 
     result, used = {}, set[str]()
     for name, value in renamed.items():
+        if value is None:  # how some converters pass on a tensor that is missing
+            continue
         names = origins.get(id(value), (name,))
         used.update(names)
         # Once handed over, a tensor that has to be packed or cast is not held twice.
