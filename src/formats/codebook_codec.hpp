@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "formats/codebooks.hpp"
@@ -36,10 +37,17 @@ template <std::size_t Index, class Visit>
 void for_each_number(auto& block, Visit visit) {
   const auto visit_field = [&]<BitField F>() {
     auto* numbers = numbers_of<F.part>(block);
-#pragma GCC unroll 64
-    for (int i = 0; i < F.count; ++i) {
-      const int bit = F.bit + i / F.run * F.stride + i % F.run * F.width;
-      visit(numbers[i], F.byte + bit / 8, bit % 8, F.width);
+    // Evenly spaced places repeat after a whole number of bytes, and the loop over those
+    // vectorizes.
+    constexpr int period = F.run > 1 ? F.count : 8 / std::gcd(F.stride, 8);
+#pragma GCC unroll 1
+    for (int turn = 0; turn < F.count / period; ++turn) {
+#pragma GCC unroll 32
+      for (int i = 0; i < period; ++i) {
+        const int bit = F.bit + i / F.run * F.stride + i % F.run * F.width;
+        visit(numbers[turn * period + i], F.byte + turn * (period * F.stride / 8) + bit / 8,
+              bit % 8, F.width);
+      }
     }
   };
   [&]<std::size_t... I>(std::index_sequence<I...>) {

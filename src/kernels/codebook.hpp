@@ -24,11 +24,56 @@ alignas(line_bytes) inline constexpr auto codebook_entries = [] {
   return entries;
 }();
 
+/// Entries of two quads have 2-bit codes. With the flag right above them, bit 3 of each nibble is
+/// clear, and `look_up` needs no mask.
+template <Layout L>
+inline constexpr CodeTable short_code_table = [] {
+  CodeTable table{};
+  for (int i = 0; i < vector_bytes; ++i)
+    table.codes[i] = L.table[i % 4 + i % 8 / 4 * 8] + zero_code<L>;
+  return table;
+}();
+
+/// Two consecutive entries of each row.
+struct EntryPair {
+  Words entries[2];
+};
+
+/// `pair_at(row)` points to two indices. Plain loads beat the gather instruction on AMD's
+/// processors and on Intel's patched ones. They are the limit, so one load fetches both indices.
+template <class Index, class PairAt>
+PACKMUL_INLINE EntryPair look_up_pairs(const std::uint32_t* table, PairAt pair_at) {
+  using Pair = std::conditional_t<sizeof(Index) == 1, std::uint16_t, std::uint32_t>;
+  EntryPair found;
+  PACKMUL_UNROLL
+  for (int part = 0; part < line_parts; ++part) {
+    FourU32 fours[2][lanes / 4];
+    PACKMUL_UNROLL
+    for (int lane = 0; lane < lanes; ++lane) {
+      std::uint32_t pair = read<Pair>(pair_at(part * lanes + lane));
+      forget(pair);
+      PACKMUL_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const std::uint32_t entry =
+            table[i == 0 ? static_cast<Index>(pair) : pair >> (8 * sizeof(Index))];
+        FourU32& four = fours[i][lane / 4];
+        if (lane % 4 == 0) four = FourU32{entry};
+        if (lane % 4 != 0) four[lane % 4] = entry;
+        pin(four);
+      }
+    }
+    found.entries[0].part[part] = join(fours[0]);
+    found.entries[1].part[part] = join(fours[1]);
+  }
+  return found;
+}
+
 /// One step of one tile, made ready for look-ups.
 template <Layout L>
 class CodebookStep {
  public:
   static constexpr int entry_quads = L.codebook.entry_values / 4;
+  static constexpr int pair_quads = 2 * entry_quads;
 
   /// Also gives the sub-scale of each group, as stored.
   PACKMUL_INLINE void open(const std::uint8_t* __restrict record, int step,
@@ -52,48 +97,60 @@ class CodebookStep {
         subs[i] = read_sub(record, step * step_groups<L> + i);
     }
     if constexpr (flags == Flags::EachGroup) {
-      flags_ = in_both_nibbles(each<pick_bytes>(subs[0] & 8U, 0U));
+      flags_ = in_both_nibbles(each<pick_bytes>((subs[0] >> 1) & 4U, 0U));
       subs[0] = subs[0] & 7U;
     } else if constexpr (flags == Flags::EachEight) {
-      flags_ = in_both_nibbles(read_quad<1, span_steps>(record + place.flags_at, step) << 3);
+      flags_ = in_both_nibbles(read_quad<1, span_steps>(record + place.flags_at, step) << 2);
     }
   }
 
-  /// The entry that holds a quad. Its flags are in it already if it holds two.
-  [[nodiscard]] PACKMUL_INLINE Words entry_of(int quad) const {
-    const int entry = quad / entry_quads;
+  /// The pair of entries that holds a quad.
+  [[nodiscard]] PACKMUL_INLINE EntryPair pair_of(int quad) const {
+    const int pair = quad / pair_quads;
     const std::uint32_t* table = codebook_entries<L.codebook>.words;
-    Words words;
-    PACKMUL_UNROLL
-    for (int i = 0; i < line_parts; ++i) {
-      if constexpr (high_bits > 0) {
-        const auto* line = reinterpret_cast<const std::uint8_t*>(&indices_[entry / 2].part[i]);
-        words.part[i] = gather<std::uint16_t>(table, line + entry % 2 * 2);
-      } else {
-        const std::uint8_t* line = indices_ + entry / 4 * line_bytes + i * vector_bytes;
-        words.part[i] = gather<std::uint8_t>(table, line + entry % 4);
-      }
-    }
-    if constexpr (flags == Flags::EachGroup) {
-      return words | flags_;
-    } else if constexpr (flags == Flags::EachEight) {
-      return words | each<pick_bytes>(flags_, entry * each_byte);
-    } else if constexpr (entry_quads == 2) {
-      return words | ((flags_ << (3 - entry)) & 0x88888888U);
+    if constexpr (high_bits > 0) {
+      const auto* lines =
+          reinterpret_cast<const std::uint8_t*>(&indices_[pair / 2 * 2]) + pair % 2 * 4;
+      return look_up_pairs<std::uint16_t>(table, [=](int row) {
+        return lines + row % 4 / 2 * line_bytes + row / 4 * 16 + row % 2 * 8;
+      });
     } else {
-      return words;
+      const std::uint8_t* line = indices_ + pair / 2 * line_bytes + pair % 2 * 2;
+      return look_up_pairs<std::uint8_t>(table, [=](int row) { return line + 4 * row; });
     }
   }
 
-  /// As `read_codes` gives them, from `entry_of(quad)`.
-  [[nodiscard]] PACKMUL_INLINE Words codes(const Words& entry, int quad) const {
-    if constexpr (entry_quads == 2) {
-      return to_levels<L>((entry >> (quad % 2 * 4)) & (15 * each_byte));
-    } else {
-      const Words moved = quad % 2 == 0 ? flags_ << (3 - quad / 2) : flags_ >> (1 + quad / 2);
+  /// As `read_codes` gives them, from `pair_of(quad)`.
+  [[nodiscard]] PACKMUL_INLINE Words codes(const EntryPair& pair, int quad) const {
+    const Words& entry = pair.entries[quad / entry_quads % 2];
+    const int eight = quad / 2;
+    if constexpr (entry_quads == 1) {
+      const Words moved = quad % 2 == 0 ? flags_ << (3 - eight) : flags_ >> (1 + eight);
       return to_levels<L>(entry | (moved & (8 * each_byte)));
+    } else {
+      Words both = flags_;
+      if constexpr (flags == Flags::EachEight) both = each<pick_bytes>(flags_, eight * each_byte);
+      if constexpr (has_flag_lines(L)) {
+        both = (eight == 3 ? flags_ >> 1 : flags_ << (2 - eight)) & (0x44 * each_byte);
+      }
+      return each<look_up>(read<U32>(short_code_table<L>.codes), (entry | both) >> (quad % 2 * 4));
     }
   }
+
+  /// Takes the quads in order.
+  class Reader {
+   public:
+    PACKMUL_INLINE explicit Reader(const CodebookStep& step) : step_(step) {}
+
+    PACKMUL_INLINE Words quad(int index) {
+      if (index % pair_quads == 0) pair_ = step_.pair_of(index);
+      return step_.codes(pair_, index);
+    }
+
+   private:
+    const CodebookStep& step_;
+    EntryPair pair_;
+  };
 
  private:
   static constexpr Geometry place = geometry<L>;
@@ -113,13 +170,13 @@ class CodebookStep {
       const Words low = read_line<U32>(lines + i * line_bytes);
       const Words high = read_quad<high_bits, span_steps * index_quads(L)>(
           record + place.high_indices_at, step * index_quads(L) + i);
-      indices_[2 * i] = each<shorts_of>(low, 0, 1) | each<pick_bytes>(high, 0x01800080U);
-      indices_[2 * i + 1] = each<shorts_of>(low, 2, 3) | each<pick_bytes>(high, 0x03800280U);
+      indices_[2 * i] = each<pair_bytes<false>>(low, high);
+      indices_[2 * i + 1] = each<pair_bytes<true>>(low, high);
     }
   }
 
   Words flags_;
-  /// Lines of two 16-bit indices for each row, or the tile's own lines of four bytes.
+  /// 16-bit indices as `pair_bytes` leaves them, or the tile's own lines of 8-bit ones.
   std::conditional_t<(high_bits > 0), Words[2 * index_quads(L)], const std::uint8_t*> indices_;
 };
 

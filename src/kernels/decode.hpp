@@ -50,9 +50,12 @@ PACKMUL_INLINE const std::uint8_t* step_at(const std::uint8_t* span, int step) {
 
 /// How far ahead to prefetch in a kernel that takes a step from each of `Tiles` tiles in turn.
 /// Memory serves four such streams up to half again as fast as one. A kernel on a single tile
-/// fetches the span that it will need next.
+/// fetches the span that it will need next. The hardware lags behind the bursts of
+/// wide groups.
 template <Layout L, int Tiles>
-inline constexpr int prefetch_distance = Tiles > 1 ? stream_prefetch : span_bytes<L>;
+inline constexpr int prefetch_distance = Tiles == 1
+                                             ? span_bytes<L>
+                                             : (L.group > step_columns ? 1024 : stream_prefetch);
 
 template <Layout L, int Tiles>
 inline constexpr bool prefetches = (prefetch_distance<L, Tiles> != 0);

@@ -64,12 +64,10 @@ struct alignas(line_bytes) ExpandedSpan {
 #pragma GCC unroll 1
       for (int step = 0; step < span_steps; ++step, quads += step_quads * line_bytes) {
         prefetch_step<L, 1>(span, step);
-        Words entry;
+        typename CodebookStep<L>::Reader reader(steps[step]);
         PACKMUL_UNROLL
-        for (int quad = 0; quad < step_quads; ++quad) {
-          if (quad % CodebookStep<L>::entry_quads == 0) entry = steps[step].entry_of(quad);
-          write_line(quads + quad * line_bytes, steps[step].codes(entry, quad));
-        }
+        for (int quad = 0; quad < step_quads; ++quad)
+          write_line(quads + quad * line_bytes, reader.quad(quad));
       }
     }
   }
@@ -107,7 +105,7 @@ PACKMUL_INLINE Floats read_column(const std::uint8_t* span, int column) {
     Words subs[step_groups<L>];
     open.open(span, step, subs);
     const Words& sub = subs[column / L.group % step_groups<L>];
-    const Floats code = byte_to_floats(open.codes(open.entry_of(quad), quad), column);
+    const Floats code = byte_to_floats(open.codes(open.pair_of(quad), quad), column);
     return (code - float{zero_code<L>}) * each<to_floats>(sub + sub + 1U) * read_scale<L>(span, 0);
   } else {
     const Affine group = read_affine<L>(span, column / group_columns<L>);

@@ -42,11 +42,11 @@ PACKMUL_INLINE float* sums_at(const Task& task, int row, int tile) {
   return task.sums + row * task_outputs + tile * tile_rows;
 }
 
-/// Hides a pointer's origin. The compiler would hoist its loads and offsets out of a loop, only to
-/// spill them.
+/// Hides where a pointer or an integer came from. The compiler would hoist loads and offsets out of
+/// a loop, only to spill them.
 template <class T>
-PACKMUL_INLINE void forget(T*& pointer) {
-  __asm__ volatile("" : "+r"(pointer));
+PACKMUL_INLINE void forget(T& value) {
+  __asm__ volatile("" : "+r"(value));
 }
 
 /// Asks for `Bytes` that start `distance` past `base`. They need not exist.

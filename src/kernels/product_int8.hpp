@@ -110,19 +110,9 @@ struct LookedUpCodes {
   const std::uint8_t* span;
   const CodebookStep<L>* steps;
 
-  struct Step {
-    const CodebookStep<L>& step;
-    Words entry;
-
-    PACKMUL_INLINE Words quad(int index) {
-      if (index % CodebookStep<L>::entry_quads == 0) entry = step.entry_of(index);
-      return step.codes(entry, index);
-    }
-  };
-
-  [[nodiscard]] PACKMUL_INLINE Step begin(const std::uint8_t* /*head*/, int step) const {
+  [[nodiscard]] PACKMUL_INLINE auto begin(const std::uint8_t* /*head*/, int step) const {
     prefetch_step<L, 1>(span, step);
-    return {steps[step], {}};
+    return typename CodebookStep<L>::Reader(steps[step]);
   }
 };
 

@@ -12,9 +12,15 @@ namespace packmul::PACKMUL_ISA {
 template <Layout L>
 inline constexpr bool sums_in_shorts = !has_vnni && highest_code<L> * 128 * group_quads<L> < 32768;
 
-/// The instruction that then widens the sum can apply the sub-scale for free.
+/// The instruction that widens int16 sums can apply the sub-scale for free.
 template <Layout L>
-inline constexpr bool scales_in_ints = (L.sub_bits > 0) && sums_in_shorts<L>;
+inline constexpr bool scales_in_ints = (L.sub_bits > 0) && !has_vnni;
+
+/// How many quads are summed in int16 before that.
+template <Layout L>
+inline constexpr int quads_in_a_short = sums_in_shorts<L>
+                                            ? group_quads<L>
+                                            : (scales_in_ints<L>&& highest_code<L> < 128 ? 2 : 1);
 
 template <Layout L>
 consteval Rounding rounding_for() {
@@ -25,9 +31,8 @@ consteval Rounding rounding_for() {
     while (!has_vnni && highest_code<L> * 254 * (run / 4) >= 32768) run /= 2;
     return {.zero = zero_code<L>, .group = run};
   }
-  const int pairs_in_a_short = sums_in_shorts<L> ? group_quads<L> : 1;
   Rounding rounding{.zero = zero_code<L>, .group = L.group};
-  rounding.limit_pairs = !has_vnni && highest_code<L> * 254 * pairs_in_a_short >= 32768;
+  rounding.limit_pairs = !has_vnni && highest_code<L> * 254 * quads_in_a_short<L> >= 32768;
   if (L.offset == Offset::Added) rounding.sums = CodeSums::Floats;
   if (L.sub_bits > 0 || L.group < step_columns) rounding.sums = CodeSums::Groups;
   return rounding;
@@ -175,6 +180,38 @@ PACKMUL_INLINE void add_group(const Words (&dots)[Rows], const OpenSpan<L>& span
   }
 }
 
+/// Both of the above, for codes so large that a group's int16 sums are widened several times.
+template <Layout L, int Rows>
+PACKMUL_INLINE void add_group_in_runs(auto& lines, const std::int8_t* x_step, int group,
+                                      const Words& factor, Words* sums) {
+  constexpr int run = quads_in_a_short<L>;
+  // A copy stays in registers, where the compiler cannot keep what bytes might alias.
+  Words totals[Rows];
+  PACKMUL_UNROLL
+  for (int row = 0; row < Rows; ++row) totals[row] = sums[row];
+  PACKMUL_UNROLL
+  for (int first = group * group_quads<L>; first < (group + 1) * group_quads<L>; first += run) {
+    Words weights[run];
+    PACKMUL_UNROLL
+    for (int i = 0; i < run; ++i) {
+      weights[i] = lines.quad(first + i);
+      pin_line(weights[i]);
+    }
+    PACKMUL_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const std::int8_t* fours = x_step + row * sizeof(Int8Span) + 4 * first;
+      Words dot = each<dot_byte_pairs>(weights[0], broadcast_word(fours));
+      if constexpr (run == 2) {
+        dot = each<add_shorts>(dot, each<dot_byte_pairs>(weights[1], broadcast_word(fours + 4)));
+      }
+      totals[row] = totals[row] + each<dot_shorts>(dot, factor);
+      pin_line(totals[row]);
+    }
+  }
+  PACKMUL_UNROLL
+  for (int row = 0; row < Rows; ++row) sums[row] = totals[row];
+}
+
 /// Applies what a whole span shares.
 template <Layout L>
 PACKMUL_INLINE Floats close_span(const GroupSums<L>& sums, const OpenSpan<L>& scales,
@@ -212,9 +249,15 @@ template <Layout L, int Rows, class Codes>
       if (tiles > 1) forget(x_step);
       PACKMUL_UNROLL
       for (int group = 0; group < step_groups<L>; ++group) {
-        Words dots[Rows];
-        dot_group<L>(lines, x_step, step, group, x, dots);
-        add_group<L>(dots, spans[tile], step * step_groups<L> + group, x, span_sums[tile]);
+        const int in_span = step * step_groups<L> + group;
+        if constexpr (scales_in_ints<L> && !sums_in_shorts<L>) {
+          add_group_in_runs<L, Rows>(lines, x_step, group, spans[tile].factors[in_span],
+                                     span_sums[tile]);
+        } else {
+          Words dots[Rows];
+          dot_group<L>(lines, x_step, step, group, x, dots);
+          add_group<L>(dots, spans[tile], in_span, x, span_sums[tile]);
+        }
       }
     }
   }

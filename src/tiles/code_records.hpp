@@ -12,6 +12,7 @@ struct CodeRecords {
   using Numbers = Block;
   static constexpr Layout layout = format_specs[Format].layout;
   static constexpr Geometry place = geometry<layout>;
+  static constexpr Field codes = format_specs[Format].fields[0];
   static constexpr int byte_scales = layout.scale == Scale::Half ? 0 : layout.block / layout.group;
 
   static void put(const Block& block, std::uint8_t* __restrict record, int lane) {
@@ -47,8 +48,33 @@ struct CodeRecords {
   }
 
   static void pack(const std::uint8_t* bytes, std::uint8_t* record, int lane, Block& block) {
-    read_block<Format>(bytes, block);
-    put(block, record, lane);
+    if constexpr (Neighbours<codes>::applies) {
+      pack_neighbours(bytes, record, lane);
+    } else {
+      read_block<Format>(bytes, block);
+      put(block, record, lane);
+    }
+  }
+
+  /// Codes this short pay most for a trip through a Block. Four public bytes are a word of the
+  /// tile.
+  static void pack_neighbours(const std::uint8_t* __restrict bytes, std::uint8_t* __restrict record,
+                              int lane) {
+    static constexpr auto spread = [] {
+      std::array<std::uint32_t, 256> words{};
+      for (unsigned byte = 0; byte < words.size(); ++byte) {
+        for (int i = 0; i < 8 / codes.width; ++i) {
+          words[byte] |= (byte >> (i * codes.width) & layout.top_code) << (i % 4 * 8 + i / 4);
+        }
+      }
+      return words;
+    }();
+    std::memcpy(record + 2 * lane, bytes + format_specs[Format].scale_byte, 2);
+    for (int line = 0; line < layout.block * codes.width / 32; ++line) {
+      std::uint32_t word = 0;
+      for (int i = 0; i < 4; ++i) word |= spread[bytes[codes.byte + 4 * line + i]] << (2 * i);
+      write(record + place.steps_at + line * line_bytes + 4 * lane, word);
+    }
   }
 
   static void unpack(const std::uint8_t* record, int lane, std::uint8_t* bytes, Block& block) {

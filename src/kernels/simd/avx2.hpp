@@ -4,7 +4,6 @@
 
 #include <immintrin.h>
 
-#include "kernels/simd/gather_eight.hpp"
 #include "kernels/simd/types.hpp"
 
 #define PACKMUL_HAS_INT8 1
@@ -49,17 +48,23 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
   return as<U32>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
 }
 
-/// Looks up one word for each lane. The indices lie four bytes apart.
-template <class Index>
-PACKMUL_INLINE U32 gather(const std::uint32_t* table, const std::uint8_t* indices) {
-  return as<U32>(gather_eight<Index>(table, indices));
+PACKMUL_INLINE U32 join(const FourU32 (&fours)[2]) {
+  return as<U32>(_mm256_set_m128i(as<__m128i>(fours[1]), as<__m128i>(fours[0])));
+}
+
+/// In each 16 bytes, the first or the last eight of both, as the halves of eight uint16.
+template <bool Last>
+PACKMUL_INLINE U32 pair_bytes(U32 low, U32 high) {
+  return as<U32>(Last ? _mm256_unpackhi_epi8(raw(low), raw(high))
+                      : _mm256_unpacklo_epi8(raw(low), raw(high)));
 }
 
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
   write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-/// Each byte picks one of the 16 bytes around it in `table`; 0x80 and above pick zero.
+/// The low nibble of each byte picks one of the 16 bytes around it in `table`; 0x80 and above pick
+/// zero.
 PACKMUL_INLINE U32 look_up(U32 table, U32 indices) {
   return as<U32>(_mm256_shuffle_epi8(raw(table), raw(indices)));
 }

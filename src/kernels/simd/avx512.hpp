@@ -11,7 +11,6 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#include "kernels/simd/gather_eight.hpp"
 #include "kernels/simd/types.hpp"
 
 #define PACKMUL_HAS_INT8 1
@@ -50,10 +49,16 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
   return as<U32>(_mm512_cvtepu8_epi32(read<__m128i>(from)));
 }
 
-template <class Index>
-PACKMUL_INLINE U32 gather(const std::uint32_t* table, const std::uint8_t* indices) {
-  const __m512 low = _mm512_castps256_ps512(gather_eight<Index>(table, indices));
-  return as<U32>(_mm512_insertf32x8(low, gather_eight<Index>(table, indices + 32), 1));
+PACKMUL_INLINE U32 join(const FourU32 (&fours)[4]) {
+  const __m256i low = _mm256_set_m128i(as<__m128i>(fours[1]), as<__m128i>(fours[0]));
+  const __m256i high = _mm256_set_m128i(as<__m128i>(fours[3]), as<__m128i>(fours[2]));
+  return as<U32>(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
+}
+
+template <bool Last>
+PACKMUL_INLINE U32 pair_bytes(U32 low, U32 high) {
+  return as<U32>(Last ? _mm512_unpackhi_epi8(raw(low), raw(high))
+                      : _mm512_unpacklo_epi8(raw(low), raw(high)));
 }
 
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {

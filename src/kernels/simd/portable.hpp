@@ -35,10 +35,14 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
   return U32{from[0], from[1], from[2], from[3]};
 }
 
-template <class Index>
-PACKMUL_INLINE U32 gather(const std::uint32_t* table, const std::uint8_t* indices) {
-  const auto entry = [=](int lane) { return table[read<Index>(indices + 4 * lane)]; };
-  return U32{entry(0), entry(1), entry(2), entry(3)};
+PACKMUL_INLINE U32 join(const FourU32 (&fours)[1]) { return fours[0]; }
+
+template <bool Last>
+PACKMUL_INLINE U32 pair_bytes(U32 low, U32 high) {
+  constexpr int at = Last ? 8 : 0;
+  return as<U32>(__builtin_shufflevector(as<U8>(low), as<U8>(high), at, at + 16, at + 1, at + 17,
+                                         at + 2, at + 18, at + 3, at + 19, at + 4, at + 20, at + 5,
+                                         at + 21, at + 6, at + 22, at + 7, at + 23));
 }
 
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
@@ -46,13 +50,12 @@ PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
 }
 
 PACKMUL_INLINE U32 look_up(U32 table, U32 indices) {
-  using Bytes [[gnu::vector_size(vector_bytes)]] = std::uint8_t;
   // Sixteen comparisons beat sixteen loads, and need no instruction that some processors lack.
-  Bytes found{};
+  U8 found{};
   PACKMUL_UNROLL
   for (std::uint8_t i = 0; i < 16; ++i) {
     const auto entry = static_cast<std::uint8_t>(table[i / 4] >> (i % 4 * 8));
-    found |= as<Bytes>(as<Bytes>(indices) == i) & entry;
+    found |= as<U8>((as<U8>(indices) & 15) == i) & entry;
   }
   return as<U32>(found);
 }

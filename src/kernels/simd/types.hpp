@@ -18,6 +18,8 @@ using F32 [[gnu::vector_size(vector_bytes)]] = float;
 using I32 [[gnu::vector_size(vector_bytes)]] = std::int32_t;
 using U32 [[gnu::vector_size(vector_bytes)]] = std::uint32_t;
 using U16 [[gnu::vector_size(vector_bytes)]] = std::uint16_t;
+using U8 [[gnu::vector_size(vector_bytes)]] = std::uint8_t;
+using FourU32 [[gnu::vector_size(16)]] = std::uint32_t;
 using HalfU16 [[gnu::vector_size(vector_bytes / 2)]] = std::uint16_t;  // one for each lane
 
 template <class To, class From>
