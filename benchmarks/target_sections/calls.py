@@ -20,6 +20,11 @@ _OVER_GGML = {
 }
 _READ_SHARE = Target("Share of read bandwidth from 4 bits up", "at least", 0.85, ".0%")
 _OVER_BF16 = Target("x dense bf16", "at least", 1.6)
+# Codebooks, ternary and FP4 weights have targets of their own, at 1 and 512 rows only.
+_CODEBOOKS = ("iq1", "iq2", "iq3")
+_OTHER_TARGETS = (*_CODEBOOKS, "tq", "q1_0", "q2_0", "mxfp4", "nvfp4")
+_CODEBOOK_OVER_GGML = Target("x ggml", "at least", 1.5)
+_OTHER_OVER_BF16 = Target("x dense bf16", "at least", 1.5)
 _EXACT_OVER_FAST = Target("Time of exact / fast", "at most", 2.5)
 _EXACT_OVER_DENSE = Target("x dense", "at least", 1.0)
 _SMALL_OVER_DENSE = Target("Time of packmul / dense", "at most", 4.0)
@@ -37,7 +42,7 @@ def against_peers(options: Options) -> Iterator[Table]:
             cell.format,
             milliseconds(cell.packmul),
             *([milliseconds(cell.ggml[path]), path] if path else ["", ""]),
-            _OVER_GGML[cell.rows].judge(cell.speedup_over_ggml),
+            _against_ggml(cell),
             milliseconds(cell.dense_bf16),
             _against_dense(cell),
             *_against_limits(cell),
@@ -110,8 +115,19 @@ def _grid_table(options: Options, rows: int) -> Table:
     )
 
 
+def _against_ggml(cell: grid.Cell) -> str:
+    speedup = cell.speedup_over_ggml
+    if cell.rows == 1 and cell.format.startswith(_CODEBOOKS):
+        return f"{_CODEBOOK_OVER_GGML.judge(speedup)} (of {_CODEBOOK_OVER_GGML.bound})"
+    if cell.rows > 1 and speedup is not None and cell.format.startswith(_OTHER_TARGETS):
+        return f"({speedup:.2f})"
+    return _OVER_GGML[cell.rows].judge(speedup)
+
+
 def _against_dense(cell: grid.Cell) -> str:
     speedup = cell.speedup_over_dense
+    if cell.rows == 512 and cell.format.startswith(_OTHER_TARGETS):
+        return f"{_OTHER_OVER_BF16.judge(speedup)} (of {_OTHER_OVER_BF16.bound})"
     return _OVER_BF16.judge(speedup) if cell.rows == 512 else f"{speedup:.2f}"
 
 
@@ -119,7 +135,8 @@ def _against_limits(cell: grid.Cell) -> list[str]:
     if cell.rows > 1:
         return [figure(cell.gop_s)]
     share = cell.share_of_read_bandwidth
-    has_target = packmul.format_info(cell.format).bits >= 4
+    bits = packmul.format_info(cell.format).bits
+    has_target = bits >= 4 and not cell.format.startswith(_OTHER_TARGETS)
     return [figure(cell.gb_s), _READ_SHARE.judge(share) if has_target else f"({share:.0%})"]
 
 

@@ -25,11 +25,11 @@ class RoundedPanel {
         copy_tile<L>(span_at<L>(task, tile, span), tile);
         continue;
       }
-      const Floats squares = round_tile<L>(span_at<L>(task, tile, span), tile);
+      const auto [squares, rounded] = round_tile<L>(span_at<L>(task, tile, span), tile);
       const Floats unit = scales_[tile] * scales_[tile];
-      noise = noise + unit;
+      noise = each<multiply_add>(unit, rounded, noise);
       energy = each<multiply_add>(unit, squares, energy);
-      shares = shares + each<noise_share>(scales_[tile], squares);
+      shares = each<multiply_add>(each<noise_share>(scales_[tile], squares), rounded, shares);
     }
     for (int tile = tiles_; tile % rounded_tile.tiles != 0; ++tile) {
       scales_[tile] = {};
@@ -61,8 +61,13 @@ class RoundedPanel {
     return scale == 0 ? F32{} : 1 / larger(squares, splat(1.0F));
   }
 
-  PACKMUL_INLINE static F32 to_fixed_point(F32 peak) {
-    return peak == 0 ? F32{} : 127 * 256 / peak;
+  PACKMUL_INLINE static F32 to_fixed_point(F32 peak, float top) {
+    return peak == 0 ? F32{} : top * 256 / peak;
+  }
+
+  /// 1 where a group's levels, whose `slope` is a power of two, fall between the panel's.
+  PACKMUL_INLINE static F32 falls_between(F32 slope) {
+    return slope > 0 && slope < 255 ? splat(1.0F) : F32{};
   }
 
   /// Compares bits, so that a NaN wins.
@@ -95,9 +100,16 @@ class RoundedPanel {
     }
   }
 
-  /// Returns the sum of the squared levels.
+  struct Loss {
+    Floats squares;  // of the levels
+    Floats rounded;  // the share of the weights that may have changed
+  };
+
   template <Layout L>
-  [[gnu::noinline]] Floats round_tile(const std::uint8_t* span, int tile) {
+  [[gnu::noinline]] Loss round_tile(const std::uint8_t* span, int tile) {
+    // A power of two between the scales keeps all groups exact that are within 8 times the largest.
+    constexpr bool may_be_exact = L.scale == Scale::PowerOfTwo;
+    constexpr float top = may_be_exact ? 8 * zero_code<L> : 127;
     const int steps = steps_;
     Affine groups[span_groups<L>];
     read_affines<L>(span, steps, groups);
@@ -106,18 +118,20 @@ class RoundedPanel {
       peak = each<raise_peak>(peak, value_of(0, groups[group]));
       peak = each<raise_peak>(peak, value_of(highest_code<L>, groups[group]));
     }
-    scales_[tile] = peak * (1.0F / 127);
-    const Floats factor = each<to_fixed_point>(peak);
+    scales_[tile] = peak * (1 / top);
+    const Floats factor = each<to_fixed_point>(peak, top);
 
     // The line is exact at the middle code, so a weight of zero stays zero.
     constexpr std::uint32_t middle = (zero_code<L> != 0) ? zero_code<L> : (highest_code<L> + 1) / 2;
     Words squares{};
+    Floats inexact{};
     for (int step = 0; step < steps; ++step) {
       prefetch_step<L, 1>(span, step);
       PACKMUL_UNROLL
       for (int part = 0; part < step_groups<L>; ++part) {
         const Affine& group = groups[step * step_groups<L> + part];
         const Words slope = each<round_to_int>(group.scale * factor);
+        if constexpr (may_be_exact) inexact = inexact + each<falls_between>(group.scale * factor);
         const Words start =
             each<round_to_int>(value_of(middle, group) * factor + 128.5F * 256) - slope * middle;
         const Words slopes = each<pick_bytes>(slope, 0x01000100U);
@@ -134,7 +148,8 @@ class RoundedPanel {
         squares = squares + group_squares;
       }
     }
-    return each<to_floats>(squares);
+    return {each<to_floats>(squares),
+            may_be_exact ? inexact * (1.0F / static_cast<float>(steps)) : filled(splat(1.0F))};
   }
 
   template <int Rows>
