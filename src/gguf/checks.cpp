@@ -13,7 +13,7 @@ using namespace std::string_view_literals;
 constexpr std::size_t sniffed_bytes = 256;
 
 constexpr std::string_view web_page =
-    "a web page or a server's reply, not a GGUF file. Download the file itself: on Hugging Face, "
+    "a web page, not a GGUF file. Download the file itself: on Hugging Face, "
     "its link has /resolve/ in place of /blob/, and a gated model needs a token.";
 constexpr std::string_view before_gguf = "a GGML file from before GGUF. Get a newer file.";
 
@@ -21,7 +21,7 @@ constexpr std::pair<std::string_view, std::string_view> signatures[] = {
     {"version https://git-lfs", "a Git LFS pointer, not the file itself. Run `git lfs pull`."},
     {"/annex/objects/", "a git-annex pointer, not the file itself. Run `git annex get`."},
     {"<", web_page},
-    {"{", web_page},
+    {"{", "JSON, such as a configuration or a server's reply, not a GGUF file."},
     {"PK\x03\x04", "a zip archive or a PyTorch checkpoint, not a GGUF file."},
     {"\x80\x02", "a pickle or a PyTorch checkpoint, not a GGUF file."},
     {"\x1f\x8b", "a gzip archive, not a GGUF file. Unpack it first."},
@@ -66,7 +66,7 @@ std::vector<Extent> extents_of(const Header& header) {
     if (offset > max_file_bytes) fail_out_of_range(header, tensor, offset);
     if (size > 0) extents.push_back({offset, offset + size, &tensor});
   }
-  std::ranges::stable_sort(extents, {}, &Extent::begin);
+  std::ranges::sort(extents, {}, [](const Extent& it) { return std::pair(it.begin, it.tensor); });
   return extents;
 }
 

@@ -29,7 +29,7 @@ class Encoder {
       const std::vector<std::int64_t>& shape = listed_shape(tensor);
       name("tensor", tensor.name);
       number<std::uint32_t>(shape.size());
-      std::for_each(shape.rbegin(), shape.rend(), [&](std::int64_t size) { number(size); });
+      for (auto size = shape.rbegin(); size != shape.rend(); ++size) number(*size);
       number(tensor_type(tensor.type).id);
       number(header.offsets[i]);
     }

@@ -9,17 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
-import gguf_samples as raw
 import llama_cpp
-import llama_cpp_oracle
 import numpy as np
 import pytest
 import torch
 from gguf.scripts.gguf_convert_endian import convert_byteorder
 
+import gguf_samples as raw
+import llama_cpp_oracle
 import packmul
 from packmul import _native
 from packmul.checkpoints import GGUFWriter, type_name
+from packmul.compat import GGMLTensor
 
 Type = gguf.GGMLQuantizationType
 NUMBERS = {"u8": 200, "i8": -100, "u16": 65535, "i16": -300, "u32": 2**32 - 1, "i32": 7}
@@ -238,6 +239,17 @@ def test_rows_may_come_in_several_calls(path):
     np.testing.assert_array_equal(gguf.GGUFReader(path).tensors[0].data, weight.to_blocks())
 
 
+def test_a_ggml_tensor_is_saved_as_its_data(path):
+    data = {Type.Q4_K: random_blocks((2, 256), Type.Q4_K), Type.F16: np.ones((2, 256), np.float16)}
+    tensors = {
+        kind.name: GGMLTensor(torch.from_numpy(array), kind, (2, 256), torch.float32)
+        for kind, array in data.items()
+    }
+    packmul.save(tensors, path)
+    read = {it.tensor_type: it.data for it in gguf.GGUFReader(path).tensors}
+    np.testing.assert_equal(read, data)
+
+
 def test_llama_cpp_runs_what_we_write(path, tmp_path):
     sizes = {"context_length": 128, "embedding_length": 64, "feed_forward_length": 64}
     sizes |= {"block_count": 1, "vocab_size": 64, "attention.head_count": 2}
@@ -266,7 +278,8 @@ def test_llama_cpp_runs_what_we_write(path, tmp_path):
     expected = linear(norm(x + linear(gated, "blk.0.ffn_down"), "output_norm"), "token_embd")
 
     aligned = metadata | {"general.alignment": 256}
-    assert len(parts := packmul.save(weights, path, aligned, split_bytes=15_000)) == 3
+    parts = packmul.save(weights, path, aligned, split_bytes=15_000)
+    assert len(parts) == 3
     merged = packmul.save(packmul.load(parts[2]), tmp_path / "merged.gguf", version=2)
     for first, *_ in parts, merged, packmul.save(weights, path, metadata):
         assert (llama_cpp_oracle.logits(first, [5]) - expected).norm() < 0.03 * expected.norm()
@@ -292,13 +305,14 @@ def test_threads_share_a_file_and_closing_leaves_nothing(path):
 
 def test_peak_memory_is_near_what_was_asked_for(path, run_python):
     blocks = torch.from_numpy(random_blocks((8192, 8192), Type.Q4_K))
-    with GGUFWriter(path, {name: ((8192, 8192), "q4_k") for name in "abc"}) as writer:
+    with GGUFWriter(path, dict.fromkeys("abc", ((8192, 8192), "q4_k"))) as writer:
         for name in "abc":
             writer.write(name, blocks)
     rise = run_python(f"""
         import packmul, re, torch
         def memory(field):
-            return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+            status = open("/proc/self/status").read()
+            return 1024 * int(re.search(field + r":\\s*(\\d+)", status)[1])
         torch.set_num_threads(2)
         tensors = packmul.load({str(path)!r})
         tensors.read_rows("a", 0, 64)

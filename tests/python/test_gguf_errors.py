@@ -14,9 +14,9 @@ import sys
 import pytest
 import safetensors.torch
 import torch
-from gguf_samples import ARRAY, I32, Q4_0, Q4_K, STRING, U8, U16, U32, array, file, key, tensor
 
 import packmul
+from gguf_samples import ARRAY, I32, Q4_0, Q4_K, STRING, U8, U16, U32, array, file, key, tensor
 from packmul.checkpoints import GGUFWriter
 
 ONE = {"w": torch.ones(8)}

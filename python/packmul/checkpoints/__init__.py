@@ -8,7 +8,8 @@ from packmul.checkpoints.metadata import type_name
 
 if TYPE_CHECKING:
     from packmul.checkpoints.reading import Checkpoint, load
-    from packmul.checkpoints.writing import GGUFWriter, save
+    from packmul.checkpoints.saving import save
+    from packmul.checkpoints.writing import GGUFWriter
 
 __all__ = ["Checkpoint", "GGUFWriter", "Header", "Part", "TensorInfo", "load", "save", "type_name"]
 
@@ -16,7 +17,7 @@ _LAZY_MODULES = {
     "Checkpoint": "reading",
     "GGUFWriter": "writing",
     "load": "reading",
-    "save": "writing",
+    "save": "saving",
 }
 
 

@@ -1,4 +1,4 @@
-"""`save`, and the streaming writer below it."""
+"""Streams tensors into a GGUF file."""
 
 import operator
 import os
@@ -13,8 +13,9 @@ from torch import Tensor
 from packmul import _kernels, _native
 from packmul._native import Error
 from packmul.checkpoints.metadata import encode
-from packmul.checkpoints.reading import PLAIN_DTYPES, Checkpoint
+from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
+from packmul.compat import GGMLTensor
 from packmul.conversion import to_blocks
 from packmul.tensor import PackedTensor
 
@@ -25,39 +26,6 @@ ByteOrder = Literal["little", "big"]
 _PLAIN_FORMATS = {dtype: format for format, dtype in PLAIN_DTYPES.items()}
 # Between two pieces, Ctrl-C gets its turn.
 _PIECE_BYTES = 16 << 20
-
-
-def save(
-    state_dict: Mapping[str, Tensor],
-    path: PathLike,
-    metadata: Mapping[str, Any] | None = None,
-    *,
-    version: int = 3,
-    byte_order: ByteOrder = "little",
-    split_bytes: int | None = None,
-) -> list[Path]:
-    """Writes packed and plain tensors as they are to a GGUF file, and returns each part's path.
-
-    The old file stays whole until the new one is, so `state_dict` may be `load(path)`. What `load`
-    returned is copied piece by piece, with its own metadata unless other is given.
-    """
-    options: dict[str, Any] = {
-        "version": version,
-        "byte_order": byte_order,
-        "split_bytes": split_bytes,
-    }
-    if isinstance(state_dict, Checkpoint):
-        return _copy(state_dict, path, metadata, options)
-    with _writing(checked_path("save", path)):
-        if not isinstance(state_dict, Mapping):
-            raise Error(f"expected a mapping of names to tensors, not {type(state_dict).__name__}.")
-        tensors = _with_scales(state_dict)
-        formats = {name: _format_of(name, tensor) for name, tensor in tensors.items()}
-    plan = {name: (tensors[name].shape, format) for name, format in formats.items()}
-    with GGUFWriter(path, plan, metadata, **options) as writer:
-        for name, tensor in tensors.items():
-            writer.write(name, tensor)
-    return writer.paths
 
 
 class GGUFWriter:
@@ -81,7 +49,7 @@ class GGUFWriter:
         self.path = checked_path("save", path)
         #: The files written, once they are in place.
         self.paths: list[Path] = []
-        with _writing(self.path):
+        with writing(self.path):
             _check_options(self.path, version, byte_order, split_bytes)
             entries = _entries({} if metadata is None else metadata)
             self._plan = {name: _planned(name, *fields) for name, fields in plan.items()}
@@ -102,9 +70,9 @@ class GGUFWriter:
 
     def write(self, name: str, tensor: Tensor) -> None:
         """Appends rows: packed or plain in the planned format, or the format's bytes as uint8."""
-        with _writing(self.path):
-            blocks = self._blocks(name, tensor).numpy()
-        for start, stop in _pieces(blocks.size, self._plan[name][0]):
+        with writing(self.path):
+            blocks = self._blocks(name, unwrapped(tensor)).numpy()
+        for start, stop in pieces(blocks.size, self._plan[name][0]):
             self._writer.write(name, blocks[start:stop])
 
     def commit(self) -> list[Path]:
@@ -128,7 +96,7 @@ class GGUFWriter:
             raise Error(f"tensor {name!r} is not in the plan.")
         format, shape, stored_shape = self._plan[name]
         if not (isinstance(tensor, Tensor) and tensor.dtype == torch.uint8):
-            if (given := _format_of(name, tensor)) != format:
+            if (given := format_of(name, tensor)) != format:
                 raise Error(f"tensor {name!r} is planned as {format}, but came as {given}.")
             if not _fits(tensor.shape, shape, format) and tensor.shape[-1:] != (
                 *stored_shape[-1:],
@@ -136,8 +104,8 @@ class GGUFWriter:
                 raise Error(
                     f"tensor {name!r} is planned as {shape}, but came as {list(tensor.shape)}."
                 )
-        if _scale_of(tensor) != 1 and _scale_name(name) not in self._plan:
-            raise Error(f"tensor {name!r} has a scale, so the plan needs {_scale_name(name)!r}.")
+        if scale_of(tensor) != 1 and scale_name_of(name) not in self._plan:
+            raise Error(f"tensor {name!r} has a scale, so the plan needs {scale_name_of(name)!r}.")
         try:
             if tensor.is_meta:
                 raise Error("it is on meta, and has no data.")
@@ -151,31 +119,17 @@ class GGUFWriter:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except Error as error:
         raise Error(f"cannot write {str(path)!r}: {error}") from error.__cause__
 
 
-def _pieces(size: int, format: str) -> Iterator[tuple[int, int]]:
+def pieces(size: int, format: str) -> Iterator[tuple[int, int]]:
     _, block_bytes = _native.gguf_block(format)
     step = _PIECE_BYTES // block_bytes * block_bytes
     return ((start, min(start + step, size)) for start in range(0, size, step))
-
-
-def _copy(
-    source: Checkpoint, path: PathLike, metadata: Mapping[str, Any] | None, options: dict[str, Any]
-) -> list[Path]:
-    infos = [source.info(name) for name in source]
-    plan = {it.name: (it.shape, it.format, it.stored_shape) for it in infos}
-    with GGUFWriter(
-        path, plan, source.metadata if metadata is None else metadata, **options
-    ) as out:
-        for info in infos:
-            for start, stop in _pieces(info.nbytes, info.format):
-                out.write(info.name, source.read_bytes(info.name, start, stop))
-    return out.paths
 
 
 def _check_options(path: Path, version: object, byte_order: object, split_bytes: object) -> None:
@@ -221,7 +175,7 @@ def _fits(given: Sequence[int], planned: Sequence[int], format: str) -> bool:
     return given[-1] == planned[-1] or planned[-1] % _native.gguf_block(format)[0] != 0
 
 
-def _format_of(name: str, tensor: object) -> str:
+def format_of(name: str, tensor: object) -> str:
     if isinstance(tensor, PackedTensor):
         return tensor.format
     if not isinstance(tensor, Tensor):
@@ -232,28 +186,15 @@ def _format_of(name: str, tensor: object) -> str:
     return _PLAIN_FORMATS[tensor.dtype]
 
 
-def _scale_of(tensor: object) -> float:
+def unwrapped(tensor: Tensor) -> Tensor:
+    return tensor._held if isinstance(tensor, GGMLTensor) else tensor
+
+
+def scale_of(tensor: object) -> float:
     return tensor.scale if isinstance(tensor, PackedTensor) else 1.0
 
 
-def _scale_name(name: str) -> str:
+def scale_name_of(name: str) -> str:
     if not isinstance(name, str) or name.rpartition(".")[2] != "weight":
         raise Error(f"tensor {name!r} has a scale, which GGUF keeps only for a name like X.weight.")
     return name.removesuffix("weight") + "scale"
-
-
-def _with_scales(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors, with `X.scale` after each `X.weight` that has a scale."""
-    tensors = {}
-    for name, tensor in state_dict.items():
-        tensors[name] = tensor
-        if (scale := _scale_of(tensor)) == 1:
-            continue
-        scale_name = _scale_name(name)
-        if (given := state_dict.get(scale_name)) is None:
-            tensors[scale_name] = torch.tensor([scale], dtype=torch.float32, device="cpu")
-        elif not isinstance(given, Tensor) or given.reshape(-1).tolist() != [scale]:
-            raise Error(
-                f"tensor {name!r} has the scale {scale}, but {scale_name!r} says otherwise."
-            )
-    return tensors

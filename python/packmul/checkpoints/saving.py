@@ -1,0 +1,86 @@
+"""`save`: a whole state dict, or a whole open file, through the writer."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packmul._native import Error
+from packmul.checkpoints.reading import Checkpoint
+from packmul.checkpoints.source import PathLike, checked_path
+from packmul.checkpoints.writing import (
+    ByteOrder,
+    GGUFWriter,
+    format_of,
+    pieces,
+    scale_name_of,
+    scale_of,
+    unwrapped,
+    writing,
+)
+
+
+def save(
+    state_dict: Mapping[str, Tensor],
+    path: PathLike,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    version: int = 3,
+    byte_order: ByteOrder = "little",
+    split_bytes: int | None = None,
+) -> list[Path]:
+    """Writes packed and plain tensors as they are to a GGUF file, and returns each part's path.
+
+    The old file stays whole until the new one is, so `state_dict` may be `load(path)`. What `load`
+    returned is copied piece by piece, with its own metadata unless other is given.
+    """
+    options: dict[str, Any] = {
+        "version": version,
+        "byte_order": byte_order,
+        "split_bytes": split_bytes,
+    }
+    if isinstance(state_dict, Checkpoint):
+        return _copy(state_dict, path, metadata, options)
+    with writing(checked_path("save", path)):
+        if not isinstance(state_dict, Mapping):
+            raise Error(f"expected a mapping of names to tensors, not {type(state_dict).__name__}.")
+        tensors = _with_scales(state_dict)
+        formats = {name: format_of(name, tensor) for name, tensor in tensors.items()}
+    plan = {name: (tensors[name].shape, format) for name, format in formats.items()}
+    with GGUFWriter(path, plan, metadata, **options) as writer:
+        for name, tensor in tensors.items():
+            writer.write(name, tensor)
+    return writer.paths
+
+
+def _copy(
+    source: Checkpoint, path: PathLike, metadata: Mapping[str, Any] | None, options: dict[str, Any]
+) -> list[Path]:
+    infos = [source.info(name) for name in source]
+    plan = {it.name: (it.shape, it.format, it.stored_shape) for it in infos}
+    with GGUFWriter(
+        path, plan, source.metadata if metadata is None else metadata, **options
+    ) as out:
+        for info in infos:
+            for start, stop in pieces(info.nbytes, info.format):
+                out.write(info.name, source.read_bytes(info.name, start, stop))
+    return out.paths
+
+
+def _with_scales(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors, with `X.scale` after each `X.weight` that has a scale."""
+    tensors = {}
+    for name, tensor in state_dict.items():
+        tensors[name] = unwrapped(tensor)
+        if (scale := scale_of(tensor)) == 1:
+            continue
+        scale_name = scale_name_of(name)
+        if (given := state_dict.get(scale_name)) is None:
+            tensors[scale_name] = torch.tensor([scale], dtype=torch.float32, device="cpu")
+        elif not isinstance(given, Tensor) or given.reshape(-1).tolist() != [scale]:
+            raise Error(
+                f"tensor {name!r} has the scale {scale}, but {scale_name!r} says otherwise."
+            )
+    return tensors
