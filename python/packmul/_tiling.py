@@ -12,6 +12,7 @@ from packmul._native import Format
 _TILE_ROWS = 16
 _STEP_COLUMNS = 32
 _NEGLIGIBLE_PADDING = 4096  # values
+_PADDING_FOR_THE_KERNEL = 65536  # values: a router or a classifier has few rows, but runs often
 _WIDEST_STRIP = 1024
 
 
@@ -25,7 +26,9 @@ def stored_shape(shape: Sequence[int], format: Format) -> tuple[int, int]:
         return _round_up(values // columns, _TILE_ROWS) * _round_up(columns, _STEP_COLUMNS) - values
 
     row = _row_length(shape)
-    if row % lcm(block, _STEP_COLUMNS) == 0 and values // row > _TILE_ROWS // 2:
+    is_small_matrix = len(shape) == 2 and padding(row) <= _PADDING_FOR_THE_KERNEL
+    has_rows = is_small_matrix or values // row > _TILE_ROWS // 2
+    if row % lcm(block, _STEP_COLUMNS) == 0 and has_rows:
         return values // row, row
     # A stored row of several of the tensor's rows still suits the kernels.
     wide = lcm(row, block), lcm(row, block, _STEP_COLUMNS)
