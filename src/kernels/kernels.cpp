@@ -9,6 +9,7 @@
 #include "kernels/product_floats.hpp"
 #if PACKMUL_HAS_INT8
 #include "kernels/prepare_int8.hpp"
+#include "kernels/product_expanding.hpp"
 #include "kernels/product_int8.hpp"
 #endif
 

@@ -52,20 +52,12 @@ void add_packed_span(const Task& task, std::int64_t span) {
   }
 }
 
+/// `quads` has each tile's codes, a byte each.
 template <Layout L>
-void add_unpacked_span(const Task& task, std::int64_t span) {
+void add_unpacked(const Task& task, std::int64_t span, const Words* const (&quads)[task_tiles]) {
   const int steps = steps_in_span(task.steps, span);
   OpenSpan<L> spans[task_tiles];
-  Words quads[task_tiles][span_steps * step_quads];
-  for (int tile = 0; tile < task.tile_count; ++tile) {
-    const std::uint8_t* bytes = span_at<L>(task, tile, span);
-    spans[tile].open(bytes);
-    for (int step = 0; step < steps; ++step) {
-      const auto lines = PackedCodes<L, 1>::begin(bytes, step);
-      PACKMUL_UNROLL
-      for (int i = 0; i < step_quads; ++i) quads[tile][step * step_quads + i] = lines.quad(i);
-    }
-  }
+  for (int tile = 0; tile < task.tile_count; ++tile) spans[tile].open(span_at<L>(task, tile, span));
   for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int row) {
     const Int8Span* x = int8_span(task, span) + row;
     for (int tile = 0; tile < task.tile_count; ++tile) {
@@ -77,6 +69,21 @@ void add_unpacked_span(const Task& task, std::int64_t span) {
                         sums_at(task, row, tile));
     }
   });
+}
+
+template <Layout L>
+void add_unpacked_span(const Task& task, std::int64_t span) {
+  const int steps = steps_in_span(task.steps, span);
+  Words quads[task_tiles][span_steps * step_quads];
+  for (int tile = 0; tile < task.tile_count; ++tile) {
+    const std::uint8_t* bytes = span_at<L>(task, tile, span);
+    for (int step = 0; step < steps; ++step) {
+      const auto lines = PackedCodes<L, 1>::begin(bytes, step);
+      PACKMUL_UNROLL
+      for (int i = 0; i < step_quads; ++i) quads[tile][step * step_quads + i] = lines.quad(i);
+    }
+  }
+  add_unpacked<L>(task, span, {quads[0], quads[1], quads[2], quads[3]});
 }
 
 /// False if it left the span undone.
@@ -101,48 +108,6 @@ void multiply_int8(const Task& task) {
       add_packed_span<L>(task, span);
     }
   }
-}
-
-/// Looks up the codes of one tile as they are needed.
-template <Layout L>
-struct LookedUpCodes {
-  static constexpr int tiles = 1;
-  const std::uint8_t* span;
-  const CodebookStep<L>* steps;
-
-  [[nodiscard]] PACKMUL_INLINE auto begin(const std::uint8_t* /*head*/, int step) const {
-    prefetch_step<L, 1>(span, step);
-    return typename CodebookStep<L>::Reader(steps[step]);
-  }
-};
-
-template <Layout L>
-void multiply_one_row_by_codebook(const Task& task) {
-  CodebookStep<L> steps[span_steps];
-  std::uint8_t head[geometry<expanded<L>>.steps_at];
-  OpenSpan<expanded<L>> open;
-  for (int tile = 0; tile < task.tile_count; ++tile) {
-    for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
-      const std::uint8_t* bytes = span_at<L>(task, tile, span);
-      open_steps(bytes, steps, head);
-      open.open(head);
-      add_span<expanded<L>, 1>(LookedUpCodes<L>{bytes, steps}, &open, span_steps,
-                               int8_span(task, span), sums_at(task, 0, tile));
-    }
-  }
-}
-
-/// For few rows, multiplying while decoding saves a trip through the cache.
-template <Layout L>
-void multiply_int8_expanding(const Task& task) {
-  if constexpr (L.family == Family::Codebook) {
-    if (task.rows == 1) return multiply_one_row_by_codebook<L>(task);
-  } else if (task.rows <= direct_int8_rows) {
-    for (std::int64_t span = 0; span < span_count(task.steps); ++span)
-      add_streamed_span<L>(task, span);
-    return;
-  }
-  multiply_expanded<L, multiply_int8<expanded<L>>, sizeof(Int8Span)>(task);
 }
 
 /// Outliers meet the exact weights: a rounded weight's error would be multiplied by their size.

@@ -37,6 +37,8 @@ double gaussian_error_bound(Format format) {
   if (holds_floats(format)) return 0x1p-9;
   // These scale by the largest value, since they are meant for weights that have three levels.
   if (format.bits() < 2.5) return 0.9;
+  // Its rule clips the largest values by up to a quarter.
+  if (format.name() == "mxfp4") return 0.16;
   return 2.8 * std::exp2(-format.bits());
 }
 
