@@ -133,8 +133,8 @@ def logits(path, tokens, encoder_tokens=None):
         return torch.tensor(values)
 
 
-def quantize(source, output, file_type, *, pure=False):
+def quantize(source, output, file_type):
     """What llama-quantize does."""
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype, options.nthread, options.pure = file_type, 1, pure
+    options.ftype, options.nthread = file_type, 1
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(output), ctypes.byref(options)) == 0

@@ -154,6 +154,17 @@ def test_an_architecture_without_a_layout_loads_into_its_model(capsys):
     assert (model(tokens).logits - expected).norm() < 0.03 * expected.norm()
 
 
+def test_an_old_checkpoint_loses_its_attention_masks(tmp_path):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2))
+    model.config.save_pretrained(tmp_path)
+    tensors = model.transformer.state_dict(prefix="transformer.")
+    mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 16, 16)}
+    save_file(tensors | mask, "model.safetensors")
+    packmul.convert(tmp_path, "out.gguf", "q8_0", keep_names=True)
+    assert set(formats_in()) == set(tensors)
+    packmul.load_into(model, "out.gguf")
+
+
 def test_a_gguf_is_requantized_in_place_with_its_metadata():
     kept = packmul.quantize(torch.randn(40, 256), "q5_k")
     tensors = {"a": packmul.quantize(torch.randn(40, 256), "q8_0"), "b": kept}

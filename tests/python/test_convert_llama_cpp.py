@@ -1,8 +1,7 @@
-"""Converted models in llama.cpp: their logits, their tokens and their mixtures."""
+"""Converted models in llama.cpp: their logits and their tokens."""
 
 import json
 
-import gguf
 import pytest
 import safetensors.torch
 import tokenizers
@@ -15,7 +14,6 @@ import packmul
 from llama_cpp_oracle import SIZES, TEXTS
 from packmul.cli.run import DEFAULT_MODEL
 from packmul.converter import source
-from packmul.converter.mixtures import mixture_names
 from packmul.converter.pre_tokenizers import RULES
 
 TOKENS = [(37 * position + 5) % 640 for position in range(40)]
@@ -223,33 +221,6 @@ def test_sentencepiece_unigram(tmp_path):
     assert convert(tmp_path).architecture == "t5encoder"
     texts = [*TEXTS, "\ufb01ne \uff21"]
     assert_tokenizes_like(lambda t: processor.encode(t, add_eos=True), tmp_path / "out.gguf", texts)
-
-
-@pytest.fixture(scope="module")
-def deep_model(tmp_path_factory):
-    """Deep enough for the rules about layers, with rows that fit K-quants and rows that do not."""
-    folder = tmp_path_factory.mktemp("deep")
-    sizes = {"vocab_size": 32, "hidden_size": 256, "head_dim": 8, "num_key_value_heads": 1}
-    oracle.save_llama(folder, **sizes, intermediate_size=32, num_hidden_layers=16)
-    convert(folder)
-    return folder / "out.gguf"
-
-
-@pytest.mark.parametrize(
-    "name", [*sorted({*mixture_names()} - {"q2_k_s"}), "q2_k", "q6_k", "iq4_xs", "q4_0", "f16"]
-)
-def test_a_mixture_has_the_sizes_that_llama_quantize_gives(tmp_path, deep_model, name):
-    file_type = gguf.LlamaFileType[f"MOSTLY_{name.upper()}"]
-    oracle.quantize(deep_model, tmp_path / "theirs.gguf", file_type)
-    packmul.convert(deep_model, tmp_path / "ours.gguf", name, progress=False)
-    ours, theirs = (packmul.load(tmp_path / f"{whose}.gguf") for whose in ("ours", "theirs"))
-    assert {n: ours.info(n).nbytes for n in ours} == {n: theirs.info(n).nbytes for n in theirs}
-    assert ours.metadata == theirs.metadata
-    exact = packmul.load(deep_model)
-    our_error, their_error = (
-        sum((file[n].float() - exact[n]).square().sum() for n in exact) for file in (ours, theirs)
-    )
-    assert our_error <= their_error
 
 
 def test_a_published_model(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from packmul.converter import image_models
 from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import download, is_hub_name, read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
-from packmul.converter.source import NoLayout, Source
+from packmul.converter.source import NoLayout, Source, SourceTensor
 from packmul.converter.vocabulary import describe_vocabulary
 
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.safetensors$")
@@ -52,9 +52,13 @@ def safetensors_source(
     config = read_config(path) if path.is_dir() else None
     tensors = read_safetensors(weight_files(path) if path.is_dir() else [path])
     source = Source(tensors)
-    if config and "model_type" in config and not (keep_names or architecture):
+    model_type = (config or {}).get("model_type")
+    if model_type and (masks := sum(map(_is_causal_mask, tensors))):
+        source.tensors = [tensor for tensor in tensors if not _is_causal_mask(tensor)]
+        source.notes.append(f"Left out {masks} attention masks, which transformers computes.")
+    if model_type and not (keep_names or architecture):
         try:
-            laid_out = llama_cpp_source(path, config["model_type"], tensors)
+            laid_out = llama_cpp_source(path, model_type, tensors)
             describe_vocabulary(laid_out, path, pre_tokenizer)
             return laid_out
         except NoLayout as cause:
@@ -70,3 +74,9 @@ def safetensors_source(
     if architecture:
         source.metadata["general.architecture"] = architecture
     return source
+
+
+def _is_causal_mask(tensor: SourceTensor) -> bool:
+    """Old checkpoints hold them, and today's models have no place for them."""
+    is_table = tensor.name.endswith((".attn.bias", ".attention.bias")) and len(tensor.shape) == 4
+    return is_table or tensor.name.endswith(".masked_bias")
