@@ -109,7 +109,9 @@ class RoundedPanel {
   [[gnu::noinline]] Loss round_tile(const std::uint8_t* span, int tile) {
     // A power of two between the scales keeps all groups exact that are within 8 times the largest.
     constexpr bool may_be_exact = L.scale == Scale::PowerOfTwo;
-    constexpr float top = may_be_exact ? 8 * zero_code<L> : 127;
+    // Wide groups have levels up to 2, and in a ternary model one scale: an even top keeps them
+    // exact.
+    constexpr float top = may_be_exact ? 8 * zero_code<L> : (L.group > step_columns ? 126 : 127);
     const int steps = steps_;
     Affine groups[span_groups<L>];
     read_affines<L>(span, steps, groups);

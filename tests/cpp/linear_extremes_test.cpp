@@ -19,7 +19,7 @@ TEST_P(LinearExtremes, IntegerSumsDoNotSaturate) {
       for (const float sign : {1.0F, -1.0F}) {
         const auto value = [&](auto row, auto) { return row % 3 == 2 ? -sign : sign; };
         problems.emplace_back(make_array(rows, weight.columns(), value), weight,
-                              Tolerance{Scope::Output, gaussian_bound});
+                              Tolerance{Scope::Output, general_bound});
       }
       // Mixed signs make the error of each output random.
       const auto mixed = [&](auto, auto) { return random.sign(); };
