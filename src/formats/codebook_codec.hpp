@@ -2,9 +2,9 @@
 
 // Between a CodebookBlock, its public bytes and its values.
 
-#include <bit>
 #include <cstring>
 #include <numeric>
+#include <type_traits>
 #include <utility>
 
 #include "formats/codebooks.hpp"
@@ -32,45 +32,86 @@ auto* numbers_of(auto& block) {
   if constexpr (M == Member::Flags) return block.flags.data();
 }
 
-/// Calls `visit(number, byte, bit, width)` for each number of the block.
-template <std::size_t Index, class Visit>
-void for_each_number(auto& block, Visit visit) {
-  const auto visit_field = [&]<BitField F>() {
-    auto* numbers = numbers_of<F.part>(block);
-    // Evenly spaced places repeat after a whole number of bytes, and the loop over those
-    // vectorizes.
-    constexpr int period = F.run > 1 ? F.count : 8 / std::gcd(F.stride, 8);
+/// Moves the numbers of one field, in loops that compilers vectorize.
+template <BitField F>
+struct FieldCodec {
+  static constexpr std::uint32_t mask = (1U << F.width) - 1;
+  /// Single numbers' places repeat after this many, which is a whole number of bytes.
+  static constexpr int period = 8 / std::gcd(F.stride, 8);
+  static constexpr int unit_bits = F.stride == 16 ? 16 : 8;
+  using Unit = std::conditional_t<unit_bits == 16, std::uint16_t, std::uint8_t>;
+  using Run = std::conditional_t<(F.run * F.width > 16), std::uint32_t, std::uint16_t>;
+  static_assert(F.run == 1 || (F.run == 4 && F.bit == 0));
+
+  static void read(const std::uint8_t* __restrict bytes, std::uint8_t* __restrict numbers) {
+    if constexpr (F.run == 4) {
+#pragma GCC unroll 1
+      for (int i = 0; i < F.count / 4; ++i) {
+        Run run;
+        std::memcpy(&run, bytes + F.byte + i * (F.stride / 8), sizeof run);
+        std::uint32_t four = 0;
+        for (int j = 0; j < 4; ++j) four |= (run & mask << (j * F.width)) << (j * (8 - F.width));
+        std::memcpy(numbers + 4 * i, &four, sizeof four);
+      }
+    } else {
+      for_each_place([&](int number, int byte, int bit) {
+        Unit unit;
+        std::memcpy(&unit, bytes + byte, sizeof unit);
+        numbers[number] = unit >> bit & mask;
+      });
+    }
+  }
+
+  /// ORs them in.
+  static void write(const std::uint8_t* __restrict numbers, std::uint8_t* __restrict bytes) {
+    if constexpr (F.run == 4) {
+      for (int i = 0; i < F.count / 4; ++i) {
+        Run run;
+        std::memcpy(&run, bytes + F.byte + i * (F.stride / 8), sizeof run);
+        for (int j = 0; j < 4; ++j) run |= std::uint32_t{numbers[4 * i + j]} << (j * F.width);
+        std::memcpy(bytes + F.byte + i * (F.stride / 8), &run, sizeof run);
+      }
+    } else {
+      for_each_place([&](int number, int byte, int bit) {
+        bytes[byte + bit / 8] |= numbers[number] << (bit % 8);
+      });
+    }
+  }
+
+ private:
+  template <class Visit>
+  static void for_each_place(Visit visit) {
 #pragma GCC unroll 1
     for (int turn = 0; turn < F.count / period; ++turn) {
-#pragma GCC unroll 32
+#pragma GCC unroll 8
       for (int i = 0; i < period; ++i) {
-        const int bit = F.bit + i / F.run * F.stride + i % F.run * F.width;
-        visit(numbers[turn * period + i], F.byte + turn * (period * F.stride / 8) + bit / 8,
-              bit % 8, F.width);
+        const int bit = F.bit + i * F.stride;
+        visit(turn * period + i, F.byte + turn * (period * F.stride / 8) + bit / unit_bits,
+              bit % unit_bits);
       }
     }
-  };
+  }
+};
+
+template <std::size_t Index, class Visit>
+void for_each_bit_field(Visit visit) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
-    (visit_field.template operator()<format_specs[Index].bit_fields[I]>(), ...);
+    (visit.template operator()<format_specs[Index].bit_fields[I]>(), ...);
   }
   (std::make_index_sequence<format_specs[Index].bit_fields.size()>{});
 }
 
 template <std::size_t Index>
 void read_block(const std::uint8_t* __restrict bytes, CodebookBlock& block) {
-  for_each_number<Index>(block, [&](std::uint8_t& number, int byte, int bit, int width) {
-    const int pair = bytes[byte] | (bit + width > 8 ? bytes[byte + 1] << 8 : 0);
-    number = static_cast<std::uint8_t>(pair >> bit & ((1 << width) - 1));
-  });
+  for_each_bit_field<Index>(
+      [&]<BitField F>() { FieldCodec<F>::read(bytes, numbers_of<F.part>(block)); });
 }
 
 template <std::size_t Index>
 void write_block(const CodebookBlock& block, std::uint8_t* __restrict bytes) {
   std::memset(bytes, 0, format_specs[Index].block_bytes);
-  for_each_number<Index>(block, [&](std::uint8_t number, int byte, int bit, int width) {
-    bytes[byte] |= static_cast<std::uint8_t>(number << bit);
-    if (bit + width > 8) bytes[byte + 1] |= static_cast<std::uint8_t>(number >> (8 - bit));
-  });
+  for_each_bit_field<Index>(
+      [&]<BitField F>() { FieldCodec<F>::write(numbers_of<F.part>(block), bytes); });
 }
 
 inline std::uint16_t scale_of(const CodebookBlock& block) {
@@ -78,14 +119,12 @@ inline std::uint16_t scale_of(const CodebookBlock& block) {
   return nibbles[0] | nibbles[1] << 4 | nibbles[2] << 8 | nibbles[3] << 12;
 }
 
-constexpr unsigned with_parity(unsigned seven) { return seven | (std::popcount(seven) & 1) << 7; }
-
 /// A bit for each value of one eight.
 template <Layout L>
 unsigned flags_of(const CodebookBlock& block, int eight) {
   constexpr Flags flags = L.codebook.flags;
   const unsigned stored = block.flags[flags == Flags::EachGroup ? eight * 8 / L.group : eight];
-  if constexpr (flags == Flags::SevenOfEight) return with_parity(stored);
+  if constexpr (flags == Flags::SevenOfEight) return stored | __builtin_parity(stored) << 7;
   return flags == Flags::EachValue ? stored : stored * 0xFF;
 }
 

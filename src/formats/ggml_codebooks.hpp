@@ -80,9 +80,9 @@ inline constexpr FormatSpec iq2_xs{
     .bit_fields = {{
         leading_scale,
         {.part = Member::LowIndices, .count = 32, .byte = 2, .width = 8, .stride = 16},
-        {.part = Member::HighIndices, .count = 32, .byte = 3, .width = 1, .stride = 16},
+        {.part = Member::HighIndices, .count = 32, .byte = 2, .bit = 8, .width = 1, .stride = 16},
         {.part = Member::Subs, .count = 16, .byte = 66, .width = 4},
-        {.part = Member::Flags, .count = 32, .byte = 3, .bit = 1, .width = 7, .stride = 16},
+        {.part = Member::Flags, .count = 32, .byte = 2, .bit = 9, .width = 7, .stride = 16},
     }},
 };
 

@@ -9,12 +9,13 @@
 #include "runtime/parallel.hpp"
 #include "runtime/system.hpp"
 #include "tiles/geometry.hpp"
+#include "tiles/row_codec.hpp"
 
 namespace packmul::gguf {
 namespace {
 
 /// Blocks pass through a buffer of about this size, which stays in a core's own cache.
-constexpr std::int64_t read_slab_bytes = 128 << 10;
+constexpr std::int64_t read_slab_bytes = 64 << 10;
 constexpr std::int64_t write_slab_bytes = 4 << 20;
 
 Format format_of(const Tensor& tensor) {
@@ -49,22 +50,21 @@ Weight read_matrix(const Reader& reader, const Tensor& tensor, std::int64_t colu
   }
   const std::int64_t row_bytes = columns / format.block_values() * format.block_bytes();
   const std::int64_t step = slab_rows(row_bytes, read_slab_bytes);
-  const auto read_rows = [&](std::int64_t first, std::int64_t count, const Executor& threads) {
-    const std::size_t size = count * row_bytes;
-    const auto blocks = std::make_unique_for_overwrite<std::uint8_t[]>(size);
-    reader.read(tensor.name, {blocks.get(), size}, first * row_bytes, threads);
-    return Weight::from_blocks({blocks.get(), size}, format, count, columns, threads);
-  };
-  if (rows <= step || columns == 0) return read_rows(0, rows, executor);
-
-  // The tiles of consecutive slabs, end to end, are the tiles of the whole.
   const std::size_t stride = Weight::from_blocks({}, format, 0, columns, executor).tile_stride();
   const std::size_t size = divide_up(rows, tile_rows) * stride;
   const std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(size);
-  parallel_for(executor, divide_up(rows, step), step * row_bytes, [&](std::int64_t slab) {
+  const std::int64_t slabs = columns == 0 ? 0 : divide_up(rows, step);
+  parallel_for(executor, slabs, step * row_bytes, [&](std::int64_t slab) {
     const std::int64_t first = slab * step;
-    const Weight part = read_rows(first, std::min(step, rows - first), Threads(1));
-    std::ranges::copy(part.tiles(), tiles.get() + first / tile_rows * stride);
+    const std::int64_t count = std::min(step, rows - first);
+    const auto blocks = std::make_unique_for_overwrite<std::uint8_t[]>(count * row_bytes);
+    reader.read(tensor.name, std::span(blocks.get(), count * row_bytes), first * row_bytes,
+                Threads(1));
+    for (std::int64_t row = first; row < first + count; ++row) {
+      row_codec(format).pack(&blocks[(row - first) * row_bytes],
+                             tiles.get() + row / tile_rows * stride,
+                             static_cast<int>(row % tile_rows), 0, columns);
+    }
   });
   return Weight::from_tiles(tiles, size, format, rows, columns);
 }

@@ -7,26 +7,19 @@
 
 namespace packmul::rows {
 
-/// The flags of an eight, each as the lowest bit of its nibble in a line of flags.
-inline constexpr auto spread_flags = [] {
-  std::array<std::uint32_t, 256> words{};
-  for (unsigned flags = 0; flags < words.size(); ++flags) {
-    for (int i = 0; i < 8; ++i) words[flags] |= (flags >> i & 1) << (i % 4 * 8 + i / 4 * 4);
-  }
-  return words;
-}();
+/// From a byte of flags for each eight to a word of a line of flags, and back: the two bits that
+/// number an eight change places with the two that number a value within its quad.
+inline std::uint32_t transpose_flags(std::uint32_t word) {
+  const std::uint32_t near = (word ^ word >> 7) & 0x00AA00AAU;
+  word ^= near ^ near << 7;
+  const std::uint32_t far = (word ^ word >> 14) & 0x0000CCCCU;
+  return word ^ far ^ far << 14;
+}
 
-inline constexpr auto spread_with_parity = [] {
-  std::array<std::uint32_t, 128> words{};
-  for (unsigned seven = 0; seven < words.size(); ++seven) {
-    words[seven] = spread_flags[with_parity(seven)];
-  }
-  return words;
-}();
-
-inline std::uint8_t gather_flags(std::uint32_t word) {
-  word &= 0x11111111U;
-  return static_cast<std::uint8_t>(word | word >> 7 | word >> 14 | word >> 21);
+inline std::uint32_t xor_of_nibbles(std::uint32_t word) {
+  word ^= word >> 16;
+  word ^= word >> 8;
+  return (word ^ word >> 4) & 15;
 }
 
 template <std::size_t Format>
@@ -62,16 +55,25 @@ struct CodebookRecords {
     if constexpr (flags == Flags::EachEight) {
       put_quads<1, steps>(block.flags.data(), words + place.flags_at);
     }
+    const auto flag_words = flag_words_of(block);
     for (int step = 0; step < steps; ++step) {
       std::uint8_t* lines = words + place.steps_at + step * place.step_bytes;
       put_quads<8, quads>(&block.low_indices[4 * quads * step], lines);
       if constexpr (has_flag_lines(layout)) {
-        const std::uint32_t* spread = hides_subs ? spread_with_parity.data() : spread_flags.data();
-        std::uint32_t word = hides_subs ? block.subs[step * step_groups] : 0;
-        for (int i = 0; i < 4; ++i) word ^= spread[block.flags[4 * step + i]] << i;
-        write(lines + quads * line_bytes, word);
+        write(lines + quads * line_bytes,
+              flag_words[step] ^ (hides_subs ? block.subs[step * step_groups] : 0));
       }
     }
+  }
+
+  static std::array<std::uint32_t, steps> flag_words_of(const CodebookBlock& block) {
+    std::array<std::uint32_t, steps> words;
+#pragma GCC unroll 1
+    for (int step = 0; step < steps; ++step) {
+      words[step] = transpose_flags(read<std::uint32_t>(&block.flags[4 * step]));
+      if (hides_subs) words[step] |= xor_of_nibbles(words[step]) << 28;
+    }
+    return words;
   }
 
   static void get(const std::uint8_t* __restrict record, int lane, CodebookBlock& block) {
@@ -103,14 +105,10 @@ struct CodebookRecords {
 
   static void get_flags(std::uint32_t word, int step, CodebookBlock& block) {
     if constexpr (hides_subs) {
-      std::uint32_t folded = word ^ word >> 16;
-      folded ^= folded >> 8;
-      block.subs[step * step_groups] = (folded ^ folded >> 4) & 15;
-      word ^= block.subs[step * step_groups];
+      block.subs[step * step_groups] = xor_of_nibbles(word);
+      word = (word ^ block.subs[step * step_groups]) & 0x0FFFFFFFU;
     }
-    for (int i = 0; i < 4; ++i) {
-      block.flags[4 * step + i] = gather_flags(word >> i) & (hides_subs ? 0x7F : 0xFF);
-    }
+    write(&block.flags[4 * step], transpose_flags(word));
   }
 
   static void pack(const std::uint8_t* bytes, std::uint8_t* record, int lane, Numbers& block) {
