@@ -34,36 +34,49 @@ inline constexpr CodeTable short_code_table = [] {
   return table;
 }();
 
-/// Two consecutive entries of each row.
-struct EntryPair {
-  Words entries[2];
+/// One or two consecutive entries of each row.
+template <int Count>
+struct Found {
+  Words entries[Count];
 };
 
-/// `pair_at(row)` points to two indices. Plain loads beat the gather instruction on AMD's
-/// processors and on Intel's patched ones. They are the limit, so one load fetches both indices.
-template <class Index, class PairAt>
-PACKMUL_INLINE EntryPair look_up_pairs(const std::uint32_t* table, PairAt pair_at) {
+template <int Lane>
+PACKMUL_INLINE FourU32 with_word(FourU32 four, std::uint32_t word) {
+  four[Lane] = word;
+  pin(four);
+  return four;
+}
+
+/// `indices_of(row)` points to `Count` indices. Plain loads beat the gather instruction on AMD's
+/// processors and on Intel's patched ones. They are the limit, so one load fetches two indices.
+template <class Index, int Count, class IndicesOf>
+PACKMUL_INLINE Found<Count> look_up_entries(const std::uint32_t* table, IndicesOf indices_of) {
   using Pair = std::conditional_t<sizeof(Index) == 1, std::uint16_t, std::uint32_t>;
-  EntryPair found;
+  using Indices = std::conditional_t<Count == 2, Pair, Index>;
+  Found<Count> found;
   PACKMUL_UNROLL
   for (int part = 0; part < line_parts; ++part) {
     FourU32 fours[2][lanes / 4];
     PACKMUL_UNROLL
-    for (int lane = 0; lane < lanes; ++lane) {
-      std::uint32_t pair = read<Pair>(pair_at(part * lanes + lane));
-      forget(pair);
-      PACKMUL_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const std::uint32_t entry =
-            table[i == 0 ? static_cast<Index>(pair) : pair >> (8 * sizeof(Index))];
-        FourU32& four = fours[i][lane / 4];
-        if (lane % 4 == 0) four = FourU32{entry};
-        if (lane % 4 != 0) four[lane % 4] = entry;
-        pin(four);
-      }
+    for (int four = 0; four < lanes / 4; ++four) {
+      // Named values and constant lanes, or the compiler builds them in memory.
+      FourU32 first{};
+      FourU32 second{};
+      const auto add_row = [&]<int Lane>() PACKMUL_INLINE_LAMBDA {
+        std::uint32_t indices = read<Indices>(indices_of(part * lanes + 4 * four + Lane));
+        if (Count == 2) forget(indices);
+        first = with_word<Lane>(first, table[static_cast<Index>(indices)]);
+        if (Count == 2) second = with_word<Lane>(second, table[indices >> (8 * sizeof(Index))]);
+      };
+      add_row.template operator()<0>();
+      add_row.template operator()<1>();
+      add_row.template operator()<2>();
+      add_row.template operator()<3>();
+      fours[0][four] = first;
+      fours[1][four] = second;
     }
-    found.entries[0].part[part] = join(fours[0]);
-    found.entries[1].part[part] = join(fours[1]);
+    PACKMUL_UNROLL
+    for (int i = 0; i < Count; ++i) found.entries[i].part[part] = join(fours[i]);
   }
   return found;
 }
@@ -73,7 +86,6 @@ template <Layout L>
 class CodebookStep {
  public:
   static constexpr int entry_quads = L.codebook.entry_values / 4;
-  static constexpr int pair_quads = 2 * entry_quads;
 
   /// Also gives the sub-scale of each group, as stored.
   PACKMUL_INLINE void open(const std::uint8_t* __restrict record, int step,
@@ -104,25 +116,25 @@ class CodebookStep {
     }
   }
 
-  /// The pair of entries that holds a quad.
-  [[nodiscard]] PACKMUL_INLINE EntryPair pair_of(int quad) const {
-    const int pair = quad / pair_quads;
+  /// The entry that holds a quad, and the next if `Count` is 2.
+  template <int Count>
+  [[nodiscard]] PACKMUL_INLINE Found<Count> entries_from(unsigned quad) const {
+    const unsigned entry = quad / entry_quads;
     const std::uint32_t* table = codebook_entries<L.codebook>.words;
     if constexpr (high_bits > 0) {
       const auto* lines =
-          reinterpret_cast<const std::uint8_t*>(&indices_[pair / 2 * 2]) + pair % 2 * 4;
-      return look_up_pairs<std::uint16_t>(table, [=](int row) {
+          reinterpret_cast<const std::uint8_t*>(&indices_[entry / 4 * 2]) + entry % 4 * 2;
+      return look_up_entries<std::uint16_t, Count>(table, [=](int row) {
         return lines + row % 4 / 2 * line_bytes + row / 4 * 16 + row % 2 * 8;
       });
     } else {
-      const std::uint8_t* line = indices_ + pair / 2 * line_bytes + pair % 2 * 2;
-      return look_up_pairs<std::uint8_t>(table, [=](int row) { return line + 4 * row; });
+      const std::uint8_t* line = indices_ + entry / 4 * line_bytes + entry % 4;
+      return look_up_entries<std::uint8_t, Count>(table, [=](int row) { return line + 4 * row; });
     }
   }
 
-  /// As `read_codes` gives them, from `pair_of(quad)`.
-  [[nodiscard]] PACKMUL_INLINE Words codes(const EntryPair& pair, int quad) const {
-    const Words& entry = pair.entries[quad / entry_quads % 2];
+  /// As `read_codes` gives them, from the entry that holds the quad.
+  [[nodiscard]] PACKMUL_INLINE Words codes(const Words& entry, int quad) const {
     const int eight = quad / 2;
     if constexpr (entry_quads == 1) {
       const Words moved = quad % 2 == 0 ? flags_ << (3 - eight) : flags_ >> (1 + eight);
@@ -143,13 +155,13 @@ class CodebookStep {
     PACKMUL_INLINE explicit Reader(const CodebookStep& step) : step_(step) {}
 
     PACKMUL_INLINE Words quad(int index) {
-      if (index % pair_quads == 0) pair_ = step_.pair_of(index);
-      return step_.codes(pair_, index);
+      if (index % (2 * entry_quads) == 0) pair_ = step_.template entries_from<2>(index);
+      return step_.codes(pair_.entries[index / entry_quads % 2], index);
     }
 
    private:
     const CodebookStep& step_;
-    EntryPair pair_;
+    Found<2> pair_;
   };
 
  private:

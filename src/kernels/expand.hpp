@@ -105,7 +105,8 @@ PACKMUL_INLINE Floats read_column(const std::uint8_t* span, int column) {
     Words subs[step_groups<L>];
     open.open(span, step, subs);
     const Words& sub = subs[column / L.group % step_groups<L>];
-    const Floats code = byte_to_floats(open.codes(open.pair_of(quad), quad), column);
+    const Floats code =
+        byte_to_floats(open.codes(open.template entries_from<1>(quad).entries[0], quad), column);
     return (code - float{zero_code<L>}) * each<to_floats>(sub + sub + 1U) * read_scale<L>(span, 0);
   } else {
     const Affine group = read_affine<L>(span, column / group_columns<L>);

@@ -37,17 +37,12 @@ class Guard {
     if (noise(no_limit) <= smaller(most, tolerance * (energy_ - untrusted))) return 0;
 
     const float budget = smaller(most, tolerance * trusted_energy());
+    if (noise(no_limit) <= budget) return 0;
     float limit = __builtin_sqrtf(budget / step_columns);
-    int count = 0;
-    while (noise(no_limit) > budget) {
-      // Stripping does not bound the sum of a pair, so a second round may have to go lower.
-      do {
-        limit *= 0.8F;
-      } while (noise(limit) > budget);
-      count = strip_above(limit, outliers, count, room);
-      if (count < 0) break;
-    }
-    return count;
+    do {
+      limit *= 0.8F;
+    } while (noise(limit) > budget);
+    return strip_above(limit, outliers, room);
   }
 
  private:
@@ -171,14 +166,23 @@ class Guard {
     return sum_of_lanes(energy) - (first_trusted - 1) * cap * cap;
   }
 
-  int strip_above(float limit, Outlier* outliers, int count, int room) {
+  /// What each value adds to the reach. The larger of a pair answers for their sum.
+  [[nodiscard]] F32 reach_of(F32 values) const {
+    const F32 size = magnitude(values);
+    if (!limit_pairs_) return size;
+    const F32 others = swap_neighbours(values);
+    return size >= magnitude(others) ? larger(size, magnitude(values + others)) : size;
+  }
+
+  int strip_above(float limit, Outlier* outliers, int room) {
+    int count = 0;
     for (std::int64_t span = 0; span < spans_; ++span) {
       if (reach(span) <= limit) continue;
       for (int step = 0; step < columns_in(span); step += step_columns) {
         const std::int64_t first = span * span_columns + step;
         unsigned found = 0;
         for (int i = 0; i < step_columns; i += lanes) {
-          found |= lanes_greater(magnitude(read<F32>(row_.values + first + i)), splat(limit)) << i;
+          found |= lanes_greater(reach_of(read<F32>(row_.values + first + i)), splat(limit)) << i;
         }
         for (; found != 0; found &= found - 1) {
           if (count == room) return -1;
