@@ -1,4 +1,4 @@
-"""Decoders and quantizers that are not ours: the gguf package's, and libggml's where it has none."""
+"""Outside decoders and quantizers: the gguf package's, and libggml's where it has none."""
 
 import ctypes
 import functools
