@@ -47,6 +47,7 @@ __all__ = [
     "to_blocks",
 ]
 
+_LAZY_PACKAGES = ("checkpoints", "compat")
 _LAZY_MODULES = {
     "PackedTensor": "tensor",
     "QuantizationReport": "models",
@@ -65,8 +66,8 @@ _LAZY_MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "checkpoints":
-        return import_module("packmul.checkpoints")
+    if name in _LAZY_PACKAGES:
+        return import_module(f"packmul.{name}")
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'packmul' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"packmul.{_LAZY_MODULES[name]}"), name)
@@ -74,7 +75,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_LAZY_PACKAGES})
 
 
 _unpickling.allow_in_torch_load()

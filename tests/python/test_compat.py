@@ -303,3 +303,7 @@ BYTES = torch.zeros(2, 34, dtype=torch.uint8)
 def test_bad_arguments(arguments, message):
     with pytest.raises(packmul.Error, match=message):
         GGMLTensor(*arguments)
+
+
+def test_the_package_is_an_attribute(run_python):
+    assert run_python("import packmul; print(packmul.compat.GGMLTensor.__name__)") == "GGMLTensor"
