@@ -72,6 +72,13 @@ def test_the_report_names_every_fallback_and_all_that_is_left(capsys):
     assert report["bytes_after"] == sum(t.n_bytes for t in gguf.GGUFReader("出 力.gguf").tensors)
 
 
+def test_reports_and_errors_escape_names():
+    tensors = {"a\x1b[2J": torch.ones(4, 100)}
+    assert r"  a\x1b[2J" in str(convert(tensors))
+    with pytest.raises(Error, match=r"the nearest are a\\x1b\[2J"):
+        convert(tensors, layer_formats={"b": "q8_0"})
+
+
 def test_what_is_not_quantized_keeps_its_values():
     tensors = {
         "steps": torch.tensor(2**40),

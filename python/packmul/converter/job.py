@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from math import lcm, prod
 from pathlib import Path
@@ -65,8 +65,8 @@ def convert(
     mixture = Mixture.named(format)
     overrides = _checked_overrides(layer_formats or {})
     target = _checked_output(output)
-    path = find_input(source, filename, revision)
-    with ExitStack() as files:
+    with _printable_errors(), ExitStack() as files:
+        path = find_input(source, filename, revision)
         checkpoint = files.enter_context(Checkpoint(path)) if is_gguf(path) else None
         if checkpoint is None:
             model = safetensors_source(
@@ -98,6 +98,16 @@ def convert(
             # Windows does not replace a file that is open.
             files.close()
     return _report(target, model, mixture, decisions)
+
+
+@contextmanager
+def _printable_errors() -> Iterator[None]:
+    """Messages quote the input's names, and a traceback would print them as they are."""
+    try:
+        yield
+    except Error as error:
+        error.args = (printable_name(str(error)),)
+        raise
 
 
 def _checked_overrides(layer_formats: Mapping[str, str]) -> dict[str, str]:

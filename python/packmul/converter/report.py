@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from packmul._text import size_text
+from packmul.cli.terminal import printable_name
 from packmul.converter.plan import VECTOR
 from packmul.converter.source import is_quantized
 from packmul.models.report import merge_numbered
@@ -88,7 +89,7 @@ class ConversionReport:
         return lines
 
     def __repr__(self) -> str:
-        return "\n".join((*self.lines(), *self.notes))
+        return "\n".join(map(printable_name, (*self.lines(), *self.notes)))
 
 
 def _heading(tensor: TensorReport) -> str:
