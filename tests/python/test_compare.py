@@ -65,6 +65,7 @@ def test_errors_come_worst_first(files, report, compare):
     a = {name: torch.randn(3, 50, 256) for name in formats}
     paths = files(a, {name: (a[name], format) for name, format in formats.items()})
     result = report(*paths)
+    assert result["version"] == 1
     assert list(errors(result)) == ["coarse", "middle", "fine", "same"]
     squares = 0
     for tensor in result["tensors"]:

@@ -10,6 +10,7 @@ from typing import Any
 from packmul.cli.terminal import printable_name
 
 Shape = tuple[int, ...]
+_JSON_VERSION = 1
 _WIDEST_NAME = 72
 
 
@@ -79,6 +80,7 @@ class Comparison:
 
     def to_dict(self, top: int | None = None) -> dict[str, Any]:
         return {
+            "version": _JSON_VERSION,
             "a": self.a,
             "b": self.b,
             "error": _finite(self.error),
