@@ -203,6 +203,8 @@ def stored_keys(architecture, config):
         "rope.freq_base": scaling.get("rope_theta"),
         "decoder_start_token_id": getattr(config, "decoder_start_token_id", None),
     }
+    if first("query_pre_attn_scalar") not in (None, 256):
+        keys["attention.scale"] = config.query_pre_attn_scalar**-0.5
     if scaling.get("rope_type") in ("linear", "yarn"):
         keys["rope.scaling.type"] = scaling["rope_type"]
         keys["rope.scaling.factor"] = scaling["factor"]

@@ -56,6 +56,36 @@ def test_equals_transformers_own_load(case, file):
     assert error(outputs(model), outputs(reference)) < 2e-5
 
 
+@pytest.mark.parametrize("architecture", ["gemma2", "gemma3"])
+def test_an_unknown_attention_scale_is_that_of_transformers(architecture, file, recwarn):
+    original = build(architecture)
+    settings = CASES[architecture][2] | {"head_dim": 32, "initializer_range": 0.2}
+    write_case(file, architecture, type(original)(type(original.config)(**settings)))
+    assert load(file, query_pre_attn_scalar=32).config.query_pre_attn_scalar == 32
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match=r"scalar=256, as transformers does; llama\.cpp takes 32"):
+        model = load(file)
+    reference = type(model).from_pretrained(file.parent, gguf_file=file.name)
+    assert error(outputs(model), outputs(reference)) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("case", "absent"),
+    [
+        ("llama", "context_length attention.layer_norm_rms_epsilon"),
+        ("qwen3", "attention.key_length attention.value_length"),
+        ("gemma2", "context_length attention.key_length"),
+        ("gpt2", "attention.layer_norm_epsilon"),
+        ("umt5encoder", "attention.layer_norm_rms_epsilon attention.relative_buckets_count"),
+    ],
+)
+def test_needs_no_key_that_transformers_does_without(case, absent, file):
+    keys = {f"{CASES[case][0]}.{key}": None for key in absent.split()}
+    model = load(write_case(file, case, keys=keys))
+    reference = type(model).from_pretrained(file.parent, gguf_file=file.name)
+    assert error(outputs(model), outputs(reference)) < 2e-5
+
+
 @pytest.mark.parametrize("case", ["flan-t5", "t5encoder"])
 def test_t5_equals_transformers_own_load_given_its_activation(case, file):
     model = load(write_case(file, case, format="q4_1"))
@@ -217,6 +247,7 @@ class TestOptions:
     @pytest.mark.parametrize(
         ("options", "message"),
         [
+            ({"format": "m.gguf"}, "name the file as gguf_file='m.gguf'"),
             ({"dtype": torch.int8}, "dtype must be"),
             ({"device_map": "cuda"}, "compute on the CPU"),
             ({"load_in_8bit": True}, "'load_in_8bit' is no option"),
@@ -240,6 +271,12 @@ class TestOptions:
             {},
             r"attn_k.*\[64, 64\].*\[32, 64\]",
         ),
+        (
+            "llama",
+            {"blk.0.attn_q.weight": torch.ones(32, 64)},
+            {"llama.attention.key_length": None},
+            r"attn_q.*\[32, 64\]",
+        ),
         ("llama", {"rope_freqs.weight": torch.ones(7)}, {}, r"rope_freqs.*\[7\], not \[8\]"),
         ("llama", {"rope_freqs.weight": torch.zeros(8)}, {}, "rope_freqs.*above zero"),
         ("qwen2", {"rope_freqs.weight": torch.ones(8)}, {}, "no place.*rope_freqs"),
@@ -248,6 +285,8 @@ class TestOptions:
         ("llama", {}, {"llama.embedding_length": None}, "lacks the key 'llama.embedding_length'"),
         ("llama", {}, {"llama.attention.head_count": 0}, "head_count' must be a whole number"),
         ("llama", {}, {"llama.attention.head_count_kv": 3}, "a divisor of 4, not 3"),
+        ("llama", {}, {"llama.attention.scale": 0.5}, "scale' must be 0"),
+        ("gemma2", {}, {"gemma2.attention.scale": 0.3}, "root of a whole number"),
         ("llama", {}, {"llama.attention.causal": False}, "causal' must be True"),
         ("llama", {}, {"llama.rope.dimension_count": 8}, "the size of a head"),
         ("llama", {}, {"llama.rope.scaling.type": "longrope"}, "not 'longrope'"),

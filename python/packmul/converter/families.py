@@ -107,11 +107,12 @@ def _gemma(config: Any, architecture: str = "gemma") -> Description:
 
 def _windowed_gemma(config: Any, architecture: str, period: int, layers_of_27b: int) -> Description:
     description = _gemma(config, architecture)
-    # No key holds the attention scale: llama.cpp tells the one exception by its depth.
+    # llama.cpp reads no key for the attention scale, and tells the one exception by its depth.
     is_27b = config.num_hidden_layers == layers_of_27b
     assumed = config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
     _require(config.query_pre_attn_scalar == assumed, "this query_pre_attn_scalar")
     keys = description.keys
+    keys["attention.scale"] = assumed**-0.5
     keys["attention.sliding_window"] = config.sliding_window
     windowed = [kind == "sliding_attention" for kind in config.layer_types]
     if windowed != [(layer + 1) % period != 0 for layer in range(len(windowed))]:

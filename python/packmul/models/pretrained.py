@@ -51,6 +51,8 @@ def from_pretrained(
     Raises:
         packmul.Error: for a bad format (before any download) or a model that does not load.
     """
+    if isinstance(format, str) and format.lower().endswith(".gguf"):
+        raise Error(f"the second argument is a format; name the file as gguf_file={format!r}")
     if format is None and (filter is not None or layer_formats is not None):
         raise Error("filter and layer_formats need a format")
     recipe = None if format is None else Recipe(format, filter, layer_formats)

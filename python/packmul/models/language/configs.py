@@ -7,6 +7,8 @@ scaling, biases, experts' widths, soft caps and activations all change the logit
 from __future__ import annotations
 
 import importlib
+import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,12 +27,13 @@ Settings = dict[str, Any]
 # Keys that these models have no setting for, and the values at which they change nothing.
 _NEUTRAL_VALUES = {
     "attention.causal": (True,),
-    "attention.scale": (0,),
     "expert_gating_func": (0, 1),
     "expert_weights_scale": (0, 1),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_log_multiplier": (0,),
 }
+_SCALE = "attention.scale"
+_SCALAR = "query_pre_attn_scalar"
 _SPECIAL_TOKENS = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
 
 
@@ -67,6 +70,8 @@ def build_config(header: Header, overrides: Settings) -> Any:
         **architecture.settings(header),
         "tie_word_embeddings": not _has_own_head(header),
     }
+    if header.get(_SCALE) and _SCALAR not in settings:
+        raise header.bad_value(_SCALE, "0 for this model")
     transformers = hub.import_transformers()
     try:
         config = transformers.AutoConfig.for_model(**settings)
@@ -77,7 +82,18 @@ def build_config(header: Header, overrides: Settings) -> Any:
     except Exception as error:
         raise Error(" ".join(str(error).split())) from error
     config.architectures = config.architectures or [hub.model_class(config).__name__]
+    if hasattr(config, _SCALAR) and _SCALAR not in settings | overrides:
+        _warn_of_unknown_scale(header, config)
     return config
+
+
+def _warn_of_unknown_scale(header: Header, config: Any) -> None:
+    if (scalar := getattr(config, _SCALAR)) != config.head_dim:
+        warnings.warn(
+            f"{str(header.tensors.path)!r} does not give its attention scale. packmul takes "
+            f"{_SCALAR}={scalar}, as transformers does; llama.cpp takes {config.head_dim}.",
+            stacklevel=1,
+        )
 
 
 def _has_own_head(header: Header) -> bool:
@@ -92,18 +108,27 @@ def _has_own_head(header: Header) -> bool:
 
 
 def _renamed(header: Header, table: str, *keys: str) -> Settings:
-    """The keys, which the file must have, under transformers' names."""
+    """The keys under transformers' names. Its defaults stand in for those that the file lacks."""
     names = importlib.import_module("transformers.integrations.ggml").GGUF_CONFIG_MAPPING[table]
     settings: Settings = {names["block_count"]: header.layers("block_count")}
-    for key in ("embedding_length", "attention.head_count", *keys):
+    present = (key for key in keys if header.get(key) is not None)
+    for key in ("embedding_length", "attention.head_count", *present):
         settings[names[key]] = header.number(key) if key.endswith("epsilon") else header.count(key)
     return settings
+
+
+def _attention_width(header: Header) -> int | None:
+    """Where two tensors agree on it, so that a misshapen one is still named as such."""
+    tensors, names = header.tensors, ("blk.0.attn_q.weight", "blk.0.attn_output.weight")
+    query, output = (tensors.info(name).shape if name in tensors else () for name in names)
+    return query[0] if query and query == output[::-1] else None
 
 
 def _decoder(header: Header) -> Settings:
     settings = _renamed(header, "llama", "context_length", "attention.layer_norm_rms_epsilon")
     heads = settings["num_attention_heads"]
-    head_size = header.count("attention.key_length", settings["hidden_size"] // heads)
+    width = _attention_width(header) or settings["hidden_size"]
+    head_size = header.count("attention.key_length", width // heads)
     for key in ("attention.value_length", "rope.dimension_count"):
         if header.count(key, head_size) != head_size:
             raise header.bad_value(key, f"the size of a head, {head_size}")
@@ -174,15 +199,22 @@ def _windowed_gemma(
     pattern = header.get(key)
     if not isinstance(pattern, list):
         pattern = [(layer + 1) % header.count(key, period) for layer in range(layers)]
-    # No key holds this. llama.cpp too knows the one size that differs by its depth.
-    scalar = settings["head_dim"]
-    if layers == layers_of_27b:
-        scalar = settings["hidden_size"] // settings["num_attention_heads"]
+    if header.get(_SCALE):
+        settings[_SCALAR] = _query_scalar(header)
+    elif layers == layers_of_27b:
+        # llama.cpp's converter writes no key, and it too knows this size by its depth.
+        settings[_SCALAR] = settings["hidden_size"] // settings["num_attention_heads"]
     return settings | {
-        "query_pre_attn_scalar": scalar,
-        "sliding_window": window or settings["max_position_embeddings"],
+        "sliding_window": window or header.count("context_length", 2**17),
         "layer_types": ["sliding_attention" if window and s else "full_attention" for s in pattern],
     }
+
+
+def _query_scalar(header: Header) -> int:
+    scale = header.number(_SCALE)
+    if not 2**-15 <= scale <= 1 or not math.isclose(scale**-2, round(scale**-2), rel_tol=1e-5):
+        raise header.bad_value(_SCALE, "one over the root of a whole number")
+    return round(scale**-2)
 
 
 def _gemma2(header: Header) -> Settings:
@@ -215,7 +247,10 @@ def _gpt2(header: Header) -> Settings:
 
 def _t5(header: Header) -> Settings:
     keys = ("feed_forward_length", "attention.key_length", "attention.relative_buckets_count")
-    settings = _renamed(header, "t5", "context_length", *keys)
+    settings = _renamed(header, "t5", "context_length", "attention.layer_norm_epsilon", *keys)
+    # llama.cpp reads this key, and transformers the other.
+    if header.get(epsilon := "attention.layer_norm_rms_epsilon") is not None:
+        settings["layer_norm_epsilon"] = header.number(epsilon)
     is_gated = "enc.blk.0.ffn_gate.weight" in header.tensors
     # UMT5 has a position bias in every layer, and T5 only in the first.
     family = "UMT5" if "enc.blk.1.attn_rel_b.weight" in header.tensors else "T5"
@@ -224,7 +259,6 @@ def _t5(header: Header) -> Settings:
         "model_type": family.lower(),
         "architectures": [family + head],
         "num_decoder_layers": header.layers("decoder_block_count", settings["num_layers"]),
-        "layer_norm_epsilon": header.number("attention.layer_norm_rms_epsilon"),
         "feed_forward_proj": "gated-gelu" if is_gated else "relu",
         "decoder_start_token_id": int(header.get("decoder_start_token_id", 0)),
     }
