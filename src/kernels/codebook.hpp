@@ -63,7 +63,7 @@ PACKMUL_INLINE Found<Count> look_up_entries(const std::uint32_t* table, IndicesO
       FourU32 first{};
       FourU32 second{};
       const auto add_row = [&]<int Lane>() PACKMUL_INLINE_LAMBDA {
-        std::uint32_t indices = read<Indices>(indices_of(part * lanes + 4 * four + Lane));
+        auto indices = std::uint32_t{read<Indices>(indices_of(part * lanes + 4 * four + Lane))};
         if (Count == 2) forget(indices);
         first = with_word<Lane>(first, table[static_cast<Index>(indices)]);
         if (Count == 2) second = with_word<Lane>(second, table[indices >> (8 * sizeof(Index))]);

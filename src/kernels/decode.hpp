@@ -9,7 +9,7 @@ namespace packmul::PACKMUL_ISA {
 
 consteval int farthest_level(const Layout& layout, int sign) {
   int farthest = 0;
-  for (const int level : layout.table) farthest = larger(farthest, sign * level);
+  for (const std::int8_t level : layout.table) farthest = larger(farthest, sign * level);
   return farthest;
 }
 
