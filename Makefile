@@ -18,6 +18,8 @@ package_files := pyproject.toml CMakeLists.txt \
   $(shell find cmake include python src -name __pycache__ -prune -o -print)
 
 export PATH := $(bin):$(PATH)
+# One name for the compiler lets the package and the C++ tests share cached objects.
+export CXX
 export CMAKE_EXPORT_COMPILE_COMMANDS := ON
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
@@ -101,5 +103,6 @@ $(stamps)/ggml: scripts/install-ggml $(stamps)/build-tools
 $(package)-%: $(package_files) $(stamps)/build-tools
 	@echo 'Building and installing packmul. The first time, with PyTorch, takes some minutes.'
 	$(pip) install --quiet --no-compile --no-build-isolation --check-build-dependencies \
-	  --config-settings=build-dir=$(BUILD)/python '.[$*]'
+	  --config-settings=build-dir=$(BUILD)/python \
+	  --config-settings=cmake.define.PACKMUL_WERROR=$(WERROR) '.[$*]'
 	@touch $@
