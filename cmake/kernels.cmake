@@ -6,12 +6,6 @@ function(packmul_add_kernels isa vector_bytes)
   target_compile_definitions(${target} PRIVATE
     PACKMUL_ISA=${isa} PACKMUL_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${target} PRIVATE ${ARGN})
-  if(PACKMUL_SANITIZE)
-    # These checks multiply the time to compile so many inlined temporaries. A null pointer still
-    # faults, and AddressSanitizer still bounds every object.
-    target_compile_options(${target} PRIVATE
-      -fno-sanitize-address-use-after-scope -fno-sanitize=null,object-size,vptr)
-  endif()
   # Link-time optimization could move these instructions into code that runs on any processor.
   set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
   target_sources(packmul PRIVATE $<TARGET_OBJECTS:${target}>)
