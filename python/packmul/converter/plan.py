@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 from packmul import Error, format_info
 from packmul.converter import image_models
@@ -20,6 +18,7 @@ from packmul.converter.source import (
     SourceTensor,
     is_quantized,
 )
+from packmul.models.patterns import matches, nearest_names
 from packmul.models.plan import nearest_format
 
 VECTOR = "a vector"
@@ -103,10 +102,9 @@ class Planner:
         names = [tensor.name for tensor in self._source.tensors if _is_float_matrix(tensor)]
         for pattern in self._overrides:
             if not any(_matches(name, pattern) for name in names):
-                nearest = difflib.get_close_matches(pattern, names, cutoff=0)
                 raise Error(
                     f"the pattern {pattern!r} matches no matrix of the output"
-                    + (f"; the nearest are {', '.join(nearest)}" if nearest else "")
+                    + nearest_names(pattern, names)
                 )
 
     def _decide(self, tensor: SourceTensor) -> Decision:
@@ -183,7 +181,4 @@ def _is_float_matrix(tensor: SourceTensor) -> bool:
 
 def _matches(name: str, pattern: str) -> bool:
     """As in `quantize_model`: the whole name or its end, with or without ".weight"."""
-    return any(
-        fnmatchcase(candidate, pattern) or fnmatchcase(candidate, f"*.{pattern}")
-        for candidate in (name, name.removesuffix(".weight"))
-    )
+    return matches(name, pattern) or matches(name.removesuffix(".weight"), pattern)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, formats
+from packmul.models.patterns import matches, nearest_names
 from packmul.models.report import WeightReport
 from packmul.models.slots import Slot, find_tied_slots, is_supported_layer, stored_bytes
 
@@ -73,11 +72,10 @@ class Recipe:
         modules = model.named_modules(remove_duplicate=False)
         layers = [name for name, module in modules if is_supported_layer(module)]
         for pattern in self._layer_formats:
-            if not any(_matches(layer, pattern) for layer in layers):
-                nearest = difflib.get_close_matches(pattern, layers, cutoff=0)
+            if not any(matches(layer, pattern) for layer in layers):
                 raise Error(
                     f"layer_formats: {pattern!r} matches no Linear, Embedding or Conv1D layer"
-                    + (f"; the nearest are {', '.join(nearest)}" if nearest else "")
+                    + nearest_names(pattern, layers)
                 )
 
     def _decide(self, slots: list[Slot], before_loading: bool) -> Decision:
@@ -124,7 +122,7 @@ class Recipe:
             raise Error(f"the filter raised {error!r} on layer {slot.layer!r}") from error
 
     def _first_pattern(self, slot: Slot) -> str | None:
-        return next((p for p in self._layer_formats if _matches(slot.layer, p)), None)
+        return next((p for p in self._layer_formats if matches(slot.layer, p)), None)
 
     def _requested_format(self, slots: list[Slot]) -> str:
         named = {
@@ -170,7 +168,3 @@ def _checked_layer_format(pattern: object, format: str | None) -> str | None:
         return None if format is None else quantizable_format(format)
     except Error as error:
         raise Error(f"layer_formats[{pattern!r}]: {error}") from error
-
-
-def _matches(layer: str, pattern: str) -> bool:
-    return fnmatchcase(layer, pattern) or fnmatchcase(layer, f"*.{pattern}")
