@@ -84,8 +84,15 @@ def dequantize_rows(weight: Weight, indices: Tensor, dtype: torch.dtype) -> Tens
     return values
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """x * weight^T + bias, in x's dtype. x and the 1-D bias are plain and of a supported dtype."""
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, *, out: Tensor | None = None) -> Tensor:
+    """x * weight^T + bias, in x's dtype or in `out`, which has a row for each of x's rows.
+    All tensors are plain and of a supported dtype, and the bias is 1-D."""
+    if out is not None:
+        x = _as_rows(x)
+        weight.linear(
+            _matrix(x), _vector(bias), _matrix(out), current_precision(), get_num_threads()
+        )
+        return out
     *batch, columns = x.shape
     rows = prod(batch)
     if x.is_contiguous():
@@ -106,6 +113,34 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         get_num_threads(),
     )
     return y
+
+
+def transposed_linear(
+    x: Tensor, weight: Weight, bias: Tensor | None, *, out: Tensor | None = None
+) -> Tensor:
+    """As `linear`, but x * weight + bias."""
+    if x.shape[-1] != weight.rows:
+        raise Error(f"transposed_linear: the input's rows must have {weight.rows} values.")
+    rows = _as_rows(x).detach().float()
+    sums = rows.new_zeros(len(rows), weight.columns)
+    for first in range(0, weight.rows, 256):
+        slab = weight.slice(first, min(256, weight.rows - first), 0, weight.columns)
+        sums.addmm_(rows[:, first : first + 256], dequantize(slab, torch.float32))
+    if bias is not None:
+        sums += bias.detach()
+    if out is not None:
+        return out.copy_(sums)
+    return sums.to(x.dtype).view(*x.shape[:-1], weight.columns)
+
+
+def low_rank_linear(
+    x: Tensor, weight: Weight, bias: Tensor | None, down: Tensor, up: Tensor, gains: Tensor
+) -> Tensor:
+    """As `linear`, plus ((x * down^T) * gains) * up^T."""
+    rows = _as_rows(x).detach().float()
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        y = linear(rows, weight, bias).addmm_(rows @ down.T * gains, up.T)
+    return y.to(x.dtype).view(*x.shape[:-1], weight.rows)
 
 
 def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
@@ -129,6 +164,16 @@ def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     # Real memory, also while a mode makes new tensors fake.
     with torch._C._DisableTorchDispatch():
         return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
+
+
+def _vector(tensor: Tensor | None) -> tuple[int, int, DType, int] | None:
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), tensor.numel(), DTYPES[tensor.dtype], tensor.stride()[0]
 
 
 def _matrix(tensor: Tensor) -> tuple[int, int, int, DType, int, int]:
