@@ -26,7 +26,7 @@ def quantize_model(
     layer_formats: LayerFormats | None = None,
     progress: bool = True,
 ) -> QuantizationReport:
-    """Packs the weights of a model's Linear, Embedding, Conv1D and attention layers, in place.
+    """Packs a model's linear, embedding, attention, expert and 1 x 1 convolution weights in place.
 
     Tied weights stay one copy. Where a format does not fit a layer's row length, the layer gets
     the smallest one that fits and has no fewer bits.
@@ -79,8 +79,8 @@ def _pack(slots: list[Slot], format: str) -> dict[Slot, nn.Parameter]:
     with _naming(slots[0]):
         packed = quantize(slots[0].matrix, format)
     by_orientation = {
-        transposed: nn.Parameter(packed.t() if transposed else packed, requires_grad=False)
-        for transposed in {slot.transposed for slot in slots}
+        slot.transposed: nn.Parameter(slot.from_matrix(packed), requires_grad=False)
+        for slot in slots
     }
     return {slot: by_orientation[slot.transposed] for slot in slots}
 

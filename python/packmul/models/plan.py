@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, formats
+from packmul.models.layers import is_supported_layer
 from packmul.models.patterns import matches, nearest_names
 from packmul.models.report import WeightReport
-from packmul.models.slots import Slot, find_tied_slots, is_supported_layer, stored_bytes
+from packmul.models.slots import Slot, find_tied_slots, stored_bytes
 
 LayerFilter = Callable[[str, nn.Module], bool]
 LayerFormats = Mapping[str, str | None]
@@ -74,7 +75,7 @@ class Recipe:
         for pattern in self._layer_formats:
             if not any(matches(layer, pattern) for layer in layers):
                 raise Error(
-                    f"layer_formats: {pattern!r} matches no Linear, Embedding or Conv1D layer"
+                    f"layer_formats: {pattern!r} matches no layer that can be packed"
                     + nearest_names(pattern, layers)
                 )
 
@@ -94,7 +95,7 @@ class Recipe:
                 return Decision(slots, reason=f"tied to {slot.name}, which reads it transposed")
 
         requested = self._requested_format(slots)
-        row_length = first.matrix.shape[1]
+        row_length = first.matrix.shape[-1]
         block = format_info(requested).block_values
         if row_length % block == 0:
             return Decision(slots, requested, requested)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from packmul import PackedTensor
+from packmul import PackedTensor, quantize
+from packmul.models import layers
 
 PACKABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,20 +35,17 @@ class Slot:
 
     @property
     def transposed(self) -> bool:
-        """Whether the layer keeps its weight as [in, out]."""
-        return _known_base(self.module) in _conv1d_types()
+        """Whether the layer keeps its matrices as [in, out]."""
+        return self.is_layer_weight and layers.is_transposed(self.module)
 
     @property
     def matrix(self) -> torch.Tensor:
-        """The weight as [out, in]."""
-        weight = self.parameter.detach()
-        return weight.t() if self.transposed else weight
+        """The weight as [out, in], or experts as [experts, out, in]."""
+        return self.as_matrix(self.parameter.detach())
 
     @property
     def is_layer_weight(self) -> bool:
-        if isinstance(self.module, nn.MultiheadAttention):
-            return self.attribute in _ATTENTION_WEIGHTS
-        return self.attribute == "weight" and is_supported_layer(self.module)
+        return self.attribute in layers.weight_names(self.module)
 
     @property
     def is_vector(self) -> bool:
@@ -61,11 +57,23 @@ class Slot:
     @property
     def has_custom_forward(self) -> bool:
         """Whether a subclass may do more with its weight than look it up or multiply by it."""
-        kind, base = type(self.module), _known_base(self.module)
-        # Those in transformers only wrap the product, as Gemma's scaled embedding does.
-        if base is None or kind.__module__.startswith("transformers."):
-            return False
-        return kind.forward is not base.forward
+        return layers.has_custom_forward(self.module)
+
+    def as_matrix(self, values: torch.Tensor) -> torch.Tensor:
+        """A view of values with the parameter's shape, whose rows run along the layer's inputs."""
+        if layers.is_pointwise(self.module):
+            return values.flatten(1)
+        return values.mT if self.transposed else values
+
+    def from_matrix(self, matrix: torch.Tensor) -> torch.Tensor:
+        """Undoes `as_matrix`."""
+        if layers.is_pointwise(self.module):
+            return matrix.view(self.parameter.shape)
+        return matrix.mT if self.transposed else matrix
+
+    def pack(self, values: torch.Tensor, format: str) -> torch.Tensor:
+        """Values with the parameter's shape, in blocks along the layer's inputs."""
+        return self.from_matrix(quantize(self.as_matrix(values), format))
 
     def restore(self) -> None:
         """Puts the tensor back, past any hook that might refuse it."""
@@ -76,11 +84,13 @@ class Slot:
         """Why a packed tensor cannot take this parameter's place, if it cannot."""
         module, parameter = self.module, self.parameter
         if isinstance(module, parametrize.ParametrizationList) or (
-            is_supported_layer(module) and self.attribute.startswith("weight_")
+            layers.is_supported_layer(module) and self.attribute.startswith("weight_")
         ):
             return "parametrized: the layer computes its weight from it"
         if not self.is_layer_weight:
-            return f"not a Linear, Embedding or Conv1D weight (held by {type(module).__name__})"
+            return (
+                f"not the weight of a layer with a fused product (held by {type(module).__name__})"
+            )
         if nn.parameter.is_lazy(parameter):
             return "not initialized yet"
         if type(parameter) is not nn.Parameter:
@@ -89,17 +99,13 @@ class Slot:
             return "on the meta device, with no values"
         if parameter.dtype not in PACKABLE_DTYPES:
             return f"{parameter.dtype} is not float32, bfloat16 or float16"
-        if parameter.layout != torch.strided or parameter.dim() != 2:
+        if parameter.layout != torch.strided or parameter.dim() != layers.weight_dimensions(module):
             return "not a dense matrix"
         if parameter.numel() == 0:
             return "empty"
         if isinstance(module, nn.Embedding) and module.max_norm is not None:
             return "max_norm rewrites its rows on each lookup"
         return None
-
-
-def is_supported_layer(module: nn.Module) -> bool:
-    return _known_base(module) is not None
 
 
 def find_tied_slots(model: nn.Module) -> list[list[Slot]]:
@@ -131,21 +137,12 @@ def _find_tied(
 
 def _identity(parameter: torch.Tensor) -> Hashable:
     """Equal for parameters over the same memory, even if one is the other's transpose."""
+    is_packed = isinstance(parameter, PackedTensor)
     is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
-    if not is_plain or parameter.data_ptr() == 0:
+    if not (is_plain or is_packed) or parameter.data_ptr() == 0:
         return id(parameter)
     axes = tuple(sorted(zip(parameter.shape, parameter.stride(), strict=True)))
-    return parameter.device, parameter.data_ptr(), parameter.dtype, axes
-
-
-def _known_base(module: nn.Module) -> type[nn.Module] | None:
-    for base in (nn.Linear, nn.Embedding, nn.MultiheadAttention, *_conv1d_types()):
-        if isinstance(module, base):
-            return base
-    return None
-
-
-def _conv1d_types() -> tuple[type[nn.Module], ...]:
-    # A model can hold a Conv1D only if its module is loaded, so there is no need to import it.
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-    return () if conv1d is None else (conv1d,)
+    place = parameter.device, parameter.data_ptr(), parameter.dtype, axes
+    if isinstance(parameter, PackedTensor):
+        return place, parameter.storage_offset(), parameter.scale
+    return place

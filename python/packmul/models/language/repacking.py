@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from packmul import PackedTensor, format_info, quantize
+from packmul import PackedTensor, format_info
 from packmul.models.loading.fitting import HALF_FORMATS
 from packmul.models.plan import Decision, Recipe
 from packmul.models.report import QuantizationReport
@@ -33,9 +33,7 @@ class Repacker:
         if decision.format is None:
             return value
         matrix = value if isinstance(value, PackedTensor) or stored != "f32" else value.float()
-        if slot.transposed:
-            return quantize(matrix.t(), decision.format).t()
-        return quantize(matrix, decision.format)
+        return slot.pack(matrix, decision.format)
 
     def report(self) -> QuantizationReport:
         """Sizes before are those in the file."""

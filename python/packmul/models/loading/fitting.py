@@ -13,7 +13,8 @@ from packmul.models.slots import PACKABLE_DTYPES, Slot
 
 HALF_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
-# No fused kernel serves these, so a packed weight would be expanded on every call.
+# Of these only 1 x 1 convolutions have a fused kernel. Any other weight would be expanded on
+# every call.
 _DENSE_LAYERS = (
     nn.modules.conv._ConvNd,
     nn.Bilinear,
@@ -36,7 +37,7 @@ def fit(value: Tensor, slot: Slot) -> Tensor:
     device = torch.device("cpu") if old.is_meta else old.device
     if _can_stay_packed(slot):
         if not isinstance(value, PackedTensor) and value.dtype in HALF_FORMATS.keys() - {old.dtype}:
-            value = _pack_halves(value.t()).t() if slot.transposed else _pack_halves(value)
+            value = slot.from_matrix(_pack_halves(slot.as_matrix(value)))
         if isinstance(value, PackedTensor):
             return nn.Parameter(value.to(device, old.dtype), requires_grad=False)
 
@@ -51,8 +52,10 @@ def fit(value: Tensor, slot: Slot) -> Tensor:
 def _can_stay_packed(slot: Slot) -> bool:
     """Matrices and stacks of them can. A module may write to its buffers, so they cannot."""
     old, module = slot.parameter, slot.module
-    if slot.is_buffer or old.dtype not in PACKABLE_DTYPES or isinstance(module, _DENSE_LAYERS):
+    if slot.is_buffer or old.dtype not in PACKABLE_DTYPES:
         return False
+    if isinstance(module, _DENSE_LAYERS):
+        return slot.is_layer_weight and not slot.has_custom_forward and old.numel() > 1
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return False
     return old.ndim in (2, 3) and old.numel() > old.shape[-1] > 1
