@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         load_into,
         load_tokenizer,
         quantize_model,
+        skeleton,
     )
     from packmul.tensor import PackedTensor
 
@@ -44,6 +45,7 @@ __all__ = [
     "quantize_model",
     "save",
     "set_precision",
+    "skeleton",
     "to_blocks",
 ]
 
@@ -61,6 +63,7 @@ _LAZY_MODULES = {
     "quantize": "conversion",
     "quantize_model": "models",
     "save": "checkpoints",
+    "skeleton": "models",
     "to_blocks": "conversion",
 }
 

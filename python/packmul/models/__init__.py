@@ -5,6 +5,7 @@ from packmul.models.loading.into import load_into
 from packmul.models.packing import quantize_model
 from packmul.models.pretrained import from_pretrained, load_tokenizer
 from packmul.models.report import QuantizationReport, WeightReport
+from packmul.models.sizing import skeleton
 
 __all__ = [
     "LoadReport",
@@ -14,4 +15,5 @@ __all__ = [
     "load_into",
     "load_tokenizer",
     "quantize_model",
+    "skeleton",
 ]
