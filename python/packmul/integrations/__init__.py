@@ -1,0 +1,29 @@
+"""Teaches transformers and diffusers to pack, save and load weights, once they are imported."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["mark_packed"]
+
+
+def mark_packed(model: nn.Module) -> None:
+    """Lets a model's `load_state_dict` take the tensors that its `save_pretrained` writes.
+
+    That is how Trainer resumes. Any other module is left as it is.
+    """
+    hooks = (getattr(it, "hook", it) for it in model._load_state_dict_pre_hooks.values())
+    if hasattr(model, "save_pretrained") and _unflatten_in_place not in hooks:
+        model._register_load_state_dict_pre_hook(_unflatten_in_place)
+
+
+def _unflatten_in_place(state_dict: dict[str, Any], *details: object) -> None:
+    from packmul.checkpoints.safetensors import flat, layout
+
+    if any(map(layout.is_reserved, state_dict)):
+        tensors = flat.unflatten(state_dict)
+        state_dict.clear()
+        state_dict.update(tensors)
