@@ -7,8 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from packmul import _native, _unpickling
+from packmul._fallbacks import fallbacks, set_fallbacks
 from packmul._native import Error
 from packmul._runtime import backend, backends, format_info, formats, precision, set_precision
+from packmul._warnings import DeltaWarning, FallbackWarning
 
 if TYPE_CHECKING:
     from packmul.checkpoints import load, save
@@ -26,13 +28,16 @@ if TYPE_CHECKING:
 
 __version__ = _native.version
 __all__ = [
+    "DeltaWarning",
     "Error",
+    "FallbackWarning",
     "PackedTensor",
     "QuantizationReport",
     "backend",
     "backends",
     "convert",
     "dequantize",
+    "fallbacks",
     "format_info",
     "formats",
     "from_blocks",
@@ -44,6 +49,7 @@ __all__ = [
     "quantize",
     "quantize_model",
     "save",
+    "set_fallbacks",
     "set_precision",
     "skeleton",
     "to_blocks",

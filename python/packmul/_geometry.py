@@ -29,7 +29,8 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Geometry":
-        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        shape, strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+        return Geometry(shape, strides, int(tensor.storage_offset()))
 
     @staticmethod
     def contiguous(shape: Sequence[int]) -> "Geometry":
@@ -38,6 +39,30 @@ class Geometry(NamedTuple):
 
     def transposed(self) -> "Geometry":
         return Geometry(self.shape[::-1], self.strides[::-1], self.offset)
+
+    def swapped(self) -> "Geometry":
+        """With the last two dimensions transposed."""
+        last = len(self.shape) - 1
+        return self.permuted([*range(last - 1), last, last - 1])
+
+    def permuted(self, order: Sequence[int]) -> "Geometry":
+        shape, strides = (tuple(sizes[dim] for dim in order) for sizes in self[:2])
+        return Geometry(shape, strides, self.offset)
+
+    def memory_order(self) -> list[int]:
+        """The dimensions from the outermost to the innermost."""
+        if self.is_run():
+            return list(range(len(self.shape)))
+        return sorted(range(len(self.shape)), key=lambda d: (self.shape[d] > 1, -self.strides[d]))
+
+    def selected(self, index: int) -> "Geometry":
+        """One place of the first dimension."""
+        return Geometry(self.shape[1:], self.strides[1:], self.offset + index * self.strides[0])
+
+    def in_bytes(self, size: int) -> "Geometry":
+        """The place of elements that have `size` bytes, with a last dimension for those."""
+        strides = (stride * size for stride in self.strides)
+        return Geometry((*self.shape, size), (*strides, 1), self.offset * size)
 
     def narrowed(self, first: int, count: int) -> "Geometry":
         """A range of the first dimension."""

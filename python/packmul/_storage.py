@@ -1,74 +1,159 @@
 """The packed matrix behind a tensor and its views."""
 
+from collections.abc import Callable, Mapping
 from ctypes import c_float
+from fractions import Fraction
 from math import isfinite, nan, prod
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch import Tensor
 
 from packmul import _kernels
+from packmul._additions import Additions, Terms
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format, Weight
+from packmul._tiling import stored_shape
 
 _TILE_ALIGNMENT = 64
 
 #: What tiles do not say about themselves: format, rows, columns and scale.
 Header = tuple[Format, int, int, float]
 
-# A pickler or unpickler keeps each tensor of blocks alive until it has finished.
-_being_saved: WeakValueDictionary[tuple[Weight, Rectangle], torch.Tensor] = WeakValueDictionary()
-_being_loaded = WeakTensorKeyDictionary()
-
 
 class Storage:
     """Tiles never change, so any number of storages may share them. To write to a tensor is to
-    give its storage other tiles, which all of the tensor's views then see."""
+    give its storage other tiles or additions, which all of the tensor's views then see.
 
-    __slots__ = ("columns", "format", "rows", "scale", "tiles", "weight")
+    Tiles in shared memory are the exception: they have one storage in each process.
+    """
 
-    def __init__(self, tiles: torch.Tensor, header: Header, weight: Weight | None) -> None:
+    __slots__ = (
+        "additions",
+        "columns",
+        "device",
+        "format",
+        "rows",
+        "scale",
+        "tiles",
+        "was_computed_with",
+        "weight",
+    )
+
+    def __init__(
+        self,
+        tiles: Tensor,
+        header: Header,
+        weight: Weight | None,
+        additions: Additions | None = None,
+    ) -> None:
         self.tiles = tiles
+        self.device = tiles.device
         self.format, self.rows, self.columns, self.scale = header
         self.weight = weight  # None unless the tiles are in this process's memory
+        self.additions = additions
+        #: Whether dense arithmetic has read these values since they were last written.
+        self.was_computed_with = False
 
     @staticmethod
-    def of_weight(weight: Weight) -> "Storage":
+    def of_weight(weight: Weight, additions: Additions | None = None) -> "Storage":
         with torch._C._DisableTorchDispatch():
             tiles = torch.from_numpy(weight.tiles())
-        return Storage(tiles, (weight.format, weight.rows, weight.columns, weight.scale), weight)
+        header = weight.format, weight.rows, weight.columns, weight.scale
+        return Storage(tiles, header, weight, additions)
 
     @staticmethod
-    def of_tiles(tiles: torch.Tensor, header: Header) -> "Storage":
+    def of_tiles(tiles: Tensor, header: Header, additions: Additions | None = None) -> "Storage":
         weight = None
         if _kernels.is_plain(tiles):
-            if not tiles.is_contiguous() or tiles.data_ptr() % _TILE_ALIGNMENT != 0:
-                tiles = tiles.clone(memory_format=torch.contiguous_format)
-            weight = Weight.from_tiles(tiles.numpy(), *header[:3]).scaled(header[3])
-        return Storage(tiles, header, weight)
+            with torch._C._DisableTorchDispatch():
+                if not tiles.is_contiguous() or tiles.data_ptr() % _TILE_ALIGNMENT != 0:
+                    tiles = tiles.clone(memory_format=torch.contiguous_format)
+                weight = Weight.from_tiles(tiles.numpy(), *header[:3]).scaled(header[3])
+        return Storage(tiles, header, weight, additions)
+
+    @staticmethod
+    def of_parts(parts: Mapping[str, Tensor], header: Header, terms: Terms) -> "Storage":
+        additions = Additions.of_parts(parts, terms) if len(parts) > 1 else None
+        return Storage.of_tiles(parts["tiles"], header, additions)
+
+    @staticmethod
+    def of_blocks(
+        blocks: Tensor, format: Format, shape: tuple[int, ...], scale: float
+    ) -> "Storage":
+        flat = blocks.contiguous().view(-1).numpy()
+        weight = _kernels.from_blocks(flat, format, *stored_shape(shape, format))
+        return Storage.of_weight(weight.scaled(scale))
 
     @property
     def header(self) -> Header:
         return self.format, self.rows, self.columns, self.scale
 
+    @property
+    def terms(self) -> Terms:
+        return () if self.additions is None else self.additions.terms
+
+    def parts(self) -> dict[str, Tensor]:
+        """Every tensor that it holds, the tiles first."""
+        return {"tiles": self.tiles, **({} if self.additions is None else self.additions.parts())}
+
+    def bytes_per_value(self) -> Fraction:
+        size = Fraction(self.format.block_bytes, self.format.block_values)
+        if self.additions is None:
+            return size
+        added = sum(part.nbytes for part in self.additions.parts().values())
+        return size + Fraction(added, max(1, self.rows * self.columns))
+
+    def is_readable(self) -> bool:
+        return self.weight is not None
+
+    def check_is_private(self, operation: str) -> None:
+        if self.is_shared():
+            raise Error(
+                f"{operation}: other processes would not see this change to a packed tensor in "
+                "shared memory. Change its clone()."
+            )
+
+    def is_shared(self) -> bool:
+        return self.weight is not None and self.tiles.is_shared()
+
     def snapshot(self) -> "Storage":
+        """The present values, for a reader such as a backward pass."""
+        return Storage(self.tiles, self.header, self.weight, self.additions)
+
+    def duplicate(self) -> "Storage":
         """The same values, which later writes to either storage do not carry to the other."""
-        return Storage(self.tiles, self.header, self.weight)
+        return self.mapped(Tensor.clone) if self.is_shared() else self.snapshot()
 
-    def with_scale(self, scale: float) -> "Storage":
-        return Storage.of_tiles(self.tiles, (self.format, self.rows, self.columns, scale))
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Storage":
+        additions = self.additions and self.additions.mapped(change)
+        return Storage.of_tiles(change(self.tiles), self.header, additions)
 
-    def to(self, device: torch.device) -> "Storage":
-        if device == self.tiles.device:
-            return self.snapshot()
-        if self.tiles.is_meta:
+    def scaled(self, factor: float) -> "Storage":
+        header = self.format, self.rows, self.columns, checked_scale("scaled", self.scale * factor)
+        additions = self.additions and self.additions.scaled(factor)
+        return Storage.of_tiles(self.duplicate().tiles, header, additions)
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Storage":
+        if device == self.device:
+            return self.duplicate()
+        if self.device.type == "meta":
             raise Error(f"to: a packed tensor on meta has no data to move to {device}.")
-        return Storage.of_tiles(self.tiles.to(device), self.header)
+        return self.mapped(lambda part: part.to(device, non_blocking=non_blocking))
 
     def take_values_of(self, other: "Storage") -> None:
-        self.tiles, self.weight = other.tiles, other.weight
+        self.tiles, self.weight, self.additions = other.tiles, other.weight, other.additions
         self.format, self.rows, self.columns, self.scale = other.header
+        self.was_computed_with = False
+
+    def write(self, operation: str, other: "Storage") -> None:
+        is_alike = self.header == other.header and not (self.additions or other.additions)
+        if is_alike and self.is_shared():
+            # Through NumPy, which minds neither version counters nor inference mode.
+            self.tiles.numpy()[:] = other.tiles.numpy()
+            return
+        self.check_is_private(operation)
+        self.take_values_of(other)
 
     def is_filled_by(self, geometry: Geometry) -> bool:
         """Whether the view is all of the values, in their order."""
@@ -77,13 +162,29 @@ class Storage:
     def readable(self, operation: str) -> Weight:
         if self.weight is not None:
             return self.weight
-        if self.tiles.is_cpu:
-            raise Error(f"{operation}: torch.compile and torch.export cannot trace packed weights.")
+        if self.device.type == "cpu":
+            raise Error(f"{operation}: torch.compile and torch.export cannot trace this call.")
         raise Error(
-            f"{operation}: packmul computes on the CPU, but the weight is on {self.tiles.device}."
+            f"{operation}: packmul computes on the CPU, but the weight is on {self.device}."
         )
 
-    def values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> torch.Tensor:
+    def crop(self, geometry: Geometry) -> tuple[Rectangle, Geometry, Additions | None]:
+        """Whole blocks around the view, where in them it lies, and their additions."""
+        additions, whole = self.additions, Rectangle(0, self.rows, 0, self.columns)
+        rectangle, inner = geometry.crop(self.columns, self.format.block_values)
+        if additions is None or rectangle == whole:
+            return rectangle, inner, additions
+        if additions.adapters is not None and additions.adapters.row_length != self.columns:
+            return whole, geometry, additions
+        return rectangle, inner, additions.cropped(rectangle, self.columns)
+
+    def values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        if self.additions is None:
+            return self.base_values(operation, geometry, dtype)
+        base = self.base_values(operation, geometry, torch.float32)
+        return self.additions.add_to(base, geometry).to(dtype)
+
+    def base_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Decodes a rectangle around the view, and returns the view of that."""
         rectangle, inner = geometry.crop(self.columns, block=1)
         values = _kernels.dequantize(self.readable(operation).slice(*rectangle), dtype)
@@ -91,7 +192,7 @@ class Storage:
             return values
         return values.as_strided(*inner).detach()
 
-    def blocks(self, operation: str, geometry: Geometry) -> torch.Tensor | None:
+    def blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         """The view's public bytes, a row for each row, or None unless its rows are whole blocks."""
         block, size = self.format.block_values, self.format.block_bytes
         weight, place = self.readable(operation), geometry.in_blocks(block)
@@ -100,11 +201,9 @@ class Storage:
         # In blocks, where any rectangle holds whole ones.
         (row, rows, column, columns), inner = place.crop(self.columns // block, block=1)
         blocks = _kernels.to_blocks(weight.slice(row, rows, column * block, columns * block))
-        strides = [stride * size for stride in inner.strides]
-        view = blocks.as_strided((*inner.shape, size), (*strides, 1), inner.offset * size)
-        return view.flatten(-2).contiguous()
+        return blocks.as_strided(*inner.in_bytes(size)).flatten(-2).contiguous()
 
-    def run_of_blocks(self, operation: str, geometry: Geometry) -> torch.Tensor | None:
+    def run_of_blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         """The view's public bytes, a row for each block, or None unless it is a run of them."""
         block = self.format.block_values
         count, rest = divmod(prod(geometry.shape), block)
@@ -112,24 +211,9 @@ class Storage:
             return None
         return self.blocks(operation, Geometry((count, block), (block, 1), geometry.offset))
 
-    def blocks_to_save(self, rectangle: Rectangle) -> torch.Tensor:
-        """Tied weights get the same tensor while a save lasts, so that it is written once."""
-        key = (self.readable("save"), rectangle)
-        blocks = _being_saved.get(key)
-        if blocks is None:
-            blocks = _being_saved[key] = _kernels.to_blocks(key[0].slice(*rectangle))
-        return blocks
-
-    @staticmethod
-    def of_saved_blocks(blocks: torch.Tensor, header: Header) -> "Storage":
-        """Blocks that were written once become one set of tiles again."""
-        if blocks.is_meta:
-            return Storage.of_tiles(blocks, header)
-        loaded: dict[Header, Storage] = _being_loaded.setdefault(blocks, {})
-        if header not in loaded:
-            weight = _kernels.from_blocks(blocks.cpu().numpy(), *header[:3])
-            loaded[header] = Storage.of_weight(weight.scaled(header[3]))
-        return loaded[header].to(blocks.device)
+    def any_blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
+        blocks = self.blocks(operation, geometry)
+        return self.run_of_blocks(operation, geometry) if blocks is None else blocks
 
 
 def checked_scale(operation: str, scale: Any) -> float:

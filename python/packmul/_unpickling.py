@@ -5,19 +5,23 @@ from typing import Any
 from packmul._imports import after_import
 from packmul._native import Error
 
-STATE_VERSION = 2  # version 1 had no scale
+STATE_VERSION = 3  # version 1 had no scale, and version 2 no delta or adapters
 
 
-def rebuild(version: int, state: dict[str, Any]) -> object:
-    """Saved files name this function, so it must keep its module and name."""
-    if version not in range(1, STATE_VERSION + 1):
+def check_version(version: object) -> None:
+    if type(version) is not int or not 1 <= version <= STATE_VERSION:
         raise Error(
             f"load: the packed tensor was saved in version {version!r} of packmul's layout, and "
             f"this release reads up to version {STATE_VERSION}. Upgrade packmul."
         )
-    from packmul.tensor import PackedTensor
 
-    return PackedTensor._from_state({"scale": 1.0, **state})
+
+def rebuild(version: int, state: dict[str, Any]) -> object:
+    """Saved files name this function, so it must keep its module and name."""
+    check_version(version)
+    from packmul._state import from_pickle
+
+    return from_pickle(version, state)
 
 
 def allow_in_torch_load() -> None:

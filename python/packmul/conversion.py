@@ -24,6 +24,7 @@ def quantize(weight: Tensor, format: str) -> PackedTensor:
     """Packs a float32, bfloat16 or float16 tensor in blocks along its last dimension.
 
     The result has the same shape and dtype. A packed weight is quantized anew from its values.
+    A 1 x 1 convolution's blocks run along its input channels.
     """
     info = format_info(format)
     if not isinstance(weight, Tensor):
@@ -34,7 +35,9 @@ def quantize(weight: Tensor, format: str) -> PackedTensor:
         weight = weight.dequantize(torch.float32)
     values = _kernels.plain("quantize", "the weight", weight)
     _check_shape("quantize", values.shape)
-    matrix = values.reshape(prod(values.shape[:-1]), values.shape[-1])
+    is_pointwise = values.ndim > 2 and prod(values.shape[2:]) == 1  # a 1 x 1 convolution
+    rows = values.flatten(1) if is_pointwise else values
+    matrix = rows.reshape(prod(rows.shape[:-1]), rows.shape[-1])
     storage = Storage.of_weight(_kernels.quantize(matrix, info))
     return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), dtype)
 

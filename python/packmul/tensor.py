@@ -1,17 +1,24 @@
 """The tensor subclass. What operators do with it is in `packmul.ops`."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Sequence
+from math import ceil, prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from packmul import _kernels, _unpickling
-from packmul._geometry import Geometry, Rectangle
-from packmul._native import Error, Format, Weight, tile_layout_version
+from packmul import _adapting, _kernels, _operators, _unpickling
+from packmul._geometry import Geometry
+from packmul._native import Error
+from packmul._operators import Layout
 from packmul._storage import Storage, checked_scale
+
+#: The types that a packed tensor may have. Kernels take activations in the first three.
+COMPUTE_TYPES = (*_kernels.DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 _NO_DENSE_MEMORY = (
     "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To give a "
@@ -41,6 +48,7 @@ class PackedTensor(Tensor):
     _ndim: int
     _dtype: torch.dtype
     _device: torch.device
+    _is_concatenation: bool = False
 
     if not TYPE_CHECKING:
         # Models read these on every call, and Tensor's own go through __torch_function__.
@@ -49,13 +57,16 @@ class PackedTensor(Tensor):
         dtype = property(attrgetter("_dtype"))
         device = property(attrgetter("_device"))
 
-    def __new__(cls, data: "PackedTensor", requires_grad: bool = False) -> "PackedTensor":
-        """As `nn.Parameter`: libraries rebuild a parameter p as `type(p)(data, requires_grad)`."""
-        if not isinstance(data, PackedTensor):
-            raise Error("PackedTensor: make one with packmul.quantize or packmul.from_blocks.")
-        return torch.nn.Parameter(data, requires_grad)  # type: ignore[return-value]
+    def __new__(cls, data: Tensor, requires_grad: bool | None = None) -> "PackedTensor":
+        """As `nn.Parameter`: libraries rebuild a parameter p as `type(p)(data, requires_grad)`.
 
-    def __init__(self, data: "PackedTensor", requires_grad: bool = False) -> None:
+        Dense data, as disk offload reads it back, gives an ordinary parameter.
+        """
+        if not isinstance(data, Tensor if requires_grad is not None else PackedTensor):
+            raise Error("PackedTensor: make one with packmul.quantize or packmul.from_blocks.")
+        return torch.nn.Parameter(data, bool(requires_grad))  # type: ignore[return-value]
+
+    def __init__(self, data: Tensor, requires_grad: bool | None = None) -> None:
         pass
 
     @staticmethod
@@ -71,7 +82,7 @@ class PackedTensor(Tensor):
             strides=geometry.strides,
             storage_offset=geometry.offset,
             dtype=dtype,
-            device=storage.tiles.device,
+            device=storage.device,
         )
         tensor._bind(storage, geometry, dtype)
         forbid_dense_memory(tensor)
@@ -83,7 +94,7 @@ class PackedTensor(Tensor):
         self._shape = torch.Size(geometry.shape)
         self._ndim = len(geometry.shape)
         self._dtype = dtype
-        self._device = storage.tiles.device
+        self._device = storage.device
 
     @property
     def format(self) -> str:
@@ -92,9 +103,8 @@ class PackedTensor(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The packed size: these values' share of the public bytes."""
-        format = self._storage.format
-        return -(-self.numel() * format.block_bytes // format.block_values)
+        """The packed size: these values' share of the public bytes, delta and adapters."""
+        return ceil(prod(self._geometry.shape) * self._storage.bytes_per_value())
 
     @property
     def scale(self) -> float:
@@ -103,28 +113,30 @@ class PackedTensor(Tensor):
 
     def scaled(self, factor: float | Tensor) -> "PackedTensor":
         """The values times `factor`, from the same bytes."""
-        scale = checked_scale("scaled", self.scale * checked_scale("scaled", factor))
-        return PackedTensor._wrap(self._storage.with_scale(scale), self._geometry, self.dtype)
+        storage = self._storage.scaled(checked_scale("scaled", factor))
+        return PackedTensor._wrap(storage, self._geometry, self.dtype)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a new dense tensor, in `dtype` or else in this tensor's own."""
         dtype = self.dtype if dtype is None else dtype
         if dtype not in _kernels.DTYPES:
             return self.dequantize(torch.float32).to(dtype)
-        if self._storage.tiles.is_meta:
-            return torch.empty(self._geometry.shape, dtype=dtype, device="meta")
-        values = self._storage.values("dequantize", self._geometry, dtype)
-        return values if values.nbytes == values.untyped_storage().nbytes() else values.clone()
+        if torch.compiler.is_compiling():  # tracers must see an operator on the tensor itself
+            values: Tensor = torch.ops.aten.dequantize.self(self.detach().to(dtype))
+            return values
+        return _operators.dequantize(self._storage, self._geometry, dtype)
 
     def to_blocks(self) -> Tensor:
         """The public bytes as uint8, with one row of blocks in place of each row of values.
 
         Where blocks span rows, the result has a row for each block instead.
         """
-        blocks = self._storage.blocks("to_blocks", self._geometry)
-        if blocks is None:
-            blocks = self._storage.run_of_blocks("to_blocks", self._geometry)
-        if blocks is not None:
+        if self._storage.additions is not None:
+            raise Error(
+                "to_blocks: blocks cannot hold this weight's delta or adapters. Take its base(), "
+                "or quantize it again."
+            )
+        if (blocks := self._storage.any_blocks("to_blocks", self._geometry)) is not None:
             return blocks
         if self.ndim > 0 and self.shape[-1] > 1 and self.stride(-1) != 1:
             raise Error(
@@ -134,22 +146,47 @@ class PackedTensor(Tensor):
         block = self._storage.format.block_values
         raise Error(f"to_blocks: this view's edges cut through {self.format}'s blocks of {block}.")
 
-    def _weight(self, operation: str, rectangle: Rectangle) -> Weight:
-        return self._storage.readable(operation).slice(*rectangle)
-
-    def _own_blocks(self, operation: str) -> tuple[Weight, Geometry]:
-        """The blocks that hold this tensor's values, and where in them the values lie."""
-        storage = self._storage
-        rectangle, geometry = self._geometry.crop(storage.columns, storage.format.block_values)
-        return self._weight(operation, rectangle), geometry
-
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        device = "" if self.is_cpu else f", device='{self.device}'"
-        scale = "" if self.scale == 1 else f", scale={self.scale:g}"
-        return (
-            f"PackedTensor(format='{self.format}', shape={list(self.shape)}, "
-            f"dtype={self.dtype}{scale}{device})"
-        )
+        notes = [f"format='{self.format}'", f"shape={list(self.shape)}", f"dtype={self.dtype}"]
+        if self.scale != 1:
+            notes.append(f"scale={self.scale:g}")
+        if self._storage.terms:
+            notes.append(f"adapters={list(dict(self._storage.terms))}")
+        if self._storage.additions is not None and self._storage.additions.delta is not None:
+            notes.append("delta=True")
+        if self.device.type != "cpu":
+            notes.append(f"device='{self.device}'")
+        return f"PackedTensor({', '.join(notes)})"
+
+    # What it carries beside the blocks
+
+    @property
+    def delta(self) -> Tensor | None:
+        """A copy of the dense change that `+=` or a merge has left beside the blocks."""
+        delta = self._storage.additions and self._storage.additions.delta_at(self._geometry)
+        return None if delta is None else delta.clone()
+
+    @property
+    def adapters(self) -> dict[str, float]:
+        """Each low-rank adapter's name and scale."""
+        adapters = self._storage.additions and self._storage.additions.adapters
+        return {} if adapters is None else adapters.scales()
+
+    def add_adapter(self, name: str, down: Tensor, up: Tensor, scale: float = 1.0) -> None:
+        """Adds `scale * up @ down` in place, and keeps it as its two factors."""
+        _adapting.add(self._storage, self._geometry, name, down, up, scale)
+
+    def rescale_adapter(self, name: str, scale: float) -> None:
+        _adapting.rescale(self._storage, name, scale)
+
+    def remove_adapter(self, name: str) -> None:
+        _adapting.remove(self._storage, name)
+
+    def base(self) -> "PackedTensor":
+        """The blocks' own values, without delta and adapters, from the same bytes."""
+        storage = self._storage.duplicate()
+        storage.additions = None
+        return PackedTensor._wrap(storage, self._geometry, self.dtype)
 
     # Copying and saving
 
@@ -160,34 +197,11 @@ class PackedTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        storage = self._storage
-        rectangle, geometry = self._geometry.crop(storage.columns, storage.format.block_values)
-        state = {
-            "format": self.format,
-            "rows": rectangle.rows,
-            "columns": rectangle.columns,
-            "scale": self.scale,
-            "blocks": storage.blocks_to_save(rectangle),
-            "geometry": tuple(geometry),
-            "dtype": self.dtype,
-            "requires_grad": self.requires_grad,
-            "attributes": self._foreign_attributes(),
-        }
-        return _unpickling.rebuild, (_unpickling.STATE_VERSION, state)
+        from packmul._state import to_state
 
-    @staticmethod
-    def _from_state(state: dict[str, Any]) -> "PackedTensor":
-        blocks, geometry = state["blocks"], Geometry(*state["geometry"])
-        scale = checked_scale("load", state["scale"])
-        header = Format(state["format"]), state["rows"], state["columns"], scale
-        _kernels.check_dtype("load", "the dtype", state["dtype"])
-        if min(geometry.offset, *geometry.shape, *geometry.strides, 0) < 0:
-            raise Error(f"load: a packed tensor cannot have {geometry}.")
-        storage = Storage.of_saved_blocks(blocks, header)
-        tensor = PackedTensor._wrap(storage, geometry, state["dtype"])
-        tensor.__dict__ = state["attributes"] | tensor.__dict__
-        tensor.requires_grad_(state["requires_grad"])
-        return tensor
+        header, tensors = to_state(self)
+        state = {"requires_grad": self.requires_grad, "attributes": self._foreign_attributes()}
+        return _unpickling.rebuild, (header.pop("version"), header | tensors | state)
 
     def _foreign_attributes(self) -> dict[str, Any]:
         """What others have attached, such as the mark of a parameter."""
@@ -196,26 +210,28 @@ class PackedTensor(Tensor):
 
     # PyTorch's protocols
 
-    @property
-    def _tiles(self) -> Tensor:
-        return self._storage.tiles
+    _tiles = property(attrgetter("_storage.tiles"))
+    _delta = property(attrgetter("_storage.additions.delta"))
+    _down = property(attrgetter("_storage.additions.adapters.down"))
+    _up = property(attrgetter("_storage.additions.adapters.up"))
+    _gains = property(attrgetter("_storage.additions.adapters.gains"))
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        stored = self.format, self._storage.rows, self._storage.columns, self.scale
-        return ["_tiles"], (tile_layout_version, stored, tuple(self._geometry), self.dtype)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
+        layout = Layout.of(self._storage, self._geometry)
+        return [f"_{name}" for name in layout.parts], (layout.text(), self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: object, outer_stride: object
     ) -> "PackedTensor":
-        version, (format, rows, columns, scale), geometry, dtype = context
-        if version != tile_layout_version:
-            raise Error(
-                f"these tiles are in layout {version}, and this release of packmul uses layout "
-                f"{tile_layout_version}. Pack the weight again."
-            )
-        storage = Storage.of_tiles(inner["_tiles"], (Format(format), rows, columns, scale))
-        return PackedTensor._wrap(storage, Geometry(*geometry), dtype)
+        layout = Layout.parse(context[0])
+        storage = layout.storage([inner[f"_{name}"] for name in layout.parts])
+        return PackedTensor._wrap(storage, layout.geometry, context[1])
+
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(part.shape, part.stride(), part.dtype) for part in self._storage.parts().values()]
+        facts = self.__tensor_flatten__(), parts, self.device, self.requires_grad
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @classmethod
     def __torch_function__(
@@ -225,8 +241,10 @@ class PackedTensor(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if (handler := FUNCTIONS.get(func)) is not None:
-            return handler(*args, **kwargs) if kwargs else handler(*args)
+        if not is_dynamo_compiling() and (handler := FUNCTIONS.get(func)) is not None:
+            result = handler(*args, **kwargs) if kwargs else handler(*args)
+            if result is not NotImplemented:
+                return result
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs) if kwargs else func(*args)
 

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 import textwrap
@@ -35,13 +36,10 @@ def exact():
 
 
 @pytest.fixture
-def forbid_dequantize(monkeypatch):
+def forbid_dequantize():
     """After the returned function is called, an operator that is not fused fails the test."""
-
-    def fail(self, dtype=None):
-        pytest.fail(f"{self} was dequantized")
-
-    return lambda: monkeypatch.setattr(packmul.PackedTensor, "dequantize", fail)
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(packmul.fallbacks("error"))
 
 
 @pytest.fixture

@@ -213,7 +213,6 @@ def test_flatten_and_unflatten(weight):
 # Writes
 
 REFUSED_WRITES = {
-    "add_": lambda w: w.add_(1),
     "through data": lambda w: w.data.mul_(2),
     "row": lambda w: w.__setitem__(0, 0),
     "rows from a tensor": lambda w: w.__setitem__(slice(3), torch.ones(3, 512)),
@@ -224,7 +223,6 @@ REFUSED_WRITES = {
     "foreach": lambda w: torch._foreach_add_([w], 1),
     "t_": lambda w: w.t_(),
     "init": lambda w: nn.init.normal_(w),
-    "dense data": lambda w: setattr(w, "data", torch.ones(48, 512)),
     "batch_norm": lambda w: F.batch_norm(torch.randn(2, 512), w[0], w[1], training=True),
     "bits": lambda w: w.view(torch.int32).zero_(),
 }

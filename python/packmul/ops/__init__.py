@@ -3,7 +3,19 @@
 Each module registers its handlers on import.
 """
 
-from packmul.ops import copies, embedding, gathers, linear, memory, products
+from packmul.ops import (  # noqa: F401
+    aliases,
+    convolution,
+    copies,
+    embedding,
+    gathers,
+    linear,
+    memory,
+    products,
+    sharing,
+    stacks,
+    writes,
+)
 from packmul.ops.table import dispatch
 
-__all__ = ["copies", "dispatch", "embedding", "gathers", "linear", "memory", "products"]
+__all__ = ["dispatch"]

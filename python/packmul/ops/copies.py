@@ -1,31 +1,39 @@
-"""Copies, casts and the two writes that a packed tensor takes: `copy_` and assigning `.data`."""
+"""Copies and casts, and new tensors that take only their shape from a packed one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from packmul import _kernels
-from packmul._native import Error
+from packmul._operators import can_use_kernels
 from packmul._storage import Storage
-from packmul.ops.gathers import repacked, rows_of_blocks, run_of_blocks
-from packmul.ops.table import implements, intercepts, read_only_error
-from packmul.tensor import PackedTensor
+from packmul.ops.gathers import in_order
+from packmul.ops.table import implements
+from packmul.tensor import COMPUTE_TYPES, PackedTensor
 
 aten = torch.ops.aten
-_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+_FACTORIES = """
+    empty_like full_like ones_like rand_like randn_like zeros_like
+    new_empty new_empty_strided new_full new_ones new_zeros
+"""
 
 
 @implements(aten.clone.default)
 def clone(tensor: PackedTensor, *, memory_format: torch.memory_format | None = None) -> Any:
+    storage, geometry = tensor._storage, tensor._geometry
     if memory_format == torch.contiguous_format and not tensor.is_contiguous():
-        blocks = rows_of_blocks(tensor)
-        return NotImplemented if blocks is None else repacked(blocks, tensor)
-    if tensor._storage.weight is None:
-        storage, geometry = tensor._storage.snapshot(), tensor._geometry
+        ordered = in_order(tensor)
+        return NotImplemented if ordered is None else ordered
+    if can_use_kernels(storage):
+        rectangle, geometry, additions = storage.crop(geometry)
+        if additions is not None and additions is not storage.additions:
+            additions = additions.mapped(Tensor.clone)
+        weight = _kernels.copy(storage.readable("clone").slice(*rectangle))
+        storage = Storage.of_weight(weight, additions)
     else:
-        weight, geometry = tensor._own_blocks("clone")
-        storage = Storage.of_weight(_kernels.copy(weight))
+        storage = storage.mapped(Tensor.clone)
     return _in_memory_format(PackedTensor._wrap(storage, geometry, tensor.dtype), memory_format)
 
 
@@ -41,76 +49,14 @@ def to_copy(
     memory_format: torch.memory_format | None = None,
 ) -> Any:
     dtype = dtype or tensor.dtype
-    if dtype not in _kernels.DTYPES or layout not in (None, torch.strided) or pin_memory:
+    # Who asks for float64 wants a reference to compute with.
+    is_packed = dtype == tensor.dtype or (dtype in COMPUTE_TYPES and dtype != torch.float64)
+    if not is_packed or layout not in (None, torch.strided):
         return NotImplemented
-    storage = tensor._storage.to(device or tensor.device)
+    storage = tensor._storage.to(device or tensor.device, non_blocking)
+    if pin_memory:
+        storage = storage.mapped(Tensor.pin_memory)
     return _in_memory_format(PackedTensor._wrap(storage, tensor._geometry, dtype), memory_format)
-
-
-@implements(aten.copy_.default)
-def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Any:
-    """A packed source brings its own format, so nothing is lost. Any other is quantized."""
-    if not isinstance(target, PackedTensor):
-        return NotImplemented
-    storage = target._storage
-    is_upright = storage.is_filled_by(target._geometry)
-    if not is_upright and not storage.is_filled_by(target._geometry.transposed()):
-        if target.numel() == 0:
-            return target
-        raise read_only_error("copy_")
-    if not isinstance(source, Tensor):  # a Python number
-        source = torch.tensor(source, device="cpu")
-    try:
-        source = source.expand(target.shape)
-    except RuntimeError:
-        raise Error(f"copy_: cannot copy {list(source.shape)} into {list(target.shape)}.") from None
-    if not target.is_meta:
-        upright = source if is_upright else source.permute(*reversed(range(source.ndim)))
-        storage.take_values_of(_stored_like(upright, storage).to(target.device))
-    return target
-
-
-@implements(aten.detach_.default)
-def detach_(tensor: PackedTensor) -> PackedTensor:
-    return tensor
-
-
-@implements(aten.native_batch_norm.default)
-def batch_norm(*args: Any) -> Any:
-    """In training it writes to the running statistics, which its schema does not say."""
-    mean, variance, training = args[3:6]
-    if training and (isinstance(mean, PackedTensor) or isinstance(variance, PackedTensor)):
-        raise read_only_error("batch_norm")
-    return NotImplemented
-
-
-@intercepts(_set_data)
-def set_data(tensor: PackedTensor, data: Tensor) -> None:
-    if not isinstance(data, PackedTensor):
-        raise Error(
-            f"a packed tensor's .data must be packed too, not dense {data.dtype}. Assign "
-            "packmul.quantize(values, format), or replace the parameter itself. A module with "
-            "packed weights can be cast only to float32, bfloat16 or float16."
-        )
-    with torch._C.DisableTorchFunctionSubclass():
-        _set_data(tensor, data)
-    tensor._bind(data._storage, data._geometry, data.dtype)
-
-
-def _stored_like(source: Tensor, storage: Storage) -> Storage:
-    if isinstance(source, PackedTensor):
-        if source._storage.is_filled_by(source._geometry):
-            return source._storage
-        if (blocks := rows_of_blocks(source)) is not None:
-            return repacked(blocks, source)._storage
-        if (blocks := run_of_blocks(source)) is not None:
-            return repacked(blocks, source, source.shape)._storage
-        source = source.dequantize(torch.float32)
-    if source.is_meta:
-        raise Error("copy_: the source is on meta and has no data.")
-    values = source.to("cpu", source.dtype if source.dtype in _kernels.DTYPES else torch.float32)
-    values = _kernels.plain("copy_", "the source", values).reshape(storage.rows, storage.columns)
-    return Storage.of_weight(_kernels.quantize(values, storage.format))
 
 
 def _in_memory_format(tensor: PackedTensor, memory_format: torch.memory_format | None) -> Any:
@@ -118,3 +64,15 @@ def _in_memory_format(tensor: PackedTensor, memory_format: torch.memory_format |
     if memory_format is None or memory_format == torch.preserve_format:
         return tensor
     return tensor if tensor.is_contiguous(memory_format=memory_format) else NotImplemented
+
+
+def _implement_factory(operator: Callable[..., Tensor]) -> None:
+    def make(like: Tensor, *args: Any, device: torch.device | None = None, **kwargs: Any) -> Tensor:
+        shadow = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+        return operator(shadow, *args, device=device or like.device, **kwargs)
+
+    implements(operator)(make)  # type: ignore[arg-type]
+
+
+for _name in _FACTORIES.split():
+    _implement_factory(getattr(aten, _name).default)

@@ -1,17 +1,20 @@
 """Operators that only rearrange whole blocks. Their results stay packed, with the same values."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul import _kernels
-from packmul._geometry import Geometry
+from packmul._additions import Adapters, Additions
+from packmul._geometry import Geometry, Rectangle
+from packmul._operators import can_use_kernels
+from packmul._picks import PickedStorage
 from packmul._storage import Storage
-from packmul._tiling import stored_shape
 from packmul.ops.embedding import decode_rows
-from packmul.ops.table import can_use_kernels, implements
+from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
 
 aten = torch.ops.aten
@@ -23,28 +26,27 @@ _CALL_COST = 1 << 16
 def index(tensor: Tensor, indices: Sequence[Tensor | None]) -> Any:
     if not isinstance(tensor, PackedTensor) or len(indices) >= tensor.ndim:
         return NotImplemented
-    if not _is_readable(tensor) or not can_use_kernels(*indices):
-        return NotImplemented
     first = indices[0]
     if len(indices) == 1 and first is not None and first.dtype in (torch.int64, torch.int32):
+        if not are_ordinary(first):
+            return NotImplemented
         # PyTorch checks the indices and resolves negative ones.
-        return _take_rows(tensor, torch.arange(len(tensor), device="cpu")[first])
-    blocks = rows_of_blocks(tensor)
+        return _take_rows(tensor, torch.arange(len(tensor), device=tensor.device)[first])
     # A mask of several dimensions may reach into the blocks.
-    if blocks is None or any(
-        i is not None and i.ndim > 1 and i.element_size() == 1 for i in indices
-    ):
+    if any(i is not None and i.ndim > 1 and i.element_size() == 1 for i in indices):
         return NotImplemented
-    return repacked(aten.index.Tensor(blocks, indices), tensor)
+    if not _is_bare(tensor, *indices) or (blocks := _rows_of_blocks(tensor)) is None:
+        return NotImplemented
+    return _repacked(aten.index.Tensor(blocks, indices), tensor)
 
 
 @implements(aten.index_select.default)
 def index_select(tensor: Tensor, dim: int, indices: Tensor) -> Any:
     if not isinstance(tensor, PackedTensor) or not 0 <= _positive(dim, tensor) < tensor.ndim - 1:
         return NotImplemented
-    if not can_use_kernels(indices):
+    if not are_ordinary(indices):
         return NotImplemented
-    chosen = torch.arange(tensor.shape[dim], device="cpu").index_select(0, indices)
+    chosen = torch.arange(tensor.shape[dim], device=tensor.device).index_select(0, indices)
     return index(tensor, [*[None] * _positive(dim, tensor), chosen])
 
 
@@ -55,16 +57,24 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     if len(parts) != len(tensors) or len(kinds) != 1:
         return NotImplemented
     shape = torch.cat([torch.empty(part.shape, device="meta") for part in parts], dim).shape
-    for read in (rows_of_blocks, run_of_blocks)[: 2 if _positive(dim, parts[0]) == 0 else 1]:
-        blocks = [some for part in parts if (some := read(part)) is not None]
-        if len(blocks) == len(parts):
-            return repacked(torch.cat(blocks, _positive(dim, parts[0])), parts[0], shape)
+    dim = _positive(dim, parts[0])
+    for read in (Storage.blocks, Storage.run_of_blocks)[: 2 if dim == 0 else 1]:
+        blocks = [read(part._storage, "cat", part._geometry) for part in parts]
+        if all(some is not None for some in blocks):
+            result = _repacked(torch.cat(blocks, dim), parts[0], shape)  # type: ignore[arg-type]
+            result._storage.additions = _joined_additions(parts, dim, shape)
+            result._is_concatenation = len(parts) > 1
+            return result
+    if all(_is_transposed(part) for part in parts):
+        last = parts[0].ndim - 1
+        result = cat([part.mT for part in parts], {last: last - 1, last - 1: last}.get(dim, dim))
+        return result if result is NotImplemented else _transposed(result)
     return NotImplemented
 
 
 @implements(aten.stack.default)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    if not 0 <= dim < tensors[0].ndim or any(part.shape != tensors[0].shape for part in tensors):
+    if any(part.shape != tensors[0].shape for part in tensors):
         return NotImplemented
     return cat([part.unsqueeze(dim) for part in tensors], dim)
 
@@ -72,43 +82,96 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
 @implements(aten._unsafe_view.default)
 def unsafe_view(tensor: PackedTensor, shape: Sequence[int]) -> PackedTensor:
     """`reshape` calls this on the copy that it made."""
-    shadow = torch.empty_strided(tensor.shape, tensor.stride(), device="meta").view(shape)
-    geometry = Geometry.of(shadow)._replace(offset=tensor._geometry.offset)
+    geometry = tensor.view(shape)._geometry  # type: ignore[attr-defined]
     return PackedTensor._wrap(tensor._storage, geometry, tensor.dtype)
 
 
-def rows_of_blocks(tensor: PackedTensor) -> Tensor | None:
-    return tensor._storage.blocks("read", tensor._geometry) if _is_readable(tensor) else None
+def in_order(tensor: PackedTensor) -> PackedTensor | None:
+    """A contiguous packed copy, unless that would cut through a block."""
+    result = cat([tensor]) if not _is_transposed(tensor) else NotImplemented
+    return None if result is NotImplemented else result
 
 
-def run_of_blocks(tensor: PackedTensor) -> Tensor | None:
-    return tensor._storage.run_of_blocks("read", tensor._geometry) if _is_readable(tensor) else None
+def _joined_additions(parts: list[PackedTensor], dim: int, shape: torch.Size) -> Additions | None:
+    """Adapters stay apart where the result is a matrix. Elsewhere they join the delta."""
+    if all(part._storage.additions is None for part in parts):
+        return None
+    deltas: list[Tensor | None] = []
+    placed: list[Adapters] = []
+    starts = accumulate((part.shape[dim] for part in parts), initial=0)
+    for part, start in zip(parts, starts, strict=False):
+        additions, view = part._storage.additions or Additions(), part._geometry
+        delta, adapters = additions.delta_at(view), additions.adapters
+        if adapters and part.ndim == 2 and (own := view.rectangle(adapters.row_length)):
+            row, column = (start, 0) if dim == 0 else (0, start)
+            place = Rectangle(row, own.rows, column, own.columns)
+            placed.append(adapters.within(own).placed(place, *shape))
+        elif adapters:
+            delta = additions.add_to(torch.zeros(()), view)
+        deltas.append(delta)
+    joined = None
+    if kept := [delta for delta in deltas if delta is not None]:
+        filled = [
+            kept[0].new_zeros(p.shape) if d is None else d
+            for p, d in zip(parts, deltas, strict=True)
+        ]
+        joined = torch.cat(filled, dim).flatten()
+    noise = max((part._storage.additions or Additions()).noise for part in parts)
+    return Additions(joined, reduce(Adapters.joined, placed) if placed else None, noise)
 
 
-def repacked(
+def _rows_of_blocks(tensor: PackedTensor) -> Tensor | None:
+    return tensor._storage.blocks("index", tensor._geometry)
+
+
+def _repacked(
     blocks: Tensor, like: PackedTensor, shape: Sequence[int] | None = None
 ) -> PackedTensor:
     """Blocks of `like`'s format and scale, as a tensor. Without a shape they are rows of blocks."""
     format = like._storage.format
     if shape is None:
         shape = (*blocks.shape[:-1], blocks.shape[-1] // format.block_bytes * format.block_values)
-    flat = blocks.contiguous().view(-1).numpy()
-    weight = _kernels.from_blocks(flat, format, *stored_shape(shape, format)).scaled(like.scale)
-    return PackedTensor._wrap(Storage.of_weight(weight), Geometry.contiguous(shape), like.dtype)
+    storage = Storage.of_blocks(blocks, format, tuple(shape), like.scale)
+    return PackedTensor._wrap(storage, Geometry.contiguous(shape), like.dtype)
 
 
 def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
     storage, geometry = tensor._storage, tensor._geometry
-    if rows.numel() == 0 or geometry.in_blocks(storage.format.block_values) is None:
-        return decode_rows("index", tensor, rows)
+    if not _is_bare(tensor, rows) or rows.numel() == 0:
+        return decode_rows(tensor, rows)
+    if tensor.ndim == 3:
+        upright = geometry.swapped() if _is_transposed(tensor) else geometry
+        if PickedStorage.can_pick_from(storage, upright):
+            matrices = tuple(map(upright.selected, rows.flatten().tolist()))
+            picked = PickedStorage(storage.duplicate(), matrices)
+            view = Geometry.contiguous((*rows.shape, *upright.shape[1:]))
+            view = view if upright is geometry else view.swapped()
+            return PackedTensor._wrap(picked, view, tensor.dtype)
+    if geometry.in_blocks(storage.format.block_values) is None:
+        return decode_rows(tensor, rows)
     if rows.numel() * (_CALL_COST + tensor.numel() // len(tensor)) >= tensor.numel():
-        return repacked(tensor.to_blocks()[rows], tensor)
+        return _repacked(tensor.to_blocks()[rows], tensor)
     blocks = torch.stack([tensor[row].to_blocks() for row in rows.flatten().tolist()])  # type: ignore[attr-defined]
-    return repacked(blocks.view(*rows.shape, *blocks.shape[1:]), tensor)
+    return _repacked(blocks.view(*rows.shape, *blocks.shape[1:]), tensor)
 
 
-def _is_readable(tensor: PackedTensor) -> bool:
-    return tensor._storage.weight is not None and tensor.ndim > 0 and can_use_kernels()
+def _is_transposed(tensor: PackedTensor) -> bool:
+    """Whether the blocks run along the last dimension but one."""
+    shape, strides, _ = tensor._geometry
+    return len(shape) > 1 and strides[-2] == 1 and strides[-1] != 1 and shape[-1] > 1
+
+
+def _transposed(tensor: PackedTensor) -> PackedTensor:
+    """As `mT`, but no view in autograd's eyes."""
+    return PackedTensor._wrap(tensor._storage, tensor._geometry.swapped(), tensor.dtype)
+
+
+def _is_readable(tensor: PackedTensor, *indices: Tensor | None) -> bool:
+    return tensor.ndim > 0 and can_use_kernels(tensor._storage, *indices)
+
+
+def _is_bare(tensor: PackedTensor, *indices: Tensor | None) -> bool:
+    return _is_readable(tensor, *indices) and tensor._storage.additions is None
 
 
 def _positive(dim: int, tensor: Tensor) -> int:

@@ -14,65 +14,76 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
-from packmul import _kernels
-from packmul._geometry import row_sets
+from packmul import _products
+from packmul._geometry import Geometry
 from packmul._kernels import DTYPES, is_plain
 from packmul._native import Error
-from packmul.ops.products import check_bias, check_operand
-from packmul.ops.table import intercepts
+from packmul._runtime import current_precision, precision
+from packmul._storage import Storage
+from packmul.ops.aliases import call_on_aliases, released
+from packmul.ops.products import check_bias, check_operand, store
+from packmul.ops.table import fall_back, intercepts
 from packmul.tensor import PackedTensor
 
 
 @intercepts(torch.nn.functional.linear)
 def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
-) -> Tensor:
+) -> Any:
     if out is not None:
         y = linear(input, weight, bias)
-        return out.resize_(y.shape).copy_(y)
-    if type(weight) is PackedTensor:
-        direct = _direct(input, weight, False, bias)
-        if direct is not None:
-            return direct
+        return y if y is NotImplemented else store(y, out)
+    if type(weight) is not PackedTensor or weight._ndim != 2:
+        return NotImplemented
+    if (y := _direct(input, weight, weight._geometry, bias)) is not None:
+        return y
     with DisableTorchFunctionSubclass():
-        if isinstance(weight, PackedTensor) and weight.ndim == 2:
-            if input.is_nested:
-                return torch.nn.functional.linear(input, weight.dequantize(input.dtype), bias)
-            return _through_dispatcher(input, weight, bias)
-        return torch.nn.functional.linear(input, weight, bias)
+        if input.is_nested:
+            dense = fall_back("linear", weight, input.dtype)
+            return torch.nn.functional.linear(input, dense, bias)
+        return _through_dispatcher(input, weight, bias)
 
 
 @intercepts(torch.addmm)
-def addmm(*args: Any, **kwargs: Any) -> Tensor:
+def addmm(*args: Any, **kwargs: Any) -> Any:
     """GPT-2's Conv1D calls this where other layers call F.linear."""
     if len(args) == 3 and not kwargs:
         bias, x, weight = args
-        if type(weight) is PackedTensor and isinstance(x, Tensor) and x.ndim == 2:
-            y = _direct(x, weight, True, bias)
+        if _are_factors(x, weight) and x.ndim == 2:
+            y = _direct(x, weight, weight._geometry.transposed(), bias)
             if y is not None:
                 return y
-    with DisableTorchFunctionSubclass():
-        return torch.addmm(*args, **kwargs)
+    return call_on_aliases(torch.addmm, args, kwargs)
 
 
-def _direct(x: Tensor, weight: PackedTensor, transpose: bool, bias: Tensor | None) -> Tensor | None:
+def _intercept_matmul(function: Any) -> None:
+    @intercepts(function)
+    def matmul(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and not kwargs and _are_factors(*args):
+            x, weight = args
+            if (y := _direct(x, weight, weight._geometry.transposed(), None)) is not None:
+                return y
+        return call_on_aliases(function, args, kwargs)
+
+
+for _function in (torch.matmul, Tensor.matmul, Tensor.__matmul__):
+    _intercept_matmul(_function)
+
+
+def _are_factors(x: object, weight: object) -> bool:
+    return type(weight) is PackedTensor and weight._ndim == 2 and isinstance(x, Tensor)
+
+
+def _direct(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | None) -> Any:
     """The product straight from the kernel, or None if the call needs more than that."""
     storage = weight._storage
-    stored = storage.weight
-    rectangles = row_sets(weight._geometry, storage.columns, transpose)
-    if not rectangles or stored is None or not is_plain(x) or x.dtype not in DTYPES:
+    if storage.weight is None or not is_plain(x) or x.dtype not in DTYPES:
         return None
-    rows, columns = weight._geometry.shape
-    if transpose:
-        rows, columns = columns, rows
+    rows, columns = matrix.shape
     if x.ndim == 0 or x.shape[-1] != columns:
         return None
     if bias is not None and not (is_plain(bias) and bias.dtype in DTYPES and bias.shape == (rows,)):
         return None
-    if is_grad_enabled():
-        with DisableTorchFunctionSubclass():
-            if x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad):
-                return None
     # Whatever records or transforms operators must get to see this one.
     if (
         _len_torch_dispatch_stack()
@@ -81,16 +92,41 @@ def _direct(x: Tensor, weight: PackedTensor, transpose: bool, bias: Tensor | Non
         or forward_ad._current_level >= 0
     ):
         return None
+    multiply = _products.linear
+    if is_grad_enabled():
+        with DisableTorchFunctionSubclass():
+            if weight.requires_grad:
+                return None
+        if x.requires_grad or (bias is not None and bias.requires_grad):
+            multiply = _FrozenLinear.apply
     if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
-        x = x.to(torch.get_autocast_dtype("cpu"))
-    if len(rectangles) > 1:
-        return _kernels.interleaved_linear(x, [stored.slice(*part) for part in rectangles], bias)
-    if rows != storage.rows or columns != storage.columns:
-        stored = stored.slice(*rectangles[0])
-    return _kernels.linear(x, stored, bias)
+        with torch._C._DisableAutocast():
+            return multiply(x.to(torch.get_autocast_dtype("cpu")), storage, matrix, bias)
+    return multiply(x, storage, matrix, bias)
 
 
-def _through_dispatcher(input: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+class _FrozenLinear(torch.autograd.Function):
+    """Keeps the tiles for the backward pass, and the precision that the forward pass had."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, storage: Storage, matrix: Geometry, bias: Any) -> Tensor:
+        ctx.storage, ctx.matrix, ctx.precision = storage.snapshot(), matrix, current_precision()
+        # Autograd forbids writing to a function's output that is a view.
+        return _products.linear(x, storage, matrix, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        of_x = of_bias = None
+        if ctx.needs_input_grad[0]:
+            weight = PackedTensor._wrap(ctx.storage, ctx.matrix.transposed(), gradient.dtype)
+            with precision(ctx.precision.name), torch._C._DisableAutocast():
+                of_x = torch.nn.functional.linear(gradient, weight)
+        if ctx.needs_input_grad[3]:
+            of_bias = gradient.sum_to_size(gradient.shape[-1])
+        return of_x, None, None, of_bias
+
+
+def _through_dispatcher(input: Tensor, weight: PackedTensor, bias: Tensor | None) -> Any:
     outputs, inputs = weight.shape
     check_operand("linear", "the input", input, weight)
     if input.shape[-1:] != (inputs,):
@@ -101,14 +137,10 @@ def _through_dispatcher(input: Tensor, weight: PackedTensor, bias: Tensor | None
     batch = input.shape[:-1]
     if bias is not None:
         check_bias("linear", bias, weight, (*batch, outputs))
-        if bias.ndim > 1:
-            bias = bias.expand(*batch, outputs).reshape(prod(batch), outputs)
-    if weight.requires_grad and is_grad_enabled():
-        right = weight.to(input.dtype).t()
-    else:
-        # Not weight.t(): while a graph holds a view of a parameter, Module.to cannot replace it.
-        storage = weight._storage.snapshot()
-        right = PackedTensor._wrap(storage, weight._geometry.transposed(), input.dtype)
-    x = input.reshape(prod(batch), inputs)
+    if torch.compiler.is_compiling():
+        return NotImplemented
+    if bias is not None and bias.ndim > 1:
+        bias = bias.expand(*batch, outputs).reshape(prod(batch), outputs)
+    x, right = input.reshape(prod(batch), inputs), released(weight).to(input.dtype).t()
     y = torch.mm(x, right) if bias is None else torch.addmm(bias, x, right)
     return y.view(*batch, outputs)

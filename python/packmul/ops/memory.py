@@ -2,11 +2,12 @@
 
 from typing import Any, NoReturn
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from packmul._native import Error
-from packmul.ops.table import intercepts
+from packmul.ops.table import fall_back, intercepts
 from packmul.tensor import PackedTensor
 
 
@@ -22,7 +23,7 @@ def data_ptr(tensor: PackedTensor) -> int:
 
 @intercepts(Tensor.tolist)
 def tolist(tensor: PackedTensor) -> Any:
-    return tensor.dequantize().tolist()
+    return fall_back("tolist", tensor).tolist()
 
 
 @intercepts(Tensor.__format__)
@@ -32,7 +33,7 @@ def format_(tensor: PackedTensor, specification: str) -> str:
 
 @intercepts(Tensor.numpy)
 def numpy(tensor: PackedTensor, *, force: bool = False) -> NDArray[Any]:
-    values = tensor.dequantize().numpy()
+    values = fall_back("numpy", tensor).numpy(force=force)
     values.flags.writeable = False  # a write would not reach the tensor
     return values
 
@@ -48,11 +49,19 @@ def dlpack(tensor: PackedTensor, **options: object) -> NoReturn:
     raise Error("a packed tensor has no dense memory to share. Call dequantize() first.")
 
 
-@intercepts(Tensor.share_memory_)
-def share_memory_(tensor: PackedTensor) -> NoReturn:
-    raise Error("share_memory_: a packed tensor goes to another process as a copy, by pickle.")
+@intercepts(Tensor.element_size)
+def element_size(tensor: PackedTensor) -> float:
+    """Libraries measure a model by multiplying this with `numel()`. Tracers need the dtype's."""
+    if torch.compiler.is_compiling():
+        return tensor.dtype.itemsize
+    size = tensor._storage.bytes_per_value()
+    return int(size) if size.denominator == 1 else float(size)
 
 
-@intercepts(Tensor.is_shared)
-def is_shared(tensor: PackedTensor) -> bool:
-    return False
+@intercepts(Tensor.untyped_storage)
+def untyped_storage(tensor: PackedTensor) -> Any:
+    """It has no memory, and PyTorch would abort on asking whether that is shared."""
+    with torch._C.DisableTorchFunctionSubclass():
+        memory = tensor.untyped_storage()
+    memory.is_shared = bool  # type: ignore[method-assign]
+    return memory

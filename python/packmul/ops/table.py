@@ -6,20 +6,28 @@ from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from packmul._kernels import is_plain
+from packmul import _operators
+from packmul._fallbacks import report_fallback
+from packmul._kernels import DTYPES, is_plain
 from packmul._native import Error
 from packmul.ops.views import view
 from packmul.tensor import FUNCTIONS, PackedTensor
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-_OPERATORS: dict[OpOverload, Callable[..., Any]] = {}
+aten = torch.ops.aten
+_OPERATORS: dict[OpOverload | str, Callable[..., Any]] = {}
+_ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div, aten.addmm, aten.lerp}
 
 
-def implements(*operators: OpOverload) -> Callable[[Handler], Handler]:
-    """Registers a handler of ATen operators. It may return NotImplemented to decline a call."""
+def implements(*operators: OpOverload | str) -> Callable[[Handler], Handler]:
+    """Registers a handler of operators. It may return NotImplemented to decline a call.
+
+    Another library's operator, which may not exist yet, goes by its name.
+    """
 
     def register(handler: Handler) -> Handler:
         _OPERATORS.update(dict.fromkeys(operators, handler))
@@ -29,7 +37,10 @@ def implements(*operators: OpOverload) -> Callable[[Handler], Handler]:
 
 
 def intercepts(*functions: Callable[..., Any]) -> Callable[[Handler], Handler]:
-    """Registers a handler of Python-level functions, which runs before autograd and autocast."""
+    """Registers a handler of Python-level functions, which runs before autograd and autocast.
+
+    It may return NotImplemented to let the call go on. torch.compile goes around these handlers.
+    """
 
     def register(handler: Handler) -> Handler:
         FUNCTIONS.update(dict.fromkeys(functions, handler))
@@ -39,19 +50,44 @@ def intercepts(*functions: Callable[..., Any]) -> Callable[[Handler], Handler]:
 
 
 def dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    handler = _OPERATORS.get(operator)
+    handler = _OPERATORS.get(operator) or _OPERATORS.get(operator._name)
     if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
     # Under inference_mode, operators such as matmul and reshape arrive whole.
     if _is_composite(operator):
         return decompose(operator, args, kwargs)
+    name = operator.overloadpacket.__name__
     if operator._schema.is_mutable:
         if any(isinstance(leaf, PackedTensor) for leaf in written_tensors(operator, args, kwargs)):
-            raise read_only_error(operator.overloadpacket.__name__)
+            raise read_only_error(name)
     elif operator.is_view and isinstance(args[0], PackedTensor):
         return view(operator, args, kwargs)
-    args, kwargs = tree_map_only(PackedTensor, lambda packed: packed.dequantize(), (args, kwargs))
+
+    def read(tensor: PackedTensor) -> torch.Tensor:
+        values = fall_back(name, tensor)
+        tensor._storage.was_computed_with |= operator.overloadpacket in _ARITHMETIC
+        return values
+
+    args, kwargs = tree_map_only(PackedTensor, read, (args, kwargs))
     return operator(*args, **kwargs)
+
+
+def fall_back(
+    operation: str, tensor: torch.Tensor, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """The values, for an operator that cannot use them packed."""
+    if not isinstance(tensor, PackedTensor):
+        return tensor
+    if tensor.device.type != "meta" and 0 not in tensor.shape:
+        report_fallback(operation, tensor.format, tensor.shape)
+    return values_of(tensor, dtype)
+
+
+@implements(aten.dequantize.self)
+def values_of(tensor: PackedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    dtype = dtype or tensor.dtype
+    decoded = dtype if dtype in DTYPES else torch.float32
+    return _operators.dequantize(tensor._storage, tensor._geometry, decoded).to(dtype)
 
 
 def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,18 +102,27 @@ def written_tensors(
             yield from tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name))
 
 
-def can_use_kernels(*operands: torch.Tensor | None) -> bool:
-    """A mode that is still active in a handler is tracing, and would not see what a kernel does."""
-    return not torch._C._len_torch_dispatch_stack() and all(
-        operand is None or is_plain(operand) for operand in operands
+def are_ordinary(*operands: torch.Tensor | None) -> bool:
+    """Whether packmul's operators take these. Another library's subclass would not know them."""
+    return all(
+        operand is None
+        or is_plain(operand)
+        or (not operand.is_cpu and type(operand) in (torch.Tensor, torch.nn.Parameter))
+        or (not hasattr(operand, "__tensor_flatten__") and is_fake(operand))
+        or (torch._C._len_torch_dispatch_stack() and _is_functional(operand))
+        for operand in operands
     )
 
 
 def read_only_error(operation: str) -> Error:
     return Error(
-        f"{operation}: a packed tensor cannot be changed in place. Change its dequantize() and "
-        "pass that to copy_() on the whole tensor, or to packmul.quantize()."
+        f"{operation}: a packed tensor cannot be changed in place like this. Change its "
+        "dequantize() and pass that to copy_() on the whole tensor, or add the difference with +=."
     )
+
+
+def _is_functional(operand: torch.Tensor) -> bool:
+    return isinstance(operand, torch._subclasses.functional_tensor.FunctionalTensor)
 
 
 @cache

@@ -1,0 +1,173 @@
+"""What a weight carries beside its tiles: a dense delta and low-rank adapters.
+
+Both count the stored values in row order, as a geometry does. Like tiles, they never change.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import nan
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from packmul._geometry import Geometry, Rectangle
+from packmul._native import Error
+
+#: Each adapter's name and rank, in the order of their factors.
+Terms = tuple[tuple[str, int], ...]
+
+
+class Adapters(NamedTuple):
+    """The matrix `(up * gains) @ down`, in float32. Its rows need not be the stored rows."""
+
+    down: Tensor
+    up: Tensor
+    gains: Tensor
+    terms: Terms
+
+    @property
+    def row_length(self) -> int:
+        return self.down.shape[1]
+
+    def scales(self) -> dict[str, float]:
+        return {
+            name: nan if self.gains.is_meta else float(f"{self.gains[ranks.start].item():.7g}")
+            for name, ranks in self._ranks()
+        }
+
+    def joined(self, other: "Adapters") -> "Adapters":
+        """The sum of both."""
+        return Adapters(
+            torch.cat([self.down, other.down]),
+            torch.cat([self.up, other.up], 1),
+            torch.cat([self.gains, other.gains]),
+            self.terms + other.terms,
+        )
+
+    def rescaled(self, name: str, scale: float) -> "Adapters":
+        return self._replace(gains=self.gains.masked_fill(self._mask(name), scale))
+
+    def without(self, name: str) -> "Adapters | None":
+        if not (terms := tuple(term for term in self.terms if term[0] != name)):
+            return None
+        kept = [rank for other, ranks in self._ranks() if other != name for rank in ranks]
+        return Adapters(self.down[kept], self.up[:, kept].contiguous(), self.gains[kept], terms)
+
+    def transposed(self) -> "Adapters":
+        return self._replace(down=self.up.t(), up=self.down.t())
+
+    def within(self, rectangle: Rectangle) -> "Adapters":
+        row, rows, column, columns = rectangle
+        if rows == len(self.up) and columns == self.row_length:
+            return self
+        down, up = self.down[:, column : column + columns], self.up[row : row + rows]
+        return self._replace(down=down, up=up)
+
+    def placed(self, rectangle: Rectangle, rows: int, columns: int) -> "Adapters":
+        """These values at that place in a matrix of zeros."""
+        below = rows - rectangle.first_row - rectangle.rows
+        after = columns - rectangle.first_column - rectangle.columns
+        return self._replace(
+            down=torch.constant_pad_nd(self.down, (rectangle.first_column, after)).contiguous(),
+            up=torch.constant_pad_nd(self.up, (0, 0, rectangle.first_row, below)).contiguous(),
+        )
+
+    def values(self, geometry: Geometry) -> Tensor:
+        rectangle, inner = geometry.crop(self.row_length, block=1)
+        down, up, gains, _ = self.within(rectangle)
+        with torch._C._DisableAutocast():
+            return ((up * gains) @ down).as_strided(*inner)
+
+    def _ranks(self) -> Iterator[tuple[str, range]]:
+        first = 0
+        for name, rank in self.terms:
+            yield name, range(first, first + rank)
+            first += rank
+
+    def _mask(self, name: str) -> Tensor:
+        flags = [other == name for other, ranks in self._ranks() for _ in ranks]
+        return torch.tensor(flags, device=self.gains.device)
+
+
+class Additions(NamedTuple):
+    delta: Tensor | None = None  # flat
+    adapters: Adapters | None = None
+    #: How far rounding may have moved any value of the delta.
+    noise: float = 0.0
+
+    @staticmethod
+    def of_parts(
+        parts: Mapping[str, Tensor], terms: Terms, noise: float = 0.0
+    ) -> "Additions | None":
+        adapters = Adapters(parts["down"], parts["up"], parts["gains"], terms) if terms else None
+        return Additions(parts.get("delta"), adapters, noise).or_none()
+
+    def or_none(self) -> "Additions | None":
+        return None if self.delta is None and self.adapters is None else self
+
+    @property
+    def terms(self) -> Terms:
+        return () if self.adapters is None else self.adapters.terms
+
+    def parts(self) -> dict[str, Tensor]:
+        parts = {} if self.delta is None else {"delta": self.delta}
+        if self.adapters is not None:
+            parts |= zip(Adapters._fields[:3], self.adapters[:3], strict=True)
+        return parts
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Additions | None":
+        parts = {name: change(part) for name, part in self.parts().items()}
+        return Additions.of_parts(parts, self.terms, self.noise)
+
+    def scaled(self, factor: float) -> "Additions":
+        if factor == 1:
+            return self
+        delta = None if self.delta is None else self.delta.float() * factor
+        adapters = self.adapters and self.adapters._replace(up=self.adapters.up * factor)
+        return Additions(delta, adapters, self.noise * abs(factor))
+
+    def delta_at(self, geometry: Geometry) -> Tensor | None:
+        if self.delta is None:
+            return None
+        start = int(self.delta.storage_offset())
+        return self.delta.as_strided(geometry.shape, geometry.strides, start + geometry.offset)
+
+    def add_to(self, values: Tensor, geometry: Geometry) -> Tensor:
+        """Float32 values of this view, plus all that is added there."""
+        if (delta := self.delta_at(geometry)) is not None:
+            values = values + delta
+        return values if self.adapters is None else values + self.adapters.values(geometry)
+
+    def cropped(self, rectangle: Rectangle, row_length: int) -> "Additions":
+        """For a rectangle of the stored matrix, whose rows are the adapters' too."""
+        row, rows, column, columns = rectangle
+        delta = self.delta_at(Geometry((rows, columns), (row_length, 1), row * row_length + column))
+        adapters = self.adapters and self.adapters.within(rectangle)
+        return Additions(None if delta is None else delta.flatten(), adapters, self.noise)
+
+    def check(self, operation: str, values: int) -> None:
+        """For parts from a file. Kernels trust their shapes."""
+        delta, adapters = self.delta, self.adapters
+        if delta is not None and (delta.shape != (values,) or not delta.is_floating_point()):
+            raise Error(
+                f"{operation}: the delta must be {values} floats, not {_describe([delta])}."
+            )
+        if adapters is None:
+            return
+        down, up, gains, terms = adapters
+        rank = sum(rank for _, rank in terms)
+        if not (
+            all(factor.dtype == torch.float32 for factor in (down, up, gains))
+            and all(rank > 0 for _, rank in terms)
+            and down.ndim == up.ndim == 2
+            and (down.shape[0], up.shape[1], *gains.shape) == (rank, rank, rank)
+            and up.shape[0] * down.shape[1] == values
+        ):
+            raise Error(
+                f"{operation}: adapters of rank {rank} on {values} values cannot have the factors "
+                f"{_describe([down, up, gains])}."
+            )
+
+
+def _describe(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors)

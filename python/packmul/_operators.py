@@ -1,0 +1,171 @@
+"""The `torch.ops.packmul` operators, which stand for the kernels in traced graphs.
+
+Each takes a packed view as its storage's tensors and a string that says the rest.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+
+from packmul import _products
+from packmul._additions import Terms
+from packmul._geometry import Geometry
+from packmul._kernels import is_plain
+from packmul._native import Error, Format, tile_layout_version
+from packmul._storage import Header, Storage
+
+_library = torch.library.Library("packmul", "DEF")
+
+
+class Layout(NamedTuple):
+    parts: tuple[str, ...]
+    header: Header
+    terms: Terms
+    geometry: Geometry
+
+    @staticmethod
+    def of(storage: Storage, geometry: Geometry) -> "Layout":
+        return Layout(tuple(storage.parts()), storage.header, storage.terms, geometry)
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def parse(text: str) -> "Layout":
+        version, *fields = json.loads(text)
+        if version != tile_layout_version:
+            raise Error(
+                f"these tiles are in layout {version}, and this release of packmul uses layout "
+                f"{tile_layout_version}. Pack the weight and export the program again."
+            )
+        parts, (format, rows, columns, scale), terms, (shape, strides, offset) = fields
+        header = Format(format), rows, columns, scale
+        geometry = Geometry(tuple(shape), tuple(strides), offset)
+        return Layout(tuple(parts), header, tuple(map(tuple, terms)), geometry)
+
+    @lru_cache(maxsize=4096)  # noqa: B019 (a layout holds no tensor)
+    def text(self) -> str:
+        header = self.header[0].name, *self.header[1:]
+        return json.dumps([tile_layout_version, self.parts, header, self.terms, self.geometry])
+
+    def storage(self, parts: Sequence[Tensor]) -> Storage:
+        return Storage.of_parts(dict(zip(self.parts, parts, strict=True)), self.header, self.terms)
+
+
+def can_use_kernels(storage: Storage, *operands: Tensor | None) -> bool:
+    """A mode that is still active in a handler is tracing, and would not see what a kernel does."""
+    return (
+        not _len_torch_dispatch_stack()
+        and storage.is_readable()
+        and all(operand is None or is_plain(operand) for operand in operands)
+    )
+
+
+def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
+    if can_use_kernels(storage, x, bias):
+        return _products.linear(x, storage, matrix, bias)
+    return _call("linear", storage, matrix, x, bias)
+
+
+def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
+    if can_use_kernels(storage, x):
+        return _products.batched_linear(x, storage, batch)
+    return _call("batched_linear", storage, batch, x)
+
+
+def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, offsets: Tensor) -> Tensor:
+    if can_use_kernels(storage, x, offsets):
+        return _products.grouped_linear(x, storage, stack, offsets.tolist())
+    return _call("grouped_linear", storage, stack, x, offsets)
+
+
+def embedding(storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    if can_use_kernels(storage, indices):
+        return _products.look_up("embedding", storage, table, indices, dtype)
+    return _call("embedding", storage, table, indices, dtype)
+
+
+def dequantize(storage: Storage, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+    if not can_use_kernels(storage):
+        return _call("dequantize", storage, geometry, dtype)
+    return _compact(storage.values("dequantize", geometry, dtype))
+
+
+def _compact(values: Tensor) -> Tensor:
+    return values if values.nbytes == values.untyped_storage().nbytes() else values.clone()
+
+
+def _call(name: str, storage: Storage, geometry: Geometry, *arguments: object) -> Tensor:
+    weight, layout = list(storage.parts().values()), Layout.of(storage, geometry).text()
+    result: Tensor = getattr(torch.ops.packmul, name).default(weight, layout, *arguments)
+    return result
+
+
+def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., Tensor]) -> str:
+    name, _, arguments = signature.partition("(")
+
+    def on_data(weight: list[Tensor], text: str, *rest: object) -> Tensor:
+        layout = Layout.parse(text)
+        with torch._C._DisableAutocast():
+            return run(layout.storage(weight), layout.geometry, *rest)
+
+    def on_shapes(weight: list[Tensor], text: str, *rest: object) -> Tensor:
+        return describe(weight[0], Layout.parse(text).geometry.shape, *rest)
+
+    schema = f"{name}(Tensor[] weight, str layout, {arguments} -> Tensor"
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, on_data, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"packmul::{name}", on_shapes, lib=_library)
+    return name
+
+
+def _define_product(signature: str, run: Callable[..., Tensor]) -> None:
+    """The input's gradient is the same product with the matrices transposed."""
+    name = _define(signature, run, lambda _, shape, x, *__: x.new_empty(*x.shape[:-1], shape[-2]))
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        weight, ctx.layout, _, *extra = inputs
+        ctx.count, ctx.extra_types = len(weight), [getattr(one, "dtype", None) for one in extra]
+        ctx.save_for_backward(*weight, *([None] if name == "linear" else extra))
+
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        weight, extra = list(ctx.saved_tensors[: ctx.count]), ctx.saved_tensors[ctx.count :]
+        layout = Layout.parse(ctx.layout)
+        swapped = layout._replace(geometry=layout.geometry.swapped()).text()
+        of_x = getattr(torch.ops.packmul, name).default(weight, swapped, gradient, *extra)
+        of_extra = [
+            gradient.sum_to_size(gradient.shape[-1]).to(dtype) if is_needed else None
+            for dtype, is_needed in zip(ctx.extra_types, ctx.needs_input_grad[3:], strict=True)
+        ]
+        return [None] * ctx.count, None, of_x, *of_extra
+
+    torch.library.register_autograd(
+        f"packmul::{name}", backward, setup_context=remember, lib=_library
+    )
+
+
+_define_product(
+    "linear(Tensor input, Tensor? bias)",
+    lambda storage, matrix, x, bias: _products.linear(x, storage, matrix, bias),
+)
+_define_product(
+    "batched_linear(Tensor input)",
+    lambda storage, batch, x: _products.batched_linear(x, storage, batch),
+)
+_define_product(
+    "grouped_linear(Tensor input, Tensor offsets)",
+    lambda storage, stack, x, ends: _products.grouped_linear(x, storage, stack, ends.tolist()),
+)
+_define(
+    "embedding(Tensor indices, ScalarType dtype)",
+    lambda storage, table, *rest: _products.look_up("embedding", storage, table, *rest),
+    lambda _, shape, indices, dtype: indices.new_empty((*indices.shape, *shape[1:]), dtype=dtype),
+)
+_define(
+    "dequantize(ScalarType dtype)",
+    lambda storage, view, dtype: _compact(storage.values("dequantize", view, dtype).contiguous()),
+    lambda tiles, shape, dtype: tiles.new_empty(shape, dtype=dtype),
+)

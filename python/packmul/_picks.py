@@ -1,0 +1,74 @@
+"""Matrices picked from a stack, as a mixture of experts picks one for each token."""
+
+from math import prod
+from typing import Any
+
+import torch
+
+from packmul._geometry import Geometry
+from packmul._storage import Storage
+from packmul._tiling import stored_shape
+
+
+class PickedStorage(Storage):
+    """`stack[picks]`. A product reads the stack itself. Anything else makes it copy the blocks."""
+
+    __slots__ = ("matrices", "stack")
+
+    def __init__(self, stack: Storage, matrices: tuple[Geometry, ...]) -> None:
+        self.stack: Storage | None = stack  # until it has tiles of its own
+        self.matrices = matrices
+        self.device, self.format, self.scale = stack.device, stack.format, stack.scale
+        self.rows, self.columns = stored_shape(self.geometry.shape, stack.format)
+        self.additions, self.was_computed_with = None, False
+
+    @staticmethod
+    def can_pick_from(storage: Storage, stack: Geometry) -> bool:
+        """Whether each matrix is whole blocks."""
+        block, first = storage.format.block_values, stack.selected(0)
+        if storage.additions is not None or 0 in stack.shape:
+            return False
+        counts = prod(first.shape), stack.offset, stack.strides[0]
+        is_run = first.is_run() and not any(count % block for count in counts)
+        return is_run or stack.in_blocks(block) is not None
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry.contiguous((len(self.matrices), *self.matrices[0].shape))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("tiles", "weight") or (stack := self.stack) is None:
+            raise AttributeError(name)
+        with torch._C._DisableTorchDispatch():
+            blocks: dict[Geometry, Any] = {
+                matrix: stack.any_blocks("index", matrix) for matrix in set(self.matrices)
+            }
+            picked = torch.stack([blocks[matrix] for matrix in self.matrices])
+            own = Storage.of_blocks(picked, self.format, self.geometry.shape, self.scale)
+        self.tiles, self.weight, self.stack = own.tiles, own.weight, None
+        return getattr(own, name)
+
+    def is_readable(self) -> bool:
+        return True
+
+    def is_shared(self) -> bool:
+        return self.stack is None and super().is_shared()
+
+    def snapshot(self) -> Storage:
+        if self.stack is None or self.additions is not None:
+            return super().snapshot()
+        return PickedStorage(self.stack, self.matrices)
+
+    def take_values_of(self, other: Storage) -> None:
+        super().take_values_of(other)
+        self.stack = None
+
+
+def batch_of(storage: Storage, batch: Geometry) -> tuple[Storage, list[Geometry]]:
+    """Where each matrix of a 3-D view lies."""
+    if type(storage) is PickedStorage and storage.stack is not None and storage.additions is None:
+        if batch == storage.geometry:
+            return storage.stack, list(storage.matrices)
+        if batch == storage.geometry.swapped():
+            return storage.stack, [matrix.swapped() for matrix in storage.matrices]
+    return storage, [batch.selected(index) for index in range(batch.shape[0])]

@@ -1,0 +1,154 @@
+"""Products and lookups of plain tensors with any view of a storage in this process's memory."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from packmul import _kernels
+from packmul._additions import Adapters, Additions
+from packmul._fallbacks import report_fallback
+from packmul._geometry import Geometry, row_sets
+from packmul._native import Error
+from packmul._picks import batch_of
+from packmul._storage import Storage
+
+_SLAB_VALUES = 1 << 19
+
+
+def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
+    """`x @ matrix.T + bias` in x's dtype, for x of any rank and a bias with a value an output."""
+    if storage.additions is not None:
+        return _linear_with_additions(x, storage, storage.additions, matrix, bias)
+    return _base_linear(x, storage, matrix, bias)
+
+
+def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
+    """`x[i] @ batch[i].T`. Inputs that meet the same matrix share one pass over it."""
+    storage, matrices = batch_of(storage, batch)
+    places: dict[Geometry, list[int]] = defaultdict(list)
+    for place, matrix in enumerate(matrices):
+        places[matrix].append(place)
+    if len(places) == 1:
+        return linear(x, storage, matrices[0], None)
+    y = x.new_empty(*x.shape[:2], batch.shape[1])
+    for matrix, some in places.items():
+        index = some[0] if len(some) == 1 else torch.tensor(some, device="cpu")
+        y[index] = linear(x[index], storage, matrix, None)
+    return y
+
+
+def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, ends: Sequence[int]) -> Tensor:
+    """Each matrix multiplies the rows of x up to its end. Rows beyond the last give zeros."""
+    bounds = [0, *ends, len(x)]
+    if bounds != sorted(bounds):
+        raise Error(f"grouped_mm: the offsets must rise from 0 to at most {len(x)}, not {ends}.")
+    storage, matrices = batch_of(storage, stack)
+    y = x.new_empty(len(x), stack.shape[1])
+    for matrix, start, end in zip(matrices, bounds, ends, strict=False):
+        if start < end:
+            y[start:end] = linear(x[start:end], storage, matrix, None)
+    if bounds[-2] < len(x):
+        y[bounds[-2] :] = 0
+    return y
+
+
+def look_up(
+    operation: str, storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """`table[indices]` as a dense tensor. It decodes only those rows."""
+    if len(rectangles := row_sets(table, storage.columns)) != 1:
+        return _look_up_one_by_one(operation, storage, table, indices, dtype)
+    weight, additions = storage.readable(operation).slice(*rectangles[0]), storage.additions
+    if additions is None:
+        return _kernels.dequantize_rows(weight, indices, dtype)
+    rows = _kernels.dequantize_rows(weight, indices, torch.float32)
+    if (delta := additions.delta_at(table)) is not None:
+        rows += torch.embedding(delta, indices)
+    if additions.adapters is not None:
+        if (adapters := _adapters_of(additions.adapters, table)) is None:
+            return _look_up_one_by_one(operation, storage, table, indices, dtype)
+        rows += (torch.embedding(adapters.up, indices) * adapters.gains) @ adapters.down
+    return rows.to(dtype)
+
+
+def _look_up_one_by_one(
+    operation: str, storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype
+) -> Tensor:
+    wanted, places = indices.unique(return_inverse=True)
+    rows = indices.new_empty((len(wanted), *table.shape[1:]), dtype=dtype)
+    for place, index in enumerate(wanted.tolist()):
+        if not 0 <= index < table.shape[0]:
+            raise Error(
+                f"{operation}: index {index} is out of range for a weight of {table.shape[0]} rows."
+            )
+        rows[place] = storage.values(operation, table.selected(index), dtype)
+    return torch.embedding(rows.flatten(1), places).view(*indices.shape, *table.shape[1:])
+
+
+def _base_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
+    weight = storage.readable("linear")
+    if rectangles := row_sets(matrix, storage.columns):
+        if len(rectangles) > 1:
+            parts = [weight.slice(*rectangle) for rectangle in rectangles]
+            return _kernels.interleaved_linear(x, parts, bias)
+        if matrix.shape != (storage.rows, storage.columns):
+            weight = weight.slice(*rectangles[0])
+        return _kernels.linear(x, weight, bias)
+    parts = [weight.slice(*rectangle) for rectangle in row_sets(matrix, storage.columns, True)]
+    if len(parts) == 1:
+        return _kernels.transposed_linear(x, parts[0], bias)
+    wide = x.float()
+    y = wide.new_zeros(*x.shape[:-1], matrix.shape[0])
+    for first, part in enumerate(parts):
+        y += _kernels.transposed_linear(wide[..., first :: len(parts)], part, None)
+    if not parts and 0 not in matrix.shape:
+        _add_slabs(y, wide, storage, matrix)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _add_slabs(y: Tensor, x: Tensor, storage: Storage, matrix: Geometry) -> None:
+    """For views that no kernel takes. Only a slab of the weight is dense at a time."""
+    report_fallback("a product", storage.format.name, matrix.shape)
+    by_outputs = matrix.strides[0] > matrix.strides[1]
+    geometry = matrix if by_outputs else matrix.transposed()
+    rows, columns = geometry.shape
+    step = max(1, _SLAB_VALUES // max(columns, geometry.strides[0]))
+    for first in range(0, rows, step):
+        part = geometry.narrowed(first, min(step, rows - first))
+        slab = storage.base_values("linear", part, torch.float32)
+        if by_outputs:
+            y[..., first : first + step] += x @ slab.t()
+        else:
+            y += x[..., first : first + step] @ slab
+
+
+def _linear_with_additions(
+    x: Tensor, storage: Storage, additions: Additions, matrix: Geometry, bias: Tensor | None
+) -> Tensor:
+    delta = additions.delta_at(matrix)
+    adapters = additions.adapters and _adapters_of(additions.adapters, matrix)
+    rectangles = row_sets(matrix, storage.columns)
+    if adapters is not None and delta is None and len(rectangles) == 1:
+        weight = storage.readable("linear").slice(*rectangles[0])
+        return _kernels.low_rank_linear(x, weight, bias, *adapters[:3])
+    wide = x.float()
+    y = _base_linear(wide, storage, matrix, bias)
+    if delta is not None:
+        y += x @ delta.t() if delta.dtype == x.dtype else wide @ delta.t().float()
+    if adapters is not None:
+        y += (wide @ adapters.down.t() * adapters.gains) @ adapters.up.t()
+    elif additions.adapters is not None:
+        report_fallback("a product", storage.format.name, matrix.shape)
+        y += wide @ additions.adapters.values(matrix).t()
+    return y.to(x.dtype)
+
+
+def _adapters_of(adapters: Adapters, matrix: Geometry) -> Adapters | None:
+    """The factors of the view itself, if it is a rectangle or the transpose of one."""
+    if (rectangle := matrix.rectangle(adapters.row_length)) is not None:
+        return adapters.within(rectangle)
+    if (rectangle := matrix.transposed().rectangle(adapters.row_length)) is not None:
+        return adapters.within(rectangle).transposed()
+    return None

@@ -1,0 +1,108 @@
+"""A packed tensor as it is stored: a versioned header, public bytes and any additions."""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from packmul import _kernels
+from packmul._additions import Additions
+from packmul._geometry import Geometry, Rectangle
+from packmul._native import Error, Format, Weight
+from packmul._storage import Header, Storage, checked_scale
+from packmul._unpickling import STATE_VERSION, check_version
+from packmul.tensor import COMPUTE_TYPES, PackedTensor
+
+_TYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in COMPUTE_TYPES}
+
+# Whoever saves or loads keeps each tensor of blocks alive until it has finished.
+_being_saved: WeakValueDictionary[tuple[Weight, Rectangle], Tensor] = WeakValueDictionary()
+_being_loaded = WeakTensorKeyDictionary()
+
+
+def to_state(tensor: PackedTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A header that JSON can hold, and plain tensors, which are the same for tied weights."""
+    storage = tensor._storage
+    rectangle, geometry, additions = storage.crop(tensor._geometry)
+    header = {
+        "version": STATE_VERSION,
+        "format": tensor.format,
+        "rows": rectangle.rows,
+        "columns": rectangle.columns,
+        "scale": tensor.scale,
+        "geometry": [list(geometry.shape), list(geometry.strides), geometry.offset],
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+    }
+    tensors = {"blocks": _blocks_to_save(storage, rectangle)}
+    if additions is not None:
+        header |= {"adapters": list(map(list, additions.terms)), "noise": additions.noise}
+        is_cropped = additions is not storage.additions
+        for name, part in additions.parts().items():
+            tensors[name] = (
+                part.clone(memory_format=torch.contiguous_format) if is_cropped else part
+            )
+    return header, tensors
+
+
+def from_state(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> PackedTensor:
+    check_version(header.get("version"))
+    try:
+        rows, columns, (shape, strides, offset) = (
+            header[k] for k in ("rows", "columns", "geometry")
+        )
+        geometry = Geometry(tuple(shape), tuple(strides), offset)
+        terms = tuple((str(name), rank) for name, rank in header.get("adapters", ()))
+        counts = rows, columns, offset, *shape, *strides, *(rank for _, rank in terms)
+        additions = Additions.of_parts(tensors, terms, float(header.get("noise", 0)))
+        format, scale, blocks = Format(header["format"]), header["scale"], tensors["blocks"]
+        dtype = _TYPES_BY_NAME[str(header["dtype"]).removeprefix("torch.")]
+    except Error:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise Error(f"load: a packed tensor's description is damaged: {error!r}") from error
+    if len(shape) != len(strides) or not all(type(n) is int and 0 <= n < 2**62 for n in counts):
+        raise Error(f"load: a packed tensor of {rows!r} x {columns!r} cannot have {geometry}.")
+    if blocks.dtype != torch.uint8:
+        raise Error(f"load: a packed tensor's blocks must be uint8, not {blocks.dtype}.")
+    if unused := set(tensors) - {"blocks", *(additions.parts() if additions else ())}:
+        raise Error(f"load: a packed tensor's description does not mention {sorted(unused)}.")
+    storage = _storage_of(blocks, (format, rows, columns, checked_scale("load", scale)))
+    if additions is not None:
+        additions.check("load", rows * columns)
+        storage.additions = additions
+    return PackedTensor._wrap(storage, geometry, dtype)
+
+
+def from_pickle(version: int, state: dict[str, Any]) -> PackedTensor:
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    tensor = from_state({"scale": 1.0, **state, "version": version}, tensors)
+    tensor.__dict__ = state["attributes"] | tensor.__dict__
+    tensor.requires_grad_(state["requires_grad"])
+    return tensor
+
+
+def _blocks_to_save(storage: Storage, rectangle: Rectangle) -> Tensor:
+    if storage.device.type == "meta":
+        format = storage.format
+        size = rectangle.rows * rectangle.columns // format.block_values * format.block_bytes
+        return torch.empty(size, dtype=torch.uint8, device="meta")
+    on_cpu = storage if storage.device.type == "cpu" else storage.to(torch.device("cpu"))
+    key = on_cpu.readable("save"), rectangle
+    blocks = _being_saved.get(key)
+    if blocks is None:
+        blocks = _being_saved[key] = _kernels.to_blocks(key[0].slice(*rectangle))
+    return blocks
+
+
+def _storage_of(blocks: Tensor, header: Header) -> Storage:
+    """Blocks that were written once become one set of tiles again."""
+    if blocks.is_meta:
+        return Storage.of_tiles(blocks, header)
+    loaded: dict[Header, Storage] = _being_loaded.setdefault(blocks, {})
+    if header not in loaded:
+        weight = _kernels.from_blocks(blocks.cpu().reshape(-1).numpy(), *header[:3])
+        loaded[header] = Storage.of_weight(weight.scaled(header[3]))
+    return loaded[header].to(blocks.device)

@@ -1,0 +1,31 @@
+"""The kinds of warning, and the line that one should point to."""
+
+import sys
+from typing import NamedTuple
+
+
+class FallbackWarning(UserWarning):
+    """An operator ran on a packed tensor's dequantized values."""
+
+    __module__ = "packmul"
+
+
+class DeltaWarning(UserWarning):
+    """A change to a packed tensor takes as much memory as a dense one."""
+
+    __module__ = "packmul"
+
+
+class Call(NamedTuple):
+    file: str
+    line: int
+    level: int  # as a `stacklevel` in the function that asked
+
+
+def user_call(*libraries: str) -> Call:
+    """The innermost call from outside packmul, PyTorch and these libraries."""
+    skipped = {"packmul", "torch", *libraries}
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in skipped:
+        frame, level = frame.f_back, level + 1
+    return Call(frame.f_code.co_filename, frame.f_lineno, level)

@@ -1,0 +1,119 @@
+"""Changes that are kept beside the packed values, since quantizing again would erase them."""
+
+import warnings
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from packmul import _kernels
+from packmul._additions import Additions
+from packmul._native import Error
+from packmul._storage import Storage
+from packmul._warnings import DeltaWarning, user_call
+from packmul.tensor import PackedTensor
+
+_EPSILON = torch.finfo(torch.float32).eps
+
+# One call merges many layers. Its line warns again once its last delta is gone.
+_last_deltas: WeakValueDictionary[tuple[str, int], Tensor] = WeakValueDictionary()
+
+
+def add(tensor: PackedTensor, change: Tensor) -> None:
+    """`tensor += change`. Taking away what was added frees the delta."""
+    storage, old = tensor._storage, tensor._storage.additions or Additions()
+    # Adapter libraries add a change in float32 and take it away in the weight's type.
+    change = change.to(tensor.dtype if tensor.dtype in _kernels.DTYPES else torch.float32)
+    if old.delta is None:
+        new = Additions(change.new_zeros(storage.rows * storage.columns), old.adapters)
+    else:
+        new = old._replace(delta=old.delta.to(torch.float32, copy=True))
+    place = new.delta_at(tensor._geometry)
+    assert place is not None
+    place.add_(change)
+    assert new.delta is not None
+    peak = _peak(new.delta)
+    if peak <= old.noise:
+        new = Additions(None, old.adapters)
+    elif old.delta is not None and peak < torch.inf:
+        new = new._replace(noise=old.noise + peak * _EPSILON)
+    _install(tensor, storage, new)
+
+
+def assign(tensor: PackedTensor, values: Tensor) -> None:
+    """Makes the view hold these values. Values computed back to the base free the delta."""
+    storage, view = tensor._storage, tensor._geometry
+    old = storage.additions or Additions()
+    base = Additions(None, old.adapters).add_to(
+        storage.base_values("data", view, torch.float32), view
+    )
+    change = values.float() - base
+    if (former := old.delta_at(view)) is None:
+        if torch.equal(values.float(), base.to(values.dtype).float()):
+            return
+    elif torch.equal(values.float(), (base + former).to(values.dtype).float()):
+        return
+    elif _is_rounding(change, base.abs() + former.abs(), tensor.dtype):
+        change = torch.zeros(())
+    delta = change.new_zeros(storage.rows * storage.columns)
+    new = old._replace(delta=delta if old.delta is None else delta.copy_(old.delta))
+    place = new.delta_at(view)
+    assert place is not None
+    place.copy_(change)
+    # The difference is as exact as the values were, which counts if it is taken away by `-=`.
+    noise = _peak(values.float().nan_to_num(0, 0, 0)) * _epsilon(values.dtype)
+    is_empty = _peak(delta) == 0
+    _install(
+        tensor, storage, Additions(None, old.adapters) if is_empty else new._replace(noise=noise)
+    )
+
+
+def checked_change(operation: str, tensor: PackedTensor, change: Tensor) -> Tensor:
+    if change.is_complex():
+        raise Error(f"{operation}: a packed tensor cannot take {change.dtype} values.")
+    try:
+        return _kernels.plain(operation, "the change", change).expand(tensor.shape)
+    except RuntimeError:
+        raise Error(
+            f"{operation}: {list(change.shape)} does not fit a packed {list(tensor.shape)}."
+        ) from None
+
+
+def _is_rounding(change: Tensor, size: Tensor, dtype: torch.dtype) -> bool:
+    epsilon = _epsilon(dtype)
+    floor = torch.finfo(dtype).tiny * epsilon
+    is_small = bool((change.abs() <= 4 * (size * epsilon + floor)).all())
+    return is_small and bool(change.norm() <= size.norm() * epsilon)
+
+
+def _epsilon(dtype: torch.dtype) -> float:
+    return max(_EPSILON, torch.finfo(dtype).eps)
+
+
+def _peak(values: Tensor) -> float:
+    if values.numel() == 0:
+        return 0
+    return float(torch.stack(values.aminmax()).abs().max())
+
+
+def _install(tensor: PackedTensor, storage: Storage, additions: Additions) -> None:
+    had_delta = storage.additions is not None and storage.additions.delta is not None
+    if (delta := additions.delta) is not None and not had_delta:
+        file, line, level = user_call("peft", "diffusers", "transformers")
+        if (file, line) not in _last_deltas:
+            warnings.warn(_notice(tensor, delta), DeltaWarning, stacklevel=level)
+        _last_deltas[file, line] = delta
+    storage.additions, storage.was_computed_with = additions.or_none(), False
+
+
+def _notice(tensor: PackedTensor, delta: Tensor) -> str:
+    return (
+        f"A {tensor.format} {list(tensor.shape)} of {_size(tensor.nbytes)} now holds a dense delta "
+        f"of {_size(delta.nbytes)} ({delta.nbytes} bytes) as well, since quantizing again would "
+        "erase the change. So does each other weight that this call changes. Unmerging frees it, "
+        "and packmul.add_lora needs none."
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 100_000 else f"{count / 1e3:.1f} kB"
