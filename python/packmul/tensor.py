@@ -16,6 +16,7 @@ from packmul._geometry import Geometry
 from packmul._native import Error
 from packmul._operators import Layout
 from packmul._storage import Storage, checked_scale
+from packmul._swapping import HiddenFromSwap
 
 #: The types that a packed tensor may have. Kernels take activations in the first three.
 COMPUTE_TYPES = (*_kernels.DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -216,6 +217,7 @@ class PackedTensor(Tensor):
     _up = property(attrgetter("_storage.additions.adapters.up"))
     _gains = property(attrgetter("_storage.additions.adapters.gains"))
 
+    @HiddenFromSwap
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
         layout = Layout.of(self._storage, self._geometry)
         return [f"_{name}" for name in layout.parts], (layout.text(), self.dtype)

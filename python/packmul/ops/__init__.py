@@ -4,7 +4,6 @@ Each module registers its handlers on import.
 """
 
 from packmul.ops import (  # noqa: F401
-    aliases,
     convolution,
     copies,
     embedding,

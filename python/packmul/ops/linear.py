@@ -20,7 +20,6 @@ from packmul._kernels import DTYPES, is_plain
 from packmul._native import Error
 from packmul._runtime import current_precision, precision
 from packmul._storage import Storage
-from packmul.ops.aliases import call_on_aliases, released
 from packmul.ops.products import check_bias, check_operand, store
 from packmul.ops.table import fall_back, intercepts
 from packmul.tensor import PackedTensor
@@ -53,21 +52,16 @@ def addmm(*args: Any, **kwargs: Any) -> Any:
             y = _direct(x, weight, weight._geometry.transposed(), bias)
             if y is not None:
                 return y
-    return call_on_aliases(torch.addmm, args, kwargs)
+    return NotImplemented
 
 
-def _intercept_matmul(function: Any) -> None:
-    @intercepts(function)
-    def matmul(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 2 and not kwargs and _are_factors(*args):
-            x, weight = args
-            if (y := _direct(x, weight, weight._geometry.transposed(), None)) is not None:
-                return y
-        return call_on_aliases(function, args, kwargs)
-
-
-for _function in (torch.matmul, Tensor.matmul, Tensor.__matmul__):
-    _intercept_matmul(_function)
+@intercepts(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+def matmul(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 2 and not kwargs and _are_factors(*args):
+        x, weight = args
+        if (y := _direct(x, weight, weight._geometry.transposed(), None)) is not None:
+            return y
+    return NotImplemented
 
 
 def _are_factors(x: object, weight: object) -> bool:
@@ -141,6 +135,6 @@ def _through_dispatcher(input: Tensor, weight: PackedTensor, bias: Tensor | None
         return NotImplemented
     if bias is not None and bias.ndim > 1:
         bias = bias.expand(*batch, outputs).reshape(prod(batch), outputs)
-    x, right = input.reshape(prod(batch), inputs), released(weight).to(input.dtype).t()
+    x, right = input.reshape(prod(batch), inputs), weight.to(input.dtype).t()
     y = torch.mm(x, right) if bias is None else torch.addmm(bias, x, right)
     return y.view(*batch, outputs)

@@ -10,6 +10,7 @@ from packmul import _kernels
 from packmul._native import Error
 from packmul._operators import can_use_kernels
 from packmul._storage import Storage
+from packmul._swapping import avoid_failing_swap
 from packmul._warnings import DeltaWarning, user_call
 from packmul.ops import deltas
 from packmul.ops.gathers import in_order
@@ -106,6 +107,14 @@ def set_data(tensor: PackedTensor, data: Tensor) -> None:
             tensor._bind(data._storage, data._geometry, data.dtype)
         else:
             _become(tensor, data)
+
+
+@intercepts(torch._has_compatible_shallow_copy_type)
+def before_module_conversion(parameter: Tensor, converted: Tensor) -> Any:
+    """`Module.to` asks this just before it chooses how to convert a parameter."""
+    if isinstance(converted, PackedTensor):
+        avoid_failing_swap(parameter, converted)
+    return NotImplemented
 
 
 @intercepts(Tensor.copy_)

@@ -1,0 +1,130 @@
+"""PyTorch's own operator samples, on packed tensors against their dense values.
+
+Each operator gets a seeded choice of its samples. PACKMUL_SWEEP=all runs every one.
+"""
+
+import os
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+import packmul
+from packmul import PackedTensor
+
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db
+# Importing them freezes these flags for the whole process.
+torch.backends.__allow_nonbracketed_mutation_flag = True
+
+SAMPLES = None if os.environ.get("PACKMUL_SWEEP") == "all" else 4
+OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
+UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided"}
+UNINITIALIZED |= {"new_empty", "new_empty_strided"}
+# These write to an argument, so they may refuse.
+WRITING = {"nn.functional.embedding", "nn.functional.embedding_bag"}
+
+pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.filterwarnings("ignore")]
+
+
+def name_of(op):
+    return f"{op.name}.{op.variant_test_name}".rstrip(".")
+
+
+def is_packable(value):
+    is_float = type(value) is torch.Tensor and value.dtype == torch.float32
+    return is_float and value.layout == torch.strided
+
+
+def pack(values, format):
+    """Blocks need not fit the shape. f32 holds any value, in rows that the kernels take."""
+    if format == "f32" or not values.isfinite().all() or (values.abs() > 1e6).any():
+        raw = values.contiguous().view(-1).numpy().tobytes()
+        return packmul.from_blocks(raw, "f32", values.shape or (1,)).view(values.shape)
+    flat = F.pad(values.flatten(), (0, -values.numel() % 32))
+    return packmul.quantize(flat, format)[: values.numel()].view(values.shape)
+
+
+def unpacked(tree):
+    return tree_map_only(PackedTensor, PackedTensor.dequantize, tree)
+
+
+def cases(op):
+    """Each sample's arguments with some floats packed, and the same with their dense values."""
+    chooser = random.Random(name_of(op))
+    samples = list(op.sample_inputs("cpu", torch.float32))
+    if SAMPLES is not None:
+        samples = chooser.sample(samples, min(SAMPLES, len(samples)))
+    for number, sample in enumerate(samples):
+        arguments = (sample.input, *sample.args), sample.kwargs
+        floats = [leaf for leaf in tree_leaves(arguments) if is_packable(leaf)]
+        if not floats:
+            continue
+        chosen = (
+            floats if number % 3 == 2 else [floats[0] if number == 0 else chooser.choice(floats)]
+        )
+        format = chooser.choice(["f32", "q8_0"])
+
+        def convert(leaf, chosen=chosen, format=format):
+            return pack(leaf, format) if any(leaf is one for one in chosen) else leaf
+
+        packed = tree_map(convert, arguments)
+        dense = tree_map_only(torch.Tensor, torch.clone, unpacked(packed))
+        yield packed, dense, torch.inference_mode if number % 2 else nullcontext
+
+
+def call(function, arguments, mode):
+    torch.manual_seed(0)
+    with mode():
+        return function(*arguments[0], **arguments[1])
+
+
+def assert_same(actual, expected):
+    actual, expected = tree_leaves(unpacked(actual)), tree_leaves(expected)
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, torch.Tensor | float):
+            assert_close(ours, theirs, equal_nan=True, rtol=1e-4, atol=1e-3)
+        else:
+            assert ours == theirs
+
+
+def sweep(op, function, may_refuse):
+    """Returns how many calls gave values."""
+    count = 0
+    for packed, dense, mode in cases(op):
+        before = unpacked(packed)
+        try:
+            expected = call(function, dense, mode)
+        except Exception:  # rounding has spoilt the sample, or it does not work in place
+            continue
+        try:
+            actual = call(function, packed, mode)
+        except packmul.Error:
+            if not may_refuse:
+                raise
+            is_packed = [isinstance(leaf, PackedTensor) for leaf in tree_leaves(packed)]
+            for flag, now, then in zip(is_packed, *map(tree_leaves, (packed, before)), strict=True):
+                if flag:
+                    assert_same(now, then)
+            continue
+        if op.name in UNINITIALIZED:
+            actual, expected = torch.zeros_like(actual), torch.zeros_like(expected)
+        assert_same(actual, expected)
+        assert_same(packed, dense)  # a write is never lost
+        count += 1
+    return count
+
+
+@pytest.mark.parametrize("op", OPERATORS, ids=name_of)
+def test_an_operator_gives_the_dense_values(op):
+    sweep(op, op.op, may_refuse=op.name in WRITING)
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op.inplace_variant], ids=name_of)
+def test_a_write_takes_effect_or_raises(op):
+    sweep(op, op.inplace_variant, may_refuse=True)
