@@ -6,7 +6,7 @@ Importing this package does not import PyTorch: the names that need it load on f
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from packmul import _native, _unpickling
+from packmul import _native, _unpickling, integrations
 from packmul._fallbacks import fallbacks, set_fallbacks
 from packmul._native import Error
 from packmul._runtime import backend, backends, format_info, formats, precision, set_precision
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from packmul.checkpoints import load, save
     from packmul.conversion import dequantize, from_blocks, quantize, to_blocks
     from packmul.converter.job import convert
+    from packmul.integrations.config import PackmulConfig
+    from packmul.lora import (
+        BakeReport,
+        LoraWarning,
+        add_lora,
+        bake_lora,
+        list_loras,
+        remove_lora,
+        rescale_lora,
+    )
     from packmul.models import (
         QuantizationReport,
         from_pretrained,
@@ -28,13 +38,18 @@ if TYPE_CHECKING:
 
 __version__ = _native.version
 __all__ = [
+    "BakeReport",
     "DeltaWarning",
     "Error",
     "FallbackWarning",
+    "LoraWarning",
     "PackedTensor",
+    "PackmulConfig",
     "QuantizationReport",
+    "add_lora",
     "backend",
     "backends",
+    "bake_lora",
     "convert",
     "dequantize",
     "fallbacks",
@@ -42,12 +57,15 @@ __all__ = [
     "formats",
     "from_blocks",
     "from_pretrained",
+    "list_loras",
     "load",
     "load_into",
     "load_tokenizer",
     "precision",
     "quantize",
     "quantize_model",
+    "remove_lora",
+    "rescale_lora",
     "save",
     "set_fallbacks",
     "set_precision",
@@ -57,17 +75,25 @@ __all__ = [
 
 _LAZY_PACKAGES = ("checkpoints", "compat")
 _LAZY_MODULES = {
+    "BakeReport": "lora",
+    "LoraWarning": "lora",
     "PackedTensor": "tensor",
+    "PackmulConfig": "integrations.config",
     "QuantizationReport": "models",
+    "add_lora": "lora",
+    "bake_lora": "lora",
     "convert": "converter.job",
     "dequantize": "conversion",
     "from_blocks": "conversion",
     "from_pretrained": "models",
+    "list_loras": "lora",
     "load": "checkpoints",
     "load_into": "models",
     "load_tokenizer": "models",
     "quantize": "conversion",
     "quantize_model": "models",
+    "remove_lora": "lora",
+    "rescale_lora": "lora",
     "save": "checkpoints",
     "skeleton": "models",
     "to_blocks": "conversion",

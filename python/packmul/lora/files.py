@@ -1,0 +1,151 @@
+"""Finds a LoRA's file, on this machine or on the Hub, and reads its tensors and settings."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+
+from packmul import Error
+from packmul.checkpoints.source import PathLike, checked_path
+from packmul.lora.problems import some
+from packmul.models.hub import import_optional
+
+PEFT_CONFIG = "adapter_config.json"
+_PEFT_STEM = "adapter_model"
+_USUAL_STEMS = (_PEFT_STEM, "pytorch_lora_weights")
+_USUAL_NAMES = [stem + suffix for suffix in (".safetensors", ".bin") for stem in _USUAL_STEMS]
+_SUFFIXES = (".safetensors", ".gguf")
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_DIFFUSERS_SETTINGS = "lora_adapter_metadata"
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: Mapping[str, Any]
+    settings: Mapping[str, Any]
+    """The fields of PEFT's LoraConfig. diffusers puts a component's name before each."""
+
+
+def locate(source: PathLike, filename: PathLike | None, hub_options: dict[str, Any]) -> Path:
+    """The file of weights. What exists here, or can only be a path, never goes to the Hub."""
+    path = checked_path("the source", source)
+    name = None if filename is None else checked_path("filename", filename).as_posix()
+    if os.path.isdir(path):
+        path /= name or "."
+        return path / _only_lora(os.listdir(path)) if os.path.isdir(path) else path
+    if os.path.exists(path):
+        if name is not None:
+            raise Error(f"it is no folder, so it cannot hold {name!r}")
+        return path
+    is_file = name is None and path.suffix.lower() in _SUFFIXES + _PICKLE_SUFFIXES
+    if not isinstance(source, str) or is_file or not _REPOSITORY.fullmatch(source):
+        raise Error("there is no such file or folder")
+    try:
+        return _download(source, name, hub_options)
+    except Error:
+        raise
+    except Exception as error:  # each layer of the client raises its own types
+        raise Error(f"it is no folder, and the Hub did not give it: {_cause(error)}") from error
+
+
+def default_name(source: PathLike, filename: PathLike | None) -> str:
+    """What tells this LoRA from others: its file's name, or else its folder's or repository's."""
+    path = PurePath(os.path.abspath(source), filename or "")
+    if path.suffix.lower() not in _SUFFIXES + _PICKLE_SUFFIXES:
+        return path.name
+    return path.parent.name if path.stem in _USUAL_STEMS else path.stem
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def read(path: Path) -> Contents:
+    is_pickle = path.suffix.lower() in _PICKLE_SUFFIXES
+    contents = _read_pickle(path) if is_pickle else _read_safetensors(path)
+    config = path.with_name(PEFT_CONFIG)
+    if path.stem == _PEFT_STEM and config.exists():
+        return Contents(contents.tensors, _json_object(PEFT_CONFIG, config.read_bytes()))
+    return contents
+
+
+def _only_lora(names: Iterable[str]) -> str:
+    # macOS keeps a file's attributes in a hidden one with the same ending.
+    visible = sorted(name for name in names if not PurePath(name).name.startswith("."))
+    found = [name for name in _USUAL_NAMES if name in visible][:1]
+    found = found or [name for name in visible if name.lower().endswith(_SUFFIXES)]
+    if not found:
+        raise Error("it holds no .safetensors or .gguf file")
+    if len(found) > 1:
+        raise Error(f"choose one of its files with filename=: {some([*map(repr, found)])}")
+    return found[0]
+
+
+def _download(repository: str, name: str | None, options: dict[str, Any]) -> Path:
+    hub = import_optional("huggingface_hub", "loading a LoRA from the Hub")
+
+    def fetch(name: str) -> Path:
+        return Path(hub.hf_hub_download(repository, name, **options))
+
+    def choose() -> str:
+        # Unlike a list of files, these are also answered from the cache.
+        for usual in _USUAL_NAMES:
+            with suppress(hub.errors.EntryNotFoundError):
+                return fetch(usual).name
+        if options.get("local_files_only"):
+            raise Error("it is no folder, and the Hub's cache has no file of a usual name for it")
+        asked = {key: options.get(key) for key in ("revision", "token")}
+        return _only_lora(hub.list_repo_files(repository, **asked))
+
+    chosen = PurePath(name or choose())
+    if chosen.stem == _PEFT_STEM:
+        with suppress(hub.errors.EntryNotFoundError):
+            fetch(chosen.with_name(PEFT_CONFIG).as_posix())
+    return fetch(chosen.as_posix())
+
+
+def _read_safetensors(path: Path) -> Contents:
+    safetensors = import_optional("safetensors", "reading a LoRA")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+            settings = (file.metadata() or {}).get(_DIFFUSERS_SETTINGS)
+    except safetensors.SafetensorError as error:
+        raise Error(f"{path.name!r} is no whole safetensors file: {_cause(error)}") from error
+    return Contents(tensors, _json_object(_DIFFUSERS_SETTINGS, settings) if settings else {})
+
+
+def _read_pickle(path: Path) -> Contents:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        # PyTorch's own message advises running the pickle's code.
+        raise Error(f"{path.name!r} is damaged, or holds more than tensors") from error
+    if not isinstance(tensors, Mapping):
+        raise Error(f"{path.name!r} holds a {type(tensors).__name__}, not a state dict")
+    return Contents(tensors, {})
+
+
+def _json_object(what: str, text: str | bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{what} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise Error(f"{what} holds a {type(value).__name__}, not settings")
+    return value
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,50 @@
+"""How the LoRA calls say that something is amiss."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from numbers import Real
+
+from torch import Tensor
+
+from packmul import Error
+
+_MOST_LISTED = 4
+
+
+class LoraWarning(UserWarning):
+    """A LoRA is applied, but may not act as it did in training."""
+
+    __module__ = "packmul"
+
+
+class Refusals:
+    """Gathers what cannot be applied, so that one error tells of every cause."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, cause: str, name: str, detail: str = "") -> None:
+        self._names[cause].append(f"{name!r} ({detail})" if detail else repr(name))
+
+    def check(self) -> None:
+        if self._names:
+            raise Error("; ".join(f"{cause}: {some(it)}" for cause, it in self._names.items()))
+
+
+def some(texts: Collection[str]) -> str:
+    """The first few, and how many are left."""
+    rest = len(texts) - _MOST_LISTED
+    return ", ".join(list(texts)[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def finite_number(what: str, value: object) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
+        value = value.item()
+    # The bound is float32's, in which scales are applied.
+    if not isinstance(value, Real) or not math.isfinite(value) or abs(float(value)) > 3.4e38:
+        shown = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else value
+        raise Error(f"{what} must be a finite number, not {shown!r}")
+    return float(value)
