@@ -27,9 +27,10 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 template <class T>
 using Array = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-/// The fields of a Matrix and of a ConstVector, in order.
+/// The fields of a Matrix, of a ConstVector and of a LowRank, in order.
 using MatrixFields = std::tuple<std::uintptr_t, int64_t, int64_t, DType, int64_t, int64_t>;
 using VectorFields = std::tuple<std::uintptr_t, int64_t, DType, int64_t>;
+using LowRankFields = std::tuple<MatrixFields, MatrixFields, VectorFields>;
 
 void* to_pointer(std::uintptr_t address, bool is_empty) {
   if (address == 0 && !is_empty) throw Error("a tensor has no memory behind it.");
@@ -89,11 +90,17 @@ void dequantize_rows(const Weight& weight, const Array<const int64_t>& indices,
                          HostThreads(threads));
 }
 
+template <auto Product>
 void multiply(const Weight& weight, const MatrixFields& x, const std::optional<VectorFields>& bias,
-              const MatrixFields& y, Precision precision, int threads) {
+              const MatrixFields& y, Precision precision, int threads,
+              const std::optional<LowRankFields>& low_rank) {
   LinearOptions options{.precision = precision};
   if (bias) options.bias = to_vector(*bias);
-  linear(to_matrix<ConstMatrix>(x), weight, to_matrix<Matrix>(y), options, HostThreads(threads));
+  if (low_rank) {
+    const auto& [down, up, gains] = *low_rank;
+    options.low_rank = {to_matrix<ConstMatrix>(down), to_matrix<ConstMatrix>(up), to_vector(gains)};
+  }
+  Product(to_matrix<ConstMatrix>(x), weight, to_matrix<Matrix>(y), options, HostThreads(threads));
 }
 
 nb::dict limits(int threads) {
@@ -142,8 +149,8 @@ void bind_weight(nb::module_& module) {
   nb::enum_<Precision>(module, "Precision")
       .value("fast", Precision::Fast)
       .value("exact", Precision::Exact);
-  nb::class_<Weight>(module, "Weight")
-      .def_static("quantize", &quantize, WithoutGil())
+  nb::class_<Weight> weight(module, "Weight");
+  weight.def_static("quantize", &quantize, WithoutGil())
       .def_static("from_blocks", &from_blocks, WithoutGil())
       .def_static("from_tiles", &from_tiles)
       .def_prop_ro("format", &Weight::format)
@@ -156,9 +163,14 @@ void bind_weight(nb::module_& module) {
       .def("blocks_size", &Weight::blocks_size)
       .def("to_blocks", &to_blocks, WithoutGil())
       .def("dequantize", &dequantize, WithoutGil())
-      .def("dequantize_rows", &dequantize_rows, WithoutGil())
-      .def("linear", &multiply, nb::arg("x"), nb::arg("bias").none(), nb::arg("y"),
-           nb::arg("precision"), nb::arg("threads"), WithoutGil());
+      .def("dequantize_rows", &dequantize_rows, WithoutGil());
+  const auto bind_product = [&](const char* name, auto product) {
+    weight.def(name, product, nb::arg("x"), nb::arg("bias").none(), nb::arg("y"),
+               nb::arg("precision"), nb::arg("threads"), nb::arg("low_rank") = nb::none(),
+               WithoutGil());
+  };
+  bind_product("linear", &multiply<linear>);
+  bind_product("transposed_linear", &multiply<transposed_linear>);
   module.attr("tile_layout_version") = tile_layout_version;
 }
 

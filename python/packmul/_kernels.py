@@ -1,7 +1,7 @@
 """Hands dense tensors to the extension. No other module takes a tensor's address."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from pathlib import Path
 
@@ -20,6 +20,10 @@ DTYPES = {
     torch.float16: DType.float16,
 }
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+
+_Matrix = tuple[int, int, int, DType, int, int]
+_Vector = tuple[int, int, DType, int]
+_LowRank = tuple[_Matrix, _Matrix, _Vector]
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -88,11 +92,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, *, out: Tensor | None
     """x * weight^T + bias, in x's dtype or in `out`, which has a row for each of x's rows.
     All tensors are plain and of a supported dtype, and the bias is 1-D."""
     if out is not None:
-        x = _as_rows(x)
-        weight.linear(
-            _matrix(x), _vector(bias), _matrix(out), current_precision(), get_num_threads()
-        )
-        return out
+        return _product(weight.linear, x, bias, weight.rows, out)
     *batch, columns = x.shape
     rows = prod(batch)
     if x.is_contiguous():
@@ -119,28 +119,36 @@ def transposed_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, *, out: Tensor | None = None
 ) -> Tensor:
     """As `linear`, but x * weight + bias."""
-    if x.shape[-1] != weight.rows:
-        raise Error(f"transposed_linear: the input's rows must have {weight.rows} values.")
-    rows = _as_rows(x).detach().float()
-    sums = rows.new_zeros(len(rows), weight.columns)
-    for first in range(0, weight.rows, 256):
-        slab = weight.slice(first, min(256, weight.rows - first), 0, weight.columns)
-        sums.addmm_(rows[:, first : first + 256], dequantize(slab, torch.float32))
-    if bias is not None:
-        sums += bias.detach()
-    if out is not None:
-        return out.copy_(sums)
-    return sums.to(x.dtype).view(*x.shape[:-1], weight.columns)
+    return _product(weight.transposed_linear, x, bias, weight.columns, out)
 
 
 def low_rank_linear(
-    x: Tensor, weight: Weight, bias: Tensor | None, down: Tensor, up: Tensor, gains: Tensor
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+    gains: Tensor,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """As `linear`, plus ((x * down^T) * gains) * up^T."""
-    rows = _as_rows(x).detach().float()
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        y = linear(rows, weight, bias).addmm_(rows @ down.T * gains, up.T)
-    return y.to(x.dtype).view(*x.shape[:-1], weight.rows)
+    """As `linear`, with weight + (up * gains) @ down."""
+    return _product(weight.linear, x, bias, weight.rows, out, _low_rank(down, up, gains))
+
+
+def transposed_low_rank_linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+    gains: Tensor,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `transposed_linear`, with weight + (up * gains) @ down."""
+    low_rank = _low_rank(down, up, gains)
+    return _product(weight.transposed_linear, x, bias, weight.columns, out, low_rank)
 
 
 def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
@@ -166,17 +174,38 @@ def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
+def _product(
+    kernel: Callable[..., None],
+    x: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    out: Tensor | None,
+    low_rank: _LowRank | None = None,
+) -> Tensor:
+    *batch, columns = x.shape
+    rows = prod(batch)
+    if out is None:
+        out = x.new_empty(*batch, outputs)
+        y = out.data_ptr(), rows, outputs, DTYPES[x.dtype], outputs, 1
+    else:
+        y = _matrix(out)
+    if x.ndim != 2:
+        x = x.reshape(rows, columns)
+    biases = None if bias is None else _vector(bias)
+    kernel(_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank)
+    return out
 
 
-def _vector(tensor: Tensor | None) -> tuple[int, int, DType, int] | None:
-    if tensor is None:
-        return None
-    return tensor.data_ptr(), tensor.numel(), DTYPES[tensor.dtype], tensor.stride()[0]
+def _low_rank(down: Tensor, up: Tensor, gains: Tensor) -> _LowRank:
+    return _matrix(down), _matrix(up), _vector(gains)
 
 
-def _matrix(tensor: Tensor) -> tuple[int, int, int, DType, int, int]:
+def _vector(tensor: Tensor) -> _Vector:
+    (size,), (stride,) = tensor.shape, tensor.stride()
+    return tensor.data_ptr(), size, DTYPES[tensor.dtype], stride
+
+
+def _matrix(tensor: Tensor) -> _Matrix:
     rows, columns = tensor.shape
     row_stride, column_stride = tensor.stride()
     return tensor.data_ptr(), rows, columns, DTYPES[tensor.dtype], row_stride, column_stride

@@ -36,6 +36,8 @@ class Precision(enum.Enum):
 _Matrix: TypeAlias = tuple[int, int, int, DType, int, int]
 # Address, size, type, stride.
 _Vector: TypeAlias = tuple[int, int, DType, int]
+# Down, up and gains.
+_LowRank: TypeAlias = tuple[_Matrix, _Matrix, _Vector]
 _Bytes: TypeAlias = NDArray[np.uint8]
 
 class Weight:
@@ -65,7 +67,22 @@ class Weight:
         self, indices: NDArray[np.int64], values: _Matrix, threads: int, /
     ) -> None: ...
     def linear(
-        self, x: _Matrix, bias: _Vector | None, y: _Matrix, precision: Precision, threads: int
+        self,
+        x: _Matrix,
+        bias: _Vector | None,
+        y: _Matrix,
+        precision: Precision,
+        threads: int,
+        low_rank: _LowRank | None = None,
+    ) -> None: ...
+    def transposed_linear(
+        self,
+        x: _Matrix,
+        bias: _Vector | None,
+        y: _Matrix,
+        precision: Precision,
+        threads: int,
+        low_rank: _LowRank | None = None,
     ) -> None: ...
 
 # Key, type id and value. An array's value is its elements' type id and a list of their values.

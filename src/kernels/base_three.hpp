@@ -80,16 +80,36 @@ PACKMUL_INLINE void for_each_base_three_quad(const std::uint8_t* record, Visit v
   visit_run.template operator()<digit_runs[2]>();
 }
 
-/// The codes of one column of a record.
-PACKMUL_INLINE Floats base_three_column(const std::uint8_t* record, int column) {
-  constexpr std::uint32_t powers[]{1, 3, 9, 27, 81};
-  int last = 0;
-  while (last < 2 && column >= digit_runs[last + 1].first_code) ++last;
-  const DigitRun& run = digit_runs[last];
-  const int byte = run.first_byte + (column - run.first_code) % run.bytes;
-  const Words line = read_line<U32>(record + half_line_bytes + byte / 4 * line_bytes);
-  const Words moved = (line >> (byte % 4 * 8)) * powers[(column - run.first_code) / run.bytes];
-  return each<to_floats>(((moved & 0xFFU) * 3U) >> 8);
+/// For each quad of a record: its line, and the power of 3 that moves its digit to the front.
+struct DigitPlaces {
+  std::uint8_t lines[span_steps * step_quads];
+  std::uint8_t powers[span_steps * step_quads];
+};
+
+inline constexpr DigitPlaces digit_places = [] {
+  DigitPlaces places{};
+  for (const DigitRun& run : digit_runs) {
+    for (int digit = 0, power = 1; digit < run.digits; ++digit, power *= 3) {
+      for (int byte = 0; byte < run.bytes; byte += 4) {
+        const int quad = (run.first_code + digit * run.bytes + byte) / 4;
+        places.lines[quad] = (run.first_byte + byte) / 4;
+        places.powers[quad] = power;
+      }
+    }
+  }
+  return places;
+}();
+
+PACKMUL_INLINE U32 digits_at(U32 bytes, std::uint16_t power) {
+  Fractions fractions(bytes, power);
+  fractions.shift(3);
+  return fractions.leading();
+}
+
+/// The codes of any one quad of a record.
+PACKMUL_INLINE Words base_three_quad(const std::uint8_t* record, int quad) {
+  const std::uint8_t* line = record + half_line_bytes + digit_places.lines[quad] * line_bytes;
+  return each<digits_at>(read_line<U32>(line), std::uint16_t{digit_places.powers[quad]});
 }
 
 }  // namespace packmul::PACKMUL_ISA

@@ -86,8 +86,10 @@ inline void finish(const float* sums, float gain, const float* bias, const Outpu
 template <DType Type>
 float prepare_floats(const RowToPrepare& row) {
   Floats peaks{};
-  for (std::int64_t column = 0; column < row.steps * step_columns; column += tile_rows) {
-    peaks = each<larger<F32>>(each<magnitude>(read_line<F32>(row.values + column)), peaks);
+  for (std::int64_t column = 0; column < row.steps * step_columns; column += step_columns) {
+    const Floats first = each<magnitude>(read_line<F32>(row.values + column));
+    const Floats last = each<magnitude>(read_line<F32>(row.values + column + tile_rows));
+    peaks = each<larger<F32>>(each<larger<F32>>(first, last), peaks);
   }
   const float peak = largest_lane(peaks);
   float factor = 1;
@@ -100,8 +102,13 @@ float prepare_floats(const RowToPrepare& row) {
     auto* to =
         static_cast<std::uint8_t*>(row.first_span) + span * row.span_stride * span_columns * size;
     const int columns = steps_in_span(row.steps, span) * step_columns;
-    for (int i = 0; i < columns; i += lanes) {
-      write_elements<Type>(to + i * size, read<F32>(from + i) * factor);
+    for (int i = 0; i < columns; i += vector_bytes / size) {
+      const F32 values = read<F32>(from + i) * factor;
+      if constexpr (Type == DType::Float32) write(to + i * size, values);
+#if PACKMUL_HAS_BF16
+      if constexpr (Type == DType::BFloat16)
+        write(to + i * size, narrow_to_bfloats(values, read<F32>(from + i + lanes) * factor));
+#endif
     }
   }
   return 1 / factor;

@@ -188,6 +188,46 @@ template <Layout L>
   }
 }
 
+/// Calls `visit(column, values)` for a step of codes, which `quads(index)` gives in order.
+template <Layout L, class Quads, class Visit>
+PACKMUL_INLINE void for_each_value(Quads quads, const Affine* groups, Visit visit) {
+  PACKMUL_UNROLL
+  for (int part = 0; part < step_groups<L>; ++part) {
+    const Affine& group = groups[part];
+    PACKMUL_UNROLL
+    for (int quad = part * group_quads<L>; quad < (part + 1) * group_quads<L>; ++quad) {
+      Words codes = quads(quad);
+      pin_line(codes);
+      PACKMUL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Floats code = each<to_floats>(each<byte_of>(codes, i));
+        visit(4 * quad + i, each<multiply_add>(code, group.scale, group.offset));
+      }
+    }
+  }
+}
+
+/// The same for a step of a float format. It prefetches `Ahead` bytes ahead, unless that is 0.
+template <Layout L, int Ahead, class Visit>
+PACKMUL_INLINE void for_each_float(const std::uint8_t* lines, Visit visit) {
+  constexpr int line_columns = L.family == Family::Float32 ? 1 : 2;
+  PACKMUL_UNROLL
+  for (int column = 0; column < step_columns; column += line_columns) {
+    const std::uint8_t* line = lines + column / line_columns * line_bytes;
+    if constexpr (Ahead != 0) prefetch<line_bytes>(line, Ahead);
+    if constexpr (L.family == Family::Float32) {
+      visit(column, read_line<F32>(line));
+    } else if constexpr (L.family == Family::Float16) {
+      visit(column, read_half_line(line));
+      visit(column + 1, read_half_line(line + half_line_bytes));
+    } else {
+      const Words pair = read_line<U32>(line);
+      visit(column, each<as<F32, U32>>(pair << 16));
+      visit(column + 1, each<as<F32, U32>>(pair & 0xFFFF0000U));
+    }
+  }
+}
+
 /// Decodes a span of one tile to floats.
 template <Layout L>
 class SpanColumns {
@@ -203,41 +243,10 @@ class SpanColumns {
     const std::uint8_t* lines = step_at<L>(span_, step);
     if constexpr (L.family == Family::Codes) {
       prefetch_step<L, Tiles>(span_, step);
-      PACKMUL_UNROLL
-      for (int part = 0; part < step_groups<L>; ++part) {
-        const Affine& group = groups_[step * step_groups<L> + part];
-        PACKMUL_UNROLL
-        for (int quad = part * group_quads<L>; quad < (part + 1) * group_quads<L>; ++quad) {
-          Words codes = read_codes<L>(lines, quad);
-          pin_line(codes);
-          PACKMUL_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            const Floats code = each<to_floats>(each<byte_of>(codes, i));
-            visit(4 * quad + i, each<multiply_add>(code, group.scale, group.offset));
-          }
-        }
-      }
-    } else if constexpr (L.family == Family::Float32) {
-      PACKMUL_UNROLL
-      for (int column = 0; column < step_columns; ++column) {
-        const std::uint8_t* line = lines + column * line_bytes;
-        if constexpr (prefetches<L, Tiles>) prefetch<line_bytes>(line, prefetch_distance<L, Tiles>);
-        visit(column, read_line<F32>(line));
-      }
+      for_each_value<L>([&](int quad) PACKMUL_INLINE_LAMBDA { return read_codes<L>(lines, quad); },
+                        groups_ + step * step_groups<L>, visit);
     } else {
-      PACKMUL_UNROLL
-      for (int column = 0; column < step_columns; column += 2) {
-        const std::uint8_t* line = lines + column * half_line_bytes;
-        if constexpr (prefetches<L, Tiles>) prefetch<line_bytes>(line, prefetch_distance<L, Tiles>);
-        if constexpr (L.family == Family::Float16) {
-          visit(column, read_half_line(line));
-          visit(column + 1, read_half_line(line + half_line_bytes));
-        } else {
-          const Words pair = read_line<U32>(line);
-          visit(column, each<as<F32, U32>>(pair << 16));
-          visit(column + 1, each<as<F32, U32>>(pair & 0xFFFF0000U));
-        }
-      }
+      for_each_float<L, prefetch_distance<L, Tiles>>(lines, visit);
     }
   }
 

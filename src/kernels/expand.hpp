@@ -99,7 +99,8 @@ PACKMUL_INLINE Floats read_column(const std::uint8_t* span, int column) {
   const int step = column / step_columns;
   const int quad = column / 4 % step_quads;
   if constexpr (L.family == Family::BaseThree) {
-    return (base_three_column(span, column) - float{L.code_zero}) * read_scale<L>(span, 0);
+    const Floats code = byte_to_floats(base_three_quad(span, column / 4), column);
+    return (code - float{L.code_zero}) * read_scale<L>(span, 0);
   } else if constexpr (L.family == Family::Codebook) {
     CodebookStep<L> open;
     Words subs[step_groups<L>];

@@ -19,6 +19,7 @@ inline constexpr int span_steps = span_columns / step_columns;
 
 inline constexpr int task_tiles = 4;
 inline constexpr int task_outputs = task_tiles * tile_rows;
+inline constexpr int task_steps = task_outputs / step_columns;
 
 /// One span of one row of activations, rounded to 8 bits.
 struct alignas(line_bytes) Int8Span {
@@ -74,8 +75,53 @@ inline constexpr int slack_spans = 15;
 
 using Product = void (*)(const Task&);
 
+/// Decodes one step of `count` tiles, in the order that the transposed kernels read.
+using StepDecoder = void (*)(const std::uint8_t* tiles, std::size_t tile_stride, int count,
+                             std::int64_t step, float* values);
+
+/// A block of prepared rows times some steps of the weight's columns, which are the outputs. A
+/// kernel adds the products to `sums`, in an order that depends on the weight's rows alone.
+struct TransposedTask {
+  StepDecoder decode;
+  const std::uint8_t* tiles;  // at their first column
+  std::size_t tile_stride;
+  /// The view's rows in those tiles. The activations of the others are zero.
+  int first_row;
+  std::int64_t end_row;
+  std::int64_t first_step;
+  int steps;
+  const void* activations;  // as a Task's
+  int rows;
+  float* sums;  // [step / task_steps][row][task_outputs]
+  bool use_amx;
+};
+
+using TransposedProduct = void (*)(const TransposedTask&);
+
+/// `tile_rows` rows of weights in float32, of at most `span_columns` columns.
+struct DenseTile {
+  const float* values;
+  std::int64_t row_stride;
+  int columns;
+};
+
+/// Multiplies many rows by one span of dense weights. A task's `tiles` are the panels: an even
+/// number of tiles of whole steps, aligned to a line, with room for a full span.
+struct DenseKernels {
+  void (*pack)(const DenseTile&, int tile, void* panels) = nullptr;
+  Product multiply = nullptr;
+};
+
+/// What serves all formats, in one of float32 and bfloat16.
+struct PanelKernels {
+  TransposedProduct multiply_transposed = nullptr;
+  DenseKernels down;
+  DenseKernels up;  // its spans have `task_outputs` columns
+};
+
 /// A back end leaves null what it lacks.
 struct FormatKernels {
+  StepDecoder decode_step = nullptr;
   Product multiply_floats = nullptr;
   Product multiply_bfloats = nullptr;
   Product multiply_int8 = nullptr;
@@ -86,7 +132,7 @@ struct FormatKernels {
 
 /// A row in float32, padded with zeros to whole steps, and the place for its prepared spans.
 struct RowToPrepare {
-  float* values;  // followed by a line of workspace for each span; both are overwritten
+  float* values;  // followed by a line of workspace for each span; int8 overwrites both
   std::int64_t steps;
   void* first_span;
   std::int64_t span_stride;  // in spans
@@ -123,6 +169,14 @@ struct BackendKernels {
   int (*prepare_int8)(const RowToPrepare&, const Rounding&, Outlier* outliers, int room) = nullptr;
   /// Stores `sums * gain + bias`. It may read a line past the end of either.
   void (*finish)(const float* sums, float gain, const float* bias, const Outputs&) = nullptr;
+
+  PanelKernels float_panels{};
+  PanelKernels bfloat_panels{};
+  /// These two are for few rows of float32.
+  TransposedProduct multiply_few_transposed = nullptr;
+  /// Adds to `sums[row][task_outputs]`. The tile's columns are a multiple of `tile_rows`.
+  void (*add_dots)(const DenseTile&, const float* x, int row_stride, int rows,
+                   float* sums) = nullptr;
 
   /// Up to this many rows, `multiply_floats` decodes in registers and beats `multiply_bfloats`.
   int direct_float_rows = 0;

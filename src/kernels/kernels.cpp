@@ -7,6 +7,7 @@
 #include "kernels/expand.hpp"
 #include "kernels/probes.hpp"
 #include "kernels/product_floats.hpp"
+#include "kernels/product_transposed.hpp"
 #if PACKMUL_HAS_INT8
 #include "kernels/prepare_int8.hpp"
 #include "kernels/product_expanding.hpp"
@@ -19,6 +20,7 @@ namespace {
 template <Layout L>
 consteval FormatKernels kernels_for() {
   FormatKernels table;
+  table.decode_step = decode_step<L>;
   table.multiply_floats = multiply_floats<L>;
 #if PACKMUL_HAS_BF16
   table.multiply_bfloats = multiply_bfloats<L>;
@@ -37,6 +39,7 @@ template <Layout L>
 requires needs_expanding<L>
 consteval FormatKernels kernels_for() {
   FormatKernels table;
+  table.decode_step = decode_step<L>;
   table.multiply_floats = multiply_expanded<L, multiply_floats<expanded<L>>, span_columns * 4>;
 #if PACKMUL_HAS_BF16
   table.multiply_bfloats = multiply_expanded<L, multiply_bfloats<expanded<L>>, span_columns * 2>;
@@ -52,11 +55,23 @@ consteval FormatKernels kernels_for() {
 constexpr auto format_kernels = for_each_format(
     []<std::size_t Index>() consteval { return kernels_for<format_specs[Index].layout>(); });
 
+template <int Pack, auto Dot>
+consteval PanelKernels panel_kernels() {
+  using Long = FloatPanel<Pack, Dot>;
+  using Short = FloatPanel<Pack, Dot, task_outputs>;
+  return {.multiply_transposed = multiply_transposed<Long>,
+          .down = {pack_dense<Long>, multiply_dense<Long>},
+          .up = {pack_dense<Short>, multiply_dense<Short>}};
+}
+
 consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   BackendKernels table{.formats = format_kernels};
   table.widen = widen;
   table.prepare_floats = prepare_floats<DType::Float32>;
   table.finish = finish;
+  table.float_panels = panel_kernels<1, multiply_add>();
+  table.multiply_few_transposed = multiply_few_transposed;
+  table.add_dots = add_dots;
   table.direct_float_rows = direct_float_rows;
   table.read_memory = read_memory;
   table.spin_floats = spin<F32, float_step, 1>;
@@ -67,6 +82,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
 #if PACKMUL_HAS_BF16
   if (use_bf16) {
     table.prepare_bfloats = prepare_floats<DType::BFloat16>;
+    table.bfloat_panels = panel_kernels<2, add_dot_bfloats>();
     table.spin_bfloats = spin<F32, bfloat_step, 2>;
   }
 #endif

@@ -1,49 +1,35 @@
 // One pass over the weight in one arithmetic: prepares the rows, then shares out tasks.
 //
-// Rows form blocks, and a task is a block times a few tiles. How they are cut depends on the shapes
-// alone, never on the threads, because a block's size picks its kernel.
+// Rows form blocks, and a task is a block times a few tiles of outputs. Where a block's size picks
+// its kernel, how they are cut depends on the shapes alone, never on the threads.
 
 #include "linear/pass.hpp"
 
 #include <algorithm>
 #include <array>
-#include <numeric>
-#include <span>
+#include <optional>
 
+#include "linear/low_rank.hpp"
+#include "linear/outliers.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
-#include "tiles/row_codec.hpp"
 
 namespace packmul {
 namespace {
 
-constexpr int most_streaming_rows = 8;
 constexpr std::int64_t most_block_rows = 512;
 /// Blocks shrink, down to this, until there are enough tasks to share out evenly.
 constexpr std::int64_t least_block_rows = 128;
 constexpr std::int64_t enough_tasks = 32;
+constexpr std::int64_t enough_tasks_a_thread = 4;
 /// Blocks are prepared in batches of about this size, so memory does not grow with the rows.
 constexpr std::int64_t batch_bytes = std::int64_t{16} << 20;
-
-struct RowState {
-  float gain = 1;
-  int outliers = 0;  // -1 if refused
-};
-
-struct BlockState {
-  std::span<const Outlier> outliers;
-  bool all_refused = false;
-};
 
 /// What the calling thread keeps between calls.
 struct Memory {
   Scratch spans;
-  Scratch rows;
-  Scratch blocks;
-  Scratch row_outliers;
-  Scratch sorted_outliers;
-  Scratch column_starts;
+  Scratch gains;
 };
 
 /// What each working thread keeps: a row while it prepares, a task's sums while it multiplies.
@@ -58,6 +44,34 @@ std::int64_t span_bytes(Arithmetic arithmetic) {
          size_of(arithmetic == Arithmetic::Float32 ? DType::Float32 : DType::BFloat16);
 }
 
+/// How a pass is cut up. A group is `task_tiles` tiles of outputs.
+struct Cuts {
+  std::int64_t block_rows;
+  std::int64_t batch_rows;
+  std::int64_t groups;
+  std::int64_t task_groups = 1;
+
+  Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
+      : groups(divide_up(call.tile_count, task_tiles)) {
+    // No result of a transposed product depends on these cuts, so they may suit the threads.
+    const std::int64_t tasks = call.transposed
+                                   ? enough_tasks_a_thread * std::max(1, call.executor.threads())
+                                   : enough_tasks;
+    const std::int64_t fitting =
+        std::max<std::int64_t>(1, batch_bytes / std::max<std::int64_t>(row_bytes, line_bytes));
+    const std::int64_t wanted =
+        std::clamp(rows / divide_up(tasks, groups), least_block_rows, most_block_rows);
+    block_rows = divide_up(rows, divide_up(rows, std::min(wanted, fitting)));
+    batch_rows = std::min(rows, fitting / block_rows * block_rows);
+    // Up to a span of outputs: tiles are then read in whole records, and activations less often.
+    const std::int64_t blocks = divide_up(batch_rows, block_rows);
+    while (call.transposed && task_groups < span_steps / task_steps &&
+           blocks * groups >= 2 * task_groups * tasks) {
+      task_groups *= 2;
+    }
+  }
+};
+
 class Pass {
  public:
   Pass(const Call& call, Arithmetic arithmetic, RowSet rows)
@@ -67,124 +81,99 @@ class Pass {
         columns_(call.steps * step_columns),
         spans_(divide_up(call.steps, span_steps)),
         row_bytes_(spans_ * span_bytes(arithmetic)),
-        tile_groups_(divide_up(call.tile_count, task_tiles)),
-        // Past this many outliers, a row is quicker in float.
-        outlier_room_(arithmetic == Arithmetic::Int8 ? static_cast<int>(columns_ / 16 + 8) : 0) {
-    const std::int64_t fitting =
-        std::max<std::int64_t>(1, batch_bytes / std::max<std::int64_t>(row_bytes_, line_bytes));
-    const std::int64_t wanted = std::clamp(rows.count / divide_up(enough_tasks, tile_groups_),
-                                           least_block_rows, most_block_rows);
-    block_rows_ = divide_up(rows.count, divide_up(rows.count, std::min(wanted, fitting)));
-    batch_rows_ = std::min(rows.count, fitting / block_rows_ * block_rows_);
-
+        cuts_(call, rows.count, row_bytes_ + LowRankTerm::row_bytes(call)),
+        outliers_(arithmetic == Arithmetic::Int8, columns_, cuts_.block_rows, cuts_.batch_rows) {
     thread_local Memory memory;
-    memory_ = &memory;
-    prepared_ = memory.spans.take<std::uint8_t>(batch_rows_ * row_bytes_ +
+    prepared_ = memory.spans.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ +
                                                 slack_spans * span_bytes(arithmetic));
-    row_states_ = memory.rows.take<RowState>(batch_rows_);
-    block_states_ = memory.blocks.take<BlockState>(divide_up(batch_rows_, block_rows_));
-    row_outliers_ = memory.row_outliers.take<Outlier>(batch_rows_ * outlier_room_);
+    gains_ = memory.gains.take<float>(cuts_.batch_rows);
+    if (call.low_rank != nullptr) low_rank_.emplace(call, cuts_.block_rows, cuts_.batch_rows);
   }
 
   std::vector<std::int64_t> run() {
     // Rough cycles, to judge whether a job is worth threads.
     const std::int64_t row_cycles = columns_ / 2 + 100;
-    const std::int64_t step_cycles = (arithmetic_ == Arithmetic::Int8 ? 8 : 32) * (block_rows_ + 2);
-    const std::int64_t task_cycles = task_tiles * step_cycles * (call_.steps + 1);
+    const std::int64_t step_cycles =
+        (arithmetic_ == Arithmetic::Int8 ? 8 : 32) * (cuts_.block_rows + 2);
+    const std::int64_t task_cycles =
+        cuts_.task_groups * task_tiles * step_cycles * (call_.steps + 1);
+    const std::int64_t block_tasks = divide_up(cuts_.groups, cuts_.task_groups);
+    const auto multiply_task = call_.transposed ? &Pass::multiply_transposed : &Pass::multiply;
 
     std::vector<std::int64_t> refused;
-    for (first_ = 0; first_ < rows_.count; first_ += batch_rows_) {
-      count_ = std::min(batch_rows_, rows_.count - first_);
-      parallel_for(call_.executor, count_, row_cycles, [&](std::int64_t row) { prepare(row); });
-      collect(refused);
-      parallel_for(call_.executor, divide_up(count_, block_rows_) * tile_groups_, task_cycles,
-                   [&](std::int64_t task) { multiply(task / tile_groups_, task % tile_groups_); });
+    for (first_ = 0; first_ < rows_.count; first_ += cuts_.batch_rows) {
+      count_ = std::min(cuts_.batch_rows, rows_.count - first_);
+      if (low_rank_) {
+        low_rank_->project(
+            count_, [&](std::int64_t row) { return widen(row); },
+            [&](std::int64_t row, float* values) { prepare(row, values); });
+      } else {
+        parallel_for(call_.executor, count_, row_cycles,
+                     [&](std::int64_t row) { prepare(row, widen(row)); });
+      }
+      outliers_.collect(count_);
+      for (std::int64_t row = 0; row < count_; ++row) {
+        if (outliers_.is_refused(row)) refused.push_back(rows_[first_ + row]);
+      }
+      parallel_for(call_.executor, divide_up(count_, cuts_.block_rows) * block_tasks, task_cycles,
+                   [&](std::int64_t task) {
+                     (this->*multiply_task)(task / block_tasks,
+                                            task % block_tasks * cuts_.task_groups);
+                   });
     }
     return refused;
   }
 
  private:
   [[nodiscard]] int rows_in(std::int64_t block) const {
-    return static_cast<int>(std::min(block_rows_, count_ - block * block_rows_));
+    return static_cast<int>(std::min(cuts_.block_rows, count_ - block * cuts_.block_rows));
   }
 
   [[nodiscard]] std::uint8_t* spans_of(std::int64_t block) const {
-    return prepared_ + block * block_rows_ * row_bytes_;
+    return prepared_ + block * cuts_.block_rows * row_bytes_;
   }
 
-  void prepare(std::int64_t row) const {
-    const BackendKernels& kernels = call_.kernels;
+  [[nodiscard]] float* widen(std::int64_t row) const {
     float* values = workspace(columns_ + spans_ * tile_rows);
     std::fill_n(values, call_.columns_before, 0.0F);
-    kernels.widen(part_of_row(call_.x, rows_[first_ + row], 0, call_.x.columns),
-                  values + call_.columns_before);
+    call_.kernels.widen(part_of_row(call_.x, rows_[first_ + row], 0, call_.x.columns),
+                        values + call_.columns_before);
     std::fill_n(values + columns_ - call_.columns_after, call_.columns_after, 0.0F);
+    return values;
+  }
 
-    const std::int64_t block = row / block_rows_;
+  void prepare(std::int64_t row, float* values) const {
+    const BackendKernels& kernels = call_.kernels;
+    const std::int64_t block = row / cuts_.block_rows;
     const RowToPrepare job{values, call_.steps,
-                           spans_of(block) + row % block_rows_ * span_bytes(arithmetic_),
+                           spans_of(block) + row % cuts_.block_rows * span_bytes(arithmetic_),
                            rows_in(block)};
-    RowState& state = row_states_[row] = {};
     if (arithmetic_ == Arithmetic::Int8) {
-      state.outliers = kernels.prepare_int8(job, call_.format_kernels.rounding,
-                                            row_outliers_ + row * outlier_room_, outlier_room_);
+      gains_[row] = 1;
+      outliers_.set_count(row, kernels.prepare_int8(job, call_.format_kernels.rounding,
+                                                    outliers_.place_for(row), outliers_.room()));
     } else {
-      state.gain = (arithmetic_ == Arithmetic::Float32 ? kernels.prepare_floats
-                                                       : kernels.prepare_bfloats)(job);
+      gains_[row] = (arithmetic_ == Arithmetic::Float32 ? kernels.prepare_floats
+                                                        : kernels.prepare_bfloats)(job);
+      outliers_.set_count(row, 0);
     }
   }
 
-  [[nodiscard]] std::span<const Outlier> outliers_of(std::int64_t row) const {
-    return {row_outliers_ + row * outlier_room_,
-            static_cast<std::size_t>(std::max(0, row_states_[row].outliers))};
+  static float* cleared_sums(std::int64_t groups, int rows) {
+    const std::int64_t count = groups * rows * task_outputs + tile_rows;
+    float* sums = workspace(count);
+    std::fill_n(sums, count, 0.0F);
+    return sums;
   }
 
-  /// Gathers what the guard found in each row.
-  void collect(std::vector<std::int64_t>& refused) const {
-    std::int64_t total = 0;
-    for (std::int64_t row = 0; row < count_; ++row) total += std::ssize(outliers_of(row));
-    auto* sorted = memory_->sorted_outliers.take<Outlier>(total);
-    for (std::int64_t block = 0; block * block_rows_ < count_; ++block) {
-      const std::int64_t first = block * block_rows_;
-      const std::size_t refused_before = refused.size();
-      for (std::int64_t row = first; row < first + rows_in(block); ++row) {
-        if (row_states_[row].outliers < 0) refused.push_back(rows_[first_ + row]);
-      }
-      const std::size_t found = total == 0 ? 0 : sort_outliers(first, rows_in(block), sorted);
-      block_states_[block] = {
-          {sorted, found},
-          refused.size() - refused_before == static_cast<std::size_t>(rows_in(block))};
-      sorted += found;
-    }
-  }
-
-  /// By column, so that rows share the decoding of weights. Returns their number.
-  std::size_t sort_outliers(std::int64_t first, int rows, Outlier* sorted) const {
-    if (rows == 1) return std::ranges::copy(outliers_of(first), sorted).out - sorted;
-    auto* starts = memory_->column_starts.take<std::uint32_t>(columns_ + 1);
-    std::fill_n(starts, columns_ + 1, 0);
-    for (int row = 0; row < rows; ++row) {
-      for (const Outlier& outlier : outliers_of(first + row)) ++starts[outlier.column + 1];
-    }
-    std::partial_sum(starts, starts + columns_ + 1, starts);
-    for (int row = 0; row < rows; ++row) {
-      for (const Outlier& outlier : outliers_of(first + row)) {
-        sorted[starts[outlier.column]++] = {row, outlier.column, outlier.value};
-      }
-    }
-    return starts[columns_];
-  }
-
-  void multiply(std::int64_t block, std::int64_t tile_group) const {
-    const BlockState& state = block_states_[block];
-    if (state.all_refused) return;
-    const int rows = rows_in(block);
+  void multiply(std::int64_t block, std::int64_t group) const {
+    const auto& [outliers, all_refused] = outliers_.block(block);
+    if (all_refused) return;
     // Few rows wait for memory. Tiles from far apart let each stream run on into the next task.
-    const bool spread = rows <= most_streaming_rows;
-    const std::int64_t first_tile = spread ? tile_group : tile_group * task_tiles;
-    const std::int64_t tile_step = spread ? tile_groups_ : 1;
+    const bool spread = cuts_.block_rows <= few_rows;
+    const std::int64_t first_tile = spread ? group : group * task_tiles;
+    const std::int64_t tile_step = spread ? cuts_.groups : 1;
     const std::int64_t tiles_left = divide_up(call_.tile_count - first_tile, tile_step);
-    const std::int64_t sum_count = std::int64_t{rows} * task_outputs + tile_rows;
     const Task task{
         .tiles = call_.tiles + first_tile * call_.tile_stride,
         .tile_stride = tile_step * call_.tile_stride,
@@ -193,17 +182,15 @@ class Pass {
         .columns_before = call_.columns_before,
         .columns_after = call_.columns_after,
         .activations = spans_of(block),
-        .rows = rows,
-        .sums = workspace(sum_count),
+        .rows = rows_in(block),
+        .sums = cleared_sums(1, rows_in(block)),
         .use_amx = call_.kernels.use_amx,
     };
-    std::fill_n(task.sums, sum_count, 0.0F);
     const FormatKernels& kernels = call_.format_kernels;
     switch (arithmetic_) {
       case Arithmetic::Int8:
         kernels.multiply_int8(task);
-        if (!state.outliers.empty())
-          kernels.add_outliers(task, state.outliers.data(), std::ssize(state.outliers));
+        if (!outliers.empty()) kernels.add_outliers(task, outliers.data(), std::ssize(outliers));
         break;
       case Arithmetic::BFloat16:
         kernels.multiply_bfloats(task);
@@ -213,18 +200,52 @@ class Pass {
         break;
     }
     const int run = spread ? 1 : task_tiles;
-    for (int tile = 0; tile < task.tile_count; tile += run) {
-      const std::int64_t origin = (first_tile + tile * tile_step) * tile_rows - call_.rows_before;
-      store(task.sums + tile * tile_rows, run * tile_rows, block, origin);
+    for (int tile = 0; tile < task.tile_count; tile += run)
+      store(task.sums + tile * tile_rows, block, first_tile + tile * tile_step, run);
+  }
+
+  void multiply_transposed(std::int64_t block, std::int64_t first_group) const {
+    const std::int64_t groups = std::min(cuts_.task_groups, cuts_.groups - first_group);
+    const std::int64_t steps_left =
+        divide_up(call_.tile_count * tile_rows, step_columns) - first_group * task_steps;
+    const TransposedTask task{
+        .decode = call_.format_kernels.decode_step,
+        .tiles = call_.tiles,
+        .tile_stride = call_.tile_stride,
+        .first_row = call_.columns_before,
+        .end_row = columns_ - call_.columns_after,
+        .first_step = call_.first_step + first_group * task_steps,
+        .steps = static_cast<int>(std::min(groups * task_steps, steps_left)),
+        .activations = spans_of(block),
+        .rows = rows_in(block),
+        .sums = cleared_sums(groups, rows_in(block)),
+        .use_amx = call_.kernels.use_amx,
+    };
+    if (arithmetic_ == Arithmetic::BFloat16) {
+      call_.kernels.bfloat_panels.multiply_transposed(task);
+    } else if (cuts_.block_rows > few_rows) {
+      call_.kernels.float_panels.multiply_transposed(task);
+    } else {
+      call_.kernels.multiply_few_transposed(task);
+    }
+    for (std::int64_t group = 0; group < groups; ++group) {
+      store(task.sums + group * task.rows * task_outputs, block, (first_group + group) * task_tiles,
+            task_tiles);
     }
   }
 
-  /// Stores `width` sums of each row. The first belongs to column `origin`, which may be negative.
-  void store(const float* sums, int width, std::int64_t block, std::int64_t origin) const {
+  /// Completes and stores the sums of up to `most_tiles` consecutive tiles of outputs.
+  void store(float* sums, std::int64_t block, std::int64_t first_tile, int most_tiles) const {
     const Matrix& y = call_.y;
-    const std::int64_t first_row = block * block_rows_;
+    const auto tiles =
+        static_cast<int>(std::min<std::int64_t>(most_tiles, call_.tile_count - first_tile));
+    const std::int64_t first_row = block * cuts_.block_rows;
+    const std::int64_t origin = first_tile * tile_rows - call_.outputs_before;
+    if (low_rank_) low_rank_->add(sums, tiles, origin, first_row, rows_in(block));
+    const float scale = low_rank_ ? 1 : call_.scale;
+
     const std::int64_t begin = std::max<std::int64_t>(origin, 0);
-    const auto count = static_cast<int>(std::min(y.columns, origin + width) - begin);
+    const auto count = static_cast<int>(std::min(y.columns, origin + tiles * tile_rows) - begin);
     std::array<float, task_outputs> bias{};
     if (const auto& given = call_.options.bias) {
       const ConstMatrix as_row{given->data, 1, given->size, given->type, 0, given->stride};
@@ -234,7 +255,7 @@ class Pass {
       const Outputs outputs{address_of(y, rows_[first_ + first_row + row], begin), count, y.type,
                             y.column_stride};
       call_.kernels.finish(sums + row * task_outputs + (begin - origin),
-                           row_states_[first_row + row].gain * call_.scale, bias.data(), outputs);
+                           gains_[first_row + row] * scale, bias.data(), outputs);
     }
   }
 
@@ -244,16 +265,11 @@ class Pass {
   std::int64_t columns_;
   std::int64_t spans_;
   std::int64_t row_bytes_;
-  std::int64_t tile_groups_;
-  int outlier_room_;
-  std::int64_t block_rows_;
-  std::int64_t batch_rows_;
-
-  Memory* memory_;
+  Cuts cuts_;
+  BatchOutliers outliers_;
+  std::optional<LowRankTerm> low_rank_;
   std::uint8_t* prepared_;
-  RowState* row_states_;
-  BlockState* block_states_;
-  Outlier* row_outliers_;
+  float* gains_;
 
   // The present batch.
   std::int64_t first_ = 0;
@@ -261,28 +277,6 @@ class Pass {
 };
 
 }  // namespace
-
-Call::Call(const ConstMatrix& x, const Weight& weight, const Matrix& y,
-           const LinearOptions& options, const Executor& executor)
-    : x(x),
-      y(y),
-      options(options),
-      executor(executor),
-      kernels(options.backend.kernels()),
-      format_kernels(kernels.formats[weight.format().index()]),
-      scale(weight.scale()),
-      tile_stride(weight.tile_stride()),
-      rows_before(static_cast<int>(weight.first_row() % tile_rows)),
-      tile_count(divide_up(rows_before + weight.rows(), tile_rows)) {
-  const RowCodec& codec = row_codec(weight.format());
-  tiles = weight.tiles().data() + weight.first_row() / tile_rows * tile_stride +
-          weight.first_column() / codec.record_columns * codec.record_bytes;
-  columns_before =
-      x.columns == 0 ? 0 : static_cast<int>(weight.first_column() % codec.record_columns);
-  const std::int64_t covered = round_up(columns_before + x.columns, codec.record_columns);
-  columns_after = static_cast<int>(covered - columns_before - x.columns);
-  steps = covered / step_columns;
-}
 
 std::vector<std::int64_t> run_pass(const Call& call, Arithmetic arithmetic, RowSet rows) {
   return Pass(call, arithmetic, rows).run();

@@ -3,32 +3,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/interface.hpp"
-#include "packmul/linear.hpp"
+#include "linear/call.hpp"
 
 namespace packmul {
-
-/// The checked arguments of `linear`, and the whole tiles and records that cover the weight's view.
-struct Call {
-  Call(const ConstMatrix& x, const Weight& weight, const Matrix& y, const LinearOptions& options,
-       const Executor& executor);
-
-  const ConstMatrix& x;
-  const Matrix& y;
-  const LinearOptions& options;
-  const Executor& executor;
-  const BackendKernels& kernels;
-  const FormatKernels& format_kernels;
-
-  float scale;
-  const std::uint8_t* tiles;
-  std::size_t tile_stride;
-  int rows_before;
-  std::int64_t tile_count;
-  int columns_before;
-  int columns_after;
-  std::int64_t steps;
-};
 
 enum class Arithmetic : std::uint8_t { Int8, BFloat16, Float32 };
 

@@ -93,6 +93,32 @@ TEST_F(Errors, LinearSizes) {
   EXPECT_TRUE(y == Array(5, 3));
 }
 
+TEST_F(Errors, TransposedSizes) {
+  const Array x(5, 3);
+  Array y(5, 64);
+  EXPECT_EQ(ERROR_OF(transposed_linear(Array(5, 64).input(), weight, y.output())),
+            "transposed_linear: the input is 5 x 64, but a 3 x 64 weight takes rows of 3 values.");
+  EXPECT_EQ(ERROR_OF(transposed_linear(x.input(), weight, Array(5, 3).output())),
+            "transposed_linear: the output must be 5 x 64, not 5 x 3.");
+  EXPECT_EQ(
+      ERROR_OF(transposed_linear(x.input(), weight, y.output(), {.bias = Array(1, 3).first_row()})),
+      "transposed_linear: the bias has 3 values, but the weight has 64 columns.");
+}
+
+TEST_F(Errors, LowRankSizes) {
+  const auto error_with = [&](const Array& down, const Array& up) {
+    const Array gains(1, 2);
+    const LinearOptions options{.low_rank = LowRank{down.input(), up.input(), gains.first_row()}};
+    return ERROR_OF(linear(Array(5, 64).input(), weight, Array(5, 3).output(), options));
+  };
+  EXPECT_EQ(error_with(Array(2, 63), Array(3, 2)),
+            "linear: with 2 gains and a 3 x 64 weight, down must be 2 x 64 and up 3 x 2, "
+            "not 2 x 63 and 3 x 2.");
+  EXPECT_THAT(error_with(Array(1, 64), Array(3, 2)), HasSubstr("not 1 x 64 and 3 x 2."));
+  EXPECT_THAT(error_with(Array(2, 64), Array(4, 2)), HasSubstr("not 2 x 64 and 4 x 2."));
+  EXPECT_THAT(error_with(Array(2, 64), Array(3, 1)), HasSubstr("not 2 x 64 and 3 x 1."));
+}
+
 TEST_F(Errors, ThreadCounts) {
   EXPECT_EQ(ERROR_OF(Threads(0)), "the number of threads must be at least 1, not 0.");
 }

@@ -84,6 +84,32 @@ TEST_P(ThreadedLinear, IsTheSameOnAnyExecutor) {
   }
 }
 
+ONE_FORMAT_SUITE(ThreadedVariants, "q4_0");
+
+TEST_P(ThreadedVariants, AreTheSameOnAnyExecutor) {
+  const Problems& all = shared([&](Problems& problems) {
+    const auto add = [&](const Weight& weight, int rows, bool transposed, int rank) {
+      const auto value = [&](auto, auto) { return random.student(); };
+      problems.emplace_back(make_array(rows, transposed ? weight.rows() : weight.columns(), value),
+                            weight, Tolerance{}, std::nullopt,
+                            Variant{transposed, gaussian_adapters(random, weight, rank)});
+    };
+    // The threads set the width of the first two's tasks, and the height of the third's blocks.
+    const Weight wide = arbitrary_weight(random, format, 140, 1280);
+    add(wide, 2, true, 0);
+    add(wide, 11, true, 0);
+    add(wide.slice_columns(5, 70), 300, true, 0);
+    for (const int rows : {1, 7, 41}) add(wide, rows, false, 70);
+  });
+  for (const Problem& problem : all) {
+    for (const Precision precision : precisions) {
+      expect_same_on_any_executor([&](const Executor& executor) {
+        return problem.run(backend, precision, DType::Float32, Order::Contiguous, executor);
+      });
+    }
+  }
+}
+
 class Pool : public testing::Test {
  protected:
   [[nodiscard]] Array compute(int threads) const {

@@ -107,11 +107,7 @@ TEST_P(LinearShapes, NoInputsGiveTheBiasOrZero) {
 }
 
 /// Rows are prepared in batches of bounded size, in the same way for every format.
-class LinearBatches : public LinearTest {};
-INSTANTIATE_TEST_SUITE_P(, LinearBatches,
-                         testing::Combine(testing::Values(Format("q8_0")),
-                                          testing::ValuesIn(backends())),
-                         format_and_backend_name);
+ONE_FORMAT_SUITE(LinearBatches, "q8_0");
 
 TEST_P(LinearBatches, MoreRowsThanOneBatchHolds) {
   expect_all_accurate([&](Problems& problems) {

@@ -115,10 +115,16 @@ PACKMUL_INLINE F32 add_dot_bfloats(F32 a, F32 b, F32 sums) {
   return sums;
 }
 
-/// Rounds both to bfloat16 and puts them side by side in each lane.
+/// Rounds both to bfloat16 and puts one after the other.
+PACKMUL_INLINE U32 narrow_to_bfloats(F32 first, F32 second) {
+  U32 both;
+  __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first), "v"(second));
+  return both;
+}
+
+/// The same, but side by side in each lane.
 PACKMUL_INLINE F32 pair_bfloats(F32 first, F32 second) {
-  __m512i one_after_other;
-  __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(one_after_other) : "v"(first), "v"(second));
+  const __m512i one_after_other = raw(narrow_to_bfloats(first, second));
   const U32 lane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return as<F32>(_mm512_permutexvar_epi16(raw(lane | (lane + 16U) << 16), one_after_other));
 }

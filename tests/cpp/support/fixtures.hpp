@@ -67,4 +67,11 @@ std::string format_and_backend_name(const testing::TestParamInfo<LinearTest::Par
   INSTANTIATE_TEST_SUITE_P(                                                                  \
       , Name, testing::Combine(testing::ValuesIn(formats()), testing::ValuesIn(backends())), \
       format_and_backend_name)
+
+/// For code that all formats share.
+#define ONE_FORMAT_SUITE(Name, format)                                                          \
+  class Name : public LinearTest {};                                                            \
+  INSTANTIATE_TEST_SUITE_P(                                                                     \
+      , Name, testing::Combine(testing::Values(Format(format)), testing::ValuesIn(backends())), \
+      format_and_backend_name)
 // NOLINTEND(bugprone-macro-parentheses)

@@ -58,18 +58,33 @@ struct Sums {
 
 }  // namespace
 
-Problem::Problem(Array x, Weight weight, Tolerance tolerance, std::optional<Array> bias)
-    : x_(std::move(x)), weight_(std::move(weight)), tolerance_(tolerance), bias_(std::move(bias)) {
-  const std::int64_t inputs = weight_.columns();
+Adapters gaussian_adapters(Random& random, const Weight& weight, std::int64_t rank, DType type,
+                           Order order) {
+  const auto gain = [&](auto, auto) {
+    return weight_size * random.gaussian() / std::sqrt(static_cast<float>(rank));
+  };
+  return {gaussian_array(random, rank, weight.columns(), type, order),
+          gaussian_array(random, weight.rows(), rank, type, order),
+          make_array(1, rank, gain, type, order)};
+}
+
+Problem::Problem(Array x, Weight weight, Tolerance tolerance, std::optional<Array> bias,
+                 Variant variant)
+    : x_(std::move(x)),
+      weight_(std::move(weight)),
+      tolerance_(tolerance),
+      bias_(std::move(bias)),
+      variant_(std::move(variant)) {
+  const std::int64_t inputs = x_.columns();
   const std::vector<float> activations = x_.values();
-  const std::vector<float> weights = dequantized(weight_).values();
+  const std::vector<float> weights = dense_weights();
   const std::vector<double> activation_norms = row_norms(activations, x_.rows(), inputs);
-  const std::vector<double> weight_norms = row_norms(weights, weight_.rows(), inputs);
-  const std::vector<float> biases = bias_ ? bias_->values() : std::vector<float>(weight_.rows());
+  const std::vector<double> weight_norms = row_norms(weights, outputs(), inputs);
+  const std::vector<float> biases = bias_ ? bias_->values() : std::vector<float>(outputs());
   const double per_term = 1 / std::sqrt(std::max(static_cast<double>(inputs), 1.0));
-  expected_.reserve(x_.rows() * weight_.rows());
+  expected_.reserve(x_.rows() * outputs());
   for (std::int64_t row = 0; row < x_.rows(); ++row) {
-    for (std::int64_t out = 0; out < weight_.rows(); ++out) {
+    for (std::int64_t out = 0; out < outputs(); ++out) {
       const double product =
           dot(activations.data() + row * inputs, weights.data() + out * inputs, inputs);
       expected_.push_back(
@@ -78,22 +93,58 @@ Problem::Problem(Array x, Weight weight, Tolerance tolerance, std::optional<Arra
   }
 }
 
+std::int64_t Problem::outputs() const {
+  return variant_.transposed ? weight_.columns() : weight_.rows();
+}
+
+std::vector<float> Problem::dense_weights() const {
+  const std::int64_t inputs = x_.columns();
+  std::vector<float> weights(outputs() * inputs);
+  Matrix target{weights.data(), weight_.rows(), weight_.columns()};
+  if (variant_.transposed) {
+    target.row_stride = 1;
+    target.column_stride = inputs;
+  }
+  weight_.dequantize(target);
+  if (!variant_.adapters) return weights;
+
+  const Adapters& adapters = *variant_.adapters;
+  const std::int64_t rank = adapters.gains.columns();
+  const auto gained = [&](auto column, auto i) {
+    return adapters.gains.get(0, i) * adapters.down.get(i, column);
+  };
+  const std::vector<float> columns = make_array(target.columns, rank, gained).values();
+  const std::vector<float> rows = adapters.up.values();
+  for (std::int64_t row = 0; row < target.rows; ++row) {
+    for (std::int64_t column = 0; column < target.columns; ++column) {
+      weights[row * target.row_stride + column * target.column_stride] +=
+          dot(rows.data() + row * rank, columns.data() + column * rank, rank);
+    }
+  }
+  return weights;
+}
+
 Array Problem::run(Backend backend, Precision precision, DType type, Order order,
                    const Executor& executor) const {
-  Array y(x_.rows(), weight_.rows(), type, order);
+  Array y(x_.rows(), outputs(), type, order);
   LinearOptions options{.precision = precision, .backend = backend};
   if (bias_) options.bias = bias_->first_row();
-  linear(x_.input(), weight_, y.output(), options, executor);
+  if (const auto& it = variant_.adapters)
+    options.low_rank = {it->down.input(), it->up.input(), it->gains.first_row()};
+  (variant_.transposed ? transposed_linear : linear)(x_.input(), weight_, y.output(), options,
+                                                     executor);
   return y;
 }
 
 testing::AssertionResult Problem::failure(const Array& y, Precision precision) const {
   auto result = testing::AssertionFailure();
   result << (precision == Precision::Fast ? "fast" : "exact") << ", " << x_.rows() << " rows, "
-         << weight_.rows() << " outputs from " << weight_.first_row() << ", " << weight_.columns()
-         << " inputs from " << weight_.first_column() << ", x " << name_of(x_.type()) << " "
+         << weight_.rows() << " x " << weight_.columns() << " weights from (" << weight_.first_row()
+         << ", " << weight_.first_column() << "), x " << name_of(x_.type()) << " "
          << name_of(x_.order()) << ", y " << name_of(y.type()) << " " << name_of(y.order());
   if (bias_) result << ", bias " << name_of(bias_->type()) << " " << name_of(bias_->order());
+  if (variant_.transposed) result << ", transposed";
+  if (variant_.adapters) result << ", rank " << variant_.adapters->gains.columns();
   return result << ": ";
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "support/array.hpp"
+#include "support/random.hpp"
 
 namespace packmul::test {
 
@@ -28,10 +29,28 @@ struct Tolerance {
   double fast_bound = general_bound;
 };
 
-/// The inputs of `linear`, and their product in float64.
+/// What a `LowRank` views. The gains are one row.
+struct Adapters {
+  Array down;
+  Array up;
+  Array gains;
+};
+
+/// Their product is about as large as the weight.
+Adapters gaussian_adapters(Random& random, const Weight& weight, std::int64_t rank,
+                           DType type = DType::Float32, Order order = Order::Contiguous);
+
+/// Which product a problem asks for.
+struct Variant {
+  bool transposed = false;
+  std::optional<Adapters> adapters = std::nullopt;
+};
+
+/// The inputs of `linear` or `transposed_linear`, and their product in float64.
 class Problem {
  public:
-  Problem(Array x, Weight weight, Tolerance tolerance = {}, std::optional<Array> bias = {});
+  Problem(Array x, Weight weight, Tolerance tolerance = {}, std::optional<Array> bias = {},
+          Variant variant = {});
 
   [[nodiscard]] DType input_type() const { return x_.type(); }
 
@@ -50,12 +69,16 @@ class Problem {
     double typical = 0;
   };
 
+  [[nodiscard]] std::int64_t outputs() const;
+  /// A row for each output, with the adapters merged.
+  [[nodiscard]] std::vector<float> dense_weights() const;
   [[nodiscard]] testing::AssertionResult failure(const Array& y, Precision precision) const;
 
   Array x_;
   Weight weight_;
   Tolerance tolerance_;
   std::optional<Array> bias_;
+  Variant variant_;
   std::vector<Output> expected_;
 };
 

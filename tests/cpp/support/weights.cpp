@@ -207,4 +207,25 @@ Weight extreme_weight(Format format, std::int64_t columns) {
   return Weight::from_blocks(blocks, format, std::ssize(rows), columns);
 }
 
+Weight view_amid_poison(Random& random, Format format, Range rows, Range columns) {
+  const Weight clean = gaussian_weight(random, format, 40, 768);
+  Bytes blocks = blocks_of(clean);
+  const int block = format.block_values();
+  const std::uint16_t infinity =
+      to_bits(INFINITY, format == Format("bf16") ? DType::BFloat16 : DType::Float16);
+  std::uint8_t* bytes = blocks.data();
+  for (int row = 0; row < clean.rows(); ++row) {
+    for (int column = 0; column < clean.columns(); column += block, bytes += format.block_bytes()) {
+      const bool inside = row >= rows.first && row < rows.second &&
+                          column + block > columns.first && column < columns.second;
+      if (inside) continue;
+      std::memset(bytes, 0xFF, format.block_bytes());
+      if (holds_floats(format) && random.below(2) == 0) std::memcpy(bytes, &infinity, 2);
+    }
+  }
+  return Weight::from_blocks(blocks, format, clean.rows(), clean.columns())
+      .slice_rows(rows.first, rows.second)
+      .slice_columns(columns.first, columns.second);
+}
+
 }  // namespace packmul::test

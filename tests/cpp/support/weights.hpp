@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "support/array.hpp"
@@ -9,6 +10,7 @@
 namespace packmul::test {
 
 using Bytes = std::vector<std::uint8_t>;
+using Range = std::pair<int, int>;
 
 /// The standard deviation of test weights, which makes outputs about as large as activations.
 inline constexpr float weight_size = 0.05F;
@@ -34,5 +36,8 @@ Weight arbitrary_weight(Random& random, Format format, std::int64_t rows, std::i
 /// Each row repeats a block with its codes and sub-scales at their limits.
 /// Scales are powers of two, so that float32 sums are exact.
 Weight extreme_weight(Format format, std::int64_t columns);
+/// A view of a 40 x 768 weight in which every block that lies wholly outside the view decodes to
+/// NaN or, for a float format, also Inf.
+Weight view_amid_poison(Random& random, Format format, Range rows, Range columns);
 
 }  // namespace packmul::test

@@ -1,0 +1,84 @@
+#pragma once
+
+// The micro-kernel for many rows in float32 or bfloat16, which serves every format.
+
+#include "kernels/loops.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+/// A span of a few tiles, decoded once. Each 32-bit word holds `Pack` columns, and `Dot` multiplies
+/// such words. `Columns` is the room in a span, of weights and of activations.
+template <int Pack, auto Dot, int Columns = span_columns>
+struct FloatPanel {
+  static constexpr int pack = Pack;
+  static constexpr int tiles = float_tile.tiles;
+  static constexpr int span_words = Columns / Pack;
+
+  Floats words[span_words][tiles];
+
+  /// `decode(tile, slot)` fills `words[...][slot]` from a tile of the task.
+  template <class Decode>
+  PACKMUL_INLINE void multiply(const Task& task, std::int64_t span, Decode decode) {
+    const int depth = steps_in_span(task.steps, span) * step_columns / Pack;
+    const float* x = static_cast<const float*>(task.activations) + span * task.rows * span_words;
+    for (int first = 0; first < task.tile_count; first += tiles) {
+      for (int slot = 0; slot < tiles; ++slot) decode(first + slot, slot);
+      add_rows(task, first, depth, x);
+    }
+  }
+
+  [[gnu::noinline]] void add_rows(const Task& task, int first_tile, int depth,
+                                  const float* x) const {
+#if PACKMUL_HAS_AMX
+    if (Pack == 2 && task.use_amx) {
+      constexpr std::size_t row_bytes = span_words * sizeof(float);
+      float* sums = sums_at(task, 0, first_tile);
+      const auto add = [=](int row, int tile, const Words& dots) PACKMUL_INLINE_LAMBDA {
+        prefetch<row_bytes / 2>(x, (row + 64) * row_bytes + tile * row_bytes / 2);
+        add_line(sums + row * task_outputs + tile * tile_rows, each<as<F32, U32>>(dots));
+      };
+      return MatrixUnit().multiply<true>({x, row_bytes}, task.rows, {words, sizeof words[0]}, tiles,
+                                         depth / tile_rows, add);
+    }
+#endif
+    for_row_groups<float_tile.rows>(task.rows, [&]<int Rows>(int row) {
+      add_products<Rows>(depth, x + row * span_words, sums_at(task, row, first_tile));
+    });
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] void add_products(int depth, const float* x, float* sums) const {
+    constexpr int unroll = 4;
+    constexpr int share = Rows * unroll * 4;
+    Floats dots[Rows][tiles];
+    PACKMUL_UNROLL
+    for (int i = 0; i < Rows * tiles; ++i) {
+      dots[i / tiles][i % tiles] = {};
+      prefetch<line_bytes>(sums + i / tiles * task_outputs + i % tiles * tile_rows, 0);
+    }
+    for (std::ptrdiff_t first = 0; first < depth; first += unroll) {
+      prefetch<share>(x + Rows * span_words, first / unroll * share);
+      PACKMUL_UNROLL
+      for (int i = 0; i < unroll; ++i) {
+        Floats weights[tiles];
+        PACKMUL_UNROLL
+        for (int tile = 0; tile < tiles; ++tile) weights[tile] = words[first + i][tile];
+        PACKMUL_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          const auto word = as<F32>(broadcast_word(x + row * span_words + first + i));
+          PACKMUL_UNROLL
+          for (int tile = 0; tile < tiles; ++tile) {
+            dots[row][tile] = each<Dot>(weights[tile], word, dots[row][tile]);
+            pin_line(dots[row][tile]);
+          }
+        }
+      }
+    }
+    PACKMUL_UNROLL
+    for (int i = 0; i < Rows * tiles; ++i) {
+      add_line(sums + i / tiles * task_outputs + i % tiles * tile_rows, dots[i / tiles][i % tiles]);
+    }
+  }
+};
+
+}  // namespace packmul::PACKMUL_ISA

@@ -1,0 +1,74 @@
+#include "linear/outliers.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/arithmetic.hpp"
+#include "runtime/scratch.hpp"
+
+namespace packmul {
+namespace {
+
+struct Memory {
+  Scratch counts;
+  Scratch unsorted;
+  Scratch blocks;
+  Scratch sorted;
+  Scratch column_starts;
+};
+
+Memory& memory() {
+  thread_local Memory kept;
+  return kept;
+}
+
+}  // namespace
+
+BatchOutliers::BatchOutliers(bool guarded, std::int64_t columns, std::int64_t block_rows,
+                             std::int64_t batch_rows)
+    : columns_(columns),
+      block_rows_(block_rows),
+      // Past this many outliers, a row is quicker in float.
+      room_(guarded ? static_cast<int>(columns / 16 + 8) : 0) {
+  Memory& kept = memory();
+  counts_ = kept.counts.take<int>(batch_rows);
+  unsorted_ = kept.unsorted.take<Outlier>(batch_rows * room_);
+  blocks_ = kept.blocks.take<Block>(divide_up(batch_rows, block_rows));
+}
+
+std::span<const Outlier> BatchOutliers::of_row(std::int64_t row) const {
+  return {place_for(row), static_cast<std::size_t>(std::max(0, counts_[row]))};
+}
+
+void BatchOutliers::collect(std::int64_t count) const {
+  std::int64_t total = 0;
+  for (std::int64_t row = 0; row < count; ++row) total += std::ssize(of_row(row));
+  auto* sorted = memory().sorted.take<Outlier>(total);
+  for (std::int64_t first = 0; first < count; first += block_rows_) {
+    const auto rows = static_cast<int>(std::min(block_rows_, count - first));
+    const std::size_t found = total == 0 ? 0 : sort(first, rows, sorted);
+    blocks_[first / block_rows_] = {
+        {sorted, found},
+        std::all_of(counts_ + first, counts_ + first + rows, [](int it) { return it < 0; })};
+    sorted += found;
+  }
+}
+
+/// By column, so that rows share the decoding of weights. Returns their number.
+std::size_t BatchOutliers::sort(std::int64_t first, int rows, Outlier* sorted) const {
+  if (rows == 1) return std::ranges::copy(of_row(first), sorted).out - sorted;
+  auto* starts = memory().column_starts.take<std::uint32_t>(columns_ + 1);
+  std::fill_n(starts, columns_ + 1, 0);
+  for (int row = 0; row < rows; ++row) {
+    for (const Outlier& outlier : of_row(first + row)) ++starts[outlier.column + 1];
+  }
+  std::partial_sum(starts, starts + columns_ + 1, starts);
+  for (int row = 0; row < rows; ++row) {
+    for (const Outlier& outlier : of_row(first + row)) {
+      sorted[starts[outlier.column]++] = {row, outlier.column, outlier.value};
+    }
+  }
+  return starts[columns_];
+}
+
+}  // namespace packmul
