@@ -15,7 +15,7 @@ from torch._C import _len_torch_dispatch_stack
 from packmul import _products
 from packmul._additions import Terms
 from packmul._geometry import Geometry
-from packmul._kernels import is_plain
+from packmul._kernels import DTYPES, is_plain
 from packmul._native import Error, Format, tile_layout_version
 from packmul._storage import Header, Storage
 
@@ -89,6 +89,8 @@ def embedding(storage: Storage, table: Geometry, indices: Tensor, dtype: torch.d
 
 
 def dequantize(storage: Storage, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+    if dtype not in DTYPES:
+        return dequantize(storage, geometry, torch.float32).to(dtype)
     if not can_use_kernels(storage):
         return _call("dequantize", storage, geometry, dtype)
     return _compact(storage.values("dequantize", geometry, dtype))

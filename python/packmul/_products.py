@@ -129,10 +129,13 @@ def _linear_with_additions(
 ) -> Tensor:
     delta = additions.delta_at(matrix)
     adapters = additions.adapters and _adapters_of(additions.adapters, matrix)
-    rectangles = row_sets(matrix, storage.columns)
-    if adapters is not None and delta is None and len(rectangles) == 1:
-        weight = storage.readable("linear").slice(*rectangles[0])
-        return _kernels.low_rank_linear(x, weight, bias, *adapters[:3])
+    if adapters is not None and delta is None:
+        weight = storage.readable("linear")
+        if len(rectangles := row_sets(matrix, storage.columns)) == 1:
+            return _kernels.low_rank_linear(x, weight.slice(*rectangles[0]), bias, *adapters[:3])
+        if len(rectangles := row_sets(matrix, storage.columns, True)) == 1:
+            weight, factors = weight.slice(*rectangles[0]), adapters.transposed()[:3]
+            return _kernels.transposed_low_rank_linear(x, weight, bias, *factors)
     wide = x.float()
     y = _base_linear(wide, storage, matrix, bias)
     if delta is not None:

@@ -1,7 +1,11 @@
 """The kinds of warning, and the line that one should point to."""
 
 import sys
+import warnings
 from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+_latest_growth: WeakValueDictionary[tuple[str, int], object] = WeakValueDictionary()
 
 
 class FallbackWarning(UserWarning):
@@ -29,3 +33,15 @@ def user_call(*libraries: str) -> Call:
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in skipped:
         frame, level = frame.f_back, level + 1
     return Call(frame.f_code.co_filename, frame.f_lineno, level)
+
+
+def warn_of_growth(message: str, memory: object) -> None:
+    """Once for a call that changes many weights. Its line warns again when `memory` is gone."""
+    file, line, level = user_call("peft", "diffusers", "transformers")
+    if (file, line) not in _latest_growth:
+        warnings.warn(message, DeltaWarning, stacklevel=level)
+    _latest_growth[file, line] = memory
+
+
+def describe_size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 100_000 else f"{count} bytes"

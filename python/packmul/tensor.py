@@ -120,11 +120,10 @@ class PackedTensor(Tensor):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a new dense tensor, in `dtype` or else in this tensor's own."""
         dtype = self.dtype if dtype is None else dtype
-        if dtype not in _kernels.DTYPES:
-            return self.dequantize(torch.float32).to(dtype)
         if torch.compiler.is_compiling():  # tracers must see an operator on the tensor itself
-            values: Tensor = torch.ops.aten.dequantize.self(self.detach().to(dtype))
-            return values
+            decoded = dtype if dtype in _kernels.DTYPES else torch.float32
+            values: Tensor = torch.ops.aten.dequantize.self(self.detach().to(decoded))
+            return values.to(dtype)
         return _operators.dequantize(self._storage, self._geometry, dtype)
 
     def to_blocks(self) -> Tensor:

@@ -25,8 +25,10 @@ SAMPLES = None if os.environ.get("PACKMUL_SWEEP") == "all" else 4
 OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided"}
 UNINITIALIZED |= {"new_empty", "new_empty_strided"}
-# These write to an argument, so they may refuse.
-WRITING = {"nn.functional.embedding", "nn.functional.embedding_bag"}
+# A packed tensor's shape is fixed, and in inference mode its bits have no view.
+REFUSING = {"resize_", "resize_as_", "view_as_complex"}
+RESHAPING = {"addbmm", "as_strided", "nn.functional.dropout3d", "squeeze", "t"}
+RESHAPING |= {"transpose", "unsqueeze"}
 
 pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.filterwarnings("ignore")]
 
@@ -64,9 +66,7 @@ def cases(op):
         floats = [leaf for leaf in tree_leaves(arguments) if is_packable(leaf)]
         if not floats:
             continue
-        chosen = (
-            floats if number % 3 == 2 else [floats[0] if number == 0 else chooser.choice(floats)]
-        )
+        chosen = [floats[:1], [chooser.choice(floats)], floats][number % 3]
         format = chooser.choice(["f32", "q8_0"])
 
         def convert(leaf, chosen=chosen, format=format):
@@ -94,8 +94,6 @@ def assert_same(actual, expected):
 
 
 def sweep(op, function, may_refuse):
-    """Returns how many calls gave values."""
-    count = 0
     for packed, dense, mode in cases(op):
         before = unpacked(packed)
         try:
@@ -116,15 +114,22 @@ def sweep(op, function, may_refuse):
             actual, expected = torch.zeros_like(actual), torch.zeros_like(expected)
         assert_same(actual, expected)
         assert_same(packed, dense)  # a write is never lost
-        count += 1
-    return count
 
 
 @pytest.mark.parametrize("op", OPERATORS, ids=name_of)
 def test_an_operator_gives_the_dense_values(op):
-    sweep(op, op.op, may_refuse=op.name in WRITING)
+    sweep(op, op.op, may_refuse=op.name in REFUSING)
 
 
 @pytest.mark.parametrize("op", [op for op in OPERATORS if op.inplace_variant], ids=name_of)
 def test_a_write_takes_effect_or_raises(op):
-    sweep(op, op.inplace_variant, may_refuse=True)
+    sweep(op, op.inplace_variant, may_refuse=op.name in REFUSING | RESHAPING)
+
+
+def test_the_sweep_is_not_empty():
+    assert len(OPERATORS) > 600
+    for op in OPERATORS:
+        if op.name in ("addmm", "cat", "nn.functional.linear"):
+            kinds = [set(map(type, tree_leaves(packed))) for packed, _, _ in cases(op)]
+            assert kinds
+            assert all(PackedTensor in some for some in kinds)

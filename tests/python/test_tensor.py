@@ -210,30 +210,7 @@ def test_flatten_and_unflatten(weight):
     assert_packed_as(rebuilt, view.dequantize())
 
 
-# Writes
-
-REFUSED_WRITES = {
-    "through data": lambda w: w.data.mul_(2),
-    "row": lambda w: w.__setitem__(0, 0),
-    "rows from a tensor": lambda w: w.__setitem__(slice(3), torch.ones(3, 512)),
-    "mask": lambda w: w.__setitem__(w > 0, 0),
-    "flat view": lambda w: w.view(-1)[::2].zero_(),
-    "diagonal": lambda w: w.diagonal().fill_(1),
-    "out": lambda w: torch.neg(w.dequantize(), out=w),
-    "foreach": lambda w: torch._foreach_add_([w], 1),
-    "t_": lambda w: w.t_(),
-    "init": lambda w: nn.init.normal_(w),
-    "batch_norm": lambda w: F.batch_norm(torch.randn(2, 512), w[0], w[1], training=True),
-    "bits": lambda w: w.view(torch.int32).zero_(),
-}
-
-
-@pytest.mark.parametrize("write", REFUSED_WRITES)
-def test_a_write_that_cannot_take_effect_raises(weight, write, grad_mode):
-    dense = weight.dequantize()
-    with grad_mode(), pytest.raises(packmul.Error, match="packed tensor"):
-        REFUSED_WRITES[write](weight)
-    assert_packed_as(weight, dense)
+# Copying into a weight
 
 
 def test_the_numpy_array_is_read_only(weight):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels
+from packmul import _kernels, _operators
 from packmul._operators import can_use_kernels
 from packmul._storage import Storage
 from packmul.ops.gathers import in_order
@@ -57,6 +57,11 @@ def to_copy(
     if pin_memory:
         storage = storage.mapped(Tensor.pin_memory)
     return _in_memory_format(PackedTensor._wrap(storage, tensor._geometry, dtype), memory_format)
+
+
+@implements(aten.dequantize.self)
+def dequantize(tensor: PackedTensor) -> Tensor:
+    return _operators.dequantize(tensor._storage, tensor._geometry, tensor.dtype)
 
 
 def _in_memory_format(tensor: PackedTensor, memory_format: torch.memory_format | None) -> Any:

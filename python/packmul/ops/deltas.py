@@ -1,8 +1,5 @@
 """Changes that are kept beside the packed values, since quantizing again would erase them."""
 
-import warnings
-from weakref import WeakValueDictionary
-
 import torch
 from torch import Tensor
 
@@ -10,13 +7,10 @@ from packmul import _kernels
 from packmul._additions import Additions
 from packmul._native import Error
 from packmul._storage import Storage
-from packmul._warnings import DeltaWarning, user_call
+from packmul._warnings import describe_size, warn_of_growth
 from packmul.tensor import PackedTensor
 
 _EPSILON = torch.finfo(torch.float32).eps
-
-# One call merges many layers. Its line warns again once its last delta is gone.
-_last_deltas: WeakValueDictionary[tuple[str, int], Tensor] = WeakValueDictionary()
 
 
 def add(tensor: PackedTensor, change: Tensor) -> None:
@@ -33,7 +27,8 @@ def add(tensor: PackedTensor, change: Tensor) -> None:
     place.add_(change)
     assert new.delta is not None
     peak = _peak(new.delta)
-    if peak <= old.noise:
+    # A delta as small as its own rounding must not vanish at the next change.
+    if peak == 0 or (peak <= old.noise and old.delta is not None and peak < _peak(old.delta) / 2):
         new = Additions(None, old.adapters)
     elif old.delta is not None and peak < torch.inf:
         new = new._replace(noise=old.noise + peak * _EPSILON)
@@ -61,7 +56,7 @@ def assign(tensor: PackedTensor, values: Tensor) -> None:
     assert place is not None
     place.copy_(change)
     # The difference is as exact as the values were, which counts if it is taken away by `-=`.
-    noise = _peak(values.float().nan_to_num(0, 0, 0)) * _epsilon(values.dtype)
+    noise = _peak(values.float().nan_to_num(0, 0, 0)) * _epsilon(values.dtype) / 2
     is_empty = _peak(delta) == 0
     _install(
         tensor, storage, Additions(None, old.adapters) if is_empty else new._replace(noise=noise)
@@ -99,21 +94,14 @@ def _peak(values: Tensor) -> float:
 def _install(tensor: PackedTensor, storage: Storage, additions: Additions) -> None:
     had_delta = storage.additions is not None and storage.additions.delta is not None
     if (delta := additions.delta) is not None and not had_delta:
-        file, line, level = user_call("peft", "diffusers", "transformers")
-        if (file, line) not in _last_deltas:
-            warnings.warn(_notice(tensor, delta), DeltaWarning, stacklevel=level)
-        _last_deltas[file, line] = delta
+        warn_of_growth(_notice(tensor, delta), delta)
     storage.additions, storage.was_computed_with = additions.or_none(), False
 
 
 def _notice(tensor: PackedTensor, delta: Tensor) -> str:
     return (
-        f"A {tensor.format} {list(tensor.shape)} of {_size(tensor.nbytes)} now holds a dense delta "
-        f"of {_size(delta.nbytes)} ({delta.nbytes} bytes) as well, since quantizing again would "
-        "erase the change. So does each other weight that this call changes. Unmerging frees it, "
-        "and packmul.add_lora needs none."
+        f"A {tensor.format} {list(tensor.shape)} now holds a dense delta of "
+        f"{describe_size(delta.nbytes)} beside its blocks, since quantizing again would erase the "
+        "change. So does each other weight that this call changes. Unmerging frees it, and "
+        "packmul.add_lora needs none."
     )
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 100_000 else f"{count / 1e3:.1f} kB"

@@ -20,8 +20,9 @@ from packmul._kernels import DTYPES, is_plain
 from packmul._native import Error
 from packmul._runtime import current_precision, precision
 from packmul._storage import Storage
+from packmul.ops.fallback import fall_back
 from packmul.ops.products import check_bias, check_operand, store
-from packmul.ops.table import fall_back, intercepts
+from packmul.ops.table import intercepts
 from packmul.tensor import PackedTensor
 
 
@@ -57,10 +58,17 @@ def addmm(*args: Any, **kwargs: Any) -> Any:
 
 @intercepts(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def matmul(*args: Any, **kwargs: Any) -> Any:
-    if len(args) == 2 and not kwargs and _are_factors(*args):
-        x, weight = args
-        if (y := _direct(x, weight, weight._geometry.transposed(), None)) is not None:
-            return y
+    if len(args) != 2 or kwargs or not isinstance(args[0], Tensor):
+        return NotImplemented
+    x, weight = args
+    if _are_factors(x, weight):
+        y = _direct(x, weight, weight._geometry.transposed(), None)
+        return NotImplemented if y is None else y
+    if type(weight) is PackedTensor and weight.ndim == 3 < x.ndim and x.shape[-3] == len(weight):
+        # PyTorch would copy the stack for each place in the batch.
+        rows = x.movedim(-3, 0)
+        y = torch.bmm(rows.flatten(1, -2), weight)
+        return y.unflatten(1, rows.shape[1:-1]).movedim(0, -3).contiguous()
     return NotImplemented
 
 

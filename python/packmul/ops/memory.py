@@ -1,5 +1,6 @@
 """Methods that would read a tensor's dense memory without asking the dispatcher."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -7,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from packmul._native import Error
-from packmul.ops.table import fall_back, intercepts
+from packmul.ops.fallback import fall_back
+from packmul.ops.table import intercepts
 from packmul.tensor import PackedTensor
 
 
@@ -65,3 +67,24 @@ def untyped_storage(tensor: PackedTensor) -> Any:
         memory = tensor.untyped_storage()
     memory.is_shared = bool  # type: ignore[method-assign]
     return memory
+
+
+@intercepts(Tensor.view)
+def view(tensor: PackedTensor, *args: Any, **kwargs: Any) -> Any:
+    dtype = kwargs.get("dtype", args[0] if args else None)
+    if not isinstance(dtype, torch.dtype) or dtype == tensor.dtype:
+        return NotImplemented
+    return _reinterpreted("view", tensor, lambda values: values.view(dtype))
+
+
+@intercepts(torch.view_as_complex)
+def view_as_complex(input: PackedTensor) -> Any:
+    return _reinterpreted("view_as_complex", input, torch.view_as_complex)
+
+
+def _reinterpreted(name: str, tensor: PackedTensor, view: Callable[[Tensor], Tensor]) -> Any:
+    """An inference tensor, since a write to this copy must raise. In inference mode none would."""
+    if torch.is_inference_mode_enabled() or torch.compiler.is_compiling():
+        return NotImplemented
+    with torch.inference_mode():
+        return view(fall_back(name, tensor))

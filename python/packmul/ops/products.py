@@ -8,7 +8,8 @@ from torch import Tensor
 from packmul import _kernels, _operators
 from packmul._geometry import Geometry
 from packmul._native import Error
-from packmul.ops.table import are_ordinary, fall_back, implements
+from packmul.ops.fallback import fall_back
+from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
 
 aten = torch.ops.aten

@@ -7,20 +7,17 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.overrides import enable_reentrant_dispatch
+from torch.utils._pytree import tree_leaves
 
-from packmul import _operators
-from packmul._fallbacks import report_fallback
-from packmul._kernels import DTYPES, is_plain
-from packmul._native import Error
+from packmul._kernels import is_plain
+from packmul.ops.fallback import fixed_shape_error, lazy_bits_honoured, run_densely
 from packmul.ops.views import view
 from packmul.tensor import FUNCTIONS, PackedTensor
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-aten = torch.ops.aten
 _OPERATORS: dict[OpOverload | str, Callable[..., Any]] = {}
-_ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div, aten.addmm, aten.lerp}
 
 
 def implements(*operators: OpOverload | str) -> Callable[[Handler], Handler]:
@@ -54,44 +51,23 @@ def dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
     # Under inference_mode, operators such as matmul and reshape arrive whole.
-    if _is_composite(operator):
+    if _has_kernel(operator, "CompositeImplicitAutograd"):
         return decompose(operator, args, kwargs)
     name = operator.overloadpacket.__name__
-    if operator._schema.is_mutable:
-        if any(isinstance(leaf, PackedTensor) for leaf in written_tensors(operator, args, kwargs)):
-            raise read_only_error(name)
-    elif operator.is_view and isinstance(args[0], PackedTensor):
+    if operator.is_view and isinstance(args[0], PackedTensor):
         return view(operator, args, kwargs)
-
-    def read(tensor: PackedTensor) -> torch.Tensor:
-        values = fall_back(name, tensor)
-        tensor._storage.was_computed_with |= operator.overloadpacket in _ARITHMETIC
-        return values
-
-    args, kwargs = tree_map_only(PackedTensor, read, (args, kwargs))
-    return operator(*args, **kwargs)
-
-
-def fall_back(
-    operation: str, tensor: torch.Tensor, dtype: torch.dtype | None = None
-) -> torch.Tensor:
-    """The values, for an operator that cannot use them packed."""
-    if not isinstance(tensor, PackedTensor):
-        return tensor
-    if tensor.device.type != "meta" and 0 not in tensor.shape:
-        report_fallback(operation, tensor.format, tensor.shape)
-    return values_of(tensor, dtype)
-
-
-@implements(aten.dequantize.self)
-def values_of(tensor: PackedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    dtype = dtype or tensor.dtype
-    decoded = dtype if dtype in DTYPES else torch.float32
-    return _operators.dequantize(tensor._storage, tensor._geometry, decoded).to(dtype)
+    if torch.Tag.inplace_view in operator.tags and isinstance(args[0], PackedTensor):
+        raise fixed_shape_error(name)
+    return run_densely(name, operator, args, kwargs, written_tensors(operator, args, kwargs))
 
 
 def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    # The parts of an operator such as einsum are what autocast acts on.
+    is_cast_in_parts = torch.is_inference_mode_enabled() and not _has_kernel(
+        operator, "AutocastCPU"
+    )
+    with enable_reentrant_dispatch() if is_cast_in_parts else lazy_bits_honoured():
+        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def written_tensors(
@@ -114,20 +90,13 @@ def are_ordinary(*operands: torch.Tensor | None) -> bool:
     )
 
 
-def read_only_error(operation: str) -> Error:
-    return Error(
-        f"{operation}: a packed tensor cannot be changed in place like this. Change its "
-        "dequantize() and pass that to copy_() on the whole tensor, or add the difference with +=."
-    )
-
-
 def _is_functional(operand: torch.Tensor) -> bool:
     return isinstance(operand, torch._subclasses.functional_tensor.FunctionalTensor)
 
 
 @cache
-def _is_composite(operator: OpOverload) -> bool:
+def _has_kernel(operator: OpOverload, key: str) -> bool:
     name = operator.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, torch._C.DispatchKey.CompositeImplicitAutograd
+        name, getattr(torch._C.DispatchKey, key)
     )

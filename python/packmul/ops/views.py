@@ -23,8 +23,7 @@ def view(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         if shadow.dtype != base.dtype or shadow.is_neg():
             raise Error(
                 f"{operator.overloadpacket.__name__}: a packed tensor's bits are not its values. "
-                "Call dequantize() or to_blocks() first. For accelerate's disk offload, cast the "
-                "model to float32 or float16, or pass packmul.load(file) to cpu_offload."
+                "Call dequantize() or to_blocks() first."
             )
         return PackedTensor._wrap(storage, Geometry.of(shadow), base.dtype)
 

@@ -1,6 +1,5 @@
-"""The writes that a packed tensor takes. Any other raises, in `table.dispatch`."""
+"""The writes after which a tensor still has its blocks. For the others, see `fallback`."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from packmul._native import Error
 from packmul._operators import can_use_kernels
 from packmul._storage import Storage
 from packmul._swapping import avoid_failing_swap
-from packmul._warnings import DeltaWarning, user_call
+from packmul._warnings import describe_size, warn_of_growth
 from packmul.ops import deltas
+from packmul.ops.fallback import check_is_not_traced, fall_back, run_densely
 from packmul.ops.gathers import in_order
-from packmul.ops.table import fall_back, implements, intercepts, read_only_error
+from packmul.ops.table import implements, intercepts
 from packmul.tensor import COMPUTE_TYPES, PackedTensor
 
 aten = torch.ops.aten
@@ -58,7 +58,9 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
         raise Error("copy_: the source is on meta and has no data.")
     order = view.memory_order()
     if not storage.is_filled_by(view.permuted(order)):
-        storage.write("copy_", _spliced(target, source))
+        if (spliced := _spliced(target, source)) is None:
+            return NotImplemented
+        storage.write("copy_", spliced)
     elif storage.was_computed_with and not is_packed and not isinstance(target, nn.Parameter):
         # `w.data.copy_(f(w.data))` is how PEFT merges DoRA.
         storage.check_is_private("copy_")
@@ -76,10 +78,8 @@ def detach_(tensor: PackedTensor) -> PackedTensor:
 @implements(aten.native_batch_norm.default)
 def batch_norm(*args: Any) -> Any:
     """In training it writes to the running statistics, which its schema does not say."""
-    mean, variance, training = args[3:6]
-    if training and (isinstance(mean, PackedTensor) or isinstance(variance, PackedTensor)):
-        raise read_only_error("batch_norm")
-    return NotImplemented
+    written = args[3:5] if args[5] else ()
+    return run_densely("batch_norm", aten.native_batch_norm.default, args, {}, written)
 
 
 @intercepts(_set_data)
@@ -141,11 +141,10 @@ def copy_into_new_layer(target: Tensor, source: Any = None, *args: Any, **kwargs
 def _unpack(tensor: PackedTensor, data: Tensor) -> None:
     """No delta leads to values of another shape, as `resize_token_embeddings` assigns them."""
     if data.numel() and not data.is_meta:
-        warnings.warn(
+        warn_of_growth(
             f"A {tensor.format} {list(tensor.shape)} is no longer packed: its .data is now a dense "
-            f"{list(data.shape)} of {data.nbytes} bytes.",
-            DeltaWarning,
-            stacklevel=user_call("transformers").level,
+            f"{list(data.shape)} of {describe_size(data.nbytes)}.",
+            data.untyped_storage(),
         )
     _become(tensor, data)
 
@@ -171,8 +170,7 @@ def _become(tensor: Tensor, data: Tensor) -> None:
 def _takes_values(operation: str, target: PackedTensor, needs_cpu: bool = True) -> bool:
     if target.device.type == "meta" or 0 in target.shape:
         return False
-    if torch._C._len_torch_dispatch_stack():
-        raise Error(f"{operation}: a packed tensor cannot be changed in a traced program.")
+    check_is_not_traced(operation)
     if needs_cpu:
         target._storage.readable(operation)
     return True
@@ -194,19 +192,19 @@ def _stored_like(source: Tensor, storage: Storage) -> Storage:
     return Storage.of_weight(_kernels.quantize(values, storage.format))
 
 
-def _spliced(target: PackedTensor, source: Tensor) -> Storage:
-    """The target's storage with some blocks replaced by the source's."""
+def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:
+    """The target's storage with some blocks replaced by the source's, if they are alike."""
     storage, format = target._storage, target._storage.format
     if not isinstance(source, PackedTensor) or (source.format, source.scale) != (
         format.name,
         storage.scale,
     ):
-        raise read_only_error("copy_")
+        return None
     order = target._geometry.memory_order()
     place = target._geometry.permuted(order).in_blocks(format.block_values)
     new = source._storage.blocks("copy_", source._geometry.permuted(order))
     if place is None or new is None or storage.additions or source._storage.additions:
-        raise read_only_error("copy_")
+        return None
     blocks = _kernels.to_blocks(storage.readable("copy_"))
     bytes_at = place.in_bytes(format.block_bytes)
     blocks.as_strided(*bytes_at).copy_(new.view(bytes_at.shape))
