@@ -114,3 +114,4 @@ def __dir__() -> list[str]:
 
 
 _unpickling.allow_in_torch_load()
+integrations.register_on_import()

@@ -248,7 +248,7 @@ def safetensors_bytes(**entries):
         (safetensors_bytes(w={"shape": [2**40, 2**40]}), "'w' takes 32 bytes"),
         (safetensors_bytes(w={"shape": [-2, -4]}), "'w' has a size or offset that is negative"),
         (safetensors_bytes(w={"data_offsets": None}), "'w' lacks"),
-        (safetensors_bytes(w={"dtype": "C64"}), "'w' has the type C64"),
+        (safetensors_bytes(w={"dtype": "C64", "shape": [4]}), "'w' has the type C64"),
         (safetensors_bytes(v={}, w={}), "'w' overlaps tensor 'v'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -7,7 +7,8 @@ from packmul.checkpoints.header import Header, Part, TensorInfo
 from packmul.checkpoints.metadata import type_name
 
 if TYPE_CHECKING:
-    from packmul.checkpoints.reading import Checkpoint, load
+    from packmul.checkpoints.loading import load
+    from packmul.checkpoints.reading import Checkpoint
     from packmul.checkpoints.saving import save
     from packmul.checkpoints.writing import GGUFWriter
 
@@ -16,7 +17,7 @@ __all__ = ["Checkpoint", "GGUFWriter", "Header", "Part", "TensorInfo", "load", "
 _LAZY_MODULES = {
     "Checkpoint": "reading",
     "GGUFWriter": "writing",
-    "load": "reading",
+    "load": "loading",
     "save": "saving",
 }
 

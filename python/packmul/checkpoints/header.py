@@ -20,6 +20,8 @@ class TensorInfo:
     #: What the file lists. It differs from `shape` where `comfy.gguf.orig_shape` gives that.
     stored_shape: tuple[int, ...]
     nbytes: int
+    #: The tensor under whose name these bytes are stored, if that is another.
+    tied_to: str | None = None
 
     @property
     def numel(self) -> int:
@@ -32,9 +34,10 @@ class Part:
 
     path: Path
     nbytes: int
-    version: int
+    #: GGUF's. It and the alignment are None for safetensors.
+    version: int | None
     byte_order: str
-    alignment: int
+    alignment: int | None
 
 
 class Header:

@@ -1,4 +1,4 @@
-"""`load`: a file's tensors, read when they are asked for."""
+"""A GGUF file's tensors, read when they are asked for."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from packmul._runtime import format_info, formats
 from packmul._storage import Storage
 from packmul._tiling import stored_shape
 from packmul.checkpoints.header import Header, Part, TensorInfo
-from packmul.checkpoints.source import PathLike, locate
+from packmul.checkpoints.source import PathLike
 from packmul.conversion import from_blocks
 from packmul.tensor import PackedTensor
 
@@ -33,32 +33,14 @@ PLAIN_DTYPES = {
 }
 
 
-def load(
-    source: PathLike,
-    filename: PathLike | None = None,
-    *,
-    dtype: torch.dtype = torch.float32,
-    revision: str | None = None,
-    **hub_options: Any,
-) -> "Checkpoint":
-    """Opens a GGUF file as a mapping from names to tensors.
-
-    `source` is a file, any part of a split model, a folder, or a repository on the Hugging Face
-    Hub. `filename` chooses among a folder's or a repository's models. Quantized tensors stay
-    packed and compute in `dtype`; the others keep their own dtype. `revision`, `token`,
-    `cache_dir`, `local_files_only` and `force_download` go to the Hub.
-    """
-    _kernels.check_dtype("load", "the dtype", dtype)
-    return Checkpoint(locate(source, filename, revision=revision, **hub_options), dtype)
-
-
 class Checkpoint(Mapping[str, Tensor]):
     """An open file. Each access reads the tensor anew, into memory that outlives the file."""
 
-    def __init__(self, path: PathLike, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, path: PathLike, dtype: torch.dtype | None = None) -> None:
         self._reader = _native.GGUFReader(os.fsencode(path))
         self._header = Header(self._reader)
-        self.dtype = dtype
+        self._dtype = dtype or torch.float32
+        self.dtype: torch.dtype | None = self._dtype
 
     @property
     def path(self) -> Path:
@@ -85,20 +67,19 @@ class Checkpoint(Mapping[str, Tensor]):
         _, columns = stored_shape(info.shape, format_info(info.format))
         weight = self._reader.matrix(name, columns, torch.get_num_threads())
         geometry = Geometry.contiguous(info.shape)
-        return PackedTensor._wrap(Storage.of_weight(weight), geometry, self.dtype)
+        return PackedTensor._wrap(Storage.of_weight(weight), geometry, self._dtype)
 
     def read_rows(self, name: str, start: int, stop: int) -> Tensor:
         """Some rows of the stored shape, with its leading dimensions merged, as a matrix."""
         info = self._readable(name)
-        *leading, columns = info.stored_shape or (1,)
-        rows = prod(leading)
+        rows = prod(info.stored_shape[:-1])
         if not 0 <= start <= stop <= rows:
             raise self._error(name, f"has {rows} rows, so no rows {start} to {stop}.")
-        return self._read(info, (stop - start, columns), start * info.nbytes // max(1, rows))
+        return self._rows(info, start, stop)
 
     def read_bytes(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
         """Whole blocks of any type as uint8, little-endian whatever the file's order."""
-        size = self.info(name).nbytes
+        size = self._stored_bytes(name)
         stop = size if stop is None else stop
         if not 0 <= start <= stop <= size:
             raise self._error(name, f"has {size} bytes, so no bytes {start} to {stop}.")
@@ -130,6 +111,14 @@ class Checkpoint(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, {len(self)} tensors)"
 
+    def _stored_bytes(self, name: str) -> int:
+        return self.info(name).nbytes
+
+    def _rows(self, info: TensorInfo, start: int, stop: int) -> Tensor:
+        *leading, columns = info.stored_shape or (1,)
+        offset = start * info.nbytes // max(1, prod(leading))
+        return self._read(info, (stop - start, columns), offset)
+
     def _read(self, info: TensorInfo, shape: tuple[int, ...], offset: int) -> Tensor:
         if info.format in PLAIN_DTYPES:
             return self._fill(
@@ -139,7 +128,7 @@ class Checkpoint(Mapping[str, Tensor]):
         size = prod(shape) // block_values * block_bytes
         blocks = self.read_bytes(info.name, offset, offset + size)
         try:
-            return from_blocks(blocks, info.format, shape, self.dtype)
+            return from_blocks(blocks, info.format, shape, self._dtype)
         except Error as error:
             raise self._error(info.name, f"cannot be packed: {error}") from error
 

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from packmul._native import Error
 from packmul.checkpoints.reading import Checkpoint
+from packmul.checkpoints.safetensors.writing import write_safetensors
 from packmul.checkpoints.source import PathLike, checked_path
+from packmul.checkpoints.transposed import as_stored
 from packmul.checkpoints.writing import (
     ByteOrder,
     GGUFWriter,
@@ -31,22 +33,32 @@ def save(
     byte_order: ByteOrder = "little",
     split_bytes: int | None = None,
 ) -> list[Path]:
-    """Writes packed and plain tensors as they are to a GGUF file, and returns each part's path.
+    """Writes packed and plain tensors as they are to a file, and returns each part's path.
 
-    The old file stays whole until the new one is, so `state_dict` may be `load(path)`. What `load`
-    returned is copied piece by piece, with its own metadata unless other is given.
+    A name that ends in .safetensors gives such a file, and any other a GGUF, which the keyword
+    options are for. The old file stays whole until the new one is, so `state_dict` may be
+    `load(path)`. What `load` returned keeps its own metadata unless other is given.
     """
     options: dict[str, Any] = {
         "version": version,
         "byte_order": byte_order,
         "split_bytes": split_bytes,
     }
-    if isinstance(state_dict, Checkpoint):
+    target = checked_path("save", path)
+    if metadata is None:
+        metadata = state_dict.metadata if isinstance(state_dict, Checkpoint) else {}
+    is_gguf = target.suffix.lower() != ".safetensors"
+    if is_gguf and type(state_dict) is Checkpoint:
         return _copy(state_dict, path, metadata, options)
-    with writing(checked_path("save", path)):
+    with writing(target):
         if not isinstance(state_dict, Mapping):
             raise Error(f"expected a mapping of names to tensors, not {type(state_dict).__name__}.")
-        tensors = _with_scales(state_dict)
+        if not is_gguf:
+            if (version, byte_order, split_bytes) != (3, "little", None):
+                raise Error("version, byte_order and split_bytes are for GGUF files.")
+            write_safetensors(state_dict, target, metadata)
+            return [target]
+        tensors = dict(as_stored(*item) for item in _with_scales(state_dict).items())
         formats = {name: format_of(name, tensor) for name, tensor in tensors.items()}
     plan = {name: (tensors[name].shape, format) for name, format in formats.items()}
     with GGUFWriter(path, plan, metadata, **options) as writer:
@@ -56,13 +68,11 @@ def save(
 
 
 def _copy(
-    source: Checkpoint, path: PathLike, metadata: Mapping[str, Any] | None, options: dict[str, Any]
+    source: Checkpoint, path: PathLike, metadata: Mapping[str, Any], options: dict[str, Any]
 ) -> list[Path]:
     infos = [source.info(name) for name in source]
     plan = {it.name: (it.shape, it.format, it.stored_shape) for it in infos}
-    with GGUFWriter(
-        path, plan, source.metadata if metadata is None else metadata, **options
-    ) as out:
+    with GGUFWriter(path, plan, metadata, **options) as out:
         for info in infos:
             for start, stop in pieces(info.nbytes, info.format):
                 out.write(info.name, source.read_bytes(info.name, start, stop))

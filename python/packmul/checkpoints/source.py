@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from packmul._native import Error
 
 PathLike = str | os.PathLike[str]
 
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.ASCII | re.DOTALL)
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})((?:\.\w+)?\.safetensors|\.gguf)", re.ASCII | re.DOTALL)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _MOST_LISTED = 40
+_USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 
 
 def checked_path(operation: str, path: object) -> Path:
@@ -43,12 +45,31 @@ def locate(source: PathLike, filename: PathLike | None = None, **hub_options: An
     raise Error(f"cannot read {str(path)!r}: there is no such file or folder.")
 
 
+def is_safetensors(path: Path) -> bool:
+    """By its content, or by its name, so that the right reader says what is wrong with it."""
+    suffix, start = path.suffix.lower(), b""
+    if suffix != ".gguf" and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            start = file.read(9)
+    return not start.startswith(b"GGUF") and (suffix == ".safetensors" or start[8:] == b"{")
+
+
+def shards_of(path: Path) -> list[Path]:
+    """All the files of the model that a safetensors file belongs to."""
+    shards = [path.with_name(name) for name in _parts_of(path.name)]
+    for shard in shards:
+        if not shard.exists():
+            raise Error(f"cannot read {str(path)!r}: its part {shard.name!r} is missing.")
+    return shards
+
+
 def _parts_of(name: str) -> list[str]:
     """The names of all the parts that `name` is one of."""
     match = _PART.fullmatch(name)
     if match is None or not 1 <= int(match[2]) <= int(match[3]):
         return [name]
-    return [f"{match[1]}-{it:05}-of-{match[3]}.gguf" for it in range(1, int(match[3]) + 1)]
+    stem, _, count, ending = match.groups()
+    return [f"{stem}-{it:05}-of-{count}{ending}" for it in range(1, int(count) + 1)]
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -59,18 +80,27 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _only_model(place: str, names: Iterable[str]) -> str:
-    models: dict[str, str] = {}
-    for name in sorted(names):
-        # macOS keeps a file's attributes in a hidden one with the same ending.
-        if name.lower().endswith(".gguf") and not os.path.basename(name).startswith("."):
-            models.setdefault(_PART.sub(r"\1-of-\3", name), name)
-    found = list(models.values())
+    # macOS keeps a file's attributes in a hidden one with the same ending.
+    visible = sorted(name for name in names if not os.path.basename(name).startswith("."))
+    kind, found = "GGUF", _models(visible, ".gguf")
     if not found:
-        raise Error(f"{place} holds no .gguf file.")
+        kind, found = "safetensors", _models(visible, ".safetensors")
+        found = [name for name in found if _PART.sub(r"\1\4", name) in _USUAL_NAMES] or found
+    if not found:
+        raise Error(f"{place} holds no .gguf file and no .safetensors file.")
     if len(found) > 1:
         listed = ", ".join(map(repr, found[:_MOST_LISTED])) + ", ..." * (len(found) > _MOST_LISTED)
-        raise Error(f"{place} holds {len(found)} GGUF models. Name one of them: {listed}.")
+        raise Error(f"{place} holds {len(found)} {kind} models. Name one of them: {listed}.")
     return found[0]
+
+
+def _models(names: Iterable[str], ending: str) -> list[str]:
+    """The first file of each model."""
+    models: dict[str, str] = {}
+    for name in names:
+        if name.lower().endswith(ending):
+            models.setdefault(_PART.sub(r"\1-of-\3\4", name), name)
+    return list(models.values())
 
 
 def _download(repository: str, filename: str | None, options: dict[str, Any]) -> Path:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packmul import _kernels, _native
 from packmul._native import Error
+from packmul.checkpoints import transposed
 from packmul.checkpoints.metadata import encode
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
@@ -104,8 +105,10 @@ class GGUFWriter:
                 raise Error(
                     f"tensor {name!r} is planned as {shape}, but came as {list(tensor.shape)}."
                 )
-        if scale_of(tensor) != 1 and scale_name_of(name) not in self._plan:
-            raise Error(f"tensor {name!r} has a scale, so the plan needs {scale_name_of(name)!r}.")
+        if scale_of(tensor) != 1:
+            scale_name = scale_name_of(name.removesuffix(transposed.SUFFIX))
+            if scale_name not in self._plan:
+                raise Error(f"tensor {name!r} has a scale, so the plan needs {scale_name!r}.")
         try:
             if tensor.is_meta:
                 raise Error("it is on meta, and has no data.")
@@ -134,7 +137,7 @@ def pieces(size: int, format: str) -> Iterator[tuple[int, int]]:
 
 def _check_options(path: Path, version: object, byte_order: object, split_bytes: object) -> None:
     if path.suffix.lower() == ".safetensors":
-        raise Error("packmul writes GGUF files, not safetensors. Give a name that ends in .gguf.")
+        raise Error("this writes GGUF, not safetensors. Give a name that ends in .gguf.")
     if not isinstance(version, int) or version not in (2, 3):
         raise Error(f"the version is 2 or 3, not {version!r}.")
     if byte_order not in ("little", "big"):
@@ -177,6 +180,11 @@ def _fits(given: Sequence[int], planned: Sequence[int], format: str) -> bool:
 
 def format_of(name: str, tensor: object) -> str:
     if isinstance(tensor, PackedTensor):
+        if tensor.adapters or tensor.delta is not None:
+            raise Error(
+                f"tensor {name.removesuffix(transposed.SUFFIX)!r} has a delta or adapters, which "
+                "GGUF cannot hold. Save to .safetensors, or quantize it again."
+            )
         return tensor.format
     if not isinstance(tensor, Tensor):
         raise Error(f"{name!r} must be a tensor, not {type(tensor).__name__}.")

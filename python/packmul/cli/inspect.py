@@ -1,4 +1,4 @@
-"""`packmul inspect`: a GGUF file's metadata, tensors, formats and bits a weight."""
+"""`packmul inspect`: a model file's metadata, tensors, formats and bits a weight."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from packmul._text import size_text
-from packmul.checkpoints import Header, TensorInfo, type_name
-from packmul.checkpoints.source import locate
+from packmul.checkpoints import Header, Part, TensorInfo, type_name
+from packmul.checkpoints.safetensors.header import SafetensorsHeader
+from packmul.checkpoints.source import is_safetensors, locate, shards_of
 from packmul.cli.terminal import printable_name
+
+AnyHeader = Header | SafetensorsHeader
 
 _JSON_VERSION = 1
 _SHOWN_ITEMS = 6
@@ -29,8 +32,8 @@ _EXAMPLES = """examples:
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     parser = subparsers.add_parser(
         "inspect",
-        help="show a GGUF file's metadata, tensors and formats",
-        description="Checks a GGUF file's header, and shows its metadata, tensors, formats and "
+        help="show a GGUF or safetensors file's metadata, tensors and formats",
+        description="Checks a file's header, and shows its metadata, tensors, formats and "
         "bits a weight.\nShapes are in PyTorch's order. No tensor is read.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -38,7 +41,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     parser.add_argument(
         "file",
         metavar="FILE",
-        help="a GGUF file, any part of a split one, a folder, or a Hub repository to download from",
+        help="a GGUF or safetensors file, any part of a split one, a folder, or a Hub repository "
+        "to download from",
     )
     parser.add_argument(
         "name", metavar="NAME", nargs="?", help="a file in that folder or repository"
@@ -51,13 +55,18 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    header = Header.read(locate(arguments.file, arguments.name))
+    path = locate(arguments.file, arguments.name)
+    header = SafetensorsHeader(shards_of(path)) if is_safetensors(path) else Header.read(path)
     if arguments.json:
         print(json.dumps(_document(header, arguments.summary), allow_nan=False))
     else:
         for line in _lines(header, arguments.summary, arguments.full):
             print(line)
     return 0
+
+
+def _untied(tensors: Iterable[TensorInfo]) -> list[TensorInfo]:
+    return [it for it in tensors if it.tied_to is None]
 
 
 def _totals(tensors: Sequence[TensorInfo]) -> dict[str, Any]:
@@ -79,7 +88,7 @@ def _totals_by_format(tensors: Iterable[TensorInfo]) -> dict[str, dict[str, Any]
     return dict(sorted(totals.items(), key=lambda item: -item[1]["bytes"]))
 
 
-def _document(header: Header, is_summary: bool) -> dict[str, Any]:
+def _document(header: AnyHeader, is_summary: bool) -> dict[str, Any]:
     tensors = list(header.tensors.values())
     document = {
         "version": _JSON_VERSION,
@@ -93,14 +102,16 @@ def _document(header: Header, is_summary: bool) -> dict[str, Any]:
             }
             for part in header.parts
         ],
-        "formats": _totals_by_format(tensors),
-        "total": _totals(tensors),
+        "formats": _totals_by_format(_untied(tensors)),
+        "total": _totals(_untied(tensors)),
     }
     if is_summary:
         return document
     return document | {
         "metadata": {key: _for_json(value) for key, value in header.metadata.items()},
-        "metadata_types": {key: type_name(value) for key, value in header.metadata.items()},
+        "metadata_types": {
+            key: _type_name(header, value) for key, value in header.metadata.items()
+        },
         "tensors": [
             {
                 "name": it.name,
@@ -110,6 +121,7 @@ def _document(header: Header, is_summary: bool) -> dict[str, Any]:
                 "bytes": it.nbytes,
                 "bits_per_weight": _totals([it])["bits_per_weight"],
             }
+            | ({} if it.tied_to is None else {"tied_to": it.tied_to})
             for it in tensors
         ],
     }
@@ -119,19 +131,18 @@ def _for_json(value: Any) -> Any:
     """JSON has no numbers for NaN and the infinities, so they become strings."""
     if isinstance(value, list):
         return [_for_json(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _lines(header: Header, is_summary: bool, is_full: bool) -> Iterator[str]:
+def _lines(header: AnyHeader, is_summary: bool, is_full: bool) -> Iterator[str]:
     for part in header.parts:
-        yield (
-            f"{printable_name(str(part.path))}: {size_text(part.nbytes)}, GGUF version "
-            f"{part.version}, {part.byte_order}-endian, alignment {part.alignment}"
-        )
+        yield f"{printable_name(str(part.path))}: {size_text(part.nbytes)}, {_kind(part)}"
     tensors = list(header.tensors.values())
     if header.metadata and not is_summary:
         keys = [
-            (printable_name(key), type_name(value), _value_text(value, is_full))
+            (printable_name(key), _type_name(header, value), _value_text(value, is_full))
             for key, value in header.metadata.items()
         ]
         yield from _table(("Key", "Type", "Value"), "<<<", keys)
@@ -141,15 +152,29 @@ def _lines(header: Header, is_summary: bool, is_full: bool) -> Iterator[str]:
     if not is_summary:
         rows = map(_tensor_row, tensors)
         yield from _table(("Tensor", "Format", "Size", "Shape"), "<<><", rows)
-    totals = _totals_by_format(tensors) | {"all": _totals(tensors)}
+    totals = _totals_by_format(_untied(tensors)) | {"all": _totals(_untied(tensors))}
     heading = ("Format", "Tensors", "Weights", "Size", "Bits a weight")
     yield from _table(heading, "<>>>>", (_totals_row(*item) for item in totals.items()))
+
+
+def _kind(part: Part) -> str:
+    if part.version is None:
+        return "safetensors"
+    return f"GGUF version {part.version}, {part.byte_order}-endian, alignment {part.alignment}"
+
+
+def _type_name(header: AnyHeader, value: Any) -> str:
+    if isinstance(header, Header):
+        return type_name(value)
+    return "string" if isinstance(value, str) else "json"
 
 
 def _tensor_row(tensor: TensorInfo) -> tuple[str, ...]:
     shape = str(list(tensor.shape))
     if tensor.stored_shape != tensor.shape:
         shape += f", stored as {list(tensor.stored_shape)}"
+    if tensor.tied_to is not None:
+        shape += f", tied to {printable_name(tensor.tied_to)}"
     return printable_name(tensor.name), tensor.format, size_text(tensor.nbytes), shape
 
 
@@ -170,6 +195,8 @@ def _value_text(value: Any, is_full: bool, items: int = _SHOWN_ITEMS) -> str:
         start = value if is_full else value[:_SHOWN_CHARACTERS]
         text = printable_name(start.replace("\\", "\\\\").replace('"', '\\"'))
         return f'"{text}"' if start == value else f'"{text}..." ({len(value):,} characters)'
+    if isinstance(value, dict):
+        return _value_text(json.dumps(value), is_full)
     if isinstance(value, bool):
         return str(value).lower()
     return f"{value:.7g}" if type(value) is float else str(value)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from packmul import Error
-from packmul.checkpoints import Checkpoint
+from packmul.checkpoints import Checkpoint, transposed
 from packmul.converter.plan import Decision
 from packmul.converter.source import Source, SourceTensor, dense, is_quantized
 
@@ -31,12 +31,28 @@ def gguf_source(checkpoint: Checkpoint) -> Source:
     return Source(tensors, dict(checkpoint.metadata))
 
 
+def untransposed(tensor: SourceTensor) -> SourceTensor:
+    """A weight that `save` stored transposed, under its own name and shape; or the tensor."""
+    shape = tensor.orig_shape or tensor.shape
+    if not tensor.name.endswith(transposed.SUFFIX) or len(shape) < 2:
+        return tensor
+    *leading, rows, columns = shape
+
+    def read(start: int, stop: int) -> Tensor:
+        values = dense(tensor.read(0, prod(tensor.shape[:-1]))).reshape(shape)
+        return values.mT.reshape(-1, rows)
+
+    name, all_rows = tensor.name.removesuffix(transposed.SUFFIX), prod(leading) * columns
+    shape_now = (*leading, columns, rows)
+    return SourceTensor(name, shape_now, "f32", tensor.nbytes, read, all_rows, None, tensor.format)
+
+
 def requantization_note(decisions: list[Decision]) -> list[str]:
     twice = Counter(
-        decision.tensor.format
+        decision.tensor.stored_format
         for decision in decisions
         if decision.is_changed
-        and is_quantized(decision.tensor.format)
+        and is_quantized(decision.tensor.stored_format)
         and is_quantized(decision.format)
     )
     if not twice:

@@ -84,7 +84,7 @@ def convert(
         decisions = Planner(model, mixture, overrides).plan()
         if checkpoint is not None:
             decisions = fold_scales(decisions, checkpoint)
-            model.notes += requantization_note(decisions)
+        model.notes += requantization_note(decisions)
         plan = {d.tensor.name: (d.shape, d.format, d.stored_shape) for d in decisions}
         with GGUFWriter(target, plan, _metadata(model, mixture)) as writer:
             for note in model.notes:
@@ -170,7 +170,7 @@ def _report(
     for d in decisions:
         block_values, block_bytes = _native.gguf_block(d.format)
         nbytes = prod(d.shape) // block_values * block_bytes
-        name, before = d.tensor.name, d.tensor.format
+        name, before = d.tensor.name, d.tensor.stored_format
         tensors.append(TensorReport(name, d.shape, before, d.format, d.requested, d.reason, nbytes))
     return ConversionReport(
         str(output),

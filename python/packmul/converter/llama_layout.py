@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import Error
+from packmul import Error, PackedTensor
+from packmul.checkpoints.safetensors.table import natural_order
 from packmul.converter.families import FAMILIES, Description
-from packmul.converter.safetensors import natural_order
 from packmul.converter.source import NoLayout, Source, SourceTensor
 from packmul.models.hub import import_optional, import_transformers, load_config, loading
 
@@ -155,8 +155,13 @@ def _interleaved(tensor: SourceTensor, head_size: int) -> SourceTensor:
     """transformers rotates a head's two halves against each other, and llama.cpp neighbours."""
     is_bias = len(tensor.shape) == 1
     halves = (-1, 2, head_size // 2, 1 if is_bias else tensor.shape[1])
-    reordered = _then(tensor, lambda rows: rows.view(halves).transpose(1, 2).reshape(rows.shape))
-    return replace(reordered, row_group=1 if is_bias else head_size)
+
+    def reorder(rows: Tensor) -> Tensor:
+        if isinstance(rows, PackedTensor):  # a gather keeps the blocks
+            return rows[torch.arange(len(rows)).view(halves[:3]).mT.flatten()]
+        return rows.view(halves).transpose(1, 2).reshape(rows.shape)
+
+    return replace(_then(tensor, reorder), row_group=1 if is_bias else head_size)
 
 
 def _then(tensor: SourceTensor, change: Callable[[Tensor], Tensor]) -> SourceTensor:

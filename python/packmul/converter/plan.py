@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from packmul import Error, format_info
+from packmul.checkpoints.safetensors.table import natural_order
 from packmul.converter import image_models
 from packmul.converter.mixtures import Mixture, Place, Role
-from packmul.converter.safetensors import natural_order
 from packmul.converter.source import (
     FLOAT_FORMATS,
     INTEGER_FORMATS,

@@ -40,6 +40,12 @@ class SourceTensor:
     row_group: int = 1
     """Both indices must be multiples of this."""
     orig_shape: tuple[int, ...] | None = None
+    decoded_from: str | None = None
+    """The format in the file, where `read` has to return float values."""
+
+    @property
+    def stored_format(self) -> str:
+        return self.decoded_from or self.format
 
     @property
     def size(self) -> int:

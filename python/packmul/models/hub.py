@@ -82,6 +82,26 @@ def loading(what: str, source: str) -> Iterator[None]:
         raise Error(f"cannot load {what} {source!r}: {cause}") from error
 
 
+@contextmanager
+def without_loading_bar(*, when: bool) -> Iterator[None]:
+    """Hides transformers' bar for the weights, which would overwrite packmul's own progress."""
+    set_hook = getattr(import_transformers().logging, "set_tqdm_hook", None)
+    if not when or set_hook is None:
+        yield
+        return
+
+    def hide(factory: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if options.get("desc") == "Loading weights":
+            options = options | {"disable": True}
+        return previous(factory, args, options) if previous else factory(*args, **options)
+
+    previous = set_hook(hide)
+    try:
+        yield
+    finally:
+        set_hook(previous)
+
+
 def load_config(source: str, **options: Any) -> Any:
     """The model's configuration, fetched without its weights."""
     transformers = import_transformers()

@@ -33,9 +33,9 @@ def from_pretrained(
 ) -> Any:
     """Loads a transformers model with packed weights, from a checkpoint or a GGUF file.
 
-    A checkpoint's weights are packed straight from the mapped file, so no float copy of the model
-    is allocated unless `dtype` asks for a 16-bit type other than the stored one. A GGUF's weights
-    stay in their blocks, and `dtype` is what the model computes in: float32 by default.
+    A checkpoint's weights are packed one by one as they are read, so no float copy of the model
+    is allocated. Those of a GGUF, or of a packed model's `save_pretrained`, stay in their blocks.
+    For a GGUF, `dtype` is what the model computes in: float32 by default.
 
     Args:
         name_or_path: a Hugging Face name, a folder or a GGUF file. `gguf_file=` picks a GGUF in a
@@ -70,17 +70,27 @@ def from_pretrained(
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)) or "auto"
     # Widening loses nothing, so it can wait until the large weights are packed.
     widen_later = recipe is not None and dtype in (torch.float32, "float32")
-    with hub.loading("the model", source):
+    # transformers gives a model one quantizer. If it has one, the rest is packed afterwards.
+    quantizers = getattr(config, "quantization_config", None), kwargs.get("quantization_config")
+    packs_on_load = recipe is not None and not any(quantizers)
+    if packs_on_load:
+        from packmul.integrations.config import PackmulConfig
+
+        kwargs["quantization_config"] = PackmulConfig(
+            format, filter=filter, layer_formats=layer_formats, progress=progress
+        )
+    with hub.loading("the model", source), hub.without_loading_bar(when=packs_on_load):
         loader = hub.model_class(config, trust_remote_code=bool(kwargs.get("trust_remote_code")))
         loaded = loader.from_pretrained(source, dtype="auto" if widen_later else dtype, **kwargs)
     if recipe is None:
         return loaded
 
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
-    model.quantization_report = apply_recipe(model, recipe, progress=progress)
+    if not packs_on_load:
+        model.quantization_report = apply_recipe(model, recipe, progress=progress)
+        release_checkpoint(model)
     if widen_later:
         _widen(model)
-    release_checkpoint(model)
     return loaded
 
 

@@ -33,7 +33,8 @@ def compare(a: Side, b: Side, *, progress: bool) -> Comparison:
     with progress_bar("Comparing", sum(a.tensors[name].size for name in names), progress) as bar:
         for name in names:
             first, second = a.tensors[name], b.tensors[name]
-            difference = Difference(name, a.shape(name), first.format, second.format)
+            formats = first.stored_format, second.stored_format
+            difference = Difference(name, a.shape(name), *formats)
             for pieces in _paired_pieces(first, second):
                 _add(difference, *pieces)
                 bar.update(len(pieces[0]))

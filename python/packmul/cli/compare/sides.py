@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint
-from packmul.converter.gguf_source import gguf_source, with_scale
+from packmul.converter.gguf_source import gguf_source, untransposed, with_scale
 from packmul.converter.inputs import find_input, is_gguf
 from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import read_config, weight_files
@@ -58,7 +58,7 @@ def _open(source: str, filename: str | None, option: str, files: ExitStack) -> S
         path = find_input(source, filename, revision=None)
         if is_gguf(path):
             checkpoint = files.enter_context(Checkpoint(path))
-            tensors = gguf_source(checkpoint).tensors
+            tensors = [untransposed(it) for it in gguf_source(checkpoint).tensors]
         else:
             tensors = read_safetensors(weight_files(path) if path.is_dir() else [path])
     except Error as error:

@@ -1,0 +1,1 @@
+"""Packed weights in safetensors files. docs/saving.md describes the layout."""

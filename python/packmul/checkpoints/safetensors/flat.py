@@ -1,0 +1,114 @@
+"""Between state dicts with packed weights and the plain tensors that a file can hold."""
+
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor
+
+from packmul import _kernels, _state
+from packmul._native import Error
+from packmul.checkpoints.safetensors import layout
+from packmul.checkpoints.safetensors.table import TYPES
+from packmul.checkpoints.writing import unwrapped
+from packmul.tensor import PackedTensor
+
+_DTYPE_NAMES = {f"torch.{name}" for name, _ in TYPES.values()}
+
+
+def flatten(state_dict: Mapping[str, Tensor], *, share: bool = True) -> dict[str, Tensor]:
+    """Contiguous tensors that share no memory. With `share`, what is tied is in it once."""
+    flattener = _Flattener(share)
+    for name, tensor in state_dict.items():
+        if not isinstance(name, str):
+            raise Error(f"a tensor's name must be a string, not {name!r}.")
+        if not isinstance(tensor, Tensor):
+            raise Error(f"{name!r} must be a tensor, not {type(tensor).__name__}.")
+        try:
+            flattener.add(name, unwrapped(tensor))
+        except Error as error:
+            raise Error(f"tensor {name!r}: {error}") from error
+    return flattener.tensors
+
+
+def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes `flatten`."""
+    found = layout.find_tensors(tensors, lambda key: tensors[key].cpu().numpy().tobytes())
+    made: dict[int, Tensor] = {}
+    for name, stored in found.items():
+        if id(stored) not in made:
+            parts = {part: tensors[key] for part, key in stored.keys.items()}
+            made[id(stored)] = assemble(name, stored, parts)
+    return {name: made[id(stored)] for name, stored in found.items()}
+
+
+def assemble(name: str, stored: layout.Stored, parts: dict[str, Tensor]) -> Tensor:
+    if stored.header is None:
+        return parts["values"]
+    try:
+        return _state.from_state(stored.header, parts)
+    except Error as error:
+        raise Error(f"tensor {name!r}: {str(error).removeprefix('load: ')}") from error
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tied tensors, of which a write to one shows in the other."""
+    is_packed = isinstance(tensor, PackedTensor)
+    memory = id(tensor._storage) if is_packed else tensor.untyped_storage()._cdata  # type: ignore[attr-defined]
+    view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
+    return is_packed, memory, tensor.dtype, view
+
+
+class _Flattener:
+    def __init__(self, share: bool) -> None:
+        self._share = share
+        self.tensors: dict[str, Tensor] = {}
+        # With the tensor, which a lazy mapping would free, and whose address would then recur.
+        self._owners: dict[Hashable, tuple[str, Tensor]] = {}
+        self._keys_of_parts: dict[int, tuple[str, Tensor]] = {}
+        self._used_memory: set[int] = set()
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        _check_storable(name, tensor)
+        if not self._share:
+            self._owners.clear()
+            self._keys_of_parts.clear()
+        owner, _ = self._owners.setdefault(identity(tensor), (name, tensor))
+        if owner != name:
+            self._describe(name, layout.describe_tie(owner))
+        elif isinstance(tensor, PackedTensor):
+            self._add_packed(name, tensor)
+        else:
+            self._put(name, _kernels.plain("save", "it", tensor.cpu()))
+
+    def _add_packed(self, name: str, weight: PackedTensor) -> None:
+        header, parts = _state.to_state(weight)
+        keys = {}
+        for part, values in parts.items():
+            own = name + layout.PART_SUFFIXES[part]
+            keys[part], _ = self._keys_of_parts.setdefault(id(values), (own, values))
+            if keys[part] == own:
+                self._put(own, values.cpu())
+        self._describe(name, layout.describe_weight(name, header, keys))
+
+    def _describe(self, name: str, text: bytes) -> None:
+        if len(text) > layout.LONGEST_DESCRIPTION:
+            raise Error(f"its description is longer than {layout.LONGEST_DESCRIPTION} bytes.")
+        self.tensors[name + layout.SUFFIX] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+
+    def _put(self, key: str, values: Tensor) -> None:
+        values = values.detach().resolve_conj().resolve_neg().contiguous()
+        if values.untyped_storage().data_ptr() in self._used_memory:
+            values = values.clone()
+        self._used_memory.add(values.untyped_storage().data_ptr())
+        self.tensors[key] = values
+
+
+def _check_storable(name: str, tensor: Tensor) -> None:
+    if layout.is_reserved(name) or name == "__metadata__":
+        raise Error("the file's layout reserves this name.")
+    if tensor.is_meta:
+        raise Error("it is on meta, and has no data.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Error("it is sparse or nested, and safetensors holds only dense tensors.")
+    if str(tensor.dtype) not in _DTYPE_NAMES:
+        raise Error(f"it is {tensor.dtype}, which safetensors lacks.")

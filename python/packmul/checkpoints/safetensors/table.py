@@ -1,0 +1,151 @@
+"""A safetensors file's table of tensors. Nothing here imports PyTorch.
+
+The safetensors package does not say which tensor is damaged, and cannot read a part of one without
+mapping the file.
+"""
+
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from packmul._native import Error
+
+_HEADER_LIMIT = 100_000_000  # The format's own.
+_MOST_DIMENSIONS = 64
+
+#: For each of the format's types, PyTorch's name and the bits of a value.
+TYPES = {
+    "BOOL": ("bool", 8),
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
+    "BF16": ("bfloat16", 16),
+    "C64": ("complex64", 64),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F4": ("float4_e2m1fn_x2", 4),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor as the file lists it."""
+
+    path: Path
+    key: str
+    kind: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}: tensor {self.key!r}"
+
+    def read_into(self, memory: memoryview, start: int = 0) -> None:
+        with _opened(self.path) as file:
+            file.seek(self.offset + start)
+            if file.readinto(memory) != memory.nbytes:  # type: ignore[attr-defined]
+                raise Error(f"{self.where}: the file became shorter while it was read")
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    nbytes: int
+    metadata: dict[str, str]
+    entries: list[Entry]
+
+
+def read_table(path: Path) -> Table:
+    with _opened(path) as file:
+        file_size = os.fstat(file.fileno()).st_size
+        start = file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{" or not 2 <= length <= _HEADER_LIMIT:
+            raise Error(f"{path}: {_describe_foreign(start + file.read(64))}")
+        if 8 + length > file_size:
+            raise Error(f"{path}: cut off in its header: {file_size} of {8 + length} bytes")
+        try:
+            header = json.loads(b"{" + file.read(length - 1))
+        except (ValueError, RecursionError) as error:
+            raise Error(f"{path}: the safetensors header is not valid JSON: {error}") from None
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(type(it) is str for it in metadata.values()):
+        raise Error(f"{path}: the metadata does not map names to strings")
+    entries = [_entry(path, key, fields, 8 + length) for key, fields in header.items()]
+    _check_places(sorted(entries, key=lambda it: (it.offset, it.nbytes)), file_size)
+    return Table(path, file_size, metadata, entries)
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """Puts layer 2 before layer 10."""
+    return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", name)]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait
+            raise Error(f"{path}: not a regular file")
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise Error(f"cannot read {str(path)!r}: {error.strerror}.") from error
+
+
+def _describe_foreign(start: bytes) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the model; fetch it with `git lfs pull`"
+    if start.lstrip().startswith(b"<"):
+        return "a web page, not a model; download it again from the file's own link"
+    if start.startswith((b"PK\x03\x04", b"\x80\x02")):
+        return "a PyTorch pickle; save it as safetensors first"
+    return "neither a safetensors nor a GGUF file" if start else "the file is empty"
+
+
+def _entry(path: Path, key: str, fields: Any, data_start: int) -> Entry:
+    where = f"{path}: tensor {key!r}"
+    try:
+        kind, shape = str(fields["dtype"]), (*fields["shape"],)
+        begin, end = fields["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        raise Error(f"{where} lacks a dtype, a shape or two offsets") from None
+    if not are_sizes((*shape, begin, end)):
+        raise Error(f"{where} has a size or offset that is negative, too large or not whole")
+    if kind not in TYPES:
+        raise Error(f"{where} has the unknown type {kind!r}")
+    nbytes = prod(shape) * TYPES[kind][1] // 8
+    if end - begin != nbytes:
+        raise Error(f"{where} takes {end - begin} bytes, but {kind} {list(shape)} needs {nbytes}")
+    return Entry(path, key, kind, shape, data_start + begin, nbytes)
+
+
+def are_sizes(numbers: object) -> bool:
+    if not isinstance(numbers, list | tuple) or len(numbers) > _MOST_DIMENSIONS:
+        return False
+    return all(type(number) is int and 0 <= number < 2**63 for number in numbers)
+
+
+def _check_places(entries: list[Entry], file_size: int) -> None:
+    for entry in entries:
+        if entry.offset + entry.nbytes > file_size:
+            expected = max(it.offset + it.nbytes for it in entries)
+            raise Error(
+                f"{entry.where} is cut off: expected {expected} bytes in the file, found "
+                f"{file_size}. Download it again."
+            )
+    for first, second in pairwise(entries):
+        if second.offset < first.offset + first.nbytes:
+            raise Error(f"{second.where} overlaps tensor {first.key!r}")

@@ -1,0 +1,73 @@
+"""The `quantization_config` that transformers and diffusers take."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from packmul import Error
+from packmul.checkpoints.safetensors import layout
+from packmul.models.plan import LayerFilter, LayerFormats, Recipe
+
+try:
+    from transformers.utils.quantization_config import QuantizationConfigMixin
+except ImportError:  # diffusers works without transformers, and asks for no base class
+    QuantizationConfigMixin = object  # type: ignore[assignment, misc]
+
+METHOD = "packmul"
+
+
+class _Method(str, Enum):
+    """diffusers reads a method's `value`."""
+
+    PACKMUL = METHOD
+
+
+@dataclass(repr=False)
+class PackmulConfig(QuantizationConfigMixin):
+    """Makes `from_pretrained` pack each weight as it is read, in transformers and diffusers.
+
+    Args:
+        format: a name from `packmul.formats()`. A saved model's may be None, as its file says
+            each weight's own.
+        filter, layer_formats: as in `quantize_model`. The filter is not saved.
+        progress: whether to show packmul's progress on stderr, beside the library's own.
+    """
+
+    quant_method: Any = field(default=_Method.PACKMUL, init=False)
+    format: str | None
+    filter: LayerFilter | None = field(default=None, kw_only=True)
+    layer_formats: LayerFormats | None = field(default=None, kw_only=True)
+    progress: bool = field(default=False, kw_only=True, compare=False)
+
+    def __post_init__(self) -> None:
+        if (self.format, self.filter, self.layer_formats) != (None, None, None):
+            self.recipe()
+
+    def recipe(self) -> Recipe:
+        if self.format is None:
+            raise Error("PackmulConfig needs a format to pack a model in, such as 'q4_k'")
+        return Recipe(self.format, self.filter, self.layer_formats)
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = {"quant_method": METHOD, "version": layout.VERSION, "format": self.format}
+        # The first match counts, and config.json has its keys sorted.
+        patterns = [list(pair) for pair in (self.layer_formats or {}).items()]
+        return settings | ({"layer_formats": patterns} if patterns else {})
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        try:
+            layout.check_version(config_dict.get("version", layout.VERSION))
+            patterns = dict(config_dict.get("layer_formats") or {})
+            config = cls(config_dict.get("format"), layer_formats=patterns or None)
+        except (TypeError, ValueError) as error:
+            raise Error(f"cannot use the model's quantization_config: {error}") from error
+        return (config, kwargs) if return_unused_kwargs else config
+
+    def __repr__(self) -> str:
+        return f"PackmulConfig {json.dumps(self.to_dict(), indent=2)}"

@@ -1,0 +1,160 @@
+"""The quantizer that diffusers calls as it loads and saves. Importing this registers it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from diffusers.configuration_utils import FrozenDict
+from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+from diffusers.quantizers.base import DiffusersQuantizer
+from torch import Tensor, nn
+
+from packmul import Error, PackedTensor
+from packmul.checkpoints.safetensors import flat, layout
+from packmul.checkpoints.safetensors.header import SafetensorsHeader
+from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
+from packmul.integrations import weights
+from packmul.integrations.config import METHOD, PackmulConfig
+from packmul.integrations.packer import Packer
+
+
+class _Size(NamedTuple):
+    """Stands for a dtype where accelerate plans a device map, which reads only this."""
+
+    itemsize: float
+
+
+class PackmulQuantizer(DiffusersQuantizer):
+    quantization_config: Any  # ours has the base class of transformers
+    is_serializable = True
+    is_trainable = True
+    is_compileable = True
+    supports_parallel_loading = False
+    use_keep_in_fp32_modules = True
+
+    def __init__(self, quantization_config: Any, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        self._forget_load()
+
+    def _forget_load(self) -> None:
+        self._packer: Packer | None = None
+        self._value_bytes: dict[str, float] = {}
+        self._checkpoint: SafetensorsCheckpoint | None = None
+        self._names: dict[str, str] = {}  # by the one key that stands for each tensor
+        # Tied names give one stored tensor, and get one parameter.
+        self._parameters: dict[object, tuple[Tensor, nn.Parameter]] = {}
+
+    # Placing
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
+        weights.check_devices(device_map)
+
+    def adjust_max_memory(self, max_memory: dict[str, int | str]) -> dict[str, int | str]:
+        return weights.cpu_memory(max_memory)
+
+    def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, Any]:
+        return {name: _Size(size) for name, size in self._value_bytes.items()}
+
+    # Loading
+
+    def maybe_update_loaded_keys(
+        self, loaded_keys: list[str], checkpoint_files: list[str]
+    ) -> list[str]:
+        if not self.pre_quantized or not any(map(layout.is_reserved, loaded_keys)):
+            return loaded_keys
+        header = SafetensorsHeader([Path(file) for file in checkpoint_files])
+        self._checkpoint, self._value_bytes = SafetensorsCheckpoint(header), header.value_bytes()
+        self._names = {
+            name + layout.SUFFIX if name + layout.SUFFIX in header.entries else name: name
+            for name in header.tensors
+        }
+        return list(header.tensors)
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        if not self.pre_quantized:
+            self._packer = Packer(model, self.quantization_config)
+            self._value_bytes = self._packer.value_bytes
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A weight comes with the shard that describes it, wherever its other parts are."""
+        if (checkpoint := self._checkpoint) is None:
+            return state_dict
+        names = (self._names[key] for key in state_dict if key in self._names)
+        return {name: checkpoint[name] for name in names}
+
+    def check_if_quantized_param(
+        self, model: Any, param_value: Tensor, param_name: str, state_dict: Any, **options: Any
+    ) -> bool:
+        is_expected = self._packer is not None and self._packer.expects(param_name)
+        return is_expected or isinstance(state_dict[param_name], PackedTensor)
+
+    def check_quantized_param_shape(self, name: str, needed: Tensor, stored: Tensor) -> None:
+        raise Error(
+            f"tensor {name!r} has the shape {list(stored.shape)}, but the model needs "
+            f"{list(needed.shape)}"
+        )
+
+    def create_quantized_param(  # type: ignore[override]
+        self,
+        model: Any,
+        values: Tensor,
+        name: str,
+        device: Any,
+        state_dict: Mapping[str, Tensor],
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        layer, _, attribute = name.rpartition(".")
+        module = model.get_submodule(layer)
+        if isinstance(stored := state_dict[name], PackedTensor):
+            values = stored.to(values.dtype)  # as it was before diffusers made it contiguous
+            if attribute in module._parameters:
+                fresh = stored, nn.Parameter(values, requires_grad=False)
+                _, values = self._parameters.setdefault((id(stored), values.dtype), fresh)
+        elif self._packer is not None:
+            values = self._packer.receive(name, values)
+            values = values if isinstance(values, nn.Parameter) else nn.Parameter(values)
+        setattr(module, attribute, values)
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        if self._checkpoint is not None:
+            self._checkpoint.close()
+        if self._packer is not None:
+            model.quantization_report = self._packer.finish(model)
+        self._forget_load()
+        weights.finish_loading(model)
+        return model
+
+    def _dequantize(self, model: Any) -> Any:
+        weights.unpack_weights(model)
+        return model
+
+    # Saving
+
+    def get_state_dict_and_metadata(
+        self, state_dict: dict[str, Any], safe_serialization: bool = False
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not safe_serialization:  # torch.save takes packed weights as they are
+            return state_dict, {}
+        return flat.flatten(state_dict), {layout.VERSION_KEY: str(layout.VERSION)}
+
+
+@contextmanager
+def ready_to_save(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Within the block, the model's quantizer and configuration agree with its weights."""
+    settings = {key: value for key, value in model.config.items() if key != "quantization_config"}
+    quantizer = None
+    if weights.has_packed_weights(model):
+        if arguments.get("use_flashpack"):
+            raise Error("FlashPack cannot hold packed weights; save them as safetensors")
+        settings["quantization_config"] = weights.config_to_save(model)
+        quantizer = PackmulQuantizer(settings["quantization_config"])
+    with weights.replaced(model, hf_quantizer=quantizer, _internal_dict=FrozenDict(settings)):
+        yield
+
+
+AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = PackmulConfig
+AUTO_QUANTIZER_MAPPING[METHOD] = PackmulQuantizer

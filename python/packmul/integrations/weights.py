@@ -1,0 +1,95 @@
+"""What the quantizers of transformers and diffusers have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from packmul import Error, PackedTensor
+from packmul.integrations import mark_packed
+from packmul.integrations.config import METHOD, PackmulConfig
+from packmul.models.pretrained import release_checkpoint
+from packmul.models.slots import find_tied_slots
+
+
+def has_packed_weights(model: nn.Module) -> bool:
+    return any(isinstance(it, PackedTensor) for it in chain(model.parameters(), model.buffers()))
+
+
+def is_marked(model: nn.Module) -> bool:
+    """Whether its configuration says that it is packed."""
+    return _method_of(model) == METHOD
+
+
+def config_to_save(model: nn.Module) -> PackmulConfig:
+    if (method := _method_of(model)) not in (None, METHOD):
+        name = getattr(method, "value", method)
+        raise Error(f"cannot save a model with both packed weights and the quantizer {name!r}")
+    config = _config_of(model)
+    return config if isinstance(config, PackmulConfig) else PackmulConfig(None)
+
+
+@contextmanager
+def replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Gives an object other attributes within the block. With None, it has none of that name."""
+    held = vars(owner)
+    before = {name: held.pop(name) for name in attributes if name in held}
+    held.update({name: value for name, value in attributes.items() if value is not None})
+    try:
+        yield
+    finally:
+        for name in attributes:
+            held.pop(name, None)
+        held.update(before)
+
+
+def check_devices(device_map: object) -> None:
+    for layer, device in device_map.items() if isinstance(device_map, Mapping) else ():
+        place = f"device_map puts {repr(layer) if layer else 'the model'} on {str(device)!r}"
+        if device == "disk":
+            raise Error(
+                f"{place}, whose offloading cannot hold packed weights. Allow more in max_memory, "
+                "or choose a smaller format."
+            )
+        if isinstance(device, int) or torch.device(device).type not in ("cpu", "meta"):
+            raise Error(f"{place}, but packed weights compute on the CPU")
+
+
+def cpu_memory(max_memory: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Leaves an automatic device map no accelerator to choose."""
+    if "cpu" not in max_memory:
+        raise Error("packed weights compute on the CPU, so max_memory needs an entry for 'cpu'")
+    return {"cpu": max_memory["cpu"]}
+
+
+def finish_loading(model: nn.Module) -> None:
+    # The flag only forbids: casts, training and compiling, all of which packed weights allow.
+    model.is_quantized = False  # type: ignore[assignment]
+    release_checkpoint(model)
+    mark_packed(model)
+
+
+def unpack_weights(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    for slots in find_tied_slots(model):
+        made: dict[tuple[int, ...], nn.Parameter] = {}
+        for slot in slots:
+            if isinstance(weight := slot.parameter, PackedTensor):
+                if weight.stride() not in made:
+                    made[weight.stride()] = nn.Parameter(weight.dequantize(dtype).contiguous())
+                setattr(slot.module, slot.attribute, made[weight.stride()])
+
+
+def _config_of(model: nn.Module) -> object:
+    return getattr(getattr(model, "config", None), "quantization_config", None)
+
+
+def _method_of(model: nn.Module) -> object:
+    config = _config_of(model)
+    if isinstance(config, Mapping):
+        return config.get("quant_method")
+    return getattr(config, "quant_method", None)
