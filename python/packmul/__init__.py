@@ -6,7 +6,7 @@ Importing this package does not import PyTorch: the names that need it load on f
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from packmul import _native, _unpickling, integrations
+from packmul import _imports, _native, _unpickling, integrations
 from packmul._fallbacks import fallbacks, set_fallbacks
 from packmul._native import Error
 from packmul._runtime import backend, backends, format_info, formats, precision, set_precision
@@ -114,4 +114,8 @@ def __dir__() -> list[str]:
 
 
 _unpickling.allow_in_torch_load()
+# An exported program names our operators.
+_imports.after_import(
+    "torch._export.serde.serialize", lambda _: import_module("packmul._operators")
+)
 integrations.register_on_import()

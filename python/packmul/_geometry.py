@@ -29,7 +29,10 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Geometry":
-        shape, strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+        """In a traced graph only an expanded size, such as a batch's, stays symbolic."""
+        strides = tuple(map(int, tensor.stride()))
+        steps = zip(tensor.shape, strides, strict=True)
+        shape = tuple(size if stride == 0 else int(size) for size, stride in steps)
         return Geometry(shape, strides, int(tensor.storage_offset()))
 
     @staticmethod

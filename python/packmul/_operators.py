@@ -101,6 +101,7 @@ def _compact(values: Tensor) -> Tensor:
 
 
 def _call(name: str, storage: Storage, geometry: Geometry, *arguments: object) -> Tensor:
+    geometry = geometry._replace(shape=tuple(map(int, geometry.shape)))
     weight, layout = list(storage.parts().values()), Layout.of(storage, geometry).text()
     result: Tensor = getattr(torch.ops.packmul, name).default(weight, layout, *arguments)
     return result

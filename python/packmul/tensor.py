@@ -21,6 +21,7 @@ from packmul._swapping import HiddenFromSwap
 #: The types that a packed tensor may have. Kernels take activations in the first three.
 COMPUTE_TYPES = (*_kernels.DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
+_SYMBOLIC = -1  # in a layout, a size that the tracer knows
 _NO_DENSE_MEMORY = (
     "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To give a "
     "layer a packed weight, replace the parameter instead of assigning to its .data."
@@ -218,16 +219,19 @@ class PackedTensor(Tensor):
 
     @HiddenFromSwap
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
-        layout = Layout.of(self._storage, self._geometry)
+        shape = tuple(size if type(size) is int else _SYMBOLIC for size in self._geometry.shape)
+        layout = Layout.of(self._storage, self._geometry._replace(shape=shape))
         return [f"_{name}" for name in layout.parts], (layout.text(), self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: object, outer_stride: object
+        inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: Any, outer_stride: object
     ) -> "PackedTensor":
         layout = Layout.parse(context[0])
         storage = layout.storage([inner[f"_{name}"] for name in layout.parts])
-        return PackedTensor._wrap(storage, layout.geometry, context[1])
+        sizes = enumerate(layout.geometry.shape)
+        shape = tuple(outer_size[dim] if size == _SYMBOLIC else size for dim, size in sizes)
+        return PackedTensor._wrap(storage, layout.geometry._replace(shape=shape), context[1])
 
     def _stable_hash_for_caching(self) -> str:
         parts = [(part.shape, part.stride(), part.dtype) for part in self._storage.parts().values()]

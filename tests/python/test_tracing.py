@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.testing import assert_close
 
 import packmul
@@ -49,9 +51,9 @@ def compiled(function, graphs=None, **options):
     def record(graph, inputs):
         if graphs is not None:
             graphs.append(graph)
-        return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
+        return make_boxed_func(graph.forward)
 
-    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=record)
+    backend = aot_autograd(fw_compiler=record)
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
@@ -69,6 +71,14 @@ def test_one_graph_serves_every_shape():
     for batch in (tokens(2, 5), tokens(3, 70), tokens(7, 2)):
         with torch.no_grad():
             assert_close(run(batch), model(batch))
+    assert len(graphs) == 1
+
+
+def test_a_weight_expanded_to_the_batch_leaves_it_dynamic():
+    weight, graphs = packed(48, 64), []
+    run = compiled(lambda x: torch.bmm(x, weight.expand(len(x), -1, -1)), graphs, dynamic=True)
+    for x in (torch.randn(2, 3, 48), torch.randn(5, 4, 48)):
+        assert_close(run(x), x @ weight.dequantize())
     assert len(graphs) == 1
 
 

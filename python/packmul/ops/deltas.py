@@ -48,7 +48,7 @@ def assign(tensor: PackedTensor, values: Tensor) -> None:
             return
     elif torch.equal(values.float(), (base + former).to(values.dtype).float()):
         return
-    elif _is_rounding(change, base.abs() + former.abs(), tensor.dtype):
+    elif _is_rounding(change, base.abs() + former.abs(), tensor.dtype, old.noise):
         change = torch.zeros(())
     delta = change.new_zeros(storage.rows * storage.columns)
     new = old._replace(delta=delta if old.delta is None else delta.copy_(old.delta))
@@ -56,7 +56,7 @@ def assign(tensor: PackedTensor, values: Tensor) -> None:
     assert place is not None
     place.copy_(change)
     # The difference is as exact as the values were, which counts if it is taken away by `-=`.
-    noise = _peak(values.float().nan_to_num(0, 0, 0)) * _epsilon(values.dtype) / 2
+    noise = old.noise + _peak(values.float().nan_to_num(0, 0, 0)) * _epsilon(values.dtype) / 2
     is_empty = _peak(delta) == 0
     _install(
         tensor, storage, Additions(None, old.adapters) if is_empty else new._replace(noise=noise)
@@ -74,10 +74,10 @@ def checked_change(operation: str, tensor: PackedTensor, change: Tensor) -> Tens
         ) from None
 
 
-def _is_rounding(change: Tensor, size: Tensor, dtype: torch.dtype) -> bool:
+def _is_rounding(change: Tensor, size: Tensor, dtype: torch.dtype, noise: float) -> bool:
     epsilon = _epsilon(dtype)
     floor = torch.finfo(dtype).tiny * epsilon
-    is_small = bool((change.abs() <= 4 * (size * epsilon + floor)).all())
+    is_small = bool((change.abs() <= 4 * (size * epsilon + floor) + noise).all())
     return is_small and bool(change.norm() <= size.norm() * epsilon)
 
 

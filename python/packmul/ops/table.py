@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import enable_reentrant_dispatch
@@ -62,12 +63,11 @@ def dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # The parts of an operator such as einsum are what autocast acts on.
-    is_cast_in_parts = torch.is_inference_mode_enabled() and not _has_kernel(
-        operator, "AutocastCPU"
-    )
-    with enable_reentrant_dispatch() if is_cast_in_parts else lazy_bits_honoured():
-        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    # Autocast acts on the parts of an operator such as einsum, but is off within a handler.
+    with enable_reentrant_dispatch():
+        casts = torch.is_autocast_enabled("cpu") and not _has_kernel(operator, "AutocastCPU")
+    with lazy_bits_honoured(), _SetExcludeDispatchKeyGuard(DispatchKey.AutocastCPU, not casts):
+        return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def written_tensors(
@@ -98,5 +98,5 @@ def _is_functional(operand: torch.Tensor) -> bool:
 def _has_kernel(operator: OpOverload, key: str) -> bool:
     name = operator.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, getattr(torch._C.DispatchKey, key)
+        name, getattr(DispatchKey, key)
     )
