@@ -43,6 +43,13 @@ def test_a_float64_module_passes_gradcheck(layer):
     assert torch.autograd.gradcheck(layer.double(), torch.randn(512).double().requires_grad_())
 
 
+def test_to_empty_leaves_a_layer_packed(layer):
+    state = {name: value.clone() for name, value in layer.state_dict().items()}
+    layer.to("meta").to_empty(device="cpu").load_state_dict(state)
+    assert torch.equal(layer.weight.to_blocks(), state["weight"].to_blocks())
+    assert type(torch.empty_like(layer.weight)) is torch.Tensor
+
+
 def test_elements_have_their_packed_size(layer):
     for weight in (layer.weight, layer.weight.to("meta"), layer.weight.half().t()):
         assert weight.numel() * weight.element_size() == 48 * 2 * 144

@@ -1,8 +1,9 @@
 """Copies and casts, and new tensors that take only their shape from a packed one."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from packmul.tensor import COMPUTE_TYPES, PackedTensor
 
 aten = torch.ops.aten
 _FACTORIES = """
-    empty_like full_like ones_like rand_like randn_like zeros_like
+    full_like ones_like rand_like randn_like zeros_like
     new_empty new_empty_strided new_full new_ones new_zeros
 """
 
@@ -71,13 +72,34 @@ def _in_memory_format(tensor: PackedTensor, memory_format: torch.memory_format |
     return tensor if tensor.is_contiguous(memory_format=memory_format) else NotImplemented
 
 
-def _implement_factory(operator: Callable[..., Tensor]) -> None:
-    def make(like: Tensor, *args: Any, device: torch.device | None = None, **kwargs: Any) -> Tensor:
-        shadow = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
-        return operator(shadow, *args, device=device or like.device, **kwargs)
+@implements(aten.empty_like.default)
+def empty_like(like: PackedTensor, *, device: torch.device | None = None, **options: Any) -> Any:
+    """`Module.to_empty` gives a parameter on meta its memory like this. That stays packed."""
+    is_plain_call = not any(options.values()) and device is not None and device.type != "meta"
+    if not (is_plain_call and like.is_meta and isinstance(like, torch.nn.Parameter)):
+        return _from_shape(aten.empty_like.default, like, device=device, **options)
+    format, rows, columns, _ = like._storage.header
+    zeros = np.zeros(rows * columns // format.block_values * format.block_bytes, np.uint8)
+    storage = Storage.of_weight(_kernels.from_blocks(zeros, format, rows, columns))
+    return PackedTensor._wrap(storage.to(torch.device(device)), like._geometry, like.dtype)
 
-    implements(operator)(make)  # type: ignore[arg-type]
+
+@implements("aten::_assert_tensor_metadata")
+def assert_metadata(tensor: PackedTensor, *args: Any, **facts: Any) -> None:
+    """torch.export puts this before each cast."""
+    if (device := facts.pop("device", None)) is not None and device.type != tensor.device.type:
+        raise Error(f"the program needs a weight on {device}, not on {tensor.device}.")
+    aten._assert_tensor_metadata.default(_shadow(tensor), *args, **facts)
+
+
+def _shadow(like: Tensor) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+
+
+def _from_shape(operator: Any, like: Tensor, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    return operator(_shadow(like), *args, device=device or like.device, **kwargs)
 
 
 for _name in _FACTORIES.split():
-    _implement_factory(getattr(aten, _name).default)
+    _operator = getattr(aten, _name).default
+    implements(_operator)(partial(_from_shape, _operator))

@@ -48,7 +48,7 @@ def assign(tensor: PackedTensor, values: Tensor) -> None:
             return
     elif torch.equal(values.float(), (base + former).to(values.dtype).float()):
         return
-    elif _is_rounding(change, base.abs() + former.abs(), tensor.dtype, old.noise):
+    elif _is_rounding(change, base, former, tensor.dtype, old.noise):
         change = torch.zeros(())
     delta = change.new_zeros(storage.rows * storage.columns)
     new = old._replace(delta=delta if old.delta is None else delta.copy_(old.delta))
@@ -74,11 +74,13 @@ def checked_change(operation: str, tensor: PackedTensor, change: Tensor) -> Tens
         ) from None
 
 
-def _is_rounding(change: Tensor, size: Tensor, dtype: torch.dtype, noise: float) -> bool:
-    epsilon = _epsilon(dtype)
-    floor = torch.finfo(dtype).tiny * epsilon
-    is_small = bool((change.abs() <= 4 * (size * epsilon + floor) + noise).all())
-    return is_small and bool(change.norm() <= size.norm() * epsilon)
+def _is_rounding(
+    change: Tensor, base: Tensor, former: Tensor, dtype: torch.dtype, noise: float
+) -> bool:
+    """Undoing several merges magnifies their rounding, which in float32 is small all the same."""
+    slack = 2 if change.norm() < former.norm() / 8 else 1
+    error = (base.abs() + former.abs()) * max(_epsilon(dtype) * slack, 16 * _EPSILON)
+    return bool(change.norm() <= error.norm() and (change.abs() <= 4 * (error + noise)).all())
 
 
 def _epsilon(dtype: torch.dtype) -> float:
