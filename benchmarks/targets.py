@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
-from target_sections import activations, calls, model
+from target_sections import activations, adapting, calls, model
 from target_sections.section import Options, Table
 
 import packmul
@@ -21,6 +21,8 @@ SECTIONS: dict[str, Callable[[Options], Iterable[Table]]] = {
     "activations": activations.against_gaussian,
     "exact": calls.exact,
     "small": calls.small_weight,
+    "backward": adapting.backward,
+    "adapters": adapting.adapters,
     "model": model.against_bf16,
 }
 
