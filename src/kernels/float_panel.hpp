@@ -23,26 +23,25 @@ struct FloatPanel {
     const float* x = static_cast<const float*>(task.activations) + span * task.rows * span_words;
     for (int first = 0; first < task.tile_count; first += tiles) {
       for (int slot = 0; slot < tiles; ++slot) decode(first + slot, slot);
-      add_rows(task, first, depth, x);
+      add_rows(depth, x, task.rows, sums_at(task, 0, first), task.use_amx);
     }
   }
 
-  [[gnu::noinline]] void add_rows(const Task& task, int first_tile, int depth,
-                                  const float* x) const {
+  [[gnu::noinline]] void add_rows(int depth, const float* x, int rows, float* sums,
+                                  [[maybe_unused]] bool use_amx) const {
 #if PACKMUL_HAS_AMX
-    if (Pack == 2 && task.use_amx) {
+    if (Pack == 2 && use_amx) {
       constexpr std::size_t row_bytes = span_words * sizeof(float);
-      float* sums = sums_at(task, 0, first_tile);
       const auto add = [=](int row, int tile, const Words& dots) PACKMUL_INLINE_LAMBDA {
         prefetch<row_bytes / 2>(x, (row + 64) * row_bytes + tile * row_bytes / 2);
         add_line(sums + row * task_outputs + tile * tile_rows, each<as<F32, U32>>(dots));
       };
-      return MatrixUnit().multiply<true>({x, row_bytes}, task.rows, {words, sizeof words[0]}, tiles,
+      return MatrixUnit().multiply<true>({x, row_bytes}, rows, {words, sizeof words[0]}, tiles,
                                          depth / tile_rows, add);
     }
 #endif
-    for_row_groups<float_tile.rows>(task.rows, [&]<int Rows>(int row) {
-      add_products<Rows>(depth, x + row * span_words, sums_at(task, row, first_tile));
+    for_row_groups<float_tile.rows>(rows, [&]<int Rows>(int row) {
+      add_products<Rows>(depth, x + row * span_words, sums + row * task_outputs);
     });
   }
 

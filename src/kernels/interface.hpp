@@ -105,11 +105,21 @@ struct DenseTile {
   int columns;
 };
 
-/// Multiplies many rows by one span of dense weights. A task's `tiles` are the panels: an even
-/// number of tiles of whole steps, aligned to a line, with room for a full span.
+/// Many rows times one span of dense weights. Columns fill whole lines of activations.
+struct DenseTask {
+  const void* panels;  // hold an even number of tiles
+  int tile_count;
+  int columns;
+  const void* activations;  // a span for each row
+  int rows;
+  float* sums;  // [row][task_outputs]
+  bool use_amx;
+};
+
 struct DenseKernels {
+  /// `panels` is aligned to a line, and has room for a whole span of each tile.
   void (*pack)(const DenseTile&, int tile, void* panels) = nullptr;
-  Product multiply = nullptr;
+  void (*multiply)(const DenseTask&) = nullptr;
 };
 
 /// What serves all formats, in one of float32 and bfloat16.

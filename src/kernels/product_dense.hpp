@@ -73,15 +73,20 @@ PACKMUL_INLINE void fill_panels(Panel* panels, int tile, int column, const Dense
 
 template <class Panel>
 void pack_dense(const DenseTile& values, int tile, void* panels) {
+  // The transposition's short loads would wait for one line after another.
+  for (int row = 0; Panel::pack == 1 && row < tile_rows; ++row) {
+    for (int column = 0; column < values.columns; column += tile_rows)
+      prefetch<line_bytes>(values.values + row * values.row_stride + column, 0);
+  }
   fill_panels(static_cast<Panel*>(panels), tile, 0, values);
 }
 
 template <class Panel>
-void multiply_dense(const Task& task) {
-  const auto* panel = reinterpret_cast<const Panel*>(task.tiles);
+void multiply_dense(const DenseTask& task) {
+  const auto* panel = static_cast<const Panel*>(task.panels);
   for (int tile = 0; tile < task.tile_count; tile += Panel::tiles, ++panel) {
-    panel->add_rows(task, tile, static_cast<int>(task.steps) * step_columns / Panel::pack,
-                    static_cast<const float*>(task.activations));
+    panel->add_rows(task.columns / Panel::pack, static_cast<const float*>(task.activations),
+                    task.rows, task.sums + tile * tile_rows, task.use_amx);
   }
 }
 

@@ -66,13 +66,17 @@ void decode_step(const std::uint8_t* tiles, std::size_t tile_stride, int count, 
   }
 }
 
+PACKMUL_INLINE int whole_steps(std::int64_t count) {
+  return static_cast<int>((count + step_columns - 1) / step_columns * step_columns);
+}
+
 /// One step of up to `slab_rows` rows of the weight, a column after a column.
 class Slab {
  public:
   /// Rows beside the view become zeros, since zero activations would not cancel a NaN.
   void decode(const TransposedTask& task, std::int64_t first_row, int step) {
     const auto rows = static_cast<int>(smaller<std::int64_t>(slab_rows, task.end_row - first_row));
-    rows_ = (rows + step_columns - 1) / step_columns * step_columns;
+    rows_ = whole_steps(rows);
     task.decode(task.tiles + first_row / tile_rows * task.tile_stride, task.tile_stride,
                 (rows + tile_rows - 1) / tile_rows, task.first_step + step, values_);
     if (first_row == 0) clear(0, task.first_row);
@@ -119,23 +123,15 @@ template <class Panel>
 void multiply_transposed(const TransposedTask& task) {
   Slab slab;
   Panel panels[2 / Panel::tiles];
-  Task part{};
-  part.tiles = reinterpret_cast<const std::uint8_t*>(panels);
-  part.tile_count = 2;
-  part.rows = task.rows;
-  part.use_amx = task.use_amx;
   for (std::int64_t first = 0; first < task.end_row; first += span_columns) {
-    const auto rows = static_cast<int>(smaller<std::int64_t>(span_columns, task.end_row - first));
-    part.steps = (rows + step_columns - 1) / step_columns;
-    part.activations =
-        static_cast<const float*>(task.activations) + first / Panel::pack * task.rows;
+    const int rows = whole_steps(smaller<std::int64_t>(span_columns, task.end_row - first));
+    const float* x = static_cast<const float*>(task.activations) + first / Panel::pack * task.rows;
     for (int step = 0; step < task.steps; ++step) {
       for (int row = 0; row < rows; row += slab_rows) {
         slab.decode(task, first + row, step);
         for (int half = 0; half < 2; ++half) fill_panels(panels, half, row, slab.half(half));
       }
-      part.sums = step_sums(task, step);
-      multiply_dense<Panel>(part);
+      multiply_dense<Panel>({panels, 2, rows, x, task.rows, step_sums(task, step), task.use_amx});
     }
   }
 }

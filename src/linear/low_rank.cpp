@@ -15,6 +15,9 @@ namespace {
 
 /// So many rows are projected together: what AMX takes at once, and what the second cache holds.
 constexpr std::int64_t most_group_rows = 32;
+/// Up to this many rows, transposing the factors into panels costs more than it saves.
+constexpr int most_direct_rows = 16;
+static_assert(few_rows <= most_direct_rows && most_direct_rows <= most_group_rows);
 
 using TileValues = std::array<float, tile_rows * span_columns>;
 
@@ -49,20 +52,6 @@ DenseTile tile_of(const BackendKernels& kernels, const ConstMatrix& matrix, std:
   return {copy.data(), columns, columns};
 }
 
-Task panel_task(const Call& call, const std::uint8_t* panels, int tiles, int columns,
-                const void* activations, int rows, float* sums) {
-  return {.tiles = panels,
-          .tile_stride = 0,
-          .tile_count = tiles,
-          .steps = columns / step_columns,
-          .columns_before = 0,
-          .columns_after = 0,
-          .activations = activations,
-          .rows = rows,
-          .sums = sums,
-          .use_amx = call.kernels.use_amx};
-}
-
 bool may_use_bfloats(const Call& call) {
   return call.options.precision == Precision::Fast && call.kernels.prepare_bfloats != nullptr;
 }
@@ -76,11 +65,11 @@ LowRankTerm::LowRankTerm(const Call& call, std::int64_t block_rows, std::int64_t
       block_rows_(block_rows),
       batch_rows_(batch_rows),
       spans_(divide_up(call.steps, span_steps)),
-      uses_panels_(block_rows > few_rows),
+      uses_panels_(block_rows > most_direct_rows),
       type_(uses_panels_ && may_use_bfloats(call) ? DType::BFloat16 : DType::Float32),
       panel_kernels_(type_ == DType::Float32 ? call.kernels.float_panels
                                              : call.kernels.bfloat_panels),
-      rank_(round_up(down_.rows, uses_panels_ ? step_columns : tile_rows)) {
+      rank_(round_up(down_.rows, line_bytes / size_of(type_))) {
   thread_local Memory memory;
   gains_ = memory.gains.take<float>(rank_);
   call.kernels.widen(call.low_rank->gains, gains_);
@@ -114,7 +103,8 @@ std::uint8_t* LowRankTerm::projected_at(std::int64_t row, std::int64_t rank) con
 
 void LowRankTerm::pack_down() const {
   constexpr std::int64_t tile_cycles = tile_rows * span_columns / 2;
-  parallel_for(call_.executor, rank_ / tile_rows * spans_, tile_cycles, [&](std::int64_t item) {
+  const std::int64_t tiles = round_up(rank_ / tile_rows, 2);
+  parallel_for(call_.executor, tiles * spans_, tile_cycles, [&](std::int64_t item) {
     const std::int64_t tile = item / spans_;
     const std::int64_t span = item % spans_;
     TileValues copy;
@@ -166,8 +156,8 @@ void LowRankTerm::project_tiles(const std::uint8_t* spans, std::int64_t first_ro
   for (std::int64_t span = 0; span < spans_; ++span) {
     const void* x = spans + span * rows * span_columns * size_of(type_);
     if (uses_panels_) {
-      panel_kernels_.down.multiply(panel_task(call_, panels_at(first_tile, span), tiles,
-                                              columns_in(span), x, rows, sums.data()));
+      panel_kernels_.down.multiply({panels_at(first_tile, span), tiles, columns_in(span), x, rows,
+                                    sums.data(), call_.kernels.use_amx});
     } else {
       TileValues copy;
       kernels.add_dots(tile_of(kernels, down_, first_rank,
@@ -207,7 +197,8 @@ void LowRankTerm::add(float* sums, int tiles, std::int64_t origin, std::int64_t 
       }
     }
     if (uses_panels_)
-      panel_kernels_.up.multiply(panel_task(call_, panels.data(), tiles, columns, x, rows, sums));
+      panel_kernels_.up.multiply(
+          {panels.data(), tiles, columns, x, rows, sums, call_.kernels.use_amx});
   }
 }
 

@@ -45,7 +45,7 @@ class LowRankTerm {
   bool uses_panels_;
   DType type_;
   const PanelKernels& panel_kernels_;
-  std::int64_t rank_;  // padded
+  std::int64_t rank_;  // padded to whole lines
 
   float* gains_;
   std::uint8_t* down_panels_ = nullptr;  // [tile / task_tiles][span]

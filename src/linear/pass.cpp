@@ -1,7 +1,4 @@
 // One pass over the weight in one arithmetic: prepares the rows, then shares out tasks.
-//
-// Rows form blocks, and a task is a block times a few tiles of outputs. Where a block's size picks
-// its kernel, how they are cut depends on the shapes alone, never on the threads.
 
 #include "linear/pass.hpp"
 
@@ -9,6 +6,7 @@
 #include <array>
 #include <optional>
 
+#include "linear/cuts.hpp"
 #include "linear/low_rank.hpp"
 #include "linear/outliers.hpp"
 #include "runtime/arithmetic.hpp"
@@ -18,13 +16,8 @@
 namespace packmul {
 namespace {
 
-constexpr std::int64_t most_block_rows = 512;
-/// Blocks shrink, down to this, until there are enough tasks to share out evenly.
-constexpr std::int64_t least_block_rows = 128;
-constexpr std::int64_t enough_tasks = 32;
-constexpr std::int64_t enough_tasks_a_thread = 4;
-/// Blocks are prepared in batches of about this size, so memory does not grow with the rows.
-constexpr std::int64_t batch_bytes = std::int64_t{16} << 20;
+/// A task stores a few lines of each row of y. No hardware foresees those, so it asks this early.
+constexpr int rows_ahead = 6;
 
 /// What the calling thread keeps between calls.
 struct Memory {
@@ -44,33 +37,11 @@ std::int64_t span_bytes(Arithmetic arithmetic) {
          size_of(arithmetic == Arithmetic::Float32 ? DType::Float32 : DType::BFloat16);
 }
 
-/// How a pass is cut up. A group is `task_tiles` tiles of outputs.
-struct Cuts {
-  std::int64_t block_rows;
-  std::int64_t batch_rows;
-  std::int64_t groups;
-  std::int64_t task_groups = 1;
-
-  Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
-      : groups(divide_up(call.tile_count, task_tiles)) {
-    // No result of a transposed product depends on these cuts, so they may suit the threads.
-    const std::int64_t tasks = call.transposed
-                                   ? enough_tasks_a_thread * std::max(1, call.executor.threads())
-                                   : enough_tasks;
-    const std::int64_t fitting =
-        std::max<std::int64_t>(1, batch_bytes / std::max<std::int64_t>(row_bytes, line_bytes));
-    const std::int64_t wanted =
-        std::clamp(rows / divide_up(tasks, groups), least_block_rows, most_block_rows);
-    block_rows = divide_up(rows, divide_up(rows, std::min(wanted, fitting)));
-    batch_rows = std::min(rows, fitting / block_rows * block_rows);
-    // Up to a span of outputs: tiles are then read in whole records, and activations less often.
-    const std::int64_t blocks = divide_up(batch_rows, block_rows);
-    while (call.transposed && task_groups < span_steps / task_steps &&
-           blocks * groups >= 2 * task_groups * tasks) {
-      task_groups *= 2;
-    }
-  }
-};
+void prefetch(const Outputs& outputs) {
+  const std::int64_t size = outputs.stride == 1 ? outputs.count * size_of(outputs.type) : 0;
+  for (std::int64_t byte = 0; byte < size; byte += line_bytes)
+    __builtin_prefetch(static_cast<const std::uint8_t*>(outputs.data) + byte, 1);
+}
 
 class Pass {
  public:
@@ -240,8 +211,9 @@ class Pass {
     const auto tiles =
         static_cast<int>(std::min<std::int64_t>(most_tiles, call_.tile_count - first_tile));
     const std::int64_t first_row = block * cuts_.block_rows;
+    const int rows = rows_in(block);
     const std::int64_t origin = first_tile * tile_rows - call_.outputs_before;
-    if (low_rank_) low_rank_->add(sums, tiles, origin, first_row, rows_in(block));
+    if (low_rank_) low_rank_->add(sums, tiles, origin, first_row, rows);
     const float scale = low_rank_ ? 1 : call_.scale;
 
     const std::int64_t begin = std::max<std::int64_t>(origin, 0);
@@ -251,11 +223,14 @@ class Pass {
       const ConstMatrix as_row{given->data, 1, given->size, given->type, 0, given->stride};
       call_.kernels.widen(part_of_row(as_row, 0, begin, count), bias.data());
     }
-    for (std::int64_t row = 0; row < rows_in(block); ++row) {
-      const Outputs outputs{address_of(y, rows_[first_ + first_row + row], begin), count, y.type,
-                            y.column_stride};
+    const auto outputs = [&](int row) {
+      return Outputs{address_of(y, rows_[first_ + first_row + row], begin), count, y.type,
+                     y.column_stride};
+    };
+    for (int row = 0; row < rows; ++row) {
+      if (row + rows_ahead < rows) prefetch(outputs(row + rows_ahead));
       call_.kernels.finish(sums + row * task_outputs + (begin - origin),
-                           gains_[first_row + row] * scale, bias.data(), outputs);
+                           gains_[first_row + row] * scale, bias.data(), outputs(row));
     }
   }
 

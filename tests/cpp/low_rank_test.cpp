@@ -30,7 +30,7 @@ TEST_P(LowRankTerm, Ranks) {
     const Weight weight = gaussian_weight(random, format, 83, 512);
     for (const int rank : {0, 1, 16, 17, 32, 48, 64, 65, 130}) {
       const Adapters adapters = gaussian_adapters(random, weight, rank);
-      for (const int rows : {2, 9}) add_problem(problems, random, weight, rows, adapters);
+      for (const int rows : {2, 17}) add_problem(problems, random, weight, rows, adapters);
     }
   });
 }
@@ -39,7 +39,7 @@ TEST_P(LowRankTerm, RowCounts) {
   expect_all_accurate([&](Problems& problems) {
     const Weight weight = gaussian_weight(random, format, 70, 256);
     const Adapters adapters = gaussian_adapters(random, weight, 16);
-    for (const int rows : {1, 8, 9, 17, 33, 70, 300})
+    for (const int rows : {1, 8, 9, 16, 17, 33, 70, 300})
       add_problem(problems, random, weight, rows, adapters);
   });
 }
@@ -63,7 +63,7 @@ TEST_P(LowRankTerm, AnyTypesAndStrides) {
     for (const DType type : all_types) {
       for (const Order order : input_orders) {
         const Adapters adapters = gaussian_adapters(random, weight, 32, type, order);
-        for (const int rows : {1, 9}) add_problem(problems, random, weight, rows, adapters);
+        for (const int rows : {1, 17}) add_problem(problems, random, weight, rows, adapters);
       }
     }
   });

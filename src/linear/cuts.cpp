@@ -1,0 +1,39 @@
+#include "linear/cuts.hpp"
+
+#include <algorithm>
+
+#include "runtime/arithmetic.hpp"
+
+namespace packmul {
+namespace {
+
+constexpr std::int64_t most_block_rows = 512;
+/// Blocks shrink, down to this, until there are enough tasks to share out evenly.
+constexpr std::int64_t least_block_rows = 128;
+constexpr std::int64_t enough_tasks = 32;
+constexpr std::int64_t enough_tasks_a_thread = 4;
+/// Blocks are prepared in batches of about this size, so memory does not grow with the rows.
+constexpr std::int64_t batch_bytes = std::int64_t{16} << 20;
+
+}  // namespace
+
+Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
+    : groups(divide_up(call.tile_count, task_tiles)) {
+  // No result of a transposed product depends on these cuts, so they may suit the threads.
+  const std::int64_t tasks =
+      call.transposed ? enough_tasks_a_thread * std::max(1, call.executor.threads()) : enough_tasks;
+  const std::int64_t fitting =
+      std::max<std::int64_t>(1, batch_bytes / std::max<std::int64_t>(row_bytes, line_bytes));
+  const std::int64_t wanted =
+      std::clamp(rows / divide_up(tasks, groups), least_block_rows, most_block_rows);
+  block_rows = divide_up(rows, divide_up(rows, std::min(wanted, fitting)));
+  batch_rows = std::min(rows, fitting / block_rows * block_rows);
+  // Up to a span of outputs: tiles are then read in whole records, and activations less often.
+  const std::int64_t blocks = divide_up(batch_rows, block_rows);
+  while (call.transposed && task_groups < span_steps / task_steps &&
+         blocks * groups >= 2 * task_groups * tasks) {
+    task_groups *= 2;
+  }
+}
+
+}  // namespace packmul

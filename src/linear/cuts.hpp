@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+#include "linear/call.hpp"
+
+namespace packmul {
+
+/// How a pass is cut up. Rows form blocks, `task_tiles` tiles of outputs form a group, and a task
+/// is a block times some groups. Where a block's size picks its kernel, the cuts depend on the
+/// shapes alone, never on the threads.
+struct Cuts {
+  Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes);
+
+  std::int64_t block_rows;
+  std::int64_t batch_rows;
+  std::int64_t groups;
+  std::int64_t task_groups = 1;
+};
+
+}  // namespace packmul
