@@ -5,6 +5,7 @@ Each takes a packed view as its storage's tensors and a string that says the res
 
 import json
 from collections.abc import Callable, Sequence
+from ctypes import c_uint8
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from packmul._additions import Terms
 from packmul._geometry import Geometry
 from packmul._kernels import DTYPES, is_plain
 from packmul._native import Error, Format, tile_layout_version
-from packmul._storage import Header, Storage
+from packmul._storage import Header, Storage, are_aligned
 
 _library = torch.library.Library("packmul", "DEF")
 
@@ -107,13 +108,26 @@ def _call(name: str, storage: Storage, geometry: Geometry, *arguments: object) -
     return result
 
 
+@lru_cache(maxsize=4096)
+def _borrowed(text: str, address: int, size: int) -> tuple[Storage, Geometry]:
+    """It owns no memory, so it suits whichever tensor of this layout has this address."""
+    layout = Layout.parse(text)
+    return layout.storage(
+        [torch.frombuffer((c_uint8 * size).from_address(address), dtype=torch.uint8)]
+    ), layout.geometry
+
+
 def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., Tensor]) -> str:
     name, _, arguments = signature.partition("(")
 
     def on_data(weight: list[Tensor], text: str, *rest: object) -> Tensor:
-        layout = Layout.parse(text)
+        tiles = weight[0]
+        if len(weight) == 1 and tiles.is_cpu and tiles.dtype == torch.uint8 and are_aligned(tiles):
+            storage, geometry = _borrowed(text, tiles.data_ptr(), tiles.numel())
+        else:
+            storage, geometry = Layout.parse(text).storage(weight), Layout.parse(text).geometry
         with torch._C._DisableAutocast():
-            return run(layout.storage(weight), layout.geometry, *rest)
+            return run(storage, geometry, *rest)
 
     def on_shapes(weight: list[Tensor], text: str, *rest: object) -> Tensor:
         return describe(weight[0], Layout.parse(text).geometry.shape, *rest)

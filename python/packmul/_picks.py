@@ -20,7 +20,7 @@ class PickedStorage(Storage):
         self.matrices = matrices
         self.device, self.format, self.scale = stack.device, stack.format, stack.scale
         self.rows, self.columns = stored_shape(self.geometry.shape, stack.format)
-        self.additions, self.was_computed_with = None, False
+        self.additions, self.was_computed_with, self.is_lookup = None, False, False
 
     @staticmethod
     def can_pick_from(storage: Storage, stack: Geometry) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -44,14 +45,12 @@ def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, ends: Sequence[
     bounds = [0, *ends, len(x)]
     if bounds != sorted(bounds):
         raise Error(f"grouped_mm: the offsets must rise from 0 to at most {len(x)}, not {ends}.")
-    storage, matrices = batch_of(storage, stack)
-    y = x.new_empty(len(x), stack.shape[1])
-    for matrix, start, end in zip(matrices, bounds, ends, strict=False):
-        if start < end:
-            y[start:end] = linear(x[start:end], storage, matrix, None)
-    if bounds[-2] < len(x):
-        y[bounds[-2] :] = 0
-    return y
+    parts = [
+        linear(x[start:end], storage, stack.selected(index), None)
+        for index, (start, end) in enumerate(pairwise(bounds[:-1]))
+        if start < end
+    ]
+    return torch.cat([*parts, x.new_zeros(bounds[-1] - bounds[-2], stack.shape[1])])
 
 
 def look_up(

@@ -33,6 +33,7 @@ class Storage:
         "columns",
         "device",
         "format",
+        "is_lookup",
         "rows",
         "scale",
         "tiles",
@@ -54,6 +55,8 @@ class Storage:
         self.additions = additions
         #: Whether dense arithmetic has read these values since they were last written.
         self.was_computed_with = False
+        #: Whether these are rows gathered from a table, which it is no fallback to decode.
+        self.is_lookup = False
 
     @staticmethod
     def of_weight(weight: Weight, additions: Additions | None = None) -> "Storage":
@@ -67,7 +70,7 @@ class Storage:
         weight = None
         if _kernels.is_plain(tiles):
             with torch._C._DisableTorchDispatch():
-                if not tiles.is_contiguous() or tiles.data_ptr() % _TILE_ALIGNMENT != 0:
+                if not are_aligned(tiles):
                     tiles = tiles.clone(memory_format=torch.contiguous_format)
                 weight = Weight.from_tiles(tiles.numpy(), *header[:3]).scaled(header[3])
         return Storage(tiles, header, weight, additions)
@@ -119,7 +122,9 @@ class Storage:
 
     def snapshot(self) -> "Storage":
         """The present values, for a reader such as a backward pass."""
-        return Storage(self.tiles, self.header, self.weight, self.additions)
+        copy = Storage(self.tiles, self.header, self.weight, self.additions)
+        copy.is_lookup = self.is_lookup
+        return copy
 
     def duplicate(self) -> "Storage":
         """The same values, which later writes to either storage do not carry to the other."""
@@ -214,6 +219,11 @@ class Storage:
     def any_blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         blocks = self.blocks(operation, geometry)
         return self.run_of_blocks(operation, geometry) if blocks is None else blocks
+
+
+def are_aligned(tiles: Tensor) -> bool:
+    address = tiles.data_ptr()
+    return tiles.is_contiguous() and address != 0 and address % _TILE_ALIGNMENT == 0
 
 
 def checked_scale(operation: str, scale: Any) -> float:

@@ -211,7 +211,10 @@ class PackedTensor(Tensor):
 
     # PyTorch's protocols
 
-    _tiles = property(attrgetter("_storage.tiles"))
+    @property
+    def _tiles(self) -> Tensor:
+        return self._storage.tiles
+
     _delta = property(attrgetter("_storage.additions.delta"))
     _down = property(attrgetter("_storage.additions.adapters.down"))
     _up = property(attrgetter("_storage.additions.adapters.up"))

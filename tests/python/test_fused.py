@@ -205,6 +205,11 @@ def test_rearranged_blocks_stay_packed(name, grad_mode):
     assert torch.equal(result.dequantize(), STAYING_PACKED[name](weight.dequantize()))
 
 
+def test_rows_looked_up_by_indexing_are_no_fallback():
+    table, indices = packed(48, 64), torch.tensor([[0, 5, 5]])
+    assert torch.equal(table[indices].half() + 1, table.dequantize()[indices].half() + 1)
+
+
 def test_new_tensors_of_the_same_shape_read_no_values():
     weight = packed(48, 64).half()
     assert torch.equal(torch.zeros_like(weight), torch.zeros(48, 64).half())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from packmul import _kernels, _operators
+from packmul._native import Error
 from packmul._operators import can_use_kernels
 from packmul._storage import Storage
 from packmul.ops.gathers import in_order
@@ -75,13 +76,13 @@ def _in_memory_format(tensor: PackedTensor, memory_format: torch.memory_format |
 @implements(aten.empty_like.default)
 def empty_like(like: PackedTensor, *, device: torch.device | None = None, **options: Any) -> Any:
     """`Module.to_empty` gives a parameter on meta its memory like this. That stays packed."""
-    is_plain_call = not any(options.values()) and device is not None and device.type != "meta"
-    if not (is_plain_call and like.is_meta and isinstance(like, torch.nn.Parameter)):
+    is_parked = like.is_meta and isinstance(like, torch.nn.Parameter)
+    if not is_parked or device is None or device.type == "meta" or any(options.values()):
         return _from_shape(aten.empty_like.default, like, device=device, **options)
     format, rows, columns, _ = like._storage.header
     zeros = np.zeros(rows * columns // format.block_values * format.block_bytes, np.uint8)
     storage = Storage.of_weight(_kernels.from_blocks(zeros, format, rows, columns))
-    return PackedTensor._wrap(storage.to(torch.device(device)), like._geometry, like.dtype)
+    return PackedTensor._wrap(storage.to(device), like._geometry, like.dtype)
 
 
 @implements("aten::_assert_tensor_metadata")

@@ -78,8 +78,10 @@ def _is_rounding(
     change: Tensor, base: Tensor, former: Tensor, dtype: torch.dtype, noise: float
 ) -> bool:
     """Undoing several merges magnifies their rounding, which in float32 is small all the same."""
+    if _peak(change) <= _peak(former) * 128 * _EPSILON:
+        return True
     slack = 2 if change.norm() < former.norm() / 8 else 1
-    error = (base.abs() + former.abs()) * max(_epsilon(dtype) * slack, 16 * _EPSILON)
+    error = (base.abs() + former.abs()) * max(_epsilon(dtype) * slack, 8 * _EPSILON)
     return bool(change.norm() <= error.norm() and (change.abs() <= 4 * (error + noise)).all())
 
 

@@ -25,7 +25,7 @@ def fall_back(operation: str, tensor: Tensor, dtype: torch.dtype | None = None) 
     """The values, for an operator that cannot use them packed."""
     if not isinstance(tensor, PackedTensor):
         return tensor
-    if tensor.device.type != "meta" and 0 not in tensor.shape:
+    if tensor.device.type != "meta" and 0 not in tensor.shape and not tensor._storage.is_lookup:
         report_fallback(operation, tensor.format, tensor.shape)
     return _operators.dequantize(tensor._storage, tensor._geometry, dtype or tensor.dtype)
 

@@ -150,9 +150,14 @@ def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
     if geometry.in_blocks(storage.format.block_values) is None:
         return decode_rows(tensor, rows)
     if rows.numel() * (_CALL_COST + tensor.numel() // len(tensor)) >= tensor.numel():
-        return _repacked(tensor.to_blocks()[rows], tensor)
-    blocks = torch.stack([tensor[row].to_blocks() for row in rows.flatten().tolist()])  # type: ignore[attr-defined]
-    return _repacked(blocks.view(*rows.shape, *blocks.shape[1:]), tensor)
+        blocks = tensor.to_blocks()[rows]
+    else:
+        views = [geometry.selected(row) for row in rows.flatten().tolist()]
+        blocks = torch.stack([storage.blocks("index", view) for view in views])  # type: ignore[misc]
+        blocks = blocks.view(*rows.shape, *blocks.shape[1:])
+    result = _repacked(blocks, tensor)
+    result._storage.is_lookup = tensor.ndim == 2
+    return result
 
 
 def _is_transposed(tensor: PackedTensor) -> bool:

@@ -117,7 +117,7 @@ class _FrozenLinear(torch.autograd.Function):
         return _products.linear(x, storage, matrix, bias).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of_x = of_bias = None
         if ctx.needs_input_grad[0]:
             weight = PackedTensor._wrap(ctx.storage, ctx.matrix.transposed(), gradient.dtype)

@@ -117,7 +117,7 @@ def mm_out(left: Tensor, right: Tensor, *, out: Tensor) -> Any:
 
 
 @implements(aten.addmm.out)
-def addmm_out(*operands: Tensor, out: Tensor, **factors: float) -> Any:
+def addmm_out(*operands: Tensor, out: Tensor, **factors: Any) -> Any:
     if isinstance(out, PackedTensor) or (y := addmm(*operands, **factors)) is NotImplemented:
         return NotImplemented
     return store(y, out)

@@ -68,7 +68,8 @@ def _receive(
     layout = Layout.parse(text)
     tensor = PackedTensor._wrap(layout.storage(parts), layout.geometry, dtype)
     tensor.__dict__.update(attributes)
-    return tensor.requires_grad_(requires_grad)
+    tensor.requires_grad_(requires_grad)
+    return tensor
 
 
 ForkingPickler.register(PackedTensor, _send)

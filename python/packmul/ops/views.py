@@ -3,6 +3,8 @@
 No data moves. A view is packed even where no kernel can use it, so that a write to it is seen.
 """
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,27 +14,46 @@ from packmul._geometry import Geometry
 from packmul._native import Error
 from packmul.tensor import PackedTensor
 
-_ALIASES = {torch.ops.aten.detach.default, torch.ops.aten.alias.default}
+aten = torch.ops.aten
+_ALIASES = {aten.detach.default, aten.alias.default}
 
 
 def view(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base: PackedTensor = args[0]
-    storage = base._storage
-
-    def wrap(shadow: torch.Tensor) -> PackedTensor:
-        if shadow.dtype != base.dtype or shadow.is_neg():
-            raise Error(
-                f"{operator.overloadpacket.__name__}: a packed tensor's bits are not its values. "
-                "Call dequantize() or to_blocks() first."
-            )
-        return PackedTensor._wrap(storage, Geometry.of(shadow), base.dtype)
-
+    storage, geometry, dtype = base._storage, base._geometry, base.dtype
+    found: Geometry | list[Geometry] = geometry
+    if operator not in _ALIASES:
+        is_simple = not kwargs and all(type(n) is int for n in (*args[1:], *geometry.shape))
+        find: Callable[..., Any] = _remembered_geometry if is_simple else _geometry_of
+        found = find(operator, storage.rows * storage.columns, geometry, dtype, *args[1:], **kwargs)
     # A view shares its base's version counter, which an inference tensor lacks.
     with torch._C._InferenceMode(base.is_inference()):
-        if operator in _ALIASES:
-            return PackedTensor._wrap(storage, base._geometry, base.dtype)
-        # PyTorch works out the geometry, on a tensor without data.
-        with torch._C._DisableTorchDispatch():
-            whole = torch.empty(storage.rows * storage.columns, dtype=base.dtype, device="meta")
-            shadows = operator(whole.as_strided(*base._geometry), *args[1:], **kwargs)
-        return wrap(shadows) if isinstance(shadows, torch.Tensor) else list(map(wrap, shadows))
+        if isinstance(found, list):
+            return [PackedTensor._wrap(storage, part, dtype) for part in found]
+        return PackedTensor._wrap(storage, found, dtype)
+
+
+def _geometry_of(
+    operator: OpOverload,
+    values: int,
+    base: Geometry,
+    dtype: torch.dtype,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Geometry | list[Geometry]:
+    """PyTorch works it out, on a tensor without data."""
+    with torch._C._DisableTorchDispatch():
+        whole = torch.empty(values, dtype=dtype, device="meta")
+        shadows = operator(whole.as_strided(*base), *args, **kwargs)
+    if not isinstance(shadows, torch.Tensor):
+        return list(map(Geometry.of, shadows))
+    if shadows.dtype != dtype or shadows.is_neg():
+        raise Error(
+            f"{operator.overloadpacket.__name__}: a packed tensor's bits are not its values. "
+            "Call dequantize() or to_blocks() first."
+        )
+    return Geometry.of(shadows)
+
+
+_remembered_geometry = lru_cache(maxsize=4096)(_geometry_of)
