@@ -322,12 +322,15 @@ def test_the_float_model_never_exists(file, run_python):
     small = write_case(file.with_name("small.gguf"), "llama")
     write_case(file, "llama", shapes, format="q4_0")
     script = f"""
-        import packmul
+        import packmul, torch
         def peak():
             return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-        packmul.from_pretrained({str(small)!r})
+        def run(path):
+            with torch.no_grad():
+                packmul.from_pretrained(path)(torch.arange(8)[None])
+        run({str(small)!r})
         before = peak()
-        model = packmul.from_pretrained({str(file)!r})
+        run({str(file)!r})
         print(peak() - before)
     """
     assert 0.8 < int(run_python(script)) / file.stat().st_size < 1.25

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from packmul import Error, quantize
+from packmul.integrations import mark_packed
 from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
 from packmul.models.progress import Progress
 from packmul.models.report import QuantizationReport
@@ -57,11 +58,12 @@ def apply_recipe(model: nn.Module, recipe: Recipe, *, progress: bool) -> Quantiz
     with Progress(sizes, enabled=progress) as shown:
         for decision in decisions:
             if decision.format is not None:
-                replacements |= _pack(decision.slots, decision.format)
+                replacements |= pack(decision.slots, decision.format)
                 shown.advance()
-    report = _report(decisions, replacements)
+    outcome = report(decisions, replacements)
     _install(replacements)
-    return report
+    mark_packed(model)
+    return outcome
 
 
 @contextmanager
@@ -75,7 +77,8 @@ def _naming(slot: Slot) -> Iterator[None]:
         raise Error(f"cannot pack {slot.name} (the model is unchanged): {cause}") from error
 
 
-def _pack(slots: list[Slot], format: str) -> dict[Slot, nn.Parameter]:
+def pack(slots: list[Slot], format: str) -> dict[Slot, nn.Parameter]:
+    """The parameter for each of the slots, which share their values."""
     with _naming(slots[0]):
         packed = quantize(slots[0].matrix, format)
     by_orientation = {
@@ -96,9 +99,7 @@ def _install(replacements: dict[Slot, nn.Parameter]) -> None:
         raise
 
 
-def _report(
-    decisions: list[Decision], replacements: dict[Slot, nn.Parameter]
-) -> QuantizationReport:
+def report(decisions: list[Decision], replacements: dict[Slot, nn.Parameter]) -> QuantizationReport:
     weights, vector_bytes = [], 0
     for decision in decisions:
         first = decision.slots[0]

@@ -144,5 +144,7 @@ def _identity(parameter: torch.Tensor) -> Hashable:
     axes = tuple(sorted(zip(parameter.shape, parameter.stride(), strict=True)))
     place = parameter.device, parameter.data_ptr(), parameter.dtype, axes
     if isinstance(parameter, PackedTensor):
-        return place, parameter.storage_offset(), parameter.scale
+        # The same bytes may stand for other values: with another scale, delta or adapters.
+        parts = tuple(part.data_ptr() for part in parameter._storage.parts().values())
+        return place, parameter.storage_offset(), parameter.scale, parts
     return place

@@ -80,9 +80,6 @@ def adapt_to_weights(model: Any) -> None:
     for target, source in list(ties.items()):
         if model.get_parameter_or_buffer(target) is not model.get_parameter_or_buffer(source):
             del ties[target]
-    if any(isinstance(weight, PackedTensor) and weight.ndim == 3 for weight in model.parameters()):
-        # The other implementations would expand every expert on each call.
-        model.set_experts_implementation("eager")
 
 
 def _has_no_effect(name: str, model: Any) -> bool:

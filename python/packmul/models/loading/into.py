@@ -11,9 +11,10 @@ from torch import nn
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint, load
+from packmul.integrations import mark_packed
 from packmul.models.language import names as language_names
 from packmul.models.language.configs import EMBEDDING
-from packmul.models.loading import original_names
+from packmul.models.loading import checkpoint_names, original_names
 from packmul.models.loading.filling import Conversion, LoadReport, fill
 from packmul.models.loading.sources import file_sources
 
@@ -33,8 +34,8 @@ def load_into(
     takes the dtype of the one that it replaces.
 
     Args:
-        model: any module. The file uses its names, or llama.cpp's for a transformers model, or
-            the original ones for a diffusers model.
+        model: any module. The file uses its names, or for a transformers model llama.cpp's or its
+            checkpoint's, or the original ones for a diffusers model.
         path, filename, **hub_options: a file, a folder, or a Hub repo and a file in it, as in
             `packmul.load`.
         strict: whether a missing or an unexpected tensor is an error.
@@ -71,6 +72,8 @@ def load_tensors(
     if is_transformers and EMBEDDING in sources.keys() - wanted:
         stored_name = language_names.name_table(model, tensors)
         sources = language_names.translated(model, tensors, sources, stored_name)
+    elif is_transformers:
+        sources = checkpoint_names.renamed(model, sources, wanted)
     else:
         sources = original_names.renamed_if_needed(model, sources)
     report = fill(
@@ -78,6 +81,7 @@ def load_tensors(
     )
     if is_transformers:
         language_names.adapt_to_weights(model)
+    mark_packed(model)
     return report
 
 

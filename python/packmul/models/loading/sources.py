@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from packmul import Error, PackedTensor
+from packmul._state import to_state
 from packmul.checkpoints import Checkpoint
 
 DIFFUSION_PREFIX = "model.diffusion_model."
@@ -55,13 +56,18 @@ def file_sources(tensors: Checkpoint, wanted: Collection[str]) -> dict[str, Sour
 
 def have_same_values(first: Tensor, second: Tensor) -> bool:
     """Whether the two are stored alike. Neither is expanded to find out."""
+    if first is second:
+        return True
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if not isinstance(first, PackedTensor) or not isinstance(second, PackedTensor):
         return type(first) is type(second) and torch.equal(first, second)
     if (first.format, first.scale) != (second.format, second.scale):
         return False
-    return torch.equal(first.to_blocks(), second.to_blocks())
+    (header, parts), (other_header, other_parts) = to_state(first), to_state(second)
+    if header != other_header or parts.keys() != other_parts.keys():
+        return False
+    return all(torch.equal(part, other_parts[name]) for name, part in parts.items())
 
 
 def _has_diffusion_prefix(names: Collection[str]) -> bool:
