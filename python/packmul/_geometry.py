@@ -7,7 +7,7 @@ values in row order, so PyTorch's own rules give every view. The kernels take re
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -29,11 +29,16 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Geometry":
-        """In a traced graph only an expanded size, such as a batch's, stays symbolic."""
-        strides = tuple(map(int, tensor.stride()))
-        steps = zip(tensor.shape, strides, strict=True)
-        shape = tuple(size if stride == 0 else int(size) for size, stride in steps)
-        return Geometry(shape, strides, int(tensor.storage_offset()))
+        """In a traced graph, any of its numbers may be symbolic."""
+        return Geometry(tuple(tensor.shape), tensor.stride(), cast(int, tensor.storage_offset()))
+
+    @staticmethod
+    def of_numbers(numbers: Sequence[int]) -> "Geometry":
+        rank = len(numbers) // 2
+        return Geometry(tuple(numbers[:rank]), tuple(numbers[rank:-1]), numbers[-1])
+
+    def numbers(self) -> list[int]:
+        return [*self.shape, *self.strides, self.offset]
 
     @staticmethod
     def contiguous(shape: Sequence[int]) -> "Geometry":

@@ -1,59 +1,25 @@
 """The `torch.ops.packmul` operators, which stand for the kernels in traced graphs.
 
-Each takes a packed view as its storage's tensors and a string that says the rest.
+Each takes a packed view as its storage's tensors, their layout, and the view's sizes, strides and
+offset.
 """
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import c_uint8
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 
 from packmul import _products
-from packmul._additions import Terms
 from packmul._geometry import Geometry
 from packmul._kernels import DTYPES, is_plain
-from packmul._native import Error, Format, tile_layout_version
-from packmul._storage import Header, Storage, are_aligned
+from packmul._layout import Layout
+from packmul._storage import Storage, are_aligned
 
 _library = torch.library.Library("packmul", "DEF")
-
-
-class Layout(NamedTuple):
-    parts: tuple[str, ...]
-    header: Header
-    terms: Terms
-    geometry: Geometry
-
-    @staticmethod
-    def of(storage: Storage, geometry: Geometry) -> "Layout":
-        return Layout(tuple(storage.parts()), storage.header, storage.terms, geometry)
-
-    @staticmethod
-    @lru_cache(maxsize=4096)
-    def parse(text: str) -> "Layout":
-        version, *fields = json.loads(text)
-        if version != tile_layout_version:
-            raise Error(
-                f"these tiles are in layout {version}, and this release of packmul uses layout "
-                f"{tile_layout_version}. Pack the weight and export the program again."
-            )
-        parts, (format, rows, columns, scale), terms, (shape, strides, offset) = fields
-        header = Format(format), rows, columns, scale
-        geometry = Geometry(tuple(shape), tuple(strides), offset)
-        return Layout(tuple(parts), header, tuple(map(tuple, terms)), geometry)
-
-    @lru_cache(maxsize=4096)  # noqa: B019 (a layout holds no tensor)
-    def text(self) -> str:
-        header = self.header[0].name, *self.header[1:]
-        return json.dumps([tile_layout_version, self.parts, header, self.terms, self.geometry])
-
-    def storage(self, parts: Sequence[Tensor]) -> Storage:
-        return Storage.of_parts(dict(zip(self.parts, parts, strict=True)), self.header, self.terms)
 
 
 def can_use_kernels(storage: Storage, *operands: Tensor | None) -> bool:
@@ -102,37 +68,34 @@ def _compact(values: Tensor) -> Tensor:
 
 
 def _call(name: str, storage: Storage, geometry: Geometry, *arguments: object) -> Tensor:
-    geometry = geometry._replace(shape=tuple(map(int, geometry.shape)))
-    weight, layout = list(storage.parts().values()), Layout.of(storage, geometry).text()
-    result: Tensor = getattr(torch.ops.packmul, name).default(weight, layout, *arguments)
+    weight = list(storage.parts().values()), Layout.of(storage).text(), geometry.numbers()
+    result: Tensor = getattr(torch.ops.packmul, name).default(*weight, *arguments)
     return result
 
 
 @lru_cache(maxsize=4096)
-def _borrowed(text: str, address: int, size: int) -> tuple[Storage, Geometry]:
+def _borrowed(text: str, address: int, size: int) -> Storage:
     """It owns no memory, so it suits whichever tensor of this layout has this address."""
-    layout = Layout.parse(text)
-    return layout.storage(
-        [torch.frombuffer((c_uint8 * size).from_address(address), dtype=torch.uint8)]
-    ), layout.geometry
+    tiles = torch.frombuffer((c_uint8 * size).from_address(address), dtype=torch.uint8)
+    return Layout.parse(text).storage([tiles])
 
 
 def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., Tensor]) -> str:
     name, _, arguments = signature.partition("(")
 
-    def on_data(weight: list[Tensor], text: str, *rest: object) -> Tensor:
+    def on_data(weight: list[Tensor], text: str, view: list[int], *rest: object) -> Tensor:
         tiles = weight[0]
         if len(weight) == 1 and tiles.is_cpu and tiles.dtype == torch.uint8 and are_aligned(tiles):
-            storage, geometry = _borrowed(text, tiles.data_ptr(), tiles.numel())
+            storage = _borrowed(text, tiles.data_ptr(), tiles.numel())
         else:
-            storage, geometry = Layout.parse(text).storage(weight), Layout.parse(text).geometry
+            storage = Layout.parse(text).storage(weight)
         with torch._C._DisableAutocast():
-            return run(storage, geometry, *rest)
+            return run(storage, Geometry.of_numbers(view), *rest)
 
-    def on_shapes(weight: list[Tensor], text: str, *rest: object) -> Tensor:
-        return describe(weight[0], Layout.parse(text).geometry.shape, *rest)
+    def on_shapes(weight: list[Tensor], text: str, view: list[int], *rest: object) -> Tensor:
+        return describe(weight[0], Geometry.of_numbers(view).shape, *rest)
 
-    schema = f"{name}(Tensor[] weight, str layout, {arguments} -> Tensor"
+    schema = f"{name}(Tensor[] weight, str layout, SymInt[] view, {arguments} -> Tensor"
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, on_data, "CompositeExplicitAutograd")
     torch.library.register_fake(f"packmul::{name}", on_shapes, lib=_library)
@@ -144,20 +107,20 @@ def _define_product(signature: str, run: Callable[..., Tensor]) -> None:
     name = _define(signature, run, lambda _, shape, x, *__: x.new_empty(*x.shape[:-1], shape[-2]))
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        weight, ctx.layout, _, *extra = inputs
+        weight, ctx.layout, ctx.view, _, *extra = inputs
         ctx.count, ctx.extra_types = len(weight), [getattr(one, "dtype", None) for one in extra]
         ctx.save_for_backward(*weight, *([None] if name == "linear" else extra))
 
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         weight, extra = list(ctx.saved_tensors[: ctx.count]), ctx.saved_tensors[ctx.count :]
-        layout = Layout.parse(ctx.layout)
-        swapped = layout._replace(geometry=layout.geometry.swapped()).text()
-        of_x = getattr(torch.ops.packmul, name).default(weight, swapped, gradient, *extra)
+        swapped = Geometry.of_numbers(ctx.view).swapped().numbers()
+        operator = getattr(torch.ops.packmul, name).default
+        of_x = operator(weight, ctx.layout, swapped, gradient, *extra)
         of_extra = [
             gradient.sum_to_size(gradient.shape[-1]).to(dtype) if is_needed else None
-            for dtype, is_needed in zip(ctx.extra_types, ctx.needs_input_grad[3:], strict=True)
+            for dtype, is_needed in zip(ctx.extra_types, ctx.needs_input_grad[4:], strict=True)
         ]
-        return [None] * ctx.count, None, of_x, *of_extra
+        return [None] * ctx.count, None, None, of_x, *of_extra
 
     torch.library.register_autograd(
         f"packmul::{name}", backward, setup_context=remember, lib=_library

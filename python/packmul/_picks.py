@@ -1,11 +1,14 @@
 """Matrices picked from a stack, as a mixture of experts picks one for each token."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from packmul._geometry import Geometry
+from packmul._kernels import is_plain
 from packmul._storage import Storage
 from packmul._tiling import stored_shape
 
@@ -13,43 +16,57 @@ from packmul._tiling import stored_shape
 class PickedStorage(Storage):
     """`stack[picks]`. A product reads the stack itself. Anything else makes it copy the blocks."""
 
-    __slots__ = ("matrices", "stack")
+    __slots__ = ("picks", "stack", "view")
 
-    def __init__(self, stack: Storage, matrices: tuple[Geometry, ...]) -> None:
+    def __init__(self, stack: Storage, view: Geometry, picks: Tensor) -> None:
         self.stack: Storage | None = stack  # until it has tiles of its own
-        self.matrices = matrices
+        self.view, self.picks = view, picks
         self.device, self.format, self.scale = stack.device, stack.format, stack.scale
-        self.rows, self.columns = stored_shape(self.geometry.shape, stack.format)
         self.additions, self.was_computed_with, self.is_lookup = None, False, False
+        if self.is_traced:
+            self.tiles, self.weight = stack.tiles, None
+            self.rows, self.columns = picks.shape[0], prod(view.shape[1:])
+        else:
+            self.rows, self.columns = stored_shape(self.geometry.shape, stack.format)
 
     @staticmethod
     def can_pick_from(storage: Storage, stack: Geometry) -> bool:
         """Whether each matrix is whole blocks."""
         block, first = storage.format.block_values, stack.selected(0)
-        if storage.additions is not None or 0 in stack.shape:
+        if storage.additions is not None or type(storage) is PickedStorage or 0 in stack.shape:
             return False
         counts = prod(first.shape), stack.offset, stack.strides[0]
         is_run = first.is_run() and not any(count % block for count in counts)
         return is_run or stack.in_blocks(block) is not None
 
     @property
+    def is_traced(self) -> bool:
+        """Whether the blocks or the picks are not at hand, so that it stays a description."""
+        return self.stack is not None and not (self.stack.is_readable() and is_plain(self.picks))
+
+    @property
     def geometry(self) -> Geometry:
-        return Geometry.contiguous((len(self.matrices), *self.matrices[0].shape))
+        return Geometry.contiguous((self.picks.shape[0], *self.view.shape[1:]))
+
+    def matrices(self) -> list[Geometry]:
+        return list(map(self.view.selected, self.picks.tolist()))
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("tiles", "weight") or (stack := self.stack) is None:
             raise AttributeError(name)
         with torch._C._DisableTorchDispatch():
-            blocks: dict[Geometry, Any] = {
-                matrix: stack.any_blocks("index", matrix) for matrix in set(self.matrices)
-            }
-            picked = torch.stack([blocks[matrix] for matrix in self.matrices])
+            matrices = self.matrices()
+            blocks: dict[Geometry, Any] = {m: stack.any_blocks("index", m) for m in set(matrices)}
+            picked = torch.stack([blocks[matrix] for matrix in matrices])
             own = Storage.of_blocks(picked, self.format, self.geometry.shape, self.scale)
         self.tiles, self.weight, self.stack = own.tiles, own.weight, None
         return getattr(own, name)
 
+    def parts(self) -> dict[str, Tensor]:
+        return {"tiles": self.tiles, "picks": self.picks} if self.is_traced else super().parts()
+
     def is_readable(self) -> bool:
-        return True
+        return not self.is_traced
 
     def is_shared(self) -> bool:
         return self.stack is None and super().is_shared()
@@ -57,7 +74,12 @@ class PickedStorage(Storage):
     def snapshot(self) -> Storage:
         if self.stack is None or self.additions is not None:
             return super().snapshot()
-        return PickedStorage(self.stack, self.matrices)
+        return PickedStorage(self.stack, self.view, self.picks)
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Storage:
+        if self.stack is None or not self.is_traced:
+            return super().mapped(change)
+        return PickedStorage(self.stack.mapped(change), self.view, change(self.picks))
 
     def take_values_of(self, other: Storage) -> None:
         super().take_values_of(other)
@@ -68,7 +90,7 @@ def batch_of(storage: Storage, batch: Geometry) -> tuple[Storage, list[Geometry]
     """Where each matrix of a 3-D view lies."""
     if type(storage) is PickedStorage and storage.stack is not None and storage.additions is None:
         if batch == storage.geometry:
-            return storage.stack, list(storage.matrices)
+            return storage.stack, storage.matrices()
         if batch == storage.geometry.swapped():
-            return storage.stack, [matrix.swapped() for matrix in storage.matrices]
+            return storage.stack, [matrix.swapped() for matrix in storage.matrices()]
     return storage, [batch.selected(index) for index in range(batch.shape[0])]

@@ -13,15 +13,14 @@ from torch.compiler import is_dynamo_compiling
 
 from packmul import _adapting, _kernels, _operators, _unpickling
 from packmul._geometry import Geometry
+from packmul._layout import Layout
 from packmul._native import Error
-from packmul._operators import Layout
 from packmul._storage import Storage, checked_scale
 from packmul._swapping import HiddenFromSwap
 
 #: The types that a packed tensor may have. Kernels take activations in the first three.
 COMPUTE_TYPES = (*_kernels.DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
-_SYMBOLIC = -1  # in a layout, a size that the tracer knows
 _NO_DENSE_MEMORY = (
     "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To give a "
     "layer a packed weight, replace the parameter instead of assigning to its .data."
@@ -215,26 +214,31 @@ class PackedTensor(Tensor):
     def _tiles(self) -> Tensor:
         return self._storage.tiles
 
+    _picks = property(attrgetter("_storage.picks"))
     _delta = property(attrgetter("_storage.additions.delta"))
     _down = property(attrgetter("_storage.additions.adapters.down"))
     _up = property(attrgetter("_storage.additions.adapters.up"))
     _gains = property(attrgetter("_storage.additions.adapters.gains"))
 
     @HiddenFromSwap
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
-        shape = tuple(size if type(size) is int else _SYMBOLIC for size in self._geometry.shape)
-        layout = Layout.of(self._storage, self._geometry._replace(shape=shape))
-        return [f"_{name}" for name in layout.parts], (layout.text(), self.dtype)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        layout = Layout.of(self._storage)
+        view = tuple(n if type(n) is int else None for n in self._geometry.numbers())
+        return [f"_{name}" for name in layout.parts], (layout.text(), view, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: Any, outer_stride: object
+        inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: Any, outer_stride: Any
     ) -> "PackedTensor":
-        layout = Layout.parse(context[0])
+        text, view, dtype = context
+        layout = Layout.parse(text)
+        if view[-1] is None:
+            raise Error("a packed view whose start varies cannot leave a traced graph.")
+        if None in view:  # symbolic numbers, which the tracer knows
+            outer = *outer_size, *outer_stride, None
+            view = [known if n is None else n for n, known in zip(view, outer, strict=True)]
         storage = layout.storage([inner[f"_{name}"] for name in layout.parts])
-        sizes = enumerate(layout.geometry.shape)
-        shape = tuple(outer_size[dim] if size == _SYMBOLIC else size for dim, size in sizes)
-        return PackedTensor._wrap(storage, layout.geometry._replace(shape=shape), context[1])
+        return PackedTensor._wrap(storage, Geometry.of_numbers(view), dtype)
 
     def _stable_hash_for_caching(self) -> str:
         parts = [(part.shape, part.stride(), part.dtype) for part in self._storage.parts().values()]

@@ -135,6 +135,12 @@ def test_floats_are_quantized_into_a_transposed_stack():
     assert torch.equal(stack.mT.to_blocks(), packmul.quantize(values.mT, "q8_0").to_blocks())
 
 
+def test_its_own_values_leave_a_weight_as_it_is(format):
+    weight = ggml_reference.pack(torch.randn(19, 256), format)
+    blocks = weight.to_blocks()
+    assert torch.equal(weight.copy_(weight.dequantize()).to_blocks(), blocks)
+
+
 def test_loading_floats_quantizes_also_after_a_fallback(weight):
     layer, other = nn.Linear(512, 48), nn.Linear(512, 48)
     layer.weight = nn.Parameter(weight, requires_grad=False)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import packmul
 from packmul import Error, PackedTensor
-from packmul._operators import Layout
+from packmul._layout import Layout
 from test_fused import CALLS, packed
 
 pytestmark = pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")
@@ -53,7 +53,7 @@ def compiled(function, graphs=None, **options):
             graphs.append(graph)
         return make_boxed_func(graph.forward)
 
-    backend = aot_autograd(fw_compiler=record)
+    backend = aot_autograd(fw_compiler=record, bw_compiler=lambda graph, _: make_boxed_func(graph))
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
@@ -74,11 +74,25 @@ def test_one_graph_serves_every_shape():
     assert len(graphs) == 1
 
 
-def test_a_weight_expanded_to_the_batch_leaves_it_dynamic():
-    weight, graphs = packed(48, 64), []
-    run = compiled(lambda x: torch.bmm(x, weight.expand(len(x), -1, -1)), graphs, dynamic=True)
-    for x in (torch.randn(2, 3, 48), torch.randn(5, 4, 48)):
-        assert_close(run(x), x @ weight.dequantize())
+FOLLOWING_THE_INPUT = {
+    "expand": lambda w, x: torch.bmm(x[:, None], w[0].t().expand(len(x), -1, -1)),
+    "first rows": lambda w, x: F.linear(x, w[0, : len(x)]),
+    "later rows": lambda w, x: x + w[1, len(x) : 2 * len(x)].dequantize(),
+    "picks": lambda w, x: torch.bmm(w[(x[:, 0] > 0).long()], x[:, :, None]),
+    "transposed picks": lambda w, x: torch.bmm(x[:, None], w.mT[(x[:, 0] > 0).long()]),
+    "decoded picks": lambda w, x: w[(x[:, 0] > 0).long()][:, 3].clone().dequantize() * x,
+}
+
+
+@pytest.mark.parametrize("name", FOLLOWING_THE_INPUT)
+def test_a_view_that_follows_the_input_leaves_it_dynamic(name):
+    weight, call, graphs = packed(2, 48, 64), FOLLOWING_THE_INPUT[name], []
+    run = compiled(lambda x: call(weight, x), graphs, dynamic=True)
+    for rows in (5, 7):
+        x = torch.randn(rows, 64, requires_grad=True)
+        ys = run(x), call(weight.dequantize(), x)
+        assert_close(*ys)
+        assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in ys), atol=1e-4, rtol=1e-4)
     assert len(graphs) == 1
 
 
@@ -93,8 +107,8 @@ def test_the_default_compiler_with_gradients():
     assert_close(*(torch.autograd.grad(f(x), (x, bias)) for f in (run, loss)), atol=1e-4, rtol=1e-4)
 
 
-# A traced graph cannot rearrange blocks, so these decode.
-DECODING = ("broadcast", "picked", "expert")
+# A traced graph can neither copy blocks nor take a view at a tensor's index, so these decode.
+DECODING = ("broadcast", "expert")
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -177,13 +191,13 @@ def test_a_new_process_runs_an_exported_program(tmp_path, run_python):
 
 def test_tiles_of_another_layout_are_refused():
     weight = packed(48, 64)
-    names, (layout, dtype) = weight.__tensor_flatten__()
+    names, (layout, *rest) = weight.__tensor_flatten__()
     inner, future = (
         {name: getattr(weight, name) for name in names},
         layout.replace("[1,", "[99,", 1),
     )
     with pytest.raises(Error, match="layout 99"):
-        PackedTensor.__tensor_unflatten__(inner, (future, dtype), None, None)
+        PackedTensor.__tensor_unflatten__(inner, (future, *rest), None, None)
 
 
 OPERATORS = {
@@ -202,6 +216,8 @@ def test_opcheck(name):
     for argument in arguments:
         if isinstance(argument, torch.Tensor) and argument.is_floating_point():
             argument.requires_grad_()
-    parts, layout = weight._storage.parts(), Layout.of(weight._storage, weight._geometry)
+    parts, layout = weight._storage.parts(), Layout.of(weight._storage)
     operator = getattr(torch.ops.packmul, name).default
-    torch.library.opcheck(operator, (list(parts.values()), layout.text(), *arguments))
+    torch.library.opcheck(
+        operator, (list(parts.values()), layout.text(), weight._geometry.numbers(), *arguments)
+    )

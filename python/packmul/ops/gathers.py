@@ -137,16 +137,15 @@ def _repacked(
 
 def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
     storage, geometry = tensor._storage, tensor._geometry
-    if not _is_bare(tensor, rows) or rows.numel() == 0:
-        return decode_rows(tensor, rows)
-    if tensor.ndim == 3:
+    if tensor.ndim == 3 and rows.numel() != 0:
         upright = geometry.swapped() if _is_transposed(tensor) else geometry
         if PickedStorage.can_pick_from(storage, upright):
-            matrices = tuple(map(upright.selected, rows.flatten().tolist()))
-            picked = PickedStorage(storage.duplicate(), matrices)
+            picked = PickedStorage(storage.duplicate(), upright, rows.flatten())
             view = Geometry.contiguous((*rows.shape, *upright.shape[1:]))
             view = view if upright is geometry else view.swapped()
             return PackedTensor._wrap(picked, view, tensor.dtype)
+    if not _is_bare(tensor, rows) or rows.numel() == 0:
+        return decode_rows(tensor, rows)
     if geometry.in_blocks(storage.format.block_values) is None:
         return decode_rows(tensor, rows)
     if rows.numel() * (_CALL_COST + tensor.numel() // len(tensor)) >= tensor.numel():

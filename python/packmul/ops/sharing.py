@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul._operators import Layout
 from packmul.ops.table import implements, intercepts
 from packmul.tensor import PackedTensor
 
@@ -50,23 +49,15 @@ def _shared_copy(part: Tensor) -> Tensor:
 
 def _send(tensor: PackedTensor) -> tuple[Any, ...]:
     """As PyTorch does for a dense tensor, this moves the tiles to shared memory and sends that."""
-    storage = share_memory_(tensor)._storage
-    layout = Layout.of(storage, tensor._geometry).text()
-    parts = list(storage.parts().values())
-    return _receive, (
-        parts,
-        layout,
-        tensor.dtype,
-        tensor.requires_grad,
-        tensor._foreign_attributes(),
-    )
+    names, context = share_memory_(tensor).__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names}
+    return _receive, (parts, context, tensor.requires_grad, tensor._foreign_attributes())
 
 
 def _receive(
-    parts: list[Tensor], text: str, dtype: torch.dtype, requires_grad: bool, attributes: Any
+    parts: dict[str, Tensor], context: Any, requires_grad: bool, attributes: Any
 ) -> Tensor:
-    layout = Layout.parse(text)
-    tensor = PackedTensor._wrap(layout.storage(parts), layout.geometry, dtype)
+    tensor = PackedTensor.__tensor_unflatten__(parts, context, None, None)
     tensor.__dict__.update(attributes)
     tensor.requires_grad_(requires_grad)
     return tensor

@@ -3,12 +3,17 @@
 No data moves. A view is packed even where no kernel can use it, so that a write to it is seen.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from packmul._geometry import Geometry
 from packmul._native import Error
@@ -23,7 +28,9 @@ def view(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     storage, geometry, dtype = base._storage, base._geometry, base.dtype
     found: Geometry | list[Geometry] = geometry
     if operator not in _ALIASES:
-        is_simple = not kwargs and all(type(n) is int for n in (*args[1:], *geometry.shape))
+        is_simple = not kwargs and all(
+            type(n) is int for n in (*args[1:], *geometry.numbers(), storage.rows)
+        )
         find: Callable[..., Any] = _remembered_geometry if is_simple else _geometry_of
         found = find(operator, storage.rows * storage.columns, geometry, dtype, *args[1:], **kwargs)
     # A view shares its base's version counter, which an inference tensor lacks.
@@ -43,7 +50,7 @@ def _geometry_of(
     **kwargs: Any,
 ) -> Geometry | list[Geometry]:
     """PyTorch works it out, on a tensor without data."""
-    with torch._C._DisableTorchDispatch():
+    with _unrecorded(tree_leaves((values, base, args, kwargs))):
         whole = torch.empty(values, dtype=dtype, device="meta")
         shadows = operator(whole.as_strided(*base), *args, **kwargs)
     if not isinstance(shadows, torch.Tensor):
@@ -54,6 +61,19 @@ def _geometry_of(
             "Call dequantize() or to_blocks() first."
         )
     return Geometry.of(shadows)
+
+
+@contextmanager
+def _unrecorded(arguments: list[object]) -> Iterator[None]:
+    """Out of a tracer's sight. Only fake tensors take symbolic numbers as they are."""
+    symbol = next((one for one in arguments if isinstance(one, torch.SymInt)), None)
+    if symbol is None:
+        with torch._C._DisableTorchDispatch():
+            yield
+    else:
+        fake = FakeTensorMode(shape_env=symbol.node.shape_env)
+        with _disable_current_modes(), fake, enable_python_dispatcher():
+            yield
 
 
 _remembered_geometry = lru_cache(maxsize=4096)(_geometry_of)

@@ -65,7 +65,7 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
         # `w.data.copy_(f(w.data))` is how PEFT merges DoRA.
         storage.check_is_private("copy_")
         deltas.assign(target, deltas.checked_change("copy_", target, source.to(target.dtype)))
-    else:
+    elif is_packed or not _holds(target, source):
         storage.write("copy_", _stored_like(source.permute(order), storage).to(target.device))
     return target
 
@@ -178,6 +178,19 @@ def _takes_values(operation: str, target: PackedTensor, needs_cpu: bool = True) 
 
 def _as_tensor(value: Tensor | float) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+
+
+def _holds(target: PackedTensor, values: Tensor) -> bool:
+    """Quantizing a weight's own values again would change them. Most others differ at once."""
+    storage, view = target._storage, target._geometry
+    if (
+        not can_use_kernels(storage, values)
+        or not view.shape
+        or values.dtype not in _kernels.DTYPES
+    ):
+        return False
+    pairs = (view.selected(0), values[0]), (view, values)
+    return all(torch.equal(storage.values("copy_", part, new.dtype), new) for part, new in pairs)
 
 
 def _stored_like(source: Tensor, storage: Storage) -> Storage:

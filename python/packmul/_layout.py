@@ -1,0 +1,53 @@
+"""What a storage's tensors do not say about themselves, as the text that traced graphs hold."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from torch import Tensor
+
+from packmul._additions import Terms
+from packmul._geometry import Geometry
+from packmul._native import Error, Format, tile_layout_version
+from packmul._picks import PickedStorage
+from packmul._storage import Header, Storage
+
+
+class Layout(NamedTuple):
+    parts: tuple[str, ...]
+    header: Header
+    terms: Terms
+    stack: tuple[int, ...]  # the view that the picks choose from, if there are any
+
+    @staticmethod
+    def of(storage: Storage) -> "Layout":
+        parts = tuple(storage.parts())
+        if isinstance(storage, PickedStorage) and storage.stack is not None:
+            return Layout(parts, storage.stack.header, (), tuple(map(int, storage.view.numbers())))
+        return Layout(parts, storage.header, storage.terms, ())
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def parse(text: str) -> "Layout":
+        version, *fields = json.loads(text)
+        if version != tile_layout_version:
+            raise Error(
+                f"these tiles are in layout {version}, and this release of packmul uses layout "
+                f"{tile_layout_version}. Pack the weight and export the program again."
+            )
+        parts, (format, rows, columns, scale), terms, stack = fields
+        header = Format(format), rows, columns, scale
+        return Layout(tuple(parts), header, tuple(map(tuple, terms)), tuple(stack))
+
+    @lru_cache(maxsize=4096)  # noqa: B019 (a layout holds no tensor)
+    def text(self) -> str:
+        header = self.header[0].name, *self.header[1:]
+        return json.dumps([tile_layout_version, self.parts, header, self.terms, self.stack])
+
+    def storage(self, tensors: Sequence[Tensor]) -> Storage:
+        parts = dict(zip(self.parts, tensors, strict=True))
+        storage = Storage.of_parts(parts, self.header, self.terms)
+        if not self.stack:
+            return storage
+        return PickedStorage(storage, Geometry.of_numbers(self.stack), parts["picks"])
