@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packmul import _kernels, _operators
 from packmul._fallbacks import report_fallback
@@ -56,6 +56,9 @@ def run_densely(
         return result
     if any(Geometry.of(views[key]) != target._geometry for key, target in targets.items()):
         raise fixed_shape_error(name)
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, torch.ScriptObject) and hasattr(leaf, "wait"):  # a collective's work
+            leaf.wait()
     for storage, values in wholes.items():
         _keep(name, storage, values)
     originals = {id(view): targets[key] for key, view in views.items()}
@@ -91,6 +94,8 @@ def _whole(operation: str, target: PackedTensor) -> Tensor:
 
 def _keep(operation: str, storage: Storage, values: Tensor) -> None:
     if values.is_meta or values.numel() == 0:
+        return
+    if torch.equal(values, storage.values(operation, Geometry.of(values), values.dtype)):
         return
     format, data = Format(_FLOAT_FORMATS[values.dtype]), values.view(-1).view(torch.uint8).numpy()
     changed = Storage.of_weight(_kernels.from_blocks(data, format, *values.shape))

@@ -73,6 +73,8 @@ def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
 def written_tensors(
     operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[object]:
+    if operator.namespace == "c10d" and operator._opname.endswith("_"):  # their schemas are silent
+        yield from tree_leaves(args[0])
     for place, argument in enumerate(operator._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield from tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name))
