@@ -4,49 +4,29 @@ import torch
 import transformers
 
 from packmul import PackedTensor
+from tiny_models import build
 
 TOKENS = torch.tensor([[1, 5, 5, 90, 17, 3, 64], [2, 8, 33, 41, 7, 99, 12]])
-_SIZES = {
-    "vocab_size": 100,
-    "hidden_size": 64,
-    "intermediate_size": 256,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
 
 
-def llama(**settings):
-    config = transformers.LlamaConfig(**_SIZES | {"tie_word_embeddings": True} | settings)
-    return transformers.LlamaForCausalLM(config).eval()
+def llama():
+    return build("llama")
 
 
 def mixtral():
-    config = transformers.MixtralConfig(**_SIZES, num_key_value_heads=1, num_local_experts=3)
-    return transformers.MixtralForCausalLM(config).eval()
-
-
-def bert():
-    return transformers.BertForMaskedLM(transformers.BertConfig(**_SIZES)).eval()
+    return build("mixtral")
 
 
 def gpt2():
-    config = transformers.GPT2Config(
-        vocab_size=100,
-        n_positions=32,
-        n_embd=64,
-        n_layer=1,
-        n_head=2,
-        eos_token_id=0,
-        bos_token_id=0,
-    )
-    return transformers.GPT2LMHeadModel(config).eval()
+    return build("gpt2")
 
 
 def t5():
-    config = transformers.T5Config(
-        vocab_size=100, d_model=64, d_kv=16, d_ff=256, num_layers=1, num_heads=2
-    )
-    return transformers.T5ForConditionalGeneration(config).eval()
+    return build("t5")
+
+
+def bert():
+    return transformers.BertForMaskedLM(build("bert").config).eval()
 
 
 def output(model):

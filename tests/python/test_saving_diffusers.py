@@ -1,5 +1,6 @@
 """diffusers' from_pretrained and save_pretrained with packed weights, for models and pipelines."""
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def reloaded(model, folder, **options):
 def test_packing_on_load_equals_loading_then_packing(tmp_path):
     original, formats = unet(), {"to_k": "q5_0", "to_v": None}
     original.save_pretrained(tmp_path / "floats", max_shard_size="500KB")
-    config = PackmulConfig("q4_k", layer_formats=formats)
+    config = PackmulConfig("q4_k", layer_formats=formats, filter=lambda name, layer: True)
     with packmul.fallbacks("error"):
         model = UNet2DConditionModel.from_pretrained(
             tmp_path / "floats", quantization_config=config
@@ -62,7 +63,8 @@ def test_packing_on_load_equals_loading_then_packing(tmp_path):
     assert model.quantization_report == report
     assert isinstance(model.mid_block.attentions[0].proj_in.weight, PackedTensor)  # 1 x 1
     assert_same_weights(model, original)
-    assert reloaded(model, tmp_path / "packed").config.quantization_config == config
+    assert_same_weights(pickle.loads(pickle.dumps(model)), model)
+    assert reloaded(model, tmp_path / "packed").config.quantization_config.layer_formats == formats
 
 
 @pytest.mark.parametrize(
@@ -120,6 +122,18 @@ class TestLoadedModel:
         model = open_model()
         assert str(tmp_path) not in Path("/proc/self/maps").read_text()
         assert output(model).isfinite().all()
+
+
+def test_from_single_file(tmp_path):
+    model, file = unet(), tmp_path / "packed.safetensors"
+    model.save_pretrained(tmp_path)
+    packmul.save(packed(model).state_dict(), file)
+    floats = tmp_path / "diffusion_pytorch_model.safetensors"
+    for source, config in (floats, Q8), (file, PackmulConfig(None)), (file, PackmulConfig("q4_0")):
+        options = {"config": str(tmp_path), "quantization_config": config}
+        loaded = UNet2DConditionModel.from_single_file(str(source), **options)
+        assert_same_weights(loaded, model)
+    reloaded(loaded, tmp_path / "again")
 
 
 def test_a_model_of_another_size_is_refused(tmp_path):

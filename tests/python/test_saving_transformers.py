@@ -88,7 +88,7 @@ class TestPackingOnLoad:
 
         monkeypatch.setattr(transformers.core_model_loading, "set_param_for_module", counting)
         packmul.from_pretrained(tmp_path, "q8_0", dtype=torch.bfloat16, progress=False)
-        assert max(floats_at_once) == 3 * 64  # the router
+        assert max(floats_at_once) == 4 * 64  # the router
 
     def test_layer_formats_keep_their_order_and_the_filter_applies(self, floats):
         patterns = {"up_proj": "q5_0", "mlp.*": "q4_0", "embed_tokens": None}
@@ -102,6 +102,7 @@ class TestPackingOnLoad:
             "q4_0",
         )
         assert type(layer.self_attn.o_proj.weight) is type(model.lm_head.weight) is nn.Parameter
+        assert_same_weights(pickle.loads(pickle.dumps(model)), model)
         again = reloaded(model, floats).config.quantization_config
         assert list(again.layer_formats.items()) == list(patterns.items())
 
@@ -230,7 +231,7 @@ class TestRoundTrip:
         ]
 
     def test_by_hand(self, tmp_path):
-        model = llama(num_hidden_layers=2)
+        model = llama()
         first, second = (layer.mlp for layer in model.model.layers)
         weight = packmul.quantize(first.up_proj.weight, "q4_0").scaled(0.5)
         first.up_proj.weight = nn.Parameter(weight, requires_grad=False)
@@ -256,6 +257,11 @@ class TestRoundTrip:
         model.load_state_dict(load(saved).state_dict(), assign=True)
         model.tie_weights()
         assert isinstance(reloaded(model, tmp_path / "b").lm_head.weight, PackedTensor)
+
+    def test_a_packed_weight_that_the_model_would_leave_out(self, tmp_path):
+        model = packed(gpt2())
+        model._keys_to_ignore_on_save = ["transformer.wpe.weight"]
+        reloaded(model, tmp_path)
 
     def test_a_given_state_dict_is_what_is_saved(self, tmp_path):
         other = packed(llama(), "q5_0")
@@ -300,7 +306,7 @@ class TestRoundTrip:
         packed(t5()).save_pretrained(tmp_path)
         model = transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16)
         dense = model.encoder.block[0].layer[1].DenseReluDense
-        assert (dense.wi.weight.dtype, dense.wo.weight.dtype) == (torch.float16, torch.float32)
+        assert (dense.wi_0.weight.dtype, dense.wo.weight.dtype) == (torch.float16, torch.float32)
 
     def test_trainer_resumes_without_adapters(self, tmp_path):
         model = packed(llama())

@@ -51,6 +51,10 @@ class PackmulConfig(QuantizationConfigMixin):
             raise Error("PackmulConfig needs a format to pack a model in, such as 'q4_k'")
         return Recipe(self.format, self.filter, self.layer_formats)
 
+    def to_keep(self) -> PackmulConfig:
+        """For a loaded model, which a function would keep from being pickled."""
+        return PackmulConfig(self.format, layer_formats=self.layer_formats)
+
     def to_dict(self) -> dict[str, Any]:
         settings = {"quant_method": METHOD, "version": layout.VERSION, "format": self.format}
         # The first match counts, and config.json has its keys sorted.

@@ -63,7 +63,7 @@ class PackmulQuantizer(DiffusersQuantizer):
     def maybe_update_loaded_keys(
         self, loaded_keys: list[str], checkpoint_files: list[str]
     ) -> list[str]:
-        if not self.pre_quantized or not any(map(layout.is_reserved, loaded_keys)):
+        if not any(map(layout.is_reserved, loaded_keys)):
             return loaded_keys
         header = SafetensorsHeader([Path(file) for file in checkpoint_files])
         self._checkpoint, self._value_bytes = SafetensorsCheckpoint(header), header.value_bytes()
@@ -74,14 +74,16 @@ class PackmulQuantizer(DiffusersQuantizer):
         return list(header.tensors)
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        if not self.pre_quantized:
+        # from_single_file, which alone passes the tensors, calls every file quantized.
+        is_single_file = "state_dict" in options and self.quantization_config.format is not None
+        if is_single_file or not self.pre_quantized:
             self._packer = Packer(model, self.quantization_config)
             self._value_bytes = self._packer.value_bytes
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A weight comes with the shard that describes it, wherever its other parts are."""
         if (checkpoint := self._checkpoint) is None:
-            return state_dict
+            return flat.unflatten(state_dict)
         names = (self._names[key] for key in state_dict if key in self._names)
         return {name: checkpoint[name] for name in names}
 
@@ -125,6 +127,8 @@ class PackmulQuantizer(DiffusersQuantizer):
         if self._packer is not None:
             model.quantization_report = self._packer.finish(model)
         self._forget_load()
+        self.quantization_config = self.quantization_config.to_keep()
+        model.register_to_config(quantization_config=self.quantization_config)
         weights.finish_loading(model)
         return model
 

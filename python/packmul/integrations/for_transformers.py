@@ -112,6 +112,8 @@ class PackmulQuantizer(HfQuantizer):
         if self._own_names:
             model._weight_conversions = None
         self._forget_load()
+        self.quantization_config = self.quantization_config.to_keep()
+        model.config.quantization_config = self.quantization_config
         weights.finish_loading(model)
         return model
 
@@ -125,8 +127,6 @@ class PackmulQuantizer(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters are saved
             return self._state_dict, {}
         tensors = dict(model.state_dict() if self._state_dict is None else self._state_dict)
-        for name in model._keys_to_ignore_on_save or ():
-            tensors.pop(name, None)
         _drop_declared_ties(tensors, model.get_expanded_tied_weights_keys(all_submodels=True))
         packed = {name: it for name, it in tensors.items() if isinstance(it, PackedTensor)}
         # transformers loads each name alone, so other ties need bytes of their own.
@@ -143,6 +143,10 @@ def ready_to_save(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
         quantizer = PackmulQuantizer(config, arguments.get("state_dict"))
         # Undoing a checkpoint's conversions would split and transpose the blocks' bytes.
         attributes = {"hf_quantizer": quantizer, "_weight_conversions": []}
+        # A table that the model would compute again is no longer that table once it is packed.
+        held, ignored = model.state_dict(), model._keys_to_ignore_on_save or ()
+        plain = [name for name in ignored if not isinstance(held.get(name), PackedTensor)]
+        attributes["_keys_to_ignore_on_save"] = plain
     with (
         weights.replaced(model, **attributes),
         weights.replaced(model.config, quantization_config=config),

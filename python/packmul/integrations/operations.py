@@ -54,9 +54,7 @@ class Assemble(ConversionOps):
             return {name: self._cast(parts[name])}
         place = model.get_parameter_or_buffer(name)
         try:
-            # Parts other than the blocks are kept as they are, and these lie in a mapped file.
-            own = {key: part if key == name else part.clone() for key, part in parts.items()}
-            weight = self._cast(flat.unflatten(own)[name])
+            weight = self._cast(flat.unflatten(parts)[name])
         except Error as error:
             self._on_error(error)
             return {name: place}

@@ -31,12 +31,15 @@ def flatten(state_dict: Mapping[str, Tensor], *, share: bool = True) -> dict[str
 
 
 def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Undoes `flatten`."""
+    """Undoes `flatten`. No packed weight keeps memory of `tensors`, which may be a mapped file."""
     found = layout.find_tensors(tensors, lambda key: tensors[key].cpu().numpy().tobytes())
     made: dict[int, Tensor] = {}
     for name, stored in found.items():
         if id(stored) not in made:
-            parts = {part: tensors[key] for part, key in stored.keys.items()}
+            parts = {
+                part: tensors[key].clone() if layout.is_reserved(key) else tensors[key]
+                for part, key in stored.keys.items()
+            }
             made[id(stored)] = assemble(name, stored, parts)
     return {name: made[id(stored)] for name, stored in found.items()}
 
