@@ -46,6 +46,14 @@ def register_on_import() -> None:
     for library, (quantizers, models, base) in _LIBRARIES.items():
         after_import(f"{library}.{quantizers}", partial(_register, library))
         after_import(f"{library}.{models}", partial(_wrap_saving, library, base))
+    after_import("peft", _plug_into_peft)
+
+
+def _plug_into_peft(peft: ModuleType) -> None:
+    try:
+        import_module(f"{__name__}.for_peft").plug_into(peft)
+    except AttributeError as error:
+        warnings.warn(f"packmul cannot plug into this peft: {error}", stacklevel=2)
 
 
 def _register(library: str, quantizers: ModuleType) -> None:
