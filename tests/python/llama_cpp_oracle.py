@@ -123,8 +123,16 @@ def _run(step, context, tokens):
     assert step(context, batch) == 0
 
 
-def logits(path, tokens, encoder_tokens=None):
+def logits(path, tokens, encoder_tokens=None, adapter=None):
     with _context(path) as (model, context):
+        if adapter is not None:
+            lora = llama_cpp.llama_adapter_lora_init(model, bytes(adapter))
+            assert lora, f"llama.cpp cannot load {adapter}"
+            loras, scales = (
+                (llama_cpp.llama_adapter_lora_p_ctypes * 1)(lora),
+                (ctypes.c_float * 1)(1),
+            )
+            assert llama_cpp.llama_set_adapters_lora(context, loras, 1, scales) == 0
         if encoder_tokens is not None:
             _run(llama_cpp.llama_encode, context, encoder_tokens)
         _run(llama_cpp.llama_decode, context, tokens)

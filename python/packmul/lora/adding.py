@@ -59,12 +59,16 @@ def add_lora(
     models = models_of(model)
     if not isinstance(source, str | os.PathLike | Mapping):
         raise Error(f"a LoRA is a path, a Hub name or a state dict, not {type(source).__name__}")
+    if not isinstance(component, str | None):
+        raise Error(f"component must be a name such as 'text_encoder', not {component!r}")
     what = "the LoRA" if isinstance(source, Mapping) else f"the LoRA {os.fspath(source)!r}"
     try:
         scale = finite_number("the scale", scale)
         name = _new_name(name, source, filename, list_loras(model))
         layers = {key: Layers(part) for key, part in models.items()}
-        contents = _contents(source, filename, hub_options, layers.get(component or ""))
+        contents = _contents(
+            source, filename, hub_options, layers.get("") or layers.get(component or "")
+        )
         if config is not None:
             contents = Contents(contents.tensors, _fields(config))
         adapted = {

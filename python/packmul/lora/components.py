@@ -53,7 +53,7 @@ def split_prefix(layer: str, components: Collection[str]) -> tuple[str, str]:
     for prefix, names in ({f"{name}.": (name,) for name in components} | _PREFIXES).items():
         if layer.startswith(prefix):
             known = (name for name in names if name in components)
-            return next(known, min(names)), layer.removeprefix(prefix)
+            return next(known, names[0]), layer.removeprefix(prefix)
     return "", layer
 
 

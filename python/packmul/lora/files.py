@@ -15,6 +15,7 @@ import torch
 
 from packmul import Error
 from packmul.checkpoints.source import PathLike, checked_path
+from packmul.cli.terminal import one_line
 from packmul.lora.problems import some
 from packmul.models.hub import import_optional
 
@@ -59,7 +60,8 @@ def locate(source: PathLike, filename: PathLike | None, hub_options: dict[str, A
 
 def default_name(source: PathLike, filename: PathLike | None) -> str:
     """What tells this LoRA from others: its file's name, or else its folder's or repository's."""
-    path = PurePath(os.path.abspath(source), filename or "")
+    inner = "" if filename is None else checked_path("filename", filename)
+    path = PurePath(os.path.abspath(source), inner)
     if path.suffix.lower() not in _SUFFIXES + _PICKLE_SUFFIXES:
         return path.name
     return path.parent.name if path.stem in _USUAL_STEMS else path.stem
@@ -148,4 +150,4 @@ def _json_object(what: str, text: str | bytes) -> dict[str, Any]:
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+    return one_line(str(error)) or type(error).__name__

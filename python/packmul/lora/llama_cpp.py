@@ -57,4 +57,5 @@ def _in_transformers_order(weight: str, up: Tensor, config: Any) -> Tensor:
     setting = _HEADS.get(weight.split(".")[-2])
     if setting is None or len(up) % (2 * getattr(config, setting)):
         return up
-    return up.unflatten(0, (getattr(config, setting), -1, 2)).transpose(1, 2).flatten(0, 2)
+    pairs = up.reshape(getattr(config, setting), -1, 2, up.shape[1])
+    return pairs.transpose(1, 2).flatten(0, 2)

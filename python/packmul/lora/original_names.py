@@ -72,7 +72,7 @@ _UNET_OTHERS = {
 
 
 def diffusers_names(model: nn.Module, name: str) -> list[str]:
-    """The layers that hold an original layer's rows, in order. None for an unknown name."""
+    """The layers that hold an original layer's rows, in order. An unknown name has none."""
     kinds = {kind.__name__ for kind in type(model).__mro__}
     if "FluxTransformer2DModel" in kinds:
         return _flux_names(name)

@@ -7,6 +7,7 @@ being a float parameter, and stops being tied.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -123,18 +124,18 @@ def _declare_ties(models: list[nn.Module]) -> None:
     """Or transformers' `tie_weights` would tie an adapted head to the embedding again."""
     parts: list[Any] = [it for model in models for it in model.modules()]
     for part in filter(is_transformers_model, parts):
-        if not hasattr(part, "all_tied_weights_keys"):
-            continue
-        stated, own, every = vars(part).pop(_DECLARED_TIES, None) or (
-            part._tied_weights_keys,
-            part.get_expanded_tied_weights_keys(),
-            part.all_tied_weights_keys,
-        )
-        part._tied_weights_keys, part.all_tied_weights_keys = stated, every
+        if _DECLARED_TIES in vars(part):
+            part._tied_weights_keys, part.all_tied_weights_keys = vars(part).pop(_DECLARED_TIES)
+        every = getattr(part, "all_tied_weights_keys", {})
         if (intact := _intact(part, every)) != every:
-            vars(part)[_DECLARED_TIES] = stated, own, every
-            part._tied_weights_keys, part.all_tied_weights_keys = _intact(part, own), intact
+            vars(part)[_DECLARED_TIES] = part._tied_weights_keys, every
+            part._tied_weights_keys = part.all_tied_weights_keys = intact
 
 
 def _intact(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
-    return {a: b for a, b in ties.items() if attrgetter(a)(model) is attrgetter(b)(model)}
+    intact = dict(ties)
+    for target, source in ties.items():
+        with suppress(AttributeError):  # the user has replaced the head
+            if attrgetter(target)(model) is not attrgetter(source)(model):
+                del intact[target]
+    return intact

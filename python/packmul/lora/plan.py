@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,7 +53,7 @@ def plan(contents: Contents, models: Mapping[str, Layers], component: str | None
     }
     if not tensors:
         raise Error("it has no tensors" + (f" for {component!r}" if component else ""))
-    fields = by_component(contents.settings)
+    fields = by_component(contents.settings, known)
     layers = group_by_layer(tensors, refusals)
     routes = {layer: _route(layer, models, known, component) for layer in layers}
     prefixes = sorted({prefix for prefix, _ in routes.values()})
@@ -110,10 +109,9 @@ class _Planner:
         self._hints_left = _MOST_HINTS
 
     def place(self, model: Layers, name: str, factors: Factors, gain: float) -> None:
-        slots = list(self._slots(model, name, factors))
-        if not slots or None in slots:
+        parts = self._slots(model, name, factors)
+        if not parts:
             return
-        parts = [slot for slot in slots if slot is not None]
         down, up = factors.down, factors.up * gain
         if factors.is_embedding:
             down, up = up.t(), down.flatten(1).t()
@@ -135,15 +133,13 @@ class _Planner:
                 copy = weights.slot_of(fused, model.modules[fused])
                 self._change(copy).add(down.flatten(1), part, first_row)
 
-    def _slots(self, model: Layers, name: str, factors: Factors) -> Iterator[Slot | None]:
-        """The weights that the name stands for, with None for one that is refused."""
+    def _slots(self, model: Layers, name: str, factors: Factors) -> list[Slot]:
+        """The weights that the name stands for, or none if it is refused."""
         found = model.find(name)
         if not found:
-            self._refusals.add(
-                "the model has no such layer", factors.layer, self._hint(model, name)
-            )
-        for layer in found:
-            module = model.modules[layer]
+            hint = self._hint(model, name)
+            self._refusals.add("the model has no such layer", factors.layer, hint)
+        for module in (model.modules[layer] for layer in found):
             cause = weights.obstacle(module)
             if factors.is_embedding and not isinstance(module, nn.Embedding):
                 cause = "an embedding's factors are for a layer of another kind"
@@ -152,7 +148,8 @@ class _Planner:
             self._named.add(module)
             if cause is not None:
                 self._refusals.add(cause, factors.layer)
-            yield None if cause else weights.slot_of(layer, module)
+                return []
+        return [weights.slot_of(layer, model.modules[layer]) for layer in found]
 
     def _change(self, slot: Slot) -> Change:
         return self.changes.setdefault(slot.module, Change(slot))

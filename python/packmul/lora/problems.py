@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Collection
-from numbers import Real
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from packmul import Error
@@ -40,11 +40,12 @@ def some(texts: Collection[str]) -> str:
     return ", ".join(list(texts)[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def finite_number(what: str, value: object) -> float:
-    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
+def finite_number(what: str, value: Any) -> float:
+    is_one_value = isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta
+    if is_one_value or isinstance(value, np.generic):
         value = value.item()
     # The bound is float32's, in which scales are applied.
-    if not isinstance(value, Real) or not math.isfinite(value) or abs(float(value)) > 3.4e38:
+    if not isinstance(value, int | float) or not abs(value) < 3.4e38:
         shown = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else value
         raise Error(f"{what} must be a finite number, not {shown!r}")
     return float(value)

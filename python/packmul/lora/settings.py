@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from packmul import Error
+from packmul.lora.components import split_prefix
 from packmul.lora.problems import finite_number
 
 _DEFAULT_ALPHA = 8  # PEFT's
@@ -72,10 +73,12 @@ class Settings:
             raise Error(f"{field} has a key that is no regular expression: {error}") from error
 
 
-def by_component(fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def by_component(
+    fields: Mapping[str, Any], components: Collection[str]
+) -> dict[str, dict[str, Any]]:
     """Splits diffusers' `transformer.r` and the like. Fields with no such prefix are under ""."""
     groups: dict[str, dict[str, Any]] = {"": {}}
     for key, value in fields.items():
-        component, _, field = str(key).rpartition(".")
+        component, field = split_prefix(str(key), components)
         groups.setdefault(component, {})[field] = value
     return groups
