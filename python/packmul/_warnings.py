@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from types import FrameType
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -15,7 +16,7 @@ class FallbackWarning(UserWarning):
 
 
 class DeltaWarning(UserWarning):
-    """A change to a packed tensor takes as much memory as a dense one."""
+    """A change to a packed tensor takes as much memory as a dense one, or is not kept whole."""
 
     __module__ = "packmul"
 
@@ -23,6 +24,7 @@ class DeltaWarning(UserWarning):
 class Call(NamedTuple):
     file: str
     line: int
+    package: str
     level: int  # as a `stacklevel` in the function that asked
 
 
@@ -30,14 +32,14 @@ def user_call(*libraries: str) -> Call:
     """The innermost call from outside packmul, PyTorch and these libraries."""
     skipped = {"packmul", "torch", *libraries}
     frame, level = sys._getframe(1), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in skipped:
+    while frame.f_back and _package(frame) in skipped:
         frame, level = frame.f_back, level + 1
-    return Call(frame.f_code.co_filename, frame.f_lineno, level)
+    return Call(frame.f_code.co_filename, frame.f_lineno, _package(frame), level)
 
 
 def warn_of_growth(message: str, memory: object) -> None:
     """Once for a call that changes many weights. Its line warns again when `memory` is gone."""
-    file, line, level = user_call("peft", "diffusers", "transformers")
+    file, line, _, level = user_call("peft", "diffusers", "transformers")
     if (file, line) not in _latest_growth:
         warnings.warn(message, DeltaWarning, stacklevel=level)
     _latest_growth[file, line] = memory
@@ -45,3 +47,7 @@ def warn_of_growth(message: str, memory: object) -> None:
 
 def describe_size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 100_000 else f"{count} bytes"
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

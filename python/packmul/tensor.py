@@ -50,6 +50,7 @@ class PackedTensor(Tensor):
     _dtype: torch.dtype
     _device: torch.device
     _is_concatenation: bool = False
+    _is_data: bool = False
 
     if not TYPE_CHECKING:
         # Models read these on every call, and Tensor's own go through __torch_function__.

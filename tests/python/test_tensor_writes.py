@@ -135,6 +135,23 @@ def test_floats_are_quantized_into_a_transposed_stack():
     assert torch.equal(stack.mT.to_blocks(), packmul.quantize(values.mT, "q8_0").to_blocks())
 
 
+def test_a_merge_by_copy_reports_its_loss(weight):
+    with pytest.warns(DeltaWarning, match="loses most of a small change"):
+        weight.copy_(weight + 0.01)
+    assert weight.delta is None
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        weight.copy_(0 * weight + torch.randn(48, 512))
+
+
+def test_a_dense_parameter_stays_dense(weight):
+    parameter = nn.Parameter(torch.empty(96, 512))
+    with torch.no_grad():
+        parameter.copy_(torch.cat([weight, weight]))
+    assert type(parameter) is nn.Parameter
+    assert torch.equal(parameter[48:], weight.dequantize())
+
+
 def test_its_own_values_leave_a_weight_as_it_is(format):
     weight = ggml_reference.pack(torch.randn(19, 256), format)
     blocks = weight.to_blocks()

@@ -11,6 +11,7 @@ from packmul.ops import (  # noqa: F401
     linear,
     memory,
     products,
+    rebinding,
     sharing,
     stacks,
     writes,

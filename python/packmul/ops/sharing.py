@@ -57,7 +57,7 @@ def _send(tensor: PackedTensor) -> tuple[Any, ...]:
 def _receive(
     parts: dict[str, Tensor], context: Any, requires_grad: bool, attributes: Any
 ) -> Tensor:
-    tensor = PackedTensor.__tensor_unflatten__(parts, context, None, None)
+    tensor: Tensor = PackedTensor.__tensor_unflatten__(parts, context, None, None)
     tensor.__dict__.update(attributes)
     tensor.requires_grad_(requires_grad)
     return tensor

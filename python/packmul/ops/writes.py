@@ -1,24 +1,23 @@
 """The writes after which a tensor still has its blocks. For the others, see `fallback`."""
 
+import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from packmul import _kernels
 from packmul._native import Error
 from packmul._operators import can_use_kernels
 from packmul._storage import Storage
-from packmul._swapping import avoid_failing_swap
-from packmul._warnings import describe_size, warn_of_growth
+from packmul._warnings import DeltaWarning, user_call
 from packmul.ops import deltas
 from packmul.ops.fallback import check_is_not_traced, fall_back, run_densely
 from packmul.ops.gathers import in_order
-from packmul.ops.table import implements, intercepts
-from packmul.tensor import COMPUTE_TYPES, PackedTensor
+from packmul.ops.table import implements
+from packmul.tensor import PackedTensor
 
 aten = torch.ops.aten
-_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 @implements(aten.add_.Tensor, aten.add_.Scalar)
@@ -48,11 +47,7 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
     except RuntimeError:
         raise Error(f"copy_: cannot copy {list(source.shape)} into {list(target.shape)}.") from None
     is_packed = isinstance(source, PackedTensor)
-    is_itself = isinstance(source, PackedTensor) and (source._storage, source._geometry) == (
-        storage,
-        view,
-    )
-    if is_itself or not _takes_values("copy_", target, needs_cpu=False):
+    if _is_same_view(source, target) or not _takes_values("copy_", target, needs_cpu=False):
         return target
     if source.is_meta:
         raise Error("copy_: the source is on meta and has no data.")
@@ -61,11 +56,13 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
         if (spliced := _spliced(target, source)) is None:
             return NotImplemented
         storage.write("copy_", spliced)
-    elif storage.was_computed_with and not is_packed and not isinstance(target, nn.Parameter):
+    elif storage.was_computed_with and not is_packed and target._is_data:
         # `w.data.copy_(f(w.data))` is how PEFT merges DoRA.
         storage.check_is_private("copy_")
         deltas.assign(target, deltas.checked_change("copy_", target, source.to(target.dtype)))
     elif is_packed or not _holds(target, source):
+        if storage.was_computed_with and not is_packed:
+            _warn_of_small_change(target, source)
         storage.write("copy_", _stored_like(source.permute(order), storage).to(target.device))
     return target
 
@@ -82,91 +79,6 @@ def batch_norm(*args: Any) -> Any:
     return run_densely("batch_norm", aten.native_batch_norm.default, args, {}, written)
 
 
-@intercepts(_set_data)
-def set_data(tensor: PackedTensor, data: Tensor) -> None:
-    if not isinstance(data, Tensor):
-        raise Error(f"a packed tensor's .data must be a tensor, not {type(data).__name__}.")
-    with torch._C.DisableTorchFunctionSubclass():
-        if not isinstance(data, PackedTensor):
-            data = data.detach()
-            is_like = (data.shape, data.device) == (tensor.shape, tensor.device)
-            if (
-                not is_like
-                or data.dtype not in COMPUTE_TYPES
-                or not can_use_kernels(tensor._storage, data)
-            ):
-                return _unpack(tensor, data)
-            # As for a dense tensor, views made before keep the former values.
-            changed = PackedTensor._wrap(
-                tensor._storage.duplicate(), tensor._geometry, tensor.dtype
-            )
-            deltas.assign(changed, data)
-            data = PackedTensor._wrap(changed._storage, tensor._geometry, data.dtype)
-        if torch._has_compatible_shallow_copy_type(tensor, data):
-            _set_data(tensor, data)
-            tensor._bind(data._storage, data._geometry, data.dtype)
-        else:
-            _become(tensor, data)
-
-
-@intercepts(torch._has_compatible_shallow_copy_type)
-def before_module_conversion(parameter: Tensor, converted: Tensor) -> Any:
-    """`Module.to` asks this just before it chooses how to convert a parameter."""
-    if isinstance(converted, PackedTensor):
-        avoid_failing_swap(parameter, converted)
-    return NotImplemented
-
-
-@intercepts(Tensor.copy_)
-def copy_into_new_layer(target: Tensor, source: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """diffusers fuses projections by copying their `cat` into a new dense layer's weight."""
-    if type(target) is not nn.Parameter or not isinstance(source, PackedTensor):
-        return NotImplemented
-    is_like = (target.shape, target.dtype, target.device) == (
-        source.shape,
-        source.dtype,
-        source.device,
-    )
-    if not is_like or not source._is_concatenation or torch.is_grad_enabled():
-        return NotImplemented
-    was_trained = target.requires_grad
-    try:
-        _become(target.requires_grad_(False), source.scaled(1))
-    except Error:  # something else refers to its memory
-        target.requires_grad_(was_trained)
-        return NotImplemented
-    return target
-
-
-def _unpack(tensor: PackedTensor, data: Tensor) -> None:
-    """No delta leads to values of another shape, as `resize_token_embeddings` assigns them."""
-    if data.numel() and not data.is_meta:
-        warn_of_growth(
-            f"A {tensor.format} {list(tensor.shape)} is no longer packed: its .data is now a dense "
-            f"{list(data.shape)} of {describe_size(data.nbytes)}.",
-            data.untyped_storage(),
-        )
-    _become(tensor, data)
-
-
-def _become(tensor: Tensor, data: Tensor) -> None:
-    """Gives the Python object another tensor's class and contents."""
-    ours = {*PackedTensor.__annotations__, "_is_param"}
-    attributes = {name: value for name, value in tensor.__dict__.items() if name not in ours}
-    if isinstance(tensor, nn.Parameter):
-        other: Tensor = nn.Parameter(data, tensor.requires_grad)
-    else:
-        other = data.detach().requires_grad_(tensor.requires_grad)
-    try:
-        torch.utils.swap_tensors(tensor, other)
-    except RuntimeError as error:
-        raise Error(
-            f"a packed tensor cannot take this .data while something else refers to it. Replace "
-            f"the parameter instead. ({error})"
-        ) from error
-    tensor.__dict__.update(attributes)
-
-
 def _takes_values(operation: str, target: PackedTensor, needs_cpu: bool = True) -> bool:
     if target.device.type == "meta" or 0 in target.shape:
         return False
@@ -178,6 +90,26 @@ def _takes_values(operation: str, target: PackedTensor, needs_cpu: bool = True) 
 
 def _as_tensor(value: Tensor | float) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+
+
+def _is_same_view(source: Tensor, target: PackedTensor) -> bool:
+    """As in `w[rows] += change`, which ends by assigning the view to itself."""
+    if not isinstance(source, PackedTensor):
+        return False
+    return source._storage is target._storage and source._geometry == target._geometry
+
+
+def _warn_of_small_change(target: PackedTensor, values: Tensor) -> None:
+    """`w.copy_(w + delta)` looks like a merge, and quantizing would spoil it unnoticed."""
+    if not can_use_kernels(target._storage, values) or target.ndim == 0:
+        return
+    old = target._storage.values("copy_", target._geometry.selected(0), torch.float32)
+    if (values[0] - old).norm() < old.norm() / 2:
+        message = (
+            f"copy_ quantizes values that are close to this {target.format} {list(target.shape)}, "
+            "which loses most of a small change. Use += or assign to .data to keep it."
+        )
+        warnings.warn(message, DeltaWarning, stacklevel=user_call().level)
 
 
 def _holds(target: PackedTensor, values: Tensor) -> bool:
