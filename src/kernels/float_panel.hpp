@@ -1,20 +1,21 @@
 #pragma once
 
-// The micro-kernel for many rows in float32 or bfloat16, which serves every format.
+// The micro-kernel for many rows in float32, bfloat16 or int16, which serves every format.
 
 #include "kernels/loops.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
 /// A span of a few tiles, decoded once. Each 32-bit word holds `Pack` columns, and `Dot` multiplies
-/// such words. `Columns` is the room in a span, of weights and of activations.
-template <int Pack, auto Dot, int Columns = span_columns>
+/// such words. `Columns` is the room in a span, of weights and of activations. If `Scaled`, sums
+/// are int32, a last line holds the scale of each output, and each row has one too.
+template <int Pack, auto Dot, int Columns = span_columns, bool Scaled = false>
 struct FloatPanel {
   static constexpr int pack = Pack;
   static constexpr int tiles = float_tile.tiles;
   static constexpr int span_words = Columns / Pack;
 
-  Floats words[span_words][tiles];
+  Floats words[span_words + (Scaled ? 1 : 0)][tiles];
 
   /// `decode(tile, slot)` fills `words[...][slot]` from a tile of the task.
   template <class Decode>
@@ -28,9 +29,10 @@ struct FloatPanel {
   }
 
   [[gnu::noinline]] void add_rows(int depth, const float* x, int rows, float* sums,
-                                  [[maybe_unused]] bool use_amx) const {
+                                  [[maybe_unused]] bool use_amx,
+                                  const float* row_scales = nullptr) const {
 #if PACKMUL_HAS_AMX
-    if (Pack == 2 && use_amx) {
+    if (Pack == 2 && !Scaled && use_amx) {
       constexpr std::size_t row_bytes = span_words * sizeof(float);
       const auto add = [=](int row, int tile, const Words& dots) PACKMUL_INLINE_LAMBDA {
         prefetch<row_bytes / 2>(x, (row + 64) * row_bytes + tile * row_bytes / 2);
@@ -41,12 +43,14 @@ struct FloatPanel {
     }
 #endif
     for_row_groups<float_tile.rows>(rows, [&]<int Rows>(int row) {
-      add_products<Rows>(depth, x + row * span_words, sums + row * task_outputs);
+      add_products<Rows>(depth, x + row * span_words, sums + row * task_outputs,
+                         Scaled ? row_scales + row : nullptr);
     });
   }
 
   template <int Rows>
-  [[gnu::noinline]] void add_products(int depth, const float* x, float* sums) const {
+  [[gnu::noinline]] void add_products(int depth, const float* x, float* sums,
+                                      [[maybe_unused]] const float* row_scales) const {
     constexpr int unroll = 4;
     constexpr int share = Rows * unroll * 4;
     Floats dots[Rows][tiles];
@@ -75,7 +79,14 @@ struct FloatPanel {
     }
     PACKMUL_UNROLL
     for (int i = 0; i < Rows * tiles; ++i) {
-      add_line(sums + i / tiles * task_outputs + i % tiles * tile_rows, dots[i / tiles][i % tiles]);
+      float* line = sums + i / tiles * task_outputs + i % tiles * tile_rows;
+      const Floats& dot = dots[i / tiles][i % tiles];
+      if constexpr (Scaled) {
+        add_product(line, each<to_floats>(each<as<U32, F32>>(dot)) * words[span_words][i % tiles],
+                    splat(row_scales[i / tiles]));
+      } else {
+        add_line(line, dot);
+      }
     }
   }
 };

@@ -114,15 +114,16 @@ struct DenseTask {
   int rows;
   float* sums;  // [row][task_outputs]
   bool use_amx;
+  const float* row_scales = nullptr;  // of int16 activations
 };
 
 struct DenseKernels {
-  /// `panels` is aligned to a line, and has room for a whole span of each tile.
+  /// `panels` is aligned to a line, and has room for a whole span and a line for each tile.
   void (*pack)(const DenseTile&, int tile, void* panels) = nullptr;
   void (*multiply)(const DenseTask&) = nullptr;
 };
 
-/// What serves all formats, in one of float32 and bfloat16.
+/// What serves all formats, in one of float32, bfloat16 and int16.
 struct PanelKernels {
   TransposedProduct multiply_transposed = nullptr;
   DenseKernels down;
@@ -182,6 +183,9 @@ struct BackendKernels {
 
   PanelKernels float_panels{};
   PanelKernels bfloat_panels{};
+  PanelKernels short_panels{};  // for low-rank terms only
+  /// Rounds whole steps, up to a span, for `short_panels`. Returns their scale.
+  float (*round_to_shorts)(const float* values, int columns, void* to) = nullptr;
   /// These two are for few rows of float32.
   TransposedProduct multiply_few_transposed = nullptr;
   /// Adds to `sums[row][task_outputs]`. The tile's columns are a multiple of `tile_rows`.

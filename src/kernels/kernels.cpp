@@ -12,6 +12,7 @@
 #include "kernels/prepare_int8.hpp"
 #include "kernels/product_expanding.hpp"
 #include "kernels/product_int8.hpp"
+#include "kernels/short_panel.hpp"
 #endif
 
 namespace packmul::PACKMUL_ISA {
@@ -77,6 +78,9 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   table.spin_floats = spin<F32, float_step, 1>;
 #if PACKMUL_HAS_INT8
   table.prepare_int8 = prepare_int8;
+  table.short_panels.down = {pack_shorts<span_columns>, multiply_dense<ShortPanel<span_columns>>};
+  table.short_panels.up = {pack_shorts<task_outputs>, multiply_dense<ShortPanel<task_outputs>>};
+  table.round_to_shorts = round_to_shorts;
   table.spin_int8 = spin<U32, int8_step, 4>;
 #endif
 #if PACKMUL_HAS_BF16

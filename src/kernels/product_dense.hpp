@@ -86,7 +86,7 @@ void multiply_dense(const DenseTask& task) {
   const auto* panel = static_cast<const Panel*>(task.panels);
   for (int tile = 0; tile < task.tile_count; tile += Panel::tiles, ++panel) {
     panel->add_rows(task.columns / Panel::pack, static_cast<const float*>(task.activations),
-                    task.rows, task.sums + tile * tile_rows, task.use_amx);
+                    task.rows, task.sums + tile * tile_rows, task.use_amx, task.row_scales);
   }
 }
 

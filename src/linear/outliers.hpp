@@ -24,13 +24,13 @@ class BatchOutliers {
   /// -1 refuses the row.
   void set_count(std::int64_t row, int count) const { counts_[row] = count; }
   [[nodiscard]] bool is_refused(std::int64_t row) const { return counts_[row] < 0; }
+  [[nodiscard]] std::span<const Outlier> of_row(std::int64_t row) const;
 
   /// Gathers the first `count` rows into blocks.
   void collect(std::int64_t count) const;
   [[nodiscard]] const Block& block(std::int64_t index) const { return blocks_[index]; }
 
  private:
-  [[nodiscard]] std::span<const Outlier> of_row(std::int64_t row) const;
   std::size_t sort(std::int64_t first, int rows, Outlier* sorted) const;
 
   std::int64_t columns_;

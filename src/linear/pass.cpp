@@ -52,13 +52,14 @@ class Pass {
         columns_(call.steps * step_columns),
         spans_(divide_up(call.steps, span_steps)),
         row_bytes_(spans_ * span_bytes(arithmetic)),
-        cuts_(call, rows.count, row_bytes_ + LowRankTerm::row_bytes(call)),
+        cuts_(call, rows.count, row_bytes_ + Projection::row_bytes(call)),
         outliers_(arithmetic == Arithmetic::Int8, columns_, cuts_.block_rows, cuts_.batch_rows) {
     thread_local Memory memory;
     prepared_ = memory.spans.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ +
                                                 slack_spans * span_bytes(arithmetic));
     gains_ = memory.gains.take<float>(cuts_.batch_rows);
-    if (call.low_rank != nullptr) low_rank_.emplace(call, cuts_.block_rows, cuts_.batch_rows);
+    if (call.low_rank != nullptr)
+      low_rank_.emplace(call, arithmetic == Arithmetic::Int8, cuts_.block_rows, cuts_.batch_rows);
   }
 
   std::vector<std::int64_t> run() {
@@ -75,9 +76,12 @@ class Pass {
     for (first_ = 0; first_ < rows_.count; first_ += cuts_.batch_rows) {
       count_ = std::min(cuts_.batch_rows, rows_.count - first_);
       if (low_rank_) {
-        low_rank_->project(
+        low_rank_->projection().run(
             count_, [&](std::int64_t row) { return widen(row); },
-            [&](std::int64_t row, float* values) { prepare(row, values); });
+            [&](std::int64_t row, float* values) {
+              prepare(row, values);
+              return stripped(row);
+            });
       } else {
         parallel_for(call_.executor, count_, row_cycles,
                      [&](std::int64_t row) { prepare(row, widen(row)); });
@@ -104,6 +108,10 @@ class Pass {
     return prepared_ + block * cuts_.block_rows * row_bytes_;
   }
 
+  [[nodiscard]] void* first_span(std::int64_t row) const {
+    return spans_of(row / cuts_.block_rows) + row % cuts_.block_rows * span_bytes(arithmetic_);
+  }
+
   [[nodiscard]] float* widen(std::int64_t row) const {
     float* values = workspace(columns_ + spans_ * tile_rows);
     std::fill_n(values, call_.columns_before, 0.0F);
@@ -115,10 +123,7 @@ class Pass {
 
   void prepare(std::int64_t row, float* values) const {
     const BackendKernels& kernels = call_.kernels;
-    const std::int64_t block = row / cuts_.block_rows;
-    const RowToPrepare job{values, call_.steps,
-                           spans_of(block) + row % cuts_.block_rows * span_bytes(arithmetic_),
-                           rows_in(block)};
+    const RowToPrepare job{values, call_.steps, first_span(row), rows_in(row / cuts_.block_rows)};
     if (arithmetic_ == Arithmetic::Int8) {
       gains_[row] = 1;
       outliers_.set_count(row, kernels.prepare_int8(job, call_.format_kernels.rounding,
@@ -128,6 +133,15 @@ class Pass {
                                                         : kernels.prepare_bfloats)(job);
       outliers_.set_count(row, 0);
     }
+  }
+
+  [[nodiscard]] Stripped stripped(std::int64_t row) const {
+    Stripped result{outliers_.of_row(row)};
+    const auto* spans = static_cast<const Int8Span*>(first_span(row));
+    const int stride = rows_in(row / cuts_.block_rows);
+    for (std::int64_t span = 0; !result.outliers.empty() && span < spans_; ++span)
+      result.reach = std::max(result.reach, 127 * spans[span * stride].scale);
+    return result;
   }
 
   static float* cleared_sums(std::int64_t groups, int rows) {

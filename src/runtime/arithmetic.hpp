@@ -24,6 +24,11 @@ inline ConstVector part_of_row(const ConstMatrix& matrix, std::int64_t row, std:
           matrix.type, matrix.column_stride};
 }
 
+inline ConstMatrix transposed(const ConstMatrix& matrix) {
+  return {matrix.data, matrix.columns,       matrix.rows,
+          matrix.type, matrix.column_stride, matrix.row_stride};
+}
+
 inline void* address_of(const Matrix& matrix, std::int64_t row, std::int64_t column) {
   const std::int64_t element = row * matrix.row_stride + column * matrix.column_stride;
   return static_cast<std::uint8_t*>(matrix.data) + element * size_of(matrix.type);

@@ -99,7 +99,7 @@ TEST_P(ThreadedVariants, AreTheSameOnAnyExecutor) {
     add(wide, 2, true, 0);
     add(wide, 11, true, 0);
     add(wide.slice_columns(5, 70), 300, true, 0);
-    for (const int rows : {1, 7, 41}) add(wide, rows, false, 70);
+    for (const int rows : {1, 7, 19, 51}) add(wide, rows, false, 70);
   });
   for (const Problem& problem : all) {
     for (const Precision precision : precisions) {

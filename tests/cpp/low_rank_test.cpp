@@ -14,7 +14,8 @@ INSTANTIATE_TEST_SUITE_P(, LowRankTerm,
                                           testing::ValuesIn(backends())),
                          format_and_backend_name);
 
-constexpr std::array few_and_many_rows{3, 35};
+/// These reach each arithmetic of the term.
+constexpr std::array few_and_many_rows{3, 17, 49};
 
 void add_problem(std::vector<Problem>& problems, Random& random, const Weight& weight,
                  std::int64_t rows, const Adapters& adapters, bool transposed = false) {
@@ -30,7 +31,8 @@ TEST_P(LowRankTerm, Ranks) {
     const Weight weight = gaussian_weight(random, format, 83, 512);
     for (const int rank : {0, 1, 16, 17, 32, 48, 64, 65, 130}) {
       const Adapters adapters = gaussian_adapters(random, weight, rank);
-      for (const int rows : {2, 17}) add_problem(problems, random, weight, rows, adapters);
+      for (const int rows : few_and_many_rows)
+        add_problem(problems, random, weight, rows, adapters);
     }
   });
 }
@@ -63,7 +65,7 @@ TEST_P(LowRankTerm, AnyTypesAndStrides) {
     for (const DType type : all_types) {
       for (const Order order : input_orders) {
         const Adapters adapters = gaussian_adapters(random, weight, 32, type, order);
-        for (const int rows : {1, 17}) add_problem(problems, random, weight, rows, adapters);
+        for (const int rows : {1, 48}) add_problem(problems, random, weight, rows, adapters);
       }
     }
   });
@@ -91,12 +93,58 @@ TEST_P(LowRankTerm, ExtremeRowsLeaveTheirNeighboursAlone) {
       if (column == row) return 50 * size;
       return (std::isfinite(size) ? size : 1.0F) * random.gaussian();
     };
-    for (const int rows : {7, 11, 35}) {
+    for (const int rows : {7, 21, 49}) {
       for (const DType type : {DType::Float32, DType::BFloat16}) {
         problems.emplace_back(make_array(rows, 256, value, type), weight, Tolerance{}, std::nullopt,
                               variant);
       }
     }
+  });
+}
+
+/// The term alone, beside a weight of zeros, and held to a bound that int8 would not keep.
+void add_term(std::vector<Problem>& problems, Format format, const Array& x,
+              const Adapters& adapters) {
+  const auto zero = [](auto, auto) { return 0.0F; };
+  problems.emplace_back(x, weight_like(make_array(adapters.up.rows(), x.columns(), zero), format),
+                        Tolerance{Scope::Call, 0.005}, std::nullopt, Variant{.adapters = adapters});
+}
+
+TEST_P(LowRankTerm, OutlierChannelsWithSmallWeights) {
+  expect_all_accurate([&](Problems& problems) {
+    for (const float size : {30.0F, 1000.0F}) {
+      const auto channels = [&](float factor) {
+        return [&, factor](auto, auto column) {
+          return random.gaussian() * (column % 64 == 9 ? factor : 1.0F);
+        };
+      };
+      add_term(problems, format, make_array(49, 512, channels(size)),
+               {make_array(70, 512, channels(1 / size)), gaussian_array(random, 40, 70),
+                gaussian_array(random, 1, 70)});
+    }
+  });
+}
+
+TEST_P(LowRankTerm, HowARanksSizeIsSharedOutCostsNoAccuracy) {
+  expect_all_accurate([&](Problems& problems) {
+    // Of down, up and the gain. The first has an adapter as training starts it.
+    constexpr float sizes[][3]{
+        {1e6F, 0, 1}, {1, 1, 1}, {1e-25F, 1, 1e25F}, {1e-4F, 1e4F, 1}, {1e20F, 1e-20F, 1}};
+    const auto value = [&](auto rank, int part) {
+      return sizes[rank % 5][part] * random.gaussian();
+    };
+    add_term(problems, format, gaussian_array(random, 49, 256),
+             {make_array(20, 256, [&](auto rank, auto) { return value(rank, 0); }),
+              make_array(40, 20, [&](auto, auto rank) { return value(rank, 1); }),
+              make_array(1, 20, [&](auto, auto rank) { return value(rank, 2); })});
+  });
+}
+
+TEST_P(LowRankTerm, IntegerSumsDoNotOverflow) {
+  expect_all_accurate([&](Problems& problems) {
+    const auto one = [](auto, auto) { return 1.0F; };
+    add_term(problems, format, make_array(49, 512, one),
+             {make_array(64, 512, one), make_array(16, 64, one), make_array(1, 64, one)});
   });
 }
 

@@ -49,7 +49,7 @@ def test_low_rank(format, rank, bound):
     down, up, gains = term = adapters(rank)
     merged = values + (up.double() * gains) @ down.double()
     bias = torch.randn(ROWS)
-    for rows in [4, 50]:
+    for rows in [4, 20, 50]:
         x, gradient = torch.randn(rows, COLUMNS), torch.randn(rows, ROWS)
         y = _kernels.low_rank_linear(x, weight, bias, *term)
         assert error(y, x.double() @ merged.T + bias) < bound

@@ -77,6 +77,14 @@ PACKMUL_INLINE U32 dot_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
 /// For each int32, the sum of two products of int16.
 PACKMUL_INLINE U32 dot_shorts(U32 a, U32 b) { return as<U32>(_mm256_madd_epi16(raw(a), raw(b))); }
 
+PACKMUL_INLINE U32 add_dot_shorts(U32 sums, U32 a, U32 b) {
+#ifdef __AVXVNNI__
+  return as<U32>(_mm256_dpwssd_avx_epi32(raw(sums), raw(a), raw(b)));
+#else
+  return sums + dot_shorts(a, b);
+#endif
+}
+
 /// Adds to each int32 four products of unsigned and signed bytes. Without VNNI, pairs saturate.
 PACKMUL_INLINE U32 add_dot_bytes(U32 sums, U32 unsigned_bytes, U32 signed_bytes) {
 #ifdef __AVXVNNI__

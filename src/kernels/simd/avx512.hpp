@@ -81,6 +81,11 @@ PACKMUL_INLINE U32 add_dot_bytes(U32 sums, U32 unsigned_bytes, U32 signed_bytes)
   return sums;
 }
 
+PACKMUL_INLINE U32 add_dot_shorts(U32 sums, U32 a, U32 b) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
 PACKMUL_INLINE U32 add_dot_four(U32 sums, U32 unsigned_bytes, const std::int8_t* four) {
   const auto& operand = *reinterpret_cast<const std::int8_t(*)[4]>(four);
   __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "m"(operand));

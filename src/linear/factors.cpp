@@ -1,0 +1,55 @@
+#include "linear/factors.hpp"
+
+#include <algorithm>
+
+#include "runtime/arithmetic.hpp"
+
+namespace packmul {
+namespace {
+
+using Method = Factors::Method;
+
+/// From this many rows on, rounding the factors to int16 costs less than it saves.
+constexpr int least_short_rows = 48;
+
+Method choose_method(const Call& call, bool guarded, std::int64_t block_rows) {
+  if (block_rows <= most_dot_rows) return Method::Dots;
+  if (call.options.precision == Precision::Fast && call.kernels.prepare_bfloats != nullptr)
+    return Method::BFloats;
+  return guarded && block_rows >= least_short_rows ? Method::Shorts : Method::Floats;
+}
+
+const PanelKernels& kernels_for(const Call& call, Method method) {
+  if (method == Method::Shorts) return call.kernels.short_panels;
+  return method == Method::BFloats ? call.kernels.bfloat_panels : call.kernels.float_panels;
+}
+
+}  // namespace
+
+Factors::Factors(const Call& call, bool guarded, std::int64_t block_rows)
+    : down(call.transposed ? transposed(call.low_rank->up) : call.low_rank->down),
+      up(call.transposed ? transposed(call.low_rank->down) : call.low_rank->up),
+      method(choose_method(call, guarded, block_rows)),
+      kernels(kernels_for(call, method)),
+      value_bytes(method == Method::BFloats || method == Method::Shorts ? 2 : 4),
+      rank(round_up(down.rows, line_bytes / value_bytes)) {}
+
+DenseTile tile_of(const BackendKernels& kernels, const ConstMatrix& matrix, std::int64_t first_row,
+                  std::int64_t first_column, int columns, TileValues& copy) {
+  const std::int64_t begin = std::max<std::int64_t>(first_column, 0);
+  const std::int64_t count = std::min(first_column + columns, matrix.columns) - begin;
+  if (matrix.type == DType::Float32 && matrix.column_stride == 1 && count == columns &&
+      first_row >= 0 && first_row + tile_rows <= matrix.rows) {
+    const void* values = part_of_row(matrix, first_row, begin, count).data;
+    return {static_cast<const float*>(values), matrix.row_stride, columns};
+  }
+  std::fill_n(copy.data(), tile_rows * columns, 0.0F);
+  const std::int64_t end_row = count > 0 ? std::min(first_row + tile_rows, matrix.rows) : 0;
+  for (std::int64_t row = std::max<std::int64_t>(first_row, 0); row < end_row; ++row) {
+    kernels.widen(part_of_row(matrix, row, begin, count),
+                  copy.data() + (row - first_row) * columns + (begin - first_column));
+  }
+  return {copy.data(), columns, columns};
+}
+
+}  // namespace packmul
