@@ -60,7 +60,7 @@ test-sanitized: $(stamps)/build-tools
 	$(ctest) $(BUILD)/sanitized
 
 test-python: $(package)-test $(stamps)/ggml
-	$(bin)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(bin)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-fuzz: $(stamps)/build-tools
 	tests/fuzz/run $(if_possible) "$(CLANG)" $(BUILD)/fuzz $(FUZZ)
