@@ -51,7 +51,8 @@ struct FloatPanel {
   template <int Rows>
   [[gnu::noinline]] void add_products(int depth, const float* x, float* sums,
                                       [[maybe_unused]] const float* row_scales) const {
-    constexpr int unroll = 4;
+    // Each unrolled copy costs compile time, which only the main products repay.
+    constexpr int unroll = Scaled || Columns < span_columns ? 2 : 4;
     constexpr int share = Rows * unroll * 4;
     Floats dots[Rows][tiles];
     PACKMUL_UNROLL

@@ -14,40 +14,57 @@ inline constexpr int slab_rows = slab_tiles * tile_rows;
 /// The spare line spreads the columns over the cache's sets.
 inline constexpr int slab_stride = slab_rows + tile_rows;
 
-/// Calls `visit(column_in_step, values)` for one step of a span, in any format.
-template <Layout L, class Visit>
-PACKMUL_INLINE void for_each_step_column(const std::uint8_t* span, int step, Visit visit) {
-  if constexpr (holds_floats(L)) {
-    for_each_float<L, 0>(step_at<L>(span, step), visit);
-  } else if constexpr (L.family == Family::BaseThree) {
-    const Affine group = read_affine<expanded<L>>(span, 0);
-    const auto quads = [&](int quad) PACKMUL_INLINE_LAMBDA {
-      return base_three_quad(span, step * step_quads + quad);
-    };
-    for_each_value<expanded<L>>(quads, &group, visit);
-  } else if constexpr (L.family == Family::Codebook) {
-    CodebookStep<L> open;
-    Words subs[step_groups<L>];
-    open.open(span, step, subs);
-    Affine groups[step_groups<L>];
-    PACKMUL_UNROLL
-    for (int i = 0; i < step_groups<L>; ++i) {
-      groups[i].scale = read_scale<L>(span, 0) * each<to_floats>(subs[i] + subs[i] + 1U);
-      groups[i].offset = groups[i].scale * float{-zero_code<L>};
-    }
-    typename CodebookStep<L>::Reader reader(open);
-    for_each_value<expanded<L>>([&](int quad) PACKMUL_INLINE_LAMBDA { return reader.quad(quad); },
-                                groups, visit);
-  } else {
-    Affine groups[step_groups<L>];
-    PACKMUL_UNROLL
-    for (int i = 0; i < step_groups<L>; ++i)
-      groups[i] = read_affine<L>(span, step * step_groups<L> + i);
-    const std::uint8_t* lines = step_at<L>(span, step);
-    for_each_value<L>([&](int quad) PACKMUL_INLINE_LAMBDA { return read_codes<L>(lines, quad); },
-                      groups, visit);
+struct IntoSlab {
+  float* values;
+
+  PACKMUL_INLINE void operator()(int column, const Floats& weights) const {
+    write_line(values + column * slab_stride, weights);
   }
-}
+};
+
+/// One step of one tile, in any format of codes. Formats share the way from here to values, which
+/// would otherwise be most of their code.
+struct PlainStep {
+  static constexpr Layout layout{.group = step_columns / 2};
+
+  Words quads[step_quads];
+  Affine halves[2];
+
+  template <Layout L>
+  PACKMUL_INLINE void read(const std::uint8_t* span, int step) {
+    if constexpr (L.family == Family::BaseThree) {
+      halves[0] = read_affine<expanded<L>>(span, 0);
+      for (int i = 0; i < step_quads; ++i) quads[i] = base_three_quad(span, step * step_quads + i);
+    } else if constexpr (L.family == Family::Codebook) {
+      CodebookStep<L> open;
+      Words subs[step_groups<L>];
+      open.open(span, step, subs);
+      for (int i = 0; i < step_groups<L>; ++i) {
+        halves[i].scale = read_scale<L>(span, 0) * each<to_floats>(subs[i] + subs[i] + 1U);
+        halves[i].offset = halves[i].scale * float{-zero_code<L>};
+      }
+      constexpr int at_once = 2 * CodebookStep<L>::entry_quads;
+#pragma GCC unroll 1
+      for (unsigned first = 0; first < step_quads; first += at_once) {
+        const Found<2> found = open.template entries_from<2>(first);
+        PACKMUL_UNROLL
+        for (int i = 0; i < at_once; ++i)
+          quads[first + i] = open.codes(found.entries[2 * i / at_once], first + i);
+      }
+    } else {
+      for (int i = 0; i < step_groups<L>; ++i)
+        halves[i] = read_affine<L>(span, step * step_groups<L> + i);
+      PACKMUL_UNROLL
+      for (int i = 0; i < step_quads; ++i) quads[i] = read_codes<L>(step_at<L>(span, step), i);
+    }
+    if constexpr (step_groups<L> == 1) halves[1] = halves[0];
+  }
+
+  [[gnu::noinline]] void write_values(float* __restrict values) const {
+    for_each_value<layout>([&](int quad) PACKMUL_INLINE_LAMBDA { return quads[quad]; }, halves,
+                           IntoSlab{values});
+  }
+};
 
 template <Layout L>
 void decode_step(const std::uint8_t* tiles, std::size_t tile_stride, int count, std::int64_t step,
@@ -59,10 +76,13 @@ void decode_step(const std::uint8_t* tiles, std::size_t tile_stride, int count, 
   for (int tile = 0; tile < count; ++tile, span += tile_stride, values += tile_rows) {
     // No hardware foresees the jump to the next slab.
     prefetch<share>(span, slab_tiles * tile_stride + in_span * share);
-    for_each_step_column<L>(span, in_span,
-                            [&](int column, const Floats& weights) PACKMUL_INLINE_LAMBDA {
-                              write_line(values + column * slab_stride, weights);
-                            });
+    if constexpr (holds_floats(L)) {
+      for_each_float<L, 0>(step_at<L>(span, in_span), IntoSlab{values});
+    } else {
+      PlainStep plain;
+      plain.read<L>(span, in_span);
+      plain.write_values(values);
+    }
   }
 }
 
