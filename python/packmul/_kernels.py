@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -131,24 +132,16 @@ def low_rank_linear(
     gains: Tensor,
     *,
     out: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
-    """As `linear`, with weight + (up * gains) @ down."""
-    return _product(weight.linear, x, bias, weight.rows, out, _low_rank(down, up, gains))
+    """As `linear` or `transposed_linear`, with weight + (up * gains) @ down."""
+    term = _matrix(down), _matrix(up), _vector(gains)
+    if transposed:
+        return _product(weight.transposed_linear, x, bias, weight.columns, out, term)
+    return _product(weight.linear, x, bias, weight.rows, out, term)
 
 
-def transposed_low_rank_linear(
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-    gains: Tensor,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """As `transposed_linear`, with weight + (up * gains) @ down."""
-    low_rank = _low_rank(down, up, gains)
-    return _product(weight.transposed_linear, x, bias, weight.columns, out, low_rank)
+transposed_low_rank_linear = partial(low_rank_linear, transposed=True)
 
 
 def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
@@ -194,10 +187,6 @@ def _product(
     biases = None if bias is None else _vector(bias)
     kernel(_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank)
     return out
-
-
-def _low_rank(down: Tensor, up: Tensor, gains: Tensor) -> _LowRank:
-    return _matrix(down), _matrix(up), _vector(gains)
 
 
 def _vector(tensor: Tensor) -> _Vector:

@@ -1,5 +1,5 @@
 import enum
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,17 @@ _Vector: TypeAlias = tuple[int, int, DType, int]
 _LowRank: TypeAlias = tuple[_Matrix, _Matrix, _Vector]
 _Bytes: TypeAlias = NDArray[np.uint8]
 
+class _Product(Protocol):
+    def __call__(
+        self,
+        x: _Matrix,
+        bias: _Vector | None,
+        y: _Matrix,
+        precision: Precision,
+        threads: int,
+        low_rank: _LowRank | None = None,
+    ) -> None: ...
+
 class Weight:
     @staticmethod
     def quantize(values: _Matrix, format: Format, threads: int, /) -> Weight: ...
@@ -66,24 +77,8 @@ class Weight:
     def dequantize_rows(
         self, indices: NDArray[np.int64], values: _Matrix, threads: int, /
     ) -> None: ...
-    def linear(
-        self,
-        x: _Matrix,
-        bias: _Vector | None,
-        y: _Matrix,
-        precision: Precision,
-        threads: int,
-        low_rank: _LowRank | None = None,
-    ) -> None: ...
-    def transposed_linear(
-        self,
-        x: _Matrix,
-        bias: _Vector | None,
-        y: _Matrix,
-        precision: Precision,
-        threads: int,
-        low_rank: _LowRank | None = None,
-    ) -> None: ...
+    linear: _Product
+    transposed_linear: _Product
 
 # Key, type id and value. An array's value is its elements' type id and a list of their values.
 _Entry: TypeAlias = tuple[str, int, Any]
