@@ -183,7 +183,7 @@ class TestDiffusers:
     @pytest.mark.filterwarnings("ignore:TypedStorage")
     def test_group_offloading_to_disk_is_refused_and_loses_nothing(self, tmp_path):
         case = Case("flux")
-        with pytest.raises((packmul.Error, RuntimeError), match="packmul|packed"):
+        with pytest.raises(RuntimeError, match="no dense memory"):
             diffusers.hooks.apply_group_offloading(
                 case.model, CPU, CPU, "leaf_level", offload_to_disk_path=str(tmp_path)
             )
@@ -217,7 +217,7 @@ class TestModule:
         case.model.to("meta").load_state_dict(saved, assign=True)
         case.check()
         case.model.to("meta").to_empty(device=CPU).load_state_dict(saved)
-        assert error(output(case.model, "gpt2"), case.expected) < 1e-5
+        case.check()
 
     def test_to_float64_and_back(self, case):
         dense = dense_twin(case.model).double()

@@ -1,8 +1,6 @@
 """Small random models of the families that users bring, with inputs and dense twins."""
 
-import contextlib
 import copy
-import warnings
 
 import diffusers
 import torch
@@ -122,17 +120,3 @@ def formats(model):
     """Each packed parameter's format, under all of its names."""
     held = model.named_parameters(remove_duplicate=False)
     return {name: weight.format for name, weight in held if isinstance(weight, PackedTensor)}
-
-
-@contextlib.contextmanager
-def no_fallbacks(model):
-    """Whisper alone has one: it adds rows of its position table to the activations."""
-    if not isinstance(model, transformers.WhisperPreTrainedModel):
-        with packmul.fallbacks("error"):
-            yield
-        return
-    positions = rf"add falls back .* \[\d+, \d+, {model.config.d_model}\]"
-    with packmul.fallbacks("warn"), warnings.catch_warnings():
-        warnings.simplefilter("error", packmul.FallbackWarning)
-        warnings.filterwarnings("ignore", positions, packmul.FallbackWarning)
-        yield

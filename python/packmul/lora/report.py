@@ -9,8 +9,8 @@ from math import sqrt
 from packmul._text import size_text
 from packmul.cli.terminal import printable_name
 
-LEAST_SURVIVED = 0.9
-MOST_ERROR = 0.5
+_LEAST_SURVIVED = 0.9
+_MOST_ERROR = 1.0  # beyond it, the weight is further from its target than with no LoRA at all
 _MOST_SHOWN = 10
 
 
@@ -31,7 +31,7 @@ class BakedLayer:
 
     @property
     def is_lossy(self) -> bool:
-        return self.survived < LEAST_SURVIVED or self.error > MOST_ERROR
+        return self.survived < _LEAST_SURVIVED or self.error > _MOST_ERROR
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,4 +1,4 @@
-"""Loads a GGUF file into a module that the caller has built."""
+"""Loads a GGUF or safetensors file into a module that the caller has built."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def load_into(
     progress: bool = True,
     **hub_options: Any,
 ) -> LoadReport:
-    """Replaces a module's parameters and buffers with a GGUF file's tensors, still packed.
+    """Replaces a module's parameters and buffers with a file's tensors, still packed.
 
     The module may be on the meta device, so that its float weights never exist. Each tensor
     takes the dtype of the one that it replaces.

@@ -1,0 +1,234 @@
+"""Times whole models in q8_0 and q4_k against themselves in bfloat16 and float32.
+
+python benchmarks/models.py
+python benchmarks/models.py gpt2 mixtral --threads 2
+"""
+
+import argparse
+import copy
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from matplotlib import cbook, pyplot
+from torch import Tensor, nn
+
+import packmul
+from packmul.bench.timing import Contender, race
+from packmul.cli.run.measure import english_text
+from packmul.models.layers import is_supported_layer
+
+FORMATS = ("q8_0", "q4_k")
+# An unrelated output of the same size is off by 1.4.
+WORST_ERROR = 0.7
+
+Call = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A float32 model, and for each task how to make the call that is timed."""
+
+    model: nn.Module
+    tasks: dict[str, Callable[[Any], Call]]
+
+
+def forward(**inputs: Tensor) -> Callable[[Any], Call]:
+    def prepare(model: Any) -> Call:
+        cast = in_dtype(inputs, model.dtype)
+        return lambda: model(**cast)[0]
+
+    return prepare
+
+
+def next_token(**inputs: Tensor) -> Callable[[Any], Call]:
+    """One step of decoding, with `inputs` in the cache."""
+
+    def prepare(model: Any) -> Call:
+        past = model(**in_dtype(inputs, model.dtype), use_cache=True)
+        cache, name, encoded = past.cache, "input_ids", {}
+        if model.config.is_encoder_decoder:
+            name, encoded = (
+                "decoder_input_ids",
+                {"encoder_outputs": (past.encoder_last_hidden_state,)},
+            )
+        step = {name: inputs[name][:, -1:], **encoded}
+
+        def call() -> Tensor:
+            logits = model(**step, cache=cache, use_cache=True).logits
+            cache.crop(-1)
+            return logits
+
+        return call
+
+    return prepare
+
+
+def in_dtype(inputs: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+
+
+def pretrained(name: str) -> Any:
+    return packmul.from_pretrained(name, dtype=torch.float32)
+
+
+def prose(name: str, rows: int, length: int) -> Tensor:
+    tokens = packmul.load_tokenizer(name)(english_text()[: 8 * rows * length], verbose=False)
+    return torch.tensor(tokens.input_ids[: rows * length]).view(rows, length)
+
+
+def gpt2() -> Workload:
+    name = "openai-community/gpt2"
+    inputs = {"input_ids": prose(name, 1, 64)}
+    tasks = {"64 tokens": forward(**inputs), "next token": next_token(**inputs)}
+    return Workload(pretrained(name), tasks)
+
+
+def flan_t5() -> Workload:
+    name = "google/flan-t5-small"
+    source, target = prose(name, 1, 160).split([128, 32], dim=1)
+    inputs = {"input_ids": source, "decoder_input_ids": target}
+    tasks = {"128 + 32 tokens": forward(**inputs), "next token": next_token(**inputs)}
+    return Workload(pretrained(name), tasks)
+
+
+def minilm() -> Workload:
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tasks = {
+        "8 x 128 tokens": forward(input_ids=prose(name, 8, 128)),
+        "16 tokens": forward(input_ids=prose(name, 1, 16)),
+    }
+    return Workload(pretrained(name), tasks)
+
+
+def vit() -> Workload:
+    photo = torch.tensor(pyplot.imread(cbook.get_sample_data("grace_hopper.jpg")))
+    pixels = photo.permute(2, 0, 1)[None] / 127.5 - 1
+    pixels = nn.functional.interpolate(pixels, (224, 224), mode="bilinear", antialias=True)
+    return Workload(
+        pretrained("google/vit-base-patch16-224"), {"1 image": forward(pixel_values=pixels)}
+    )
+
+
+def whisper() -> Workload:
+    name = "openai/whisper-tiny"
+    listen = transformers.AutoFeatureExtractor.from_pretrained(name)
+    noise = 0.1 * torch.randn(30 * listen.sampling_rate).numpy()
+    sound = listen(noise, sampling_rate=listen.sampling_rate, return_tensors="pt").input_features
+    inputs = {"input_features": sound, "decoder_input_ids": prose(name, 1, 32)}
+    tasks = {"30 s + 32 tokens": forward(**inputs), "next token": next_token(**inputs)}
+    return Workload(pretrained(name), tasks)
+
+
+def mixtral() -> Workload:
+    config = transformers.MixtralConfig(
+        vocab_size=8000,
+        hidden_size=768,
+        intermediate_size=2560,
+        num_hidden_layers=2,
+        num_attention_heads=12,
+        num_key_value_heads=3,
+    )
+    inputs = {"input_ids": torch.randint(config.vocab_size, (1, 128))}
+    tasks = {"128 tokens": forward(**inputs), "next token": next_token(**inputs)}
+    return Workload(transformers.MixtralForCausalLM(config), tasks)
+
+
+def flux() -> Workload:
+    model = diffusers.FluxTransformer2DModel(
+        num_layers=1, num_single_layers=2, num_attention_heads=8
+    )
+    step = forward(
+        hidden_states=torch.randn(1, 256, 64),
+        encoder_hidden_states=torch.randn(1, 64, 4096),
+        pooled_projections=torch.randn(1, 768),
+        timestep=torch.tensor([0.5]),
+        img_ids=torch.cartesian_prod(torch.zeros(1), torch.arange(16.0), torch.arange(16.0)),
+        txt_ids=torch.zeros(64, 3),
+    )
+    return Workload(model, {"256 x 256 step": step})
+
+
+WORKLOADS = {make.__name__: make for make in (gpt2, flan_t5, minilm, vit, whisper, mixtral, flux)}
+
+
+def linear_share(model: nn.Module, call: Call) -> float:
+    """The part of the call's time that the layers with a packable product take."""
+    marks: list[float] = []
+    hooks = []
+    for layer in model.modules():
+        if is_supported_layer(layer) and not isinstance(layer, nn.Embedding):
+            for register in (layer.register_forward_pre_hook, layer.register_forward_hook):
+                hooks.append(register(lambda *_: marks.append(time.perf_counter())))
+    start = time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < 0.3:
+        call()
+    for hook in hooks:
+        hook.remove()
+    return (sum(marks[1::2]) - sum(marks[::2])) / elapsed
+
+
+def error(actual: Tensor, expected: Tensor) -> float:
+    """Of rows less their means: a constant added to all logits would flatter it."""
+    actual, expected = (x - x.mean(-1, keepdim=True) for x in (actual, expected))
+    return float((actual - expected).norm() / expected.norm())
+
+
+def rows(name: str, seconds: float) -> Iterator[list[str]]:
+    torch.manual_seed(0)
+    workload = WORKLOADS[name]()
+    models = {"f32": workload.model.eval(), "bf16": copy.deepcopy(workload.model).bfloat16()}
+    for format in FORMATS:
+        models[format] = copy.deepcopy(workload.model)
+        packmul.quantize_model(models[format], format, progress=False)
+
+    for task, prepare in workload.tasks.items():
+        with torch.inference_mode():
+            calls = {kind: prepare(model) for kind, model in models.items()}
+            expected = calls["f32"]()
+            contenders = [Contender(k, call, expected, WORST_ERROR) for k, call in calls.items()]
+            timings = race(contenders, seconds)
+            errors = [error(calls[kind](), expected) for kind in FORMATS]
+            shares = [linear_share(models[kind], calls[kind]) for kind in ("f32", "q4_k")]
+        times = {kind: timing.seconds for kind, timing in timings.items()}
+        yield [
+            name,
+            task,
+            " / ".join(f"{share:.0%}" for share in shares),
+            *(f"{1000 * times[kind]:.1f}" for kind in ("bf16", "f32", *FORMATS)),
+            *(" / ".join(f"{times[p] / times[f]:.2f}" for f in FORMATS) for p in ("bf16", "f32")),
+            " / ".join(f"{value:.1%}" for value in errors),
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each contender and task")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - WORKLOADS.keys():
+        parser.error(f"there is no model {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
+    torch.set_num_threads(arguments.threads)
+    transformers.logging.disable_progress_bar()
+
+    both = " / ".join(FORMATS)
+    print(f"Back end {packmul.backend()}, {arguments.threads} threads, torch {torch.__version__}\n")
+    headings = ["Model", "Input", "In linear layers, f32 / q4_k"]
+    headings += [f"{kind}, ms" for kind in ("bf16", "f32", *FORMATS)]
+    headings += [f"Speed-up over {peer}, {both}" for peer in ("bf16", "f32")]
+    headings += [f"Error, {both}"]
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    for name in arguments.models or WORKLOADS:
+        for row in rows(name, arguments.seconds):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
