@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 #include <vector>
 
@@ -16,10 +17,16 @@ class Format {
   /// A row's length must be a multiple of this.
   [[nodiscard]] int block_values() const noexcept;
   [[nodiscard]] int block_bytes() const noexcept;
-  /// Bits a weight, scales included.
+  /// Bits a weight, the scales of blocks included.
   [[nodiscard]] double bits() const noexcept { return 8.0 * block_bytes() / block_values(); }
   /// False for a format that can only be read: `Weight::quantize` refuses it.
   [[nodiscard]] bool can_quantize() const noexcept;
+  /// True for int8 and sparse_int8, whose blocks are single codes under a float32 for each row.
+  [[nodiscard]] bool has_row_scales() const noexcept;
+  /// Whether the size depends on the values. Sizes here are then those of the dense format.
+  [[nodiscard]] bool is_sparse() const noexcept;
+  /// The public bytes of a row.
+  [[nodiscard]] std::int64_t row_bytes(std::int64_t columns) const noexcept;
   /// The place in `formats()`. It may change between releases: store the name.
   [[nodiscard]] std::size_t index() const noexcept { return index_; }
 

@@ -29,8 +29,12 @@ class Weight {
                             std::int64_t columns, const Executor& executor = Threads());
 
   /// Uses `size` bytes that `tiles()` of a whole weight of this shape gave, without copying them.
+  /// They are aligned to 64 bytes. The indices of sparse ones are checked.
   static Weight from_tiles(std::shared_ptr<const std::uint8_t> tiles, std::size_t size,
                            Format format, std::int64_t rows, std::int64_t columns);
+
+  /// A copy of an int8 or sparse_int8 view in either of those formats, with the same values.
+  [[nodiscard]] Weight converted(Format format, const Executor& executor = Threads()) const;
 
   [[nodiscard]] Format format() const noexcept { return format_; }
   [[nodiscard]] std::int64_t rows() const noexcept { return rows_; }
@@ -60,6 +64,8 @@ class Weight {
   [[nodiscard]] std::size_t tile_stride() const noexcept { return tile_stride_; }
   [[nodiscard]] std::int64_t first_row() const noexcept { return first_row_; }
   [[nodiscard]] std::int64_t first_column() const noexcept { return first_column_; }
+  [[nodiscard]] std::int64_t stored_rows() const noexcept { return stored_rows_; }
+  [[nodiscard]] std::int64_t stored_columns() const noexcept { return stored_columns_; }
 
  private:
   Weight(const char* operation, Format format, std::int64_t rows, std::int64_t columns);
@@ -75,6 +81,8 @@ class Weight {
   std::int64_t rows_;
   std::int64_t first_column_ = 0;
   std::int64_t columns_;
+  std::int64_t stored_rows_;
+  std::int64_t stored_columns_;
   float scale_ = 1;
 };
 

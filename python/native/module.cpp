@@ -27,10 +27,11 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 template <class T>
 using Array = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-/// The fields of a Matrix, of a ConstVector and of a LowRank, in order.
+/// The fields of a Matrix, of a ConstVector, of a LowRank and of a QuantizedMatrix, in order.
 using MatrixFields = std::tuple<std::uintptr_t, int64_t, int64_t, DType, int64_t, int64_t>;
 using VectorFields = std::tuple<std::uintptr_t, int64_t, DType, int64_t>;
 using LowRankFields = std::tuple<MatrixFields, MatrixFields, VectorFields>;
+using CodeFields = std::tuple<std::uintptr_t, int64_t, int64_t, float, int, int64_t, int64_t>;
 
 void* to_pointer(std::uintptr_t address, bool is_empty) {
   if (address == 0 && !is_empty) throw Error("a tensor has no memory behind it.");
@@ -47,6 +48,10 @@ AnyMatrix to_matrix(const MatrixFields& fields) {
 ConstVector to_vector(const VectorFields& fields) {
   const auto [address, size, type, stride] = fields;
   return {to_pointer(address, size == 0), size, type, stride};
+}
+
+std::optional<ConstVector> to_vector(const std::optional<VectorFields>& fields) {
+  return fields ? std::optional(to_vector(*fields)) : std::nullopt;
 }
 
 Weight quantize(const MatrixFields& values, Format format, int threads) {
@@ -94,13 +99,40 @@ template <auto Product>
 void multiply(const Weight& weight, const MatrixFields& x, const std::optional<VectorFields>& bias,
               const MatrixFields& y, Precision precision, int threads,
               const std::optional<LowRankFields>& low_rank) {
-  LinearOptions options{.precision = precision};
-  if (bias) options.bias = to_vector(*bias);
+  LinearOptions options{.bias = to_vector(bias), .precision = precision};
   if (low_rank) {
     const auto& [down, up, gains] = *low_rank;
     options.low_rank = {to_matrix<ConstMatrix>(down), to_matrix<ConstMatrix>(up), to_vector(gains)};
   }
   Product(to_matrix<ConstMatrix>(x), weight, to_matrix<Matrix>(y), options, HostThreads(threads));
+}
+
+Weight sparsified(const MatrixFields& values, int64_t block_rows, int64_t block_columns,
+                  double sparsity, const std::optional<VectorFields>& importance, bool one_scale,
+                  const std::optional<VectorFields>& scales, int threads) {
+  return sparsify(
+      to_matrix<ConstMatrix>(values),
+      {block_rows, block_columns, sparsity, to_vector(importance), one_scale, to_vector(scales)},
+      HostThreads(threads));
+}
+
+Weight converted(const Weight& weight, Format format, int threads) {
+  return weight.converted(format, HostThreads(threads));
+}
+
+template <class Byte>
+QuantizedMatrix<Byte> to_codes(const CodeFields& fields) {
+  const auto [address, rows, columns, scale, zero_point, row_stride, column_stride] = fields;
+  auto* data = static_cast<Byte*>(to_pointer(address, rows == 0 || columns == 0));
+  return {data, rows, columns, scale, zero_point, row_stride, column_stride};
+}
+
+template <class Fields, auto ToOutput>
+void multiply_codes(const Weight& weight, const CodeFields& x,
+                    const std::optional<VectorFields>& bias, const Fields& y, bool relu,
+                    int threads) {
+  uint8_linear(to_codes<const std::uint8_t>(x), weight, ToOutput(y),
+               {.bias = to_vector(bias), .relu = relu}, HostThreads(threads));
 }
 
 nb::dict limits(int threads) {
@@ -135,6 +167,9 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("block_bytes", &Format::block_bytes)
       .def_prop_ro("bits", &Format::bits)
       .def_prop_ro("can_quantize", &Format::can_quantize)
+      .def_prop_ro("has_row_scales", &Format::has_row_scales)
+      .def_prop_ro("is_sparse", &Format::is_sparse)
+      .def("row_bytes", &Format::row_bytes)
       .def("__eq__", &Format::operator==, nb::is_operator())
       .def("__hash__", &Format::index)
       .def("__repr__", [](Format format) { return nb::str("Format({!r})").format(format.name()); });
@@ -153,6 +188,10 @@ void bind_weight(nb::module_& module) {
   weight.def_static("quantize", &quantize, WithoutGil())
       .def_static("from_blocks", &from_blocks, WithoutGil())
       .def_static("from_tiles", &from_tiles)
+      .def_static("sparsify", &sparsified, WithoutGil())
+      .def("converted", &converted, WithoutGil())
+      .def("codes_to_codes", &multiply_codes<CodeFields, to_codes<std::uint8_t>>, WithoutGil())
+      .def("codes_to_floats", &multiply_codes<MatrixFields, to_matrix<Matrix>>, WithoutGil())
       .def_prop_ro("format", &Weight::format)
       .def_prop_ro("rows", &Weight::rows)
       .def_prop_ro("columns", &Weight::columns)

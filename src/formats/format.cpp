@@ -50,9 +50,19 @@ Format::Format(std::string_view name) {
 }
 
 std::string_view Format::name() const noexcept { return format_specs[index_].name; }
-int Format::block_values() const noexcept { return format_specs[index_].layout.block; }
+int Format::block_values() const noexcept {
+  return has_row_scales() ? 1 : format_specs[index_].layout.block;
+}
 int Format::block_bytes() const noexcept { return format_specs[index_].block_bytes; }
 bool Format::can_quantize() const noexcept { return format_specs[index_].fit != Fit::None; }
+bool Format::has_row_scales() const noexcept {
+  return format_specs[index_].layout.scale == Scale::Row;
+}
+bool Format::is_sparse() const noexcept { return format_specs[index_].is_sparse; }
+
+std::int64_t Format::row_bytes(std::int64_t columns) const noexcept {
+  return columns / block_values() * block_bytes() + (has_row_scales() ? sizeof(float) : 0);
+}
 
 std::vector<Format> formats() {
   std::vector<Format> all;

@@ -18,6 +18,7 @@ enum class Scale : std::uint8_t {
   Half,        // a float16 for each block
   PowerOfTwo,  // a byte e for each group: 2^(e - 127)
   Float8,      // an unsigned E4M3 for each group; 0x7F is zero
+  Row,         // a float32 for each row, which kernels leave to the driver
 };
 
 enum class Offset : std::uint8_t {

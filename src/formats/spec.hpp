@@ -56,6 +56,7 @@ struct FormatSpec {
   int block_bytes = 0;
   Layout layout;
   Fit fit = Fit::Search;
+  bool is_sparse = false;
   int scale_byte = 0;
   int offset_byte = 0;
   std::array<Field, 8> fields{};         // unused ones have a count of 0

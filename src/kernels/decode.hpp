@@ -137,9 +137,11 @@ PACKMUL_INLINE const std::uint8_t* record_at(const std::uint8_t* span, int group
 /// What a level of 1 is worth in a group of a span, apart from any sub-scale.
 template <Layout L>
 PACKMUL_INLINE Floats read_scale(const std::uint8_t* span, int group) {
-  const std::uint8_t* record = record_at<L>(span, group);
+  [[maybe_unused]] const std::uint8_t* record = record_at<L>(span, group);
   constexpr float unit = 1.0F / L.scale_divisor;
-  if constexpr (L.scale == Scale::Half) {
+  if constexpr (L.scale == Scale::Row) {
+    return filled(splat(unit));
+  } else if constexpr (L.scale == Scale::Half) {
     return L.scale_divisor == 1 ? read_half_line(record) : read_half_line(record) * unit;
   } else {
     constexpr unsigned record_groups = L.block / L.group;

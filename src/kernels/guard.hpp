@@ -15,12 +15,16 @@ namespace packmul::PACKMUL_ISA {
 class Guard {
  public:
   /// Leaves each span's reach in its `scale`.
-  Guard(const RowToPrepare& row, bool limit_pairs)
-      : row_(row), spans_(span_count(row.steps)), limit_pairs_(limit_pairs) {
+  Guard(const RowToPrepare& row, const Rounding& rounding)
+      : row_(row),
+        spans_(span_count(row.steps)),
+        limit_pairs_(rounding.limit_pairs),
+        shared_spans_(rounding.shared_spans) {
     for (std::int64_t span = 0; span < spans_; ++span) {
       energy_ += measure(span);
       add_logarithms(span);
     }
+    share_reaches();
     Floats peaks{};
     for (std::int64_t span = 0; span < spans_; ++span) {
       peaks = each<larger<F32>>(peaks, read_line<F32>(set_peaks() + span * tile_rows));
@@ -89,6 +93,15 @@ class Guard {
     write_line(set_peaks() + span * tile_rows, peaks);
     reach(span) = largest_lane(each<larger<F32>>(peaks, pair_peaks));
     return sum_of_lanes(energy);
+  }
+
+  void share_reaches() {
+    for (std::int64_t first = 0; shared_spans_ > 1 && first < spans_; first += shared_spans_) {
+      const std::int64_t end = smaller(spans_, first + shared_spans_);
+      float most = 0;
+      for (std::int64_t span = first; span < end; ++span) most = larger(most, reach(span));
+      for (std::int64_t span = first; span < end; ++span) reach(span) = most;
+    }
   }
 
   /// A float's bits are close to its logarithm.
@@ -193,12 +206,14 @@ class Guard {
       }
       measure(span);
     }
+    share_reaches();
     return count;
   }
 
   RowToPrepare row_;
   std::int64_t spans_;
   bool limit_pairs_;
+  int shared_spans_;
   float energy_ = 0;
   float peak_ = 0;
   double logarithms_ = 0;

@@ -45,6 +45,8 @@ struct Rounding {
   /// Also keep the sum of each pair of neighbours within 8 bits, so that int16 sums cannot
   /// saturate.
   bool limit_pairs = false;
+  /// So many neighbouring spans get one scale.
+  int shared_spans = 1;
 };
 
 /// An activation that is left out of the rounding and multiplied in float.
@@ -68,6 +70,8 @@ struct Task {
   int rows;
   float* sums;  // [row][task_outputs]
   bool use_amx;
+  /// The column that `tiles` starts at, as outliers count.
+  std::int32_t first_column = 0;
 };
 
 /// A kernel may read this many spans past the end of a task's activations, and ignores them.
@@ -168,8 +172,12 @@ struct ReadPattern {
 /// Spins on one kind of multiplication and returns the operations that it did.
 using PeakProbe = double (*)(std::int64_t rounds);
 
+struct Int8Kernels;
+
 struct BackendKernels {
   std::array<FormatKernels, format_count> formats;
+
+  const Int8Kernels* int8 = nullptr;
 
   void (*widen)(const ConstVector& from, float* to) = nullptr;
   /// These two return the gain that undoes their scaling of a very large or very small row.

@@ -16,6 +16,9 @@
 #endif
 
 namespace packmul::PACKMUL_ISA {
+
+extern const Int8Kernels int8_kernels;
+
 namespace {
 
 template <Layout L>
@@ -67,6 +70,7 @@ consteval PanelKernels panel_kernels() {
 
 consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   BackendKernels table{.formats = format_kernels};
+  table.int8 = &int8_kernels;
   table.widen = widen;
   table.prepare_floats = prepare_floats<DType::Float32>;
   table.finish = finish;

@@ -55,7 +55,7 @@ inline void sum_codes(const Rounding& rounding, Int8Span& span) {
 
 inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, Outlier* outliers,
                         int room) {
-  const int count = Guard(row, rounding.limit_pairs).strip(outliers, room);
+  const int count = Guard(row, rounding).strip(outliers, room);
   for (std::int64_t index = 0; index < span_count(row.steps); ++index) {
     Int8Span& span = static_cast<Int8Span*>(row.first_span)[index * row.span_stride];
     if (count < 0) {

@@ -115,7 +115,7 @@ template <Layout L>
 void add_outliers(const Task& given, const Outlier* outliers, std::int64_t count) {
   const Task task = given;  // a copy, which the stores below cannot be taken to change
   for (const Outlier* end = outliers + count; outliers < end;) {
-    const auto column = static_cast<unsigned>(outliers->column);
+    const auto column = static_cast<unsigned>(outliers->column - task.first_column);
     const auto in_span = static_cast<int>(column % span_columns);
     Floats weights[task_tiles];
     PACKMUL_UNROLL

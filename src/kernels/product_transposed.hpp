@@ -5,6 +5,7 @@
 
 #include "kernels/expand.hpp"
 #include "kernels/product_dense.hpp"
+#include "tiles/int8_geometry.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
@@ -60,6 +61,11 @@ struct PlainStep {
     if constexpr (step_groups<L> == 1) halves[1] = halves[0];
   }
 
+  PACKMUL_INLINE void scale_rows(const std::uint8_t* scales) {
+    const Floats factors = read_line<F32>(scales);
+    for (Affine& half : halves) half = {half.scale * factors, half.offset * factors};
+  }
+
   [[gnu::noinline]] void write_values(float* __restrict values) const {
     for_each_value<layout>([&](int quad) PACKMUL_INLINE_LAMBDA { return quads[quad]; }, halves,
                            IntoSlab{values});
@@ -81,6 +87,8 @@ void decode_step(const std::uint8_t* tiles, std::size_t tile_stride, int count, 
     } else {
       PlainStep plain;
       plain.read<L>(span, in_span);
+      if constexpr (L.scale == Scale::Row)
+        plain.scale_rows(tiles + tile * tile_stride - sizeof(TileHead));
       plain.write_values(values);
     }
   }

@@ -90,7 +90,7 @@ class RoundedPanel {
   template <Layout L>
   [[gnu::noinline]] void copy_tile(const std::uint8_t* span, int tile) {
     scales_[tile] = read_scale<L>(span, 0);
-    for (int step = 0; step < span_steps; ++step) {
+    for (int step = 0; step < steps_; ++step) {
       prefetch_step<L, 1>(span, step);
       PACKMUL_UNROLL
       for (int quad = 0; quad < step_quads; ++quad) {

@@ -25,6 +25,8 @@ inline constexpr int quads_in_a_short = sums_in_shorts<L>
 template <Layout L>
 consteval Rounding rounding_for() {
   static_assert(L.sub_bits == 0 || L.block == span_columns);
+  if (L.group > step_columns && highest_code < L >> 127)
+    return {.zero = zero_code<L>, .group = L.group, .limit_pairs = !has_vnni};
   if (L.group > step_columns) {
     // The longest run of quads whose sum fits in int16.
     int run = L.group;

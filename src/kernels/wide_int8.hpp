@@ -10,8 +10,8 @@ namespace packmul::PACKMUL_ISA {
 template <Layout L>
 inline constexpr bool has_wide_groups = L.group > step_columns;
 
-/// The dot products of some rows with quads of one tile, in int16 where there is no VNNI.
-template <int Rows>
+/// The dot products of some rows with quads of one tile, in int32 or else in int16.
+template <int Rows, bool InInts>
 class WideDots {
  public:
   PACKMUL_INLINE WideDots() {
@@ -25,7 +25,7 @@ class WideDots {
     PACKMUL_UNROLL
     for (int row = 0; row < Rows; ++row, four += sizeof(Int8Span)) {
       Words& dot = dots_[row * chains + turn % chains];
-      if constexpr (has_vnni) {
+      if constexpr (InInts) {
         dot = each<add_dot_four>(dot, codes, four);
       } else {
         dot = each<add_shorts>(dot, each<dot_byte_pairs>(codes, broadcast_word(four)));
@@ -35,7 +35,7 @@ class WideDots {
   }
 
   [[nodiscard]] PACKMUL_INLINE Words total(int row) const {
-    if constexpr (!has_vnni) return each<dot_shorts>(dots_[row], splat(0x10001U));
+    if constexpr (!InInts) return each<dot_shorts>(dots_[row], splat(0x10001U));
     Words sum = dots_[row * chains];
     PACKMUL_UNROLL
     for (int i = 1; i < chains; ++i) sum = sum + dots_[row * chains + i];
@@ -57,15 +57,16 @@ template <Layout L, int Rows, class Codes>
     for (int tile = 0; tile < Codes::tiles; ++tile) {
       const std::uint8_t* span = spans[tile].bytes;
       const auto* x_codes = reinterpret_cast<const std::int8_t*>(x);
-      WideDots<Rows> dots;
+      WideDots<Rows, has_vnni || rounding_for<L>().limit_pairs> dots;
       if constexpr (L.family == Family::BaseThree) {
         prefetch<span_bytes<L>>(span, span_bytes<L>);
         for_each_base_three_quad(
             span, [&](std::ptrdiff_t quad, int digit, const Words& digits)
                       PACKMUL_INLINE_LAMBDA { dots.add(digits, x_codes + 4 * quad, digit); });
       } else {
+        const int end = L.block < L.group ? steps : first + run_steps;
 #pragma GCC unroll 1
-        for (int step = first; step < first + run_steps; ++step) {
+        for (int step = first; step < end; ++step) {
           const auto lines = codes.begin(span, step);
           PACKMUL_UNROLL
           for (int quad = 0; quad < step_quads; ++quad) {

@@ -1,9 +1,51 @@
 #include "linear/call.hpp"
 
+#include <algorithm>
+
 #include "runtime/arithmetic.hpp"
+#include "runtime/message.hpp"
 #include "tiles/row_codec.hpp"
 
 namespace packmul {
+namespace {
+
+void check_low_rank(const char* operation, const Weight& weight, const LowRank& term) {
+  const auto& [down, up, gains] = term;
+  if (gains.size >= 0 && down.rows == gains.size && down.columns == weight.columns() &&
+      up.rows == weight.rows() && up.columns == gains.size) {
+    return;
+  }
+  fail(operation, ": with ", gains.size, " gains and a ", weight.rows(), " x ", weight.columns(),
+       " weight, down must be ", gains.size, " x ", weight.columns(), " and up ", weight.rows(),
+       " x ", gains.size, ", not ", down.rows, " x ", down.columns, " and ", up.rows, " x ",
+       up.columns, ".");
+}
+
+double fill_of(const Weight& weight) {
+  const std::int64_t values = round_up(weight.stored_rows(), tile_rows) * weight.stored_columns();
+  return static_cast<double>(weight.tiles().size()) / static_cast<double>(values + 1);
+}
+
+}  // namespace
+
+void check_sizes(const char* operation, const ConstMatrix& x, const Weight& weight, bool transposed,
+                 const Matrix& y, const LinearOptions& options) {
+  const std::int64_t inputs = transposed ? weight.rows() : weight.columns();
+  const std::int64_t outputs = transposed ? weight.columns() : weight.rows();
+  if (x.rows < 0 || x.columns != inputs) {
+    fail(operation, ": the input is ", x.rows, " x ", x.columns, ", but a ", weight.rows(), " x ",
+         weight.columns(), " weight takes rows of ", inputs, " values.");
+  }
+  if (y.rows != x.rows || y.columns != outputs) {
+    fail(operation, ": the output must be ", x.rows, " x ", outputs, ", not ", y.rows, " x ",
+         y.columns, ".");
+  }
+  if (options.bias && options.bias->size != outputs) {
+    fail(operation, ": the bias has ", options.bias->size, " values, but the weight has ", outputs,
+         transposed ? " columns." : " rows.");
+  }
+  if (options.low_rank) check_low_rank(operation, weight, *options.low_rank);
+}
 
 Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Matrix& y,
            const LinearOptions& options, const Executor& executor)
@@ -15,8 +57,12 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
       format_kernels(kernels.formats[weight.format().index()]),
       low_rank(options.low_rank && options.low_rank->gains.size > 0 ? &*options.low_rank : nullptr),
       transposed(transposed),
+      is_sparse(weight.format().is_sparse()),
+      has_row_scales(weight.format().has_row_scales()),
+      fill(is_sparse ? fill_of(weight) : 1),
       scale(weight.scale()),
-      tiles(weight.tiles().data() + weight.first_row() / tile_rows * weight.tile_stride()),
+      heads(weight.tiles().data() + weight.first_row() / tile_rows * weight.tile_stride()),
+      tiles(heads + row_codec(weight.format()).head_bytes),
       tile_stride(weight.tile_stride()) {
   const auto rows_before = static_cast<int>(weight.first_row() % tile_rows);
   int unit = step_columns;
@@ -33,9 +79,37 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
   }
   if (x.columns == 0) columns_before = 0;
   tile_count = divide_up(outputs_before + y.columns, tile_rows);
-  const std::int64_t covered = round_up(columns_before + x.columns, unit);
+  std::int64_t covered = round_up(columns_before + x.columns, unit);
+  if (is_sparse) {  // a row's last chunk is short
+    const std::int64_t start = weight.first_column() - columns_before;
+    covered = std::min(covered, round_up(weight.stored_columns() - start, step_columns));
+  }
   columns_after = static_cast<int>(covered - columns_before - x.columns);
   steps = covered / step_columns;
+}
+
+Task Call::task(const TaskTiles& some, const void* activations, int rows, float* sums) const {
+  return {.tiles = tiles + some.first * tile_stride,
+          .tile_stride = some.step * tile_stride,
+          .tile_count = some.count,
+          .steps = steps,
+          .columns_before = columns_before,
+          .columns_after = columns_after,
+          .activations = activations,
+          .rows = rows,
+          .sums = sums,
+          .use_amx = kernels.use_amx};
+}
+
+OutputRange Call::outputs_of(std::int64_t first_tile, int most_tiles) const {
+  const std::int64_t origin = first_tile * tile_rows - outputs_before;
+  const std::int64_t begin = std::max<std::int64_t>(origin, 0);
+  const std::int64_t end = std::min(y.columns, origin + most_tiles * tile_rows);
+  return {begin, static_cast<int>(end - begin), static_cast<int>(begin - origin)};
+}
+
+void Call::read_bias(std::int64_t begin, int count, float* values) const {
+  if (options.bias) kernels.widen(part_of(*options.bias, begin, count), values);
 }
 
 }  // namespace packmul

@@ -4,14 +4,46 @@
 
 #include "kernels/interface.hpp"
 #include "packmul/linear.hpp"
+#include "tiles/int8_geometry.hpp"
 
 namespace packmul {
+
+/// Throws an Error unless the sizes of a product's arguments match.
+void check_sizes(const char* operation, const ConstMatrix& x, const Weight& weight, bool transposed,
+                 const Matrix& y, const LinearOptions& options);
+
+/// The tiles of a task, `step` apart.
+struct TaskTiles {
+  std::int64_t first;
+  std::int64_t step;
+  int count;
+
+  std::int64_t operator[](int index) const { return first + index * step; }
+  /// So many have neighbouring outputs.
+  [[nodiscard]] int run() const { return step == 1 ? count : 1; }
+};
+
+/// The columns of y that some tiles give, after `skipped` lanes that lie before the view.
+struct OutputRange {
+  std::int64_t begin;
+  int count;
+  int skipped;
+};
 
 /// The checked arguments of a product, and the whole tiles and records that cover the weight's
 /// view. Columns and steps count inputs, and tiles count outputs, in a transposed product too.
 struct Call {
   Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Matrix& y,
        const LinearOptions& options, const Executor& executor);
+
+  [[nodiscard]] Task task(const TaskTiles& some, const void* activations, int rows,
+                          float* sums) const;
+  [[nodiscard]] OutputRange outputs_of(std::int64_t first_tile, int most_tiles) const;
+  /// Without a bias it leaves the values as they are.
+  void read_bias(std::int64_t begin, int count, float* values) const;
+  [[nodiscard]] const TileHead& head(std::int64_t tile) const {
+    return *reinterpret_cast<const TileHead*>(heads + tile * tile_stride);
+  }
 
   const ConstMatrix& x;
   const Matrix& y;
@@ -22,7 +54,11 @@ struct Call {
   const LowRank* low_rank;  // null unless it adds something
 
   bool transposed;
+  bool is_sparse;
+  bool has_row_scales;
+  double fill;  // the size of sparse tiles as a share of dense ones
   float scale;
+  const std::uint8_t* heads;
   const std::uint8_t* tiles;
   std::size_t tile_stride;
   /// Where the outputs of a transposed product start in the tiles.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/arithmetic.hpp"
+#include "runtime/parallel.hpp"
 
 namespace packmul {
 namespace {
@@ -18,7 +19,7 @@ constexpr std::int64_t batch_bytes = std::int64_t{16} << 20;
 }  // namespace
 
 Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
-    : groups(divide_up(call.tile_count, task_tiles)) {
+    : groups(divide_up(call.tile_count, task_tiles)), longest_run(call.is_sparse ? 1 : any_run) {
   // No result of a transposed product depends on these cuts, so they may suit the threads.
   const std::int64_t tasks =
       call.transposed ? enough_tasks_a_thread * std::max(1, call.executor.threads()) : enough_tasks;
@@ -27,6 +28,8 @@ Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
   const std::int64_t wanted =
       std::clamp(rows / divide_up(tasks, groups), least_block_rows, most_block_rows);
   block_rows = divide_up(rows, divide_up(rows, std::min(wanted, fitting)));
+  // The sparse kernel gives each row a lane.
+  if (call.is_sparse) block_rows = std::min({round_up(block_rows, tile_rows), rows, fitting});
   batch_rows = std::min(rows, fitting / block_rows * block_rows);
   // Up to a span of outputs: tiles are then read in whole records, and activations less often.
   const std::int64_t blocks = divide_up(batch_rows, block_rows);
@@ -34,6 +37,15 @@ Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
          blocks * groups >= 2 * task_groups * tasks) {
     task_groups *= 2;
   }
+}
+
+TaskTiles Cuts::tiles_of(const Call& call, std::int64_t group) const {
+  // Few rows wait for memory. Tiles from far apart let each stream run on into the next task.
+  const bool spread = block_rows <= few_rows;
+  const std::int64_t first = spread ? group : group * task_tiles;
+  const std::int64_t step = spread ? groups : 1;
+  const std::int64_t left = divide_up(call.tile_count - first, step);
+  return {first, step, static_cast<int>(std::min<std::int64_t>(task_tiles, left))};
 }
 
 }  // namespace packmul

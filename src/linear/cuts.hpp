@@ -12,10 +12,14 @@ namespace packmul {
 struct Cuts {
   Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes);
 
+  [[nodiscard]] TaskTiles tiles_of(const Call& call, std::int64_t group) const;
+
   std::int64_t block_rows;
   std::int64_t batch_rows;
   std::int64_t groups;
   std::int64_t task_groups = 1;
+  /// A thread takes at most so many tasks at a time. Sparse ones differ in length.
+  std::int64_t longest_run;
 };
 
 }  // namespace packmul

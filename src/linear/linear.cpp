@@ -1,45 +1,18 @@
 #include "packmul/linear.hpp"
 
+#include <algorithm>
+
 #include "linear/pass.hpp"
-#include "runtime/message.hpp"
+#include "linear/sparse.hpp"
+#include "runtime/arithmetic.hpp"
 
 namespace packmul {
 namespace {
 
-void check_low_rank(const char* operation, const Weight& weight, const LowRank& term) {
-  const auto& [down, up, gains] = term;
-  if (gains.size >= 0 && down.rows == gains.size && down.columns == weight.columns() &&
-      up.rows == weight.rows() && up.columns == gains.size) {
-    return;
-  }
-  fail(operation, ": with ", gains.size, " gains and a ", weight.rows(), " x ", weight.columns(),
-       " weight, down must be ", gains.size, " x ", weight.columns(), " and up ", weight.rows(),
-       " x ", gains.size, ", not ", down.rows, " x ", down.columns, " and ", up.rows, " x ",
-       up.columns, ".");
-}
-
-void check_sizes(const ConstMatrix& x, const Weight& weight, bool transposed, const Matrix& y,
-                 const LinearOptions& options) {
-  const char* operation = transposed ? "transposed_linear" : "linear";
-  const std::int64_t inputs = transposed ? weight.rows() : weight.columns();
-  const std::int64_t outputs = transposed ? weight.columns() : weight.rows();
-  if (x.rows < 0 || x.columns != inputs) {
-    fail(operation, ": the input is ", x.rows, " x ", x.columns, ", but a ", weight.rows(), " x ",
-         weight.columns(), " weight takes rows of ", inputs, " values.");
-  }
-  if (y.rows != x.rows || y.columns != outputs) {
-    fail(operation, ": the output must be ", x.rows, " x ", outputs, ", not ", y.rows, " x ",
-         y.columns, ".");
-  }
-  if (options.bias && options.bias->size != outputs) {
-    fail(operation, ": the bias has ", options.bias->size, " values, but the weight has ", outputs,
-         transposed ? " columns." : " rows.");
-  }
-  if (options.low_rank) check_low_rank(operation, weight, *options.low_rank);
-}
-
 Arithmetic choose_arithmetic(const Call& call) {
   const bool fast = call.options.precision == Precision::Fast;
+  if (call.is_sparse && (!fast || call.x.rows <= most_sparse_float_rows))
+    return Arithmetic::Float32;
   if (fast && !call.transposed && call.format_kernels.multiply_int8 != nullptr)
     return Arithmetic::Int8;
   // A dense bfloat16 product rounds its weights to bfloat16 too.
@@ -54,7 +27,6 @@ Arithmetic choose_arithmetic(const Call& call) {
 
 void multiply(const ConstMatrix& x, const Weight& weight, bool transposed, const Matrix& y,
               const LinearOptions& options, const Executor& executor) {
-  check_sizes(x, weight, transposed, y, options);
   if (y.rows == 0 || y.columns == 0) return;
   const Call call(x, weight, transposed, y, options, executor);
   const std::vector<std::int64_t> refused =
@@ -62,15 +34,42 @@ void multiply(const ConstMatrix& x, const Weight& weight, bool transposed, const
   if (!refused.empty()) run_pass(call, Arithmetic::Float32, {std::ssize(refused), refused.data()});
 }
 
+/// Sparse indices run along rows, so the transposed product takes dense slabs of columns.
+void multiply_transposed_slabs(const ConstMatrix& x, const Weight& weight, const Matrix& y,
+                               const LinearOptions& options, const Executor& executor) {
+  constexpr std::int64_t slab_values = 16 << 20;
+  const std::int64_t fitting = slab_values / std::max<std::int64_t>(1, weight.rows());
+  const std::int64_t width = round_up(fitting + 1, span_columns);
+  for (std::int64_t first = 0; y.rows > 0 && first < y.columns; first += width) {
+    const std::int64_t count = std::min(width, y.columns - first);
+    Matrix outputs = y;
+    outputs.data = address_of(y, 0, first);
+    outputs.columns = count;
+    LinearOptions part = options;
+    if (part.bias) part.bias = part_of(*part.bias, first, count);
+    if (part.low_rank && part.low_rank->gains.size > 0) {
+      ConstMatrix& down = part.low_rank->down;
+      down.data = part_of_row(down, 0, first, count).data;
+      down.columns = count;
+    }
+    multiply(x, weight.slice_columns(first, first + count).converted(Format("int8"), executor),
+             true, outputs, part, executor);
+  }
+}
+
 }  // namespace
 
 void linear(ConstMatrix x, const Weight& weight, Matrix y, const LinearOptions& options,
             const Executor& executor) {
+  check_sizes("linear", x, weight, false, y, options);
   multiply(x, weight, false, y, options, executor);
 }
 
 void transposed_linear(ConstMatrix x, const Weight& weight, Matrix y, const LinearOptions& options,
                        const Executor& executor) {
+  check_sizes("transposed_linear", x, weight, true, y, options);
+  if (weight.format().is_sparse())
+    return multiply_transposed_slabs(x, weight, y, options, executor);
   multiply(x, weight, true, y, options, executor);
 }
 

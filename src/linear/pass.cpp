@@ -4,20 +4,25 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <optional>
 
 #include "linear/cuts.hpp"
 #include "linear/low_rank.hpp"
 #include "linear/outliers.hpp"
+#include "linear/sparse.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
+#include "tiles/values.hpp"
 
 namespace packmul {
 namespace {
 
 /// A task stores a few lines of each row of y. No hardware foresees those, so it asks this early.
 constexpr int rows_ahead = 6;
+
+constexpr Rounding group_rounding{.group = span_columns, .shared_spans = chunk_spans};
 
 /// What the calling thread keeps between calls.
 struct Memory {
@@ -49,6 +54,8 @@ class Pass {
       : call_(call),
         arithmetic_(arithmetic),
         rows_(rows),
+        method_(choose_sparse_method(call, arithmetic == Arithmetic::Int8, rows.count)),
+        rounding_(method_ == SparseMethod::Groups ? group_rounding : call.format_kernels.rounding),
         columns_(call.steps * step_columns),
         spans_(divide_up(call.steps, span_steps)),
         row_bytes_(spans_ * span_bytes(arithmetic)),
@@ -58,6 +65,7 @@ class Pass {
     prepared_ = memory.spans.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ +
                                                 slack_spans * span_bytes(arithmetic));
     gains_ = memory.gains.take<float>(cuts_.batch_rows);
+    if (method_ == SparseMethod::Groups) groups_.emplace(call, cuts_);
     if (call.low_rank != nullptr)
       low_rank_.emplace(call, arithmetic == Arithmetic::Int8, cuts_.block_rows, cuts_.batch_rows);
   }
@@ -87,14 +95,16 @@ class Pass {
                      [&](std::int64_t row) { prepare(row, widen(row)); });
       }
       outliers_.collect(count_);
+      if (groups_) groups_->fill(prepared_, count_);
       for (std::int64_t row = 0; row < count_; ++row) {
         if (outliers_.is_refused(row)) refused.push_back(rows_[first_ + row]);
       }
-      parallel_for(call_.executor, divide_up(count_, cuts_.block_rows) * block_tasks, task_cycles,
-                   [&](std::int64_t task) {
-                     (this->*multiply_task)(task / block_tasks,
-                                            task % block_tasks * cuts_.task_groups);
-                   });
+      parallel_for(
+          call_.executor, divide_up(count_, cuts_.block_rows) * block_tasks, task_cycles,
+          [&](std::int64_t task) {
+            (this->*multiply_task)(task / block_tasks, task % block_tasks * cuts_.task_groups);
+          },
+          cuts_.longest_run);
     }
     return refused;
   }
@@ -123,15 +133,20 @@ class Pass {
 
   void prepare(std::int64_t row, float* values) const {
     const BackendKernels& kernels = call_.kernels;
-    const RowToPrepare job{values, call_.steps, first_span(row), rows_in(row / cuts_.block_rows)};
+    RowToPrepare job{values, call_.steps, first_span(row), rows_in(row / cuts_.block_rows)};
+    if (method_ == SparseMethod::Floats)
+      job = {values, call_.steps, prepared_ + row * row_bytes_, 1};
     if (arithmetic_ == Arithmetic::Int8) {
       gains_[row] = 1;
-      outliers_.set_count(row, kernels.prepare_int8(job, call_.format_kernels.rounding,
-                                                    outliers_.place_for(row), outliers_.room()));
+      outliers_.set_count(
+          row, kernels.prepare_int8(job, rounding_, outliers_.place_for(row), outliers_.room()));
     } else {
       gains_[row] = (arithmetic_ == Arithmetic::Float32 ? kernels.prepare_floats
                                                         : kernels.prepare_bfloats)(job);
       outliers_.set_count(row, 0);
+      // In a dense product, NaN and Inf also show where they meet zeros.
+      if (method_ == SparseMethod::Floats && !all_finite({values, values + columns_}))
+        gains_[row] = NAN;
     }
   }
 
@@ -154,39 +169,38 @@ class Pass {
   void multiply(std::int64_t block, std::int64_t group) const {
     const auto& [outliers, all_refused] = outliers_.block(block);
     if (all_refused) return;
-    // Few rows wait for memory. Tiles from far apart let each stream run on into the next task.
-    const bool spread = cuts_.block_rows <= few_rows;
-    const std::int64_t first_tile = spread ? group : group * task_tiles;
-    const std::int64_t tile_step = spread ? cuts_.groups : 1;
-    const std::int64_t tiles_left = divide_up(call_.tile_count - first_tile, tile_step);
-    const Task task{
-        .tiles = call_.tiles + first_tile * call_.tile_stride,
-        .tile_stride = tile_step * call_.tile_stride,
-        .tile_count = static_cast<int>(std::min<std::int64_t>(task_tiles, tiles_left)),
-        .steps = call_.steps,
-        .columns_before = call_.columns_before,
-        .columns_after = call_.columns_after,
-        .activations = spans_of(block),
-        .rows = rows_in(block),
-        .sums = cleared_sums(1, rows_in(block)),
-        .use_amx = call_.kernels.use_amx,
-    };
-    const FormatKernels& kernels = call_.format_kernels;
-    switch (arithmetic_) {
-      case Arithmetic::Int8:
-        kernels.multiply_int8(task);
-        if (!outliers.empty()) kernels.add_outliers(task, outliers.data(), std::ssize(outliers));
-        break;
-      case Arithmetic::BFloat16:
-        kernels.multiply_bfloats(task);
-        break;
-      case Arithmetic::Float32:
-        kernels.multiply_floats(task);
-        break;
+    const TaskTiles tiles = cuts_.tiles_of(call_, group);
+    const Task task =
+        call_.task(tiles, spans_of(block), rows_in(block), cleared_sums(1, rows_in(block)));
+    if (call_.is_sparse) {
+      multiply_sparse(task, block);
+      add_sparse_outliers(call_, task, outliers);
+    } else {
+      dense_product()(task);
+      if (!outliers.empty())
+        call_.format_kernels.add_outliers(task, outliers.data(), std::ssize(outliers));
     }
-    const int run = spread ? 1 : task_tiles;
-    for (int tile = 0; tile < task.tile_count; tile += run)
-      store(task.sums + tile * tile_rows, block, first_tile + tile * tile_step, run);
+    for (int tile = 0; call_.has_row_scales && tile < tiles.count; ++tile) {
+      call_.kernels.int8->scale_tile(task.sums + tile * tile_rows, task.rows,
+                                     call_.head(tiles[tile]).scales);
+    }
+    for (int tile = 0; tile < tiles.count; tile += tiles.run())
+      store(task.sums + tile * tile_rows, block, tiles[tile], tiles.run());
+  }
+
+  [[nodiscard]] Product dense_product() const {
+    const FormatKernels& kernels = call_.format_kernels;
+    if (arithmetic_ == Arithmetic::Int8) return kernels.multiply_int8;
+    return arithmetic_ == Arithmetic::Float32 ? kernels.multiply_floats : kernels.multiply_bfloats;
+  }
+
+  void multiply_sparse(const Task& task, std::int64_t block) const {
+    if (groups_) return groups_->multiply(task, block, false);
+    if (method_ == SparseMethod::Floats)
+      return call_.kernels.int8->multiply_sparse_floats(task, spans_ * span_columns);
+    const std::int64_t chunk_bytes = chunk_spans * task.rows * span_bytes(arithmetic_);
+    for (std::int64_t chunk = 0; chunk < chunks_of(task); ++chunk)
+      dense_product()(expanded(chunk_of(call_, task, chunk, chunk_bytes)));
   }
 
   void multiply_transposed(std::int64_t block, std::int64_t first_group) const {
@@ -230,20 +244,16 @@ class Pass {
     if (low_rank_) low_rank_->add(sums, tiles, origin, first_row, rows);
     const float scale = low_rank_ ? 1 : call_.scale;
 
-    const std::int64_t begin = std::max<std::int64_t>(origin, 0);
-    const auto count = static_cast<int>(std::min(y.columns, origin + tiles * tile_rows) - begin);
+    const OutputRange range = call_.outputs_of(first_tile, tiles);
     std::array<float, task_outputs> bias{};
-    if (const auto& given = call_.options.bias) {
-      const ConstMatrix as_row{given->data, 1, given->size, given->type, 0, given->stride};
-      call_.kernels.widen(part_of_row(as_row, 0, begin, count), bias.data());
-    }
+    call_.read_bias(range.begin, range.count, bias.data());
     const auto outputs = [&](int row) {
-      return Outputs{address_of(y, rows_[first_ + first_row + row], begin), count, y.type,
-                     y.column_stride};
+      return Outputs{address_of(y, rows_[first_ + first_row + row], range.begin), range.count,
+                     y.type, y.column_stride};
     };
     for (int row = 0; row < rows; ++row) {
       if (row + rows_ahead < rows) prefetch(outputs(row + rows_ahead));
-      call_.kernels.finish(sums + row * task_outputs + (begin - origin),
+      call_.kernels.finish(sums + row * task_outputs + range.skipped,
                            gains_[first_row + row] * scale, bias.data(), outputs(row));
     }
   }
@@ -251,11 +261,14 @@ class Pass {
   const Call& call_;
   Arithmetic arithmetic_;
   RowSet rows_;
+  SparseMethod method_;
+  Rounding rounding_;
   std::int64_t columns_;
   std::int64_t spans_;
   std::int64_t row_bytes_;
   Cuts cuts_;
   BatchOutliers outliers_;
+  std::optional<Groups> groups_;
   std::optional<LowRankTerm> low_rank_;
   std::uint8_t* prepared_;
   float* gains_;

@@ -24,6 +24,10 @@ inline ConstVector part_of_row(const ConstMatrix& matrix, std::int64_t row, std:
           matrix.type, matrix.column_stride};
 }
 
+inline ConstVector part_of(const ConstVector& vector, std::int64_t first, std::int64_t count) {
+  return part_of_row({vector.data, 1, vector.size, vector.type, 0, vector.stride}, 0, first, count);
+}
+
 inline ConstMatrix transposed(const ConstMatrix& matrix) {
   return {matrix.data, matrix.columns,       matrix.rows,
           matrix.type, matrix.column_stride, matrix.row_stride};

@@ -4,16 +4,20 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <limits>
 #include <mutex>
 
 #include "packmul/executor.hpp"
 
 namespace packmul {
 
+inline constexpr std::int64_t any_run = std::numeric_limits<std::int64_t>::max();
+
 /// Calls `body(i)` for each i below `count`; a call takes roughly `cycles`. If calls throw, the
 /// caller gets the exception of the lowest i, whatever the number of threads.
 template <class Body>
-void parallel_for(const Executor& executor, std::int64_t count, std::int64_t cycles, Body body) {
+void parallel_for(const Executor& executor, std::int64_t count, std::int64_t cycles, Body body,
+                  std::int64_t longest_run = any_run) {
   constexpr double cycles_worth_a_thread = 8000;
   const auto items = static_cast<double>(count);
   const auto threads =
@@ -31,7 +35,8 @@ void parallel_for(const Executor& executor, std::int64_t count, std::int64_t cyc
   auto work = [&] {
     // Long runs first, which keep prefetching going, then short ones, which even out the finish.
     for (std::int64_t begin = next.load(); begin < count;) {
-      const std::int64_t end = begin + std::max<std::int64_t>(1, (count - begin) / (2 * threads));
+      const std::int64_t end =
+          begin + std::clamp<std::int64_t>((count - begin) / (2 * threads), 1, longest_run);
       if (!next.compare_exchange_weak(begin, end)) continue;
       try {
         for (; begin < end; ++begin) body(begin);

@@ -4,6 +4,7 @@
 #include "tiles/code_records.hpp"
 #include "tiles/codebook_records.hpp"
 #include "tiles/float_rows.hpp"
+#include "tiles/int8_geometry.hpp"
 
 namespace packmul {
 namespace {
@@ -72,9 +73,16 @@ consteval auto rows_for() {
 
 constexpr auto codecs = for_each_format([]<std::size_t Format>() {
   constexpr Geometry place = geometry<format_specs[Format].layout>;
-  using Rows = decltype(rows_for<Format>());
-  return RowCodec{place.record_columns, place.record_bytes, Rows::pack,
-                  Rows::unpack,         Rows::encode,       Rows::decode};
+  if constexpr (format_specs[Format].is_sparse) {
+    return RowCodec{sizeof(TileHead), chunk_columns, sizeof(SparseRecord)};
+  } else if constexpr (format_specs[Format].layout.scale == Scale::Row) {
+    return RowCodec{sizeof(TileHead), place.record_columns, place.record_bytes};
+  } else {
+    using Rows = decltype(rows_for<Format>());
+    return RowCodec{0,           place.record_columns, place.record_bytes,
+                    Rows::pack,  Rows::unpack,         Rows::encode,
+                    Rows::decode};
+  }
 });
 
 }  // namespace

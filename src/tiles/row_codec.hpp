@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "packmul/format.hpp"
+#include "runtime/arithmetic.hpp"
 
 namespace packmul {
 
@@ -11,13 +12,23 @@ namespace packmul {
 struct RowCodec {
   using Index = std::int64_t;
 
+  [[nodiscard]] std::size_t tile_stride(Index columns) const {
+    return head_bytes + divide_up(columns, record_columns) * record_bytes;
+  }
+
+  int head_bytes;
   int record_columns;
   int record_bytes;
-  void (*pack)(const std::uint8_t* bytes, std::uint8_t* tile, int lane, Index begin, Index end);
-  void (*unpack)(const std::uint8_t* tile, int lane, Index begin, Index end, std::uint8_t* bytes);
+  // These are null for formats with a scale for each row, which int8_rows.hpp serves.
+  void (*pack)(const std::uint8_t* bytes, std::uint8_t* tile, int lane, Index begin,
+               Index end) = nullptr;
+  void (*unpack)(const std::uint8_t* tile, int lane, Index begin, Index end,
+                 std::uint8_t* bytes) = nullptr;
   /// The values are finite. False when they are too large for the format.
-  bool (*encode)(const float* values, std::uint8_t* tile, int lane, Index begin, Index end);
-  void (*decode)(const std::uint8_t* tile, int lane, Index begin, Index end, float* values);
+  bool (*encode)(const float* values, std::uint8_t* tile, int lane, Index begin,
+                 Index end) = nullptr;
+  void (*decode)(const std::uint8_t* tile, int lane, Index begin, Index end,
+                 float* values) = nullptr;
 };
 
 const RowCodec& row_codec(Format format) noexcept;

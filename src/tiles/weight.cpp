@@ -6,13 +6,16 @@
 #include <cstring>
 #include <utility>
 
-#include "formats/half.hpp"
+#include "quantize/int8.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/system.hpp"
 #include "tiles/geometry.hpp"
+#include "tiles/int8_blocks.hpp"
+#include "tiles/int8_rows.hpp"
 #include "tiles/row_codec.hpp"
+#include "tiles/values.hpp"
 
 namespace packmul {
 namespace {
@@ -25,59 +28,6 @@ constexpr std::int64_t search_cost = 32;
 constexpr std::int64_t piece_columns = 4 * max_block;
 using Values = std::array<float, piece_columns>;
 
-template <class T, class Convert>
-void gather(ConstVector from, float* to, Convert convert) {
-  for (std::int64_t i = 0; i < from.size; ++i) {
-    to[i] = convert(static_cast<const T*>(from.data)[i * from.stride]);
-  }
-}
-
-void read_values(ConstVector from, float* to) {
-  switch (from.type) {
-    case DType::Float32:
-      return gather<float>(from, to, [](float value) { return value; });
-    case DType::BFloat16:
-      return gather<std::uint16_t>(from, to, [](auto bits) { return bfloat_to_float(bits); });
-    case DType::Float16:
-      return gather<std::uint16_t>(from, to, [](auto bits) { return half_to_float(bits); });
-  }
-}
-
-void write_values(std::span<const float> from, const Matrix& to, std::int64_t row,
-                  std::int64_t column) {
-  const auto scatter = [&, stride = to.column_stride](auto convert) {
-    auto* first = static_cast<decltype(convert(0.0F))*>(address_of(to, row, column));
-    for (std::int64_t i = 0; i < std::ssize(from); ++i) first[i * stride] = convert(from[i]);
-  };
-  switch (to.type) {
-    case DType::Float32:
-      return scatter([](float value) { return value; });
-    case DType::BFloat16:
-      return scatter([](float value) { return float_to_bfloat(value); });
-    case DType::Float16:
-      return scatter([](float value) { return float_to_half(value); });
-  }
-}
-
-bool all_finite(std::span<const float> values) {
-  int others = 0;
-  for (const float value : values) others += std::isfinite(value) ? 0 : 1;
-  return others == 0;
-}
-
-[[noreturn]] void fail_to_quantize(std::span<const float> values, Format format, std::int64_t row,
-                                   std::int64_t column) {
-  const auto worst = std::ranges::max_element(
-      values, {}, [](float value) { return std::isnan(value) ? INFINITY : std::abs(value); });
-  column += worst - values.begin();
-  if (!std::isfinite(*worst)) {
-    fail("quantize: the weight holds ", std::isnan(*worst) ? "NaN" : "Inf", " at row ", row,
-         ", column ", column, ".");
-  }
-  fail("quantize: the value ", *worst, " at row ", row, ", column ", column, " is too large for ",
-       format.name(), ".");
-}
-
 void check_shape(const char* operation, Format format, std::int64_t rows, std::int64_t columns) {
   if (std::min(rows, columns) < 0 || std::max(rows, columns) > max_dimension) {
     fail(operation, ": a weight has 0 to ", max_dimension, " rows and columns, not ", rows, " x ",
@@ -86,7 +36,7 @@ void check_shape(const char* operation, Format format, std::int64_t rows, std::i
   if (columns % format.block_values() == 0) return;
   std::string fitting;
   for (const Format other : formats()) {
-    if (columns % other.block_values() == 0 && other.can_quantize())
+    if (columns % other.block_values() == 0 && other.can_quantize() && !other.is_sparse())
       add_to_list(fitting, other.name());
   }
   fail(operation, ": ", format.name(), " stores rows in blocks of ", format.block_values(),
@@ -108,7 +58,7 @@ void check_range(const char* what, std::int64_t begin, std::int64_t end, std::in
 }
 
 std::int64_t public_row_bytes(const Weight& weight) {
-  return weight.columns() / weight.format().block_values() * weight.format().block_bytes();
+  return weight.format().row_bytes(weight.columns());
 }
 
 /// The tile that holds a row of the view, and the row's lane there.
@@ -116,6 +66,20 @@ std::pair<const std::uint8_t*, int> locate(const Weight& weight, std::int64_t ro
   row += weight.first_row();
   return {weight.tiles().data() + row / tile_rows * weight.tile_stride(),
           static_cast<int>(row % tile_rows)};
+}
+
+void decode_int8_row(const Weight& weight, std::int64_t row, const Matrix& values,
+                     std::int64_t place) {
+  const std::int64_t columns = weight.columns();
+  for (std::int64_t begin = 0; begin < columns; begin += piece_columns) {
+    const std::int64_t count = std::min(piece_columns, columns - begin);
+    std::array<std::int8_t, piece_columns> codes;
+    const float scale = read_int8_row(weight, row, begin, count, codes.data());
+    const float factor = weight.scale();
+    Values piece;
+    for (std::int64_t i = 0; i < count; ++i) piece[i] = codes[i] * scale * factor;
+    write_values(std::span(piece).first(count), values, place, begin);
+  }
 }
 
 template <class RowAt>
@@ -131,6 +95,7 @@ void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const M
   const std::int64_t first = weight.first_column();
   const std::int64_t last = first + weight.columns();
   parallel_for(executor, count, weight.columns() * copy_cost, [&](std::int64_t i) {
+    if (weight.format().has_row_scales()) return decode_int8_row(weight, row_at(i), values, i);
     const auto [tile, lane] = locate(weight, row_at(i));
     Values piece;
     for (std::int64_t begin = first - first % block; begin < last; begin += piece_columns) {
@@ -149,10 +114,13 @@ void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const M
 }  // namespace
 
 Weight::Weight(const char* operation, Format format, std::int64_t rows, std::int64_t columns)
-    : format_(format), rows_(rows), columns_(columns) {
+    : format_(format),
+      rows_(rows),
+      columns_(columns),
+      stored_rows_(rows),
+      stored_columns_(columns) {
   check_shape(operation, format, rows, columns);
-  const RowCodec& codec = row_codec(format);
-  tile_stride_ = divide_up(columns, codec.record_columns) * codec.record_bytes;
+  tile_stride_ = row_codec(format).tile_stride(columns);
   tiles_size_ = divide_up(rows, tile_rows) * tile_stride_;
 }
 
@@ -176,6 +144,7 @@ Weight Weight::quantize(ConstMatrix values, Format format, const Executor& execu
          "The nearest formats that it can make are q2_k and q3_k.");
   }
   Weight weight("quantize", format, values.rows, values.columns);
+  if (format.has_row_scales()) return quantize_int8(values, format, executor);
   const RowCodec& codec = row_codec(format);
   weight.fill(executor, search_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
     Values buffer;
@@ -194,7 +163,8 @@ Weight Weight::quantize(ConstMatrix values, Format format, const Executor& execu
 Weight Weight::from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,
                            std::int64_t columns, const Executor& executor) {
   Weight weight("from_blocks", format, rows, columns);
-  check_size("from_blocks", weight, weight.blocks_size(), blocks.size());
+  if (!format.is_sparse()) check_size("from_blocks", weight, weight.blocks_size(), blocks.size());
+  if (format.has_row_scales()) return int8_from_blocks(blocks, format, rows, columns, executor);
   const std::int64_t row_bytes = public_row_bytes(weight);
   weight.fill(executor, copy_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
     row_codec(format).pack(blocks.data() + row * row_bytes, tile, lane, 0, columns);
@@ -205,9 +175,22 @@ Weight Weight::from_blocks(std::span<const std::uint8_t> blocks, Format format, 
 Weight Weight::from_tiles(std::shared_ptr<const std::uint8_t> tiles, std::size_t size,
                           Format format, std::int64_t rows, std::int64_t columns) {
   Weight weight("from_tiles", format, rows, columns);
+  if (format.is_sparse()) weight.tiles_size_ = std::max(weight.tiles_size_, size);
   check_size("from_tiles", weight, weight.tiles_size_, size);
   weight.tiles_ = std::move(tiles);
+  if (format.is_sparse()) check_sparse_tiles(weight);
   return weight;
+}
+
+Weight Weight::converted(Format format, const Executor& executor) const {
+  if (!format.has_row_scales() || !format_.has_row_scales()) {
+    fail("converted: only int8 and sparse_int8 hold the same values, not ", format_.name(), " and ",
+         format.name(), ".");
+  }
+  const auto read_row = [&](std::int64_t row, std::int8_t* codes) {
+    return read_int8_row(*this, row, 0, columns_, codes);
+  };
+  return pack_int8(format, rows_, columns_, read_row, executor).scaled(scale_);
 }
 
 std::span<const std::uint8_t> Weight::tiles() const noexcept { return {tiles_.get(), tiles_size_}; }
@@ -236,6 +219,7 @@ Weight Weight::scaled(float factor) const {
 }
 
 std::size_t Weight::blocks_size() const {
+  if (format_.is_sparse()) return sparse_blocks_size(*this);
   const int block = format_.block_values();
   if (first_column_ % block != 0 || columns_ % block != 0) {
     fail("to_blocks: columns ", first_column_, " to ", first_column_ + columns_, " cut through ",
@@ -245,7 +229,8 @@ std::size_t Weight::blocks_size() const {
 }
 
 void Weight::to_blocks(std::span<std::uint8_t> blocks, const Executor& executor) const {
-  check_size("to_blocks", *this, blocks_size(), blocks.size());
+  if (!format_.is_sparse()) check_size("to_blocks", *this, blocks_size(), blocks.size());
+  if (format_.has_row_scales()) return int8_to_blocks(*this, blocks, executor);
   if (blocks.empty()) return;
   const std::int64_t row_bytes = public_row_bytes(*this);
   parallel_for(executor, rows_, columns_ * copy_cost, [&](std::int64_t row) {

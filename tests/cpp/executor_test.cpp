@@ -45,9 +45,9 @@ FORMAT_SUITE(ThreadedWeights);
 TEST_P(ThreadedWeights, AreTheSameOnAnyExecutor) {
   const Array values = gaussian_array(random, 70, 256);
   expect_same_on_any_executor([&](const Executor& executor) {
-    Bytes blocks(public_size(format, 70, 256));
     const Weight made = format.can_quantize() ? Weight::quantize(values.input(), format, executor)
                                               : weight_like(values, format);
+    Bytes blocks(made.blocks_size());
     made.to_blocks(blocks, executor);
     const Weight weight = Weight::from_blocks(blocks, format, 70, 256, executor);
     Array decoded(70, 256);

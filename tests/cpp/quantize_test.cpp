@@ -10,14 +10,10 @@
 namespace packmul::test {
 namespace {
 
-std::vector<Format> quantizable_formats() {
-  std::vector<Format> all = formats();
-  std::erase_if(all, [](Format format) { return !format.can_quantize(); });
-  return all;
-}
+bool is_quantizable(Format format) { return format.can_quantize(); }
 
 class Quantize : public FormatTest {};
-INSTANTIATE_TEST_SUITE_P(, Quantize, testing::ValuesIn(quantizable_formats()),
+INSTANTIATE_TEST_SUITE_P(, Quantize, testing::ValuesIn(formats_that(is_quantizable)),
                          testing::PrintToStringParamName());
 
 double relative_error(const Array& values, Format format) {

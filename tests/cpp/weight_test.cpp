@@ -11,11 +11,17 @@ namespace {
 
 FORMAT_SUITE(Weights);
 
+bool has_fixed_size(Format format) { return !format.is_sparse(); }
+
+class FixedSizes : public FormatTest {};
+INSTANTIATE_TEST_SUITE_P(, FixedSizes, testing::ValuesIn(formats_that(has_fixed_size)),
+                         testing::PrintToStringParamName());
+
 Weight slice(const Weight& weight, int row, int rows, int column, int columns) {
   return weight.slice_rows(row, row + rows).slice_columns(column, column + columns);
 }
 
-TEST_P(Weights, AnyPublicBytesComeBackUnchanged) {
+TEST_P(FixedSizes, AnyPublicBytesComeBackUnchanged) {
   for (const int rows : {0, 1, 15, 16, 17, 35}) {
     for (const int wanted : {0, 1, 33, 256, 1300}) {
       const std::int64_t columns = fitting(format, wanted);
@@ -28,7 +34,7 @@ TEST_P(Weights, AnyPublicBytesComeBackUnchanged) {
   }
 }
 
-TEST_P(Weights, TilesAreAtMostFourPercentLargerThanPublicBytes) {
+TEST_P(FixedSizes, TilesAreAtMostFourPercentLargerThanPublicBytes) {
   const Weight weight = arbitrary_weight(random, format, 32, 1024);
   EXPECT_GE(weight.tiles().size(), weight.blocks_size());
   EXPECT_LE(weight.tiles().size() * 100, weight.blocks_size() * 104);
@@ -69,16 +75,17 @@ TEST_P(Weights, ViewsDecodeToTheirPartOfTheWhole) {
   }
 }
 
-TEST_P(Weights, ViewsOfWholeBlocksGiveTheirPublicBytes) {
+TEST_P(FixedSizes, ViewsOfWholeBlocksGiveTheirPublicBytes) {
   const Bytes blocks = random.bytes(public_size(format, 36, 1024));
   const auto left = static_cast<int>(fitting(format, 45));
   const auto columns = static_cast<int>(fitting(format, 301));
   const Weight view = slice(Weight::from_blocks(blocks, format, 36, 1024), 13, 20, left, columns);
   Bytes expected;
   for (int row = 13; row < 33; ++row) {
-    const std::uint8_t* first =
-        &blocks[public_size(format, row, 1024) + public_size(format, 1, left)];
-    expected.insert(expected.end(), first, first + public_size(format, 1, columns));
+    const std::uint8_t* bytes = &blocks[public_size(format, row, 1024)];
+    expected.insert(expected.end(), bytes, bytes + format.row_bytes(0));
+    expected.insert(expected.end(), bytes + format.row_bytes(left),
+                    bytes + format.row_bytes(left + columns));
   }
   EXPECT_EQ(blocks_of(view), expected);
 }

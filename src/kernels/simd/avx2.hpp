@@ -48,6 +48,10 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
   return as<U32>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
 }
 
+PACKMUL_INLINE U32 read_signed_bytes(const std::uint8_t* from) {
+  return as<U32>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+
 PACKMUL_INLINE U32 join(const FourU32 (&fours)[2]) {
   return as<U32>(_mm256_set_m128i(as<__m128i>(fours[1]), as<__m128i>(fours[0])));
 }

@@ -49,6 +49,10 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
   return as<U32>(_mm512_cvtepu8_epi32(read<__m128i>(from)));
 }
 
+PACKMUL_INLINE U32 read_signed_bytes(const std::uint8_t* from) {
+  return as<U32>(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+}
+
 PACKMUL_INLINE U32 join(const FourU32 (&fours)[4]) {
   const __m256i low = _mm256_set_m128i(as<__m128i>(fours[1]), as<__m128i>(fours[0]));
   const __m256i high = _mm256_set_m128i(as<__m128i>(fours[3]), as<__m128i>(fours[2]));

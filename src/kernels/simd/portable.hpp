@@ -35,6 +35,10 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
   return U32{from[0], from[1], from[2], from[3]};
 }
 
+PACKMUL_INLINE U32 read_signed_bytes(const std::uint8_t* from) {
+  return as<U32>(as<I32>(read_bytes(from) << 24) >> 24);
+}
+
 PACKMUL_INLINE U32 join(const FourU32 (&fours)[1]) { return fours[0]; }
 
 template <bool Last>

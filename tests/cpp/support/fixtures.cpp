@@ -2,6 +2,12 @@
 
 namespace packmul::test {
 
+std::vector<Format> formats_that(bool (*holds)(Format)) {
+  std::vector<Format> all = formats();
+  std::erase_if(all, std::not_fn(holds));
+  return all;
+}
+
 const LinearTest::Problems& LinearTest::shared(const std::function<void(Problems&)>& make) {
   // A format's back ends run one after another, so the last set is the only one worth keeping.
   static std::string made_for;

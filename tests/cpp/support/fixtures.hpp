@@ -28,6 +28,8 @@ inline constexpr std::array precisions{Precision::Fast, Precision::Exact};
 /// Kernels switch paths by the number of rows. These few reach each path.
 inline constexpr std::array<std::int64_t, 5> path_rows{1, 3, 8, 21, 70};
 
+std::vector<Format> formats_that(bool (*holds)(Format));
+
 /// Runs for each format, as `Suite.Test/q4_k`.
 class FormatTest : public testing::TestWithParam<Format> {
  protected:

@@ -8,6 +8,8 @@
 #include <span>
 #include <utility>
 
+#include "support/int8_weights.hpp"
+
 namespace packmul::test {
 namespace {
 
@@ -155,7 +157,7 @@ std::int64_t fitting(Format format, std::int64_t columns) {
 }
 
 std::size_t public_size(Format format, std::int64_t rows, std::int64_t columns) {
-  return rows * (columns / format.block_values()) * format.block_bytes();
+  return rows * format.row_bytes(columns);
 }
 
 Bytes blocks_of(const Weight& weight) {
@@ -185,18 +187,34 @@ Weight weight_like(const Array& values, Format format) {
 }
 
 Weight gaussian_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  if (format.has_row_scales())
+    return int8_values(random, format, rows, columns, [&] { return 40 * random.gaussian(); })
+        .packed(format);
   return draw_weight<gaussian_pool>(random, format, rows, columns);
 }
 
 Weight heavy_tailed_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  if (format.has_row_scales())
+    return int8_values(random, format, rows, columns, [&] { return 10 * random.student(); })
+        .packed(format);
   return draw_weight<heavy_tailed_pool>(random, format, rows, columns);
 }
 
 Weight arbitrary_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  if (format.has_row_scales()) {
+    const auto level = [&] { return 256 * random.uniform() - 128; };
+    return int8_values(random, format, rows, columns, level).packed(format);
+  }
   return draw_weight<arbitrary_pool>(random, format, rows, columns);
 }
 
 Weight extreme_weight(Format format, std::int64_t columns) {
+  if (format.has_row_scales()) {
+    Int8Values values{4, columns, {}, {1, 1, -1, -1}};
+    for (const std::int8_t code : {-128, 127, 64, 65})
+      values.codes.insert(values.codes.end(), columns, code);
+    return values.packed(format);
+  }
   const std::vector<Bytes> rows = extreme_blocks(format);
   Bytes blocks;
   for (const Bytes& block : rows) {
@@ -208,6 +226,15 @@ Weight extreme_weight(Format format, std::int64_t columns) {
 }
 
 Weight view_amid_poison(Random& random, Format format, Range rows, Range columns) {
+  if (format.has_row_scales()) {
+    Int8Values values =
+        int8_values(random, format, 40, 768, [&] { return 40 * random.gaussian(); });
+    std::fill_n(values.scales.begin(), rows.first, NAN);
+    std::fill(values.scales.begin() + rows.second, values.scales.end(), NAN);
+    return values.packed(format)
+        .slice_rows(rows.first, rows.second)
+        .slice_columns(columns.first, columns.second);
+  }
   const Weight clean = gaussian_weight(random, format, 40, 768);
   Bytes blocks = blocks_of(clean);
   const int block = format.block_values();

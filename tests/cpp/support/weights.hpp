@@ -15,7 +15,9 @@ using Range = std::pair<int, int>;
 /// The standard deviation of test weights, which makes outputs about as large as activations.
 inline constexpr float weight_size = 0.05F;
 
-inline bool holds_floats(Format format) { return format.block_values() == 1; }
+inline bool holds_floats(Format format) {
+  return format.block_values() == 1 && !format.has_row_scales();
+}
 
 /// The shortest row of at least `columns` that the format can store.
 std::int64_t fitting(Format format, std::int64_t columns);

@@ -1,0 +1,50 @@
+#include "quantize/int8.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "runtime/arithmetic.hpp"
+#include "tiles/int8_rows.hpp"
+#include "tiles/values.hpp"
+
+namespace packmul {
+namespace {
+
+/// Compares bits, so that a NaN wins.
+float peak_of(std::span<const float> values) {
+  std::int32_t peak = 0;
+  for (const float value : values)
+    peak = std::max(peak, std::bit_cast<std::int32_t>(value) & 0x7FFFFFFF);
+  return std::bit_cast<float>(peak);
+}
+
+}  // namespace
+
+std::vector<float> checked_row(const ConstMatrix& values, std::int64_t row, Format format) {
+  std::vector<float> floats(values.columns);
+  read_values(part_of_row(values, row, 0, values.columns), floats.data());
+  if (!(peak_of(floats) < 0x1p127F)) fail_to_quantize(floats, format, row, 0);
+  return floats;
+}
+
+float int8_scale(std::span<const float> values) { return peak_of(values) / 127; }
+
+void round_to_int8(std::span<const float> values, float scale, std::int8_t* codes) {
+  constexpr float rounder = 0x1.8p23F;
+  std::ranges::transform(values, codes, [=](float value) {
+    const float level = scale == 0 ? 0 : std::min(std::max(value / scale, -128.0F), 127.0F);
+    return static_cast<std::int8_t>(std::bit_cast<std::int32_t>(level + rounder));
+  });
+}
+
+Weight quantize_int8(const ConstMatrix& values, Format format, const Executor& executor) {
+  const auto quantize_row = [&](std::int64_t row, std::int8_t* codes) {
+    const std::vector<float> floats = checked_row(values, row, format);
+    const float scale = int8_scale(floats);
+    round_to_int8(floats, scale, codes);
+    return scale;
+  };
+  return pack_int8(format, values.rows, values.columns, quantize_row, executor);
+}
+
+}  // namespace packmul
