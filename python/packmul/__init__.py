@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from packmul.checkpoints import load, save
     from packmul.conversion import dequantize, from_blocks, quantize, to_blocks
     from packmul.converter.job import convert
+    from packmul.integer import int8_codes, uint8_linear
     from packmul.integrations.config import PackmulConfig
     from packmul.lora import (
         BakeReport,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
         quantize_model,
         skeleton,
     )
+    from packmul.sparse import sparsify
     from packmul.tensor import PackedTensor
 
 __version__ = _native.version
@@ -57,6 +59,7 @@ __all__ = [
     "formats",
     "from_blocks",
     "from_pretrained",
+    "int8_codes",
     "list_loras",
     "load",
     "load_into",
@@ -70,7 +73,9 @@ __all__ = [
     "set_fallbacks",
     "set_precision",
     "skeleton",
+    "sparsify",
     "to_blocks",
+    "uint8_linear",
 ]
 
 _LAZY_PACKAGES = ("checkpoints", "compat")
@@ -86,6 +91,7 @@ _LAZY_MODULES = {
     "dequantize": "conversion",
     "from_blocks": "conversion",
     "from_pretrained": "models",
+    "int8_codes": "integer",
     "list_loras": "lora",
     "load": "checkpoints",
     "load_into": "models",
@@ -96,7 +102,9 @@ _LAZY_MODULES = {
     "rescale_lora": "lora",
     "save": "checkpoints",
     "skeleton": "models",
+    "sparsify": "sparse",
     "to_blocks": "conversion",
+    "uint8_linear": "integer",
 }
 
 

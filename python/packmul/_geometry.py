@@ -57,6 +57,11 @@ class Geometry(NamedTuple):
         shape, strides = (tuple(sizes[dim] for dim in order) for sizes in self[:2])
         return Geometry(shape, strides, self.offset)
 
+    def without_window(self) -> "Geometry":
+        """A 1 x 1 convolution's weight as a matrix. Any other stays as it is."""
+        is_pointwise = len(self.shape) > 2 and prod(self.shape[2:]) == 1
+        return self.permuted([0, 1]) if is_pointwise else self
+
     def memory_order(self) -> list[int]:
         """The dimensions from the outermost to the innermost."""
         if self.is_run():
@@ -93,6 +98,18 @@ class Geometry(NamedTuple):
             return None
         shape = (*leading, columns // block)
         return Geometry(shape, (*(step // block for step in strides), 1), self.offset // block)
+
+    def in_rows(self, row_length: int) -> "Geometry | None":
+        """The stored row of each of the tensor's, if all take the same columns."""
+        *leading, columns = self.shape or (1,)
+        if self.in_blocks(1) is None or self.offset % max(1, row_length) + columns > row_length:
+            return None
+        steps = zip(leading, self.strides[:-1], strict=True)
+        strides = [divmod(stride if size > 1 else 0, max(1, row_length)) for size, stride in steps]
+        if any(rest for _, rest in strides):
+            return None
+        first_row = self.offset // max(1, row_length)
+        return Geometry(tuple(leading), tuple(rows for rows, _ in strides), first_row)
 
     def end(self) -> int:
         """One past the last element's place."""

@@ -59,6 +59,30 @@ def quantize(values: Tensor, format: Format) -> Weight:
     return Weight.quantize(_matrix(values), format, get_num_threads())
 
 
+def sparsify(
+    values: Tensor,
+    block: tuple[int, int] = (1, 4),
+    sparsity: float = 0.0,
+    importance: Tensor | None = None,
+    scales: Tensor | bool = False,
+) -> Weight:
+    """`scales` has one for each row, or says whether all rows are to get the same."""
+    return Weight.sparsify(
+        _matrix(values),
+        *block,
+        sparsity,
+        None if importance is None else _vector(importance),
+        scales is True,
+        None if isinstance(scales, bool) else _vector(scales),
+        get_num_threads(),
+    )
+
+
+def converted(weight: Weight, format: Format) -> Weight:
+    """The same view if it has this format. Otherwise both are int8, dense or sparse."""
+    return weight if weight.format == format else weight.converted(format, get_num_threads())
+
+
 def from_blocks(blocks: NDArray[np.uint8], format: Format, rows: int, columns: int) -> Weight:
     return Weight.from_blocks(blocks, format, rows, columns, get_num_threads())
 
@@ -71,6 +95,8 @@ def to_blocks(weight: Weight) -> Tensor:
 
 def copy(weight: Weight) -> Weight:
     """A view of whole blocks, in tiles of its own."""
+    if weight.format.has_row_scales:
+        return weight.converted(weight.format, get_num_threads())
     blocks = to_blocks(weight).numpy()
     return from_blocks(blocks, weight.format, weight.rows, weight.columns).scaled(weight.scale)
 
@@ -159,6 +185,35 @@ def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None
         target = address + i * y.element_size(), rows, weight.rows, dtype, row_stride, count
         weight.linear(inputs, part, target, current_precision(), get_num_threads())
     return y.view(*x.shape[:-1], outputs)
+
+
+def uint8_linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    input_scale: float,
+    input_zero_point: int,
+    output_scale: float | None,
+    output_zero_point: int,
+    relu: bool,
+) -> Tensor:
+    """The input is uint8. So is the result if it has a scale, and otherwise it is float32."""
+    *batch, columns = x.shape
+    rows, outputs = prod(batch), weight.rows
+    if x.ndim != 2:
+        x = x.reshape(rows, columns)
+    row_stride, column_stride = x.stride()
+    codes = x.data_ptr(), rows, columns, input_scale, input_zero_point, row_stride, column_stride
+    biases = None if bias is None else _vector(bias)
+    if output_scale is None:
+        y = x.new_empty(*batch, outputs, dtype=torch.float32)
+        floats = y.data_ptr(), rows, outputs, DType.float32, outputs, 1
+        weight.codes_to_floats(codes, biases, floats, relu, get_num_threads())
+    else:
+        y = x.new_empty(*batch, outputs)
+        target = y.data_ptr(), rows, outputs, output_scale, output_zero_point, outputs, 1
+        weight.codes_to_codes(codes, biases, target, relu, get_num_threads())
+    return y
 
 
 def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -22,6 +22,11 @@ class Format:
     def bits(self) -> float: ...
     @property
     def can_quantize(self) -> bool: ...
+    @property
+    def has_row_scales(self) -> bool: ...
+    @property
+    def is_sparse(self) -> bool: ...
+    def row_bytes(self, columns: int, /) -> int: ...
 
 class DType(enum.Enum):
     float32 = 0
@@ -36,6 +41,8 @@ class Precision(enum.Enum):
 _Matrix: TypeAlias = tuple[int, int, int, DType, int, int]
 # Address, size, type, stride.
 _Vector: TypeAlias = tuple[int, int, DType, int]
+# Address, rows, columns, scale, zero point, row stride, column stride.
+_Codes: TypeAlias = tuple[int, int, int, float, int, int, int]
 # Down, up and gains.
 _LowRank: TypeAlias = tuple[_Matrix, _Matrix, _Vector]
 _Bytes: TypeAlias = NDArray[np.uint8]
@@ -60,6 +67,19 @@ class Weight:
     ) -> Weight: ...
     @staticmethod
     def from_tiles(tiles: _Bytes, format: Format, rows: int, columns: int, /) -> Weight: ...
+    @staticmethod
+    def sparsify(
+        values: _Matrix,
+        block_rows: int,
+        block_columns: int,
+        sparsity: float,
+        importance: _Vector | None,
+        one_scale: bool,
+        scales: _Vector | None,
+        threads: int,
+        /,
+    ) -> Weight: ...
+    def converted(self, format: Format, threads: int, /) -> Weight: ...
     @property
     def format(self) -> Format: ...
     @property
@@ -76,6 +96,12 @@ class Weight:
     def dequantize(self, values: _Matrix, threads: int, /) -> None: ...
     def dequantize_rows(
         self, indices: NDArray[np.int64], values: _Matrix, threads: int, /
+    ) -> None: ...
+    def codes_to_codes(
+        self, x: _Codes, bias: _Vector | None, y: _Codes, relu: bool, threads: int, /
+    ) -> None: ...
+    def codes_to_floats(
+        self, x: _Codes, bias: _Vector | None, y: _Matrix, relu: bool, threads: int, /
     ) -> None: ...
     linear: _Product
     transposed_linear: _Product

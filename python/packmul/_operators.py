@@ -4,7 +4,7 @@ Each takes a packed view as its storage's tensors, their layout, and the view's 
 offset.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_uint8
 from functools import lru_cache
 from typing import Any
@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from packmul import _products
 from packmul._geometry import Geometry
-from packmul._kernels import DTYPES, is_plain
+from packmul._kernels import DTYPES, check_dtype, is_plain, plain
 from packmul._layout import Layout
+from packmul._native import Error
 from packmul._storage import Storage, are_aligned
 
 _library = torch.library.Library("packmul", "DEF")
@@ -49,6 +51,10 @@ def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, offsets: Tensor
     return _call("grouped_linear", storage, stack, x, offsets)
 
 
+def uint8_linear(storage: Storage, matrix: Geometry, *arguments: object) -> Tensor:
+    return _call("uint8_linear", storage, matrix, *arguments)
+
+
 def embedding(storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype) -> Tensor:
     if can_use_kernels(storage, indices):
         return _products.look_up("embedding", storage, table, indices, dtype)
@@ -74,8 +80,11 @@ def _call(name: str, storage: Storage, geometry: Geometry, *arguments: object) -
 
 
 @lru_cache(maxsize=4096)
-def _borrowed(text: str, address: int, size: int) -> Storage:
-    """It owns no memory, so it suits whichever tensor of this layout has this address."""
+def _borrowed(text: str, address: int, size: int, owner: StorageWeakRef | None) -> Storage:
+    """It owns no memory, so it suits whichever tensor of this layout has this address.
+
+    Sparse tiles have their indices checked here, which holds only for their `owner`.
+    """
     tiles = torch.frombuffer((c_uint8 * size).from_address(address), dtype=torch.uint8)
     return Layout.parse(text).storage([tiles])
 
@@ -86,7 +95,9 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
     def on_data(weight: list[Tensor], text: str, view: list[int], *rest: object) -> Tensor:
         tiles = weight[0]
         if len(weight) == 1 and tiles.is_cpu and tiles.dtype == torch.uint8 and are_aligned(tiles):
-            storage = _borrowed(text, tiles.data_ptr(), tiles.numel())
+            is_sparse = Layout.parse(text).header[0].is_sparse
+            owner = StorageWeakRef(tiles.untyped_storage()) if is_sparse else None
+            storage = _borrowed(text, tiles.data_ptr(), tiles.numel(), owner)
         else:
             storage = Layout.parse(text).storage(weight)
         with torch._C._DisableAutocast():
@@ -139,6 +150,35 @@ _define_product(
     "grouped_linear(Tensor input, Tensor offsets)",
     lambda storage, stack, x, ends: _products.grouped_linear(x, storage, stack, ends.tolist()),
 )
+_UINT8_ARGUMENTS = (
+    "Tensor input, Tensor? bias, float input_scale, int input_zero_point, float? output_scale, "
+    "int output_zero_point, bool relu"
+)
+
+
+def _run_uint8(
+    storage: Storage, matrix: Geometry, x: Tensor, bias: Tensor | None, *rest: Any
+) -> Tensor:
+    """Scripted modules call the operator with whatever they are given."""
+    if x.dtype != torch.uint8 or x.ndim == 0 or storage.additions is not None:
+        raise Error("uint8_linear: it takes rows of uint8, and a weight without additions.")
+    if bias is not None:
+        check_dtype("uint8_linear", "the bias", bias.dtype)
+        bias = plain("uint8_linear", "the bias", bias).reshape(-1)
+    return _products.uint8_linear(
+        storage, matrix, plain("uint8_linear", "the input", x), bias, *rest
+    )
+
+
+def _describe_uint8(tiles: Tensor, shape: Sequence[int], x: Tensor, *rest: Any) -> Tensor:
+    output_scale = rest[3]
+    dtype = torch.float32 if output_scale is None else torch.uint8
+    return x.new_empty(*x.shape[:-1], shape[0], dtype=dtype)
+
+
+_define(f"uint8_linear({_UINT8_ARGUMENTS})", _run_uint8, _describe_uint8)
+# What a tracer sees first: it takes the packed tensor itself, whose handler calls the one above.
+_library.define(f"uint8_linear_of(Tensor weight, {_UINT8_ARGUMENTS}) -> Tensor")
 _define(
     "embedding(Tensor indices, ScalarType dtype)",
     lambda storage, table, *rest: _products.look_up("embedding", storage, table, *rest),

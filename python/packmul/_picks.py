@@ -35,6 +35,8 @@ class PickedStorage(Storage):
         block, first = storage.format.block_values, stack.selected(0)
         if storage.additions is not None or type(storage) is PickedStorage or 0 in stack.shape:
             return False
+        if storage.format.has_row_scales:
+            return storage.has_rows_of_blocks(stack)
         counts = prod(first.shape), stack.offset, stack.strides[0]
         is_run = first.is_run() and not any(count % block for count in counts)
         return is_run or stack.in_blocks(block) is not None

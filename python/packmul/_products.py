@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +52,18 @@ def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, ends: Sequence[
         if start < end
     ]
     return torch.cat([*parts, x.new_zeros(bounds[-1] - bounds[-2], stack.shape[1])])
+
+
+def uint8_linear(
+    storage: Storage, matrix: Geometry, x: Tensor, bias: Tensor | None, *numbers: Any
+) -> Tensor:
+    """`numbers` are the last arguments of `_kernels.uint8_linear`."""
+    weight = storage.readable("uint8_linear")
+    if matrix != ((storage.rows, storage.columns), (storage.columns, 1), 0):
+        if (rectangle := matrix.rectangle(storage.columns)) is None:
+            raise Error("uint8_linear: this view's rows are not the weight's. Is it transposed?")
+        weight = weight.slice(*rectangle)
+    return _kernels.uint8_linear(x, weight, bias, *numbers)
 
 
 def look_up(

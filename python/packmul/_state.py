@@ -86,8 +86,9 @@ def from_pickle(version: int, state: dict[str, Any]) -> PackedTensor:
 
 def _blocks_to_save(storage: Storage, rectangle: Rectangle) -> Tensor:
     if storage.device.type == "meta":
-        format = storage.format
-        size = rectangle.rows * rectangle.columns // format.block_values * format.block_bytes
+        size = rectangle.rows * storage.format.row_bytes(rectangle.columns)
+        if storage.format.is_sparse:
+            size = storage.tiles.numel() * rectangle.rows // max(1, storage.rows)
         return torch.empty(size, dtype=torch.uint8, device="meta")
     on_cpu = storage if storage.device.type == "cpu" else storage.to(torch.device("cpu"))
     key = on_cpu.readable("save"), rectangle

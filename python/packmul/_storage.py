@@ -16,6 +16,7 @@ from packmul._native import Error, Format, Weight
 from packmul._tiling import stored_shape
 
 _TILE_ALIGNMENT = 64
+_INT8 = Format("int8")
 
 #: What tiles do not say about themselves: format, rows, columns and scale.
 Header = tuple[Format, int, int, float]
@@ -84,9 +85,15 @@ class Storage:
     def of_blocks(
         blocks: Tensor, format: Format, shape: tuple[int, ...], scale: float
     ) -> "Storage":
+        """From what `blocks` gives."""
+        return Storage.of_rows(blocks, (format, *stored_shape(shape, format), scale))
+
+    @staticmethod
+    def of_rows(blocks: Tensor, header: Header) -> "Storage":
+        format, rows, columns, scale = header
         flat = blocks.contiguous().view(-1).numpy()
-        weight = _kernels.from_blocks(flat, format, *stored_shape(shape, format))
-        return Storage.of_weight(weight.scaled(scale))
+        weight = _kernels.from_blocks(flat, _INT8 if format.is_sparse else format, rows, columns)
+        return Storage.of_weight(_kernels.converted(weight, format).scaled(scale))
 
     @property
     def header(self) -> Header:
@@ -101,11 +108,15 @@ class Storage:
         return {"tiles": self.tiles, **({} if self.additions is None else self.additions.parts())}
 
     def bytes_per_value(self) -> Fraction:
-        size = Fraction(self.format.block_bytes, self.format.block_values)
+        format, values = self.format, self.rows * self.columns
+        size = Fraction(format.block_bytes, format.block_values)
+        if format.has_row_scales and values > 0:
+            dense = self.rows * format.row_bytes(self.columns)
+            size = Fraction(self.tiles.numel() if format.is_sparse else dense, values)
         if self.additions is None:
             return size
         added = sum(part.nbytes for part in self.additions.parts().values())
-        return size + Fraction(added, max(1, self.rows * self.columns))
+        return size + Fraction(added, max(1, values))
 
     def is_readable(self) -> bool:
         return self.weight is not None
@@ -153,7 +164,7 @@ class Storage:
 
     def write(self, operation: str, other: "Storage") -> None:
         is_alike = self.header == other.header and not (self.additions or other.additions)
-        if is_alike and self.is_shared():
+        if is_alike and self.is_shared() and self.tiles.shape == other.tiles.shape:
             # Through NumPy, which minds neither version counters nor inference mode.
             self.tiles.numpy()[:] = other.tiles.numpy()
             return
@@ -197,8 +208,18 @@ class Storage:
             return values
         return values.as_strided(*inner).detach()
 
+    def has_rows_of_blocks(self, geometry: Geometry) -> bool:
+        if self.format.has_row_scales:
+            return geometry.in_rows(self.columns) is not None
+        return geometry.in_blocks(self.format.block_values) is not None
+
     def blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
-        """The view's public bytes, a row for each row, or None unless its rows are whole blocks."""
+        """The view's public bytes, a row for each row, or None unless its rows are whole blocks.
+
+        Sparse rows come as those of int8, so that they can be rearranged.
+        """
+        if self.format.has_row_scales:
+            return self._scaled_rows(operation, geometry)
         block, size = self.format.block_values, self.format.block_bytes
         weight, place = self.readable(operation), geometry.in_blocks(block)
         if place is None:
@@ -208,17 +229,39 @@ class Storage:
         blocks = _kernels.to_blocks(weight.slice(row, rows, column * block, columns * block))
         return blocks.as_strided(*inner.in_bytes(size)).flatten(-2).contiguous()
 
+    def _scaled_rows(self, operation: str, geometry: Geometry) -> Tensor | None:
+        weight, place = self.readable(operation), geometry.in_rows(self.columns)
+        if place is None:
+            return None
+        column, columns = geometry.offset % max(1, self.columns), (geometry.shape or (1,))[-1]
+        first, count = (place.offset, place.end() - place.offset) if place.end() else (0, 0)
+        rows = _kernels.converted(weight.slice(first, count, column, columns), _INT8)
+        inner = place._replace(offset=0).in_bytes(_INT8.row_bytes(columns))
+        return _kernels.to_blocks(rows).as_strided(*inner).contiguous()
+
     def run_of_blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         """The view's public bytes, a row for each block, or None unless it is a run of them."""
         block = self.format.block_values
         count, rest = divmod(prod(geometry.shape), block)
-        if rest or not geometry.is_run():
+        if rest or not geometry.is_run() or self.format.has_row_scales:
             return None
         return self.blocks(operation, Geometry((count, block), (block, 1), geometry.offset))
 
     def any_blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         blocks = self.blocks(operation, geometry)
         return self.run_of_blocks(operation, geometry) if blocks is None else blocks
+
+    def public_bytes(self, operation: str, geometry: Geometry) -> Tensor | None:
+        """What `from_blocks` takes for a tensor of this shape."""
+        if self.format.has_row_scales:
+            geometry = geometry.without_window()
+        if self.format.is_sparse and (rectangle := geometry.rectangle(self.columns)) is not None:
+            return _kernels.to_blocks(self.readable(operation).slice(*rectangle))
+        blocks = self.any_blocks(operation, geometry)
+        if blocks is None or not self.format.is_sparse:
+            return blocks
+        gathered = Storage.of_blocks(blocks, self.format, geometry.shape or (1,), 1.0)
+        return _kernels.to_blocks(gathered.readable(operation))
 
 
 def are_aligned(tiles: Tensor) -> bool:

@@ -19,7 +19,7 @@ _WIDEST_STRIP = 1024
 def stored_shape(shape: Sequence[int], format: Format) -> tuple[int, int]:
     """Rows and columns for a tensor of this shape, whose number of values the block divides."""
     values, block = prod(shape), format.block_values
-    if values == 0:
+    if values == 0 or format.has_row_scales:
         return prod(shape[:-1]), _round_up(shape[-1], block)
 
     def padding(columns: int) -> int:

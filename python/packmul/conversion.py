@@ -27,19 +27,24 @@ def quantize(weight: Tensor, format: str) -> PackedTensor:
     A 1 x 1 convolution's blocks run along its input channels.
     """
     info = format_info(format)
+    values = values_to_pack("quantize", weight)
+    storage = Storage.of_weight(_kernels.quantize(as_matrix(values), info))
+    return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), weight.dtype)
+
+
+def values_to_pack(operation: str, weight: Tensor) -> Tensor:
     if not isinstance(weight, Tensor):
-        raise Error(f"quantize: the weight must be a tensor, not {type(weight).__name__}.")
-    dtype = weight.dtype
-    _kernels.check_dtype("quantize", "the weight", dtype)
+        raise Error(f"{operation}: the weight must be a tensor, not {type(weight).__name__}.")
+    _kernels.check_dtype(operation, "the weight", weight.dtype)
     if isinstance(weight, PackedTensor):
         weight = weight.dequantize(torch.float32)
-    values = _kernels.plain("quantize", "the weight", weight)
-    _check_shape("quantize", values.shape)
-    is_pointwise = values.ndim > 2 and prod(values.shape[2:]) == 1  # a 1 x 1 convolution
-    rows = values.flatten(1) if is_pointwise else values
-    matrix = rows.reshape(prod(rows.shape[:-1]), rows.shape[-1])
-    storage = Storage.of_weight(_kernels.quantize(matrix, info))
-    return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), dtype)
+    values = _kernels.plain(operation, "the weight", weight)
+    _check_shape(operation, values.shape)
+    return values
+
+
+def as_matrix(values: Tensor) -> Tensor:
+    return values.reshape(_matrix_shape(values.shape))
 
 
 def from_blocks(
@@ -67,12 +72,13 @@ def from_blocks(
             f"from_blocks: {info.name} has blocks of {info.block_values} values, which do not "
             f"divide the {prod(sizes)} of shape {sizes}."
         )
-    if blocks.size != count * info.block_bytes:
+    rows, columns = _matrix_shape(sizes) if info.has_row_scales else stored_shape(sizes, info)
+    size = rows * info.row_bytes(columns) if info.has_row_scales else count * info.block_bytes
+    if blocks.size != size and not info.is_sparse:
         raise Error(
-            f"from_blocks: shape {sizes} in {info.name} takes {count * info.block_bytes} bytes, "
-            f"not {blocks.size}."
+            f"from_blocks: shape {sizes} in {info.name} takes {size} bytes, not {blocks.size}."
         )
-    weight = _kernels.from_blocks(blocks, info, *stored_shape(sizes, info)).scaled(factor)
+    weight = _kernels.from_blocks(blocks, info, rows, columns).scaled(factor)
     return PackedTensor._wrap(Storage.of_weight(weight), Geometry.contiguous(sizes), dtype)
 
 
@@ -84,6 +90,11 @@ def to_blocks(weight: PackedTensor) -> Tensor:
 def dequantize(weight: PackedTensor, dtype: torch.dtype | None = None) -> Tensor:
     """The same as `weight.dequantize(dtype)`."""
     return _packed("dequantize", weight).dequantize(dtype)
+
+
+def _matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    *leading, columns = Geometry.contiguous(shape).without_window().shape
+    return prod(leading), columns
 
 
 def _check_shape(operation: str, shape: Sequence[int]) -> None:

@@ -130,19 +130,24 @@ class PackedTensor(Tensor):
     def to_blocks(self) -> Tensor:
         """The public bytes as uint8, with one row of blocks in place of each row of values.
 
-        Where blocks span rows, the result has a row for each block instead.
+        Where blocks span rows, the result has a row for each block instead. In sparse_int8 it has
+        one dimension.
         """
         if self._storage.additions is not None:
             raise Error(
                 "to_blocks: blocks cannot hold this weight's delta or adapters. Take its base(), "
                 "or quantize it again."
             )
-        if (blocks := self._storage.any_blocks("to_blocks", self._geometry)) is not None:
+        if (blocks := self._storage.public_bytes("to_blocks", self._geometry)) is not None:
             return blocks
         if self.ndim > 0 and self.shape[-1] > 1 and self.stride(-1) != 1:
             raise Error(
                 "to_blocks: this view's rows are not rows of blocks. If it is transposed, "
                 "call t() first."
+            )
+        if self._storage.format.has_row_scales:
+            raise Error(
+                f"to_blocks: this view's rows are not those that {self.format} has scales for."
             )
         block = self._storage.format.block_values
         raise Error(f"to_blocks: this view's edges cut through {self.format}'s blocks of {block}.")

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, prune
 
 import packmul
 from packmul import PackedTensor
-from packmul.models import packing
+from packmul.models import plan
 
 TOKENS = torch.tensor([[1, 5, 5, 90, 17, 3, 64], [2, 8, 33, 41, 7, 99, 12]])
 
@@ -326,7 +326,7 @@ class TestFailureLeavesTheModelUnchanged:
                 raise KeyboardInterrupt
             return packmul.quantize(weight, format)
 
-        monkeypatch.setattr(packing, "quantize", interrupt)
+        monkeypatch.setattr(plan, "quantize", interrupt)
         with pytest.raises(KeyboardInterrupt, match=r"layers\.0\.mlp\.down_proj") as caught:
             pack(model)
         assert isinstance(caught.value, packmul.Error)

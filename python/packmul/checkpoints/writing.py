@@ -185,6 +185,11 @@ def format_of(name: str, tensor: object) -> str:
                 f"tensor {name.removesuffix(transposed.SUFFIX)!r} has a delta or adapters, which "
                 "GGUF cannot hold. Save to .safetensors, or quantize it again."
             )
+        if tensor._storage.format.has_row_scales:
+            raise Error(
+                f"tensor {name.removesuffix(transposed.SUFFIX)!r} is in {tensor.format}, which "
+                "GGUF lacks. Save to .safetensors, or quantize it to q8_0."
+            )
         return tensor.format
     if not isinstance(tensor, Tensor):
         raise Error(f"{name!r} must be a tensor, not {type(tensor).__name__}.")

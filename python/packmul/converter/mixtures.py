@@ -161,11 +161,15 @@ def mixture_names() -> list[str]:
 
 
 def writable_formats() -> list[str]:
-    return [name for name in formats() if format_info(name).can_quantize]
+    return [
+        it.name for it in map(format_info, formats()) if it.can_quantize and not it.has_row_scales
+    ]
 
 
 def writable_format(name: str) -> str:
     info = format_info(name)
+    if info.has_row_scales:
+        raise Error(f"GGUF has no type for {info.name}; q8_0 is the nearest")
     if not info.can_quantize:
         raise Error(f"{info.name} files load and run, but cannot be made here; try q2_k or q3_k")
     return info.name

@@ -28,7 +28,8 @@ class PackedWeights:
         """Rows of blocks stay so. Any other weight reads as its float32 values."""
         info = self._header.tensors[name]
         shape = info.shape or (1,)
-        has_rows = shape[-1] % format_info(info.format).block_values == 0
+        format = format_info(info.format)
+        has_rows = shape[-1] % format.block_values == 0 and not format.has_row_scales
         keeps_blocks = has_rows and info.format not in PLAIN_DTYPES and self._is_only_blocks(name)
 
         def read(start: int, stop: int) -> Tensor:

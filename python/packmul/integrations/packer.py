@@ -55,7 +55,7 @@ class Packer:
             self._freed_bytes = 0
         self._freed_bytes += values.nbytes
         try:
-            packed = decision.slots[0].pack(values, str(decision.format))
+            packed = decision.pack(decision.slots[0], values)
         except Error as error:
             raise Error(f"cannot pack {name}: {error}") from error
         self._packed[name] = decision
@@ -73,7 +73,7 @@ class Packer:
             elif decision.format and self._arrived.isdisjoint(it.name for it in decision.slots):
                 decision = Decision(decision.slots, reason="not in the checkpoint, so yet to train")
             elif decision.format:
-                for slot, packed in packing.pack(decision.slots, decision.format).items():
+                for slot, packed in packing.pack(decision).items():
                     setattr(slot.module, slot.attribute, packed)
                     results[slot] = packed
             decisions.append(decision)

@@ -90,7 +90,7 @@ def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:
             "format='q8_0', or leave the LoRA beside the weights"
         )
     if requested is None or (own.can_quantize and own.bits > format_info(requested).bits):
-        requested = own.name
+        requested = "int8" if own.is_sparse else own.name  # a LoRA leaves no zeros
     length = slot.matrix.shape[-1]
     if length % format_info(requested).block_values == 0:
         return requested

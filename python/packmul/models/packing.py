@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from torch import nn
+from torch import Tensor, nn
 
-from packmul import Error, quantize
+from packmul import Error
 from packmul.integrations import mark_packed
 from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
 from packmul.models.progress import Progress
+from packmul.models.pruning import Pruning
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot, stored_bytes
 
@@ -25,6 +26,9 @@ def quantize_model(
     *,
     filter: LayerFilter | None = None,
     layer_formats: LayerFormats | None = None,
+    sparsity: float | None = None,
+    block: Sequence[int] = (1, 4),
+    importance: Mapping[str, Tensor] | None = None,
     progress: bool = True,
 ) -> QuantizationReport:
     """Packs a model's linear, embedding, attention, expert and 1 x 1 convolution weights in place.
@@ -38,6 +42,8 @@ def quantize_model(
         filter: called with a layer's name and module; a false result leaves the layer in float.
         layer_formats: maps glob patterns to formats, or to None for float. A pattern matches a
             layer's whole name or its end ("mlp.down_proj"), and the first match counts.
+        sparsity, block: prune each weight that gets sparse_int8, as `packmul.sparsify` does.
+        importance: maps layers' names to the mean squares of their inputs, to prune by.
         progress: whether to show progress on stderr.
 
     Returns:
@@ -48,7 +54,8 @@ def quantize_model(
     """
     if not isinstance(model, nn.Module):
         raise Error(f"quantize_model needs a torch.nn.Module, not {type(model).__name__}")
-    return apply_recipe(model, Recipe(format, filter, layer_formats), progress=progress)
+    recipe = Recipe(format, filter, layer_formats, Pruning(sparsity, block, importance))
+    return apply_recipe(model, recipe, progress=progress)
 
 
 def apply_recipe(model: nn.Module, recipe: Recipe, *, progress: bool) -> QuantizationReport:
@@ -58,7 +65,7 @@ def apply_recipe(model: nn.Module, recipe: Recipe, *, progress: bool) -> Quantiz
     with Progress(sizes, enabled=progress) as shown:
         for decision in decisions:
             if decision.format is not None:
-                replacements |= pack(decision.slots, decision.format)
+                replacements |= pack(decision)
                 shown.advance()
     outcome = report(decisions, replacements)
     _install(replacements)
@@ -77,10 +84,11 @@ def _naming(slot: Slot) -> Iterator[None]:
         raise Error(f"cannot pack {slot.name} (the model is unchanged): {cause}") from error
 
 
-def pack(slots: list[Slot], format: str) -> dict[Slot, nn.Parameter]:
-    """The parameter for each of the slots, which share their values."""
-    with _naming(slots[0]):
-        packed = quantize(slots[0].matrix, format)
+def pack(decision: Decision) -> dict[Slot, nn.Parameter]:
+    """The parameter for each of its slots, which share their values."""
+    first, *_ = slots = decision.slots
+    with _naming(first):
+        packed = first.as_matrix(decision.pack(first, first.parameter.detach()))
     by_orientation = {
         slot.transposed: nn.Parameter(slot.from_matrix(packed), requires_grad=False)
         for slot in slots

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from packmul import Error, PackedTensor, format_info, formats
+from packmul import Error, PackedTensor, format_info, formats, quantize
 from packmul.models.layers import is_supported_layer
 from packmul.models.patterns import matches, nearest_names
+from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import WeightReport
 from packmul.models.slots import Slot, find_tied_slots, stored_bytes
 
@@ -19,6 +20,7 @@ LayerFormats = Mapping[str, str | None]
 # Formats with short blocks that suit any model. The ternary, 1-bit, 2-bit and FP4 ones are meant
 # for models trained for them, and lose far more than their size suggests.
 _FALLBACKS = ("q4_0", "iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0", "f16")
+_NO_PRUNING = Pruning()
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,26 @@ class Decision:
     format: str | None = None
     requested: str | None = None
     reason: str | None = None
+    pruning: Pruning = _NO_PRUNING
+
+    def pack(self, slot: Slot, values: Tensor) -> Tensor:
+        """Values with the slot's shape, in blocks along the layer's inputs."""
+        matrix = slot.as_matrix(values)
+        if self.format == SPARSE:
+            return slot.from_matrix(self.pruning.apply(slot, matrix))
+        return slot.from_matrix(quantize(matrix, str(self.format)))
 
     def report(self, result: Tensor, bytes_before: int) -> WeightReport:
         """How it turned out: `result` took the parameter's place."""
+        format = result.format if isinstance(result, PackedTensor) else None
+        stayed_dense = (self.format, format) == (SPARSE, "int8")
         return WeightReport(
             name=self.slots[0].name,
             tied=tuple(slot.name for slot in self.slots[1:]),
             shape=() if nn.parameter.is_lazy(result) else tuple(result.shape),
-            format=result.format if isinstance(result, PackedTensor) else None,
+            format=format,
             requested=self.requested,
-            reason=self.reason,
+            reason="too few zeros for skipping them to pay" if stayed_dense else self.reason,
             bytes_before=bytes_before,
             bytes_after=stored_bytes(result),
         )
@@ -48,7 +60,11 @@ class Recipe:
     """What the caller asked for, checked before any model is loaded or touched."""
 
     def __init__(
-        self, format: str, filter: LayerFilter | None, layer_formats: LayerFormats | None
+        self,
+        format: str,
+        filter: LayerFilter | None,
+        layer_formats: LayerFormats | None,
+        pruning: Pruning = _NO_PRUNING,
     ) -> None:
         if filter is not None and not callable(filter):
             raise Error(f"filter must be a function of (name, module), not {filter!r}")
@@ -60,6 +76,11 @@ class Recipe:
             pattern: _checked_layer_format(pattern, name)
             for pattern, name in (layer_formats or {}).items()
         }
+        self._pruning = pruning
+        if pruning.is_asked_for and SPARSE not in (self._format, *self._layer_formats.values()):
+            if self._format != "int8":
+                raise Error(f"pruning needs the format {SPARSE}, not {self._format}")
+            self._format = SPARSE
 
     def plan(self, model: nn.Module, *, before_loading: bool = False) -> list[Decision]:
         """A decision for each of the model's parameters; tied ones share theirs.
@@ -67,6 +88,7 @@ class Recipe:
         `before_loading` says that the parameters on the meta device are about to get values.
         """
         self._check_patterns_match(model)
+        self._pruning.check_names(model)
         return [self._decide(slots, before_loading) for slots in find_tied_slots(model)]
 
     def _check_patterns_match(self, model: nn.Module) -> None:
@@ -95,10 +117,15 @@ class Recipe:
                 return Decision(slots, reason=f"tied to {slot.name}, which reads it transposed")
 
         requested = self._requested_format(slots)
+        is_table = any(isinstance(slot.module, nn.Embedding) for slot in slots)
+        if requested == SPARSE and is_table and not any(map(self._first_pattern, slots)):
+            return Decision(
+                slots, "int8", requested, "an embedding, which pruning would not speed up"
+            )
         row_length = first.matrix.shape[-1]
         block = format_info(requested).block_values
         if row_length % block == 0:
-            return Decision(slots, requested, requested)
+            return Decision(slots, requested, requested, pruning=self._pruning)
         misfit = f"rows of {row_length} do not fit {requested}'s blocks of {block}"
         fallback = nearest_format(requested, row_length)
         if fallback is None or format_info(fallback).bits >= 8 * first.parameter.element_size():

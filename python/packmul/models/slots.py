@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from packmul import PackedTensor, quantize
+from packmul import PackedTensor
 from packmul.models import layers
 
 PACKABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -70,10 +70,6 @@ class Slot:
         if layers.is_pointwise(self.module):
             return matrix.view(self.parameter.shape)
         return matrix.mT if self.transposed else matrix
-
-    def pack(self, values: torch.Tensor, format: str) -> torch.Tensor:
-        """Values with the parameter's shape, in blocks along the layer's inputs."""
-        return self.from_matrix(quantize(self.as_matrix(values), format))
 
     def restore(self) -> None:
         """Puts the tensor back, past any hook that might refuse it."""

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,8 +79,8 @@ def empty_like(like: PackedTensor, *, device: torch.device | None = None, **opti
     if not is_parked or device is None or device.type == "meta" or any(options.values()):
         return _from_shape(aten.empty_like.default, like, device=device, **options)
     format, rows, columns, _ = like._storage.header
-    zeros = np.zeros(rows * columns // format.block_values * format.block_bytes, np.uint8)
-    storage = Storage.of_weight(_kernels.from_blocks(zeros, format, rows, columns))
+    zeros = torch.zeros(rows, format.row_bytes(columns), dtype=torch.uint8, device="cpu")
+    storage = Storage.of_rows(zeros, (format, rows, columns, 1.0))
     return PackedTensor._wrap(storage.to(device), like._geometry, like.dtype)
 
 

@@ -53,15 +53,19 @@ def index_select(tensor: Tensor, dim: int, indices: Tensor) -> Any:
 @implements(aten.cat.default)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     parts = [part for part in tensors if isinstance(part, PackedTensor) and _is_readable(part)]
-    kinds = {(part.format, part.scale, part.dtype, part.ndim) for part in parts}
+    kinds = {
+        (part.format.removeprefix("sparse_"), part.scale, part.dtype, part.ndim) for part in parts
+    }
     if len(parts) != len(tensors) or len(kinds) != 1:
         return NotImplemented
     shape = torch.cat([torch.empty(part.shape, device="meta") for part in parts], dim).shape
     dim = _positive(dim, parts[0])
-    for read in (Storage.blocks, Storage.run_of_blocks)[: 2 if dim == 0 else 1]:
+    like = min(parts, key=lambda part: part._storage.format.is_sparse)
+    joins_scales = like._storage.format.has_row_scales and dim == like.ndim - 1 and len(parts) > 1
+    for read in () if joins_scales else (Storage.blocks, Storage.run_of_blocks)[: 1 + (dim == 0)]:
         blocks = [read(part._storage, "cat", part._geometry) for part in parts]
         if all(some is not None for some in blocks):
-            result = _repacked(torch.cat(blocks, dim), parts[0], shape)  # type: ignore[arg-type]
+            result = _repacked(torch.cat(blocks, dim), like, shape)  # type: ignore[arg-type]
             result._storage.additions = _joined_additions(parts, dim, shape)
             result._is_concatenation = len(parts) > 1
             return result
@@ -130,7 +134,8 @@ def _repacked(
     """Blocks of `like`'s format and scale, as a tensor. Without a shape they are rows of blocks."""
     format = like._storage.format
     if shape is None:
-        shape = (*blocks.shape[:-1], blocks.shape[-1] // format.block_bytes * format.block_values)
+        count = (blocks.shape[-1] - format.row_bytes(0)) // format.block_bytes
+        shape = (*blocks.shape[:-1], count * format.block_values)
     storage = Storage.of_blocks(blocks, format, tuple(shape), like.scale)
     return PackedTensor._wrap(storage, Geometry.contiguous(shape), like.dtype)
 
@@ -146,10 +151,10 @@ def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
             return PackedTensor._wrap(picked, view, tensor.dtype)
     if not _is_bare(tensor, rows) or rows.numel() == 0:
         return decode_rows(tensor, rows)
-    if geometry.in_blocks(storage.format.block_values) is None:
+    if not storage.has_rows_of_blocks(geometry):
         return decode_rows(tensor, rows)
     if rows.numel() * (_CALL_COST + tensor.numel() // len(tensor)) >= tensor.numel():
-        blocks = tensor.to_blocks()[rows]
+        blocks = _rows_of_blocks(tensor)[rows]  # type: ignore[index]
     else:
         views = [geometry.selected(row) for row in rows.flatten().tolist()]
         blocks = torch.stack([storage.blocks("index", view) for view in views])  # type: ignore[misc]

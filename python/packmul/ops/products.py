@@ -151,3 +151,8 @@ def _product(operation: str, left: Tensor, right: Tensor, bias: Tensor | None) -
     else:
         y = (_operators.linear(x.float(), weight._storage, matrix, None) + bias).to(x.dtype)
     return y.t().contiguous() if is_swapped else y
+
+
+@implements("packmul::uint8_linear_of")
+def uint8_linear(weight: PackedTensor, *arguments: object) -> Tensor:
+    return _operators.uint8_linear(weight._storage, weight._geometry, *arguments)

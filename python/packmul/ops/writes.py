@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from packmul import _kernels
+from packmul._geometry import Geometry
 from packmul._native import Error
 from packmul._operators import can_use_kernels
 from packmul._storage import Storage
@@ -134,6 +135,8 @@ def _stored_like(source: Tensor, storage: Storage) -> Storage:
         source = fall_back("copy_", source, torch.float32)
     values = source.to("cpu", source.dtype if source.dtype in _kernels.DTYPES else torch.float32)
     values = _kernels.plain("copy_", "the source", values).reshape(storage.rows, storage.columns)
+    if storage.format.is_sparse:
+        return Storage.of_weight(_kernels.sparsify(values))
     return Storage.of_weight(_kernels.quantize(values, storage.format))
 
 
@@ -146,12 +149,23 @@ def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:
     ):
         return None
     order = target._geometry.memory_order()
-    place = target._geometry.permuted(order).in_blocks(format.block_values)
+    place, size = _place_of_blocks(storage, target._geometry.permuted(order))
     new = source._storage.blocks("copy_", source._geometry.permuted(order))
     if place is None or new is None or storage.additions or source._storage.additions:
         return None
-    blocks = _kernels.to_blocks(storage.readable("copy_"))
-    bytes_at = place.in_bytes(format.block_bytes)
+    blocks = storage.blocks("copy_", Geometry.contiguous((storage.rows, storage.columns)))
+    assert blocks is not None
+    bytes_at = place.in_bytes(size)
     blocks.as_strided(*bytes_at).copy_(new.view(bytes_at.shape))
-    weight = _kernels.from_blocks(blocks.numpy(), format, storage.rows, storage.columns)
-    return Storage.of_weight(weight.scaled(storage.scale))
+    return Storage.of_rows(blocks, storage.header)
+
+
+def _place_of_blocks(storage: Storage, view: Geometry) -> tuple[Geometry | None, int]:
+    """Where the view's blocks lie, and their size. Under a row's scale, the row is the block."""
+    format = storage.format
+    if not format.has_row_scales:
+        return view.in_blocks(format.block_values), format.block_bytes
+    has_whole_rows = view.shape[-1:] == (storage.columns,)
+    return view.in_rows(storage.columns) if has_whole_rows else None, format.row_bytes(
+        storage.columns
+    )

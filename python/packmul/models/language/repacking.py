@@ -33,7 +33,7 @@ class Repacker:
         if decision.format is None:
             return value
         matrix = value if isinstance(value, PackedTensor) or stored != "f32" else value.float()
-        return slot.pack(matrix, decision.format)
+        return decision.pack(slot, matrix)
 
     def report(self) -> QuantizationReport:
         """Sizes before are those in the file."""
