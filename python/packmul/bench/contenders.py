@@ -40,9 +40,12 @@ def random_weight(shape: tuple[int, int]) -> torch.Tensor:
 def pack_like(weight: torch.Tensor, fmt: str) -> packmul.PackedTensor:
     """`weight` quantized or, in a format that packmul cannot make, random blocks of like size.
 
-    A codebook's entries are then all equally likely, which is the worst case for the cache.
+    A codebook's entries are then all equally likely, which is the worst case for the cache. A
+    sparse weight has 80% zeros.
     """
     info = packmul.format_info(fmt)
+    if info.is_sparse:
+        return packmul.sparsify(weight, sparsity=0.8)
     if info.can_quantize:
         return packmul.quantize(weight, fmt)
     rng = np.random.default_rng(0)

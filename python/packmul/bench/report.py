@@ -15,7 +15,7 @@ from packmul.bench.machine import Machine
 JSON_VERSION = 1
 
 _WIDTHS = {
-    "format": 7, "rows": 5, "ms": 8, "GB/s": 6, "of read": 8, "Gop/s": 6, "bf16 ms": 8,
+    "format": 11, "rows": 5, "ms": 8, "GB/s": 6, "of read": 8, "Gop/s": 6, "bf16 ms": 8,
     "x bf16": 7, "ggml ms": 8, "x ggml": 7, "ggml path": 11,
 }  # fmt: skip
 _GGML_FEATURE_OF_BACKEND = {
@@ -72,12 +72,15 @@ def table_row(machine: Machine, cell: Cell) -> str:
     return _aligned(entries) + ("  (small enough to stay in the cache)" if in_cache else "")
 
 
-def to_json(machine: Machine, settings: Settings, cells: Sequence[Cell]) -> str:
+def to_json(machine: Machine, settings: Any, cells: Sequence[Any]) -> str:
+    """The settings and cells are the grid's, or those of sparse weights."""
     document = {
         "version": JSON_VERSION,
         "machine": dataclasses.asdict(machine),
         "settings": dataclasses.asdict(settings),
-        "results": [_result(cell) for cell in cells],
+        "results": [
+            _result(it) if isinstance(it, Cell) else dataclasses.asdict(it) for it in cells
+        ],
     }
     return json.dumps(document, indent=2) + "\n"
 

@@ -34,6 +34,8 @@ class Contender:
     tolerance: float
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Entered around each turn, outside the timed calls."""
+    values: Callable[[Any], torch.Tensor] = torch.as_tensor
+    """What a result stands for."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,7 @@ def race(contenders: Sequence[Contender], seconds: float) -> dict[str, Timing]:
 
 def check(contender: Contender, result: Any) -> float:
     """The relative L2 error of a result. Raises if it is beyond the contender's tolerance."""
-    values, reference = torch.as_tensor(result).double(), contender.reference.double()
+    values, reference = contender.values(result).double(), contender.reference.double()
     if values.shape != reference.shape:
         raise WrongResultError(
             f"{contender.name} gave shape {tuple(values.shape)}, not {tuple(reference.shape)}"

@@ -7,7 +7,8 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,27 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
         description="Times F.linear on packed weights beside PyTorch's dense bf16, the machine's "
         "limits and, if llama-cpp-python is installed, ggml on its best path.",
     )
-    parser.add_argument(
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument(
+        "--sparsity",
+        type=_parse_sparsities,
+        nargs="?",
+        const=[0, 0.5, 0.8, 0.9],
+        metavar="SHARE,...",
+        help="time block-sparse int8 beside PyTorch's int8 instead, with these shares of zeros "
+        "(default: 0,0.5,0.8,0.9)",
+    )
+    weights.add_argument(
         "--formats",
         nargs="+",
         metavar="NAME",
         help="such as q4_k,q8_0 (default: all that fit the shape)",
+    )
+    parser.add_argument(
+        "--block",
+        type=_parse_block,
+        metavar="NxK",
+        help="with --sparsity, the outputs and inputs in a block of zeros (default: 1x4)",
     )
     parser.add_argument(
         "--rows",
@@ -127,6 +144,22 @@ def choose_formats(words: Sequence[str] | None, inputs: int) -> list[str]:
     return list(dict.fromkeys(info.name for info in named))
 
 
+def _parse_sparsities(text: str) -> list[float]:
+    try:
+        shares = [float(word) for word in text.split(",")]
+    except ValueError:
+        shares = [math.nan]
+    if not all(0 <= share < 1 for share in shares):
+        raise argparse.ArgumentTypeError(f"expected shares below 1, such as 0,0.8, not {text!r}")
+    return list(dict.fromkeys(shares))
+
+
+def _parse_block(text: str) -> tuple[int, int]:
+    if (match := re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})", text.lower())) is None:
+        raise argparse.ArgumentTypeError(f"expected a block such as 1x4, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
 def _parse_json_path(text: str) -> Path:
     """Refuses now what would otherwise fail after minutes of measuring."""
     path = Path(text)
@@ -143,24 +176,34 @@ def _parse_json_path(text: str) -> Path:
 
 def _run(arguments: argparse.Namespace) -> int:
     formats = choose_formats(arguments.formats, arguments.shape[1])
+    if arguments.block and arguments.sparsity is None:
+        raise packmul.Error("--block needs --sparsity")
 
     import torch
 
-    from packmul.bench import grid, machine, memory, report
+    from packmul.bench import grid, machine, memory, report, sparse
 
     memory.require_room(arguments.shape, max(arguments.rows))
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    settings = grid.Settings(
-        formats, arguments.rows, arguments.shape, arguments.precision, arguments.seconds
-    )
+    common = arguments.rows, arguments.shape, arguments.precision, arguments.seconds
     here = machine.survey()
     table = sys.stderr if arguments.json == _STANDARD_OUTPUT else sys.stdout
-    print(report.heading(here, settings), file=table, flush=True)
+    settings: Any
+    measured: Iterable[Any]
+    if arguments.sparsity is None:
+        settings = grid.Settings(formats, *common)
+        heading, describe = report.heading(here, settings), partial(report.table_row, here)
+        measured = grid.measure(settings, with_ggml=not here.ggml_missing)
+    else:
+        settings = sparse.Settings(arguments.sparsity, arguments.block or (1, 4), *common)
+        heading = "\n".join([*report.describe(here)[:-1], sparse.heading(settings)])
+        measured, describe = sparse.measure(settings), partial(sparse.table_row)
+    print(heading, file=table, flush=True)
     cells = []
-    for cell in grid.measure(settings, with_ggml=not here.ggml_missing):
+    for cell in measured:
         cells.append(cell)
-        print(report.table_row(here, cell), file=table, flush=True)
+        print(describe(cell), file=table, flush=True)
 
     if arguments.json == _STANDARD_OUTPUT:
         sys.stdout.write(report.to_json(here, settings, cells))
