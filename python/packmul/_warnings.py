@@ -37,6 +37,16 @@ def user_call(*libraries: str) -> Call:
     return Call(frame.f_code.co_filename, frame.f_lineno, _package(frame), level)
 
 
+def is_loading_state_dict() -> bool:
+    """Whether the innermost call from outside packmul and PyTorch is to `load_state_dict`."""
+    frame = sys._getframe(1)
+    while frame.f_back and _package(frame) in ("packmul", "torch"):
+        if frame.f_code.co_name == "_load_from_state_dict":
+            return True
+        frame = frame.f_back
+    return False
+
+
 def warn_of_growth(message: str, memory: object) -> None:
     """Once for a call that changes many weights. Its line warns again when `memory` is gone."""
     file, line, _, level = user_call("peft", "diffusers", "transformers")

@@ -22,8 +22,9 @@ from packmul._swapping import HiddenFromSwap
 COMPUTE_TYPES = (*_kernels.DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 _NO_DENSE_MEMORY = (
-    "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To give a "
-    "layer a packed weight, replace the parameter instead of assigning to its .data."
+    "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To save it, "
+    "use packmul.save, save_pretrained or torch.save (accelerate's safe_serialization=False). To "
+    "give a layer a packed weight, replace the parameter instead of assigning to its .data."
 )
 
 #: What `packmul.ops` answers itself before PyTorch's dispatcher sees the call.
@@ -191,8 +192,18 @@ class PackedTensor(Tensor):
 
     # Copying and saving
 
+    def __copy__(self) -> "PackedTensor":
+        result: PackedTensor = self.detach()  # type: ignore[assignment]
+        result.__dict__.update(self._foreign_attributes())
+        result.requires_grad_(self.requires_grad)
+        return result
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedTensor":
-        result: PackedTensor = self.detach().clone()  # type: ignore[assignment]
+        # In a state dict, tied weights are separate tensors with one storage.
+        copies = memo.setdefault(id(PackedTensor.__deepcopy__), {})
+        if (key := (self._storage, self._geometry, self.dtype)) not in copies:
+            copies[key] = self.detach().clone()
+        result: PackedTensor = copies[key].detach()
         memo[id(self)] = result.requires_grad_(self.requires_grad)
         result.__dict__.update(copy.deepcopy(self._foreign_attributes(), memo))
         return result

@@ -322,3 +322,52 @@ class TestMerging:
         with delta_warnings():
             model = peft.get_peft_model(model, lora_config("llama", init_lora_weights=start))
         assert error(output(model, "llama"), output(dense, "llama")) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")
+class TestOtherMerges:
+    @staticmethod
+    def adapted(config):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 96))
+        packmul.quantize_model(model, "q4_0", progress=False)
+        dense = nn.Sequential(nn.Linear(64, 96))
+        dense.load_state_dict(model.state_dict())
+        for one in (model, dense):
+            torch.manual_seed(1)
+            tuned = peft.get_peft_model(one, copy.deepcopy(config))
+            for parameter in tuned.parameters():
+                if parameter.requires_grad:
+                    parameter.data += 0.002 * torch.randn(parameter.shape)
+            yield tuned, one[0].base_layer
+
+    @pytest.mark.parametrize(
+        "config",
+        [
+            peft.OFTConfig(target_modules=["0"], oft_block_size=8),
+            peft.HRAConfig(target_modules=["0"]),
+            peft.ShiraConfig(target_modules=["0"], r=4),
+        ],
+        ids=lambda config: config.peft_type.value,
+    )
+    @pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
+    def test_a_small_change_survives_in_the_fast_mode(self, config, merge):
+        (model, layer), (dense, dense_layer) = self.adapted(config)
+        base = layer.weight.dequantize()
+        with packmul.precision("fast"):
+            getattr(model, merge)()
+            getattr(dense, merge)()
+            assert error(layer.weight.dequantize() - base, dense_layer.weight - base) < 1e-3
+            if merge == "merge_adapter":
+                model.unmerge_adapter()
+                assert error(layer.weight.dequantize(), base) < 2e-6
+
+    @pytest.mark.parametrize("first", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+    @pytest.mark.parametrize("then", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+    def test_unmerging_after_a_cast_frees_the_delta(self, first, then):
+        config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        model, layer = next(self.adapted(config))
+        model.to(first).merge_adapter()
+        assert layer.weight.delta is not None
+        model.to(then).unmerge_adapter()
+        assert layer.weight.delta is None

@@ -144,6 +144,57 @@ def test_a_merge_by_copy_reports_its_loss(weight):
         weight.copy_(0 * weight + torch.randn(48, 512))
 
 
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda w: w.dequantize() + 0.01,
+        lambda w: w.bfloat16() + 0.01,
+        lambda w: w.double() + 0.01,
+        lambda w: (torch.eye(48) + 0.001) @ w,
+    ],
+)
+def test_the_loss_is_reported_however_the_values_were_read(weight, changed):
+    with pytest.warns(DeltaWarning, match="loses most of a small change"):
+        weight.data.copy_(changed(weight))
+
+
+@pytest.mark.filterwarnings("error")
+def test_loading_the_original_floats_is_no_merge():
+    layer = nn.Linear(64, 8)
+    floats = copy.deepcopy(layer.state_dict())
+    layer.weight = nn.Parameter(packmul.quantize(layer.weight.detach(), "q4_0"), False)
+    before = layer.weight.to_blocks()
+    layer.load_state_dict(floats)
+    assert torch.equal(layer.weight.to_blocks(), before)
+
+
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_sparse_change(weight, sparse):
+    change = torch.randn(48, 512).relu()
+    expected = weight.dequantize() + change
+    weight += sparse(change)
+    assert_holds(weight, expected)
+    weight -= sparse(change)
+    assert weight.delta is None
+
+
+def test_a_shallow_copy_is_an_alias(weight):
+    expected = weight.dequantize() + 1
+    copy.copy(weight).add_(1)
+    assert_holds(weight, expected)
+    assert weight.is_set_to(copy.copy(weight))
+    assert not any(map(weight.is_set_to, (weight[1:], weight.clone(), expected)))
+
+
+def test_a_deep_copy_keeps_ties(weight):
+    before = weight.dequantize()
+    first, second = copy.deepcopy([weight.detach(), weight.detach()])
+    first += 1
+    assert_holds(second, before + 1)
+    assert_holds(weight, before)
+
+
 def test_a_dense_parameter_stays_dense(weight):
     parameter = nn.Parameter(torch.empty(96, 512))
     with torch.no_grad():

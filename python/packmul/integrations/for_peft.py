@@ -1,7 +1,8 @@
 """Keeps packed tensors out of PEFT's adapters, whose files must load without packmul.
 
-Attaching, training and merging need none of this. It concerns the whole layers that an adapter may
-hold: those that it trains, such as a classifier, and the embedding saved beside its factors.
+Attaching, training and merging a LoRA need none of this. It concerns the whole layers that an
+adapter may hold: those that it trains, such as a classifier, and the embedding saved beside its
+factors. It also makes exact the products by which other kinds of adapter are merged.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from packmul import PackedTensor
+from packmul import PackedTensor, precision
 
 
 def plug_into(peft: Any) -> None:
@@ -21,6 +22,11 @@ def plug_into(peft: Any) -> None:
     collect = _with_float_values(peft.get_peft_model_state_dict)
     for module in (peft, peft.utils, peft.peft_model):
         module.get_peft_model_state_dict = collect
+    # OFT and HRA multiply the weight by nearly the identity, whose small entries `fast` would lose.
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    for name in ("merge_adapter", "unmerge_adapter", "merge_and_unload"):
+        if hasattr(tuner, name):
+            setattr(tuner, name, precision("exact")(getattr(tuner, name)))
 
 
 def _with_float_copies(update: Callable[..., None]) -> Callable[..., None]:

@@ -21,17 +21,22 @@ def add(tensor: PackedTensor, change: Tensor) -> None:
     if old.delta is None:
         new = Additions(change.new_zeros(storage.rows * storage.columns), old.adapters)
     else:
-        new = old._replace(delta=old.delta.to(torch.float32, copy=True))
+        noise = old.noise
+        if noise == 0 and old.delta.dtype != change.dtype:
+            # The model was cast since its merge, and the adapter's factors were rounded with it.
+            epsilon = max(_epsilon(old.delta.dtype), _epsilon(change.dtype))
+            noise = 2 * epsilon * _peak(old.delta.nan_to_num(0, 0, 0))
+        new = Additions(old.delta.to(torch.float32, copy=True), old.adapters, noise)
     place = new.delta_at(tensor._geometry)
     assert place is not None
     place.add_(change)
     assert new.delta is not None
     peak = _peak(new.delta)
     # A delta as small as its own rounding must not vanish at the next change.
-    if peak == 0 or (peak <= old.noise and old.delta is not None and peak < _peak(old.delta) / 2):
+    if peak == 0 or (peak <= new.noise and old.delta is not None and peak < _peak(old.delta) / 2):
         new = Additions(None, old.adapters)
     elif old.delta is not None and peak < torch.inf:
-        new = new._replace(noise=old.noise + peak * _EPSILON)
+        new = new._replace(noise=new.noise + peak * _EPSILON)
     _install(tensor, storage, new)
 
 
@@ -66,6 +71,8 @@ def assign(tensor: PackedTensor, values: Tensor) -> None:
 def checked_change(operation: str, tensor: PackedTensor, change: Tensor) -> Tensor:
     if change.is_complex():
         raise Error(f"{operation}: a packed tensor cannot take {change.dtype} values.")
+    if change.layout is not torch.strided:  # as SHiRA's is
+        change = change.to_dense()
     try:
         return _kernels.plain(operation, "the change", change).expand(tensor.shape)
     except RuntimeError:

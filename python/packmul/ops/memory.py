@@ -23,6 +23,13 @@ def data_ptr(tensor: PackedTensor) -> int:
     return storage.tiles.data_ptr() + storage.tiles.numel() * tensor._geometry.offset // values
 
 
+@intercepts(Tensor.is_set_to)
+def is_set_to(tensor: Tensor, other: Tensor) -> bool:
+    if not isinstance(tensor, PackedTensor) or not isinstance(other, PackedTensor):
+        return False
+    return tensor._storage is other._storage and tensor._geometry == other._geometry
+
+
 @intercepts(Tensor.tolist)
 def tolist(tensor: PackedTensor) -> Any:
     return fall_back("tolist", tensor).tolist()

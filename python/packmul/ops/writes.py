@@ -10,7 +10,7 @@ from packmul import _kernels
 from packmul._native import Error
 from packmul._operators import can_use_kernels
 from packmul._storage import Storage
-from packmul._warnings import DeltaWarning, user_call
+from packmul._warnings import DeltaWarning, is_loading_state_dict, user_call
 from packmul.ops import deltas
 from packmul.ops.fallback import check_is_not_traced, fall_back, run_densely
 from packmul.ops.gathers import in_order
@@ -56,12 +56,12 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
         if (spliced := _spliced(target, source)) is None:
             return NotImplemented
         storage.write("copy_", spliced)
-    elif storage.was_computed_with and not is_packed and target._is_data:
-        # `w.data.copy_(f(w.data))` is how PEFT merges DoRA.
+    elif not is_packed and _is_merge(target):
         storage.check_is_private("copy_")
         deltas.assign(target, deltas.checked_change("copy_", target, source.to(target.dtype)))
     elif is_packed or not _holds(target, source):
-        if storage.was_computed_with and not is_packed:
+        # A checkpoint's floats are close to the weight too, if it was quantized from them.
+        if not is_packed and (storage.was_computed_with or not is_loading_state_dict()):
             _warn_of_small_change(target, source)
         storage.write("copy_", _stored_like(source.permute(order), storage).to(target.device))
     return target
@@ -99,12 +99,18 @@ def _is_same_view(source: Tensor, target: PackedTensor) -> bool:
     return source._storage is target._storage and source._geometry == target._geometry
 
 
+def _is_merge(target: PackedTensor) -> bool:
+    """PEFT merges by `w.data.copy_(f(w.data))`. OFT's f is a product, which leaves no mark."""
+    return target._is_data and (target._storage.was_computed_with or user_call().package == "peft")
+
+
 def _warn_of_small_change(target: PackedTensor, values: Tensor) -> None:
     """`w.copy_(w + delta)` looks like a merge, and quantizing would spoil it unnoticed."""
     if not can_use_kernels(target._storage, values) or target.ndim == 0:
         return
-    old = target._storage.values("copy_", target._geometry.selected(0), torch.float32)
-    if (values[0] - old).norm() < old.norm() / 2:
+    row = len(target) // 2  # an embedding's first is often the padding token's zeros
+    old = target._storage.values("copy_", target._geometry.selected(row), torch.float32)
+    if (values[row].float() - old).norm() < old.norm() / 2:
         message = (
             f"copy_ quantizes values that are close to this {target.format} {list(target.shape)}, "
             "which loses most of a small change. Use += or assign to .data to keep it."
