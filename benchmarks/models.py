@@ -23,8 +23,8 @@ from packmul.cli.run.measure import english_text
 from packmul.models.layers import is_supported_layer
 
 FORMATS = ("q8_0", "q4_k")
-# An unrelated output of the same size is off by 1.4.
-WORST_ERROR = 0.7
+# Of a whole model, against a float32 one with the same weights. Unrelated outputs are off by 1.4.
+WORST_ERROR = 0.2
 
 Call = Callable[[], Tensor]
 
@@ -185,12 +185,19 @@ def rows(name: str, seconds: float) -> Iterator[list[str]]:
     for format in FORMATS:
         models[format] = copy.deepcopy(workload.model)
         packmul.quantize_model(models[format], format, progress=False)
+    twins = dict.fromkeys(models, workload.model)
+    for format in FORMATS:
+        twins[format] = copy.deepcopy(workload.model)
+        twins[format].load_state_dict(models[format].state_dict())
 
     for task, prepare in workload.tasks.items():
         with torch.inference_mode():
             calls = {kind: prepare(model) for kind, model in models.items()}
             expected = calls["f32"]()
-            contenders = [Contender(k, call, expected, WORST_ERROR) for k, call in calls.items()]
+            contenders = [
+                Contender(kind, call, prepare(twins[kind])(), WORST_ERROR)
+                for kind, call in calls.items()
+            ]
             timings = race(contenders, seconds)
             errors = [error(calls[kind](), expected) for kind in FORMATS]
             shares = [linear_share(models[kind], calls[kind]) for kind in ("f32", "q4_k")]

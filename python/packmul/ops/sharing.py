@@ -44,7 +44,8 @@ def record_stream(tensor: PackedTensor, stream: Any) -> None:
 
 def _shared_copy(part: Tensor) -> Tensor:
     """Not in place: kernels and other storages still use the old address."""
-    return torch.empty_like(part).share_memory_().copy_(part)
+    shared: Tensor = torch.empty_like(part).share_memory_()
+    return shared.copy_(part)
 
 
 def _send(tensor: PackedTensor) -> tuple[Any, ...]:
