@@ -59,7 +59,7 @@ def uint8_linear(
 ) -> Tensor:
     """`numbers` are the last arguments of `_kernels.uint8_linear`."""
     weight = storage.readable("uint8_linear")
-    if matrix != ((storage.rows, storage.columns), (storage.columns, 1), 0):
+    if matrix != ((storage.rows, storage.columns), (storage.columns or 1, 1), 0):
         if (rectangle := matrix.rectangle(storage.columns)) is None:
             raise Error("uint8_linear: this view's rows are not the weight's. Is it transposed?")
         weight = weight.slice(*rectangle)

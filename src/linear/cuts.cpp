@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "runtime/arithmetic.hpp"
-#include "runtime/parallel.hpp"
 
 namespace packmul {
 namespace {
@@ -19,7 +18,7 @@ constexpr std::int64_t batch_bytes = std::int64_t{16} << 20;
 }  // namespace
 
 Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
-    : groups(divide_up(call.tile_count, task_tiles)), longest_run(call.is_sparse ? 1 : any_run) {
+    : groups(divide_up(call.tile_count, task_tiles)) {
   // No result of a transposed product depends on these cuts, so they may suit the threads.
   const std::int64_t tasks =
       call.transposed ? enough_tasks_a_thread * std::max(1, call.executor.threads()) : enough_tasks;
@@ -31,6 +30,7 @@ Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
   // The sparse kernel gives each row a lane.
   if (call.is_sparse) block_rows = std::min({round_up(block_rows, tile_rows), rows, fitting});
   batch_rows = std::min(rows, fitting / block_rows * block_rows);
+  if (call.is_sparse) longest_run = block_rows <= few_rows ? 4 : 1;
   // Up to a span of outputs: tiles are then read in whole records, and activations less often.
   const std::int64_t blocks = divide_up(batch_rows, block_rows);
   while (call.transposed && task_groups < span_steps / task_steps &&

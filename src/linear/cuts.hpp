@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "linear/call.hpp"
+#include "runtime/parallel.hpp"
 
 namespace packmul {
 
@@ -19,7 +20,7 @@ struct Cuts {
   std::int64_t groups;
   std::int64_t task_groups = 1;
   /// A thread takes at most so many tasks at a time. Sparse ones differ in length.
-  std::int64_t longest_run;
+  std::int64_t longest_run = any_run;
 };
 
 }  // namespace packmul

@@ -18,9 +18,6 @@ enum class SparseMethod : std::uint8_t {
   Expanded,  // a dense kernel, on chunks that are expanded in the cache
 };
 
-/// Up to this many rows, float32 is as quick as int8, and needs no outlier guard.
-inline constexpr int most_sparse_float_rows = 2;
-
 SparseMethod choose_sparse_method(const Call& call, bool in_int8, std::int64_t rows);
 
 std::int64_t chunks_of(const Task& task);

@@ -22,6 +22,8 @@ namespace {
 
 /// So many chunks of products of any codes fit int32.
 constexpr std::int64_t int_chunks = 64;
+/// Fewer rows would leave so many lanes empty that the sparse kernel for floats is quicker.
+constexpr int least_group_rows = 3;
 
 template <class Byte>
 void check_quantization(const char* what, const QuantizedMatrix<Byte>& matrix) {
@@ -35,8 +37,7 @@ void check_quantization(const char* what, const QuantizedMatrix<Byte>& matrix) {
 struct Route {
   Route(const Call& call, std::int64_t rows) {
     const Int8Kernels& kernels = *call.kernels.int8;
-    const bool fits_groups =
-        rows > most_sparse_float_rows && call.steps <= int_chunks * chunk_steps;
+    const bool fits_groups = rows >= least_group_rows && call.steps <= int_chunks * chunk_steps;
     const bool in_int8 = kernels.interleave != nullptr && (!call.is_sparse || fits_groups);
     method = choose_sparse_method(call, in_int8, rows);
     if (!in_int8) {

@@ -224,8 +224,9 @@ bool is_sound(const SparseRecord& record, int columns, std::span<const std::uint
   const StripShape& shape = strip_shapes[record.shape];
   int batches = 0;
   for (int strip = 0; strip < tile_rows / shape.height; ++strip) {
-    if (record.hot_batches[strip] > record.batches[strip]) return false;
-    batches += record.batches[strip];
+    const int count = record.batches[strip];
+    if (record.hot_batches[strip] > count || count * shape.quads > chunk_quads) return false;
+    batches += count;
   }
   if (batches * shape.batch_bytes > room - record.distance) return false;
   const std::uint8_t* batch = first_strip(record);

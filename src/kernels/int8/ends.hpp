@@ -28,7 +28,9 @@ inline void make_shorts(const std::uint8_t* __restrict codes, void* __restrict t
     for (int i = 0; i < 4; ++i)
       span.codes[quad + i] = static_cast<std::int16_t>(codes[quad + i % 2 * 2 + i / 2] - 128);
   }
-  span.total = span_total(codes);
+  int pairs = 0;
+  for (int i = 0; i < span_columns; i += 2) pairs += (codes[i] - 128) * (codes[i + 1] - 128);
+  span.total = span_total(codes) - pairs;
 }
 
 inline void make_floats(const std::uint8_t* codes, void* to) {

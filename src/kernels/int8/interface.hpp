@@ -18,7 +18,7 @@ inline constexpr int group_scale_bytes = group_rows * sizeof(float);
 /// One span of one row of uint8 less 128. In each quad, the even columns come first.
 struct alignas(line_bytes) ShortSpan {
   std::int16_t codes[span_columns];
-  /// -128 times the sum of all codes.
+  /// -128 times the sum of all codes, less the products of their pairs.
   std::uint32_t total;
 };
 

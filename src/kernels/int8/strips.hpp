@@ -12,7 +12,10 @@ PACKMUL_INLINE std::int64_t chunk_count(std::int64_t steps) {
 }
 
 PACKMUL_INLINE const SparseRecord& sparse_record(const Task& task, int tile, std::int64_t chunk) {
-  return reinterpret_cast<const SparseRecord*>(task.tiles + tile * task.tile_stride)[chunk];
+  const auto* record =
+      reinterpret_cast<const SparseRecord*>(task.tiles + tile * task.tile_stride) + chunk;
+  prefetch<4 * line_bytes>(record, 8 * line_bytes);  // on into the next tile
+  return *record;
 }
 
 PACKMUL_INLINE const std::uint8_t* first_strip(const SparseRecord& record) {
