@@ -1,0 +1,55 @@
+"""What the static and the dynamic layer compute."""
+
+from collections.abc import Callable
+from ctypes import c_float
+from math import isfinite, nan
+
+import torch
+from torch import Tensor
+
+from packmul import _kernels
+from packmul._native import Error
+from packmul.compat.sparse.checks import describe, output_range
+from packmul.compat.sparse.weights import codes_of
+
+#: `uint8_linear` with a weight and bias: codes, then the input's and the output's scale and zero.
+Multiply = Callable[[Tensor, float, int, float | None, int], Tensor]
+
+# The quantizer multiplies by the reciprocal, which must be finite.
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+
+def static(multiply: Multiply, x: Tensor, scale: float, zero_point: int) -> Tensor:
+    if not isinstance(x, Tensor) or x.dtype is not torch.quint8 or not x.is_cpu:
+        raise Error(
+            f"sparse.Linear: the input must be a torch.quint8 tensor on the CPU, not "
+            f"{describe(x)}. Put a QuantStub before the layer, or use sparse.dynamic.Linear."
+        )
+    if x.qscheme() is not torch.per_tensor_affine:
+        raise Error("sparse.Linear: the input must have one scale, not one for each channel.")
+    if type(scale) is not float or type(zero_point) is not int:  # tensors, from an observer
+        scale, zero_point = output_range("sparse.Linear", scale, zero_point)
+    y = multiply(codes_of(x, torch.uint8), x.q_scale(), x.q_zero_point(), scale, zero_point)
+    return torch._make_per_tensor_quantized_tensor(y, scale, zero_point)
+
+
+def dynamic(multiply: Multiply, x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise Error(f"sparse.dynamic.Linear: the input must be a float tensor, not {describe(x)}.")
+    if x.requires_grad or not _kernels.is_plain(x):
+        x = _kernels.plain("sparse.dynamic.Linear", "the input", x)
+    if x.dtype is not torch.float32:
+        return dynamic(multiply, x.float()).to(x.dtype)
+    low = high = 0.0
+    if x.numel():
+        least, most = torch.aminmax(x)
+        low, high = least.item(), most.item()
+    if not isfinite(high - low):
+        # A row with NaN or Inf has no codes, and must not spoil the range of the others.
+        is_lost = ~x.isfinite().all(dim=-1, keepdim=True)
+        return dynamic(multiply, x.masked_fill(is_lost, 0)).masked_fill_(is_lost, nan)
+    low, high = min(low, 0.0), max(high, 0.0)
+    step = max((high - low) / 255, _SMALLEST_SCALE) if high > low else 1.0
+    scale, zero_point = c_float(step).value, round(-low / step)
+    quantized = torch.quantize_per_tensor(x, scale, zero_point, torch.quint8)
+    return multiply(codes_of(quantized, torch.uint8), scale, zero_point, None, 0)
