@@ -1,10 +1,10 @@
 """The sparse layers' results, against integer arithmetic and against PyTorch's own classes."""
 
-import copy
 import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import packmul
@@ -99,6 +99,7 @@ def test_every_engine_gives_the_same(kind, name):
         lambda x: x[0, 0, :64],
         lambda x: x[1:, :, 3:67],
         lambda x: x[:, 1, ::2],
+        lambda x: x[1:, 1:, 1::2],
         lambda x: x.transpose(0, 2)[:2, :5],
         lambda x: x[:2, :1, :64].expand(3, 2, 4, 64),
     ],
@@ -175,9 +176,10 @@ def test_the_dynamic_layer_keeps_other_float_types(dtype):
 
 def test_a_graph_does_not_keep_the_dynamic_range_of_its_example():
     layer = random_layer(sparse.dynamic.Linear)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    traced = make_fx(layer)(torch.randn(5, 64))
     for x in torch.randn(5, 64), 9 * torch.rand(5, 64):
-        assert_same(compiled(x), layer(x))
+        assert_same((compiled(x), traced(x)), (layer(x), layer(x)))
 
 
 @both_kinds
@@ -223,13 +225,13 @@ def test_only_the_packed_weight_is_held():
 def test_no_memory_is_shared_with_the_caller(zeros):
     weight, bias, x = random_weight(zeros=zeros), torch.randn(40), quint8(3, 64)
     layer = layer_of(sparse.Linear, weight, bias)
-    expected = copy.deepcopy((weight, bias, layer(x)))
+    expected = weight.dequantize(), bias.clone(), layer(x)
     saved = layer.state_dict()["_packed_params._packed_params"]
     for given, its_bias in (weight, bias), (layer.weight(), layer.bias()), saved[:2]:
         given.untyped_storage().fill_(1)
         given.q_per_channel_scales().fill_(1)
         its_bias.fill_(1)
-    assert_same((layer.weight(), layer.bias(), layer(x)), expected)
+    assert_same((layer.weight().dequantize(), layer.bias(), layer(x)), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.quint8, torch.float16, torch.int8], ids=str)
@@ -273,6 +275,7 @@ def per_channel(zero_point=0, axis=0, dtype=torch.qint8):
         (lambda: {"w": per_tensor(8)}, "matrix"),
         (lambda: {"w": per_tensor(8, 8, zero_point=1)}, "zero points must be 0"),
         (lambda: {"w": per_tensor(8, 8, scale=1e300)}, "finite"),
+        (lambda: {"w": per_tensor(8, 8, scale=-1)}, "not negative"),
         (lambda: {"w": per_channel(zero_point=1)}, "zero points must be 0"),
         (lambda: {"w": per_channel(zero_point=0.0)}, "integer zero points"),
         (lambda: {"w": per_channel(axis=1)}, "each row"),
@@ -300,13 +303,16 @@ def test_a_bad_weight_changes_nothing(change, message):
         (sparse.Linear, lambda: per_tensor(2, 64), "not a torch.qint8"),
         (sparse.Linear, lambda: per_channel(dtype=torch.quint8), "one scale"),
         (sparse.Linear, lambda: quint8(2, 63), "63"),
-        (sparse.Linear, lambda: quint8(), "linear"),
+        (sparse.Linear, lambda: quint8(0, 63), "63"),
+        (sparse.Linear, lambda: per_tensor(2, 64, scale=0, dtype=torch.quint8), "scale"),
+        (sparse.Linear, lambda: per_tensor(2, 64, zero_point=256, dtype=torch.quint8), "zero"),
+        (sparse.Linear, lambda: quint8(), "dimension"),
         (sparse.dynamic.Linear, lambda: quint8(2, 64), "float tensor"),
         (sparse.dynamic.Linear, lambda: torch.ones(2, 64).long(), "float tensor"),
         (sparse.dynamic.Linear, lambda: torch.ones(2, 64, device="meta"), "on the CPU"),
         (sparse.dynamic.Linear, lambda: torch.ones(2, 64).to_sparse(), "dense"),
         (sparse.dynamic.Linear, lambda: torch.ones(2, 63), "63"),
-        (sparse.dynamic.Linear, lambda: torch.ones(()), "linear"),
+        (sparse.dynamic.Linear, lambda: torch.ones(()), "dimension"),
     ],
 )
 def test_bad_input(kind, make, message):
@@ -316,7 +322,14 @@ def test_bad_input(kind, make, message):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("scale", 0), ("scale", math.nan), ("scale", None), ("zero_point", 256), ("zero_point", 1.5)],
+    [
+        ("scale", 0.0),
+        ("scale", 1e300),
+        ("scale", math.nan),
+        ("scale", None),
+        ("zero_point", 256),
+        ("zero_point", 1.5),
+    ],
 )
 def test_a_bad_output_range(name, value):
     layer = random_layer(sparse.Linear)

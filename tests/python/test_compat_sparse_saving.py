@@ -211,6 +211,7 @@ def test_a_scripted_layer_saves_public_bytes_and_keeps_its_methods(kind, per_row
 
 
 @needs_torchscript
+@pytest.mark.filterwarnings("ignore:Converting a tensor")  # in PyTorch's Quantize
 def test_a_traced_model_follows_its_input():
     model, x = mixed_model(), 3 * torch.rand(7, 64)
     assert_same(torch.jit.trace(model, torch.randn(2, 64))(x), model(x))

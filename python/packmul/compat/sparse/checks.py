@@ -72,8 +72,8 @@ def weight_scales(operation: str, weight: object) -> Tensor:
         )
     if not is_centred:
         raise Error(f"{operation}: the weight's zero points must be 0. Quantize it symmetrically.")
-    if not scales.float().isfinite().all():
-        raise Error(f"{operation}: the weight's scales must be finite in float32.")
+    if not (scales.float().isfinite() & (scales >= 0)).all():
+        raise Error(f"{operation}: the weight's scales must be finite in float32 and not negative.")
     return scales
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from packmul.compat.sparse import products, weights
 
@@ -22,7 +24,7 @@ is_scripting: Callable[[], bool] = torch.jit.is_scripting  # type: ignore[attr-d
 @torch.jit.unused
 def is_tracing() -> bool:
     """Whether a graph is being recorded, which would miss a direct call of the kernels."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing()
+    return is_compiling() or _is_tracing() or _len_torch_dispatch_stack() > 0
 
 
 def _define(schema: str, run: Callable[..., Any]) -> None:

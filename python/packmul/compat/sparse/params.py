@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import packmul
+from packmul import _kernels
 from packmul._native import Error
 from packmul.compat.sparse import checks, weights
 from packmul.compat.sparse.entries import ModuleWithEntries
@@ -77,16 +77,11 @@ class LinearPackedParams(ModuleWithEntries):
     def _multiply(
         self, codes: Tensor, scale: float, zero: int, output_scale: float | None, output_zero: int
     ) -> Tensor:
-        y: Tensor = packmul.uint8_linear(
-            codes,
-            self._weight,
-            self._bias,
-            input_scale=scale,
-            input_zero_point=zero,
-            output_scale=output_scale,
-            output_zero_point=output_zero,
+        # Not through packmul.uint8_linear, whose checks would double a small layer's time.
+        weight = self._weight._storage.readable("forward")
+        return _kernels.uint8_linear(
+            codes, weight, self._bias, scale, zero, output_scale, output_zero, False
         )
-        return y
 
     def _qscheme(self) -> torch.qscheme:
         return torch.per_channel_affine if self._scales.ndim else torch.per_tensor_affine

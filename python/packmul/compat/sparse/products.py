@@ -27,7 +27,10 @@ def static(multiply: Multiply, x: Tensor, scale: float, zero_point: int) -> Tens
         )
     if x.qscheme() is not torch.per_tensor_affine:
         raise Error("sparse.Linear: the input must have one scale, not one for each channel.")
-    if type(scale) is not float or type(zero_point) is not int:  # tensors, from an observer
+    if not x.ndim:
+        raise Error("sparse.Linear: the input needs at least one dimension.")
+    # The kernels check the scale's value.
+    if type(scale) is not float or type(zero_point) is not int or not 0 <= zero_point <= 255:
         scale, zero_point = output_range("sparse.Linear", scale, zero_point)
     y = multiply(codes_of(x, torch.uint8), x.q_scale(), x.q_zero_point(), scale, zero_point)
     return torch._make_per_tensor_quantized_tensor(y, scale, zero_point)
@@ -36,6 +39,8 @@ def static(multiply: Multiply, x: Tensor, scale: float, zero_point: int) -> Tens
 def dynamic(multiply: Multiply, x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise Error(f"sparse.dynamic.Linear: the input must be a float tensor, not {describe(x)}.")
+    if not x.ndim:
+        raise Error("sparse.dynamic.Linear: the input needs at least one dimension.")
     if x.requires_grad or not _kernels.is_plain(x):
         x = _kernels.plain("sparse.dynamic.Linear", "the input", x)
     if x.dtype is not torch.float32:

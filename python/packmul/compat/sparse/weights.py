@@ -16,6 +16,7 @@ Parts = tuple[list[Tensor], str, list[int]]
 Stored = tuple[int, str, list[int], Tensor]
 
 _VERSION = 1  # of a layer's whole pickled or scripted state
+_MOST_TO_COPY = 4096  # int_repr() goes byte by byte, but starts faster than a view
 
 
 def pack(
@@ -55,7 +56,9 @@ def restore(version: int, format: str, shape: list[int], blocks: Tensor) -> Part
 
 
 def codes_of(quantized: Tensor, dtype: torch.dtype) -> Tensor:
-    """The same memory as plain integers. `int_repr()` copies, at a third of a product's cost."""
+    """Plain integers, only to be read, since they may be the same memory."""
+    if quantized.numel() <= _MOST_TO_COPY:
+        return quantized.int_repr()
     place = quantized.storage_offset(), quantized.shape, quantized.stride()
     return torch.empty(0, dtype=dtype, device="cpu").set_(quantized.untyped_storage(), *place)
 
