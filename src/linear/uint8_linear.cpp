@@ -187,6 +187,7 @@ class Uint8Pass {
         terms.corrections[lane] = static_cast<std::uint32_t>(correction(tiles, lane));
         terms.factors[lane] = unit;
         if constexpr (gives_codes) {
+          if (std::isnan(bias[i])) fail("uint8_linear: the bias holds NaN, which has no code.");
           // With a unit of zero, or nearly so, the bias is all that counts.
           const bool is_usual = std::isfinite(bias[i] / unit);
           terms.offsets[lane] = is_usual ? bias[i] / unit : bias[i] / y_.scale * 0x1p80F;

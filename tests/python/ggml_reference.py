@@ -10,6 +10,7 @@ import torch
 import packmul
 from packmul.bench import ggml, ggml_library
 
+GGML_FORMATS = [fmt for fmt in packmul.formats() if not packmul.format_info(fmt).has_row_scales]
 QUANTIZABLE = [fmt for fmt in packmul.formats() if packmul.format_info(fmt).can_quantize]
 ONLY_IN_LIBGGML = ("q1_0", "q2_0")
 

@@ -13,6 +13,7 @@ import torch
 
 import ggml_reference
 import packmul
+from ggml_reference import GGML_FORMATS
 from packmul.bench import contenders, ggml, ggml_library, machine, memory, report
 from packmul.bench.timing import Contender, Timing, WrongResultError, apart_from_other_threads, race
 from packmul.cli.main import main
@@ -51,7 +52,7 @@ def relative_error(values, reference):
     return np.linalg.norm(values - reference) / np.linalg.norm(reference)
 
 
-@pytest.mark.parametrize("fmt", packmul.formats())
+@pytest.mark.parametrize("fmt", GGML_FORMATS)
 def test_ggml_product_matches_float64_on_every_path_and_copy(fmt):
     blocks = ggml.quantize(contenders.random_weight(SHAPE).numpy(), fmt)
     weight = decode(blocks, fmt)
@@ -63,7 +64,7 @@ def test_ggml_product_matches_float64_on_every_path_and_copy(fmt):
             assert relative_error(linear(), x @ weight.T) < 0.012, (path, rows)
 
 
-@pytest.mark.parametrize("fmt", packmul.formats())
+@pytest.mark.parametrize("fmt", GGML_FORMATS)
 def test_ggml_quantizes_to_public_bytes(fmt):
     weight = contenders.random_weight(SHAPE).numpy()
     info = packmul.format_info(fmt)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import packmul
-from ggml_reference import QUANTIZABLE, decode, libggml_decode, pack
+from ggml_reference import GGML_FORMATS, QUANTIZABLE, decode, libggml_decode, pack
 from packmul.bench import ggml
 
 
@@ -25,6 +25,7 @@ def assert_same_bits(values, reference):
     )
 
 
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_block_geometry_is_ggmls(format):
     info = packmul.format_info(format.upper())
     assert info.name == format
@@ -32,15 +33,14 @@ def test_block_geometry_is_ggmls(format):
     assert info.bits == 8 * info.block_bytes / info.block_values
 
 
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_random_bytes_decode_as_in_gguf(format):
     blocks = random_blocks(format, 37, 768)
     weight = packmul.from_blocks(blocks, format, (37, 768))
     assert_same_bits(weight.dequantize(), decode(blocks, format))
 
 
-@pytest.mark.parametrize(
-    "format", [f for f in packmul.formats() if f not in ("f16", "bf16", "f32")]
-)
+@pytest.mark.parametrize("format", [f for f in GGML_FORMATS if f not in ("f16", "bf16", "f32")])
 def test_random_bytes_decode_as_in_libggml(format):
     blocks = random_blocks(format, 37, 768)
     values = packmul.from_blocks(blocks, format, (37, 768)).dequantize().numpy()
@@ -71,11 +71,13 @@ def test_products_see_every_entry_and_digit_as_the_decoder_does(format, exact):
     np.testing.assert_array_equal(product.t(), reference[finite])
 
 
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_quantized_values_decode_as_in_gguf(format):
     weight = pack(torch.randn(37, 768), format)
     assert_same_bits(packmul.dequantize(weight), decode(weight.to_blocks().numpy(), format))
 
 
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_random_bytes_come_back_unchanged(format):
     blocks = random_blocks(format, 37, 768)
     weight = packmul.from_blocks(blocks, format, (37, 768))

@@ -9,7 +9,7 @@ import ggml_reference
 import packmul
 from packmul.bench import ggml
 
-FORMATS = ggml_reference.QUANTIZABLE
+FORMATS = [it for it in ggml_reference.QUANTIZABLE if it in ggml_reference.GGML_FORMATS]
 FIXED_BY_RULE = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16", "bf16", "f32"]
 FIXED_BY_RULE += ["tq1_0", "tq2_0", "q1_0", "q2_0", "mxfp4"]
 # These have a float16 scale.

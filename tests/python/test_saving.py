@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import packmul
+from ggml_reference import GGML_FORMATS
 from packmul import Error
 from saved_models import assert_same_tensors
 
@@ -77,6 +78,7 @@ def redescribe(path, name, change):
     rewrite(path, edit)
 
 
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_every_format_keeps_its_public_bytes(format, path):
     info = packmul.format_info(format)
     blocks = torch.randint(0, 60, (5, 2 * info.block_bytes), dtype=torch.uint8)

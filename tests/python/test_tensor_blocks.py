@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import packmul
+from ggml_reference import GGML_FORMATS
 from packmul import Error, PackedTensor, _kernels
 
 MATRICES = [(320, 320), (256, 33), (48, 320), (4, 320), (256, 257), (3, 1024), (96, 8), (1, 256)]
@@ -91,12 +92,14 @@ def test_blocks_come_a_row_of_values_or_else_a_block_to_the_row():
     [(320, 320, 3, 3), (4, 320, 3, 3), (1280, 3420), (256, 257), (4096, 16), (2, 8192), (65536,)],
     ids=str,
 )
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_tiles_stay_near_the_public_size(format, shape):
     info = packmul.format_info(format)
     raw = bytes(math.prod(shape) // info.block_values * info.block_bytes)
     assert tile_bytes(packmul.from_blocks(raw, format, shape)) <= 1.3 * len(raw)
 
 
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_every_format_multiplies_blocks_that_span_rows(format):
     info = packmul.format_info(format)
     # Bytes this small keep every kind of scale finite.
