@@ -19,8 +19,11 @@ class Format {
   [[nodiscard]] int block_bytes() const noexcept;
   /// Bits a weight, the scales of blocks included.
   [[nodiscard]] double bits() const noexcept { return 8.0 * block_bytes() / block_values(); }
-  /// False for a format that can only be read: `Weight::quantize` refuses it.
-  [[nodiscard]] bool can_quantize() const noexcept;
+  /// So many neighbours share a grid of values, `origin + step * level`. It is 0 for floats,
+  /// codebooks and scales of whole rows.
+  [[nodiscard]] int group_values() const noexcept;
+  /// The levels that quantizers use, in rising order. Floats and codebooks have none.
+  [[nodiscard]] std::vector<int> levels() const;
   /// True for int8 and sparse_int8, whose blocks are single codes under a float32 for each row.
   [[nodiscard]] bool has_row_scales() const noexcept;
   /// Whether the size depends on the values. Sizes here are then those of the dense format.

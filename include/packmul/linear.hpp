@@ -28,6 +28,9 @@ struct LinearOptions {
   Precision precision = Precision::Fast;
   Backend backend = Backend();
   std::optional<LowRank> low_rank = std::nullopt;
+  /// Divides each column of x before all else, the low-rank term included. Its values are positive
+  /// normal numbers.
+  std::optional<ConstVector> input_scale = std::nullopt;
 };
 
 /// y = x * weight^T + bias. The three may differ in type and have any strides; y must not overlap

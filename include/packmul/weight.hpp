@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "packmul/executor.hpp"
@@ -23,6 +24,12 @@ class Weight {
  public:
   /// Throws an Error if a value is NaN, infinite or too large for the format.
   static Weight quantize(ConstMatrix values, Format format, const Executor& executor = Threads());
+
+  /// The same with the least squared error in the product. `importance` has the mean square of each
+  /// column's activations: in one row, or in one for each of several equal parts of the rows.
+  static Weight quantize(ConstMatrix values, Format format,
+                         const std::optional<ConstMatrix>& importance,
+                         const Executor& executor = Threads());
 
   /// Copies `blocks`, the rows in the format's public layout, into tiles.
   static Weight from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,
@@ -58,6 +65,12 @@ class Weight {
   /// Decodes only the given rows, as an embedding does.
   void dequantize_rows(std::span<const std::int64_t> indices, Matrix values,
                        const Executor& executor = Threads()) const;
+
+  /// These two serve quantizers that choose codes themselves, and take a whole weight in a format
+  /// with `group_values()`. The first writes each group's grid; the second rounds other values onto
+  /// those grids. Both leave out `scale()`.
+  void grids(Matrix steps, Matrix origins, const Executor& executor = Threads()) const;
+  [[nodiscard]] Weight rounded_from(ConstMatrix values, const Executor& executor = Threads()) const;
 
   /// All the shared tiles, and where this view lies in them. Their layout is private: store blocks.
   [[nodiscard]] std::span<const std::uint8_t> tiles() const noexcept;

@@ -54,8 +54,20 @@ std::optional<ConstVector> to_vector(const std::optional<VectorFields>& fields) 
   return fields ? std::optional(to_vector(*fields)) : std::nullopt;
 }
 
-Weight quantize(const MatrixFields& values, Format format, int threads) {
-  return Weight::quantize(to_matrix<ConstMatrix>(values), format, HostThreads(threads));
+Weight quantize(const MatrixFields& values, Format format,
+                const std::optional<MatrixFields>& importance, int threads) {
+  std::optional<ConstMatrix> weights;
+  if (importance) weights = to_matrix<ConstMatrix>(*importance);
+  return Weight::quantize(to_matrix<ConstMatrix>(values), format, weights, HostThreads(threads));
+}
+
+void grids(const Weight& weight, const MatrixFields& steps, const MatrixFields& origins,
+           int threads) {
+  weight.grids(to_matrix<Matrix>(steps), to_matrix<Matrix>(origins), HostThreads(threads));
+}
+
+Weight rounded_from(const Weight& weight, const MatrixFields& values, int threads) {
+  return weight.rounded_from(to_matrix<ConstMatrix>(values), HostThreads(threads));
 }
 
 Weight from_blocks(const Array<const std::uint8_t>& blocks, Format format, int64_t rows,
@@ -98,8 +110,10 @@ void dequantize_rows(const Weight& weight, const Array<const int64_t>& indices,
 template <auto Product>
 void multiply(const Weight& weight, const MatrixFields& x, const std::optional<VectorFields>& bias,
               const MatrixFields& y, Precision precision, int threads,
-              const std::optional<LowRankFields>& low_rank) {
-  LinearOptions options{.bias = to_vector(bias), .precision = precision};
+              const std::optional<LowRankFields>& low_rank,
+              const std::optional<VectorFields>& input_scale) {
+  LinearOptions options{
+      .bias = to_vector(bias), .precision = precision, .input_scale = to_vector(input_scale)};
   if (low_rank) {
     const auto& [down, up, gains] = *low_rank;
     options.low_rank = {to_matrix<ConstMatrix>(down), to_matrix<ConstMatrix>(up), to_vector(gains)};
@@ -166,7 +180,9 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("block_values", &Format::block_values)
       .def_prop_ro("block_bytes", &Format::block_bytes)
       .def_prop_ro("bits", &Format::bits)
-      .def_prop_ro("can_quantize", &Format::can_quantize)
+      .def_prop_ro("group_values", &Format::group_values)
+      .def_prop_ro("levels", &Format::levels)
+      .def_prop_ro("can_quantize", [](Format) { return true; })
       .def_prop_ro("has_row_scales", &Format::has_row_scales)
       .def_prop_ro("is_sparse", &Format::is_sparse)
       .def("row_bytes", &Format::row_bytes)
@@ -189,6 +205,8 @@ void bind_weight(nb::module_& module) {
       .def_static("from_blocks", &from_blocks, WithoutGil())
       .def_static("from_tiles", &from_tiles)
       .def_static("sparsify", &sparsified, WithoutGil())
+      .def("grids", &grids, WithoutGil())
+      .def("rounded_from", &rounded_from, WithoutGil())
       .def("converted", &converted, WithoutGil())
       .def("codes_to_codes", &multiply_codes<CodeFields, to_codes<std::uint8_t>>, WithoutGil())
       .def("codes_to_floats", &multiply_codes<MatrixFields, to_matrix<Matrix>>, WithoutGil())
@@ -206,7 +224,7 @@ void bind_weight(nb::module_& module) {
   const auto bind_product = [&](const char* name, auto product) {
     weight.def(name, product, nb::arg("x"), nb::arg("bias").none(), nb::arg("y"),
                nb::arg("precision"), nb::arg("threads"), nb::arg("low_rank") = nb::none(),
-               WithoutGil());
+               nb::arg("input_scale") = nb::none(), WithoutGil());
   };
   bind_product("linear", &multiply<linear>);
   bind_product("transposed_linear", &multiply<transposed_linear>);

@@ -1,6 +1,6 @@
-"""What a weight carries beside its tiles: a dense delta and low-rank adapters.
+"""What a weight carries beside its tiles: an input scale, a dense delta and low-rank adapters.
 
-Both count the stored values in row order, as a geometry does. Like tiles, they never change.
+All count the stored values in row order, as a geometry does. Like tiles, they never change.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from packmul import _input_scale
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error
 
@@ -94,16 +95,25 @@ class Additions(NamedTuple):
     adapters: Adapters | None = None
     #: How far rounding may have moved any value of the delta.
     noise: float = 0.0
+    #: It divides the tiles' values, and not the delta's or the adapters'.
+    input_scale: Tensor | None = None
 
     @staticmethod
     def of_parts(
         parts: Mapping[str, Tensor], terms: Terms, noise: float = 0.0
     ) -> "Additions | None":
         adapters = Adapters(parts["down"], parts["up"], parts["gains"], terms) if terms else None
-        return Additions(parts.get("delta"), adapters, noise).or_none()
+        return Additions(parts.get("delta"), adapters, noise, parts.get("input_scale")).or_none()
 
     def or_none(self) -> "Additions | None":
-        return None if self.delta is None and self.adapters is None else self
+        return self if self.has_changes or self.input_scale is not None else None
+
+    @property
+    def has_changes(self) -> bool:
+        return self.delta is not None or self.adapters is not None
+
+    def without_delta(self) -> "Additions":
+        return self._replace(delta=None, noise=0.0)
 
     @property
     def terms(self) -> Terms:
@@ -111,6 +121,8 @@ class Additions(NamedTuple):
 
     def parts(self) -> dict[str, Tensor]:
         parts = {} if self.delta is None else {"delta": self.delta}
+        if self.input_scale is not None:
+            parts["input_scale"] = self.input_scale
         if self.adapters is not None:
             parts |= zip(Adapters._fields[:3], self.adapters[:3], strict=True)
         return parts
@@ -124,7 +136,7 @@ class Additions(NamedTuple):
             return self
         delta = None if self.delta is None else self.delta.float() * factor
         adapters = self.adapters and self.adapters._replace(up=self.adapters.up * factor)
-        return Additions(delta, adapters, self.noise * abs(factor))
+        return Additions(delta, adapters, self.noise * abs(factor), self.input_scale)
 
     def delta_at(self, geometry: Geometry) -> Tensor | None:
         if self.delta is None:
@@ -139,11 +151,18 @@ class Additions(NamedTuple):
         return values if self.adapters is None else values + self.adapters.values(geometry)
 
     def cropped(self, rectangle: Rectangle, row_length: int) -> "Additions":
-        """For a rectangle of the stored matrix, whose rows are the adapters' too."""
+        """For a rectangle of the stored matrix, whose rows these have too."""
         row, rows, column, columns = rectangle
         delta = self.delta_at(Geometry((rows, columns), (row_length, 1), row * row_length + column))
         adapters = self.adapters and self.adapters.within(rectangle)
-        return Additions(None if delta is None else delta.flatten(), adapters, self.noise)
+        scale = None if self.input_scale is None else self.input_scale[column : column + columns]
+        return Additions(None if delta is None else delta.flatten(), adapters, self.noise, scale)
+
+    def has_rows_of(self, row_length: int) -> bool:
+        scale, adapters = self.input_scale, self.adapters
+        return (scale is None or len(scale) == row_length) and (
+            adapters is None or adapters.row_length == row_length
+        )
 
     def check(self, operation: str, values: int) -> None:
         """For parts from a file. Kernels trust their shapes."""
@@ -152,6 +171,18 @@ class Additions(NamedTuple):
             raise Error(
                 f"{operation}: the delta must be {values} floats, not {_describe([delta])}."
             )
+        if (scale := self.input_scale) is not None:
+            if (
+                scale.dtype != torch.float32
+                or scale.ndim != 1
+                or not len(scale)
+                or values % len(scale)
+            ):
+                raise Error(
+                    f"{operation}: {_describe([scale])} is no input scale for {values} values."
+                )
+            if not scale.is_meta:
+                _input_scale.checked(operation, scale, len(scale))
         if adapters is None:
             return
         down, up, gains, terms = adapters

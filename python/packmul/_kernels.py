@@ -55,8 +55,21 @@ def check_dtype(operation: str, what: str, dtype: torch.dtype) -> None:
         raise Error(f"{operation}: {what} must be float32, bfloat16 or float16, not {dtype}.")
 
 
-def quantize(values: Tensor, format: Format) -> Weight:
-    return Weight.quantize(_matrix(values), format, get_num_threads())
+def quantize(values: Tensor, format: Format, importance: Tensor | None = None) -> Weight:
+    weights = None if importance is None else _matrix(importance)
+    return Weight.quantize(_matrix(values), format, weights, get_num_threads())
+
+
+def grids(weight: Weight) -> tuple[Tensor, Tensor]:
+    """Each group's step and origin."""
+    shape = 2, weight.rows, weight.columns // weight.format.group_values
+    steps, origins = _allocate(shape, torch.float32)
+    weight.grids(_matrix(steps), _matrix(origins), get_num_threads())
+    return steps, origins
+
+
+def rounded_from(weight: Weight, values: Tensor) -> Weight:
+    return weight.rounded_from(_matrix(values), get_num_threads())
 
 
 def sparsify(
@@ -140,6 +153,14 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, *, out: Tensor | None
         get_num_threads(),
     )
     return y
+
+
+def scaled_linear(
+    x: Tensor, weight: Weight, bias: Tensor | None, scale: Tensor, factors: Sequence[Tensor] = ()
+) -> Tensor:
+    """As `linear` on x / scale or, with its three factors, as `low_rank_linear`."""
+    term = (_matrix(factors[0]), _matrix(factors[1]), _vector(factors[2])) if factors else None
+    return _product(weight.linear, x, bias, weight.rows, None, term, _vector(scale))
 
 
 def transposed_linear(
@@ -229,6 +250,7 @@ def _product(
     outputs: int,
     out: Tensor | None,
     low_rank: _LowRank | None = None,
+    input_scale: _Vector | None = None,
 ) -> Tensor:
     *batch, columns = x.shape
     rows = prod(batch)
@@ -240,7 +262,7 @@ def _product(
     if x.ndim != 2:
         x = x.reshape(rows, columns)
     biases = None if bias is None else _vector(bias)
-    kernel(_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank)
+    kernel(_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank, input_scale)
     return out
 
 

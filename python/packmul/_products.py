@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels
+from packmul import _input_scale, _kernels
 from packmul._additions import Adapters, Additions
 from packmul._fallbacks import report_fallback
 from packmul._geometry import Geometry, row_sets
@@ -23,7 +23,7 @@ def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -
     """`x @ matrix.T + bias` in x's dtype, for x of any rank and a bias with a value an output."""
     if storage.additions is not None:
         return _linear_with_additions(x, storage, storage.additions, matrix, bias)
-    return _base_linear(x, storage, matrix, bias)
+    return _stored_linear(x, storage, matrix, bias)
 
 
 def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
@@ -76,6 +76,10 @@ def look_up(
     if additions is None:
         return _kernels.dequantize_rows(weight, indices, dtype)
     rows = _kernels.dequantize_rows(weight, indices, torch.float32)
+    if additions.input_scale is not None:
+        if (scale := _input_scale.of_columns(additions.input_scale, table)) is None:
+            return _look_up_one_by_one(operation, storage, table, indices, dtype)
+        rows /= scale
     if (delta := additions.delta_at(table)) is not None:
         rows += torch.embedding(delta, indices)
     if additions.adapters is not None:
@@ -99,7 +103,32 @@ def _look_up_one_by_one(
     return torch.embedding(rows.flatten(1), places).view(*indices.shape, *table.shape[1:])
 
 
-def _base_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
+def _scaled_linear(
+    x: Tensor,
+    storage: Storage,
+    scale: Tensor,
+    matrix: Geometry,
+    bias: Tensor | None,
+    adapters: Adapters | None = None,
+) -> Tensor:
+    weight = storage.readable("linear")
+    if (along := _input_scale.of_columns(scale, matrix)) is not None:
+        if len(rectangles := row_sets(matrix, storage.columns)) == 1:
+            # The kernel divides x before the adapters see it.
+            factors = () if adapters is None else (adapters.down * along, *adapters[1:3])
+            return _kernels.scaled_linear(x, weight.slice(*rectangles[0]), bias, along, factors)
+        y = _stored_linear(x.float() / along, storage, matrix, None)
+    elif (along := _input_scale.of_columns(scale, matrix.transposed())) is not None:
+        y = _stored_linear(x.float(), storage, matrix, None) / along
+    else:
+        report_fallback("a product", storage.format.name, matrix.shape)
+        y = x.float() @ storage.base_values("linear", matrix, torch.float32).t()
+    if adapters is not None:
+        y += (x.float() @ adapters.down.t() * adapters.gains) @ adapters.up.t()
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _stored_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
     weight = storage.readable("linear")
     if rectangles := row_sets(matrix, storage.columns):
         if len(rectangles) > 1:
@@ -129,7 +158,7 @@ def _add_slabs(y: Tensor, x: Tensor, storage: Storage, matrix: Geometry) -> None
     step = max(1, _SLAB_VALUES // max(columns, geometry.strides[0]))
     for first in range(0, rows, step):
         part = geometry.narrowed(first, min(step, rows - first))
-        slab = storage.base_values("linear", part, torch.float32)
+        slab = storage.stored_values("linear", part, torch.float32)
         if by_outputs:
             y[..., first : first + step] += x @ slab.t()
         else:
@@ -141,6 +170,9 @@ def _linear_with_additions(
 ) -> Tensor:
     delta = additions.delta_at(matrix)
     adapters = additions.adapters and _adapters_of(additions.adapters, matrix)
+    scale = additions.input_scale
+    if scale is not None and delta is None and (adapters or not additions.adapters):
+        return _scaled_linear(x, storage, scale, matrix, bias, adapters)
     if adapters is not None and delta is None:
         weight = storage.readable("linear")
         if len(rectangles := row_sets(matrix, storage.columns)) == 1:
@@ -149,7 +181,10 @@ def _linear_with_additions(
             weight, factors = weight.slice(*rectangles[0]), adapters.transposed()[:3]
             return _kernels.transposed_low_rank_linear(x, weight, bias, *factors)
     wide = x.float()
-    y = _base_linear(wide, storage, matrix, bias)
+    if scale is None:
+        y = _stored_linear(wide, storage, matrix, bias)
+    else:
+        y = _scaled_linear(wide, storage, scale, matrix, bias)
     if delta is not None:
         y += x @ delta.t() if delta.dtype == x.dtype else wide @ delta.t().float()
     if adapters is not None:

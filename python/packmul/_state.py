@@ -28,7 +28,8 @@ def to_state(tensor: PackedTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
     storage = tensor._storage
     rectangle, geometry, additions = storage.crop(tensor._geometry)
     header = {
-        "version": STATE_VERSION,
+        # The oldest that can hold it.
+        "version": 3 if storage.input_scale is None else STATE_VERSION,
         "format": tensor.format,
         "rows": rectangle.rows,
         "columns": rectangle.columns,

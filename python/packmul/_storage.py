@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels
+from packmul import _input_scale, _kernels
 from packmul._additions import Additions, Terms
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format, Weight
@@ -103,6 +103,10 @@ class Storage:
     def terms(self) -> Terms:
         return () if self.additions is None else self.additions.terms
 
+    @property
+    def input_scale(self) -> Tensor | None:
+        return None if self.additions is None else self.additions.input_scale
+
     def parts(self) -> dict[str, Tensor]:
         """Every tensor that it holds, the tiles first."""
         return {"tiles": self.tiles, **({} if self.additions is None else self.additions.parts())}
@@ -190,7 +194,7 @@ class Storage:
         rectangle, inner = geometry.crop(self.columns, self.format.block_values)
         if additions is None or rectangle == whole:
             return rectangle, inner, additions
-        if additions.adapters is not None and additions.adapters.row_length != self.columns:
+        if not additions.has_rows_of(self.columns) or 0 in geometry.shape:
             return whole, geometry, additions
         return rectangle, inner, additions.cropped(rectangle, self.columns)
 
@@ -201,6 +205,13 @@ class Storage:
         return self.additions.add_to(base, geometry).to(dtype)
 
     def base_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        """Without the delta and adapters."""
+        if (scale := self.input_scale) is None:
+            return self.stored_values(operation, geometry, dtype)
+        stored = self.stored_values(operation, geometry, torch.float32)
+        return (stored / _input_scale.of_values(scale, geometry)).to(dtype)
+
+    def stored_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Decodes a rectangle around the view, and returns the view of that."""
         rectangle, inner = geometry.crop(self.columns, block=1)
         values = _kernels.dequantize(self.readable(operation).slice(*rectangle), dtype)

@@ -5,7 +5,7 @@ from typing import Any
 from packmul._imports import after_import
 from packmul._native import Error
 
-STATE_VERSION = 3  # version 1 had no scale, and version 2 no delta or adapters
+STATE_VERSION = 4  # version 1 had no scale, 2 no delta or adapters, and 3 no input scale
 
 
 def check_version(version: object) -> None:
@@ -24,5 +24,13 @@ def rebuild(version: int, state: dict[str, Any]) -> object:
     return from_pickle(version, state)
 
 
+def rebuild_scaled(version: int, state: dict[str, Any]) -> object:
+    """The same for `compat.WeightTensorWithLinearActivationScaleMetadata`."""
+    from packmul.compat.activation_scale import from_pickle
+
+    return from_pickle(version, state)
+
+
 def allow_in_torch_load() -> None:
-    after_import("torch.serialization", lambda module: module.add_safe_globals([rebuild]))
+    builders = [rebuild, rebuild_scaled]
+    after_import("torch.serialization", lambda module: module.add_safe_globals(builders))

@@ -9,10 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from packmul import _kernels
+from packmul import _feedback, _input_scale, _kernels
+from packmul._additions import Additions
 from packmul._geometry import Geometry
 from packmul._native import Error
 from packmul._runtime import format_info
+from packmul._statistics import checked_hessians, checked_importance
 from packmul._storage import Storage, checked_scale
 from packmul._tiling import stored_shape
 from packmul.tensor import PackedTensor
@@ -20,15 +22,45 @@ from packmul.tensor import PackedTensor
 RawBlocks = Tensor | NDArray[np.uint8] | bytes | bytearray | memoryview
 
 
-def quantize(weight: Tensor, format: str) -> PackedTensor:
+def quantize(
+    weight: Tensor,
+    format: str,
+    *,
+    importance: Tensor | None = None,
+    hessian: Tensor | None = None,
+    input_scale: Tensor | float | None = None,
+) -> PackedTensor:
     """Packs a float32, bfloat16 or float16 tensor in blocks along its last dimension.
 
     The result has the same shape and dtype. A packed weight is quantized anew from its values.
     A 1 x 1 convolution's blocks run along its input channels.
+
+    Args:
+        importance: the mean square of each input channel, by which its errors count. A stack of
+            experts may have a row for each.
+        hessian: the mean of `x x^T`, with which later columns make up for the errors of earlier
+            ones (GPTQ). Its diagonal is the default importance.
+        input_scale: stores `weight * input_scale`, and computes with `x / input_scale`. The
+            other two are of x itself all the same.
     """
     info = format_info(format)
     values = values_to_pack("quantize", weight)
-    storage = Storage.of_weight(_kernels.quantize(as_matrix(values), info))
+    matrix, shape = as_matrix(values), Geometry.contiguous(values.shape).without_window().shape
+    hessians = None if hessian is None else checked_hessians(hessian, shape)
+    if importance is not None:
+        importance = checked_importance(importance, shape)
+    elif hessians is not None:
+        importance = hessians.diagonal(0, 1, 2)
+    additions = None
+    if input_scale is not None:
+        scale = _input_scale.checked("quantize", input_scale, shape[-1])
+        matrix, additions = matrix * scale, Additions(input_scale=scale) if len(scale) else None
+        importance = None if importance is None else importance / scale / scale
+        hessians = None if hessians is None else hessians / scale / scale[:, None]
+    packed = _kernels.quantize(matrix, info, importance)
+    if hessians is not None and matrix.numel() and _feedback.can_refine(info):
+        packed = _feedback.refined(packed, matrix, hessians)
+    storage = Storage.of_weight(packed, additions)
     return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), weight.dtype)
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from packmul import _adapting, _kernels, _operators, _unpickling
+from packmul import _adapting, _input_scale, _kernels, _operators, _unpickling
+from packmul._additions import Additions
 from packmul._geometry import Geometry
 from packmul._layout import Layout
 from packmul._native import Error
@@ -132,9 +133,9 @@ class PackedTensor(Tensor):
         """The public bytes as uint8, with one row of blocks in place of each row of values.
 
         Where blocks span rows, the result has a row for each block instead. In sparse_int8 it has
-        one dimension.
+        one dimension. Neither `scale` nor `input_scale` is in it.
         """
-        if self._storage.additions is not None:
+        if self._storage.additions is not None and self._storage.additions.has_changes:
             raise Error(
                 "to_blocks: blocks cannot hold this weight's delta or adapters. Take its base(), "
                 "or quantize it again."
@@ -157,6 +158,8 @@ class PackedTensor(Tensor):
         notes = [f"format='{self.format}'", f"shape={list(self.shape)}", f"dtype={self.dtype}"]
         if self.scale != 1:
             notes.append(f"scale={self.scale:g}")
+        if self._storage.input_scale is not None:
+            notes.append("input_scale=True")
         if self._storage.terms:
             notes.append(f"adapters={list(dict(self._storage.terms))}")
         if self._storage.additions is not None and self._storage.additions.delta is not None:
@@ -166,6 +169,37 @@ class PackedTensor(Tensor):
         return f"PackedTensor({', '.join(notes)})"
 
     # What it carries beside the blocks
+
+    @property
+    def input_scale(self) -> Tensor | None:
+        """A copy of what divides each input channel of this view, if anything does."""
+        if (scale := self._storage.input_scale) is None:
+            return None
+        matrix = self._geometry.without_window()
+        for view in (matrix, matrix.swapped()) if len(matrix.shape) > 1 else (matrix,):
+            if (along := _input_scale.of_columns(scale, view)) is not None:
+                return along.clone()
+        raise Error("input_scale: this view has no dimension of input channels.")
+
+    def with_input_scale(self, scale: Tensor | float) -> "PackedTensor":
+        """These values over `scale`, from the same bytes: `linear` then takes `x / scale`."""
+        view, storage = self._geometry.without_window(), self._storage
+        if storage.additions is not None and storage.additions.has_changes:
+            raise Error("with_input_scale: it takes a weight without a delta or adapters.")
+        columns = (view.shape or (1,))[-1]
+        new = _input_scale.checked("with_input_scale", scale, columns).to(self.device)
+        old, is_whole = storage.input_scale, storage.is_filled_by(view)
+        length = len(old) if old is not None else columns if is_whole else storage.columns
+        if view.in_rows(length) is None:
+            raise Error(
+                "with_input_scale: this view's rows are not the weight's. Is it transposed?"
+            )
+        storage = storage.duplicate()
+        if columns > 0:
+            first = view.offset % length
+            new = torch.constant_pad_nd(new, (first, length - first - columns), 1)
+            storage.additions = Additions(input_scale=new if old is None else new * old)
+        return PackedTensor._wrap(storage, self._geometry, self.dtype)
 
     @property
     def delta(self) -> Tensor | None:
@@ -190,9 +224,9 @@ class PackedTensor(Tensor):
         _adapting.remove(self._storage, name)
 
     def base(self) -> "PackedTensor":
-        """The blocks' own values, without delta and adapters, from the same bytes."""
+        """The values without delta and adapters, from the same bytes."""
         storage = self._storage.duplicate()
-        storage.additions = None
+        storage.additions = Additions(input_scale=storage.input_scale).or_none()
         return PackedTensor._wrap(storage, self._geometry, self.dtype)
 
     # Copying and saving
@@ -233,6 +267,7 @@ class PackedTensor(Tensor):
 
     _picks = property(attrgetter("_storage.picks"))
     _delta = property(attrgetter("_storage.additions.delta"))
+    _input_scale = property(attrgetter("_storage.input_scale"))
     _down = property(attrgetter("_storage.additions.adapters.down"))
     _up = property(attrgetter("_storage.additions.adapters.up"))
     _gains = property(attrgetter("_storage.additions.adapters.gains"))

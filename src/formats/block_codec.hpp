@@ -110,26 +110,37 @@ void write_block(const Block& block, std::uint8_t* __restrict bytes) {
   });
 }
 
+/// A group's values are `origin + step * level`.
+struct Grid {
+  float step;
+  float origin;
+};
+
+template <Layout L>
+Grid grid_of(const Block& block, int group) {
+  float scale = half_to_float(block.scale);
+  if constexpr (L.scale == Scale::PowerOfTwo) scale = half_power_of_two(block.subs[group]);
+  if constexpr (L.scale == Scale::Float8) scale = float8_scale(block.subs[group]) / 2;
+  float offset = L.offset == Offset::None ? 0 : half_to_float(block.offset);
+  if constexpr (L.sub_bits > 0) {
+    scale *= static_cast<float>(block.subs[group] - L.sub_zero);
+    offset *= static_cast<float>(block.subs[L.block / L.group + group]);
+  }
+  return {scale, L.offset == Offset::Subtracted ? -offset : offset};
+}
+
 /// The reference decoder: the same float32 operations, in the same order, as ggml's.
 template <Layout L>
 void decode_block(const Block& block, float* __restrict values) {
   constexpr int groups = L.block / L.group;
   for (int group = 0; group < groups; ++group) {
-    float scale = half_to_float(block.scale);
-    if constexpr (L.scale == Scale::PowerOfTwo) scale = half_power_of_two(block.subs[group]);
-    if constexpr (L.scale == Scale::Float8) scale = float8_scale(block.subs[group]) / 2;
-    float offset = half_to_float(block.offset);
-    if constexpr (L.sub_bits > 0) {
-      scale *= static_cast<float>(block.subs[group] - L.sub_zero);
-      offset *= static_cast<float>(block.subs[groups + group]);
-    }
+    const auto [scale, origin] = grid_of<L>(block, group);
     const std::uint8_t* codes = block.codes.data() + group * L.group;
     for (int i = 0; i < L.group; ++i) {
       static constexpr auto table = L.table;
       const int level = L.has_table ? table[codes[i]] : codes[i] * L.level_step - L.code_zero;
       float value = scale * static_cast<float>(level);
-      if constexpr (L.offset == Offset::Added) value += offset;
-      if constexpr (L.offset == Offset::Subtracted) value -= offset;
+      if constexpr (L.offset != Offset::None) value += origin;
       values[group * L.group + i] = value;
     }
   }

@@ -54,7 +54,21 @@ int Format::block_values() const noexcept {
   return has_row_scales() ? 1 : format_specs[index_].layout.block;
 }
 int Format::block_bytes() const noexcept { return format_specs[index_].block_bytes; }
-bool Format::can_quantize() const noexcept { return format_specs[index_].fit != Fit::None; }
+int Format::group_values() const noexcept {
+  const Layout& layout = format_specs[index_].layout;
+  const bool has_grids = layout.family == Family::Codes || layout.family == Family::BaseThree;
+  return has_grids && !has_row_scales() ? layout.group : 0;
+}
+
+std::vector<int> Format::levels() const {
+  const Layout& layout = format_specs[index_].layout;
+  std::vector<int> all(group_values() > 0 || has_row_scales() ? level_count(layout) : 0);
+  for (int code = 0; code < std::ssize(all); ++code) all[code] = level_at(layout, code);
+  std::ranges::sort(all);
+  all.erase(std::unique(all.begin(), all.end()), all.end());
+  return all;
+}
+
 bool Format::has_row_scales() const noexcept {
   return format_specs[index_].layout.scale == Scale::Row;
 }

@@ -35,7 +35,6 @@ inline constexpr FormatSpec iq1_s{
     .name = "iq1_s",
     .block_bytes = 50,
     .layout = codebook_layout(32, 3, 8, iq1_levels, {Codebook::Iq1, 11, 8, Flags::EachGroup}),
-    .fit = Fit::None,
     .bit_fields = {{
         leading_scale,
         {.part = Member::LowIndices, .count = 32, .byte = 2, .width = 8},
@@ -49,7 +48,6 @@ inline constexpr FormatSpec iq1_m{
     .name = "iq1_m",
     .block_bytes = 56,
     .layout = codebook_layout(16, 3, 8, iq1_levels, {Codebook::Iq1, 11, 8, Flags::EachEight}),
-    .fit = Fit::None,
     .bit_fields = {{
         {.part = Member::Scale, .count = 4, .byte = 48, .bit = 12, .width = 4, .stride = 16},
         {.part = Member::LowIndices, .count = 32, .byte = 0, .width = 8},
@@ -63,7 +61,6 @@ inline constexpr FormatSpec iq2_xxs{
     .name = "iq2_xxs",
     .block_bytes = 66,
     .layout = codebook_layout(32, 4, 8, iq2_levels, {Codebook::Iq2Xxs, 8, 8, Flags::SevenOfEight}),
-    .fit = Fit::None,
     .bit_fields = {{
         leading_scale,
         {.part = Member::LowIndices, .count = 32, .byte = 2, .width = 8, .run = 4, .stride = 64},
@@ -76,7 +73,6 @@ inline constexpr FormatSpec iq2_xs{
     .name = "iq2_xs",
     .block_bytes = 74,
     .layout = codebook_layout(16, 4, 8, iq2_levels, {Codebook::Iq2Xs, 9, 8, Flags::SevenOfEight}),
-    .fit = Fit::None,
     .bit_fields = {{
         leading_scale,
         {.part = Member::LowIndices, .count = 32, .byte = 2, .width = 8, .stride = 16},
@@ -90,7 +86,6 @@ inline constexpr FormatSpec iq2_s{
     .name = "iq2_s",
     .block_bytes = 82,
     .layout = codebook_layout(16, 4, 8, iq2_levels, {Codebook::Iq2S, 10, 8, Flags::EachValue}),
-    .fit = Fit::None,
     .bit_fields = {{
         leading_scale,
         {.part = Member::LowIndices, .count = 32, .byte = 2, .width = 8},
@@ -105,7 +100,6 @@ inline constexpr FormatSpec iq3_xxs{
     .block_bytes = 98,
     .layout =
         codebook_layout(32, 4, 4, iq3_xxs_levels, {Codebook::Iq3Xxs, 8, 4, Flags::SevenOfEight}),
-    .fit = Fit::None,
     .bit_fields = {{
         leading_scale,
         {.part = Member::LowIndices, .count = 64, .byte = 2, .width = 8},
@@ -118,7 +112,6 @@ inline constexpr FormatSpec iq3_s{
     .name = "iq3_s",
     .block_bytes = 110,
     .layout = codebook_layout(32, 4, 1, iq3_s_levels, {Codebook::Iq3S, 9, 4, Flags::EachValue}),
-    .fit = Fit::None,
     .bit_fields = {{
         leading_scale,
         {.part = Member::LowIndices, .count = 64, .byte = 2, .width = 8},

@@ -75,6 +75,16 @@ consteval bool holds_floats(const Layout& layout) { return layout.block == 1; }
 inline constexpr int max_block = 256;
 inline constexpr int max_groups = 16;
 
+/// The levels that quantizers use, by code. Others take tq2_0 for ternary, though it has a fourth.
+constexpr int level_count(const Layout& layout) {
+  const bool is_ternary = layout.code_bits == 2 && layout.group == max_block;
+  return is_ternary ? 3 : layout.top_code + 1;
+}
+
+constexpr int level_at(const Layout& layout, int code) {
+  return layout.has_table ? layout.table[code] : code * layout.level_step - layout.code_zero;
+}
+
 /// One block of codes with every number in a field of its own. Public bytes, tiles and quantizers
 /// all convert to and from this.
 struct Block {

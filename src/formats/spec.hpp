@@ -38,7 +38,7 @@ struct BitField {
   int stride = run * width;
 };
 
-/// How a quantizer chooses scales.
+/// How a quantizer chooses scales, unless it is given the columns' importance.
 enum class Fit : std::uint8_t {
   Extreme,       // the value of largest magnitude gets the lowest code
   Magnitude,     // the largest magnitude gets the highest level
@@ -47,7 +47,6 @@ enum class Fit : std::uint8_t {
   Exponent,      // the largest magnitude's exponent sets a power of two
   Float8Scales,  // least squared error among the scales that a byte can hold
   Search,        // least squared error
-  None,          // the format has no quantizer
 };
 
 /// A format is data: its arithmetic, and the place of each number in its public bytes.

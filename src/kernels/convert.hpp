@@ -62,6 +62,11 @@ inline void widen(const ConstVector& from, float* to) {
   });
 }
 
+inline void multiply_each(float* values, const float* factors, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += tile_rows)
+    write_line(values + i, read_line<F32>(values + i) * read_line<F32>(factors + i));
+}
+
 inline void finish(const float* sums, float gain, const float* bias, const Outputs& to) {
   with_type(to.type, [=]<DType Type>() {
     constexpr int size = element_bytes<Type>;

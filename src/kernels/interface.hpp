@@ -180,6 +180,8 @@ struct BackendKernels {
   const Int8Kernels* int8 = nullptr;
 
   void (*widen)(const ConstVector& from, float* to) = nullptr;
+  /// `count` is whole steps.
+  void (*multiply_each)(float* values, const float* factors, std::int64_t count) = nullptr;
   /// These two return the gain that undoes their scaling of a very large or very small row.
   float (*prepare_floats)(const RowToPrepare&) = nullptr;
   float (*prepare_bfloats)(const RowToPrepare&) = nullptr;

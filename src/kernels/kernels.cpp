@@ -72,6 +72,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   BackendKernels table{.formats = format_kernels};
   table.int8 = &int8_kernels;
   table.widen = widen;
+  table.multiply_each = multiply_each;
   table.prepare_floats = prepare_floats<DType::Float32>;
   table.finish = finish;
   table.float_panels = panel_kernels<1, multiply_add>();

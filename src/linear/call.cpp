@@ -44,6 +44,10 @@ void check_sizes(const char* operation, const ConstMatrix& x, const Weight& weig
     fail(operation, ": the bias has ", options.bias->size, " values, but the weight has ", outputs,
          transposed ? " columns." : " rows.");
   }
+  if (options.input_scale && options.input_scale->size != inputs) {
+    fail(operation, ": the input scale has ", options.input_scale->size,
+         " values, but a row of the input has ", inputs, ".");
+  }
   if (options.low_rank) check_low_rank(operation, weight, *options.low_rank);
 }
 

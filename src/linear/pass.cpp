@@ -28,6 +28,7 @@ constexpr Rounding group_rounding{.group = span_columns, .shared_spans = chunk_s
 struct Memory {
   Scratch spans;
   Scratch gains;
+  Scratch factors;
 };
 
 /// What each working thread keeps: a row while it prepares, a task's sums while it multiplies.
@@ -65,6 +66,7 @@ class Pass {
     prepared_ = memory.spans.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ +
                                                 slack_spans * span_bytes(arithmetic));
     gains_ = memory.gains.take<float>(cuts_.batch_rows);
+    if (call.options.input_scale) factors_ = inverse_scales(memory.factors.take<float>(columns_));
     if (method_ == SparseMethod::Groups) groups_.emplace(call, cuts_);
     if (call.low_rank != nullptr)
       low_rank_.emplace(call, arithmetic == Arithmetic::Int8, cuts_.block_rows, cuts_.batch_rows);
@@ -128,7 +130,15 @@ class Pass {
     call_.kernels.widen(part_of_row(call_.x, rows_[first_ + row], 0, call_.x.columns),
                         values + call_.columns_before);
     std::fill_n(values + columns_ - call_.columns_after, call_.columns_after, 0.0F);
+    if (factors_ != nullptr) call_.kernels.multiply_each(values, factors_, columns_);
     return values;
+  }
+
+  const float* inverse_scales(float* factors) const {
+    std::fill_n(factors, columns_, 1.0F);
+    call_.kernels.widen(*call_.options.input_scale, factors + call_.columns_before);
+    std::transform(factors, factors + columns_, factors, [](float scale) { return 1 / scale; });
+    return factors;
   }
 
   void prepare(std::int64_t row, float* values) const {
@@ -272,6 +282,7 @@ class Pass {
   std::optional<LowRankTerm> low_rank_;
   std::uint8_t* prepared_;
   float* gains_;
+  const float* factors_ = nullptr;  // for each column
 
   // The present batch.
   std::int64_t first_ = 0;

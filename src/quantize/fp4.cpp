@@ -12,9 +12,11 @@ namespace {
 constexpr int magnitudes = 8;
 constexpr float top_level = spec::fp4_levels[magnitudes - 1];
 
-/// Stores the code of the nearest multiple of `unit` for each value, and returns the squared error.
+/// Stores the code of the nearest multiple of `unit` for each value, and returns the squared error,
+/// with weights if there are any.
 template <int Count>
-float store_nearest(const float* __restrict values, float unit, std::uint8_t* __restrict codes) {
+float store_nearest(const float* __restrict values, const float* weights, float unit,
+                    std::uint8_t* __restrict codes) {
   std::array<float, Count> misses;
 #pragma GCC unroll 1
   for (int i = 0; i < Count; ++i) {
@@ -31,6 +33,7 @@ float store_nearest(const float* __restrict values, float unit, std::uint8_t* __
     codes[i] = static_cast<std::uint8_t>(code + (code > 0 && values[i] < 0 ? magnitudes : 0));
     misses[i] = (size - nearest) * (size - nearest);
   }
+  for (int i = 0; weights != nullptr && i < Count; ++i) misses[i] *= weights[i];
   for (int half = Count / 2; half > 0; half /= 2) {
     for (int i = 0; i < half; ++i) misses[i] += misses[half + i];
   }
@@ -45,7 +48,7 @@ int float8_below(float value) {
 
 }  // namespace
 
-bool fit_exponent(const float* values, Block& block) {
+bool fit_exponent(const float* values, const float* weights, Block& block) {
   constexpr int count = spec::mxfp4.layout.block;
   const float largest = largest_magnitude(values, count);
   // Kernels need room to sum a span's products before they apply the activations' scale.
@@ -57,27 +60,38 @@ bool fit_exponent(const float* values, Block& block) {
     return true;
   }
   block.subs[0] = static_cast<std::uint8_t>(std::floor(std::log2(largest)) - 2 + 127);
-  store_nearest<count>(values, half_power_of_two(block.subs[0]), block.codes.data());
+  std::uint8_t* codes = block.codes.data();
+  if (weights != nullptr && largest > 0x1p-50F && largest < 0x1p50F) {
+    const int by_rule = block.subs[0];
+    float least = std::numeric_limits<float>::infinity();
+    for (const int byte : {by_rule, by_rule + 1, by_rule - 1}) {
+      const float error = store_nearest<count>(values, weights, half_power_of_two(byte), codes);
+      if (error < least) block.subs[0] = static_cast<std::uint8_t>(byte);
+      least = lesser(least, error);
+    }
+  }
+  store_nearest<count>(values, nullptr, half_power_of_two(block.subs[0]), codes);
   return true;
 }
 
-bool fit_float8_scales(const float* values, Block& block) {
+bool fit_float8_scales(const float* values, const float* weights, Block& block) {
   constexpr Layout layout = spec::nvfp4.layout;
   for (int group = 0; group < layout.block / layout.group; ++group, values += layout.group) {
     const float fitting = largest_magnitude(values, layout.group) * 2 / top_level;
     if (fitting > 1.125F * float8_scale(largest_float8_scale)) return false;
     std::uint8_t* codes = &block.codes[group * layout.group];
+    const float* own = weights == nullptr ? nullptr : weights + group * layout.group;
     // From a slight clip up to the scale that puts the largest value on the second highest level.
     const int below = std::min(float8_below(fitting), largest_float8_scale);
     float least = std::numeric_limits<float>::infinity();
     for (int byte = std::max(below - 1, 0); byte <= std::min(below + 6, largest_float8_scale);
          ++byte) {
-      const float error = store_nearest<layout.group>(values, float8_scale(byte) / 2, codes);
+      const float error = store_nearest<layout.group>(values, own, float8_scale(byte) / 2, codes);
       if (error >= least) continue;
       least = error;
       block.subs[group] = static_cast<std::uint8_t>(byte);
     }
-    store_nearest<layout.group>(values, float8_scale(block.subs[group]) / 2, codes);
+    store_nearest<layout.group>(values, nullptr, float8_scale(block.subs[group]) / 2, codes);
   }
   return true;
 }

@@ -7,8 +7,8 @@
 namespace packmul::quantizer {
 
 /// mxfp4, by ggml's rule: the largest values may be clipped, and ties go toward zero.
-bool fit_exponent(const float* values, Block& block);
+bool fit_exponent(const float* values, const float* weights, Block& block);
 /// nvfp4. ggml's choice of scale is among those tried.
-bool fit_float8_scales(const float* values, Block& block);
+bool fit_float8_scales(const float* values, const float* weights, Block& block);
 
 }  // namespace packmul::quantizer

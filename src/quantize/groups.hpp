@@ -11,8 +11,8 @@
 
 namespace packmul::quantizer {
 
-/// The groups of a block, side by side in lanes.
-template <Layout L>
+/// The groups of a block, side by side in lanes. If `Weighted`, so are all means and errors.
+template <Layout L, bool Weighted>
 class Groups {
  public:
   static constexpr int count = L.block / L.group;
@@ -34,23 +34,28 @@ class Groups {
     Lanes error{};
   };
 
-  explicit Groups(const float* values) {
+  Groups(const float* values, const float* weights) {
     for (int lane = 0; lane < lanes; ++lane) {
       for (int i = 0; i < L.group; ++i) values_[i][lane] = values[lane / copies * L.group + i];
+      for (int i = 0; Weighted && i < L.group; ++i)
+        weights_[i][lane] = weights[lane / copies * L.group + i];
     }
     for (int lane = 0; lane < lanes; ++lane) {
       float low = values_[0][lane];
       float high = low;
       float sum = 0;
+      float total = 0;
 #pragma GCC unroll 32
       for (int i = 0; i < L.group; ++i) {
         low = lesser(low, values_[i][lane]);
         high = greater(high, values_[i][lane]);
-        sum += values_[i][lane];
+        sum += weighed(values_[i][lane], i, lane);
+        total += weighed(1, i, lane);
       }
       low_[lane] = low;
       high_[lane] = high;
-      mean_[lane] = sum / L.group;
+      total_[lane] = total;
+      mean_[lane] = sum / total;
     }
   }
 
@@ -68,7 +73,7 @@ class Groups {
       for (int i = 0; i < L.group; ++i) {
         const float height = above_origin(grids, i, lane);
         const float miss = height - grids.step[lane] * rounder.level(height);
-        error += miss * miss;
+        error += weighed(miss, i, lane) * miss;
       }
       fits.error[lane] = error;
     }
@@ -90,13 +95,16 @@ class Groups {
 #pragma GCC unroll 32
       for (int i = 0; i < L.group; ++i) {
         const float level = rounder.level(above_origin(grids, i, lane));
-        sum += level;
-        squares += level * level;
-        products += level * (values_[i][lane] - mean);
+        const float share = weighed(level, i, lane);
+        sum += share;
+        squares += share * level;
+        products += share * (values_[i][lane] - mean);
       }
       if constexpr (has_offset) {
-        const float mean_level = sum / L.group;
-        const float spread = squares - sum * mean_level;
+        const float total = Weighted ? total_[lane] : L.group;
+        const float mean_level = sum / total;
+        // Where one weight dwarfs the rest, rounding noise must not pass for a spread of levels.
+        const float spread = greater(squares - sum * mean_level, Weighted ? 0x1p-18F * squares : 0);
         const float free_step = products * inverse_or_zero(spread);
         const float free_origin = mean - free_step * mean_level;
         const float step_from_zero = (products + mean * sum) * inverse_or_zero(squares);
@@ -105,7 +113,7 @@ class Groups {
         const float bias = is_free ? 0.0F : mean - step * mean_level;
         fits.grids.step[lane] = step;
         fits.grids.origin[lane] = is_free ? free_origin : 0.0F;
-        fits.error[lane] = step * (step * spread - 2 * products) + L.group * bias * bias;
+        fits.error[lane] = step * (step * spread - 2 * products) + total * bias * bias;
       } else {
         const float step = products * inverse_or_zero(squares);
         fits.grids.step[lane] = step;
@@ -120,7 +128,13 @@ class Groups {
     return has_offset ? values_[i][lane] - grids.origin[lane] : values_[i][lane];
   }
 
+  float weighed(float value, int i, int lane) const {
+    return Weighted ? value * weights_[i][lane] : value;
+  }
+
   std::array<Lanes, L.group> values_;
+  std::array<Lanes, L.group> weights_;
+  Lanes total_;
   Lanes low_;
   Lanes high_;
   Lanes mean_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "runtime/arithmetic.hpp"
 #include "tiles/int8_rows.hpp"
@@ -16,6 +17,25 @@ float peak_of(std::span<const float> values) {
   for (const float value : values)
     peak = std::max(peak, std::bit_cast<std::int32_t>(value) & 0x7FFFFFFF);
   return std::bit_cast<float>(peak);
+}
+
+/// Clips the largest values by up to a half, where their columns count for little.
+float best_scale(std::span<const float> values, const float* weights) {
+  const float widest = int8_scale(values);
+  std::vector<std::int8_t> codes(values.size());
+  float best = widest;
+  double least = INFINITY;
+  for (const float share : {1.0F, 0.98F, 0.95F, 0.9F, 0.82F, 0.7F, 0.5F}) {
+    round_to_int8(values, share * widest, codes.data());
+    double error = 0;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const double miss = values[i] - share * widest * static_cast<float>(codes[i]);
+      error += weights[i] * miss * miss;
+    }
+    if (error < least) best = share * widest;
+    least = std::min(least, error);
+  }
+  return best;
 }
 
 }  // namespace
@@ -37,10 +57,12 @@ void round_to_int8(std::span<const float> values, float scale, std::int8_t* code
   });
 }
 
-Weight quantize_int8(const ConstMatrix& values, Format format, const Executor& executor) {
+Weight quantize_int8(const ConstMatrix& values, Format format, const Importance& importance,
+                     const Executor& executor) {
   const auto quantize_row = [&](std::int64_t row, std::int8_t* codes) {
     const std::vector<float> floats = checked_row(values, row, format);
-    const float scale = int8_scale(floats);
+    const float* weights = importance.of_row(row);
+    const float scale = weights == nullptr ? int8_scale(floats) : best_scale(floats, weights);
     round_to_int8(floats, scale, codes);
     return scale;
   };

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "packmul/weight.hpp"
+#include "quantize/importance.hpp"
 
 namespace packmul {
 
@@ -17,6 +18,7 @@ float int8_scale(std::span<const float> values);
 
 void round_to_int8(std::span<const float> values, float scale, std::int8_t* codes);
 
-Weight quantize_int8(const ConstMatrix& values, Format format, const Executor& executor);
+Weight quantize_int8(const ConstMatrix& values, Format format, const Importance& importance,
+                     const Executor& executor);
 
 }  // namespace packmul

@@ -12,6 +12,7 @@
 #include <span>
 
 #include "formats/table.hpp"
+#include "quantize/direct.hpp"
 #include "quantize/groups.hpp"
 #include "quantize/numbers.hpp"
 #include "quantize/rounder.hpp"
@@ -55,19 +56,23 @@ float first_of_nearest(int count, float target, float low, float high) {
 /// unlike steps, which their sub-scales would then have to approximate.
 bool is_clearly_less(float error, float best) { return error + 0x1p-19F * std::abs(error) < best; }
 
-template <Layout L>
+template <Layout L, bool Weighted>
 class Search {
+  using Groups = quantizer::Groups<L, Weighted>;
+
  public:
-  static bool fit(const float* values, Block& block) {
-    const Groups<L> groups(values);
+  static bool fit(const float* values, const float* weights, Block& block) {
+    const Groups groups(values, weights);
     const Interval range{std::ranges::min(groups.low()), std::ranges::max(groups.high())};
     if (!is_in_reach(range)) return false;
     if (is_flat(range)) {
+      if constexpr (L.offset == Offset::Added) return fit_range(L, values, block);
       store_constant(static_cast<float>(sum_of({values, L.block}) / L.block), block);
       return true;
     }
     // Sub-offsets are unsigned, so the origins of a block share one sign.
-    const float origin_sign = range.low >= 0 && fits_half(range.high / highest_sub) ? 1.0F : -1.0F;
+    float origin_sign = range.low >= 0 && fits_half(range.high / highest_sub) ? 1.0F : -1.0F;
+    if (L.offset == Offset::Added) origin_sign = 0;
     const Grids ideal = ideal_grids(groups, origin_sign);
     if constexpr (L.sub_bits > 0) {
       store_codes(values, store_nested_scales(groups, ideal, block), block);
@@ -78,26 +83,28 @@ class Search {
   }
 
  private:
-  using Grids = typename Groups<L>::Grids;
-  using Fits = typename Groups<L>::Fits;
+  using Grids = typename Groups::Grids;
+  using Fits = typename Groups::Fits;
 
-  static constexpr int group_count = Groups<L>::count;
-  static constexpr int copies = Groups<L>::copies;
-  static constexpr int lanes = Groups<L>::lanes;
-  static constexpr bool has_offset = Groups<L>::has_offset;
+  static constexpr int group_count = Groups::count;
+  static constexpr int copies = Groups::copies;
+  static constexpr int lanes = Groups::lanes;
+  static constexpr bool has_offset = Groups::has_offset;
   static constexpr float lowest_sub = L.sub_bits > 0 ? -L.sub_zero : 1;
   static constexpr float highest_sub = L.sub_bits > 0 ? (1 << L.sub_bits) - 1 - L.sub_zero : 1;
   static constexpr float widest_sub = -lowest_sub > highest_sub ? lowest_sub : highest_sub;
 
   static_assert((L.sub_bits == 0) == (group_count == 1), "sub-scales are for blocks of groups");
-  static_assert(!has_offset || (L.offset == Offset::Subtracted && L.sub_bits > 0),
-                "the search stores offsets only as sub-offsets");
+  static_assert(!has_offset || (L.offset == Offset::Subtracted) == (L.sub_bits > 0),
+                "offsets are added to a lone group, or subtracted as sub-offsets");
   static_assert(has_offset ? level_of<L>(0) == 0 : level_of<L>(0) < 0,
                 "the search needs levels that start at the origin, or signed ones and no offset");
 
   /// Whether finite float16 scales can span the range.
   static bool is_in_reach(Interval range) {
-    if constexpr (has_offset) {
+    if constexpr (L.offset == Offset::Added) {
+      return fits_half(range.low) && fits_half((range.high - range.low) / top_code<L>);
+    } else if constexpr (has_offset) {
       const float depth = greater(-range.low, 0);
       return fits_half(depth / highest_sub) &&
              fits_half((range.high + depth) / (highest_sub * top_code<L>));
@@ -137,19 +144,19 @@ class Search {
     best.error[to] = select(is_better, fits.error[from], best.error[to]);
   }
 
-  static Grids ideal_grids(const Groups<L>& groups, float origin_sign) {
+  static Grids ideal_grids(const Groups& groups, float origin_sign) {
     static constexpr auto trials = [] {
       if constexpr (has_offset) {
         return range_trials<L>();
       } else {
-        return extreme_trials<L>();
+        return extreme_trials<L, Weighted>();
       }
     }();
-    const Fits best = best_of<trials.size()>([&](int first) {
+    const Fits best = best_of<(trials.size() + copies - 1) / copies * copies>([&](int first) {
       Grids grids;
 #pragma GCC unroll 1
       for (int lane = 0; lane < lanes; ++lane) {
-        const auto trial = trials[first + lane % copies];
+        const auto trial = trials[(first + lane % copies) % trials.size()];
         const float low = groups.low()[lane];
         const float high = groups.high()[lane];
         if constexpr (has_offset) {
@@ -165,20 +172,21 @@ class Search {
     return best.grids;
   }
 
-  static Grids store_scale(const Groups<L>& groups, const Grids& ideal, Block& block) {
+  static Grids store_scale(const Groups& groups, const Grids& ideal, Block& block) {
     const Fits best = best_of<copies>([&](int) {
       Grids grids;
       for (int lane = 0; lane < lanes; ++lane) {
         grids.step[lane] = half_to_float(half_near(ideal.step[0], lane - 1));
+        grids.origin[lane] = has_offset ? half_to_float(half_near(ideal.origin[0])) : 0;
       }
       return groups.measure(grids);
     });
     block.scale = float_to_half(best.grids.step[0]);
-    block.offset = 0;
+    block.offset = float_to_half(best.grids.origin[0]);
     return best.grids;
   }
 
-  static Grids store_nested_scales(const Groups<L>& groups, const Grids& ideal, Block& block) {
+  static Grids store_nested_scales(const Groups& groups, const Grids& ideal, Block& block) {
     block.scale = half_unit(extreme_value(ideal.step.data(), group_count), widest_sub);
     block.offset = half_unit(-extreme_value(ideal.origin.data(), group_count), highest_sub);
     const float step_unit = half_to_float(block.scale);
@@ -222,7 +230,7 @@ class Search {
   }
 
   /// The widest group set the block's scale alone. This fits it to all groups, if that is better.
-  static Grids refit_scale(const Groups<L>& groups, const Fits& stored, Block& block) {
+  static Grids refit_scale(const Groups& groups, const Fits& stored, Block& block) {
     const auto sub = [&](int g) { return static_cast<float>(block.subs[g] - L.sub_zero); };
     const Grids ideal = groups.refit(stored.grids, 0).grids;
     float products = 0;
@@ -282,12 +290,15 @@ class Search {
   }
 };
 
-using FitBlock = bool (*)(const float* values, Block& block);
+using FitBlock = bool (*)(const float* values, const float* weights, Block& block);
 
+template <bool Weighted>
 constexpr auto searches = for_each_format([]<std::size_t Index>() -> FitBlock {
   constexpr FormatSpec spec = format_specs[Index];
-  if constexpr (spec.layout.family == Family::Codes && spec.fit == Fit::Search) {
-    return &Search<spec.layout>::fit;
+  constexpr bool has_half_scales =
+      spec.layout.family == Family::Codes && spec.layout.scale == Scale::Half;
+  if constexpr (has_half_scales && (Weighted ? spec.layout.group <= 32 : spec.fit == Fit::Search)) {
+    return &Search<spec.layout, Weighted>::fit;
   } else {
     return nullptr;
   }
@@ -295,9 +306,9 @@ constexpr auto searches = for_each_format([]<std::size_t Index>() -> FitBlock {
 
 }  // namespace
 
-bool fit_search(const FormatSpec& spec, const float* values, Block& block) {
-  const auto entry = std::ranges::find(format_specs, spec.name, &FormatSpec::name);
-  return searches[entry - format_specs.begin()](values, block);
+bool fit_search(const FormatSpec& spec, const float* values, const float* weights, Block& block) {
+  const auto& table = weights == nullptr ? searches<false> : searches<true>;
+  return table[&spec - format_specs.data()](values, weights, block);
 }
 
 }  // namespace packmul::quantizer

@@ -5,6 +5,6 @@
 namespace packmul::quantizer {
 
 /// `quantize_block` by least squares, for a format in `format_specs` whose fit is `Fit::Search`.
-bool fit_search(const FormatSpec& spec, const float* values, Block& block);
+bool fit_search(const FormatSpec& spec, const float* values, const float* weights, Block& block);
 
 }  // namespace packmul::quantizer

@@ -12,12 +12,14 @@
 namespace packmul::quantizer {
 
 /// Without an offset: the level, whole or not, for the value of largest magnitude.
-template <Layout L>
+template <Layout L, bool Weighted>
 consteval auto extreme_trials() {
   // In codes. A spacing far from any simple fraction puts the values at a new phase each time.
   constexpr float spacing = 0.28F;
-  constexpr int per_end = L.code_bits <= 4 ? 6 : 14;
-  constexpr int outside = per_end > 6 || L.has_table ? 2 : 1;
+  constexpr int per_end = L.code_bits <= 4 && (L.has_table || !Weighted) ? 6 : 14;
+  // With weights, the outermost value may count for little.
+  constexpr int outside =
+      Weighted && L.code_bits <= 4 && !L.has_table ? 7 : (per_end > 6 || L.has_table ? 2 : 1);
   // Linear levels look the same from either end, but for one more at the low end.
   constexpr int ends = L.has_table ? 2 : 1;
 

@@ -49,7 +49,8 @@ struct FloatRows {
     }
   }
 
-  static bool encode(const float* values, std::uint8_t* tile, int lane, Index begin, Index end) {
+  static bool encode(const float* values, const float* /*weights*/, std::uint8_t* tile, int lane,
+                     Index begin, Index end) {
     for (Index column = begin; column < end; ++column, ++values) {
       const Bits bits = narrow(*values);
       if (std::isinf(widen(bits))) return false;

@@ -1,5 +1,6 @@
 #include "tiles/row_codec.hpp"
 
+#include "quantize/grids.hpp"
 #include "quantize/quantizer.hpp"
 #include "tiles/code_records.hpp"
 #include "tiles/codebook_records.hpp"
@@ -37,15 +38,40 @@ struct BlockRows {
     }
   }
 
-  static bool encode(const float* values, std::uint8_t* tile, int lane, Index begin, Index end) {
-    if constexpr (format_specs[Format].fit != Fit::None) {
-      Block fitted;
-      for (Index column = begin; column < end; column += block, values += block) {
-        if (!quantize_block(format_specs[Format], values, fitted)) return false;
-        Records::put(fitted, tile + record_at(column), lane);
+  static bool encode(const float* values, const float* weights, std::uint8_t* tile, int lane,
+                     Index begin, Index end) {
+    typename Records::Numbers fitted;
+    for (Index done = 0; done < end - begin; done += block) {
+      if (!quantize_block(format_specs[Format], values + done,
+                          weights == nullptr ? nullptr : weights + done, fitted))
+        return false;
+      Records::put(fitted, tile + record_at(begin + done), lane);
+    }
+    return true;
+  }
+
+  static void grids(const std::uint8_t* tile, int lane, Index begin, Index end, float* steps,
+                    float* origins) {
+    constexpr Layout layout = format_specs[Format].layout;
+    Block numbers;
+    for (Index column = begin; column < end; column += block) {
+      Records::get(tile + record_at(column), lane, numbers);
+      for (int group = 0; group < block / layout.group; ++group) {
+        const Grid grid = grid_of<layout>(numbers, group);
+        *steps++ = grid.step;
+        *origins++ = grid.origin;
       }
     }
-    return format_specs[Format].fit != Fit::None;
+  }
+
+  static void round(const float* values, const std::uint8_t* source, std::uint8_t* tile, int lane,
+                    Index begin, Index end) {
+    Block numbers;
+    for (Index column = begin; column < end; column += block, values += block) {
+      Records::get(source + record_at(column), lane, numbers);
+      round_to_grids<format_specs[Format].layout>(values, numbers);
+      Records::put(numbers, tile + record_at(column), lane);
+    }
   }
 
   static void decode(const std::uint8_t* tile, int lane, Index begin, Index end, float* values) {
@@ -79,9 +105,15 @@ constexpr auto codecs = for_each_format([]<std::size_t Format>() {
     return RowCodec{sizeof(TileHead), place.record_columns, place.record_bytes};
   } else {
     using Rows = decltype(rows_for<Format>());
-    return RowCodec{0,           place.record_columns, place.record_bytes,
-                    Rows::pack,  Rows::unpack,         Rows::encode,
-                    Rows::decode};
+    RowCodec codec{0,           place.record_columns, place.record_bytes,
+                   Rows::pack,  Rows::unpack,         Rows::encode,
+                   Rows::decode};
+    constexpr Family family = format_specs[Format].layout.family;
+    if constexpr (family == Family::Codes || family == Family::BaseThree) {
+      codec.grids = Rows::grids;
+      codec.round = Rows::round;
+    }
+    return codec;
   }
 });
 

@@ -24,11 +24,17 @@ struct RowCodec {
                Index end) = nullptr;
   void (*unpack)(const std::uint8_t* tile, int lane, Index begin, Index end,
                  std::uint8_t* bytes) = nullptr;
-  /// The values are finite. False when they are too large for the format.
-  bool (*encode)(const float* values, std::uint8_t* tile, int lane, Index begin,
-                 Index end) = nullptr;
+  /// The values are finite. False when they are too large for the format. `weights`
+  /// are those of `quantize_block`.
+  bool (*encode)(const float* values, const float* weights, std::uint8_t* tile, int lane,
+                 Index begin, Index end) = nullptr;
   void (*decode)(const std::uint8_t* tile, int lane, Index begin, Index end,
                  float* values) = nullptr;
+  // These are for formats with `group_values()`. `round` takes the scales from `source`.
+  void (*grids)(const std::uint8_t* tile, int lane, Index begin, Index end, float* steps,
+                float* origins) = nullptr;
+  void (*round)(const float* values, const std::uint8_t* source, std::uint8_t* tile, int lane,
+                Index begin, Index end) = nullptr;
 };
 
 const RowCodec& row_codec(Format format) noexcept;

@@ -36,7 +36,7 @@ void check_shape(const char* operation, Format format, std::int64_t rows, std::i
   if (columns % format.block_values() == 0) return;
   std::string fitting;
   for (const Format other : formats()) {
-    if (columns % other.block_values() == 0 && other.can_quantize() && !other.is_sparse())
+    if (columns % other.block_values() == 0 && !other.is_sparse())
       add_to_list(fitting, other.name());
   }
   fail(operation, ": ", format.name(), " stores rows in blocks of ", format.block_values(),
@@ -55,6 +55,22 @@ void check_range(const char* what, std::int64_t begin, std::int64_t end, std::in
   if (begin < 0 || begin > end || end > size) {
     fail("slice: ", what, " ", begin, " to ", end, " are not within the weight's ", size, ".");
   }
+}
+
+void check_matrix(const char* operation, std::int64_t rows, std::int64_t columns,
+                  std::int64_t needed_rows, std::int64_t needed_columns) {
+  if (rows == needed_rows && columns == needed_columns) return;
+  fail(operation, ": the matrix must be ", needed_rows, " x ", needed_columns, ", not ", rows,
+       " x ", columns, ".");
+}
+
+/// The number of groups in a row.
+std::int64_t checked_groups(const char* operation, const Weight& weight) {
+  const int group = weight.format().group_values();
+  if (group == 0) fail(operation, ": ", weight.format().name(), " has no groups with grids.");
+  if (weight.rows() != weight.stored_rows() || weight.columns() != weight.stored_columns())
+    fail(operation, ": it takes a whole weight, not a view.");
+  return weight.columns() / group;
 }
 
 std::int64_t public_row_bytes(const Weight& weight) {
@@ -139,12 +155,14 @@ void Weight::fill(const Executor& executor, std::int64_t cost_per_value, FillRow
 }
 
 Weight Weight::quantize(ConstMatrix values, Format format, const Executor& executor) {
-  if (!format.can_quantize()) {
-    fail("quantize: packmul reads and multiplies ", format.name(), ", but cannot make it. ",
-         "The nearest formats that it can make are q2_k and q3_k.");
-  }
+  return quantize(values, format, std::nullopt, executor);
+}
+
+Weight Weight::quantize(ConstMatrix values, Format format,
+                        const std::optional<ConstMatrix>& importance, const Executor& executor) {
   Weight weight("quantize", format, values.rows, values.columns);
-  if (format.has_row_scales()) return quantize_int8(values, format, executor);
+  const Importance weights(importance, values.rows, values.columns);
+  if (format.has_row_scales()) return quantize_int8(values, format, weights, executor);
   const RowCodec& codec = row_codec(format);
   weight.fill(executor, search_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
     Values buffer;
@@ -152,7 +170,9 @@ Weight Weight::quantize(ConstMatrix values, Format format, const Executor& execu
       const std::int64_t count = std::min(piece_columns, values.columns - begin);
       const std::span<const float> piece(buffer.data(), count);
       read_values(part_of_row(values, row, begin, count), buffer.data());
-      if (!all_finite(piece) || !codec.encode(piece.data(), tile, lane, begin, begin + count)) {
+      const float* counts = importance ? weights.of_row(row) + begin : nullptr;
+      if (!all_finite(piece) ||
+          !codec.encode(piece.data(), counts, tile, lane, begin, begin + count)) {
         fail_to_quantize(piece, format, row, begin);
       }
     }
@@ -191,6 +211,43 @@ Weight Weight::converted(Format format, const Executor& executor) const {
     return read_int8_row(*this, row, 0, columns_, codes);
   };
   return pack_int8(format, rows_, columns_, read_row, executor).scaled(scale_);
+}
+
+void Weight::grids(Matrix steps, Matrix origins, const Executor& executor) const {
+  const std::int64_t groups = checked_groups("grids", *this);
+  for (const Matrix& it : {steps, origins})
+    check_matrix("grids", it.rows, it.columns, rows_, groups);
+  const int group = format_.group_values();
+  parallel_for(executor, rows_, columns_ * copy_cost, [&](std::int64_t row) {
+    const auto [tile, lane] = locate(*this, row);
+    for (std::int64_t begin = 0; begin < columns_; begin += piece_columns) {
+      const std::int64_t end = std::min(columns_, begin + piece_columns);
+      Values some_steps;
+      Values some_origins;
+      row_codec(format_).grids(tile, lane, begin, end, some_steps.data(), some_origins.data());
+      write_values(std::span(some_steps).first((end - begin) / group), steps, row, begin / group);
+      write_values(std::span(some_origins).first((end - begin) / group), origins, row,
+                   begin / group);
+    }
+  });
+}
+
+Weight Weight::rounded_from(ConstMatrix values, const Executor& executor) const {
+  checked_groups("rounded_from", *this);
+  check_matrix("rounded_from", values.rows, values.columns, rows_, columns_);
+  Weight weight = *this;
+  weight.fill(executor, 4 * copy_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
+    Values buffer;
+    for (std::int64_t begin = 0; begin < columns_; begin += piece_columns) {
+      const std::int64_t count = std::min(piece_columns, columns_ - begin);
+      const std::span<const float> piece(buffer.data(), count);
+      read_values(part_of_row(values, row, begin, count), buffer.data());
+      if (!all_finite(piece)) fail_to_quantize(piece, format_, row, begin);
+      row_codec(format_).round(piece.data(), locate(*this, row).first, tile, lane, begin,
+                               begin + count);
+    }
+  });
+  return weight;
 }
 
 std::span<const std::uint8_t> Weight::tiles() const noexcept { return {tiles_.get(), tiles_size_}; }

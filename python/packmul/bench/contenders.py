@@ -38,23 +38,10 @@ def random_weight(shape: tuple[int, int]) -> torch.Tensor:
 
 
 def pack_like(weight: torch.Tensor, fmt: str) -> packmul.PackedTensor:
-    """`weight` quantized or, in a format that packmul cannot make, random blocks of like size.
-
-    A codebook's entries are then all equally likely, which is the worst case for the cache. A
-    sparse weight has 80% zeros.
-    """
-    info = packmul.format_info(fmt)
-    if info.is_sparse:
+    """`weight` quantized. In a sparse format it gets 80% zeros."""
+    if packmul.format_info(fmt).is_sparse:
         return packmul.sparsify(weight, sparsity=0.8)
-    if info.can_quantize:
-        return packmul.quantize(weight, fmt)
-    rng = np.random.default_rng(0)
-    pool = rng.integers(0, 256, (1 << 15, info.block_bytes), dtype=np.uint8)
-    values = packmul.from_blocks(pool, fmt, (len(pool), info.block_values)).dequantize()
-    sizes = values.square().mean(1).sqrt() / weight.std()
-    pool = pool[((sizes > 0.5) & (sizes < 2)).numpy()]
-    count = weight.numel() // info.block_values
-    return packmul.from_blocks(rng.choice(pool, count), fmt, weight.shape)
+    return packmul.quantize(weight, fmt)
 
 
 def on_huge_pages(tensor: torch.Tensor, copies: int = 1) -> list[torch.Tensor]:

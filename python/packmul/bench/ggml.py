@@ -41,7 +41,9 @@ def block_size(fmt: str) -> tuple[int, int]:
     return values, _row_bytes(fmt, values)
 
 
-def quantize(array: NDArray[np.float32], fmt: str) -> NDArray[np.uint8]:
+def quantize(
+    array: NDArray[np.float32], fmt: str, importance: NDArray[np.float32] | None = None
+) -> NDArray[np.uint8]:
     """Quantizes along the last axis, which in the result holds each row's public bytes."""
     values = np.ascontiguousarray(array, dtype=np.float32)
     columns = values.shape[-1]
@@ -49,11 +51,19 @@ def quantize(array: NDArray[np.float32], fmt: str) -> NDArray[np.uint8]:
     if values.size:
         library = ggml_library.load()
         rows = values.size // columns
-        even = np.ones(columns, dtype=np.float32)
-        needs_importance = library.ggml_quantize_requires_imatrix(_type_id(fmt))
-        importance = even.ctypes.data if needs_importance else None
+        weights = np.ones(columns, dtype=np.float32)
+        weights[:] = 1 if importance is None else importance
+        is_weighted = importance is not None or library.ggml_quantize_requires_imatrix(
+            _type_id(fmt)
+        )
         library.ggml_quantize_chunk(
-            _type_id(fmt), values.ctypes.data, blocks.ctypes.data, 0, rows, columns, importance
+            _type_id(fmt),
+            values.ctypes.data,
+            blocks.ctypes.data,
+            0,
+            rows,
+            columns,
+            weights.ctypes.data if is_weighted else None,
         )
     return blocks
 

@@ -4,9 +4,18 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from packmul.compat.activation_scale import (
+    WeightTensorWithLinearActivationScaleMetadata,
+    to_weight_tensor_with_linear_activation_scale_metadata,
+)
 from packmul.compat.ggml_tensor import GGMLTensor
 
-__all__ = ["GGMLTensor", "sparse"]
+__all__ = [
+    "GGMLTensor",
+    "WeightTensorWithLinearActivationScaleMetadata",
+    "sparse",
+    "to_weight_tensor_with_linear_activation_scale_metadata",
+]
 
 if TYPE_CHECKING:
     from packmul.compat import sparse

@@ -84,12 +84,7 @@ def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:
     if origins.was_float(slot):
         return None
     own = format_info(weight.format)
-    if requested is None and not own.can_quantize:
-        raise Error(
-            f"{name!r} is in {own.name}, which has no quantizer; bake into another with "
-            "format='q8_0', or leave the LoRA beside the weights"
-        )
-    if requested is None or (own.can_quantize and own.bits > format_info(requested).bits):
+    if requested is None or own.bits > format_info(requested).bits:
         requested = "int8" if own.is_sparse else own.name  # a LoRA leaves no zeros
     length = slot.matrix.shape[-1]
     if length % format_info(requested).block_values == 0:
@@ -101,7 +96,11 @@ def _baked(name: str, slot: Slot, format: str | None) -> tuple[Tensor, BakedLaye
     wanted = slot.matrix
     assert isinstance(wanted, PackedTensor)
     base = wanted.base()
-    result = wanted.dequantize() if format is None else quantize(wanted, format)
+    result = (
+        wanted.dequantize()
+        if format is None
+        else quantize(wanted, format, input_scale=base.input_scale)
+    )
     sums = torch.zeros(3, dtype=torch.float64)
     for rows in row_ranges(wanted):
         before = float32(base[rows])

@@ -19,14 +19,14 @@ def add(tensor: PackedTensor, change: Tensor) -> None:
     # Adapter libraries add a change in float32 and take it away in the weight's type.
     change = change.to(tensor.dtype if tensor.dtype in _kernels.DTYPES else torch.float32)
     if old.delta is None:
-        new = Additions(change.new_zeros(storage.rows * storage.columns), old.adapters)
+        new = old._replace(delta=change.new_zeros(storage.rows * storage.columns), noise=0.0)
     else:
         noise = old.noise
         if noise == 0 and old.delta.dtype != change.dtype:
             # The model was cast since its merge, and the adapter's factors were rounded with it.
             epsilon = max(_epsilon(old.delta.dtype), _epsilon(change.dtype))
             noise = 2 * epsilon * _peak(old.delta.nan_to_num(0, 0, 0))
-        new = Additions(old.delta.to(torch.float32, copy=True), old.adapters, noise)
+        new = old._replace(delta=old.delta.to(torch.float32, copy=True), noise=noise)
     place = new.delta_at(tensor._geometry)
     assert place is not None
     place.add_(change)
@@ -34,7 +34,7 @@ def add(tensor: PackedTensor, change: Tensor) -> None:
     peak = _peak(new.delta)
     # A delta as small as its own rounding must not vanish at the next change.
     if peak == 0 or (peak <= new.noise and old.delta is not None and peak < _peak(old.delta) / 2):
-        new = Additions(None, old.adapters)
+        new = old.without_delta()
     elif old.delta is not None and peak < torch.inf:
         new = new._replace(noise=new.noise + peak * _EPSILON)
     _install(tensor, storage, new)
@@ -44,9 +44,7 @@ def assign(tensor: PackedTensor, values: Tensor) -> None:
     """Makes the view hold these values. Values computed back to the base free the delta."""
     storage, view = tensor._storage, tensor._geometry
     old = storage.additions or Additions()
-    base = Additions(None, old.adapters).add_to(
-        storage.base_values("data", view, torch.float32), view
-    )
+    base = old.without_delta().add_to(storage.base_values("data", view, torch.float32), view)
     change = values.float() - base
     if (former := old.delta_at(view)) is None:
         if torch.equal(values.float(), base.to(values.dtype).float()):
@@ -63,9 +61,7 @@ def assign(tensor: PackedTensor, values: Tensor) -> None:
     # The difference is as exact as the values were, which counts if it is taken away by `-=`.
     noise = old.noise + _peak(values.float().nan_to_num(0, 0, 0)) * _epsilon(values.dtype) / 2
     is_empty = _peak(delta) == 0
-    _install(
-        tensor, storage, Additions(None, old.adapters) if is_empty else new._replace(noise=noise)
-    )
+    _install(tensor, storage, old.without_delta() if is_empty else new._replace(noise=noise))
 
 
 def checked_change(operation: str, tensor: PackedTensor, change: Tensor) -> Tensor:

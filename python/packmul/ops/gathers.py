@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packmul._additions import Adapters, Additions
 from packmul._geometry import Geometry, Rectangle
+from packmul._input_scale import of_columns
 from packmul._operators import can_use_kernels
 from packmul._picks import PickedStorage
 from packmul._storage import Storage
@@ -61,12 +62,19 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     shape = torch.cat([torch.empty(part.shape, device="meta") for part in parts], dim).shape
     dim = _positive(dim, parts[0])
     like = min(parts, key=lambda part: part._storage.format.is_sparse)
+    input_scale = _joined_input_scale(parts, dim)
+    has_no_place = input_scale is NotImplemented
     joins_scales = like._storage.format.has_row_scales and dim == like.ndim - 1 and len(parts) > 1
-    for read in () if joins_scales else (Storage.blocks, Storage.run_of_blocks)[: 1 + (dim == 0)]:
+    for read in (
+        ()
+        if joins_scales or has_no_place
+        else (Storage.blocks, Storage.run_of_blocks)[: 1 + (dim == 0)]
+    ):
         blocks = [read(part._storage, "cat", part._geometry) for part in parts]
         if all(some is not None for some in blocks):
             result = _repacked(torch.cat(blocks, dim), like, shape)  # type: ignore[arg-type]
-            result._storage.additions = _joined_additions(parts, dim, shape)
+            additions = _joined_additions(parts, dim, shape) or Additions()
+            result._storage.additions = additions._replace(input_scale=input_scale).or_none()
             result._is_concatenation = len(parts) > 1
             return result
     if all(_is_transposed(part) for part in parts):
@@ -94,6 +102,29 @@ def in_order(tensor: PackedTensor) -> PackedTensor | None:
     """A contiguous packed copy, unless that would cut through a block."""
     result = cat([tensor]) if not _is_transposed(tensor) else NotImplemented
     return None if result is NotImplemented else result
+
+
+def _joined_input_scale(parts: list[PackedTensor], dim: int) -> Any:
+    """NotImplemented if the result's rows would differ in theirs."""
+    if all(part._storage.input_scale is None for part in parts):
+        return None
+    scales = [
+        torch.ones(part.shape[-1], device="cpu", dtype=torch.float32)
+        if scale is None
+        else of_columns(scale, part._geometry)
+        for part in parts
+        for scale in [part._storage.input_scale]
+    ]
+    known = [scale for scale in scales if scale is not None]
+    if len(known) < len(parts):
+        return NotImplemented
+    if dim == parts[0].ndim - 1:
+        joined = torch.cat(known)
+    elif all(torch.equal(scale, known[0]) for scale in known):
+        joined = known[0].clone()
+    else:
+        return NotImplemented
+    return joined if len(joined) else None
 
 
 def _joined_additions(parts: list[PackedTensor], dim: int, shape: torch.Size) -> Additions | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from packmul import _kernels
+from packmul._additions import Additions
 from packmul._geometry import Geometry
 from packmul._native import Error
 from packmul._operators import can_use_kernels
@@ -141,9 +142,12 @@ def _stored_like(source: Tensor, storage: Storage) -> Storage:
         source = fall_back("copy_", source, torch.float32)
     values = source.to("cpu", source.dtype if source.dtype in _kernels.DTYPES else torch.float32)
     values = _kernels.plain("copy_", "the source", values).reshape(storage.rows, storage.columns)
-    if storage.format.is_sparse:
-        return Storage.of_weight(_kernels.sparsify(values))
-    return Storage.of_weight(_kernels.quantize(values, storage.format))
+    if (scale := storage.input_scale) is not None:
+        scale = scale.cpu()
+        values = (values.reshape(-1, len(scale)) * scale).view(values.shape)
+    format = storage.format
+    weight = _kernels.sparsify(values) if format.is_sparse else _kernels.quantize(values, format)
+    return Storage.of_weight(weight, Additions(input_scale=scale).or_none())
 
 
 def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:

@@ -20,7 +20,9 @@ JSON_KEYS = "packmul.json_keys"
 SUFFIX = ".packmul"
 #: What each part of a packed weight adds to its name. The blocks have the name itself, so that a
 #: loader that does not know them fails on their shape.
-PART_SUFFIXES = {"blocks": ""} | {it: f"{SUFFIX}.{it}" for it in ("delta", "down", "up", "gains")}
+PART_SUFFIXES = {"blocks": ""} | {
+    it: f"{SUFFIX}.{it}" for it in ("delta", "down", "up", "gains", "input_scale")
+}
 LONGEST_DESCRIPTION = 1 << 20
 
 

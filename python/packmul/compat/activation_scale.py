@@ -1,0 +1,238 @@
+"""A drop-in for torchao's WeightTensorWithLinearActivationScaleMetadata.
+
+It stands for `original_weight_tensor / scale`, with the scale along the input channels.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from packmul import _input_scale, _unpickling
+from packmul._additions import Additions
+from packmul._native import Error
+from packmul._operators import can_use_kernels
+from packmul._runtime import exact_unless_chosen
+from packmul.ops.table import decompose, written_tensors
+from packmul.tensor import PackedTensor, forbid_dense_memory
+
+aten = torch.ops.aten
+_NAME = "WeightTensorWithLinearActivationScaleMetadata"
+_STATE_VERSION = 1
+_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+
+Scaled: TypeAlias = "WeightTensorWithLinearActivationScaleMetadata"
+
+
+class WeightTensorWithLinearActivationScaleMetadata(Tensor):
+    """A weight whose `F.linear(x, weight, bias)` is `F.linear(x / scale, inner, bias)`.
+
+    The inner weight may be a float tensor, a packed one or another library's subclass. The scale
+    is one number, or one for each input channel.
+    """
+
+    original_weight_tensor: Tensor
+    scale: Tensor
+    _is_transposed: bool
+
+    def __new__(cls, original_weight_tensor: Tensor, scale: Tensor | float) -> Scaled:
+        inner = original_weight_tensor
+        if not isinstance(inner, Tensor) or inner.ndim == 0:
+            raise Error(f"{_NAME}: the weight must be a tensor with at least one dimension.")
+        if not (isinstance(scale, Tensor) and scale.is_meta):
+            _input_scale.checked(_NAME, scale, inner.shape[-1])
+        return cls._wrap(inner, torch.as_tensor(scale, device=inner.device), False)
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    @classmethod
+    def from_float(cls, input_float: Tensor, scale: Tensor | float) -> Scaled:
+        return cls(input_float, scale)
+
+    @classmethod
+    def _wrap(cls, inner: Tensor, scale: Tensor, is_transposed: bool) -> Scaled:
+        tensor = Tensor._make_wrapper_subclass(
+            cls, inner.shape, dtype=inner.dtype, device=inner.device
+        )
+        forbid_dense_memory(tensor)
+        tensor.original_weight_tensor, tensor.scale = inner, scale
+        tensor._is_transposed = is_transposed
+        return tensor
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> Scaled:
+        inner, scale = change(self.original_weight_tensor), change(self.scale)
+        return self._wrap(inner, scale, self._is_transposed)
+
+    def _divisor(self) -> Tensor:
+        scale = self.scale.reshape(-1)
+        return scale[:, None] if self._is_transposed else scale
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"{_NAME}({self.original_weight_tensor!r}, scale={self.scale!r})"
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _unpickling.rebuild_scaled, (_STATE_VERSION, dict(self.__dict__))
+
+    def __tensor_flatten__(self) -> tuple[list[str], bool]:
+        return ["original_weight_tensor", "scale"], self._is_transposed
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, inner: dict[str, Tensor], is_transposed: bool, outer_size: Any, outer_stride: Any
+    ) -> Scaled:
+        return cls._wrap(inner["original_weight_tensor"], inner["scale"], bool(is_transposed))
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.linear:
+            return _linear(*args, **kwargs)
+        if func == _set_data and not isinstance(args[1], cls):
+            raise Error(f"a {_NAME}'s .data must be another. Replace the parameter instead.")
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+        if func == _set_data:
+            for name in cls.__annotations__:
+                setattr(args[0], name, getattr(args[1], name))
+        return result
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: OpOverload,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(base := args[0], cls) and (handler := _HANDLERS.get(func)) is not None:
+            # A view shares its base's version counter, which an inference tensor lacks.
+            is_inference = (
+                base.is_inference() if func.is_view else torch.is_inference_mode_enabled()
+            )
+            with torch._C._InferenceMode(is_inference), torch.no_grad():
+                return handler(*args, **kwargs)
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with torch._C.DisableTorchFunctionSubclass():
+                return decompose(func, args, kwargs)
+        name = func.overloadpacket.__name__
+        if func.is_view or any(isinstance(it, cls) for it in written_tensors(func, args, kwargs)):
+            raise Error(f"{_NAME} does not support {name}. Use its original_weight_tensor.")
+        args, kwargs = tree_map_only(cls, _values, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+to_weight_tensor_with_linear_activation_scale_metadata = (
+    WeightTensorWithLinearActivationScaleMetadata.from_float
+)
+
+
+def from_pickle(version: int, state: dict[str, Any]) -> Scaled:
+    if version != _STATE_VERSION:
+        raise Error(f"load: the {_NAME} was saved in version {version!r}. Upgrade packmul.")
+    inner, scale = state["original_weight_tensor"], state["scale"]
+    tensor = WeightTensorWithLinearActivationScaleMetadata._wrap(inner, scale, False)
+    tensor.__dict__.update(state)
+    return tensor
+
+
+def _values(weight: Scaled) -> Tensor:
+    inner = weight.original_weight_tensor
+    dense = inner if type(inner) in (Tensor, torch.nn.Parameter) else inner.dequantize()
+    return (dense / weight._divisor()).to(weight.dtype)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    linear, kind = torch.nn.functional.linear, WeightTensorWithLinearActivationScaleMetadata
+    if isinstance(input, kind) or isinstance(bias, kind) or not isinstance(weight, kind):
+        return linear(*tree_map_only(kind, _values, (input, weight, bias)))
+    inner, scale = weight.original_weight_tensor, weight.scale.reshape(-1)
+    if weight._is_transposed:
+        y = linear(input, inner) / scale
+        return (y if bias is None else y + bias).to(input.dtype)
+    if torch.compiler.is_compiling() or not isinstance(inner, PackedTensor):
+        return linear((input / scale).to(input.dtype), inner, bias)
+    with exact_unless_chosen():
+        if (fused := _fused(inner, scale)) is not None:
+            return linear(input, fused, bias)
+        return linear((input / scale).to(input.dtype), inner, bias)
+
+
+def _fused(inner: PackedTensor, scale: Tensor) -> PackedTensor | None:
+    """Made anew for each call, so that it follows any change to either."""
+    storage, view = inner._storage, inner._geometry
+    rectangle = view.rectangle(storage.columns)
+    if rectangle is None or storage.additions or not can_use_kernels(storage, scale):
+        return None
+    if scale.requires_grad or inner.requires_grad or 0 in view.shape:
+        return None
+    after = storage.columns - rectangle.first_column - rectangle.columns
+    scale = scale.float().expand(rectangle.columns)
+    if rectangle.columns != storage.columns:
+        scale = torch.constant_pad_nd(scale, (rectangle.first_column, after), 1)
+    scaled = storage.snapshot()
+    scaled.additions = Additions(input_scale=scale)
+    return PackedTensor._wrap(scaled, view, inner.dtype)
+
+
+def _transpose(weight: Scaled, first: int = 0, second: int = 1) -> Scaled:
+    if weight.ndim != 2:
+        raise Error(f"{_NAME}: only a matrix can be transposed, not {list(weight.shape)}.")
+    if first % 2 == second % 2:
+        return weight._mapped(Tensor.detach)
+    return weight._wrap(weight.original_weight_tensor.t(), weight.scale, not weight._is_transposed)
+
+
+def _slice(weight: Scaled, dim: int = 0, *bounds: int | None) -> Scaled:
+    scale, inputs = weight.scale, 0 if weight._is_transposed else weight.ndim - 1
+    if dim % weight.ndim == inputs and scale.numel() != 1:
+        scale = aten.slice.Tensor(scale, -1, *bounds)
+    inner = aten.slice.Tensor(weight.original_weight_tensor, dim, *bounds)
+    return weight._wrap(inner, scale, weight._is_transposed)
+
+
+def _split(weight: Scaled, sizes: int | Sequence[int], dim: int = 0) -> list[Scaled]:
+    parts = torch.empty(weight.shape[dim], device="meta").split(sizes)
+    return [_slice(weight, dim, it.storage_offset(), it.storage_offset() + len(it)) for it in parts]
+
+
+def _to_copy(weight: Scaled, dtype: torch.dtype | None = None, **options: Any) -> Scaled:
+    """The scale keeps its precision, which a cast of the model would only spoil."""
+    inner = weight.original_weight_tensor.to(options.get("device"), dtype, copy=True)
+    return weight._wrap(inner, weight.scale.to(inner.device, copy=True), weight._is_transposed)
+
+
+def _copy_(weight: Scaled, source: Tensor, non_blocking: bool = False) -> Scaled:
+    """As `load_state_dict` calls it."""
+    is_alike = isinstance(source, type(weight)) and source._is_transposed == weight._is_transposed
+    if not is_alike or source.scale.numel() not in (1, weight.scale.numel()):  # type: ignore[attr-defined]
+        raise Error(f"copy_: a {_NAME} takes only another, with a scale of the same length.")
+    assert isinstance(source, type(weight))
+    weight.original_weight_tensor.copy_(source.original_weight_tensor)
+    weight.scale.copy_(source.scale.reshape(-1).expand(weight.scale.numel()).view_as(weight.scale))
+    return weight
+
+
+_HANDLERS: dict[OpOverload, Callable[..., Any]] = {
+    aten.alias.default: lambda weight: weight._mapped(Tensor.detach),
+    aten.detach.default: lambda weight: weight._mapped(Tensor.detach),
+    aten.clone.default: lambda weight, **_: weight._mapped(Tensor.clone),
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.slice.Tensor: _slice,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split,
+    aten._to_copy.default: _to_copy,
+    aten.copy_.default: _copy_,
+    aten.dequantize.self: _values,
+}
