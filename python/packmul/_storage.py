@@ -235,6 +235,8 @@ class Storage:
             return None
         column, columns = geometry.offset % max(1, self.columns), (geometry.shape or (1,))[-1]
         first, count = (place.offset, place.end() - place.offset) if place.end() else (0, 0)
+        if first + count > self.rows:  # rows without values may lie anywhere
+            return self.tiles.new_zeros(*place.shape, _INT8.row_bytes(0))
         rows = _kernels.converted(weight.slice(first, count, column, columns), _INT8)
         inner = place._replace(offset=0).in_bytes(_INT8.row_bytes(columns))
         return _kernels.to_blocks(rows).as_strided(*inner).contiguous()

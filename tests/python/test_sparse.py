@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.ao.pruning import WeightNormSparsifier
 from torch.testing import assert_close
 
@@ -199,6 +200,24 @@ class TestLikeAnyOther:
         parts = [packmul.sparsify(torch.randn(32, 256), sparsity=share) for share in (0.9, None)]
         assert_packed(torch.cat(parts), parts[1], torch.cat([it.dequantize() for it in parts]))
 
+    @pytest.mark.parametrize("shares", [(0.9, None), (None, 0.9)])
+    def test_dense_and_sparse_rows_replace_each_other(self, shares):
+        weight, other = (packmul.sparsify(torch.randn(32, 256), sparsity=it) for it in shares)
+        before = weight.clone()
+        weight[8:] = other[8:]
+        expected = torch.cat([before.dequantize()[:8], other.dequantize()[8:]])
+        assert_packed(weight, before, expected)
+
+    @pytest.mark.parametrize("format", ["int8", "sparse_int8"])
+    def test_rows_without_values(self, format):
+        for view in (
+            packmul.quantize(torch.ones(3, 1), format)[:, 1:],
+            packmul.quantize(torch.ones(0, 4), format)[:, 2].expand(3, 0),
+        ):
+            assert torch.cat([view, view]).shape == (6, 0)
+            assert view[torch.tensor([2, 0])].shape == (2, 0)
+            assert packmul.from_blocks(view.to_blocks(), format, (3, 0)).shape == (3, 0)
+
     def test_lookups_experts_and_convolutions(self, pack):
         table, stack, kernel = pack(60, 260), pack(4, 24, 130), pack(48, 200, 1, 1)
         ids = torch.tensor([[3, 1, 3]])
@@ -250,6 +269,17 @@ class TestLikeAnyOther:
         assert torch.equal(compiled(x), layer(x))
         torch.export.save(torch.export.export(layer, (x,)), file)
         assert torch.equal(torch.export.load(file).module()(x), layer(x))
+
+    def test_layers_share_a_graph_if_the_size_of_tiles_is_dynamic(self):
+        x, counter = torch.randn(7, 260), CompileCounterWithBackend("aot_eager")
+        torch.compiler.reset()
+        compiled = torch.compile(lambda layer: layer(x), fullgraph=True, backend=counter)
+        with torch.compiler.config.patch(dynamic_sources=r".*\._tiles"):
+            for share in (0.7, 0.8, 0.9):
+                layer = nn.Sequential(nn.Linear(260, 60))
+                packmul.quantize_model(layer, "sparse_int8", sparsity=share, progress=False)
+                assert torch.equal(compiled(layer), layer(x))
+        assert counter.frame_count == 1
 
 
 class TestFiles:

@@ -149,10 +149,9 @@ def _stored_like(source: Tensor, storage: Storage) -> Storage:
 def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:
     """The target's storage with some blocks replaced by the source's, if they are alike."""
     storage, format = target._storage, target._storage.format
-    if not isinstance(source, PackedTensor) or (source.format, source.scale) != (
-        format.name,
-        storage.scale,
-    ):
+    if not isinstance(source, PackedTensor) or source.scale != storage.scale:
+        return None
+    if source.format.removeprefix("sparse_") != format.name.removeprefix("sparse_"):
         return None
     order = target._geometry.memory_order()
     place, size = _place_of_blocks(storage, target._geometry.permuted(order))
