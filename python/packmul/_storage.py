@@ -164,7 +164,8 @@ class Storage:
 
     def write(self, operation: str, other: "Storage") -> None:
         is_alike = self.header == other.header and not (self.additions or other.additions)
-        if is_alike and self.is_shared() and self.tiles.shape == other.tiles.shape:
+        # Another process could follow half-written sparse indices out of bounds.
+        if is_alike and self.is_shared() and not self.format.is_sparse:
             # Through NumPy, which minds neither version counters nor inference mode.
             self.tiles.numpy()[:] = other.tiles.numpy()
             return

@@ -18,6 +18,7 @@ import gguf_models
 import llama_cpp_oracle
 import packmul
 import tiny_models
+from ggml_reference import GGML_FORMATS
 from gguf_models import error
 from lora_models import all_blocks, factors, held, output, packed_weights, pair, with_peft
 from packmul import PackedTensor, add_lora, list_loras, remove_lora, rescale_lora
@@ -125,6 +126,7 @@ def test_four_adapters_are_scaled_and_removed_in_any_order():
     assert torch.equal(model(x), base)
 
 
+@pytest.mark.parametrize("format", GGML_FORMATS)
 def test_every_format_takes_one(format):
     info = packmul.format_info(format)
     zeros = torch.zeros(8 * 256 // info.block_values * info.block_bytes, dtype=torch.uint8)

@@ -224,7 +224,9 @@ class TestChoiceOfFormat:
                     pack(model, **options)
             return
         fits = row_length % packmul.format_info(format).block_values == 0
-        allowed = {format} if fits else {"q4_0", "iq4_nl", "q5_0", "q8_0", "f16"}
+        allowed = (
+            {format.removeprefix("sparse_")} if fits else {"q4_0", "iq4_nl", "q5_0", "q8_0", "f16"}
+        )
         assert pack(model, format)["0"].format in allowed
 
     def test_falls_back_to_16_bits_only_to_save_memory(self):

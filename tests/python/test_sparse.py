@@ -74,6 +74,7 @@ class TestPruning:
             weight = packmul.sparsify(codes, scale=scale)
             assert (weight.format, weight.dtype) == ("sparse_int8", torch.float32)
             assert torch.equal(packmul.int8_codes(weight)[0], codes)
+            assert torch.equal(packmul.int8_codes(packmul.sparsify(weight))[0], codes)
             assert torch.equal(
                 weight.dequantize(), codes * torch.as_tensor(scale).float().view(-1, 1)
             )
@@ -258,6 +259,9 @@ class TestLikeAnyOther:
         assert twin.weight.nbytes == layer.weight.nbytes
         twin.to_empty(device="cpu").load_state_dict(layer.state_dict())
         assert_packed(twin.share_memory().weight, layer.weight, layer.weight.dequantize())
+        if twin.weight.format == "sparse_int8":
+            with pytest.raises(packmul.Error, match="shared memory"):
+                twin.weight.copy_(layer.weight)
 
     def test_compiles_and_exports(self, pack):
         layer, x, file = nn.Linear(260, 60), torch.randn(7, 260), io.BytesIO()
