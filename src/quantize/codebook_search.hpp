@@ -9,7 +9,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <limits>
+#include <span>
 
 #include "formats/codebook_codec.hpp"
 
@@ -30,23 +30,24 @@ class EntrySearch {
     Halves second;
     fill(values, weights, levels, first);
     fill(values + half_values, weights + half_values, levels, second);
-    for (int half = 0; half < half_count; ++half) second[half] = tagged(second[half], half);
-
-    best_ = worst;
-    const std::uint16_t* next = book.seconds.data();
-    const auto at = [&](std::uint16_t offset) {
-      return *reinterpret_cast<const Errors*>(reinterpret_cast<const char*>(&second) + offset);
-    };
+    Errors least_first = worst;
+    Errors least_second = worst;
     for (int half = 0; half < half_count; ++half) {
-      if (book.runs[half] == 0) continue;
-      Errors least = worst;
-      for (const auto* end = next + run_entries * book.runs[half]; next != end;) {
-#pragma GCC unroll 4
-        for (int i = 0; i < run_entries; ++i) least = lesser_of(least, at(*next++));
-      }
-      partners_[half] = least;
-      best_ = lesser_of(best_, tagged(sum_of(first[half], least), half));
+      second[half] = tagged(second[half], half);
+      least_second = lesser_of(least_second, second[half]);
+      least_first = lesser_of(least_first, tagged(first[half], half));
     }
+    // The likeliest first halves give a bound that rules out most others. Listing the rest takes
+    // no branch that depends on the values.
+    best_ = worst;
+    for (const int lane : {1, trial_lanes - 2}) try_half(tag_of(least_first, lane), first, second);
+    std::array<std::uint8_t, half_count> open;
+    int count = 0;
+    for (const std::uint8_t half : std::span(book.firsts).first(book.first_count)) {
+      open[count] = half;
+      count += is_ever_less(sum_of(first[half], least_second), best_) ? 1 : 0;
+    }
+    for (int i = 0; i < count; ++i) try_half(open[i], first, second);
   }
 
   [[nodiscard]] float error(int lane) const { return best_.part[lane / 4][lane % 4]; }
@@ -74,9 +75,11 @@ class EntrySearch {
   static constexpr int run_entries = 4;
 
   struct Book {
-    /// The entries with each first half, in runs that repeat an entry to fill up.
-    std::array<std::uint8_t, half_count> runs{};
-    /// Their second halves, as offsets into Halves.
+    std::array<std::uint8_t, half_count> firsts{};  // those that some entry has
+    int first_count = 0;
+    /// Where each first half's second ones start. They repeat to fill whole runs.
+    std::array<std::uint16_t, half_count + 1> starts{};
+    /// As offsets into Halves.
     std::array<std::uint16_t, entry_count + run_entries * half_count> seconds{};
     std::array<std::array<std::uint16_t, half_count>, half_count> entries{};
   };
@@ -101,10 +104,29 @@ class EntrySearch {
         if (exists[first][second]) result.seconds[next++] = second * sizeof(Errors);
       }
       for (; next % run_entries != 0; ++next) result.seconds[next] = result.seconds[start];
-      result.runs[first] = (next - start) / run_entries;
+      result.starts[first + 1] = next;
+      if (next > start) result.firsts[result.first_count++] = first;
     }
     return result;
   }();
+
+  void try_half(int half, const Halves& first, const Halves& second) {
+    const auto* bytes = reinterpret_cast<const char*>(&second);
+    Errors least = worst;
+    for (int next = book.starts[half]; next != book.starts[half + 1]; next += run_entries) {
+#pragma GCC unroll 4
+      for (int i = 0; i < run_entries; ++i)
+        least = lesser_of(least, *reinterpret_cast<const Errors*>(bytes + book.seconds[next + i]));
+    }
+    partners_[half] = least;
+    best_ = lesser_of(best_, tagged(sum_of(first[half], least), half));
+  }
+
+  static bool is_ever_less(const Errors& a, const Errors& b) {
+    const auto less = std::bit_cast<std::array<std::uint64_t, 2>>((a.part[0] < b.part[0]) |
+                                                                  (a.part[1] < b.part[1]));
+    return (less[0] | less[1]) != 0;
+  }
 
   static Errors sum_of(const Errors& a, const Errors& b) {
     return {{a.part[0] + b.part[0], a.part[1] + b.part[1]}};
