@@ -78,7 +78,7 @@ __all__ = [
     "uint8_linear",
 ]
 
-_LAZY_PACKAGES = ("checkpoints", "compat")
+_LAZY_PACKAGES = ("calibration", "checkpoints", "compat")
 _LAZY_MODULES = {
     "BakeReport": "lora",
     "LoraWarning": "lora",

@@ -323,7 +323,7 @@ class TestFailureLeavesTheModelUnchanged:
             pack(model, **options)
 
     def test_ctrl_c_while_packing(self, model, monkeypatch):
-        def interrupt(weight, format):
+        def interrupt(weight, format, importance):
             if weight.shape[1] == 256:
                 raise KeyboardInterrupt
             return packmul.quantize(weight, format)

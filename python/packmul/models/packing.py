@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -11,9 +12,15 @@ from packmul import Error
 from packmul.integrations import mark_packed
 from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
 from packmul.models.progress import Progress
-from packmul.models.pruning import Pruning
+from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot, stored_bytes
+
+if TYPE_CHECKING:
+    from packmul.calibration.model import Calibration, Guidance
+
+# Under a size budget, the plan starts from this: it fits every row that a smaller format does.
+_BEFORE_BUDGET = "q8_0"
 
 
 class Interrupted(Error, KeyboardInterrupt):
@@ -22,13 +29,16 @@ class Interrupted(Error, KeyboardInterrupt):
 
 def quantize_model(
     model: nn.Module,
-    format: str,
+    format: str | None = None,
     *,
     filter: LayerFilter | None = None,
     layer_formats: LayerFormats | None = None,
     sparsity: float | None = None,
     block: Sequence[int] = (1, 4),
     importance: Mapping[str, Tensor] | None = None,
+    calibration: Iterable[Any] | None = None,
+    method: str | None = None,
+    bits: float | None = None,
     progress: bool = True,
 ) -> QuantizationReport:
     """Packs a model's linear, embedding, attention, expert and 1 x 1 convolution weights in place.
@@ -43,7 +53,12 @@ def quantize_model(
         layer_formats: maps glob patterns to formats, or to None for float. A pattern matches a
             layer's whole name or its end ("mlp.down_proj"), and the first match counts.
         sparsity, block: prune each weight that gets sparse_int8, as `packmul.sparsify` does.
-        importance: maps layers' names to the mean squares of their inputs, to prune by.
+        importance: maps layers' names to the mean squares of their inputs, to round and prune by.
+        calibration: batches of the model's inputs: tensors, tuples or dicts of keyword arguments.
+        method: how to use them: "importance" (the default), "gptq", "awq", "awq+gptq" or
+            "smoothquant".
+        bits: in place of `format`, the most bits a packed weight may take on average. Each gets
+            its format by its effect on the model's output for the calibration data.
         progress: whether to show progress on stderr.
 
     Returns:
@@ -54,20 +69,43 @@ def quantize_model(
     """
     if not isinstance(model, nn.Module):
         raise Error(f"quantize_model needs a torch.nn.Module, not {type(model).__name__}")
-    recipe = Recipe(format, filter, layer_formats, Pruning(sparsity, block, importance))
-    return apply_recipe(model, recipe, progress=progress)
+    if (format is None) == (bits is None):
+        raise Error("quantize_model needs either a format or bits")
+    if bits is not None and sparsity:
+        raise Error(f"pruning needs the format {SPARSE}, not bits")
+    start = _BEFORE_BUDGET if format is None else format
+    recipe = Recipe(start, filter, layer_formats, Pruning(sparsity, block), importance)
+    if calibration is None:
+        if method is not None or bits is not None:
+            raise Error(f"{'bits' if method is None else 'method'} needs calibration data")
+        return apply_recipe(model, recipe, progress=progress)
+    if importance is not None:
+        raise Error("give either importance or calibration data, which measures it")
+    from packmul.calibration.model import Calibration  # it builds on this package
+
+    return apply_recipe(model, recipe, Calibration(calibration, method, bits), progress=progress)
 
 
-def apply_recipe(model: nn.Module, recipe: Recipe, *, progress: bool) -> QuantizationReport:
-    decisions = recipe.plan(model)
-    sizes = [d.slots[0].parameter.numel() for d in decisions if d.format is not None]
+def apply_recipe(
+    model: nn.Module, recipe: Recipe, calibration: Calibration | None = None, *, progress: bool
+) -> QuantizationReport:
+    decisions = {decision.slots[0]: decision for decision in recipe.plan(model)}
+    chosen = [decision for decision in decisions.values() if decision.format is not None]
     replacements: dict[Slot, nn.Parameter] = {}
-    with Progress(sizes, enabled=progress) as shown:
-        for decision in decisions:
-            if decision.format is not None:
-                replacements |= pack(decision)
+    work: Iterable[tuple[Decision, Guidance | None]] = ((decision, None) for decision in chosen)
+    try:
+        if calibration is not None:
+            work = calibration.run(model, chosen, progress=progress)
+        with Progress([d.slots[0].parameter.numel() for d in chosen], enabled=progress) as shown:
+            for decision, guidance in work:
+                decisions[decision.slots[0]] = decision
+                replacements |= pack(decision, guidance)
                 shown.advance()
-    outcome = report(decisions, replacements)
+    except Interrupted:
+        raise
+    except KeyboardInterrupt:
+        raise Interrupted("interrupted; the model is unchanged") from None
+    outcome = report(list(decisions.values()), replacements)
     _install(replacements)
     mark_packed(model)
     return outcome
@@ -84,11 +122,14 @@ def _naming(slot: Slot) -> Iterator[None]:
         raise Error(f"cannot pack {slot.name} (the model is unchanged): {cause}") from error
 
 
-def pack(decision: Decision) -> dict[Slot, nn.Parameter]:
+def pack(decision: Decision, guidance: Guidance | None = None) -> dict[Slot, nn.Parameter]:
     """The parameter for each of its slots, which share their values."""
     first, *_ = slots = decision.slots
     with _naming(first):
-        packed = first.as_matrix(decision.pack(first, first.parameter.detach()))
+        if guidance is None:
+            packed = first.as_matrix(decision.pack(first, first.parameter.detach()))
+        else:
+            packed = guidance.pack(decision, first.matrix)
     by_orientation = {
         slot.transposed: nn.Parameter(slot.from_matrix(packed), requires_grad=False)
         for slot in slots

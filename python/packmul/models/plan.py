@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
@@ -32,13 +32,17 @@ class Decision:
     requested: str | None = None
     reason: str | None = None
     pruning: Pruning = _NO_PRUNING
+    importance: Tensor | None = field(default=None, compare=False)
+    is_named: bool = False
+    """Whether `layer_formats` chose its format."""
+    notes: tuple[str, ...] = ()
 
     def pack(self, slot: Slot, values: Tensor) -> Tensor:
         """Values with the slot's shape, in blocks along the layer's inputs."""
         matrix = slot.as_matrix(values)
         if self.format == SPARSE:
-            return slot.from_matrix(self.pruning.apply(slot, matrix))
-        return slot.from_matrix(quantize(matrix, str(self.format)))
+            return slot.from_matrix(self.pruning.apply(matrix, self.importance))
+        return slot.from_matrix(quantize(matrix, str(self.format), importance=self.importance))
 
     def report(self, result: Tensor, bytes_before: int) -> WeightReport:
         """How it turned out: `result` took the parameter's place."""
@@ -53,6 +57,7 @@ class Decision:
             reason="too few zeros for skipping them to pay" if stayed_dense else self.reason,
             bytes_before=bytes_before,
             bytes_after=stored_bytes(result),
+            notes=self.notes,
         )
 
 
@@ -65,7 +70,12 @@ class Recipe:
         filter: LayerFilter | None,
         layer_formats: LayerFormats | None,
         pruning: Pruning = _NO_PRUNING,
+        importance: Mapping[str, Tensor] | None = None,
     ) -> None:
+        if importance is not None and not isinstance(importance, Mapping):
+            raise Error(
+                f"importance must map layers' names to tensors, not {type(importance).__name__}"
+            )
         if filter is not None and not callable(filter):
             raise Error(f"filter must be a function of (name, module), not {filter!r}")
         if layer_formats is not None and not isinstance(layer_formats, Mapping):
@@ -76,6 +86,7 @@ class Recipe:
             pattern: _checked_layer_format(pattern, name)
             for pattern, name in (layer_formats or {}).items()
         }
+        self._importance = dict(importance or {})
         self._pruning = pruning
         if pruning.is_asked_for and SPARSE not in (self._format, *self._layer_formats.values()):
             if self._format != "int8":
@@ -88,8 +99,25 @@ class Recipe:
         `before_loading` says that the parameters on the meta device are about to get values.
         """
         self._check_patterns_match(model)
-        self._pruning.check_names(model)
-        return [self._decide(slots, before_loading) for slots in find_tied_slots(model)]
+        self._check_importance_names(model)
+        return [
+            replace(
+                self._decide(slots, before_loading),
+                importance=self._importance_of(slots),
+                is_named=any(map(self._first_pattern, slots)),
+            )
+            for slots in find_tied_slots(model)
+        ]
+
+    def _check_importance_names(self, model: nn.Module) -> None:
+        layers = [name for name, _ in model.named_modules(remove_duplicate=False)]
+        known = {*layers, *(name for name, _ in model.named_parameters(remove_duplicate=False))}
+        for name in self._importance.keys() - known:
+            raise Error(f"importance: the model has no {name!r}" + nearest_names(str(name), layers))
+
+    def _importance_of(self, slots: list[Slot]) -> Tensor | None:
+        names = (name for slot in slots for name in (slot.name, slot.layer))
+        return next((self._importance[name] for name in names if name in self._importance), None)
 
     def _check_patterns_match(self, model: nn.Module) -> None:
         modules = model.named_modules(remove_duplicate=False)

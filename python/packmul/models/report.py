@@ -29,6 +29,8 @@ class WeightReport:
     """Why it was not packed as requested; None if it was."""
     bytes_before: int
     bytes_after: int
+    notes: tuple[str, ...] = ()
+    """What calibration found amiss."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +83,8 @@ class QuantizationReport:
         for weight in self.weights:
             if weight.reason is not None:
                 groups[_heading(weight)].append(weight)
+            for note in weight.notes:
+                groups[f"Calibration: {note}"].append(weight)
         for heading, weights in groups.items():
             lines.append(f"{heading} ({size_text(sum(w.bytes_after for w in weights))}):")
             names = (" = ".join((weight.name, *weight.tied)) for weight in weights)

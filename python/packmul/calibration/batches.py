@@ -1,0 +1,94 @@
+"""The user's calibration data, and how a model is run on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from packmul import Error
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    index: int
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, model: nn.Module) -> Any:
+        # A model may write to its input, and every pass must see the same.
+        args, kwargs = copied((self.args, self.kwargs))
+        try:
+            return model(*args, **kwargs)
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(f"the model fails on calibration batch {self.index}: {error!r}") from error
+
+    @property
+    def unpadded(self) -> Tensor | None:
+        """Which of its tokens are not padding, if some are."""
+        mask = self.kwargs.get("attention_mask")
+        if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.is_floating_point():
+            return None
+        return None if mask.all() else mask.flatten() != 0
+
+    @property
+    def is_empty(self) -> bool:
+        leaves = tree_leaves((self.args, self.kwargs))
+        if self.unpadded is not None and not self.unpadded.any():
+            return True
+        return all(isinstance(leaf, Tensor) and leaf.numel() == 0 for leaf in leaves)
+
+
+def checked_batches(calibration: object) -> list[Batch]:
+    """Reads the data once, so that a generator serves for several passes."""
+    if isinstance(calibration, Tensor | Mapping):
+        calibration = [calibration]
+    if isinstance(calibration, str | bytes) or not isinstance(calibration, Iterable):
+        raise Error(
+            f"calibration must be batches of the model's inputs, not {type(calibration).__name__}"
+        )
+    batches = [_batch(index, item) for index, item in enumerate(calibration)]
+    if not (batches := [batch for batch in batches if not batch.is_empty]):
+        raise Error("the calibration data is empty")
+    return batches
+
+
+def _batch(index: int, item: object) -> Batch:
+    if isinstance(item, Tensor):
+        return Batch(index, (item,), {})
+    if isinstance(item, Mapping):
+        return Batch(index, (), dict(item))
+    if isinstance(item, tuple | list):
+        return Batch(index, tuple(item), {})
+    raise Error(
+        f"calibration batch {index} must be a tensor, a tuple of arguments or a dict of keyword "
+        f"arguments, not {type(item).__name__}"
+    )
+
+
+def copied(values: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, values)
+
+
+@contextmanager
+def evaluating(model: nn.Module, *, gradients: bool = False) -> Iterator[None]:
+    """No dropout, no change to running statistics, and no fused attention that hides products."""
+    modes = [(module, module.training) for module in model.modules()]
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        for module, _ in modes:
+            module.training = False
+        with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        for module, was_training in modes:
+            module.training = was_training

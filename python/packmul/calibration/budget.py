@@ -1,0 +1,98 @@
+"""Spends a size budget where it takes most error out of the model's output."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+
+from packmul import Error, format_info
+from packmul.calibration.methods import Method, is_codebook
+
+_LONG_BLOCKS = (
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "q2_k", "iq3_xxs", "iq3_s", "q3_k"),
+    *("iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"),
+)
+_SHORT_BLOCKS = ("iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0")
+# From here up, error feedback gains more than a codebook, which cannot take it.
+_LEAST_BITS_WITHOUT_CODEBOOKS = 3
+
+
+def checked_bits(bits: object) -> float:
+    if not isinstance(bits, Real) or isinstance(bits, bool) or not 0 < float(bits) < math.inf:
+        raise Error(f"bits must be a positive number, such as 3.5, not {bits!r}")
+    return float(bits)
+
+
+class Budget:
+    """Checks on creation that it can be met, which takes no calibration."""
+
+    def __init__(
+        self,
+        bits: float,
+        method: Method,
+        shapes: Mapping[str, Sequence[int]],
+        other_values: int,
+        other_bytes: float,
+    ) -> None:
+        """`shapes` are of the weights whose format is open. The others count towards the mean."""
+        values = other_values + sum(math.prod(shape) for shape in shapes.values())
+        self._spare = bits * values / 8 - other_bytes
+        self._sizes = {name: _sizes(shape, codebooks=True) for name, shape in shapes.items()}
+        if (least := _least(self._sizes)) > self._spare:
+            needed = math.ceil(800 * (least + other_bytes) / values) / 100
+            raise Error(f"bits={bits:g} is too few: this model takes at least {needed:g}")
+        scalar = {name: _sizes(shape, codebooks=False) for name, shape in shapes.items()}
+        has_room = bits >= _LEAST_BITS_WITHOUT_CODEBOOKS and _least(scalar) <= self._spare
+        if method.feeds_back and has_room:
+            self._sizes = scalar
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._sizes)
+
+    def candidates(self, name: str) -> list[str]:
+        return list(self._sizes[name])
+
+    def spend(self, effects: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
+        """From the smallest formats, takes the step that gains most for a byte while one fits."""
+        chosen = {
+            name: min((size, effects[name][format], format) for format, size in sizes.items())[2]
+            for name, sizes in self._sizes.items()
+        }
+        spare = self._spare - _least(self._sizes)
+        steps: list[tuple[float, float, str, str, str]] = []
+
+        def offer(name: str) -> None:
+            old, sizes = chosen[name], self._sizes[name]
+            for new, size in sizes.items():
+                cost, gain = size - sizes[old], effects[name][old] - effects[name][new]
+                if cost > 0 and gain >= 0:
+                    heapq.heappush(steps, (-gain / cost, cost, name, old, new))
+
+        for name in chosen:
+            offer(name)
+        while steps:
+            _, cost, name, old, new = heapq.heappop(steps)
+            if chosen[name] == old and cost <= spare:
+                chosen[name], spare = new, spare - cost
+                offer(name)
+        return chosen
+
+
+def has_candidates(row_length: int) -> bool:
+    return row_length % format_info(_SHORT_BLOCKS[0]).block_values == 0
+
+
+def _sizes(shape: Sequence[int], *, codebooks: bool) -> dict[str, float]:
+    is_long = shape[-1] % format_info(_LONG_BLOCKS[0]).block_values == 0
+    return {
+        format: math.prod(shape) * format_info(format).bits / 8
+        for format in (_LONG_BLOCKS if is_long else _SHORT_BLOCKS)
+        if codebooks or not is_codebook(format)
+    }
+
+
+def _least(sizes: Mapping[str, Mapping[str, float]]) -> float:
+    return sum(min(options.values()) for options in sizes.values())
