@@ -141,8 +141,16 @@ def logits(path, tokens, encoder_tokens=None, adapter=None):
         return torch.tensor(values)
 
 
-def quantize(source, output, file_type):
+def quantize(source, output, file_type, importance=None, *, dry_run=False):
     """What llama-quantize does."""
     options = llama_cpp.llama_model_quantize_default_params()
+    options.dry_run = dry_run
+    if importance is not None:
+        entry, floats = llama_cpp.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
+        entries = [
+            entry(name.encode(), ctypes.cast(values.data_ptr(), floats), values.numel())
+            for name, values in importance.items()
+        ]
+        options.imatrix = (entry * (len(entries) + 1))(*entries)
     options.ftype, options.nthread = file_type, 1
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(output), ctypes.byref(options)) == 0

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import packmul
 from packmul import Error
 from packmul.cli.main import main
-from packmul.converter import job, source
+from packmul.converter import importance, source
 from packmul.converter.mixtures import writable_formats
 
 
@@ -278,9 +278,7 @@ def test_one_shard_is_not_the_model():
     ("arguments", "message"),
     [
         (["absent.gguf", "out.gguf", "--format", "q9"], "no format 'q9'"),
-        (["absent.gguf", "out.gguf", "--format", "iq2_xxs"], "cannot be made"),
-        (["absent.gguf", "out.gguf", "--format", "IQ3_M"], "cannot be made"),
-        (["absent.gguf", "out.gguf", "--layer-format", "w=iq1_s"], "cannot be made"),
+        (["absent.gguf", "out.gguf", "--layer-format", "w=int8"], "GGUF has no type"),
         (["absent.gguf", "nowhere/out.gguf"], "nowhere does not exist"),
         (["absent.gguf", "out.gguf"], "absent.gguf: there is no such file"),
     ],
@@ -311,7 +309,7 @@ def test_ctrl_c_leaves_the_old_file(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return packmul.quantize(values, format)
 
-    monkeypatch.setattr(job, "quantize", interrupt_the_second)
+    monkeypatch.setattr(importance, "quantize", interrupt_the_second)
     assert main(["convert", "m.gguf", "m.gguf"]) == 130
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
 

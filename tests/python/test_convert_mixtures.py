@@ -1,5 +1,6 @@
 """Which tensor gets which format, against llama-quantize."""
 
+import re
 from itertools import product
 
 import gguf
@@ -8,11 +9,16 @@ import torch
 
 import llama_cpp_oracle as oracle
 import packmul
+from packmul.calibration import save_importance
 from packmul.converter.mixtures import mixture_names
 
-# llama-quantize makes q2_k_s only with an importance matrix.
+# llama-quantize makes most of these only with an importance matrix; it changes the last three.
+GUIDED_NAMES = [
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "q2_k_s"),
+    *("iq3_xxs", "iq3_xs", "iq3_s", "iq3_m", "iq4_xs", "q4_0", "q5_0"),
+]
 NAMES = [
-    *(name for name in mixture_names() if name != "q2_k_s"),
+    *(name for name in mixture_names() if name not in GUIDED_NAMES),
     *("q2_k", "q6_k", "iq4_xs", "iq4_nl", "q4_0", "q5_1", "q8_0", "tq2_0", "f16"),
 ]
 # Layers, key heads (of 8), experts, row length, and whether there is a head.
@@ -25,10 +31,10 @@ MODELS = {
 }
 
 
-def save_outline(path, layers, key_heads, experts, length, has_head):
+def save_outline(path, layers, key_heads, experts, length, has_head, more_roles=()):
     """A Llama's names and keys on tensors of two rows, which is all that a quantizer reads."""
     down = "ffn_down_exps" if experts else "ffn_down"
-    roles = ("attn_q", "attn_k", "attn_v", "attn_output", down)
+    roles = ("attn_q", "attn_k", "attn_v", "attn_output", down, *more_roles)
     names = [f"blk.{layer}.{role}" for layer in range(layers) for role in roles]
     names += ["token_embd", "output"] if has_head else ["token_embd"]
     tensors = {f"{name}.weight": torch.randn(2, length) for name in names}
@@ -69,3 +75,23 @@ def test_the_same_sizes_as_llama_quantize_and_no_more_error(tmp_path, model, nam
         for file in (ours, theirs)
     )
     assert our_error <= their_error
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [*product(("tied", "experts", "grouped"), GUIDED_NAMES), ("misfit", "iq2_s")]
+)
+def test_the_same_formats_as_llama_quantize_with_an_importance_matrix(
+    tmp_path, capsys, model, name
+):
+    source, matrix, *outputs = (tmp_path / f"{n}.gguf" for n in ("in", "matrix", "ours", "theirs"))
+    tensors = save_outline(source, *MODELS[model], more_roles=("ffn_gate", "ffn_up"))
+    importance = {n: torch.rand(t.shape[-1]) for n, t in tensors.items() if n.startswith("blk")}
+    save_importance(importance, matrix)
+    packmul.convert(source, outputs[0], name, imatrix=matrix, progress=False)
+    # A real run spends ten seconds on its codebooks' tables.
+    file_type = gguf.LlamaFileType[f"MOSTLY_{name.upper()}"]
+    oracle.quantize(source, outputs[1], file_type, importance, dry_run=True)
+    theirs = dict(re.findall(r"\] (\S+) .* mib \((\w+)\)", capsys.readouterr().out.lower()))
+    ours = packmul.load(outputs[0])
+    assert {n: ours.info(n).format for n in ours if "norm" not in n} == theirs
+    assert ours.metadata["general.file_type"] == file_type

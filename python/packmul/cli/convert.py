@@ -17,6 +17,9 @@ examples:
   packmul convert ./my-llama out.gguf --format q3_k_m --layer-format output=q8_0
   packmul convert flux1-dev.safetensors flux.gguf --format q4_k
   packmul convert model-f16.gguf model-q5.gguf --format q5_k_m --json
+  packmul convert ./my-llama out.gguf --format q3_k_m --calibration wiki.txt --method gptq
+  packmul convert ./my-llama out.gguf --bits 3.5 --calibration wiki.txt
+  packmul convert model-f16.gguf out.gguf --format iq2_xs --imatrix imatrix.gguf
 """
 
 
@@ -38,10 +41,9 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("output", metavar="OUT", help="the GGUF to write; may be IN")
     parser.add_argument(
         "--format",
-        default="q4_k",
         metavar="F",
         help=f"a format ({', '.join(writable_formats())}) or one of llama.cpp's mixtures "
-        f"({', '.join(mixture_names())}), in any case (default: %(default)s)",
+        f"({', '.join(mixture_names())}), in any case (default: q4_k)",
     )
     parser.add_argument(
         "--layer-format",
@@ -72,12 +74,44 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
+    _add_calibration_options(parser.add_argument_group("calibration"))
     parser.set_defaults(handler=_handle)
+
+
+def _add_calibration_options(group: Any) -> None:
+    group.add_argument(
+        "--calibration", metavar="TEXT", help="a text file to run the model on, and round by"
+    )
+    group.add_argument(
+        "--method",
+        metavar="M",
+        help="importance (the default), gptq, awq, awq+gptq or smoothquant",
+    )
+    group.add_argument(
+        "--calibration-tokens",
+        type=int,
+        default=65536,
+        metavar="N",
+        help="how much of the text to use (default: %(default)s)",
+    )
+    group.add_argument(
+        "--bits",
+        type=float,
+        metavar="B",
+        help="in place of --format, a size in bits a weight, spent where it helps the output most",
+    )
+    group.add_argument(
+        "--imatrix", metavar="FILE", help="round by this importance matrix of llama.cpp's"
+    )
+    group.add_argument(
+        "--save-imatrix", metavar="FILE", help="write the importance matrix that the text gives"
+    )
 
 
 def _handle(arguments: argparse.Namespace) -> int:
     # A mistyped format should not wait for PyTorch to load.
-    Mixture.named(arguments.format)
+    if arguments.format is not None:
+        Mixture.named(arguments.format)
     overrides: dict[str, str] = {}
     for pattern, format in arguments.layer_format:
         overrides.setdefault(pattern, writable_format(format))
@@ -96,6 +130,12 @@ def _handle(arguments: argparse.Namespace) -> int:
         revision=arguments.revision,
         architecture=arguments.architecture,
         pre_tokenizer=arguments.pre_tokenizer,
+        calibration=arguments.calibration,
+        calibration_tokens=arguments.calibration_tokens,
+        method=arguments.method,
+        bits=arguments.bits,
+        imatrix=arguments.imatrix,
+        save_imatrix=arguments.save_imatrix,
         progress=not arguments.quiet,
     )
     if arguments.json:

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from math import lcm, prod
+from math import lcm
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from packmul import Error, _native, quantize
+from packmul import Error
+from packmul.calibration.imatrix import checked_imatrix_output, load_importance
 from packmul.checkpoints import Checkpoint, GGUFWriter
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
 from packmul.cli.terminal import printable_name
+from packmul.converter.calibrating import TextCalibration
 from packmul.converter.gguf_source import fold_scales, gguf_source, requantization_note
+from packmul.converter.importance import codebook_note, quantized_rows, with_importance
 from packmul.converter.inputs import find_input, is_gguf, safetensors_source
 from packmul.converter.mixtures import Mixture, writable_format
 from packmul.converter.plan import Decision, Planner
@@ -27,12 +31,15 @@ from packmul.converter.report import ConversionReport, TensorReport
 from packmul.converter.source import Source, dense
 
 _QUANTIZATION_VERSION = 2
+_DEFAULT_FORMAT = "q4_k"
+# Under a size budget, the plan starts from this: it fits every row that a smaller format does.
+_BEFORE_BUDGET = Mixture("q8_0", "q8_0")
 
 
 def convert(
     source: PathLike,
     output: PathLike,
-    format: str = "q4_k",
+    format: str | None = None,
     *,
     layer_formats: Mapping[str, str] | None = None,
     pure: bool = False,
@@ -41,6 +48,12 @@ def convert(
     revision: str | None = None,
     architecture: str | None = None,
     pre_tokenizer: str | None = None,
+    calibration: PathLike | None = None,
+    calibration_tokens: int = 65536,
+    method: str | None = None,
+    bits: float | None = None,
+    imatrix: PathLike | None = None,
+    save_imatrix: PathLike | None = None,
     progress: bool = True,
 ) -> ConversionReport:
     """Quantizes a model into a GGUF file, a few rows at a time.
@@ -48,7 +61,7 @@ def convert(
     Args:
         source: a Hub name, a model's folder, a safetensors file or a GGUF.
         output: the file to write. It may be `source`, and stays whole if the conversion fails.
-        format: a format, or one of llama.cpp's mixtures such as "q4_k_m".
+        format: a format, or one of llama.cpp's mixtures such as "q4_k_m". The default is q4_k.
         layer_formats: maps glob patterns to formats. A pattern matches the whole or the end of a
             tensor's name in the output, and the first match counts.
         pure: gives no matrix more bits than `format`.
@@ -57,16 +70,32 @@ def convert(
         revision: of a Hub repository.
         architecture: `general.architecture` for a checkpoint whose names are kept.
         pre_tokenizer: `tokenizer.ggml.pre` for a byte-level tokenizer.
+        calibration: a text file to run the model on. The float model is then loaded whole.
+        calibration_tokens: how much of the text to use.
+        method: as in `quantize_model`. Scales are folded into the layers before.
+        bits: in place of `format`, the most bits a weight may take on average in the file.
+        imatrix: an importance matrix to round by, in place of `calibration`.
+        save_imatrix: where to write the importance matrix that `calibration` gives.
         progress: whether to show progress on stderr. Notes appear there regardless.
 
     Returns:
         What became of each tensor. Print it for a summary.
     """
-    mixture = Mixture.named(format)
+    if format is not None and bits is not None:
+        raise Error("give either a format or bits")
+    mixture = Mixture.named(_DEFAULT_FORMAT if format is None else format)
     overrides = _checked_overrides(layer_formats or {})
     target = _checked_output(output)
     with _printable_errors(), ExitStack() as files:
+        if calibration is not None and imatrix is not None:
+            raise Error("give either an importance matrix or calibration text, which measures one")
+        if imatrix is not None and method == "importance":
+            method = None
+        text = _checked_calibration(calibration, calibration_tokens, method, bits, save_imatrix)
+        importance = None if imatrix is None else load_importance(imatrix)
+        _check_distinct(target, calibration, imatrix, save_imatrix)
         path = find_input(source, filename, revision)
+        _check_distinct(path, save_imatrix)
         checkpoint = files.enter_context(Checkpoint(path)) if is_gguf(path) else None
         if checkpoint is None:
             model = safetensors_source(
@@ -81,14 +110,22 @@ def convert(
             raise Error(f"{path}: there are no tensors to convert")
 
         mixture = mixture.for_model(is_for_llama_cpp=model.is_for_llama_cpp, pure=pure)
-        decisions = Planner(model, mixture, overrides).plan()
+        mixture = replace(mixture, has_statistics=bool(text or importance))
+        decisions = Planner(model, mixture if bits is None else _BEFORE_BUDGET, overrides).plan()
         if checkpoint is not None:
             decisions = fold_scales(decisions, checkpoint)
+        if importance is not None:
+            decisions = with_importance(decisions, importance, checked_path("convert", imatrix))
         model.notes += requantization_note(decisions)
+        model.notes += [] if mixture.has_statistics else codebook_note(decisions)
+        for note in model.notes:
+            print(f"Note: {printable_name(note)}", file=sys.stderr)
+        if text is not None:
+            decisions = text.apply(path, checkpoint, model, decisions, progress=progress)
+        if bits is not None:
+            mixture = _budgeted_mixture(bits, decisions)
         plan = {d.tensor.name: (d.shape, d.format, d.stored_shape) for d in decisions}
         with GGUFWriter(target, plan, _metadata(model, mixture)) as writer:
-            for note in model.notes:
-                print(f"Note: {printable_name(note)}", file=sys.stderr)
             weights = sum(decision.tensor.size for decision in decisions)
             with progress_bar("Converting", weights, progress) as bar:
                 for decision in decisions:
@@ -97,7 +134,8 @@ def convert(
                         bar.update(rows.numel())
             # Windows does not replace a file that is open.
             files.close()
-    return _report(target, model, mixture, decisions)
+    used = text.method.name if text else "importance" if importance else None
+    return _report(target, model, mixture, decisions, used)
 
 
 @contextmanager
@@ -126,6 +164,32 @@ def _checked_output(output: PathLike) -> Path:
     return path
 
 
+def _checked_calibration(
+    text: PathLike | None, tokens: int, method: str | None, bits: float | None, to: PathLike | None
+) -> TextCalibration | None:
+    if text is not None:
+        save_to = None if to is None else checked_imatrix_output(_checked_output(to))
+        return TextCalibration(checked_path("convert", text), tokens, method, bits, save_to)
+    for option, value in {"a method": method, "bits": bits, "saving an imatrix": to}.items():
+        if value is not None:
+            raise Error(f"{option} needs calibration text")
+    return None
+
+
+def _check_distinct(*paths: PathLike | None) -> None:
+    counts = Counter(os.path.realpath(path) for path in paths if path is not None)
+    for path in (path for path, count in counts.items() if count > 1):
+        raise Error(f"{path} is named for two purposes, and one would overwrite the other")
+
+
+def _budgeted_mixture(bits: float, decisions: list[Decision]) -> Mixture:
+    """The file's type is that of most of its weights."""
+    weights = Counter[str]()
+    for decision in decisions:
+        weights[decision.format] += decision.tensor.size
+    return Mixture(f"{float(bits):g} bits", weights.most_common(1)[0][0])
+
+
 def _model_name(source: PathLike) -> str:
     name = os.path.basename(os.path.abspath(source)).removesuffix(".safetensors")
     return name.encode(errors="replace").decode()
@@ -145,17 +209,17 @@ def _converted_slabs(decision: Decision, path: Path) -> Iterator[Tensor]:
     for slab in tensor.slabs():
         rows = slab if row_length == tensor.shape[-1] else dense(slab).reshape(-1, row_length)
         try:
-            yield _encoded(rows, decision.format) if decision.is_changed else rows
+            if decision.is_rounded:
+                yield from quantized_rows(decision, dense(rows), first_row)
+            else:
+                yield _narrowed(dense(rows), decision.format) if decision.is_changed else rows
         except Error as error:
             start = f" (rows count from {first_row})" if first_row else ""
             raise Error(f"{path}: tensor {tensor.name!r}{start}: {error}") from None
         first_row += len(rows)
 
 
-def _encoded(rows: Tensor, format: str) -> Tensor:
-    values = dense(rows)
-    if format not in PLAIN_DTYPES:
-        return quantize(values, format)
+def _narrowed(values: Tensor, format: str) -> Tensor:
     narrowed = values.to(PLAIN_DTYPES[format])
     if (overflows := narrowed.isinf() & values.isfinite()).any():
         first = float(values[overflows][0])
@@ -164,14 +228,14 @@ def _encoded(rows: Tensor, format: str) -> Tensor:
 
 
 def _report(
-    output: Path, model: Source, mixture: Mixture, decisions: list[Decision]
+    output: Path, model: Source, mixture: Mixture, decisions: list[Decision], method: str | None
 ) -> ConversionReport:
     tensors = []
     for d in decisions:
-        block_values, block_bytes = _native.gguf_block(d.format)
-        nbytes = prod(d.shape) // block_values * block_bytes
         name, before = d.tensor.name, d.tensor.stored_format
-        tensors.append(TensorReport(name, d.shape, before, d.format, d.requested, d.reason, nbytes))
+        tensors.append(
+            TensorReport(name, d.shape, before, d.format, d.requested, d.reason, d.nbytes, d.notes)
+        )
     return ConversionReport(
         str(output),
         mixture.name,
@@ -180,4 +244,5 @@ def _report(
         tuple(tensors),
         tuple(model.notes),
         sum(tensor.nbytes for tensor in model.tensors),
+        method,
     )

@@ -70,12 +70,12 @@ def _model_tensors(
     builder = getattr(transformers, builders.get(architecture, "AutoModelForCausalLM"))
     with loading("the model", str(folder)), torch.device("meta"):
         model = builder.from_config(config)
-    shapes = {_current(name): tuple(value.shape) for name, value in model.state_dict().items()}
+    shapes = {current_name(name): tuple(value.shape) for name, value in model.state_dict().items()}
 
     found: dict[str, SourceTensor] = {}
     unused = []
     for tensor in stored:
-        name = _current(tensor.name)
+        name = current_name(tensor.name)
         name = name if name in shapes else f"{model.base_model_prefix}.{name}"
         if name not in shapes:
             unused += [] if _RECOMPUTED.search(name) else [tensor.name]
@@ -88,7 +88,7 @@ def _model_tensors(
             )
     if config.tie_word_embeddings and "lm_head.weight" in shapes:
         # Either name may be the one that was saved.
-        embedding = _current(next(name for name, _ in model.named_parameters()))
+        embedding = current_name(next(name for name, _ in model.named_parameters()))
         if embedding not in found and "lm_head.weight" in found:
             found[embedding] = found.pop("lm_head.weight")
         del shapes["lm_head.weight"]
@@ -99,7 +99,7 @@ def _model_tensors(
     return found, unused
 
 
-def _current(name: str) -> str:
+def current_name(name: str) -> str:
     for pattern, replacement in _RENAMES:
         name = pattern.sub(replacement, name)
     return name
@@ -117,7 +117,7 @@ def _named_for_llama_cpp(
         new = _HEAD if old == "lm_head.weight" else names.get_name(old, (".weight", ".bias"))
         if new is None:
             raise NoLayout(f"llama.cpp has no place for tensor {old!r}")
-        named[new] = replace(tensor, name=new)
+        named[new] = replace(tensor, name=new, origin=old)
     return named
 
 

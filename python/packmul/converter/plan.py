@@ -6,8 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod
 
-from packmul import Error, format_info
+from torch import Tensor
+
+from packmul import Error, _native, format_info
 from packmul.checkpoints.safetensors.table import natural_order
 from packmul.converter import image_models
 from packmul.converter.mixtures import Mixture, Place, Role
@@ -29,6 +32,8 @@ _ROLES: dict[Role, str] = {
     "embedding": r"token_embd|embed_tokens|wte",
     "value": r"\w*attn_v|attn_qkv|attn_kv_b|v_proj|qkv_proj|to_v|add_v_proj|to_qkv|qkv|v|value",
     "key": r"\w*attn_k",
+    "query": r"\w*attn_q",
+    "gate_or_up": r"ffn_(gate|up)\w*",
     "attention_output": r"attn_output|o_proj",
     "down": r"ffn_down\w*|down_proj|ff\w*\.net\.2|(img|txt)_mlp\.2|ffn\.2|fc2|w2",
 }
@@ -49,6 +54,7 @@ _NOT_FOR_LLAMA_CPP = re.compile(
 # For rows that blocks of 256 do not divide: the sizes that llama-quantize falls back to. Where it
 # takes q4_0 for a K-quant, iq4_nl has less error in the same bytes.
 _FALLBACKS = {
+    **dict.fromkeys(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"), "iq4_nl"),
     "q2_k": "iq4_nl",
     "q3_k": "iq4_nl",
     "q4_k": "q5_0",
@@ -69,10 +75,24 @@ class Decision:
     reason: str | None = None
     flatten: bool = False
     """Whether to store it in rows of 256, with its true shape in `orig_shape`."""
+    is_named: bool = False
+    """Whether a pattern chose its format."""
+    importance: Tensor | None = None
+    notes: tuple[str, ...] = ()
+    """What calibration found amiss."""
 
     @property
     def is_changed(self) -> bool:
         return self.format != self.tensor.format
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.is_changed and is_quantized(self.format)
+
+    @property
+    def nbytes(self) -> int:
+        block_values, block_bytes = _native.gguf_block(self.format)
+        return prod(self.shape) // block_values * block_bytes
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -113,11 +133,17 @@ class Planner:
             return Decision(tensor, tensor.format, None, reason)
         for pattern, format in self._overrides.items():
             if _matches(tensor.name, pattern):
-                return self._fit(tensor, format)
+                return replace(self._fit(tensor, format), is_named=True)
         if obstacle := self._obstacle(tensor):
             return Decision(tensor, self._unquantized_format(tensor), None, obstacle)
         place = self._places.get(tensor.name)
-        return self._fit(tensor, self._mixture.format_at(place))
+        decision = self._fit(tensor, self._mixture.format_at(place))
+        is_favoured = place is not None and place.role == "head" and not self._mixture.is_pure
+        return (
+            replace(decision, format="q8_0")
+            if is_favoured and decision.format == "q5_1"
+            else decision
+        )
 
     def _obstacle(self, tensor: SourceTensor) -> str | None:
         name, shape = tensor.name, tensor.shape

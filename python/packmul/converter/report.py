@@ -27,6 +27,8 @@ class TensorReport:
     reason: str | None
     """Why it is left alone, or why its format is not the requested one."""
     nbytes: int
+    notes: tuple[str, ...] = ()
+    """What calibration found amiss."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +43,8 @@ class ConversionReport:
     notes: tuple[str, ...]
     bytes_before: int
     """Of the tensors, like `bytes_after`."""
+    method: str | None = None
+    """The calibration method, if there was one."""
 
     @property
     def bytes_after(self) -> int:
@@ -70,8 +74,9 @@ class ConversionReport:
 
     def lines(self) -> list[str]:
         counts = Counter(tensor.format for tensor in self.tensors).most_common()
+        recipe = self.format if self.method is None else f"{self.format} by {self.method}"
         lines = [
-            f"{self.output}: {self.format}, {size_text(self.bytes_before)} -> "
+            f"{self.output}: {recipe}, {size_text(self.bytes_before)} -> "
             f"{size_text(self.bytes_after)}, {self.bits_per_weight:.2f} bits a weight",
             "Tensors: " + ", ".join(f"{count} {format}" for format, count in counts),
         ]
@@ -79,6 +84,9 @@ class ConversionReport:
         for tensor in sorted(self.tensors, key=lambda t: (t.requested is None, t.reason == VECTOR)):
             if tensor.reason is not None:
                 groups[_heading(tensor)].append(tensor)
+        for tensor in self.tensors:
+            for note in tensor.notes:
+                groups[f"Calibration: {note}"].append(tensor)
         for heading, tensors in groups.items():
             size = size_text(sum(tensor.nbytes for tensor in tensors))
             if tensors[0].reason == VECTOR:

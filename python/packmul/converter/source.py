@@ -42,6 +42,8 @@ class SourceTensor:
     orig_shape: tuple[int, ...] | None = None
     decoded_from: str | None = None
     """The format in the file, where `read` has to return float values."""
+    origin: str | None = None
+    """Its name in the transformers model, if it has been given another."""
 
     @property
     def stored_format(self) -> str:
