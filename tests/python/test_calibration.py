@@ -167,6 +167,11 @@ def test_bits_go_where_the_output_needs_them(bits, method):
         assert error(model, x, bits=bits, calibration=x) < 0.6 * error(model, x, "q4_k")
 
 
+def test_bits_do_not_starve_a_layer_that_is_never_reached():
+    _, report = packed(WithSpare(), bits=4.5, calibration=torch.randn(50, 256))
+    assert report["spare"].format == "q4_k"
+
+
 def test_bits_count_named_layers_and_leave_gradients_alone():
     model, batches = tiny_models.build("gpt2"), [tiny_models.inputs("gpt2")]
     weight = model.transformer.h[0].mlp.c_fc.weight

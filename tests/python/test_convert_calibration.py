@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+import gguf_models
 import llama_cpp_oracle as oracle
 import packmul
 from packmul import Error
@@ -97,6 +98,18 @@ def test_a_gguf_calibrates_like_its_folder(save):
     convert("q4_0", save_imatrix="folder.gguf")
     convert("q4_0", "f16.gguf", method="gptq", save_imatrix="file.gguf")
     torch.testing.assert_close(load_importance("file.gguf"), load_importance("folder.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("case", "method"), [("flan-t5", "smoothquant"), ("t5", "awq"), ("qwen2moe", "awq+gptq")]
+)
+def test_experts_and_encoders_from_a_gguf(save, case, method):
+    model = gguf_models.build(case)
+    gguf_models.write_case("in.gguf", case, model, format="f32")
+    report = convert("q8_0", "in.gguf", method=method)
+    assert not any("without statistics" in note for t in report.tensors for note in t.notes)
+    found = gguf_models.outputs(packmul.from_pretrained("out.gguf", progress=False))
+    assert gguf_models.error(found, gguf_models.outputs(model)) < 0.1
 
 
 def test_kept_names(save):

@@ -38,6 +38,7 @@ class Budget:
     ) -> None:
         """`shapes` are of the weights whose format is open. The others count towards the mean."""
         values = other_values + sum(math.prod(shape) for shape in shapes.values())
+        self._shares = {name: bits * math.prod(shape) / 8 for name, shape in shapes.items()}
         self._spare = bits * values / 8 - other_bytes
         self._sizes = {name: _sizes(shape, codebooks=True) for name, shape in shapes.items()}
         if (least := _least(self._sizes)) > self._spare:
@@ -62,6 +63,12 @@ class Budget:
             for name, sizes in self._sizes.items()
         }
         spare = self._spare - _least(self._sizes)
+        # Of a weight that calibration never reached nothing is known, so it gets the mean.
+        for name in (name for name in chosen if not any(effects[name].values())):
+            for format, size in self._sizes[name].items():
+                cost = size - self._sizes[name][chosen[name]]
+                if size <= self._shares[name] and 0 < cost <= spare:
+                    chosen[name], spare = format, spare - cost
         steps: list[tuple[float, float, str, str, str]] = []
 
         def offer(name: str) -> None:

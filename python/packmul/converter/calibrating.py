@@ -135,7 +135,8 @@ class _Packer:
         self._weights = {n: weights[n] for n, d in decisions.items() if d.importance is not None}
         self._method = method
         tensors = {name: decision.tensor for name, decision in decisions.items()}
-        self._folds = find_folds(architecture, tensors) if method.scaling else []
+        folds = find_folds(architecture, tensors) if method.scaling else []
+        self._folds = [fold for fold in folds if self._weights.keys() >= fold.readers]
         #: A matrix waits here while the scale of the layer after it may yet be folded into it.
         self._waiting: dict[str, _Job] = {}
 
