@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
-from target_sections import activations, adapting, calls, model
+from target_sections import activations, adapting, calls, input_scale, model
 from target_sections.section import Options, Table
 
 import packmul
@@ -23,6 +23,7 @@ SECTIONS: dict[str, Callable[[Options], Iterable[Table]]] = {
     "small": calls.small_weight,
     "backward": adapting.backward,
     "adapters": adapting.adapters,
+    "input_scale": input_scale.added_time,
     "model": model.against_bf16,
 }
 

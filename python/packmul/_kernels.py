@@ -128,11 +128,19 @@ def dequantize_rows(weight: Weight, indices: Tensor, dtype: torch.dtype) -> Tens
     return values
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None, *, out: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    scale: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """x * weight^T + bias, in x's dtype or in `out`, which has a row for each of x's rows.
-    All tensors are plain and of a supported dtype, and the bias is 1-D."""
+    All tensors are plain and of a supported dtype, and the bias is 1-D. A `scale` divides x,
+    and is float32."""
     if out is not None:
-        return _product(weight.linear, x, bias, weight.rows, out)
+        return _product(weight.linear, x, bias, weight.rows, out, None, scale)
     *batch, columns = x.shape
     rows = prod(batch)
     if x.is_contiguous():
@@ -151,16 +159,12 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, *, out: Tensor | None
         (y.data_ptr(), rows, outputs, dtype, outputs, 1),
         current_precision(),
         get_num_threads(),
+        None,
+        None
+        if scale is None
+        else (scale.data_ptr(), scale.numel(), DType.float32, scale.stride(0)),
     )
     return y
-
-
-def scaled_linear(
-    x: Tensor, weight: Weight, bias: Tensor | None, scale: Tensor, factors: Sequence[Tensor] = ()
-) -> Tensor:
-    """As `linear` on x / scale or, with its three factors, as `low_rank_linear`."""
-    term = (_matrix(factors[0]), _matrix(factors[1]), _vector(factors[2])) if factors else None
-    return _product(weight.linear, x, bias, weight.rows, None, term, _vector(scale))
 
 
 def transposed_linear(
@@ -179,13 +183,14 @@ def low_rank_linear(
     gains: Tensor,
     *,
     out: Tensor | None = None,
+    scale: Tensor | None = None,
     transposed: bool = False,
 ) -> Tensor:
     """As `linear` or `transposed_linear`, with weight + (up * gains) @ down."""
     term = _matrix(down), _matrix(up), _vector(gains)
     if transposed:
         return _product(weight.transposed_linear, x, bias, weight.columns, out, term)
-    return _product(weight.linear, x, bias, weight.rows, out, term)
+    return _product(weight.linear, x, bias, weight.rows, out, term, scale)
 
 
 transposed_low_rank_linear = partial(low_rank_linear, transposed=True)
@@ -250,7 +255,7 @@ def _product(
     outputs: int,
     out: Tensor | None,
     low_rank: _LowRank | None = None,
-    input_scale: _Vector | None = None,
+    scale: Tensor | None = None,
 ) -> Tensor:
     *batch, columns = x.shape
     rows = prod(batch)
@@ -262,7 +267,8 @@ def _product(
     if x.ndim != 2:
         x = x.reshape(rows, columns)
     biases = None if bias is None else _vector(bias)
-    kernel(_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank, input_scale)
+    scales = None if scale is None else _vector(scale)
+    kernel(_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank, scales)
     return out
 
 

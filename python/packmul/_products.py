@@ -21,9 +21,15 @@ _SLAB_VALUES = 1 << 19
 
 def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
     """`x @ matrix.T + bias` in x's dtype, for x of any rank and a bias with a value an output."""
-    if storage.additions is not None:
-        return _linear_with_additions(x, storage, storage.additions, matrix, bias)
-    return _stored_linear(x, storage, matrix, bias)
+    if (additions := storage.additions) is None:
+        return _stored_linear(x, storage, matrix, bias)
+    delta, adapters, _, scale = additions
+    if delta is None and adapters is None and scale is not None:
+        # The usual case takes no detour: at one row, each step here would cost a percent.
+        columns = storage.columns
+        if matrix == ((storage.rows, columns), (columns, 1), 0) and scale.numel() == columns:
+            return _kernels.linear(x, storage.readable("linear"), bias, scale)
+    return _linear_with_additions(x, storage, additions, matrix, bias)
 
 
 def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
@@ -114,9 +120,11 @@ def _scaled_linear(
     weight = storage.readable("linear")
     if (along := _input_scale.of_columns(scale, matrix)) is not None:
         if len(rectangles := row_sets(matrix, storage.columns)) == 1:
-            # The kernel divides x before the adapters see it.
-            factors = () if adapters is None else (adapters.down * along, *adapters[1:3])
-            return _kernels.scaled_linear(x, weight.slice(*rectangles[0]), bias, along, factors)
+            weight = weight.slice(*rectangles[0])
+            if adapters is None:
+                return _kernels.linear(x, weight, bias, along)
+            down = adapters.down * along  # the kernel divides x before the adapters see it
+            return _kernels.low_rank_linear(x, weight, bias, down, *adapters[1:3], scale=along)
         y = _stored_linear(x.float() / along, storage, matrix, None)
     elif (along := _input_scale.of_columns(scale, matrix.transposed())) is not None:
         y = _stored_linear(x.float(), storage, matrix, None) / along

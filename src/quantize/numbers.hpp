@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "formats/half.hpp"
 
@@ -48,13 +49,19 @@ struct Interval {
   float high = 0;
 };
 
+/// `count` is a multiple of 4.
 inline Interval value_range(const float* values, int count) {
-  Interval range{values[0], values[0]};
-  for (int i = 1; i < count; ++i) {
-    range.low = std::min(range.low, values[i]);
-    range.high = std::max(range.high, values[i]);
+  using Four [[gnu::vector_size(16)]] = float;
+  Four low = values[0] - Four{};
+  Four high = low;
+  for (int i = 0; i < count; i += 4) {
+    Four next;
+    std::memcpy(&next, values + i, sizeof next);
+    low = next < low ? next : low;
+    high = next > high ? next : high;
   }
-  return range;
+  return {std::min({low[0], low[1], low[2], low[3]}),
+          std::max({high[0], high[1], high[2], high[3]})};
 }
 
 /// The first value of largest magnitude, with its sign.

@@ -45,8 +45,7 @@ FORMAT_SUITE(ThreadedWeights);
 TEST_P(ThreadedWeights, AreTheSameOnAnyExecutor) {
   const Array values = gaussian_array(random, 70, 256);
   expect_same_on_any_executor([&](const Executor& executor) {
-    const Weight made = format.can_quantize() ? Weight::quantize(values.input(), format, executor)
-                                              : weight_like(values, format);
+    const Weight made = Weight::quantize(values.input(), format, executor);
     Bytes blocks(made.blocks_size());
     made.to_blocks(blocks, executor);
     const Weight weight = Weight::from_blocks(blocks, format, 70, 256, executor);

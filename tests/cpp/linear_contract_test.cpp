@@ -79,7 +79,7 @@ void add_outlier_channels(std::vector<Problem>& problems, Random& random, Format
     };
   };
   const Array values = make_array(128, columns, gaussian(weight_size, weight_gain));
-  const Weight weight = weight_like(values, format);
+  const Weight weight = Weight::quantize(values.input(), format);
   for (const std::int64_t rows : path_rows) {
     problems.emplace_back(make_array(rows, columns, gaussian(1, gain), type),
                           enough_for(rows, weight), Tolerance{Scope::Call, general_bound});

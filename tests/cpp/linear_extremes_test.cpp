@@ -49,7 +49,7 @@ TEST_P(LinearExtremes, ZeroRowsGiveExactlyTheBias) {
 
 TEST_P(LinearExtremes, ZeroWeightsGiveExactlyTheBias) {
   const Array zeros = make_array(21, 256, [](auto, auto) { return 0.0F; });
-  const Weight weight = weight_like(zeros, format);
+  const Weight weight = Weight::quantize(zeros.input(), format);
   const auto value = [&](auto, auto column) { return column == 7 ? 500.0F : random.gaussian(); };
   for (const DType type : all_types) {
     const Array bias = gaussian_array(random, 1, weight.rows(), type);

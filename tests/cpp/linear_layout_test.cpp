@@ -123,7 +123,7 @@ TEST_P(LinearLayout, LargeWeightsBesideAViewCostNoAccuracy) {
     const auto value = [&](auto, auto column) {
       return (column >= 192 && column < 320 ? 1.0F : 30.0F) * weight_size * random.gaussian();
     };
-    const Weight weight = weight_like(make_array(64, 512, value), format);
+    const Weight weight = Weight::quantize(make_array(64, 512, value).input(), format);
     problems.emplace_back(gaussian_array(random, 70, 128), weight.slice_columns(192, 320),
                           Tolerance{Scope::Call, general_bound});
   });

@@ -48,7 +48,7 @@ Weight weight_with_quiet_columns(Random& random, Format format, std::int64_t col
   const auto value = [&](auto, auto column) {
     return column % 8 == 5 ? 0.0F : weight_size * random.gaussian();
   };
-  return weight_like(make_array(outputs, columns, value), format);
+  return Weight::quantize(make_array(outputs, columns, value).input(), format);
 }
 
 /// Puts outliers into up to `count` quiet columns of a row.

@@ -71,6 +71,19 @@ TEST_P(LowRankTerm, AnyTypesAndStrides) {
   });
 }
 
+TEST_P(LowRankTerm, AnInputScaleComesBeforeEverything) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight view = gaussian_weight(random, format, 21, 768).slice_columns(70, 700);
+    const auto scale = [&](auto, auto) { return std::exp(random.gaussian()); };
+    for (const std::int64_t rows : path_rows) {
+      Variant variant{.input_scale = make_array(1, 630, scale, DType::BFloat16)};
+      if (rows != 3) variant.adapters = gaussian_adapters(random, view, 4);
+      problems.emplace_back(gaussian_array(random, rows, 630), view, Tolerance{}, std::nullopt,
+                            variant);
+    }
+  });
+}
+
 TEST_P(LowRankTerm, TheWeightsScaleLeavesItAlone) {
   expect_all_accurate([&](Problems& problems) {
     const Weight weight = gaussian_weight(random, format, 70, 256);
@@ -106,8 +119,9 @@ TEST_P(LowRankTerm, ExtremeRowsLeaveTheirNeighboursAlone) {
 void add_term(std::vector<Problem>& problems, Format format, const Array& x,
               const Adapters& adapters) {
   const auto zero = [](auto, auto) { return 0.0F; };
-  problems.emplace_back(x, weight_like(make_array(adapters.up.rows(), x.columns(), zero), format),
-                        Tolerance{Scope::Call, 0.005}, std::nullopt, Variant{.adapters = adapters});
+  problems.emplace_back(
+      x, Weight::quantize(make_array(adapters.up.rows(), x.columns(), zero).input(), format),
+      Tolerance{Scope::Call, 0.005}, std::nullopt, Variant{.adapters = adapters});
 }
 
 TEST_P(LowRankTerm, OutlierChannelsWithSmallWeights) {

@@ -10,11 +10,7 @@
 namespace packmul::test {
 namespace {
 
-bool is_quantizable(Format format) { return format.can_quantize(); }
-
-class Quantize : public FormatTest {};
-INSTANTIATE_TEST_SUITE_P(, Quantize, testing::ValuesIn(formats_that(is_quantizable)),
-                         testing::PrintToStringParamName());
+FORMAT_SUITE(Quantize);
 
 double relative_error(const Array& values, Format format) {
   const std::vector<float> original = values.values();
@@ -46,6 +42,7 @@ TEST_P(Quantize, GaussianErrorSuitsTheBitsAtAnySize) {
 }
 
 TEST_P(Quantize, ConstantsSurvive) {
+  if (format.name().starts_with("iq1")) return;  // its entries are for values around zero
   for (const float constant : {0.37F, -0.37F}) {
     EXPECT_LT(relative_error(make_array(1, 256, [&](auto, auto) { return constant; }), format),
               0.02)
@@ -117,10 +114,68 @@ TEST_P(Quantize, LargeValuesAreRefusedOrKeptButNeverClipped) {
   }
 }
 
-TEST(CodebookFormats, CannotBeMade) {
-  EXPECT_THAT(
-      ERROR_OF(Weight::quantize(Array(1, 256).input(), Format("iq2_xs"))),
-      testing::StartsWith("quantize: packmul reads and multiplies iq2_xs, but cannot make"));
+TEST_P(Quantize, ImportanceLowersTheErrorThatItWeighs) {
+  if (holds_floats(format)) return;
+  const Array values = make_array(8, 512, [&](auto, auto) { return random.student(); });
+  // Each half of the rows has its own, with some dead channels.
+  const Array importance = make_array(2, 512, [&](auto, auto column) {
+    return column % 50 == 0 ? 0 : std::exp(2 * random.gaussian());
+  });
+  const auto error = [&](const Weight& weight, int half) {
+    const Array decoded = dequantized(weight);
+    double sum = 0;
+    for (int i = half * 4 * 512; i < (half + 1) * 4 * 512; ++i) {
+      const double miss = decoded.get(i / 512, i % 512) - values.get(i / 512, i % 512);
+      sum += importance.get(half, i % 512) * miss * miss;
+    }
+    return sum;
+  };
+  const Weight plain = Weight::quantize(values.input(), format);
+  const Weight weighted = Weight::quantize(values.input(), format, importance.input());
+  for (const int half : {0, 1}) EXPECT_LT(error(weighted, half), error(plain, half));
+}
+
+TEST_P(Quantize, AnyImportanceLeavesValuesFinite) {
+  const auto value = [&](auto row, auto) {
+    return std::ldexp(random.student(), -12 * static_cast<int>(row));
+  };
+  const Array values = make_array(12, 256, value);
+  for (const float spread : {0.0F, 120.0F}) {
+    const Array importance = make_array(1, 256, [&](auto, auto) {
+      return spread * std::exp2(spread * (2 * random.uniform() - 1));
+    });
+    EXPECT_THAT(dequantized(Weight::quantize(values.input(), format, importance.input())).values(),
+                testing::Each(testing::FloatNear(0, 1000)));
+  }
+}
+
+TEST_P(Quantize, GridsDescribeTheValuesAndTakeOthers) {
+  const Weight weight = gaussian_weight(random, format, 18, 1280);
+  const int group = format.group_values();
+  if (group == 0) {
+    EXPECT_THAT(ERROR_OF(weight.grids({}, {})), testing::HasSubstr("has no groups"));
+    return;
+  }
+  Array steps(18, 1280 / group);
+  Array origins(18, 1280 / group);
+  weight.grids(steps.output(), origins.output());
+  const std::vector<int> levels = format.levels();
+  const Array others = make_array(18, 1280, [&](auto row, auto column) {
+    const auto level = static_cast<float>(levels.at(random.below(std::ssize(levels))));
+    return steps.get(row, column / group) * level + origins.get(row, column / group);
+  });
+  EXPECT_EQ(dequantized(weight.rounded_from(others.input())).values(), others.values());
+}
+
+TEST(Importance, IsChecked) {
+  const auto error = [](std::int64_t rows, std::int64_t columns, float value) {
+    const Array importance = make_array(rows, columns, [&](auto, auto) { return value; });
+    return ERROR_OF(Weight::quantize(Array(4, 32).input(), Format("q8_0"), importance.input()));
+  };
+  EXPECT_THAT(error(1, 31, 1), testing::HasSubstr("31 values a row"));
+  EXPECT_THAT(error(3, 32, 1), testing::HasSubstr("3 rows of importance"));
+  for (const float value : {-1.0F, NAN, INFINITY})
+    EXPECT_THAT(error(1, 32, value), testing::HasSubstr("finite and not negative"));
 }
 
 TEST(LowBitFormats, KeepWeightsThatHaveTheirLevels) {

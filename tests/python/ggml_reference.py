@@ -1,17 +1,14 @@
 """Outside decoders and quantizers: the gguf package's, and libggml's where it has none."""
 
 import ctypes
-import functools
 
 import gguf
 import numpy as np
-import torch
 
 import packmul
-from packmul.bench import ggml, ggml_library
+from packmul.bench import ggml_library
 
 GGML_FORMATS = [fmt for fmt in packmul.formats() if not packmul.format_info(fmt).has_row_scales]
-QUANTIZABLE = [fmt for fmt in packmul.formats() if packmul.format_info(fmt).can_quantize]
 ONLY_IN_LIBGGML = ("q1_0", "q2_0")
 
 
@@ -30,18 +27,3 @@ def decode(blocks, fmt):
         return libggml_decode(blocks, fmt)
     with np.errstate(all="ignore"):
         return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[fmt.upper()])
-
-
-def pack(values, fmt):
-    """`packmul.quantize`, with ggml standing in for the quantizers that packmul lacks."""
-    if fmt in QUANTIZABLE:
-        return packmul.quantize(values, fmt)
-    blocks = _slow_quantize(values.detach().float().numpy().tobytes(), values.shape[-1], fmt)
-    return packmul.from_blocks(blocks, fmt, values.shape, dtype=values.dtype)
-
-
-@functools.cache
-def _slow_quantize(floats, columns, fmt):
-    return torch.from_numpy(
-        ggml.quantize(np.frombuffer(floats, np.float32).reshape(-1, columns), fmt)
-    )

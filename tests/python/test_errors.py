@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import ggml_reference
 import packmul
 from packmul import Error
 
@@ -83,7 +82,7 @@ def test_blocks_that_are_not_bytes(raw, message):
 
 
 @pytest.mark.parametrize(("value", "name"), [(torch.nan, "NaN"), (-torch.inf, "Inf")])
-@pytest.mark.parametrize("format", ggml_reference.QUANTIZABLE)
+@pytest.mark.parametrize("format", packmul.formats())
 def test_nan_or_inf_in_a_weight(format, value, name):
     values = torch.randn(40, 512)
     values[33, 300] = value
@@ -162,7 +161,7 @@ def test_a_failed_quantize_model_leaves_the_model_usable():
 
 
 def test_an_empty_batch(format, dtype):
-    weight = ggml_reference.pack(torch.randn(48, 256), format)
+    weight = packmul.quantize(torch.randn(48, 256), format)
     y = F.linear(torch.empty(0, 256, dtype=dtype), weight)
     assert (y.shape, y.dtype) == ((0, 48), dtype)
 
@@ -170,8 +169,8 @@ def test_an_empty_batch(format, dtype):
 @pytest.mark.parametrize("mode", ["fast", "exact"])
 @pytest.mark.parametrize("rows", [1, 5, 130])
 def test_zero_rows_and_zero_weights_give_exactly_the_bias(format, mode, rows):
-    weight = ggml_reference.pack(torch.randn(48, 256), format)
-    zeros = ggml_reference.pack(torch.zeros(48, 256), format)
+    weight = packmul.quantize(torch.randn(48, 256), format)
+    zeros = packmul.quantize(torch.zeros(48, 256), format)
     x, bias = torch.randn(rows, 256), torch.randn(48)
     with packmul.precision(mode):
         assert torch.equal(F.linear(x, zeros, bias), bias.expand(rows, 48))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import packmul
-from ggml_reference import GGML_FORMATS, QUANTIZABLE, decode, libggml_decode, pack
+from ggml_reference import GGML_FORMATS, decode, libggml_decode
 from packmul.bench import ggml
 
 
@@ -73,7 +73,7 @@ def test_products_see_every_entry_and_digit_as_the_decoder_does(format, exact):
 
 @pytest.mark.parametrize("format", GGML_FORMATS)
 def test_quantized_values_decode_as_in_gguf(format):
-    weight = pack(torch.randn(37, 768), format)
+    weight = packmul.quantize(torch.randn(37, 768), format)
     assert_same_bits(packmul.dequantize(weight), decode(weight.to_blocks().numpy(), format))
 
 
@@ -87,7 +87,9 @@ def test_random_bytes_come_back_unchanged(format):
     np.testing.assert_array_equal(weight[5:22, 256:512].to_blocks(), blocks[5:22, third:-third])
 
 
-@pytest.mark.parametrize("format", [f for f in QUANTIZABLE if packmul.format_info(f).bits > 2.5])
+@pytest.mark.parametrize(
+    "format", [f for f in packmul.formats() if packmul.format_info(f).bits > 2.5]
+)
 def test_error_is_near_that_of_a_uniform_quantizer_of_the_same_size(format):
     values = torch.randn(32, 512)
     error = (packmul.quantize(values, format).dequantize() - values).norm() / values.norm()
@@ -95,13 +97,13 @@ def test_error_is_near_that_of_a_uniform_quantizer_of_the_same_size(format):
 
 
 def test_lower_precision_is_the_rounded_float32(format, dtype):
-    weight = pack(torch.randn(17, 256).to(dtype), format)
+    weight = packmul.quantize(torch.randn(17, 256).to(dtype), format)
     assert weight.dtype == weight.dequantize().dtype == dtype
     assert torch.equal(weight.dequantize(), weight.dequantize(torch.float32).to(dtype))
 
 
 @pytest.mark.parametrize("shape", [(256,), (2, 3, 256), (0, 256), (2, 0, 256), (4, 0)], ids=str)
-@pytest.mark.parametrize("format", QUANTIZABLE)
+@pytest.mark.parametrize("format", packmul.formats())
 def test_leading_dimensions_are_rows(format, shape):
     values = torch.randn(shape)
     weight = packmul.quantize(values, format)

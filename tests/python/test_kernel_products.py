@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import packmul
-from ggml_reference import pack
 from packmul import _kernels
 
 ROWS, COLUMNS = 147, 512
@@ -18,7 +17,7 @@ def bound(request):
 
 
 def weight_and_values(format):
-    weight = pack(torch.randn(ROWS, COLUMNS), format)._storage.weight
+    weight = packmul.quantize(torch.randn(ROWS, COLUMNS), format)._storage.weight
     return weight, _kernels.dequantize(weight, torch.float32).double()
 
 

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import packmul
-from ggml_reference import pack
 
 OUTPUTS, INPUTS = 83, 768
 ROW_COUNTS = [1, 5, 19, 130]
@@ -45,7 +44,7 @@ def weight():
 
 
 def test_exact_is_as_good_as_pytorch(format, dtype, exact):
-    weight = pack(torch.randn(OUTPUTS, INPUTS), format)
+    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         x = torch.randn(rows, INPUTS).to(dtype)
         reference = F.linear(x.double(), weight.dequantize(torch.float64))
@@ -54,13 +53,13 @@ def test_exact_is_as_good_as_pytorch(format, dtype, exact):
 
 
 def test_fast_on_gaussian_values(format, dtype):
-    weight = pack(torch.randn(OUTPUTS, INPUTS), format)
+    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         assert linear_error(torch.randn(rows, INPUTS).to(dtype), weight) <= 0.012
 
 
 def test_fast_on_heavy_tailed_activations(format, dtype):
-    weight = pack(torch.randn(OUTPUTS, INPUTS), format)
+    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         a, b = torch.randn(2, rows, INPUTS)
         for x in (F.silu(a) * b, F.relu(a), student_t(rows, INPUTS)):
@@ -68,7 +67,7 @@ def test_fast_on_heavy_tailed_activations(format, dtype):
 
 
 def test_fast_on_heavy_tailed_weights(format, dtype):
-    weight = pack(student_t(OUTPUTS, INPUTS), format)
+    weight = packmul.quantize(student_t(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         assert linear_error(torch.randn(rows, INPUTS).to(dtype), weight) <= 0.02
 
@@ -79,7 +78,7 @@ def test_fast_on_outlier_channels(format, dtype, factor):
     for shrink in (0, 1 / factor):
         values = torch.randn(OUTPUTS, INPUTS)
         values[:, channels] *= shrink
-        weight = pack(values, format)
+        weight = packmul.quantize(values, format)
         for rows in ROW_COUNTS:
             x = torch.randn(rows, INPUTS)
             x[:, channels] *= factor
@@ -89,7 +88,7 @@ def test_fast_on_outlier_channels(format, dtype, factor):
 @pytest.mark.parametrize("mode", ["fast", "exact"])
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_nan_and_inf_stay_in_their_row(format, mode, value):
-    weight = pack(torch.randn(OUTPUTS, INPUTS), format)
+    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), format)
     for rows in ROW_COUNTS:
         x = torch.randn(rows, INPUTS)
         x[rows // 2, 100] = value
@@ -99,7 +98,7 @@ def test_nan_and_inf_stay_in_their_row(format, mode, value):
 
 
 def test_sums_beyond_float16_stay_finite(format):
-    weight = pack(torch.randn(OUTPUTS, INPUTS) * 0.02, format)
+    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS) * 0.02, format)
     for rows in ROW_COUNTS:
         x = torch.randn(rows, INPUTS)
         x[:, 64:96] = 3000

@@ -130,13 +130,8 @@ def test_refusals_change_nothing():
     model[1].weight = nn.Parameter(packmul.from_blocks(raw, "iq2_xs", (8, 256)), False)
     add_lora(model, factors("0", 8, 256) | factors("1", 8, 256), name="style")
     before = held(model)
-    for format, message in (
-        (None, r"'1.weight' is in iq2_xs, which has no quantizer.*format='q8_0'"),
-        ("iq3_s", "cannot be made here"),
-        ("style", "takes a format, and bakes what add_lora added"),
-    ):
-        with pytest.raises(packmul.Error, match=message):
-            bake_lora(model, format)
+    with pytest.raises(packmul.Error, match="takes a format, and bakes what add_lora added"):
+        bake_lora(model, "style")
     packmul.rescale_lora(model, "style", 1e30)
     with pytest.raises(packmul.Error, match=r"cannot bake '1.weight' \(the model is unchanged\)"):
         bake_lora(model, "f16")

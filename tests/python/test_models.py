@@ -218,11 +218,6 @@ class TestChoiceOfFormat:
     @pytest.mark.parametrize("row_length", [50, 96, 192, 384])
     def test_falls_back_to_nothing_exotic(self, format, row_length):
         model = stack(row_length)
-        if not packmul.format_info(format).can_quantize:
-            for options in ({"format": format}, {"layer_formats": {"0": format}}):
-                with pytest.raises(packmul.Error, match=f"{format} weights load and run, but"):
-                    pack(model, **options)
-            return
         fits = row_length % packmul.format_info(format).block_values == 0
         allowed = (
             {format.removeprefix("sparse_")} if fits else {"q4_0", "iq4_nl", "q5_0", "q8_0", "f16"}

@@ -9,11 +9,13 @@ import ggml_reference
 import packmul
 from packmul.bench import ggml
 
-FORMATS = [it for it in ggml_reference.QUANTIZABLE if it in ggml_reference.GGML_FORMATS]
+FORMATS = ggml_reference.GGML_FORMATS
 FIXED_BY_RULE = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16", "bf16", "f32"]
 FIXED_BY_RULE += ["tq1_0", "tq2_0", "q1_0", "q2_0", "mxfp4"]
 # These have a float16 scale.
 SEARCHED = [fmt for fmt in FORMATS if fmt not in (*FIXED_BY_RULE, "nvfp4")]
+CODEBOOKS = [fmt for fmt in SEARCHED if not packmul.format_info(fmt).levels]
+SCALAR = [fmt for fmt in SEARCHED if fmt not in CODEBOOKS]
 SCALED = [f for f in FORMATS if packmul.format_info(f).block_values > 1 and not f.endswith("fp4")]
 
 ROWS, COLUMNS = SHAPE = (256, 256)
@@ -93,12 +95,35 @@ def test_ties_break_as_in_gguf(fmt, largest):
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.parametrize("fmt", SEARCHED)
+@pytest.mark.parametrize("fmt", SCALAR)
 def test_error_is_no_larger_than_ggmls(fmt, kind):
     values = sample(kind)
     ours = row_errors(values, quantize(values, fmt), fmt)
     theirs = row_errors(values, ggml.quantize(values, fmt), fmt)
     assert ours.sum() <= theirs.sum()
+
+
+@pytest.mark.parametrize("fmt", CODEBOOKS)
+def test_a_codebooks_error_is_no_larger_than_ggmls(fmt):
+    """Values that are nearly constant suit no codebook, and either quantizer may win there."""
+    for kind in INPUTS.keys() - {"shifted_far", "constant_groups"}:
+        values = sample(kind)[:32]
+        ours = row_errors(values, quantize(values, fmt), fmt)
+        assert ours.sum() <= row_errors(values, ggml.quantize(values, fmt), fmt).sum(), kind
+
+
+@pytest.mark.parametrize("fmt", [f for f in FORMATS if packmul.format_info(f).block_values > 1])
+def test_weighted_error_is_no_larger_than_ggmls(fmt):
+    rng = np.random.default_rng(3)
+    for kind in ("gaussian", "uniform", "student_t", "uneven_columns", "sparse"):
+        for spread in (0, 1, 2.5):
+            values, importance = sample(kind)[:48], rng.lognormal(0, spread, COLUMNS)
+            ours = packmul.quantize(torch.from_numpy(values), fmt, importance=importance)
+            errors = [
+                (np.square(decode(blocks, fmt) - values) * importance).sum()
+                for blocks in (ours.to_blocks().numpy(), ggml.quantize(values, fmt, importance))
+            ]
+            assert errors[0] <= errors[1] * (1 + 1e-6), (kind, spread)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in INPUTS if kind != "large"])
@@ -116,7 +141,7 @@ def test_values_that_ggml_put_in_q2_k_stay_as_they_are():
     assert ours.sum() <= theirs.sum()
 
 
-@pytest.mark.parametrize("fmt", SEARCHED)
+@pytest.mark.parametrize("fmt", SCALAR)
 def test_no_constant_is_further_off_than_in_ggml(fmt):
     magnitudes = np.concatenate([np.geomspace(1e-8, 5e5, 200), [0.1, 0.5, 1, 3]])
     constants = np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
@@ -140,7 +165,7 @@ def test_values_below_any_scale_become_zero(fmt, deviation):
     np.testing.assert_array_equal(decode(quantize(values, fmt), fmt), 0)
 
 
-@pytest.mark.parametrize("fmt", SEARCHED)
+@pytest.mark.parametrize("fmt", [fmt for fmt in SEARCHED if not fmt.startswith("iq1")])
 def test_groups_of_very_different_sizes_lose_little(fmt):
     rng = np.random.default_rng(2)
     sizes = np.repeat(10 ** rng.uniform(-45, 4, (ROWS, COLUMNS // 32)), 32, axis=1)

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-import ggml_reference
 import packmul
 from packmul import PackedTensor
 
@@ -147,7 +146,7 @@ def test_every_view_can_be_copied(weight, make_copy):
 
 @pytest.mark.parametrize("make_copy", COPIES)
 def test_a_copy_has_the_same_bytes_and_is_independent(format, make_copy):
-    weight = ggml_reference.pack(torch.randn(19, 256), format)
+    weight = packmul.quantize(torch.randn(19, 256), format)
     blocks, duplicate = weight.to_blocks(), COPIES[make_copy](weight)
     weight.copy_(packmul.quantize(torch.ones(19, 256), "q8_0"))
     assert torch.equal(duplicate.to_blocks(), blocks)

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-import ggml_reference
 import packmul
 from packmul import DeltaWarning, Error, PackedTensor
 
@@ -204,7 +203,7 @@ def test_a_dense_parameter_stays_dense(weight):
 
 
 def test_its_own_values_leave_a_weight_as_it_is(format):
-    weight = ggml_reference.pack(torch.randn(19, 256), format)
+    weight = packmul.quantize(torch.randn(19, 256), format)
     blocks = weight.to_blocks()
     assert torch.equal(weight.copy_(weight.dequantize()).to_blocks(), blocks)
 
@@ -372,7 +371,7 @@ STEPS = [
 def test_deltas_and_adapters_follow_any_chain_of_operators(seed):
     chooser = random.Random(seed)
     shape = chooser.choice([(48, 512), (320, 320), (5, 256)])
-    blocks = ggml_reference.pack(torch.randn(shape).view(-1, 256), "q4_k").to_blocks()
+    blocks = packmul.quantize(torch.randn(shape).view(-1, 256), "q4_k").to_blocks()
     weight = packmul.from_blocks(blocks, "q4_k", shape)
     dense = weight.dequantize()
     if seed % 2:

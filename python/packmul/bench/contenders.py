@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -38,10 +38,23 @@ def random_weight(shape: tuple[int, int]) -> torch.Tensor:
 
 
 def pack_like(weight: torch.Tensor, fmt: str) -> packmul.PackedTensor:
-    """`weight` quantized. In a sparse format it gets 80% zeros."""
-    if packmul.format_info(fmt).is_sparse:
+    """`weight` quantized or, in a codebook format, random blocks of like size.
+
+    A codebook's entries are then all equally likely, which is the worst case for the cache. A
+    sparse weight has 80% zeros.
+    """
+    info = packmul.format_info(fmt)
+    if info.is_sparse:
         return packmul.sparsify(weight, sparsity=0.8)
-    return packmul.quantize(weight, fmt)
+    if info.levels or info.block_values == 1:
+        return packmul.quantize(weight, fmt)
+    rng = np.random.default_rng(0)
+    pool = rng.integers(0, 256, (1 << 15, info.block_bytes), dtype=np.uint8)
+    values = packmul.from_blocks(pool, fmt, (len(pool), info.block_values)).dequantize()
+    sizes = values.square().mean(1).sqrt() / weight.std()
+    pool = pool[((sizes > 0.5) & (sizes < 2)).numpy()]
+    count = weight.numel() // info.block_values
+    return packmul.from_blocks(rng.choice(pool, count), fmt, weight.shape)
 
 
 def on_huge_pages(tensor: torch.Tensor, copies: int = 1) -> list[torch.Tensor]:
@@ -53,6 +66,17 @@ def on_huge_pages(tensor: torch.Tensor, copies: int = 1) -> list[torch.Tensor]:
 def exact_tolerance(dtype: torch.dtype) -> float:
     """The error allowed to a product that only rounds to `dtype`."""
     return max(torch.finfo(dtype).eps, _FLOAT32_TOLERANCE)
+
+
+class Rotation:
+    """Copies of a weight, enough that calls on few rows never find theirs in the cache."""
+
+    def __init__(self, make: Callable[[], Any], nbytes: int, rotate: bool) -> None:
+        self._copies = [make() for _ in range(copies_beyond_cache(nbytes) if rotate else 1)]
+        self._cycle = itertools.cycle(self._copies)
+
+    def for_rows(self, rows: int) -> Iterator[Any]:
+        return self._cycle if rows <= FEW_ROWS else itertools.repeat(self._copies[0])
 
 
 class QuantizedWeight:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul.bench.contenders import FEW_ROWS, on_huge_pages
-from packmul.bench.memory import copies_beyond_cache
+from packmul.bench.contenders import Rotation, on_huge_pages
 from packmul.bench.timing import Contender
 
 _ZERO_POINT = 64
@@ -52,17 +50,6 @@ class Problem:
             return (codes.double() - self.output_zero_point) * self.output_scale
 
         return Contender(name, run, self.product, _TOLERANCE, values=values)
-
-
-class Rotation:
-    """Copies of a weight, enough that calls on few rows never find theirs in the cache."""
-
-    def __init__(self, make: Callable[[], Any], nbytes: int, rotate: bool) -> None:
-        self._copies = [make() for _ in range(copies_beyond_cache(nbytes) if rotate else 1)]
-        self._cycle = itertools.cycle(self._copies)
-
-    def for_rows(self, rows: int) -> Iterator[Any]:
-        return self._cycle if rows <= FEW_ROWS else itertools.repeat(self._copies[0])
 
 
 class Int8Peers:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import packmul
-from packmul.bench.contenders import FEW_ROWS, Precision, gaussian, random_weight
-from packmul.bench.int8_peers import Int8Peers, Problem, Rotation, deprecated_kernels
+from packmul.bench.contenders import FEW_ROWS, Precision, Rotation, gaussian, random_weight
+from packmul.bench.int8_peers import Int8Peers, Problem, deprecated_kernels
 from packmul.bench.report import figure
 from packmul.bench.timing import Contender, Timing, race
 

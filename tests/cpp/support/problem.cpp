@@ -76,7 +76,9 @@ Problem::Problem(Array x, Weight weight, Tolerance tolerance, std::optional<Arra
       bias_(std::move(bias)),
       variant_(std::move(variant)) {
   const std::int64_t inputs = x_.columns();
-  const std::vector<float> activations = x_.values();
+  std::vector<float> activations = x_.values();
+  for (std::int64_t i = 0; variant_.input_scale && i < std::ssize(activations); ++i)
+    activations[i] /= variant_.input_scale->get(0, i % inputs);
   const std::vector<float> weights = dense_weights();
   const std::vector<double> activation_norms = row_norms(activations, x_.rows(), inputs);
   const std::vector<double> weight_norms = row_norms(weights, outputs(), inputs);
@@ -131,6 +133,7 @@ Array Problem::run(Backend backend, Precision precision, DType type, Order order
   if (bias_) options.bias = bias_->first_row();
   if (const auto& it = variant_.adapters)
     options.low_rank = {it->down.input(), it->up.input(), it->gains.first_row()};
+  if (variant_.input_scale) options.input_scale = variant_.input_scale->first_row();
   (variant_.transposed ? transposed_linear : linear)(x_.input(), weight_, y.output(), options,
                                                      executor);
   return y;

@@ -44,6 +44,7 @@ Adapters gaussian_adapters(Random& random, const Weight& weight, std::int64_t ra
 struct Variant {
   bool transposed = false;
   std::optional<Adapters> adapters = std::nullopt;
+  std::optional<Array> input_scale = std::nullopt;
 };
 
 /// The inputs of `linear` or `transposed_linear`, and their product in float64.

@@ -71,7 +71,7 @@ float root_mean_square(std::span<const float> values) {
 Bytes quantized_pool(Format format, Distribution distribution) {
   Random random;
   const auto value = [&](auto, auto) { return weight_size * (random.*distribution)(); };
-  return blocks_of(weight_like(make_array(1, pool_values, value), format));
+  return blocks_of(Weight::quantize(make_array(1, pool_values, value).input(), format));
 }
 
 Bytes gaussian_pool(Format format) { return quantized_pool(format, &Random::gaussian); }
@@ -170,20 +170,6 @@ Array dequantized(const Weight& weight, DType type, Order order) {
   Array values(weight.rows(), weight.columns(), type, order);
   weight.dequantize(values.output());
   return values;
-}
-
-Weight weight_like(const Array& values, Format format) {
-  if (format.can_quantize()) return Weight::quantize(values.input(), format);
-  Random random;
-  const std::vector<float> wanted = values.values();
-  Bytes blocks;
-  for (std::size_t first = 0; first < wanted.size(); first += format.block_values()) {
-    Bytes block = with_scale(random.bytes(format.block_bytes()), format, 1);
-    const float size = root_mean_square(std::span(wanted).subspan(first, format.block_values()));
-    block = with_scale(block, format, size / root_mean_square(decoded(block, format)));
-    blocks.insert(blocks.end(), block.begin(), block.end());
-  }
-  return Weight::from_blocks(blocks, format, values.rows(), values.columns());
 }
 
 Weight gaussian_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {

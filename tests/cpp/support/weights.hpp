@@ -27,8 +27,6 @@ Bytes blocks_of(const Weight& weight);
 Array dequantized(const Weight& weight, DType type = DType::Float32,
                   Order order = Order::Contiguous);
 
-/// `values` quantized or, for a format without a quantizer, random blocks each of their size.
-Weight weight_like(const Array& values, Format format);
 /// Quantized Gaussian values.
 Weight gaussian_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns);
 /// Quantized values from Student's t.
