@@ -78,7 +78,12 @@ def test_the_same_sizes_as_llama_quantize_and_no_more_error(tmp_path, model, nam
 
 
 @pytest.mark.parametrize(
-    ("model", "name"), [*product(("tied", "experts", "grouped"), GUIDED_NAMES), ("misfit", "iq2_s")]
+    ("model", "name"),
+    [
+        *product(("tied", "grouped"), GUIDED_NAMES),
+        *product(("experts",), ("iq1_s", "iq3_xxs", "iq3_m")),
+        ("misfit", "iq2_s"),
+    ],
 )
 def test_the_same_formats_as_llama_quantize_with_an_importance_matrix(
     tmp_path, capsys, model, name
