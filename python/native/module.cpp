@@ -182,7 +182,6 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("bits", &Format::bits)
       .def_prop_ro("group_values", &Format::group_values)
       .def_prop_ro("levels", &Format::levels)
-      .def_prop_ro("can_quantize", [](Format) { return true; })
       .def_prop_ro("has_row_scales", &Format::has_row_scales)
       .def_prop_ro("is_sparse", &Format::is_sparse)
       .def("row_bytes", &Format::row_bytes)

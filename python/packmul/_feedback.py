@@ -6,6 +6,7 @@ beforehand, so the columns can go in order of importance and the result is an or
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,11 +28,9 @@ def refined(weight: Weight, values: Tensor, hessians: Tensor) -> Weight:
     """The same scales with better codes. Each Hessian serves an equal part of the rows."""
     steps, origins = _grids(weight)
     nearest = _rounder(weight.format.levels)
-    parts = zip(
-        *(it.chunk(len(hessians)) for it in (values, steps, origins)), hessians, strict=True
-    )
+    parts = (it.chunk(len(hessians)) for it in (values, steps, origins))
     with torch._C._DisableAutocast():
-        rounded = torch.cat([_rounded(*part, nearest) for part in parts])
+        rounded = torch.cat(list(map(partial(_rounded, nearest=nearest), *parts, hessians)))
     if weight.format.has_row_scales:
         return _kernels.converted(_kernels.sparsify(rounded, scales=steps[:, 0]), weight.format)
     return _kernels.rounded_from(weight, rounded)

@@ -17,7 +17,7 @@ def formats() -> list[str]:
 
 
 def format_info(name: str) -> Format:
-    """A format's `name`, `block_values`, `block_bytes`, `bits`, `can_quantize` and the like."""
+    """A format's `name`, `block_values`, `block_bytes`, `bits` and the like."""
     if not isinstance(name, str):
         raise Error(f"a format is a name such as 'q4_k', not {type(name).__name__}.")
     return Format(name.encode(errors="replace").decode())

@@ -105,14 +105,6 @@ def test_a_weight_that_cannot_be_quantized(values, message):
         packmul.quantize(values, "q8_0")
 
 
-def test_a_format_without_a_quantizer_takes_no_dense_values():
-    weight = packmul.from_blocks(bytes(66), "iq2_xxs", (1, 256))
-    with pytest.raises(Error, match="iq2_xxs"):
-        packmul.quantize(torch.ones(1, 256), "iq2_xxs")
-    with pytest.raises(Error, match="iq2_xxs"):
-        weight.copy_(torch.ones(1, 256))
-
-
 BAD_CALLS = {
     "input size": (lambda w: F.linear(torch.ones(3, 255), w), r"48 x 256.*\[3, 255\]"),
     "scalar input": (lambda w: F.linear(torch.ones(()), w), "48 x 256"),

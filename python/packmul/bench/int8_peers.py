@@ -112,7 +112,7 @@ class Int8Peers:
         weights = self._weights(f"onednn {rows}", prepack, problem)
         x = problem.codes, problem.scale, problem.zero_point
         rest = self._scales, torch.zeros(len(self._codes), dtype=torch.int32), None
-        output = problem.output_scale, problem.output_zero_point, None, "none", [], ""
+        output: Any = problem.output_scale, problem.output_zero_point, None, "none", [], ""
         linear = ops.qlinear_pointwise.default
         return problem.giving_codes("oneDNN", lambda: linear(*x, next(weights), *rest, *output))
 

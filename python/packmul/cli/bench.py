@@ -7,7 +7,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -189,21 +189,21 @@ def _run(arguments: argparse.Namespace) -> int:
     common = arguments.rows, arguments.shape, arguments.precision, arguments.seconds
     here = machine.survey()
     table = sys.stderr if arguments.json == _STANDARD_OUTPUT else sys.stdout
-    settings: Any
-    measured: Iterable[Any]
+    show = partial(print, file=table, flush=True)
+    settings: grid.Settings | sparse.Settings
+    cells: list[grid.Cell | sparse.Cell] = []
     if arguments.sparsity is None:
         settings = grid.Settings(formats, *common)
-        heading, describe = report.heading(here, settings), partial(report.table_row, here)
-        measured = grid.measure(settings, with_ggml=not here.ggml_missing)
+        show(report.heading(here, settings))
+        for cell in grid.measure(settings, with_ggml=not here.ggml_missing):
+            cells.append(cell)
+            show(report.table_row(here, cell))
     else:
         settings = sparse.Settings(arguments.sparsity, arguments.block or (1, 4), *common)
-        heading = "\n".join([*report.describe(here)[:-1], sparse.heading(settings)])
-        measured, describe = sparse.measure(settings), partial(sparse.table_row)
-    print(heading, file=table, flush=True)
-    cells = []
-    for cell in measured:
-        cells.append(cell)
-        print(describe(cell), file=table, flush=True)
+        show(*report.describe(here)[:-1], sparse.heading(settings), sep="\n")
+        for sparse_cell in sparse.measure(settings):
+            cells.append(sparse_cell)
+            show(sparse.table_row(sparse_cell))
 
     if arguments.json == _STANDARD_OUTPUT:
         sys.stdout.write(report.to_json(here, settings, cells))

@@ -15,7 +15,7 @@ from packmul.lora.components import models_of
 from packmul.lora.problems import LoraWarning
 from packmul.lora.report import BakedLayer, BakeReport
 from packmul.lora.weights import float32, row_ranges
-from packmul.models.plan import nearest_format, quantizable_format
+from packmul.models.plan import nearest_format
 from packmul.models.slots import Slot, stored_bytes
 
 
@@ -66,7 +66,7 @@ def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -
 
 def _checked_format(format: str) -> str:
     try:
-        return quantizable_format(format)
+        return format_info(format).name
     except Error as error:
         raise Error(f"bake_lora takes a format, and bakes what add_lora added: {error}") from error
 

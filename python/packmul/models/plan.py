@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
-from packmul import Error, PackedTensor, format_info, formats, quantize
+from packmul import Error, PackedTensor, format_info, quantize
 from packmul.models.layers import is_supported_layer
 from packmul.models.patterns import matches, nearest_names
 from packmul.models.pruning import SPARSE, Pruning
@@ -80,7 +80,7 @@ class Recipe:
             raise Error(f"filter must be a function of (name, module), not {filter!r}")
         if layer_formats is not None and not isinstance(layer_formats, Mapping):
             raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
-        self._format = quantizable_format(format)
+        self._format = format_info(format).name
         self._filter = filter
         self._layer_formats = {
             pattern: _checked_layer_format(pattern, name)
@@ -206,21 +206,10 @@ def nearest_format(requested: str, row_length: int) -> str | None:
     return candidates[0].name if candidates else None
 
 
-def quantizable_format(name: str) -> str:
-    """The format's own name, if weights can be packed in it."""
-    info = format_info(name)
-    if not info.can_quantize:
-        usable = ", ".join(other for other in formats() if format_info(other).can_quantize)
-        raise Error(
-            f"{info.name} weights load and run, but cannot be made here; use one of {usable}"
-        )
-    return info.name
-
-
 def _checked_layer_format(pattern: object, format: str | None) -> str | None:
     if not isinstance(pattern, str):
         raise Error(f"layer_formats: a pattern must be a string, not {pattern!r}")
     try:
-        return None if format is None else quantizable_format(format)
+        return None if format is None else format_info(format).name
     except Error as error:
         raise Error(f"layer_formats[{pattern!r}]: {error}") from error

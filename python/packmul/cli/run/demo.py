@@ -23,7 +23,6 @@ from packmul.models import from_pretrained, hub, load_tokenizer
 from packmul.models.language.configs import build_config
 from packmul.models.language.header import Header
 from packmul.models.loading.into import naming_file
-from packmul.models.plan import quantizable_format
 from packmul.models.pretrained import open_gguf, release_checkpoint
 
 # Above this, a float32 copy (4 GB) is not worth the risk of running out of memory.
@@ -84,7 +83,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
 
 def _format(arguments: argparse.Namespace, is_gguf: bool) -> str | None:
     if arguments.format is not None:
-        return quantizable_format(arguments.format)
+        return packmul.format_info(arguments.format).name
     if is_gguf and arguments.layer_format:
         raise Error("with a GGUF, --layer-format needs --format")
     return None if is_gguf else DEFAULT_FORMAT
