@@ -65,7 +65,7 @@ std::vector<int> Format::levels() const {
   std::vector<int> all(group_values() > 0 || has_row_scales() ? level_count(layout) : 0);
   for (int code = 0; code < std::ssize(all); ++code) all[code] = level_at(layout, code);
   std::ranges::sort(all);
-  all.erase(std::unique(all.begin(), all.end()), all.end());
+  all.erase(std::ranges::unique(all).begin(), all.end());
   return all;
 }
 

@@ -66,7 +66,8 @@ class Pass {
     prepared_ = memory.spans.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ +
                                                 slack_spans * span_bytes(arithmetic));
     gains_ = memory.gains.take<float>(cuts_.batch_rows);
-    if (call.options.input_scale) factors_ = inverse_scales(memory.factors.take<float>(columns_));
+    if (call.options.input_scale)
+      factors_ = inverse_scales(*call.options.input_scale, memory.factors.take<float>(columns_));
     if (method_ == SparseMethod::Groups) groups_.emplace(call, cuts_);
     if (call.low_rank != nullptr)
       low_rank_.emplace(call, arithmetic == Arithmetic::Int8, cuts_.block_rows, cuts_.batch_rows);
@@ -134,9 +135,9 @@ class Pass {
     return values;
   }
 
-  const float* inverse_scales(float* factors) const {
+  const float* inverse_scales(const ConstVector& scales, float* factors) const {
     std::fill_n(factors, columns_, 1.0F);
-    call_.kernels.widen(*call_.options.input_scale, factors + call_.columns_before);
+    call_.kernels.widen(scales, factors + call_.columns_before);
     std::transform(factors, factors + columns_, factors, [](float scale) { return 1 / scale; });
     return factors;
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
@@ -46,7 +47,7 @@ SparseHeader checked_header(std::span<const std::uint8_t> bytes, std::int64_t ro
     fail("from_blocks: the weight is in version ", header.version, " of sparse_int8, and this ",
          "release reads version ", sparse_version, ". It is damaged, or needs a newer packmul.");
   }
-  if (header.rows != rows || header.columns != columns) {
+  if (std::cmp_not_equal(header.rows, rows) || std::cmp_not_equal(header.columns, columns)) {
     fail("from_blocks: the bytes hold a sparse_int8 weight of ", header.rows, " x ", header.columns,
          ", not ", rows, " x ", columns, ".");
   }
@@ -184,9 +185,10 @@ class SparseWriter {
     parallel_for(executor_, bands_, tile_rows * weight_.columns(), [&](std::int64_t index) {
       Band band(weight_.columns());
       std::array<float, tile_rows> scales{};
-      for (int lane = 0; lane < rows_in(index); ++lane)
+      for (int lane = 0; lane < rows_in(index); ++lane) {
         scales[lane] =
             read_int8_row(weight_, index * tile_rows + lane, 0, weight_.columns(), band.row(lane));
+      }
       body(index, band, scales.data());
     });
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 
 #include "runtime/arithmetic.hpp"
 #include "tiles/row_words.hpp"
@@ -23,13 +24,13 @@ struct Strip {
   int first_row;
   std::int64_t first_column;
 
-  [[nodiscard]] std::int8_t code(int row, int index, int byte) const {
+  [[nodiscard]] std::int8_t code(int row, std::uint16_t index, int byte) const {
     if (index == unused) return 0;
     return band.row(first_row + row)[first_column + 4 * index + byte];
   }
 
   /// Times 255, a sum beyond 128 leaves int16.
-  [[nodiscard]] bool is_hot(int byte, int first_index, int second_index) const {
+  [[nodiscard]] bool is_hot(int byte, std::uint16_t first_index, std::uint16_t second_index) const {
     for (int row = 0; row < shape.height; ++row) {
       if (std::abs(code(row, first_index, byte) + code(row, second_index, byte + 1)) > 128)
         return true;
@@ -74,7 +75,7 @@ void find_quads(Masks masks, const Strip& strip, std::vector<Quad>& quads) {
   const std::uint16_t rows = rows_mask(strip.shape, strip.first_row);
   quads.assign(chunk_quads, {unused, unused, unused, unused});
   std::array<int, 4> counts{};
-  for (std::uint16_t index = 0; index < std::ssize(masks) / 4; ++index) {
+  for (int index = 0; index < std::ssize(masks) / 4; ++index) {
     const std::uint16_t* four = &masks[4 * index];
     const int any = strip.shape.whole_quads ? four[0] | four[1] | four[2] | four[3] : 0;
     for (int byte = 0; byte < 4; ++byte) {
@@ -152,8 +153,8 @@ std::vector<std::uint16_t> Band::masks() const {
   std::vector<std::uint16_t> masks(columns_);
   for (int lane = 0; lane < tile_rows; ++lane) {
     const auto bit = static_cast<std::uint16_t>(1 << lane);
-    std::transform(
-        masks.begin(), masks.end(), row(lane), masks.begin(),
+    std::ranges::transform(
+        masks, std::span(row(lane), columns_), masks.begin(),
         [=](std::uint16_t mask, std::int8_t code) { return mask | (code != 0 ? bit : 0); });
   }
   return masks;
@@ -178,11 +179,11 @@ std::vector<std::uint8_t> pack_sparse(const Band& band, SparseRecord* records) {
       const Strip strip{band, shape, index * shape.height, first};
       find_quads(masks, strip, quads);
       if (!shape.whole_quads) cool(strip, quads);
-      const auto cold = std::partition(quads.begin(), quads.end(), [&](const Quad& quad) {
+      const auto cold = std::ranges::partition(quads, [&](const Quad& quad) {
         return strip.is_hot(0, quad[0], quad[1]) || strip.is_hot(2, quad[2], quad[3]);
       });
       record.batches[index] = quads.size() / shape.quads;
-      record.hot_batches[index] = divide_up(cold - quads.begin(), shape.quads);
+      record.hot_batches[index] = divide_up(cold.begin() - quads.begin(), shape.quads);
       append(strip, quads, bytes);
     }
   }
@@ -219,12 +220,13 @@ void expand_sparse(const SparseRecord& record, int columns, std::uint8_t* lines)
 bool is_sound(const SparseRecord& record, int columns, std::span<const std::uint8_t> tiles) {
   const std::int64_t room =
       tiles.data() + tiles.size() - reinterpret_cast<const std::uint8_t*>(&record);
-  if (record.shape >= strip_shape_count || record.distance < 0 || record.distance > room)
+  if (std::cmp_greater_equal(record.shape, strip_shape_count) || record.distance < 0 ||
+      record.distance > room)
     return false;
   const StripShape& shape = strip_shapes[record.shape];
   int batches = 0;
   for (int strip = 0; strip < tile_rows / shape.height; ++strip) {
-    const int count = record.batches[strip];
+    const std::uint8_t count = record.batches[strip];
     if (record.hot_batches[strip] > count || count * shape.quads > chunk_quads) return false;
     batches += count;
   }

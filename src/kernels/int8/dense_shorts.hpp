@@ -57,9 +57,10 @@ inline void multiply_shorts(const Task& task) {
     Words weight_pairs[task_tiles];
     for_row_groups<4>(task.rows, [&]<int Rows>(int row) {
       const auto add = row == 0 ? add_short_span<Rows, true> : add_short_span<Rows, false>;
-      for (int tile = 0; tile < task.tile_count; ++tile)
+      for (int tile = 0; tile < task.tile_count; ++tile) {
         add(lines + tile * task.tile_stride, quads, x + row, weight_pairs[tile],
             sums_at(task, row, tile));
+      }
     });
   }
 }

@@ -125,9 +125,10 @@ template <StripShape Shape>
   const auto add_batch = [&](std::ptrdiff_t i) PACKMUL_INLINE_LAMBDA {
     F32 dot = vector_weights<Shape>(batch, 0) * vector_values<Shape>(batch, 0, x);
     PACKMUL_UNROLL
-    for (int vector = 1; vector < batch_vectors<Shape>; ++vector)
+    for (int vector = 1; vector < batch_vectors<Shape>; ++vector) {
       dot = multiply_add(vector_weights<Shape>(batch, vector),
                          vector_values<Shape>(batch, vector, x), dot);
+    }
     so_far[i + 1] = sum = multiply_add(sum, splat(goes_on[i]), dot);
     batch += Shape.batch_bytes;
   };

@@ -26,7 +26,7 @@ PACKMUL_INLINE const std::uint8_t* first_strip(const SparseRecord& record) {
 template <int Index = 0, class Body>
 PACKMUL_INLINE void with_shape(const SparseRecord& record, Body body) {
   if constexpr (Index + 1 < strip_shape_count) {
-    if (record.shape != Index) return with_shape<Index + 1>(record, body);
+    if (static_cast<int>(record.shape) != Index) return with_shape<Index + 1>(record, body);
   }
   body.template operator()<strip_shapes[Index]>();
 }

@@ -173,16 +173,18 @@ Array dequantized(const Weight& weight, DType type, Order order) {
 }
 
 Weight gaussian_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
-  if (format.has_row_scales())
+  if (format.has_row_scales()) {
     return int8_values(random, format, rows, columns, [&] { return 40 * random.gaussian(); })
         .packed(format);
+  }
   return draw_weight<gaussian_pool>(random, format, rows, columns);
 }
 
 Weight heavy_tailed_weight(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
-  if (format.has_row_scales())
+  if (format.has_row_scales()) {
     return int8_values(random, format, rows, columns, [&] { return 10 * random.student(); })
         .packed(format);
+  }
   return draw_weight<heavy_tailed_pool>(random, format, rows, columns);
 }
 
