@@ -25,6 +25,8 @@ SAMPLES = None if os.environ.get("PACKMUL_SWEEP") == "all" else 4
 OPERATORS = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided"}
 UNINITIALIZED |= {"new_empty", "new_empty_strided"}
+# Its softmax magnifies float32's rounding so much that the dense result is no reference.
+ILL_CONDITIONED = {"nn.functional.multi_head_attention_forward"}
 # A packed tensor's shape is fixed, and in inference mode its bits have no view.
 REFUSING = {"resize_", "resize_as_", "view_as_complex"}
 RESHAPING = {"addbmm", "as_strided", "nn.functional.dropout3d", "squeeze", "t"}
@@ -93,6 +95,23 @@ def assert_same(actual, expected):
             assert ours == theirs
 
 
+def widened(tree):
+    return tree_map(lambda leaf: leaf.double() if is_packable(leaf) else leaf, tree)
+
+
+def assert_as_accurate(actual, dense, in_float64):
+    """Within the error contract of `exact`, or twice the dense result's own error."""
+    for ours, theirs, true in zip(*map(tree_leaves, (actual, dense, in_float64)), strict=True):
+        if true is None:
+            assert ours is None
+            continue
+        assert torch.equal(ours.isnan(), theirs.isnan())
+        our_error, their_error, size = (
+            it.nan_to_num().norm() for it in (ours - true, theirs - true, true)
+        )
+        assert our_error <= max(1e-5 * size, 2 * their_error)
+
+
 def sweep(op, function, may_refuse):
     for packed, dense, mode in cases(op):
         before = unpacked(packed)
@@ -112,7 +131,10 @@ def sweep(op, function, may_refuse):
             continue
         if op.name in UNINITIALIZED:
             actual, expected = torch.zeros_like(actual), torch.zeros_like(expected)
-        assert_same(actual, expected)
+        if op.name in ILL_CONDITIONED:
+            assert_as_accurate(actual, expected, call(function, widened(dense), mode))
+        else:
+            assert_same(actual, expected)
         assert_same(packed, dense)  # a write is never lost
 
 
