@@ -35,6 +35,13 @@ class Weight {
   static Weight from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,
                             std::int64_t columns, const Executor& executor = Threads());
 
+  /// For a grouped format. `codes` has a byte for each value; `scales`, and `zero_points` if the
+  /// format has them, have a number for each group of each row. Throws an Error unless the format
+  /// holds them all exactly.
+  static Weight from_codes(std::span<const std::uint8_t> codes, ConstMatrix scales,
+                           std::span<const std::uint8_t> zero_points, Format format,
+                           std::int64_t columns, const Executor& executor = Threads());
+
   /// Uses `size` bytes that `tiles()` of a whole weight of this shape gave, without copying them.
   /// They are aligned to 64 bytes. The indices of sparse ones are checked.
   static Weight from_tiles(std::shared_ptr<const std::uint8_t> tiles, std::size_t size,
@@ -57,9 +64,12 @@ class Weight {
   [[nodiscard]] float scale() const noexcept { return scale_; }
 
   /// The size of this view in the public layout. It and `to_blocks` throw an Error when the view's
-  /// columns cut through a block.
+  /// columns cut through a block. A grouped format's last group may be cut short.
   [[nodiscard]] std::size_t blocks_size() const;
   void to_blocks(std::span<std::uint8_t> blocks, const Executor& executor = Threads()) const;
+  /// What `from_codes` takes, of a view that `to_blocks` takes.
+  void to_codes(std::span<std::uint8_t> codes, Matrix scales, std::span<std::uint8_t> zero_points,
+                const Executor& executor = Threads()) const;
 
   void dequantize(Matrix values, const Executor& executor = Threads()) const;
   /// Decodes only the given rows, as an embedding does.

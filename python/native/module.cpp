@@ -3,10 +3,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -74,6 +76,25 @@ Weight from_blocks(const Array<const std::uint8_t>& blocks, Format format, int64
                    int64_t columns, int threads) {
   return Weight::from_blocks({blocks.data(), blocks.size()}, format, rows, columns,
                              HostThreads(threads));
+}
+
+template <class Byte>
+std::span<Byte> to_span(const std::optional<Array<Byte>>& bytes) {
+  return bytes ? std::span(bytes->data(), bytes->size()) : std::span<Byte>();
+}
+
+Weight from_codes(const Array<const std::uint8_t>& codes, const MatrixFields& scales,
+                  const std::optional<Array<const std::uint8_t>>& zero_points, Format format,
+                  int64_t rows, int64_t columns, int threads) {
+  if (std::get<1>(scales) != rows) throw Error("from_codes: each row needs its scales.");
+  return Weight::from_codes({codes.data(), codes.size()}, to_matrix<ConstMatrix>(scales),
+                            to_span(zero_points), format, columns, HostThreads(threads));
+}
+
+void write_codes(const Weight& weight, const Array<std::uint8_t>& codes, const MatrixFields& scales,
+                 const std::optional<Array<std::uint8_t>>& zero_points, int threads) {
+  weight.to_codes({codes.data(), codes.size()}, to_matrix<Matrix>(scales), to_span(zero_points),
+                  HostThreads(threads));
 }
 
 Weight from_tiles(const Array<const std::uint8_t>& tiles, Format format, int64_t rows,
@@ -173,10 +194,26 @@ std::vector<std::string_view> backend_names() {
   return names;
 }
 
+const char* scaling_name(Format format) {
+  constexpr std::array names{"group", "row", "tensor", "block"};
+  return format.is_grouped() ? names.at(static_cast<int>(format.groups().scaling)) : "";
+}
+
+const char* scale_type_name(Format format) {
+  constexpr std::array names{"f16", "bf16", "f32", "e8m0"};
+  return format.is_grouped() ? names.at(static_cast<int>(format.groups().scale_type)) : "";
+}
+
 void bind_formats(nb::module_& module) {
   nb::class_<Format>(module, "Format", "A way to store weights, such as q4_k.")
       .def(nb::init<std::string_view>())
       .def_prop_ro("name", &Format::name)
+      .def_prop_ro("base_name", &Format::base_name)
+      .def_prop_ro("is_grouped", &Format::is_grouped)
+      .def_prop_ro("scaling", &scaling_name)
+      .def_prop_ro("scale_type", &scale_type_name)
+      .def_prop_ro("has_zero_points", [](Format it) { return it.groups().has_zero_points; })
+      .def_prop_ro("code_bits", &Format::code_bits)
       .def_prop_ro("block_values", &Format::block_values)
       .def_prop_ro("block_bytes", &Format::block_bytes)
       .def_prop_ro("bits", &Format::bits)
@@ -202,6 +239,8 @@ void bind_weight(nb::module_& module) {
   nb::class_<Weight> weight(module, "Weight");
   weight.def_static("quantize", &quantize, WithoutGil())
       .def_static("from_blocks", &from_blocks, WithoutGil())
+      .def_static("from_codes", &from_codes, WithoutGil())
+      .def("to_codes", &write_codes, WithoutGil())
       .def_static("from_tiles", &from_tiles)
       .def_static("sparsify", &sparsified, WithoutGil())
       .def("grids", &grids, WithoutGil())

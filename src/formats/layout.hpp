@@ -19,6 +19,16 @@ enum class Scale : std::uint8_t {
   PowerOfTwo,  // a byte e for each group: 2^(e - 127)
   Float8,      // an unsigned E4M3 for each group; 0x7F is zero
   Row,         // a float32 for each row, which kernels leave to the driver
+  Grouped,     // in the tile's head, of a type and for groups that the format's options set
+};
+
+/// What the codes of a grouped format stand for. formats/levels.hpp has the numbers.
+enum class Element : std::uint8_t {
+  Integers,
+  Nf4,
+  BnbFp4,
+  E4M3,  // in 6 bits, E2M3
+  E5M2,  // in 6 bits, E3M2
 };
 
 enum class Offset : std::uint8_t {
@@ -68,9 +78,17 @@ struct Layout {
   bool has_table = false;
   std::array<std::int8_t, 16> table{};
   CodebookLayout codebook{};
+  Element element = Element::Integers;
 };
 
 consteval bool holds_floats(const Layout& layout) { return layout.block == 1; }
+
+constexpr bool holds_small_floats(const Layout& layout) { return layout.element >= Element::E4M3; }
+
+/// Groups of grouped formats are multiples of this.
+inline constexpr int least_group = 16;
+inline constexpr int square_block = 128;
+inline constexpr float mxint8_unit = 1.0F / 64;
 
 inline constexpr int max_block = 256;
 inline constexpr int max_groups = 16;

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "formats/layout.hpp"
+#include "packmul/format.hpp"
 
 namespace packmul {
 
@@ -60,6 +61,7 @@ struct FormatSpec {
   int offset_byte = 0;
   std::array<Field, 8> fields{};         // unused ones have a count of 0
   std::array<BitField, 5> bit_fields{};  // instead, for a codebook
+  Grouping groups{};                     // the defaults of a grouped format
 };
 
 }  // namespace packmul

@@ -20,7 +20,7 @@ constexpr std::int64_t write_slab_bytes = 4 << 20;
 
 Format format_of(const Tensor& tensor) {
   for (const Format format : formats()) {
-    if (format.name() == tensor.type) return format;
+    if (format.base_name() == tensor.type) return format;
   }
   fail("tensor ", quote(tensor.name), " has the type ", tensor.type,
        ", which is no format for weights.");

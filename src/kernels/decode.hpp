@@ -3,7 +3,9 @@
 // From tiles to codes, scales and values in registers. With constant indices, the look-ups in
 // `packing` fold into a shift and a mask.
 
-#include "kernels/loops.hpp"
+#include <type_traits>
+
+#include "kernels/grouped.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
@@ -32,11 +34,29 @@ template <Layout L>
 inline constexpr int span_bytes =
     (span_columns / geometry<L>.record_columns) * geometry<L>.record_bytes;
 
+template <Layout L>
+using Span = std::conditional_t<is_grouped<L>, GroupedSpan, const std::uint8_t*>;
+
+/// A span of the tile whose records are at `records` from the stored `column` on.
+template <Layout L>
+PACKMUL_INLINE Span<L> span_from(const std::uint8_t* records, const GroupedHead& head,
+                                 unsigned column, std::int64_t span) {
+  const std::uint8_t* bytes = records + span * span_bytes<L>;
+  if constexpr (is_grouped<L>) {
+    const std::size_t before = column / step_columns * std::size_t{geometry<L>.step_bytes};
+    return {bytes, records - before - head.bytes, &head,
+            column + static_cast<unsigned>(span) * span_columns};
+  } else {
+    return bytes;
+  }
+}
+
 /// A tile that the task lacks repeats the last one, so that kernels need no shorter version. Nobody
 /// reads its sums.
 template <Layout L>
-PACKMUL_INLINE const std::uint8_t* span_at(const Task& task, int tile, std::int64_t span) {
-  return task.tiles + smaller(tile, task.tile_count - 1) * task.tile_stride + span * span_bytes<L>;
+PACKMUL_INLINE Span<L> span_at(const Task& task, int tile, std::int64_t span) {
+  return span_from<L>(task.tiles + smaller(tile, task.tile_count - 1) * task.tile_stride, task.head,
+                      task.stored_column, span);
 }
 
 template <Layout L>
@@ -176,6 +196,42 @@ PACKMUL_INLINE Affine read_affine(const std::uint8_t* span, int group) {
   }
 }
 
+/// Only integer codes use the offset.
+template <Layout L>
+PACKMUL_INLINE Affine affine_of(const GroupReader<L>& reader) {
+  const Floats scale = reader.scale();
+  if constexpr (L.element != Element::Integers) return {scale, {}};
+  return {scale, each<to_floats>(reader.zero_point(zero_code<L>)) * scale * -1.0F};
+}
+
+template <Layout L>
+PACKMUL_INLINE Affine read_affine(const GroupedSpan& span, int group) {
+  return affine_of(GroupReader<L>(span, group * group_columns<L>));
+}
+
+template <Layout L>
+[[gnu::noinline]] void read_affines(const GroupedSpan& span, int steps, Affine* __restrict groups) {
+  GroupReader<L> reader(span, 0);
+  Affine affine = affine_of(reader);
+  for (int group = 0; group < steps * step_groups<L>; ++group) {
+    if (group > 0 && reader.advance(group_columns<L>)) affine = affine_of(reader);
+    groups[group].scale = affine.scale;
+    if constexpr (L.element == Element::Integers) groups[group].offset = affine.offset;
+  }
+}
+
+/// The value of byte `index` of each word.
+template <Layout L>
+PACKMUL_INLINE Floats value_in_quad(const Words& codes, int index, const Affine& group) {
+  if constexpr (has_float_table<L>) {
+    return each<look_up_floats>(&float_table<L.element>.levels[0], codes >> (8 * index)) *
+           group.scale;
+  } else {
+    return each<multiply_add>(each<to_floats>(each<byte_of>(codes, index)), group.scale,
+                              group.offset);
+  }
+}
+
 template <Layout L>
 [[gnu::noinline]] void read_affines(const std::uint8_t* __restrict span, int steps,
                                     Affine* __restrict groups) {
@@ -201,11 +257,34 @@ PACKMUL_INLINE void for_each_value(Quads quads, const Affine* groups, Visit visi
       Words codes = quads(quad);
       pin_line(codes);
       PACKMUL_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const Floats code = each<to_floats>(each<byte_of>(codes, i));
-        visit(4 * quad + i, each<multiply_add>(code, group.scale, group.offset));
-      }
+      for (int i = 0; i < 4; ++i) visit(4 * quad + i, value_in_quad<L>(codes, i, group));
     }
+  }
+}
+
+/// The same for a step as a tile holds it.
+template <Layout L, class Visit>
+PACKMUL_INLINE void for_each_coded(const std::uint8_t* lines, const Affine* groups, Visit visit) {
+  if constexpr (has_small_floats<L>) {
+    // With its sign moved up, a 6-bit float is an 8-bit one with a smaller exponent.
+    Words bytes[L.code_bits == 6 ? step_quads : 1];
+    if constexpr (L.code_bits == 6) {
+      PACKMUL_UNROLL
+      for (int quad = 0; quad < step_quads; ++quad) {
+        const Words codes = read_codes<L>(lines, quad);
+        bytes[quad] = (codes & 0x1F * each_byte) | (codes & 0x20 * each_byte) << 2;
+      }
+      lines = reinterpret_cast<const std::uint8_t*>(bytes);
+      forget(lines);
+    }
+    PACKMUL_UNROLL
+    for (int column = 0; column < step_columns; ++column) {
+      visit(column, read_small_floats<L>(lines + column * tile_rows) *
+                        groups[column / group_columns<L>].scale);
+    }
+  } else {
+    for_each_value<L>([&](int quad) PACKMUL_INLINE_LAMBDA { return read_codes<L>(lines, quad); },
+                      groups, visit);
   }
 }
 
@@ -234,7 +313,7 @@ PACKMUL_INLINE void for_each_float(const std::uint8_t* lines, Visit visit) {
 template <Layout L>
 class SpanColumns {
  public:
-  PACKMUL_INLINE void open(const std::uint8_t* span, [[maybe_unused]] int steps) {
+  PACKMUL_INLINE void open(Span<L> span, [[maybe_unused]] int steps) {
     span_ = span;
     if constexpr (L.family == Family::Codes) read_affines<L>(span, steps, groups_);
   }
@@ -245,8 +324,7 @@ class SpanColumns {
     const std::uint8_t* lines = step_at<L>(span_, step);
     if constexpr (L.family == Family::Codes) {
       prefetch_step<L, Tiles>(span_, step);
-      for_each_value<L>([&](int quad) PACKMUL_INLINE_LAMBDA { return read_codes<L>(lines, quad); },
-                        groups_ + step * step_groups<L>, visit);
+      for_each_coded<L>(lines, groups_ + step * step_groups<L>, visit);
     } else {
       for_each_float<L, prefetch_distance<L, Tiles>>(lines, visit);
     }
@@ -259,7 +337,7 @@ class SpanColumns {
 
 /// Calls `visit(step, column_in_step, values)` for each column of a span, and prefetches the next.
 template <Layout L, class Visit>
-PACKMUL_INLINE void for_each_column(const std::uint8_t* span, int steps, Visit visit) {
+PACKMUL_INLINE void for_each_column(Span<L> span, int steps, Visit visit) {
   SpanColumns<L> columns;
   columns.open(span, steps);
   for (int step = 0; step < steps; ++step) {

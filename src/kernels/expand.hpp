@@ -95,7 +95,7 @@ void multiply_expanded(const Task& task) {
 
 /// The exact weights of one column of a span, in any format of codes.
 template <Layout L>
-PACKMUL_INLINE Floats read_column(const std::uint8_t* span, int column) {
+PACKMUL_INLINE Floats read_column(Span<L> span, int column) {
   const int step = column / step_columns;
   const int quad = column / 4 % step_quads;
   if constexpr (L.family == Family::BaseThree) {
@@ -112,7 +112,7 @@ PACKMUL_INLINE Floats read_column(const std::uint8_t* span, int column) {
   } else {
     const Affine group = read_affine<L>(span, column / group_columns<L>);
     const Words codes = read_codes<L>(step_at<L>(span, step), quad);
-    return each<multiply_add>(byte_to_floats(codes, column), group.scale, group.offset);
+    return value_in_quad<L>(codes >> (column % 4 * 8), 0, group);
   }
 }
 

@@ -72,6 +72,9 @@ struct Task {
   bool use_amx;
   /// The column that `tiles` starts at, as outliers count.
   std::int32_t first_column = 0;
+  /// Of a grouped format, with the stored column that `tiles` starts at.
+  GroupedHead head{};
+  unsigned stored_column = 0;
 };
 
 /// A kernel may read this many spans past the end of a task's activations, and ignores them.
@@ -81,7 +84,7 @@ using Product = void (*)(const Task&);
 
 /// Decodes one step of `count` tiles, in the order that the transposed kernels read.
 using StepDecoder = void (*)(const std::uint8_t* tiles, std::size_t tile_stride, int count,
-                             std::int64_t step, float* values);
+                             const GroupedHead& head, std::int64_t step, float* values);
 
 /// A block of prepared rows times some steps of the weight's columns, which are the outputs. A
 /// kernel adds the products to `sums`, in an order that depends on the weight's rows alone.
@@ -98,6 +101,7 @@ struct TransposedTask {
   int rows;
   float* sums;  // [step / task_steps][row][task_outputs]
   bool use_amx;
+  GroupedHead head;
 };
 
 using TransposedProduct = void (*)(const TransposedTask&);

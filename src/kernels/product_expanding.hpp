@@ -29,7 +29,7 @@ void multiply_one_row_by_codebook(const Task& task) {
     for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
       const std::uint8_t* bytes = span_at<L>(task, tile, span);
       open_steps(bytes, steps, head);
-      open.open(head);
+      open.open(head, span_steps);
       add_span<expanded<L>, 1>(LookedUpCodes<L>{bytes, steps}, &open, span_steps,
                                int8_span(task, span), sums_at(task, 0, tile));
     }

@@ -48,7 +48,8 @@ template <Layout L, int Rows, int Tiles>
 template <Layout L, int Rows>
 void multiply_few_floats(const Task& task) {
   // Only float formats decode fast enough to wait for memory.
-  constexpr int tiles = L.family != Family::Codes && Rows * line_parts <= 4 ? task_tiles : 1;
+  constexpr bool is_quick = L.family != Family::Codes || (has_small_floats<L> && L.code_bits == 8);
+  constexpr int tiles = is_quick && Rows * line_parts <= 4 ? task_tiles : 1;
   for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
     for (int tile = 0; tile < task.tile_count; tile += tiles) {
       add_float_span<L, Rows, tiles>(task, 0, tile, span);
@@ -67,10 +68,12 @@ void multiply_floats_in_passes(const Task& task) {
   }
 }
 
-/// A float format may hold NaN or Inf beside the view, which zero activations would not cancel.
+/// A float format, or the other half of a step, may hold NaN or Inf beside the view, which zero
+/// activations would not cancel.
 template <Layout L>
 PACKMUL_INLINE bool must_mask(const Task& task) {
-  return L.family != Family::Codes && task.columns_before + task.columns_after > 0;
+  const bool may_differ = is_grouped<L> ? task.head.group % step_columns != 0 : holds_floats(L);
+  return may_differ && task.columns_before + task.columns_after > 0;
 }
 
 template <Layout L>

@@ -3,6 +3,7 @@
 // The `fast` product: picks a kernel by the number of rows, and adds the outliers.
 
 #include "kernels/expand.hpp"
+#include "kernels/grouped_int8.hpp"
 #include "kernels/rounded_panel.hpp"
 #include "kernels/span_int8.hpp"
 #include "kernels/wide_int8.hpp"
@@ -22,7 +23,9 @@ PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
 template <Layout L, int Rows, class Codes>
 PACKMUL_INLINE void add_rows(Codes codes, const OpenSpan<L>* spans, int steps, const Int8Span* x,
                              float* sums) {
-  if constexpr (has_wide_groups<L>) {
+  if constexpr (is_grouped<L>) {
+    add_grouped_span<L, Rows>(codes, spans, steps, x, sums);
+  } else if constexpr (has_wide_groups<L>) {
     add_wide_span<L, Rows>(codes, spans, steps, x, sums);
   } else {
     add_span<L, Rows>(codes, spans, steps, x, sums);
@@ -33,21 +36,23 @@ PACKMUL_INLINE void add_rows(Codes codes, const OpenSpan<L>* spans, int steps, c
 template <Layout L>
 void add_streamed_span(const Task& task, std::int64_t span) {
   OpenSpan<L> spans[task_tiles];
-  for (int tile = 0; tile < task_tiles; ++tile) spans[tile].open(span_at<L>(task, tile, span));
+  const int steps = steps_in_span(task.steps, span);
+  for (int tile = 0; tile < task_tiles; ++tile)
+    spans[tile].open(span_at<L>(task, tile, span), steps);
   for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int /*row*/) {
-    add_rows<L, Rows>(PackedCodes<L, task_tiles>{}, spans, steps_in_span(task.steps, span),
-                      int8_span(task, span), task.sums);
+    add_rows<L, Rows>(PackedCodes<L, task_tiles>{}, spans, steps, int8_span(task, span), task.sums);
   });
 }
 
 template <Layout L>
 void add_packed_span(const Task& task, std::int64_t span) {
+  const int steps = steps_in_span(task.steps, span);
   for (int tile = 0; tile < task.tile_count; ++tile) {
     OpenSpan<L> open;
-    open.open(span_at<L>(task, tile, span));
+    open.open(span_at<L>(task, tile, span), steps);
     for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int row) {
-      add_rows<L, Rows>(PackedCodes<L, 1>{}, &open, steps_in_span(task.steps, span),
-                        int8_span(task, span) + row, sums_at(task, row, tile));
+      add_rows<L, Rows>(PackedCodes<L, 1>{}, &open, steps, int8_span(task, span) + row,
+                        sums_at(task, row, tile));
     });
   }
 }
@@ -57,7 +62,8 @@ template <Layout L>
 void add_unpacked(const Task& task, std::int64_t span, const Words* const (&quads)[task_tiles]) {
   const int steps = steps_in_span(task.steps, span);
   OpenSpan<L> spans[task_tiles];
-  for (int tile = 0; tile < task.tile_count; ++tile) spans[tile].open(span_at<L>(task, tile, span));
+  for (int tile = 0; tile < task.tile_count; ++tile)
+    spans[tile].open(span_at<L>(task, tile, span), steps);
   for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int row) {
     const Int8Span* x = int8_span(task, span) + row;
     for (int tile = 0; tile < task.tile_count; ++tile) {
@@ -89,7 +95,9 @@ void add_unpacked_span(const Task& task, std::int64_t span) {
 /// False if it left the span undone.
 template <Layout L>
 bool add_panel(const Task& task, std::int64_t span) {
-  if constexpr (has_vnni) {
+  if constexpr (is_grouped<L> && L.code_bits == 8) {
+    return false;  // their codes may fill half of the range, or lie off its middle
+  } else if constexpr (has_vnni) {
     RoundedPanel panel;
     if (!panel.fill<L>(task, span)) return false;
     panel.multiply(task, int8_span(task, span));

@@ -32,7 +32,7 @@ struct PlainStep {
   Affine halves[2];
 
   template <Layout L>
-  PACKMUL_INLINE void read(const std::uint8_t* span, int step) {
+  PACKMUL_INLINE void read(Span<L> span, int step) {
     if constexpr (L.family == Family::BaseThree) {
       halves[0] = read_affine<expanded<L>>(span, 0);
       for (int i = 0; i < step_quads; ++i) quads[i] = base_three_quad(span, step * step_quads + i);
@@ -73,22 +73,25 @@ struct PlainStep {
 };
 
 template <Layout L>
-void decode_step(const std::uint8_t* tiles, std::size_t tile_stride, int count, std::int64_t step,
-                 float* values) {
-  const std::uint8_t* span = tiles + step / span_steps * span_bytes<L>;
+void decode_step(const std::uint8_t* tiles, std::size_t tile_stride, int count,
+                 const GroupedHead& head, std::int64_t step, float* values) {
   const auto in_span = static_cast<int>(step & (span_steps - 1));
   constexpr int share = span_bytes<L> / span_steps;
 #pragma GCC unroll 1
-  for (int tile = 0; tile < count; ++tile, span += tile_stride, values += tile_rows) {
+  for (int tile = 0; tile < count; ++tile, tiles += tile_stride, values += tile_rows) {
+    const Span<L> span = span_from<L>(tiles, head, 0, step / span_steps);
     // No hardware foresees the jump to the next slab.
     prefetch<share>(span, slab_tiles * tile_stride + in_span * share);
     if constexpr (holds_floats(L)) {
       for_each_float<L, 0>(step_at<L>(span, in_span), IntoSlab{values});
+    } else if constexpr (L.element != Element::Integers) {
+      const Affine halves[]{read_affine<L>(span, 2 * in_span),
+                            read_affine<L>(span, 2 * in_span + 1)};
+      for_each_coded<L>(step_at<L>(span, in_span), halves, IntoSlab{values});
     } else {
       PlainStep plain;
       plain.read<L>(span, in_span);
-      if constexpr (L.scale == Scale::Row)
-        plain.scale_rows(tiles + tile * tile_stride - sizeof(TileHead));
+      if constexpr (L.scale == Scale::Row) plain.scale_rows(tiles - sizeof(TileHead));
       plain.write_values(values);
     }
   }
@@ -106,7 +109,7 @@ class Slab {
     const auto rows = static_cast<int>(smaller<std::int64_t>(slab_rows, task.end_row - first_row));
     rows_ = whole_steps(rows);
     task.decode(task.tiles + first_row / tile_rows * task.tile_stride, task.tile_stride,
-                (rows + tile_rows - 1) / tile_rows, task.first_step + step, values_);
+                (rows + tile_rows - 1) / tile_rows, task.head, task.first_step + step, values_);
     if (first_row == 0) clear(0, task.first_row);
     clear(rows, rows_);
   }

@@ -106,7 +106,7 @@ class RoundedPanel {
   };
 
   template <Layout L>
-  [[gnu::noinline]] Loss round_tile(const std::uint8_t* span, int tile) {
+  [[gnu::noinline]] Loss round_tile(Span<L> span, int tile) {
     // A power of two between the scales keeps all groups exact that are within 8 times the largest.
     constexpr bool may_be_exact = L.scale == Scale::PowerOfTwo;
     // Wide groups have levels up to 2, and in a ternary model one scale: an even top keeps them
@@ -137,7 +137,8 @@ class RoundedPanel {
         const Words start =
             each<round_to_int>(value_of(middle, group) * factor + 128.5F * 256) - slope * middle;
         const Words slopes = each<pick_bytes>(slope, 0x01000100U);
-        const Words starts = each<pick_bytes>(start, 0x01000100U);
+        // Half of the columns round ties down: activations with a mean would add up any bias.
+        const Words starts = each<pick_bytes>(start, 0x01000100U) - 0x10000U;
         Words group_squares{};
         PACKMUL_UNROLL
         for (int quad = part * group_quads<L>; quad < (part + 1) * group_quads<L>; ++quad) {

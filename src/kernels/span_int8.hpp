@@ -25,7 +25,14 @@ inline constexpr int quads_in_a_short = sums_in_shorts<L>
 template <Layout L>
 consteval Rounding rounding_for() {
   static_assert(L.sub_bits == 0 || L.block == span_columns);
-  if (L.group > step_columns && highest_code < L >> 127)
+  if (is_grouped<L>) {
+    // The driver cuts runs down to the groups.
+    const bool in_ints = has_vnni || 127 < highest_code<L>;
+    return {.zero = 1,
+            .group = in_ints ? span_columns : span_columns * 2 >> L.code_bits,
+            .limit_pairs = in_ints && !has_vnni};
+  }
+  if (L.group > step_columns && 127 < highest_code<L>)
     return {.zero = zero_code<L>, .group = L.group, .limit_pairs = !has_vnni};
   if (L.group > step_columns) {
     // The longest run of quads whose sum fits in int16.
@@ -48,7 +55,7 @@ template <Layout L>
 struct OpenSpan {
   const std::uint8_t* bytes;
 
-  PACKMUL_INLINE void open(const std::uint8_t* span) { bytes = span; }
+  PACKMUL_INLINE void open(const std::uint8_t* span, int /*steps*/) { bytes = span; }
 };
 
 template <Layout L>
@@ -60,7 +67,7 @@ requires(L.sub_bits > 0) struct OpenSpan<L> {
   Floats scale;
   Floats offset;
 
-  PACKMUL_INLINE void open(const std::uint8_t* __restrict span) {
+  PACKMUL_INLINE void open(const std::uint8_t* __restrict span, int /*steps*/) {
     bytes = span;
     constexpr bool has_offsets = L.offset == Offset::Subtracted;
     constexpr std::uint32_t minus_zero = (-L.sub_zero & 0xFFFF) * 0x10001U;

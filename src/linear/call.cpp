@@ -1,9 +1,11 @@
 #include "linear/call.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
+#include "tiles/grouped_rows.hpp"
 #include "tiles/row_codec.hpp"
 
 namespace packmul {
@@ -59,6 +61,7 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
       executor(executor),
       kernels(options.backend.kernels()),
       format_kernels(kernels.formats[weight.format().index()]),
+      rounding(format_kernels.rounding),
       low_rank(options.low_rank && options.low_rank->gains.size > 0 ? &*options.low_rank : nullptr),
       transposed(transposed),
       is_sparse(weight.format().is_sparse()),
@@ -66,9 +69,15 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
       fill(is_sparse ? fill_of(weight) : 1),
       scale(weight.scale()),
       heads(weight.tiles().data() + weight.first_row() / tile_rows * weight.tile_stride()),
-      tiles(heads + row_codec(weight.format()).head_bytes),
+      tiles(heads + head_bytes(weight.format(), weight.stored_columns())),
       tile_stride(weight.tile_stride()) {
   const auto rows_before = static_cast<int>(weight.first_row() % tile_rows);
+  const bool is_grouped = weight.format().is_grouped();
+  if (is_grouped) {
+    grouped = grouped_head(weight.format(), weight.stored_columns());
+    const int run = std::gcd(rounding.group, weight.format().group_values());
+    rounding.group = rounding.group > 0 && run >= step_columns ? run : 0;
+  }
   int unit = step_columns;
   if (transposed) {
     first_step = weight.first_column() / step_columns;
@@ -76,15 +85,17 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
     columns_before = rows_before;
   } else {
     const RowCodec& codec = row_codec(weight.format());
-    unit = codec.record_columns;
-    tiles += weight.first_column() / unit * codec.record_bytes;
+    unit = std::max(codec.record_columns, is_grouped ? rounding.group : 0);
     outputs_before = rows_before;
     columns_before = static_cast<int>(weight.first_column() % unit);
+    const std::int64_t start = weight.first_column() - columns_before;
+    tiles += start / codec.record_columns * codec.record_bytes;
+    first_step = start / step_columns;
   }
   if (x.columns == 0) columns_before = 0;
   tile_count = divide_up(outputs_before + y.columns, tile_rows);
   std::int64_t covered = round_up(columns_before + x.columns, unit);
-  if (is_sparse) {  // a row's last chunk is short
+  if (!transposed) {  // a row's last chunk or run may be short
     const std::int64_t start = weight.first_column() - columns_before;
     covered = std::min(covered, round_up(weight.stored_columns() - start, step_columns));
   }
@@ -102,7 +113,9 @@ Task Call::task(const TaskTiles& some, const void* activations, int rows, float*
           .activations = activations,
           .rows = rows,
           .sums = sums,
-          .use_amx = kernels.use_amx};
+          .use_amx = kernels.use_amx,
+          .head = grouped,
+          .stored_column = static_cast<unsigned>(first_step * step_columns)};
 }
 
 OutputRange Call::outputs_of(std::int64_t first_tile, int most_tiles) const {

@@ -51,6 +51,9 @@ struct Call {
   const Executor& executor;
   const BackendKernels& kernels;
   const FormatKernels& format_kernels;
+  /// Its group is 0 where the format has no product in integers.
+  Rounding rounding;
+  GroupedHead grouped{};
   const LowRank* low_rank;  // null unless it adds something
 
   bool transposed;
@@ -61,7 +64,7 @@ struct Call {
   const std::uint8_t* heads;
   const std::uint8_t* tiles;
   std::size_t tile_stride;
-  /// Where the outputs of a transposed product start in the tiles.
+  /// The step of the stored tiles at which `tiles`, or the outputs of a transposed product, start.
   std::int64_t first_step = 0;
   int outputs_before;
   std::int64_t tile_count;

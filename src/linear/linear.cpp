@@ -15,8 +15,7 @@ Arithmetic choose_arithmetic(const Call& call) {
   const bool fast = call.options.precision == Precision::Fast;
   if (call.is_sparse && (!fast || call.x.rows <= most_sparse_float_rows))
     return Arithmetic::Float32;
-  if (fast && !call.transposed && call.format_kernels.multiply_int8 != nullptr)
-    return Arithmetic::Int8;
+  if (fast && !call.transposed && call.rounding.group > 0) return Arithmetic::Int8;
   // A dense bfloat16 product rounds its weights to bfloat16 too.
   const bool may_round = fast || (call.x.type == DType::BFloat16 && call.y.type == DType::BFloat16);
   if (!may_round || call.kernels.prepare_bfloats == nullptr) return Arithmetic::Float32;

@@ -56,7 +56,7 @@ class Pass {
         arithmetic_(arithmetic),
         rows_(rows),
         method_(choose_sparse_method(call, arithmetic == Arithmetic::Int8, rows.count)),
-        rounding_(method_ == SparseMethod::Groups ? group_rounding : call.format_kernels.rounding),
+        rounding_(method_ == SparseMethod::Groups ? group_rounding : call.rounding),
         columns_(call.steps * step_columns),
         spans_(divide_up(call.steps, span_steps)),
         row_bytes_(spans_ * span_bytes(arithmetic)),
@@ -230,6 +230,7 @@ class Pass {
         .rows = rows_in(block),
         .sums = cleared_sums(groups, rows_in(block)),
         .use_amx = call_.kernels.use_amx,
+        .head = call_.grouped,
     };
     if (arithmetic_ == Arithmetic::BFloat16) {
       call_.kernels.bfloat_panels.multiply_transposed(task);

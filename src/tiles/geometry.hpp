@@ -10,6 +10,7 @@
 
 #include "formats/base_three.hpp"
 #include "formats/layout.hpp"
+#include "packmul/format.hpp"
 
 namespace packmul {
 
@@ -31,14 +32,25 @@ struct Geometry {
   int step_bytes = 0;
 };
 
+/// The head of a grouped format's tile has an entry for each group: the scale of each row, then any
+/// zero points. Its records are bare steps. Small floats lie there column by column, 16 bytes each.
+struct GroupedHead {
+  std::size_t bytes = 0;
+  unsigned group = 0;
+  int entry_bytes = 0;
+  int zero_points_at = 0;  // 0 without them
+  ScaleType scale_type = ScaleType::Float32;
+};
+
 consteval void place_codes(const Layout& layout, Geometry& geometry) {
   const int planes = layout.offset == Offset::None ? 1 : 2;
   const int groups = layout.block / layout.group;
+  geometry.step_bytes = layout.code_bits * line_bytes;
+  if (layout.scale == Scale::Grouped) return;
   geometry.subs_at = layout.scale == Scale::Half ? planes * half_line_bytes : groups * tile_rows;
   geometry.sub_quads = layout.sub_bits > 0 ? planes * groups / 4 : 0;
   geometry.sub_bits = geometry.sub_quads * layout.sub_bits % 8 == 0 ? layout.sub_bits : 8;
   geometry.steps_at = geometry.subs_at + geometry.sub_quads * geometry.sub_bits / 8 * line_bytes;
-  geometry.step_bytes = layout.code_bits * line_bytes;
 }
 
 /// Whether a step ends with a line of flags, in which bit `e` of each nibble belongs to eight `e`.

@@ -56,7 +56,7 @@ Weight pack_int8(Format format, std::int64_t rows, std::int64_t columns, const R
                  const Executor& executor) {
   if (columns > most_columns)
     fail(format.name(), " holds rows of at most ", most_columns, " values, not ", columns, ".");
-  const std::size_t stride = row_codec(format).tile_stride(columns);
+  const std::size_t stride = tile_bytes(format, columns);
   const std::int64_t count = divide_up(rows, tile_rows);
   std::size_t size = count * stride;
   std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(size);

@@ -5,6 +5,7 @@
 #include "tiles/code_records.hpp"
 #include "tiles/codebook_records.hpp"
 #include "tiles/float_rows.hpp"
+#include "tiles/grouped_rows.hpp"
 #include "tiles/int8_geometry.hpp"
 
 namespace packmul {
@@ -100,14 +101,14 @@ consteval auto rows_for() {
 constexpr auto codecs = for_each_format([]<std::size_t Format>() {
   constexpr Geometry place = geometry<format_specs[Format].layout>;
   if constexpr (format_specs[Format].is_sparse) {
-    return RowCodec{sizeof(TileHead), chunk_columns, sizeof(SparseRecord)};
-  } else if constexpr (format_specs[Format].layout.scale == Scale::Row) {
-    return RowCodec{sizeof(TileHead), place.record_columns, place.record_bytes};
+    return RowCodec{chunk_columns, sizeof(SparseRecord)};
+  } else if constexpr (format_specs[Format].layout.scale == Scale::Row ||
+                       format_specs[Format].layout.scale == Scale::Grouped) {
+    return RowCodec{place.record_columns, place.record_bytes};
   } else {
     using Rows = decltype(rows_for<Format>());
-    RowCodec codec{0,           place.record_columns, place.record_bytes,
-                   Rows::pack,  Rows::unpack,         Rows::encode,
-                   Rows::decode};
+    RowCodec codec{place.record_columns, place.record_bytes, Rows::pack,
+                   Rows::unpack,         Rows::encode,       Rows::decode};
     constexpr Family family = format_specs[Format].layout.family;
     if constexpr (family == Family::Codes || family == Family::BaseThree) {
       codec.grids = Rows::grids;
@@ -120,5 +121,16 @@ constexpr auto codecs = for_each_format([]<std::size_t Format>() {
 }  // namespace
 
 const RowCodec& row_codec(Format format) noexcept { return codecs[format.index()]; }
+
+std::size_t head_bytes(Format format, std::int64_t columns) {
+  if (format.is_grouped()) return grouped_head(format, columns).bytes;
+  return format.has_row_scales() ? sizeof(TileHead) : 0;
+}
+
+std::size_t tile_bytes(Format format, std::int64_t columns) {
+  const RowCodec& codec = row_codec(format);
+  return head_bytes(format, columns) +
+         divide_up(columns, codec.record_columns) * codec.record_bytes;
+}
 
 }  // namespace packmul

@@ -12,14 +12,9 @@ namespace packmul {
 struct RowCodec {
   using Index = std::int64_t;
 
-  [[nodiscard]] std::size_t tile_stride(Index columns) const {
-    return head_bytes + divide_up(columns, record_columns) * record_bytes;
-  }
-
-  int head_bytes;
   int record_columns;
   int record_bytes;
-  // These are null for formats with a scale for each row, which int8_rows.hpp serves.
+  // These are null for the formats that int8_rows.hpp and grouped_rows.hpp serve.
   void (*pack)(const std::uint8_t* bytes, std::uint8_t* tile, int lane, Index begin,
                Index end) = nullptr;
   void (*unpack)(const std::uint8_t* tile, int lane, Index begin, Index end,
@@ -38,5 +33,9 @@ struct RowCodec {
 };
 
 const RowCodec& row_codec(Format format) noexcept;
+
+/// What lies before a tile's records, and the whole tile, for rows of this length.
+std::size_t head_bytes(Format format, std::int64_t columns);
+std::size_t tile_bytes(Format format, std::int64_t columns);
 
 }  // namespace packmul

@@ -6,12 +6,15 @@
 #include <cstring>
 #include <utility>
 
+#include "quantize/grouped.hpp"
 #include "quantize/int8.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/system.hpp"
 #include "tiles/geometry.hpp"
+#include "tiles/grouped_blocks.hpp"
+#include "tiles/grouped_rows.hpp"
 #include "tiles/int8_blocks.hpp"
 #include "tiles/int8_rows.hpp"
 #include "tiles/row_codec.hpp"
@@ -70,7 +73,7 @@ std::int64_t checked_groups(const char* operation, const Weight& weight) {
   if (group == 0) fail(operation, ": ", weight.format().name(), " has no groups with grids.");
   if (weight.rows() != weight.stored_rows() || weight.columns() != weight.stored_columns())
     fail(operation, ": it takes a whole weight, not a view.");
-  return weight.columns() / group;
+  return divide_up(weight.columns(), group);
 }
 
 std::int64_t public_row_bytes(const Weight& weight) {
@@ -112,6 +115,7 @@ void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const M
   const std::int64_t last = first + weight.columns();
   parallel_for(executor, count, weight.columns() * copy_cost, [&](std::int64_t i) {
     if (weight.format().has_row_scales()) return decode_int8_row(weight, row_at(i), values, i);
+    if (weight.format().is_grouped()) return decode_grouped_row(weight, row_at(i), values, i);
     const auto [tile, lane] = locate(weight, row_at(i));
     Values piece;
     for (std::int64_t begin = first - first % block; begin < last; begin += piece_columns) {
@@ -136,7 +140,7 @@ Weight::Weight(const char* operation, Format format, std::int64_t rows, std::int
       stored_rows_(rows),
       stored_columns_(columns) {
   check_shape(operation, format, rows, columns);
-  tile_stride_ = row_codec(format).tile_stride(columns);
+  tile_stride_ = tile_bytes(format, columns);
   tiles_size_ = divide_up(rows, tile_rows) * tile_stride_;
 }
 
@@ -163,6 +167,7 @@ Weight Weight::quantize(ConstMatrix values, Format format,
   Weight weight("quantize", format, values.rows, values.columns);
   const Importance weights(importance, values.rows, values.columns);
   if (format.has_row_scales()) return quantize_int8(values, format, weights, executor);
+  if (format.is_grouped()) return quantize_grouped(values, format, weights, executor);
   const RowCodec& codec = row_codec(format);
   weight.fill(executor, search_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
     Values buffer;
@@ -185,11 +190,24 @@ Weight Weight::from_blocks(std::span<const std::uint8_t> blocks, Format format, 
   Weight weight("from_blocks", format, rows, columns);
   if (!format.is_sparse()) check_size("from_blocks", weight, weight.blocks_size(), blocks.size());
   if (format.has_row_scales()) return int8_from_blocks(blocks, format, rows, columns, executor);
+  if (format.is_grouped()) return grouped_from_blocks(blocks, format, rows, columns, executor);
   const std::int64_t row_bytes = public_row_bytes(weight);
   weight.fill(executor, copy_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
     row_codec(format).pack(blocks.data() + row * row_bytes, tile, lane, 0, columns);
   });
   return weight;
+}
+
+Weight Weight::from_codes(std::span<const std::uint8_t> codes, ConstMatrix scales,
+                          std::span<const std::uint8_t> zero_points, Format format,
+                          std::int64_t columns, const Executor& executor) {
+  check_shape("from_codes", format, scales.rows, columns);
+  return grouped_from_codes(codes, scales, zero_points, format, columns, executor);
+}
+
+void Weight::to_codes(std::span<std::uint8_t> codes, Matrix scales,
+                      std::span<std::uint8_t> zero_points, const Executor& executor) const {
+  grouped_to_codes(*this, codes, scales, zero_points, executor);
 }
 
 Weight Weight::from_tiles(std::shared_ptr<const std::uint8_t> tiles, std::size_t size,
@@ -217,6 +235,7 @@ void Weight::grids(Matrix steps, Matrix origins, const Executor& executor) const
   const std::int64_t groups = checked_groups("grids", *this);
   for (const Matrix& it : {steps, origins})
     check_matrix("grids", it.rows, it.columns, rows_, groups);
+  if (format_.is_grouped()) return grouped_grids(*this, steps, origins, executor);
   const int group = format_.group_values();
   parallel_for(executor, rows_, columns_ * copy_cost, [&](std::int64_t row) {
     const auto [tile, lane] = locate(*this, row);
@@ -235,6 +254,7 @@ void Weight::grids(Matrix steps, Matrix origins, const Executor& executor) const
 Weight Weight::rounded_from(ConstMatrix values, const Executor& executor) const {
   checked_groups("rounded_from", *this);
   check_matrix("rounded_from", values.rows, values.columns, rows_, columns_);
+  if (format_.is_grouped()) return round_to_groups(*this, values, executor).scaled(scale_);
   Weight weight = *this;
   weight.fill(executor, 4 * copy_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
     Values buffer;
@@ -277,6 +297,7 @@ Weight Weight::scaled(float factor) const {
 
 std::size_t Weight::blocks_size() const {
   if (format_.is_sparse()) return sparse_blocks_size(*this);
+  if (format_.is_grouped()) check_starts_a_group("to_blocks", *this);
   const int block = format_.block_values();
   if (first_column_ % block != 0 || columns_ % block != 0) {
     fail("to_blocks: columns ", first_column_, " to ", first_column_ + columns_, " cut through ",
@@ -289,6 +310,7 @@ void Weight::to_blocks(std::span<std::uint8_t> blocks, const Executor& executor)
   if (!format_.is_sparse()) check_size("to_blocks", *this, blocks_size(), blocks.size());
   if (format_.has_row_scales()) return int8_to_blocks(*this, blocks, executor);
   if (blocks.empty()) return;
+  if (format_.is_grouped()) return grouped_to_blocks(*this, blocks, executor);
   const std::int64_t row_bytes = public_row_bytes(*this);
   parallel_for(executor, rows_, columns_ * copy_cost, [&](std::int64_t row) {
     const auto [tile, lane] = locate(*this, row);

@@ -19,11 +19,11 @@ TEST_P(EachFormat, IsFoundByItsNameInAnyCase) {
   for (char& letter : upper) letter = static_cast<char>(std::toupper(letter));
   EXPECT_EQ(Format(format.name()), format);
   EXPECT_EQ(Format(upper), format);
-  EXPECT_EQ(formats().at(format.index()), format);
+  EXPECT_THAT(formats(), testing::Contains(Format(format.base_name())));
 }
 
 TEST_P(EachFormat, IsListedForAnUnknownName) {
-  EXPECT_THAT(ERROR_OF(Format("something else")), HasSubstr(std::string(format.name())));
+  EXPECT_THAT(ERROR_OF(Format("something else")), HasSubstr(std::string(format.base_name())));
 }
 
 TEST(Formats, HaveGgmlsSizes) {

@@ -90,7 +90,7 @@ TEST_F(Gguf, KeepsEveryTypeInEveryLayout) {
 
 TEST_F(Gguf, EveryFormatComesAndGoesAsAWeight) {
   for (const Format format : formats()) {
-    if (format.has_row_scales()) continue;
+    if (format.has_row_scales() || format.is_grouped()) continue;
     SCOPED_TRACE(format.name());
     // Several slabs, the last of which ends inside a tile.
     const Tensor tensor{"w", std::string(format.name()), {3, 171, 2304}};

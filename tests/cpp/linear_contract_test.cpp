@@ -57,6 +57,15 @@ TEST_P(LinearContract, HeavyTailedActivations) {
   });
 }
 
+// A bias in any rounding grows with the row, where activations have a mean.
+TEST_P(LinearContract, LongRowsAfterARelu) {
+  expect_all_accurate([&](Problems& problems) {
+    const auto value = [&](auto, auto) { return random.relu(); };
+    problems.emplace_back(make_array(48, 4096, value), gaussian_weight(random, format, 32, 4096),
+                          Tolerance{Scope::Call, general_bound});
+  });
+}
+
 TEST_P(LinearContract, HeavyTailedWeights) {
   expect_all_accurate([&](Problems& problems) {
     const Weight weight = heavy_tailed_weight(random, format, most_outputs, inputs);

@@ -31,6 +31,12 @@ double gaussian_error_bound(Format format) {
   if (format.bits() < 2.5) return 0.9;
   // Its rule clips the largest values by up to a quarter.
   if (format.name() == "mxfp4") return 0.16;
+  // Small floats spend bits on their range.
+  if (format.name().find("fp") != std::string::npos && format.code_bits() > 4)
+    return format.name().find("m2") != std::string::npos ? 0.07 : 0.055;
+  // Wide groups take their scale from a rarer value.
+  if (format.is_grouped())
+    return (format.name() == "bnb_fp4" ? 2.3 : 2.9) * std::exp2(-format.code_bits());
   return 2.8 * std::exp2(-format.bits());
 }
 
@@ -115,7 +121,7 @@ TEST_P(Quantize, LargeValuesAreRefusedOrKeptButNeverClipped) {
 }
 
 TEST_P(Quantize, ImportanceLowersTheErrorThatItWeighs) {
-  if (holds_floats(format)) return;
+  if (holds_floats(format) || format.groups().scaling == Scaling::Block) return;
   const Array values = make_array(8, 512, [&](auto, auto) { return random.student(); });
   // Each half of the rows has its own, with some dead channels.
   const Array importance = make_array(2, 512, [&](auto, auto column) {
@@ -156,15 +162,18 @@ TEST_P(Quantize, GridsDescribeTheValuesAndTakeOthers) {
     EXPECT_THAT(ERROR_OF(weight.grids({}, {})), testing::HasSubstr("has no groups"));
     return;
   }
-  Array steps(18, 1280 / group);
-  Array origins(18, 1280 / group);
+  Array steps(18, 1279 / group + 1);
+  Array origins(18, steps.columns());
   weight.grids(steps.output(), origins.output());
-  const std::vector<int> levels = format.levels();
+  const std::vector<float> levels = format.levels();
   const Array others = make_array(18, 1280, [&](auto row, auto column) {
-    const auto level = static_cast<float>(levels.at(random.below(std::ssize(levels))));
+    const float level = levels.at(random.below(std::ssize(levels)));
     return steps.get(row, column / group) * level + origins.get(row, column / group);
   });
-  EXPECT_EQ(dequantized(weight.rounded_from(others.input())).values(), others.values());
+  // With a zero point, the origin above was rounded on its own.
+  EXPECT_THAT(
+      dequantized(weight.rounded_from(others.input())).values(),
+      testing::Pointwise(testing::FloatNear(format.is_grouped() ? 1e-7F : 0), others.values()));
 }
 
 TEST(Importance, IsChecked) {

@@ -25,7 +25,7 @@ TEST_P(FixedSizes, AnyPublicBytesComeBackUnchanged) {
   for (const int rows : {0, 1, 15, 16, 17, 35}) {
     for (const int wanted : {0, 1, 33, 256, 1300}) {
       const std::int64_t columns = fitting(format, wanted);
-      const Bytes blocks = random.bytes(public_size(format, rows, columns));
+      const Bytes blocks = random_blocks(random, format, rows, columns);
       const Weight weight = Weight::from_blocks(blocks, format, rows, columns);
       EXPECT_EQ(std::tuple(weight.format(), weight.rows(), weight.columns()),
                 std::tuple(format, rows, columns));
@@ -76,6 +76,7 @@ TEST_P(Weights, ViewsDecodeToTheirPartOfTheWhole) {
 }
 
 TEST_P(FixedSizes, ViewsOfWholeBlocksGiveTheirPublicBytes) {
+  if (format.is_grouped()) return;  // grouped_test.cpp has theirs
   const Bytes blocks = random.bytes(public_size(format, 36, 1024));
   const auto left = static_cast<int>(fitting(format, 45));
   const auto columns = static_cast<int>(fitting(format, 301));

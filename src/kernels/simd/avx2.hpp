@@ -40,9 +40,7 @@ PACKMUL_INLINE U32 broadcast_word(const void* from) {
 
 PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
-PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
-  return _mm256_cvtph_ps(read<__m128i>(from));
-}
+PACKMUL_INLINE F32 widen_halves(HalfU16 halves) { return _mm256_cvtph_ps(as<__m128i>(halves)); }
 
 PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
   return as<U32>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
@@ -50,6 +48,22 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
 
 PACKMUL_INLINE U32 read_signed_bytes(const std::uint8_t* from) {
   return as<U32>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+
+PACKMUL_INLINE U32 read_shorts(const std::uint8_t* from) {
+  return as<U32>(_mm256_cvtepu16_epi32(read<__m128i>(from)));
+}
+
+/// With their signs extended.
+PACKMUL_INLINE HalfU16 read_bytes_as_shorts(const std::uint8_t* from) {
+  return as<HalfU16>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+}
+
+/// The low nibble of each word picks one of 16 floats.
+PACKMUL_INLINE F32 look_up_floats(const float* table, U32 indices) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(read<F32>(table), raw(indices)),
+                          _mm256_permutevar8x32_ps(read<F32>(table + 8), raw(indices)),
+                          as<F32>(indices << 28));
 }
 
 PACKMUL_INLINE U32 join(const FourU32 (&fours)[2]) {

@@ -41,9 +41,7 @@ PACKMUL_INLINE U32 broadcast_word(const void* from) {
 
 PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
-PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
-  return _mm512_cvtph_ps(read<__m256i>(from));
-}
+PACKMUL_INLINE F32 widen_halves(HalfU16 halves) { return _mm512_cvtph_ps(as<__m256i>(halves)); }
 
 PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
   return as<U32>(_mm512_cvtepu8_epi32(read<__m128i>(from)));
@@ -51,6 +49,18 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
 
 PACKMUL_INLINE U32 read_signed_bytes(const std::uint8_t* from) {
   return as<U32>(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+}
+
+PACKMUL_INLINE U32 read_shorts(const std::uint8_t* from) {
+  return as<U32>(_mm512_cvtepu16_epi32(read<__m256i>(from)));
+}
+
+PACKMUL_INLINE HalfU16 read_bytes_as_shorts(const std::uint8_t* from) {
+  return as<HalfU16>(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+}
+
+PACKMUL_INLINE F32 look_up_floats(const float* table, U32 indices) {
+  return _mm512_permutexvar_ps(raw(indices), read<F32>(table));
 }
 
 PACKMUL_INLINE U32 join(const FourU32 (&fours)[4]) {

@@ -115,6 +115,10 @@ PACKMUL_INLINE void write_line(void* to, const Line<Vector>& line) {
   }
 }
 
+PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
+  return widen_halves(read<HalfU16>(from));
+}
+
 PACKMUL_INLINE Floats read_half_line(const std::uint8_t* from) {
   Floats line;
   PACKMUL_UNROLL

@@ -22,8 +22,8 @@ PACKMUL_INLINE U32 broadcast_word(const void* from) { return U32{} + read<std::u
 
 PACKMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
-PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
-  const U32 halves = __builtin_convertvector(read<HalfU16>(from), U32);
+PACKMUL_INLINE F32 widen_halves(HalfU16 shorts) {
+  const U32 halves = __builtin_convertvector(shorts, U32);
   const U32 magnitude = halves & 0x7FFFU;
   const auto exponent = as<I32>(magnitude >> 10);
   const U32 normal = (magnitude << 13) + (112U << 23) + (as<U32>(exponent == 31) & (112U << 23));
@@ -37,6 +37,19 @@ PACKMUL_INLINE U32 read_bytes(const std::uint8_t* from) {
 
 PACKMUL_INLINE U32 read_signed_bytes(const std::uint8_t* from) {
   return as<U32>(as<I32>(read_bytes(from) << 24) >> 24);
+}
+
+PACKMUL_INLINE U32 read_shorts(const std::uint8_t* from) {
+  return __builtin_convertvector(read<HalfU16>(from), U32);
+}
+
+PACKMUL_INLINE HalfU16 read_bytes_as_shorts(const std::uint8_t* from) {
+  return __builtin_convertvector(read_signed_bytes(from), HalfU16);
+}
+
+PACKMUL_INLINE F32 look_up_floats(const float* table, U32 indices) {
+  indices &= 15;
+  return F32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
 PACKMUL_INLINE U32 join(const FourU32 (&fours)[1]) { return fours[0]; }

@@ -2,8 +2,15 @@
 
 namespace packmul::test {
 
-std::vector<Format> formats_that(bool (*holds)(Format)) {
+std::vector<Format> tested_formats() {
   std::vector<Format> all = formats();
+  for (const char* name : {"int4_g48_f32", "int4_g96_bf16", "int8_row", "fp8_block"})
+    all.emplace_back(name);
+  return all;
+}
+
+std::vector<Format> formats_that(bool (*holds)(Format)) {
+  std::vector<Format> all = tested_formats();
   std::erase_if(all, std::not_fn(holds));
   return all;
 }

@@ -28,6 +28,8 @@ inline constexpr std::array precisions{Precision::Fast, Precision::Exact};
 /// Kernels switch paths by the number of rows. These few reach each path.
 inline constexpr std::array<std::int64_t, 5> path_rows{1, 3, 8, 21, 70};
 
+/// All, and some options that reach each path of the grouped ones.
+std::vector<Format> tested_formats();
 std::vector<Format> formats_that(bool (*holds)(Format));
 
 /// Runs for each format, as `Suite.Test/q4_k`.
@@ -60,14 +62,16 @@ std::string format_and_backend_name(const testing::TestParamInfo<LinearTest::Par
 }  // namespace packmul::test
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
-#define FORMAT_SUITE(Name)           \
-  class Name : public FormatTest {}; \
-  INSTANTIATE_TEST_SUITE_P(, Name, testing::ValuesIn(formats()), testing::PrintToStringParamName())
+#define FORMAT_SUITE(Name)                                              \
+  class Name : public FormatTest {};                                    \
+  INSTANTIATE_TEST_SUITE_P(, Name, testing::ValuesIn(tested_formats()), \
+                           testing::PrintToStringParamName())
 
-#define LINEAR_SUITE(Name)                                                                   \
-  class Name : public LinearTest {};                                                         \
-  INSTANTIATE_TEST_SUITE_P(                                                                  \
-      , Name, testing::Combine(testing::ValuesIn(formats()), testing::ValuesIn(backends())), \
+#define LINEAR_SUITE(Name)                                                                  \
+  class Name : public LinearTest {};                                                        \
+  INSTANTIATE_TEST_SUITE_P(                                                                 \
+      , Name,                                                                               \
+      testing::Combine(testing::ValuesIn(tested_formats()), testing::ValuesIn(backends())), \
       format_and_backend_name)
 
 /// For code that all formats share.

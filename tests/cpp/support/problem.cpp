@@ -84,13 +84,18 @@ Problem::Problem(Array x, Weight weight, Tolerance tolerance, std::optional<Arra
   const std::vector<double> weight_norms = row_norms(weights, outputs(), inputs);
   const std::vector<float> biases = bias_ ? bias_->values() : std::vector<float>(outputs());
   const double per_term = 1 / std::sqrt(std::max(static_cast<double>(inputs), 1.0));
+  std::vector<float> narrowed(x_.type() == DType::BFloat16 ? weights.size() : 0);
+  for (std::size_t i = 0; i < narrowed.size(); ++i) narrowed[i] = rounded(weights[i], x_.type());
   expected_.reserve(x_.rows() * outputs());
   for (std::int64_t row = 0; row < x_.rows(); ++row) {
     for (std::int64_t out = 0; out < outputs(); ++out) {
-      const double product =
-          dot(activations.data() + row * inputs, weights.data() + out * inputs, inputs);
-      expected_.push_back(
-          {product + biases[out], activation_norms[row] * weight_norms[out] * per_term});
+      const auto with = [&](const std::vector<float>& some) {
+        return dot(activations.data() + row * inputs, some.data() + out * inputs, inputs) +
+               biases[out];
+      };
+      const double value = with(weights);
+      expected_.push_back({value, activation_norms[row] * weight_norms[out] * per_term,
+                           narrowed.empty() ? value : with(narrowed)});
     }
   }
 }
@@ -163,12 +168,12 @@ testing::AssertionResult Problem::accepts(const Array& y, Precision precision) c
   Sums sums;
   for (std::int64_t row = 0; row < y.rows(); ++row) {
     for (std::int64_t out = 0; out < y.columns(); ++out) {
-      const auto [value, typical] = expected_[row * y.columns() + out];
+      const auto [value, typical, dense] = expected_[row * y.columns() + out];
       const double found = y.get(row, out);
       if (!std::isfinite(value) && !std::isfinite(found)) continue;
       const double size = std::max(std::abs(value), typical);
       if (!std::isfinite(value) || !std::isfinite(found) ||
-          std::abs(found - value) > output_bound * size) {
+          std::abs(found - value) > output_bound * size + std::abs(dense - value)) {
         return failure(y, precision) << "y[" << row << "][" << out << "] is " << found << ", not "
                                      << value << " (typically " << typical << ")";
       }
@@ -177,7 +182,7 @@ testing::AssertionResult Problem::accepts(const Array& y, Precision precision) c
       sums.typical += square(typical);
       sums.count += 1;
       if (measures_rounding)
-        sums.rounding += square(rounded(static_cast<float>(value), type) - value);
+        sums.rounding += square(rounded(static_cast<float>(dense), type) - value);
     }
     if (sums.count == 0 || (scope != Scope::Row && row + 1 < y.rows())) continue;
 
@@ -185,6 +190,7 @@ testing::AssertionResult Problem::accepts(const Array& y, Precision precision) c
     double allowed = measures_rounding ? 2 * std::sqrt(sums.rounding) : bound * norm;
     if (scope == Scope::AnySize || scope == Scope::Output) {
       allowed = bound * std::max(norm, std::sqrt(sums.typical)) * (1 + 4 / std::sqrt(sums.count));
+      allowed = std::max(allowed, 2 * std::sqrt(sums.rounding));
     }
     if (std::sqrt(sums.error) > allowed) {
       return failure(y, precision)

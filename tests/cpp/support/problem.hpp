@@ -68,6 +68,8 @@ class Problem {
     double value = 0;
     /// The size that it would have on average, were the signs of its terms random.
     double typical = 0;
+    /// With the weights in the activations' type, as a dense product has them.
+    double dense = 0;
   };
 
   [[nodiscard]] std::int64_t outputs() const;

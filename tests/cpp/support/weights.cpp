@@ -8,6 +8,7 @@
 #include <span>
 #include <utility>
 
+#include "support/grouped_weights.hpp"
 #include "support/int8_weights.hpp"
 
 namespace packmul::test {
@@ -107,6 +108,22 @@ Weight draw_weight(Random& random, Format format, std::int64_t rows, std::int64_
   return Weight::from_blocks(blocks, format, rows, columns);
 }
 
+/// Rows are runs from a pool of values, which is quicker than drawing each.
+template <Distribution Draw>
+Weight quantized_runs(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  static const std::vector<float> pool = [] {
+    Random own;
+    return make_array(1, pool_values, [&](auto, auto) { return weight_size * (own.*Draw)(); })
+        .values();
+  }();
+  std::vector<float> values(rows * columns);
+  constexpr std::int64_t run = 61;
+  for (std::int64_t at = 0; at < rows * columns; at += run)
+    std::copy_n(&pool[random.below(pool_values - run)], std::min(run, rows * columns - at),
+                &values[at]);
+  return Weight::quantize({values.data(), rows, columns}, format);
+}
+
 Bytes with_scale(Bytes block, Format format, float scale) {
   put_scales(block, 0, format, 0.5F, [=] { return scale; });
   return block;
@@ -160,6 +177,11 @@ std::size_t public_size(Format format, std::int64_t rows, std::int64_t columns) 
   return rows * format.row_bytes(columns);
 }
 
+Bytes random_blocks(Random& random, Format format, std::int64_t rows, std::int64_t columns) {
+  if (format.is_grouped()) return blocks_of(arbitrary_weight(random, format, rows, columns));
+  return random.bytes(public_size(format, rows, columns));
+}
+
 Bytes blocks_of(const Weight& weight) {
   Bytes blocks(weight.blocks_size(), 0xA5);
   weight.to_blocks(blocks);
@@ -177,6 +199,7 @@ Weight gaussian_weight(Random& random, Format format, std::int64_t rows, std::in
     return int8_values(random, format, rows, columns, [&] { return 40 * random.gaussian(); })
         .packed(format);
   }
+  if (format.is_grouped()) return quantized_runs<&Random::gaussian>(random, format, rows, columns);
   return draw_weight<gaussian_pool>(random, format, rows, columns);
 }
 
@@ -185,6 +208,7 @@ Weight heavy_tailed_weight(Random& random, Format format, std::int64_t rows, std
     return int8_values(random, format, rows, columns, [&] { return 10 * random.student(); })
         .packed(format);
   }
+  if (format.is_grouped()) return quantized_runs<&Random::student>(random, format, rows, columns);
   return draw_weight<heavy_tailed_pool>(random, format, rows, columns);
 }
 
@@ -193,6 +217,7 @@ Weight arbitrary_weight(Random& random, Format format, std::int64_t rows, std::i
     const auto level = [&] { return 256 * random.uniform() - 128; };
     return int8_values(random, format, rows, columns, level).packed(format);
   }
+  if (format.is_grouped()) return arbitrary_groups(random, format, rows, columns).packed();
   return draw_weight<arbitrary_pool>(random, format, rows, columns);
 }
 
@@ -203,6 +228,7 @@ Weight extreme_weight(Format format, std::int64_t columns) {
       values.codes.insert(values.codes.end(), columns, code);
     return values.packed(format);
   }
+  if (format.is_grouped()) return extreme_groups(format, columns).packed();
   const std::vector<Bytes> rows = extreme_blocks(format);
   Bytes blocks;
   for (const Bytes& block : rows) {
@@ -224,23 +250,34 @@ Weight view_amid_poison(Random& random, Format format, Range rows, Range columns
         .slice_columns(columns.first, columns.second);
   }
   const Weight clean = gaussian_weight(random, format, 40, 768);
+  const std::int64_t block = format.is_grouped() ? format.group_values() : format.block_values();
+  const auto is_inside = [&](std::int64_t row, std::int64_t column) {
+    return row >= rows.first && row < rows.second && column + block > columns.first &&
+           column < columns.second;
+  };
+  const auto view_of = [&](const Weight& whole) {
+    return whole.slice_rows(rows.first, rows.second).slice_columns(columns.first, columns.second);
+  };
+  if (format.is_grouped()) {
+    GroupedValues values(clean);
+    for (std::int64_t i = 0; i < std::ssize(values.scales); ++i) {
+      if (!is_inside(i / values.groups, i % values.groups * block)) values.scales[i] = NAN;
+    }
+    return view_of(values.packed());
+  }
   Bytes blocks = blocks_of(clean);
-  const int block = format.block_values();
   const std::uint16_t infinity =
       to_bits(INFINITY, format == Format("bf16") ? DType::BFloat16 : DType::Float16);
   std::uint8_t* bytes = blocks.data();
   for (int row = 0; row < clean.rows(); ++row) {
-    for (int column = 0; column < clean.columns(); column += block, bytes += format.block_bytes()) {
-      const bool inside = row >= rows.first && row < rows.second &&
-                          column + block > columns.first && column < columns.second;
-      if (inside) continue;
+    for (std::int64_t column = 0; column < clean.columns();
+         column += block, bytes += format.block_bytes()) {
+      if (is_inside(row, column)) continue;
       std::memset(bytes, 0xFF, format.block_bytes());
       if (holds_floats(format) && random.below(2) == 0) std::memcpy(bytes, &infinity, 2);
     }
   }
-  return Weight::from_blocks(blocks, format, clean.rows(), clean.columns())
-      .slice_rows(rows.first, rows.second)
-      .slice_columns(columns.first, columns.second);
+  return view_of(Weight::from_blocks(blocks, format, clean.rows(), clean.columns()));
 }
 
 }  // namespace packmul::test

@@ -16,12 +16,15 @@ using Range = std::pair<int, int>;
 inline constexpr float weight_size = 0.05F;
 
 inline bool holds_floats(Format format) {
-  return format.block_values() == 1 && !format.has_row_scales();
+  return format.block_values() == 1 && !format.has_row_scales() && !format.is_grouped();
 }
 
 /// The shortest row of at least `columns` that the format can store.
 std::int64_t fitting(Format format, std::int64_t columns);
 std::size_t public_size(Format format, std::int64_t rows, std::int64_t columns);
+
+/// Any that the format takes.
+Bytes random_blocks(Random& random, Format format, std::int64_t rows, std::int64_t columns);
 
 Bytes blocks_of(const Weight& weight);
 Array dequantized(const Weight& weight, DType type = DType::Float32,

@@ -1,0 +1,115 @@
+#pragma once
+
+// Finds and decodes the scales of grouped formats, which lie in the tile's head. Their groups and
+// type are known only at run time, so that one kernel serves all options.
+
+#include "formats/levels.hpp"
+#include "kernels/loops.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+template <Layout L>
+inline constexpr bool is_grouped = L.scale == Scale::Grouped;
+template <Layout L>
+inline constexpr bool has_small_floats = L.element >= Element::E4M3;
+template <Layout L>
+inline constexpr bool has_float_table = L.element == Element::Nf4 || L.element == Element::BnbFp4;
+
+/// Stands in for the pointer to a span.
+struct GroupedSpan {
+  const std::uint8_t* steps;
+  const std::uint8_t* entries;
+  const GroupedHead* head;
+  unsigned column;
+
+  PACKMUL_INLINE operator const std::uint8_t*() const { return steps; }
+};
+
+/// How integer kernels see a grouped format: no group divides a step, and a table's levels are
+/// rounded to bytes.
+template <Layout L>
+inline constexpr Layout in_integers = [] {
+  Layout layout = L;
+  layout.group = step_columns;
+  if constexpr (has_float_table<L>) {
+    layout.element = Element::Integers;
+    layout.has_table = true;
+    layout.scale_divisor = float_table<L.element>.multiplier;
+    for (int code = 0; code < 16; ++code) {
+      const float level = float_table<L.element>.levels[code] * layout.scale_divisor;
+      layout.table[code] = static_cast<std::int8_t>(level + (level < 0 ? -0.5F : 0.5F));
+    }
+  }
+  return layout;
+}();
+
+/// What a decoded 1 is worth. Small floats are decoded as if they were float16, with its bias.
+template <Layout L>
+inline constexpr float level_unit = has_small_floats<L>
+                                        ? static_cast<float>(1 << (15 - small_float_of(L).bias))
+                                        : 1.0F / L.scale_divisor;
+
+/// The lowest byte gives zero, since subnormals are slow on some processors, and the highest NaN.
+PACKMUL_INLINE F32 e8m0_value(U32 bytes) { return as<F32>(bytes << 23 | as<U32>(bytes == 255U)); }
+
+/// Walks the groups of a span.
+template <Layout L>
+class GroupReader {
+ public:
+  PACKMUL_INLINE GroupReader(const GroupedSpan& span, unsigned column_in_span)
+      : head_(*span.head), left_(head_.group - (span.column + column_in_span) % head_.group) {
+    entry_ = span.entries +
+             (span.column + column_in_span) / head_.group * std::ptrdiff_t{head_.entry_bytes};
+  }
+
+  /// True if that led into another group.
+  PACKMUL_INLINE bool advance(unsigned columns) {
+    left_ -= columns;
+    if (left_ > 0) return false;
+    left_ = head_.group;
+    entry_ += head_.entry_bytes;
+    return true;
+  }
+
+  [[nodiscard]] PACKMUL_INLINE Floats scale() const {
+    Floats scales;
+    if (head_.scale_type == ScaleType::Float16) {
+      scales = read_half_line(entry_);
+    } else if (head_.scale_type == ScaleType::Float32) {
+      scales = read_line<F32>(entry_);
+    } else if (head_.scale_type == ScaleType::BFloat16) {
+      PACKMUL_UNROLL
+      for (int i = 0; i < line_parts; ++i)
+        scales.part[i] = as<F32>(read_shorts(entry_ + 2 * i * lanes) << 16);
+    } else {
+      scales = each<e8m0_value>(read_quarter_line(entry_));
+      if constexpr (L.element == Element::Integers) return scales * mxint8_unit;
+    }
+    return level_unit<L> == 1 ? scales : scales * level_unit<L>;
+  }
+
+  [[nodiscard]] PACKMUL_INLINE Words zero_point(std::uint32_t otherwise) const {
+    if (L.has_table || head_.zero_points_at == 0) return filled(splat(otherwise));
+    return read_quarter_line(entry_ + head_.zero_points_at);
+  }
+
+ private:
+  const GroupedHead& head_;
+  unsigned left_;
+  const std::uint8_t* entry_;
+};
+
+/// One column of 8-bit floats, over `level_unit`.
+template <Layout L>
+PACKMUL_INLINE Floats read_small_floats(const std::uint8_t* column) {
+  Floats line;
+  PACKMUL_UNROLL
+  for (int i = 0; i < line_parts; ++i) {
+    const HalfU16 codes = read_bytes_as_shorts(column + i * lanes);
+    // A copy of the sign lands in the exponent's top bit, which E4M3 lacks.
+    line.part[i] = widen_halves(L.element == Element::E5M2 ? codes << 8 : (codes << 7) & 0xBFFF);
+  }
+  return line;
+}
+
+}  // namespace packmul::PACKMUL_ISA
