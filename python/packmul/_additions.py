@@ -1,6 +1,6 @@
-"""What a weight carries beside its tiles: an input scale, a dense delta and low-rank adapters.
+"""What a weight carries beside its tiles: an input scale and order, a dense delta and adapters.
 
-All count the stored values in row order, as a geometry does. Like tiles, they never change.
+All count the tensor's values in row order, as a geometry does. Like tiles, they never change.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packmul import _input_scale
+from packmul import _input_order, _input_scale
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error
 
@@ -97,20 +97,32 @@ class Additions(NamedTuple):
     noise: float = 0.0
     #: It divides the tiles' values, and not the delta's or the adapters'.
     input_scale: Tensor | None = None
+    #: It moves the tiles' columns, and nothing else's.
+    input_order: Tensor | None = None
 
     @staticmethod
     def of_parts(
         parts: Mapping[str, Tensor], terms: Terms, noise: float = 0.0
     ) -> "Additions | None":
         adapters = Adapters(parts["down"], parts["up"], parts["gains"], terms) if terms else None
-        return Additions(parts.get("delta"), adapters, noise, parts.get("input_scale")).or_none()
+        scale, order = parts.get("input_scale"), parts.get("input_order")
+        return Additions(parts.get("delta"), adapters, noise, scale, order).or_none()
 
     def or_none(self) -> "Additions | None":
-        return self if self.has_changes or self.input_scale is not None else None
+        return self if self.has_changes or self.input_channels is not None else None
+
+    @property
+    def input_channels(self) -> int | None:
+        """The length of the input scale and order, if there is either."""
+        either = self.input_order if self.input_scale is None else self.input_scale
+        return None if either is None else len(either)
 
     @property
     def has_changes(self) -> bool:
         return self.delta is not None or self.adapters is not None
+
+    def without_changes(self) -> "Additions | None":
+        return self.without_delta()._replace(adapters=None).or_none()
 
     def without_delta(self) -> "Additions":
         return self._replace(delta=None, noise=0.0)
@@ -123,6 +135,8 @@ class Additions(NamedTuple):
         parts = {} if self.delta is None else {"delta": self.delta}
         if self.input_scale is not None:
             parts["input_scale"] = self.input_scale
+        if self.input_order is not None:
+            parts["input_order"] = self.input_order
         if self.adapters is not None:
             parts |= zip(Adapters._fields[:3], self.adapters[:3], strict=True)
         return parts
@@ -136,7 +150,7 @@ class Additions(NamedTuple):
             return self
         delta = None if self.delta is None else self.delta.float() * factor
         adapters = self.adapters and self.adapters._replace(up=self.adapters.up * factor)
-        return Additions(delta, adapters, self.noise * abs(factor), self.input_scale)
+        return self._replace(delta=delta, adapters=adapters, noise=self.noise * abs(factor))
 
     def delta_at(self, geometry: Geometry) -> Tensor | None:
         if self.delta is None:
@@ -151,17 +165,20 @@ class Additions(NamedTuple):
         return values if self.adapters is None else values + self.adapters.values(geometry)
 
     def cropped(self, rectangle: Rectangle, row_length: int) -> "Additions":
-        """For a rectangle of the stored matrix, whose rows these have too."""
+        """For a rectangle of the stored matrix, whose rows these have too.
+
+        Under an input order it has all columns.
+        """
         row, rows, column, columns = rectangle
         delta = self.delta_at(Geometry((rows, columns), (row_length, 1), row * row_length + column))
         adapters = self.adapters and self.adapters.within(rectangle)
         scale = None if self.input_scale is None else self.input_scale[column : column + columns]
-        return Additions(None if delta is None else delta.flatten(), adapters, self.noise, scale)
+        delta = None if delta is None else delta.flatten()
+        return self._replace(delta=delta, adapters=adapters, input_scale=scale)
 
     def has_rows_of(self, row_length: int) -> bool:
-        scale, adapters = self.input_scale, self.adapters
-        return (scale is None or len(scale) == row_length) and (
-            adapters is None or adapters.row_length == row_length
+        return self.input_channels in (None, row_length) and (
+            self.adapters is None or self.adapters.row_length == row_length
         )
 
     def check(self, operation: str, values: int) -> None:
@@ -183,6 +200,14 @@ class Additions(NamedTuple):
                 )
             if not scale.is_meta:
                 _input_scale.checked(operation, scale, len(scale))
+        if (order := self.input_order) is not None:
+            is_list = order.dtype == torch.int64 and order.ndim == 1 and len(order) > 0
+            if not is_list or values % len(order) or len(order) != self.input_channels:
+                raise Error(
+                    f"{operation}: {_describe([order])} is no input order for {values} values."
+                )
+            if not order.is_meta:
+                _input_order.checked(operation, order, len(order))
         if adapters is None:
             return
         down, up, gains, terms = adapters

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _input_scale, _kernels
+from packmul import _input_order, _input_scale, _kernels
 from packmul._additions import Adapters, Additions
 from packmul._fallbacks import report_fallback
 from packmul._geometry import Geometry, row_sets
@@ -22,12 +22,16 @@ _SLAB_VALUES = 1 << 19
 def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
     """`x @ matrix.T + bias` in x's dtype, for x of any rank and a bias with a value an output."""
     if (additions := storage.additions) is None:
-        return _stored_linear(x, storage, matrix, bias)
-    delta, adapters, _, scale = additions
-    if delta is None and adapters is None and scale is not None:
+        return _tile_linear(x, storage, matrix, bias)
+    delta, adapters, _, scale, order = additions
+    if delta is None and adapters is None:
         # The usual case takes no detour: at one row, each step here would cost a percent.
         columns = storage.columns
-        if matrix == ((storage.rows, columns), (columns, 1), 0) and scale.numel() == columns:
+        is_whole = matrix == ((storage.rows, columns), (columns, 1), 0)
+        if is_whole and additions.input_channels == columns:
+            if order is not None:
+                x = _input_order.gathered(x, order)
+                scale = None if scale is None else scale.index_select(0, order)
             return _kernels.linear(x, storage.readable("linear"), bias, scale)
     return _linear_with_additions(x, storage, additions, matrix, bias)
 
@@ -76,12 +80,19 @@ def look_up(
     operation: str, storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """`table[indices]` as a dense tensor. It decodes only those rows."""
-    if len(rectangles := row_sets(table, storage.columns)) != 1:
+    stored, places = table, None
+    if (order := storage.input_order) is not None:
+        if len(table.shape) != 2 or (found := _input_order.whole_rows(order, table)) is None:
+            return _look_up_one_by_one(operation, storage, table, indices, dtype)
+        stored, places = found[0], _input_order.inverse(order)[found[1]]
+    if len(rectangles := row_sets(stored, storage.columns)) != 1:
         return _look_up_one_by_one(operation, storage, table, indices, dtype)
     weight, additions = storage.readable(operation).slice(*rectangles[0]), storage.additions
     if additions is None:
         return _kernels.dequantize_rows(weight, indices, dtype)
     rows = _kernels.dequantize_rows(weight, indices, torch.float32)
+    if places is not None:
+        rows = _input_order.gathered(rows, places)
     if additions.input_scale is not None:
         if (scale := _input_scale.of_columns(additions.input_scale, table)) is None:
             return _look_up_one_by_one(operation, storage, table, indices, dtype)
@@ -119,7 +130,10 @@ def _scaled_linear(
 ) -> Tensor:
     weight = storage.readable("linear")
     if (along := _input_scale.of_columns(scale, matrix)) is not None:
-        if len(rectangles := row_sets(matrix, storage.columns)) == 1:
+        if (
+            storage.input_order is None
+            and len(rectangles := row_sets(matrix, storage.columns)) == 1
+        ):
             weight = weight.slice(*rectangles[0])
             if adapters is None:
                 return _kernels.linear(x, weight, bias, along)
@@ -137,6 +151,27 @@ def _scaled_linear(
 
 
 def _stored_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
+    """With no addition but the input order."""
+    if (order := storage.input_order) is None or 0 in matrix.shape:
+        return _tile_linear(x, storage, matrix, bias)
+    # A range of the tensor's columns may lie anywhere in the tiles, so the kernels take them all.
+    tiles = Storage(storage.tiles, storage.header, storage.weight)
+    if (found := _input_order.whole_rows(order, matrix)) is not None:
+        whole, columns = found
+        if whole.shape != matrix.shape:
+            x = torch.constant_pad_nd(x, (columns.start, len(order) - columns.stop))
+        return _tile_linear(_input_order.gathered(x, order), tiles, whole, bias)
+    if (found := _input_order.whole_rows(order, matrix.transposed())) is not None:
+        whole, columns = found
+        y = _tile_linear(x.float(), tiles, whole.transposed(), None)
+        y = _input_order.gathered(y, _input_order.inverse(order)[columns])
+    else:
+        y = x.new_zeros(*x.shape[:-1], matrix.shape[0], dtype=torch.float32)
+        _add_slabs(y, x.float(), storage, matrix)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _tile_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
     weight = storage.readable("linear")
     if rectangles := row_sets(matrix, storage.columns):
         if len(rectangles) > 1:
@@ -181,7 +216,9 @@ def _linear_with_additions(
     scale = additions.input_scale
     if scale is not None and delta is None and (adapters or not additions.adapters):
         return _scaled_linear(x, storage, scale, matrix, bias, adapters)
-    if adapters is not None and delta is None:
+    if not additions.has_changes:
+        return _stored_linear(x, storage, matrix, bias)
+    if adapters is not None and delta is None and additions.input_order is None:
         weight = storage.readable("linear")
         if len(rectangles := row_sets(matrix, storage.columns)) == 1:
             return _kernels.low_rank_linear(x, weight.slice(*rectangles[0]), bias, *adapters[:3])

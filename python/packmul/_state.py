@@ -13,7 +13,7 @@ from packmul._additions import Additions
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format, Weight
 from packmul._storage import Header, Storage, checked_scale
-from packmul._unpickling import STATE_VERSION, check_version
+from packmul._unpickling import check_version
 from packmul.tensor import COMPUTE_TYPES, PackedTensor
 
 _TYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in COMPUTE_TYPES}
@@ -28,8 +28,7 @@ def to_state(tensor: PackedTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
     storage = tensor._storage
     rectangle, geometry, additions = storage.crop(tensor._geometry)
     header = {
-        # The oldest that can hold it.
-        "version": 3 if storage.input_scale is None else STATE_VERSION,
+        "version": _oldest_version_for(storage),
         "format": tensor.format,
         "rows": rectangle.rows,
         "columns": rectangle.columns,
@@ -83,6 +82,12 @@ def from_pickle(version: int, state: dict[str, Any]) -> PackedTensor:
     tensor.__dict__ = state["attributes"] | tensor.__dict__
     tensor.requires_grad_(state["requires_grad"])
     return tensor
+
+
+def _oldest_version_for(storage: Storage) -> int:
+    if storage.input_order is not None:
+        return 5
+    return 3 if storage.input_scale is None else 4
 
 
 def _blocks_to_save(storage: Storage, rectangle: Rectangle) -> Tensor:

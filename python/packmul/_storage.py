@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _input_scale, _kernels
+from packmul import _input_order, _input_scale, _kernels
 from packmul._additions import Additions, Terms
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format, Weight
@@ -107,6 +107,10 @@ class Storage:
     def input_scale(self) -> Tensor | None:
         return None if self.additions is None else self.additions.input_scale
 
+    @property
+    def input_order(self) -> Tensor | None:
+        return None if self.additions is None else self.additions.input_order
+
     def parts(self) -> dict[str, Tensor]:
         """Every tensor that it holds, the tiles first."""
         return {"tiles": self.tiles, **({} if self.additions is None else self.additions.parts())}
@@ -192,7 +196,8 @@ class Storage:
     def crop(self, geometry: Geometry) -> tuple[Rectangle, Geometry, Additions | None]:
         """Whole blocks around the view, where in them it lies, and their additions."""
         additions, whole = self.additions, Rectangle(0, self.rows, 0, self.columns)
-        rectangle, inner = geometry.crop(self.columns, self.format.block_values)
+        block = self.format.block_values if self.input_order is None else self.columns
+        rectangle, inner = geometry.crop(self.columns, block)
         if additions is None or rectangle == whole:
             return rectangle, inner, additions
         if not additions.has_rows_of(self.columns) or 0 in geometry.shape:
@@ -213,6 +218,17 @@ class Storage:
         return (stored / _input_scale.of_values(scale, geometry)).to(dtype)
 
     def stored_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        """Without the input scale too."""
+        if (order := self.input_order) is None:
+            return self._tile_values(operation, geometry, dtype)
+        length = len(order)
+        (row, rows, column, columns), inner = geometry.crop(length, block=1)
+        whole = Geometry((rows, length), (length, 1), row * length)
+        places = _input_order.inverse(order)[column : column + columns]
+        values = _input_order.gathered(self._tile_values(operation, whole, dtype), places)
+        return values.as_strided(*inner).detach()
+
+    def _tile_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Decodes a rectangle around the view, and returns the view of that."""
         rectangle, inner = geometry.crop(self.columns, block=1)
         values = _kernels.dequantize(self.readable(operation).slice(*rectangle), dtype)

@@ -5,7 +5,8 @@ from typing import Any
 from packmul._imports import after_import
 from packmul._native import Error
 
-STATE_VERSION = 4  # version 1 had no scale, 2 no delta or adapters, and 3 no input scale
+# Version 1 had no scale, 2 no delta or adapters, 3 no input scale, and 4 no input order.
+STATE_VERSION = 5
 
 
 def check_version(version: object) -> None:

@@ -70,8 +70,8 @@ def _int8_storage(operation: str, weight: object) -> Storage:
         raise Error(f"{operation}: the weight must be packed in int8 or sparse_int8, not {kind}.")
     if weight._storage.additions is not None:
         raise Error(
-            f"{operation}: codes cannot hold this weight's input scale, delta or adapters. "
-            "Quantize it again."
+            f"{operation}: codes cannot hold this weight's input scale, input order, delta or "
+            "adapters. Quantize it again."
         )
     return weight._storage
 

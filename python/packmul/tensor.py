@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from packmul import _adapting, _input_scale, _kernels, _operators, _unpickling
+from packmul import _adapting, _input_order, _input_scale, _kernels, _operators, _unpickling
 from packmul._additions import Additions
 from packmul._geometry import Geometry
 from packmul._layout import Layout
@@ -140,6 +140,11 @@ class PackedTensor(Tensor):
                 "to_blocks: blocks cannot hold this weight's delta or adapters. Take its base(), "
                 "or quantize it again."
             )
+        if self._storage.input_order is not None:
+            raise Error(
+                "to_blocks: blocks cannot hold this weight's input order. Save it to .safetensors, "
+                "or quantize it again."
+            )
         if (blocks := self._storage.public_bytes("to_blocks", self._geometry)) is not None:
             return blocks
         if self.ndim > 0 and self.shape[-1] > 1 and self.stride(-1) != 1:
@@ -160,6 +165,8 @@ class PackedTensor(Tensor):
             notes.append(f"scale={self.scale:g}")
         if self._storage.input_scale is not None:
             notes.append("input_scale=True")
+        if self._storage.input_order is not None:
+            notes.append("input_order=True")
         if self._storage.terms:
             notes.append(f"adapters={list(dict(self._storage.terms))}")
         if self._storage.additions is not None and self._storage.additions.delta is not None:
@@ -175,31 +182,63 @@ class PackedTensor(Tensor):
         """A copy of what divides each input channel of this view, if anything does."""
         if (scale := self._storage.input_scale) is None:
             return None
-        matrix = self._geometry.without_window()
-        for view in (matrix, matrix.swapped()) if len(matrix.shape) > 1 else (matrix,):
+        for view in self._either_way_round():
             if (along := _input_scale.of_columns(scale, view)) is not None:
                 return along.clone()
         raise Error("input_scale: this view has no dimension of input channels.")
 
     def with_input_scale(self, scale: Tensor | float) -> "PackedTensor":
         """These values over `scale`, from the same bytes: `linear` then takes `x / scale`."""
-        view, storage = self._geometry.without_window(), self._storage
-        if storage.additions is not None and storage.additions.has_changes:
-            raise Error("with_input_scale: it takes a weight without a delta or adapters.")
-        columns = (view.shape or (1,))[-1]
-        new = _input_scale.checked("with_input_scale", scale, columns).to(self.device)
-        old, is_whole = storage.input_scale, storage.is_filled_by(view)
-        length = len(old) if old is not None else columns if is_whole else storage.columns
-        if view.in_rows(length) is None:
-            raise Error(
-                "with_input_scale: this view's rows are not the weight's. Is it transposed?"
-            )
-        storage = storage.duplicate()
-        if columns > 0:
-            first = view.offset % length
-            new = torch.constant_pad_nd(new, (first, length - first - columns), 1)
-            storage.additions = Additions(input_scale=new if old is None else new * old)
+        first, count, length = self._input_channels("with_input_scale")
+        new = _input_scale.checked("with_input_scale", scale, count).to(self.device)
+        storage = self._storage.duplicate()
+        if count > 0:
+            new = torch.constant_pad_nd(new, (first, length - first - count), 1)
+            if storage.input_scale is not None:
+                new = new * storage.input_scale
+            storage.additions = Additions(input_scale=new, input_order=storage.input_order)
         return PackedTensor._wrap(storage, self._geometry, self.dtype)
+
+    @property
+    def input_order(self) -> Tensor | None:
+        """A copy of the input channel of each stored column, if they have an order of their own."""
+        if (order := self._storage.input_order) is None:
+            return None
+        for view in self._either_way_round():
+            if (along := _input_order.of_columns(order, view)) is not None:
+                return along.clone()
+        raise Error("input_order: this view's input channels are no range of the stored columns.")
+
+    def with_input_order(self, order: Tensor | Sequence[int]) -> "PackedTensor":
+        """Column j as column `order[j]`, from the same bytes: `linear` takes `x[..., order]`."""
+        first, count, length = self._input_channels("with_input_order")
+        new = _input_order.checked("with_input_order", order, count).to(self.device)
+        storage = self._storage.duplicate()
+        if count > 0:
+            new = _input_order.placed(new, first, length)
+            scale, old = storage.input_scale, storage.input_order
+            storage.additions = Additions(
+                input_scale=None if scale is None else scale[_input_order.inverse(new)],
+                input_order=new if old is None else new[old],
+            )
+        return PackedTensor._wrap(storage, self._geometry, self.dtype)
+
+    def _either_way_round(self) -> tuple[Geometry, ...]:
+        matrix = self._geometry.without_window()
+        return (matrix, matrix.swapped()) if len(matrix.shape) > 1 else (matrix,)
+
+    def _input_channels(self, operation: str) -> tuple[int, int, int]:
+        """This view's first, how many it has, and how many the whole weight has."""
+        view, storage = self._geometry.without_window(), self._storage
+        additions, count = storage.additions or Additions(), (view.shape or (1,))[-1]
+        if additions.has_changes:
+            raise Error(f"{operation}: it takes a weight without a delta or adapters.")
+        length = additions.input_channels or (
+            count if storage.is_filled_by(view) else storage.columns
+        )
+        if view.in_rows(length) is None:
+            raise Error(f"{operation}: this view's rows are not the weight's. Is it transposed?")
+        return view.offset % max(1, length), count, length
 
     @property
     def delta(self) -> Tensor | None:
@@ -226,7 +265,7 @@ class PackedTensor(Tensor):
     def base(self) -> "PackedTensor":
         """The values without delta and adapters, from the same bytes."""
         storage = self._storage.duplicate()
-        storage.additions = Additions(input_scale=storage.input_scale).or_none()
+        storage.additions = storage.additions and storage.additions.without_changes()
         return PackedTensor._wrap(storage, self._geometry, self.dtype)
 
     # Copying and saving
@@ -268,6 +307,7 @@ class PackedTensor(Tensor):
     _picks = property(attrgetter("_storage.picks"))
     _delta = property(attrgetter("_storage.additions.delta"))
     _input_scale = property(attrgetter("_storage.input_scale"))
+    _input_order = property(attrgetter("_storage.input_order"))
     _down = property(attrgetter("_storage.additions.adapters.down"))
     _up = property(attrgetter("_storage.additions.adapters.up"))
     _gains = property(attrgetter("_storage.additions.adapters.gains"))

@@ -178,8 +178,8 @@ def test_tied_weights_are_saved_and_loaded_once(weight):
 
 
 def test_an_unknown_saved_version_is_refused(weight):
-    # A weight with an input scale needs the newest version.
-    rebuild, (version, state) = weight.with_input_scale(2).__reduce_ex__(2)
+    # A weight with an input order needs the newest version.
+    rebuild, (version, state) = weight.with_input_order(range(weight.shape[1])).__reduce_ex__(2)
     with pytest.raises(packmul.Error, match=f"saved in version {version + 1}"):
         rebuild(version + 1, state)
 

@@ -190,6 +190,11 @@ def format_of(name: str, tensor: object) -> str:
                 f"tensor {name.removesuffix(transposed.SUFFIX)!r} has an input scale, which GGUF "
                 "cannot hold. Save to .safetensors, or fold the scale into the layer before."
             )
+        if tensor._storage.input_order is not None:
+            raise Error(
+                f"tensor {name.removesuffix(transposed.SUFFIX)!r} has an input order, which GGUF "
+                "cannot hold. Save to .safetensors, or quantize it again."
+            )
         if tensor._storage.format.has_row_scales:
             raise Error(
                 f"tensor {name.removesuffix(transposed.SUFFIX)!r} is in {tensor.format}, which "

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import warnings
 from math import sqrt
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from packmul import Error, PackedTensor, format_info, quantize
+from packmul import Error, PackedTensor, _input_order, format_info, quantize
 from packmul.lora import origins
 from packmul.lora.components import models_of
 from packmul.lora.problems import LoraWarning
@@ -96,11 +96,7 @@ def _baked(name: str, slot: Slot, format: str | None) -> tuple[Tensor, BakedLaye
     wanted = slot.matrix
     assert isinstance(wanted, PackedTensor)
     base = wanted.base()
-    result = (
-        wanted.dequantize()
-        if format is None
-        else quantize(wanted, format, input_scale=base.input_scale)
-    )
+    result = wanted.dequantize() if format is None else _quantized_again(wanted, format)
     sums = torch.zeros(3, dtype=torch.float64)
     for rows in row_ranges(wanted):
         before = float32(base[rows])
@@ -115,6 +111,16 @@ def _baked(name: str, slot: Slot, format: str | None) -> tuple[Tensor, BakedLaye
     survived, error = (kept / size, sqrt(off / size)) if size else (1.0, 0.0)
     sizes = wanted.nbytes, stored_bytes(result)
     return slot.from_matrix(result), BakedLayer(name, format, sqrt(size), survived, error, *sizes)
+
+
+def _quantized_again(weight: PackedTensor, format: str) -> PackedTensor:
+    """With its input scale and order, so that each block keeps the values that suited it."""
+    scale, order = weight.input_scale, weight._storage.input_order
+    if order is None or (order := _input_order.of_columns(order, weight._geometry)) is None:
+        return quantize(weight, format, input_scale=scale)
+    stored = _input_order.gathered(float32(weight), order)
+    packed = quantize(stored, format, input_scale=None if scale is None else scale[order])
+    return cast(PackedTensor, packed.with_input_order(order).to(weight.dtype))
 
 
 def _warn_of_loss(report: BakeReport) -> None:

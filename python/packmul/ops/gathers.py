@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packmul import _input_order
 from packmul._additions import Adapters, Additions
 from packmul._geometry import Geometry, Rectangle
 from packmul._input_scale import of_columns
@@ -38,7 +39,7 @@ def index(tensor: Tensor, indices: Sequence[Tensor | None]) -> Any:
         return NotImplemented
     if not _is_bare(tensor, *indices) or (blocks := _rows_of_blocks(tensor)) is None:
         return NotImplemented
-    return _repacked(aten.index.Tensor(blocks, indices), tensor)
+    return _chosen_rows(aten.index.Tensor(blocks, indices), tensor)
 
 
 @implements(aten.index_select.default)
@@ -62,8 +63,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     shape = torch.cat([torch.empty(part.shape, device="meta") for part in parts], dim).shape
     dim = _positive(dim, parts[0])
     like = min(parts, key=lambda part: part._storage.format.is_sparse)
-    input_scale = _joined_input_scale(parts, dim)
-    has_no_place = input_scale is NotImplemented
+    scale, order = _joined_input_scale(parts, dim), _joined_input_order(parts, dim)
+    has_no_place = scale is NotImplemented or order is NotImplemented
     joins_scales = like._storage.format.has_row_scales and dim == like.ndim - 1 and len(parts) > 1
     for read in (
         ()
@@ -74,7 +75,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
         if all(some is not None for some in blocks):
             result = _repacked(torch.cat(blocks, dim), like, shape)  # type: ignore[arg-type]
             additions = _joined_additions(parts, dim, shape) or Additions()
-            result._storage.additions = additions._replace(input_scale=input_scale).or_none()
+            additions = additions._replace(input_scale=scale, input_order=order)
+            result._storage.additions = additions.or_none()
             result._is_concatenation = len(parts) > 1
             return result
     if all(_is_transposed(part) for part in parts):
@@ -115,12 +117,31 @@ def _joined_input_scale(parts: list[PackedTensor], dim: int) -> Any:
         for part in parts
         for scale in [part._storage.input_scale]
     ]
-    known = [scale for scale in scales if scale is not None]
-    if len(known) < len(parts):
+    return _joined_channels(scales, dim == parts[0].ndim - 1)
+
+
+def _joined_input_order(parts: list[PackedTensor], dim: int) -> Any:
+    """NotImplemented if the result's rows would differ in theirs."""
+    if all(part._storage.input_order is None for part in parts):
+        return None
+    joins_columns = dim == parts[0].ndim - 1
+    orders, first = [], 0
+    for part in parts:
+        own: Tensor | None = torch.arange(part.shape[-1], device="cpu")
+        if (order := part._storage.input_order) is not None:
+            own = _input_order.of_columns(order, part._geometry)
+        orders.append(None if own is None else own + first)
+        first += part.shape[-1] if joins_columns else 0
+    return _joined_channels(orders, joins_columns)
+
+
+def _joined_channels(lists: list[Tensor | None], joins_columns: bool) -> Any:
+    known = [one for one in lists if one is not None]
+    if len(known) < len(lists):
         return NotImplemented
-    if dim == parts[0].ndim - 1:
+    if joins_columns:
         joined = torch.cat(known)
-    elif all(torch.equal(scale, known[0]) for scale in known):
+    elif all(torch.equal(one, known[0]) for one in known):
         joined = known[0].clone()
     else:
         return NotImplemented
@@ -159,16 +180,17 @@ def _rows_of_blocks(tensor: PackedTensor) -> Tensor | None:
     return tensor._storage.blocks("index", tensor._geometry)
 
 
-def _repacked(
-    blocks: Tensor, like: PackedTensor, shape: Sequence[int] | None = None
-) -> PackedTensor:
-    """Blocks of `like`'s format and scale, as a tensor. Without a shape they are rows of blocks."""
-    format = like._storage.format
-    if shape is None:
-        count = (blocks.shape[-1] - format.row_bytes(0)) // format.block_bytes
-        shape = (*blocks.shape[:-1], count * format.block_values)
-    storage = Storage.of_blocks(blocks, format, tuple(shape), like.scale)
+def _repacked(blocks: Tensor, like: PackedTensor, shape: Sequence[int]) -> PackedTensor:
+    """Blocks of `like`'s format and scale, as a tensor."""
+    storage = Storage.of_blocks(blocks, like._storage.format, tuple(shape), like.scale)
     return PackedTensor._wrap(storage, Geometry.contiguous(shape), like.dtype)
+
+
+def _chosen_rows(blocks: Tensor, source: PackedTensor) -> PackedTensor:
+    """Some of the source's rows of blocks, as a tensor."""
+    result = _repacked(blocks, source, (*blocks.shape[:-1], source.shape[-1]))
+    result._storage.additions = Additions(input_order=_joined_input_order([source], 0)).or_none()
+    return result
 
 
 def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
@@ -190,7 +212,7 @@ def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
         views = [geometry.selected(row) for row in rows.flatten().tolist()]
         blocks = torch.stack([storage.blocks("index", view) for view in views])  # type: ignore[misc]
         blocks = blocks.view(*rows.shape, *blocks.shape[1:])
-    result = _repacked(blocks, tensor)
+    result = _chosen_rows(blocks, tensor)
     result._storage.is_lookup = tensor.ndim == 2
     return result
 
@@ -211,7 +233,13 @@ def _is_readable(tensor: PackedTensor, *indices: Tensor | None) -> bool:
 
 
 def _is_bare(tensor: PackedTensor, *indices: Tensor | None) -> bool:
-    return _is_readable(tensor, *indices) and tensor._storage.additions is None
+    """Whether its rows are only their blocks, and perhaps an order within each."""
+    if not _is_readable(tensor, *indices):
+        return False
+    if (additions := tensor._storage.additions) is None:
+        return True
+    is_only_order = not additions.has_changes and additions.input_scale is None
+    return is_only_order and _joined_input_order([tensor], 0) is not NotImplemented
 
 
 def _positive(dim: int, tensor: Tensor) -> int:

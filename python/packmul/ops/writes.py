@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels
+from packmul import _input_order, _kernels
 from packmul._additions import Additions
 from packmul._geometry import Geometry
 from packmul._native import Error
@@ -145,9 +145,12 @@ def _stored_like(source: Tensor, storage: Storage) -> Storage:
     if (scale := storage.input_scale) is not None:
         scale = scale.cpu()
         values = (values.reshape(-1, len(scale)) * scale).view(values.shape)
+    if (order := storage.input_order) is not None:
+        order = order.cpu()
+        values = _input_order.gathered(values.reshape(-1, len(order)), order).view(values.shape)
     format = storage.format
     weight = _kernels.sparsify(values) if format.is_sparse else _kernels.quantize(values, format)
-    return Storage.of_weight(weight, Additions(input_scale=scale).or_none())
+    return Storage.of_weight(weight, Additions(input_scale=scale, input_order=order).or_none())
 
 
 def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:

@@ -21,7 +21,7 @@ SUFFIX = ".packmul"
 #: What each part of a packed weight adds to its name. The blocks have the name itself, so that a
 #: loader that does not know them fails on their shape.
 PART_SUFFIXES = {"blocks": ""} | {
-    it: f"{SUFFIX}.{it}" for it in ("delta", "down", "up", "gains", "input_scale")
+    it: f"{SUFFIX}.{it}" for it in ("delta", "down", "up", "gains", "input_scale", "input_order")
 }
 LONGEST_DESCRIPTION = 1 << 20
 
