@@ -14,6 +14,7 @@ from packmul._warnings import DeltaWarning, FallbackWarning
 
 if TYPE_CHECKING:
     from packmul.checkpoints import load, save
+    from packmul.codes import from_codes, to_codes
     from packmul.conversion import dequantize, from_blocks, quantize, to_blocks
     from packmul.converter.job import convert
     from packmul.integer import int8_codes, uint8_linear
@@ -58,6 +59,7 @@ __all__ = [
     "format_info",
     "formats",
     "from_blocks",
+    "from_codes",
     "from_pretrained",
     "int8_codes",
     "list_loras",
@@ -75,6 +77,7 @@ __all__ = [
     "skeleton",
     "sparsify",
     "to_blocks",
+    "to_codes",
     "uint8_linear",
 ]
 
@@ -90,6 +93,7 @@ _LAZY_MODULES = {
     "convert": "converter.job",
     "dequantize": "conversion",
     "from_blocks": "conversion",
+    "from_codes": "codes",
     "from_pretrained": "models",
     "int8_codes": "integer",
     "list_loras": "lora",
@@ -104,6 +108,7 @@ _LAZY_MODULES = {
     "skeleton": "models",
     "sparsify": "sparse",
     "to_blocks": "conversion",
+    "to_codes": "codes",
     "uint8_linear": "integer",
 }
 

@@ -5,7 +5,7 @@ plus the errors so far times A[:, k]. That takes one factorization and no invers
 beforehand, so the columns can go in order of importance and the result is an ordinary weight.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -28,9 +28,11 @@ def refined(weight: Weight, values: Tensor, hessians: Tensor) -> Weight:
     """The same scales with better codes. Each Hessian serves an equal part of the rows."""
     steps, origins = _grids(weight)
     nearest = _rounder(weight.format.levels)
+    group = weight.columns if weight.format.has_row_scales else weight.format.group_values
+    round_part = partial(_rounded, group_values=group, nearest=nearest)
     parts = (it.chunk(len(hessians)) for it in (values, steps, origins))
     with torch._C._DisableAutocast():
-        rounded = torch.cat(list(map(partial(_rounded, nearest=nearest), *parts, hessians)))
+        rounded = torch.cat(list(map(round_part, *parts, hessians)))
     if weight.format.has_row_scales:
         return _kernels.converted(_kernels.sparsify(rounded, scales=steps[:, 0]), weight.format)
     return _kernels.rounded_from(weight, rounded)
@@ -43,8 +45,9 @@ def _grids(weight: Weight) -> tuple[Tensor, Tensor]:
     return scales, torch.zeros_like(scales)
 
 
-def _rounder(levels: list[int]) -> Callable[[Tensor], Tensor]:
-    if levels == list(range(levels[0], levels[-1] + 1)):
+def _rounder(codes: Sequence[float]) -> Callable[[Tensor], Tensor]:
+    levels = sorted(set(codes))
+    if levels == [int(levels[0]) + step for step in range(len(levels))]:
         return lambda steps: steps.round_().clamp_(levels[0], levels[-1])
     table = torch.tensor(levels, dtype=torch.float32, device="cpu")
     borders = (table[1:] + table[:-1]) / 2
@@ -70,12 +73,13 @@ def _rounded(
     steps: Tensor,
     origins: Tensor,
     hessian: Tensor,
+    group_values: int,
     nearest: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """Works on transposes, so that a column lies in one piece."""
     order = hessian.diagonal().argsort(descending=True, stable=True)
     shares = _feedback(hessian[order][:, order])
-    groups = (order // (values.shape[1] // steps.shape[1])).tolist()
+    groups = (order // group_values).tolist()
     steps, origins = steps.t().contiguous(), origins.t().contiguous()
     inverses = steps.reciprocal().nan_to_num_(0, 0, 0)
     errors = values.t()[order].float().contiguous()  # each column's values, until it is rounded

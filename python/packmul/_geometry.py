@@ -134,13 +134,17 @@ class Geometry(NamedTuple):
         return Rectangle(first_row, rows, first_column, columns)
 
     def crop(self, row_length: int, block: int) -> tuple[Rectangle, "Geometry"]:
-        """A rectangle of whole blocks around the tensor, and the tensor's geometry within it."""
+        """A rectangle of whole blocks around the tensor, and the tensor's geometry within it.
+
+        A row's last block may be short.
+        """
         if 0 in self.shape:
             return Rectangle(0, 0, 0, row_length), self._replace(offset=0)
         if (inner := self.rectangle(row_length)) is not None:
             margin = inner.first_column % block
-            width = -(-(margin + inner.columns) // block) * block
-            outer = inner._replace(first_column=inner.first_column - margin, columns=width)
+            first = inner.first_column - margin
+            width = min(-(-(margin + inner.columns) // block) * block, row_length - first)
+            outer = inner._replace(first_column=first, columns=width)
             strides = Geometry.contiguous((*self.shape[:-1], width)).strides[: len(self.shape)]
             return outer, Geometry(self.shape, strides, margin)
         if self.transposed().rectangle(row_length) is not None:

@@ -60,9 +60,14 @@ def quantize(values: Tensor, format: Format, importance: Tensor | None = None) -
     return Weight.quantize(_matrix(values), format, weights, get_num_threads())
 
 
+def group_count(format: Format, columns: int) -> int:
+    """A row's last group may be short."""
+    return -(-columns // format.group_values)
+
+
 def grids(weight: Weight) -> tuple[Tensor, Tensor]:
     """Each group's step and origin."""
-    shape = 2, weight.rows, weight.columns // weight.format.group_values
+    shape = 2, weight.rows, group_count(weight.format, weight.columns)
     steps, origins = _allocate(shape, torch.float32)
     weight.grids(_matrix(steps), _matrix(origins), get_num_threads())
     return steps, origins
@@ -104,6 +109,24 @@ def to_blocks(weight: Weight) -> Tensor:
     blocks = _allocate((weight.blocks_size(),), torch.uint8)
     weight.to_blocks(blocks.numpy(), get_num_threads())
     return blocks
+
+
+def from_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, format: Format) -> Weight:
+    """All are matrices: the scales of floats, and the others of uint8."""
+    rows, columns = codes.shape
+    points = None if zeros is None else _flat(zeros)
+    threads = get_num_threads()
+    return Weight.from_codes(_flat(codes), _matrix(scales), points, format, rows, columns, threads)
+
+
+def to_codes(weight: Weight) -> tuple[Tensor, Tensor, Tensor | None]:
+    groups = weight.rows, group_count(weight.format, weight.columns)
+    codes = _allocate((weight.rows, weight.columns), torch.uint8)
+    scales = _allocate(groups, torch.float32)
+    zeros = _allocate(groups, torch.uint8) if weight.format.has_zero_points else None
+    points = None if zeros is None else _flat(zeros)
+    weight.to_codes(_flat(codes), _matrix(scales), points, get_num_threads())
+    return codes, scales, zeros
 
 
 def copy(weight: Weight) -> Weight:
@@ -270,6 +293,11 @@ def _product(
     scales = None if scale is None else _vector(scale)
     kernel(_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank, scales)
     return out
+
+
+def _flat(tensor: Tensor) -> NDArray[np.uint8]:
+    """No copy, if the tensor is contiguous."""
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1)
 
 
 def _vector(tensor: Tensor) -> _Vector:

@@ -10,7 +10,7 @@ from torch import Tensor
 from packmul._geometry import Geometry
 from packmul._kernels import is_plain
 from packmul._storage import Storage
-from packmul._tiling import stored_shape
+from packmul._tiling import has_own_rows, stored_shape
 
 
 class PickedStorage(Storage):
@@ -35,7 +35,7 @@ class PickedStorage(Storage):
         block, first = storage.format.block_values, stack.selected(0)
         if storage.additions is not None or type(storage) is PickedStorage or 0 in stack.shape:
             return False
-        if storage.format.has_row_scales:
+        if has_own_rows(storage.format):
             return storage.has_rows_of_blocks(stack)
         counts = prod(first.shape), stack.offset, stack.strides[0]
         is_run = first.is_run() and not any(count % block for count in counts)

@@ -29,7 +29,7 @@ def to_state(tensor: PackedTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
     rectangle, geometry, additions = storage.crop(tensor._geometry)
     header = {
         "version": _oldest_version_for(storage),
-        "format": tensor.format,
+        "format": storage.format.name,
         "rows": rectangle.rows,
         "columns": rectangle.columns,
         "scale": tensor.scale,

@@ -13,7 +13,7 @@ from packmul import _input_order, _input_scale, _kernels
 from packmul._additions import Additions, Terms
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format, Weight
-from packmul._tiling import stored_shape
+from packmul._tiling import has_own_rows, stored_shape
 
 _TILE_ALIGNMENT = 64
 _INT8 = Format("int8")
@@ -118,7 +118,7 @@ class Storage:
     def bytes_per_value(self) -> Fraction:
         format, values = self.format, self.rows * self.columns
         size = Fraction(format.block_bytes, format.block_values)
-        if format.has_row_scales and values > 0:
+        if has_own_rows(format) and values > 0:
             dense = self.rows * format.row_bytes(self.columns)
             size = Fraction(self.tiles.numel() if format.is_sparse else dense, values)
         if self.additions is None:
@@ -196,7 +196,11 @@ class Storage:
     def crop(self, geometry: Geometry) -> tuple[Rectangle, Geometry, Additions | None]:
         """Whole blocks around the view, where in them it lies, and their additions."""
         additions, whole = self.additions, Rectangle(0, self.rows, 0, self.columns)
-        block = self.format.block_values if self.input_order is None else self.columns
+        block, group = self.format.block_values, self.format.group_values
+        if self.input_order is not None:
+            block = self.columns
+        elif self.format.is_grouped and group < self.columns:
+            block = group
         rectangle, inner = geometry.crop(self.columns, block)
         if additions is None or rectangle == whole:
             return rectangle, inner, additions
@@ -236,44 +240,63 @@ class Storage:
             return values
         return values.as_strided(*inner).detach()
 
+    def even_block(self) -> tuple[int, int] | None:
+        """The values and bytes of a block, if rows are nothing but blocks of one size."""
+        format = self.format
+        if not has_own_rows(format):
+            return format.block_values, format.block_bytes
+        if not format.is_grouped or self.columns == 0 or self.columns % format.group_values:
+            return None
+        return format.group_values, format.row_bytes(format.group_values)
+
     def has_rows_of_blocks(self, geometry: Geometry) -> bool:
-        if self.format.has_row_scales:
-            return geometry.in_rows(self.columns) is not None
-        return geometry.in_blocks(self.format.block_values) is not None
+        if self._has_own_rows(geometry):
+            return True
+        return (even := self.even_block()) is not None and geometry.in_blocks(even[0]) is not None
+
+    def _has_own_rows(self, geometry: Geometry) -> bool:
+        """Whether the view's rows are parts of stored rows that can stand on their own."""
+        if not has_own_rows(self.format) or geometry.in_rows(self.columns) is None:
+            return False
+        if not self.format.is_grouped:
+            return True
+        group = self.format.group_values
+        margin = geometry.offset % max(1, self.columns) % group
+        return margin == 0 or margin + (geometry.shape or (1,))[-1] <= group
 
     def blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         """The view's public bytes, a row for each row, or None unless its rows are whole blocks.
 
         Sparse rows come as those of int8, so that they can be rearranged.
         """
-        if self.format.has_row_scales:
-            return self._scaled_rows(operation, geometry)
-        block, size = self.format.block_values, self.format.block_bytes
-        weight, place = self.readable(operation), geometry.in_blocks(block)
-        if place is None:
+        weight = self.readable(operation)
+        if self._has_own_rows(geometry):
+            return self._own_rows(weight, geometry)
+        if (even := self.even_block()) is None or (place := geometry.in_blocks(even[0])) is None:
             return None
+        block, size = even
         # In blocks, where any rectangle holds whole ones.
         (row, rows, column, columns), inner = place.crop(self.columns // block, block=1)
         blocks = _kernels.to_blocks(weight.slice(row, rows, column * block, columns * block))
         return blocks.as_strided(*inner.in_bytes(size)).flatten(-2).contiguous()
 
-    def _scaled_rows(self, operation: str, geometry: Geometry) -> Tensor | None:
-        weight, place = self.readable(operation), geometry.in_rows(self.columns)
-        if place is None:
-            return None
+    def _own_rows(self, weight: Weight, geometry: Geometry) -> Tensor:
+        format = _INT8 if self.format.is_sparse else self.format
+        place = geometry.in_rows(self.columns)
+        assert place is not None
         column, columns = geometry.offset % max(1, self.columns), (geometry.shape or (1,))[-1]
         first, count = (place.offset, place.end() - place.offset) if place.end() else (0, 0)
         if first + count > self.rows:  # rows without values may lie anywhere
-            return self.tiles.new_zeros(*place.shape, _INT8.row_bytes(0))
-        rows = _kernels.converted(weight.slice(first, count, column, columns), _INT8)
-        inner = place._replace(offset=0).in_bytes(_INT8.row_bytes(columns))
+            return self.tiles.new_zeros(*place.shape, format.row_bytes(0))
+        rows = _kernels.converted(weight.slice(first, count, column, columns), format)
+        inner = place._replace(offset=0).in_bytes(format.row_bytes(columns))
         return _kernels.to_blocks(rows).as_strided(*inner).contiguous()
 
     def run_of_blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         """The view's public bytes, a row for each block, or None unless it is a run of them."""
         block = self.format.block_values
         count, rest = divmod(prod(geometry.shape), block)
-        if rest or not geometry.is_run() or self.format.has_row_scales:
+        if rest or not geometry.is_run() or has_own_rows(self.format):
             return None
         return self.blocks(operation, Geometry((count, block), (block, 1), geometry.offset))
 
@@ -283,7 +306,7 @@ class Storage:
 
     def public_bytes(self, operation: str, geometry: Geometry) -> Tensor | None:
         """What `from_blocks` takes for a tensor of this shape."""
-        if self.format.has_row_scales:
+        if has_own_rows(self.format):
             geometry = geometry.without_window()
         if self.format.is_sparse and (rectangle := geometry.rectangle(self.columns)) is not None:
             return _kernels.to_blocks(self.readable(operation).slice(*rectangle))

@@ -16,10 +16,15 @@ _PADDING_FOR_THE_KERNEL = 65536  # values: a router or a classifier has few rows
 _WIDEST_STRIP = 1024
 
 
+def has_own_rows(format: Format) -> bool:
+    """Whether its scales start anew in each row, so rows have any length and cannot be recut."""
+    return format.has_row_scales or format.is_grouped
+
+
 def stored_shape(shape: Sequence[int], format: Format) -> tuple[int, int]:
     """Rows and columns for a tensor of this shape, whose number of values the block divides."""
     values, block = prod(shape), format.block_values
-    if values == 0 or format.has_row_scales:
+    if values == 0 or has_own_rows(format):
         return prod(shape[:-1]), _round_up(shape[-1], block)
 
     def padding(columns: int) -> int:

@@ -16,7 +16,7 @@ from packmul._native import Error
 from packmul._runtime import format_info
 from packmul._statistics import checked_hessians, checked_importance
 from packmul._storage import Storage, checked_scale
-from packmul._tiling import stored_shape
+from packmul._tiling import has_own_rows, stored_shape
 from packmul.tensor import PackedTensor
 
 RawBlocks = Tensor | NDArray[np.uint8] | bytes | bytearray | memoryview
@@ -26,6 +26,9 @@ def quantize(
     weight: Tensor,
     format: str,
     *,
+    group_size: int | None = None,
+    scaling: str | None = None,
+    scale_dtype: torch.dtype | None = None,
     importance: Tensor | None = None,
     hessian: Tensor | None = None,
     input_scale: Tensor | float | None = None,
@@ -36,6 +39,10 @@ def quantize(
     A 1 x 1 convolution's blocks run along its input channels.
 
     Args:
+        group_size: how many values of a row share a scale in a grouped format such as "int4": a
+            multiple of 16, or -1 for all.
+        scaling: in its place, "row", "tensor" or "block" (128 x 128).
+        scale_dtype: the type of those scales: torch.float16, torch.bfloat16 or torch.float32.
         importance: the mean square of each input channel, by which its errors count. A stack of
             experts may have a row for each.
         hessian: the mean of `x x^T`, with which later columns make up for the errors of earlier
@@ -43,7 +50,7 @@ def quantize(
         input_scale: stores `weight * input_scale`, and computes with `x / input_scale`. The
             other two are of x itself all the same.
     """
-    info = format_info(format)
+    info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=scale_dtype)
     values = values_to_pack("quantize", weight)
     matrix, shape = as_matrix(values), Geometry.contiguous(values.shape).without_window().shape
     hessians = None if hessian is None else checked_hessians(hessian, shape)
@@ -71,7 +78,7 @@ def values_to_pack(operation: str, weight: Tensor) -> Tensor:
     if isinstance(weight, PackedTensor):
         weight = weight.dequantize(torch.float32)
     values = _kernels.plain(operation, "the weight", weight)
-    _check_shape(operation, values.shape)
+    check_shape(operation, values.shape)
     return values
 
 
@@ -85,18 +92,23 @@ def from_blocks(
     shape: Sequence[int],
     dtype: torch.dtype = torch.float32,
     scale: float | Tensor = 1.0,
+    *,
+    group_size: int | None = None,
+    scaling: str | None = None,
+    scale_dtype: torch.dtype | None = None,
 ) -> PackedTensor:
     """Copies blocks in a format's public layout, as GGUF files hold them, into a packed tensor.
 
-    Blocks may span rows. The values are the blocks' times `scale`.
+    ggml's blocks may span rows. The values are the blocks' times `scale`. The keywords are those of
+    `quantize`.
     """
-    info = format_info(format)
+    info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=scale_dtype)
     _kernels.check_dtype("from_blocks", "the dtype", dtype)
     try:
         sizes = [operator.index(size) for size in shape]
     except TypeError:
         raise Error(f"from_blocks: the shape must be a list of integers, not {shape!r}.") from None
-    _check_shape("from_blocks", sizes)
+    check_shape("from_blocks", sizes)
     factor, blocks = checked_scale("from_blocks", scale), _bytes(raw)
     count, rest = divmod(prod(sizes), info.block_values)
     if rest:
@@ -104,8 +116,8 @@ def from_blocks(
             f"from_blocks: {info.name} has blocks of {info.block_values} values, which do not "
             f"divide the {prod(sizes)} of shape {sizes}."
         )
-    rows, columns = _matrix_shape(sizes) if info.has_row_scales else stored_shape(sizes, info)
-    size = rows * info.row_bytes(columns) if info.has_row_scales else count * info.block_bytes
+    rows, columns = _matrix_shape(sizes) if has_own_rows(info) else stored_shape(sizes, info)
+    size = rows * info.row_bytes(columns) if has_own_rows(info) else count * info.block_bytes
     if blocks.size != size and not info.is_sparse:
         raise Error(
             f"from_blocks: shape {sizes} in {info.name} takes {size} bytes, not {blocks.size}."
@@ -129,7 +141,7 @@ def _matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return prod(leading), columns
 
 
-def _check_shape(operation: str, shape: Sequence[int]) -> None:
+def check_shape(operation: str, shape: Sequence[int]) -> None:
     if not shape:
         raise Error(f"{operation}: a weight needs at least one dimension.")
     if min(shape) < 0 or prod(max(1, size) for size in shape) >= 2**63:

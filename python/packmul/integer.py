@@ -66,7 +66,11 @@ def int8_codes(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _int8_storage(operation: str, weight: object) -> Storage:
     if not isinstance(weight, PackedTensor) or not weight._storage.format.has_row_scales:
-        kind = weight.format if isinstance(weight, PackedTensor) else type(weight).__name__
+        kind = (
+            weight._storage.format.name
+            if isinstance(weight, PackedTensor)
+            else type(weight).__name__
+        )
         raise Error(f"{operation}: the weight must be packed in int8 or sparse_int8, not {kind}.")
     if weight._storage.additions is not None:
         raise Error(

@@ -11,13 +11,22 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from packmul import _adapting, _input_order, _input_scale, _kernels, _operators, _unpickling
+from packmul import (
+    _adapting,
+    _format_names,
+    _input_order,
+    _input_scale,
+    _kernels,
+    _operators,
+    _unpickling,
+)
 from packmul._additions import Additions
 from packmul._geometry import Geometry
 from packmul._layout import Layout
 from packmul._native import Error
 from packmul._storage import Storage, checked_scale
 from packmul._swapping import HiddenFromSwap
+from packmul._tiling import has_own_rows
 
 #: The types that a packed tensor may have. Kernels take activations in the first three.
 COMPUTE_TYPES = (*_kernels.DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -102,8 +111,13 @@ class PackedTensor(Tensor):
 
     @property
     def format(self) -> str:
-        """The format's name, such as "q4_k"."""
-        return self._storage.format.name
+        """The format's name, such as "q4_k" or "int4", without its options."""
+        return self._storage.format.base_name
+
+    @property
+    def format_options(self) -> dict[str, Any]:
+        """The keywords that go with `format`, such as its `group_size`."""
+        return _format_names.options_of(self._storage.format)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -152,15 +166,18 @@ class PackedTensor(Tensor):
                 "to_blocks: this view's rows are not rows of blocks. If it is transposed, "
                 "call t() first."
             )
-        if self._storage.format.has_row_scales:
+        format = self._storage.format
+        if has_own_rows(format):
             raise Error(
-                f"to_blocks: this view's rows are not those that {self.format} has scales for."
+                f"to_blocks: this view's rows are not those that {format.name} has scales for."
             )
-        block = self._storage.format.block_values
+        block = format.block_values
         raise Error(f"to_blocks: this view's edges cut through {self.format}'s blocks of {block}.")
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        notes = [f"format='{self.format}'", f"shape={list(self.shape)}", f"dtype={self.dtype}"]
+        named = {"format": self.format, **self.format_options}
+        named |= {"shape": list(self.shape), "dtype": self.dtype}
+        notes = [f"{name}={value!r}" for name, value in named.items()]
         if self.scale != 1:
             notes.append(f"scale={self.scale:g}")
         if self._storage.input_scale is not None:

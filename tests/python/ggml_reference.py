@@ -8,7 +8,11 @@ import numpy as np
 import packmul
 from packmul.bench import ggml_library
 
-GGML_FORMATS = [fmt for fmt in packmul.formats() if not packmul.format_info(fmt).has_row_scales]
+GGML_FORMATS = [
+    it.name
+    for it in map(packmul.format_info, packmul.formats())
+    if not (it.has_row_scales or it.is_grouped)
+]
 ONLY_IN_LIBGGML = ("q1_0", "q2_0")
 
 

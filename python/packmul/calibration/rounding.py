@@ -50,6 +50,8 @@ def _clipped_rows(rows: Tensor, format: str, statistics: Statistics) -> Tensor:
     info, hessian, length = format_info(format), statistics.hessian, rows.shape[1]
     assert hessian is not None
     size = length if info.has_row_scales else info.block_values
+    if info.is_grouped:
+        size = min(length, info.group_values)
     within = [hessian[i : i + size, i : i + size] for i in range(0, length, size)]
     block_hessians = torch.stack([pad(part, (0, size - len(part)) * 2) for part in within])
 

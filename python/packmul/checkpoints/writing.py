@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packmul import _kernels, _native
 from packmul._native import Error
+from packmul._tiling import has_own_rows
 from packmul.checkpoints import transposed
 from packmul.checkpoints.metadata import encode
 from packmul.checkpoints.reading import PLAIN_DTYPES
@@ -195,9 +196,9 @@ def format_of(name: str, tensor: object) -> str:
                 f"tensor {name.removesuffix(transposed.SUFFIX)!r} has an input order, which GGUF "
                 "cannot hold. Save to .safetensors, or quantize it again."
             )
-        if tensor._storage.format.has_row_scales:
+        if has_own_rows(format := tensor._storage.format):
             raise Error(
-                f"tensor {name.removesuffix(transposed.SUFFIX)!r} is in {tensor.format}, which "
+                f"tensor {name.removesuffix(transposed.SUFFIX)!r} is in {format.name}, which "
                 "GGUF lacks. Save to .safetensors, or quantize it to q8_0."
             )
         return tensor.format

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from packmul import Error, format_info, formats
+from packmul._tiling import has_own_rows
 
 Role = Literal[
     "head", "embedding", "value", "key", "query", "attention_output", "gate_or_up", "down"
@@ -243,11 +244,12 @@ def mixture_names() -> list[str]:
 
 
 def writable_formats() -> list[str]:
-    return [it.name for it in map(format_info, formats()) if not it.has_row_scales]
+    return [it.name for it in map(format_info, formats()) if not has_own_rows(it)]
 
 
 def writable_format(name: str) -> str:
     info = format_info(name)
-    if info.has_row_scales:
-        raise Error(f"GGUF has no type for {info.name}; q8_0 is the nearest")
+    if has_own_rows(info):
+        nearest = "q4_k" if info.bits < 6 else "q8_0"
+        raise Error(f"GGUF has no type for {info.name}; {nearest} is the nearest")
     return info.name

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from packmul import format_info
+from packmul._tiling import has_own_rows
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.safetensors.flat import assemble
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
@@ -29,7 +30,7 @@ class PackedWeights:
         info = self._header.tensors[name]
         shape = info.shape or (1,)
         format = format_info(info.format)
-        has_rows = shape[-1] % format.block_values == 0 and not format.has_row_scales
+        has_rows = shape[-1] % format.block_values == 0 and not has_own_rows(format)
         keeps_blocks = has_rows and info.format not in PLAIN_DTYPES and self._is_only_blocks(name)
 
         def read(start: int, stop: int) -> Tensor:

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+import torch
+
 from packmul import Error
+from packmul._format_names import full_name_if_any
 from packmul.checkpoints.safetensors import layout
 from packmul.models.plan import LayerFilter, LayerFormats, Recipe
 
@@ -32,17 +35,23 @@ class PackmulConfig(QuantizationConfigMixin):
     Args:
         format: a name from `packmul.formats()`. A saved model's may be None, as its file says
             each weight's own.
+        group_size, scaling, scale_dtype: its options, as in `quantize`. They become part of
+            `format`.
         filter, layer_formats: as in `quantize_model`. The filter is not saved.
         progress: whether to show packmul's progress on stderr, beside the library's own.
     """
 
     quant_method: Any = field(default=_Method.PACKMUL, init=False)
     format: str | None
+    group_size: int | None = field(default=None, kw_only=True, compare=False)
+    scaling: str | None = field(default=None, kw_only=True, compare=False)
+    scale_dtype: torch.dtype | None = field(default=None, kw_only=True, compare=False)
     filter: LayerFilter | None = field(default=None, kw_only=True)
     layer_formats: LayerFormats | None = field(default=None, kw_only=True)
     progress: bool = field(default=False, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
+        self.format = full_name_if_any(self.format, self.group_size, self.scaling, self.scale_dtype)
         if (self.format, self.filter, self.layer_formats) != (None, None, None):
             self.recipe()
 

@@ -83,7 +83,7 @@ def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:
         raise Error(f"{name!r} has no values here; bake before offloading")
     if origins.was_float(slot):
         return None
-    own = format_info(weight.format)
+    own = weight._storage.format
     if requested is None or own.bits > format_info(requested).bits:
         requested = "int8" if own.is_sparse else own.name  # a LoRA leaves no zeros
     length = slot.matrix.shape[-1]
@@ -107,7 +107,7 @@ def _baked(name: str, slot: Slot, format: str | None) -> tuple[Tensor, BakedLaye
         raise Error(f"its values are not finite in {format or wanted.dtype}")
     size, kept, off = sums.tolist()
     if size == 0 and format is not None:  # quantizing again could only do harm
-        result, format = base, base.format
+        result, format = base, base._storage.format.name
     survived, error = (kept / size, sqrt(off / size)) if size else (1.0, 0.0)
     sizes = wanted.nbytes, stored_bytes(result)
     return slot.from_matrix(result), BakedLayer(name, format, sqrt(size), survived, error, *sizes)

@@ -79,7 +79,7 @@ class BakeReport:
         ]
         for layer in sorted(self.layers, key=lambda it: -it.error)[:_MOST_SHOWN]:
             figures = f"{layer.survived:>10.1%}{layer.error:>10.1%}"
-            lines.append(f"{figures}  {layer.format or 'float':<8}{printable_name(layer.name)}")
+            lines.append(f"{figures}  {layer.format or 'float':<7} {printable_name(layer.name)}")
         if len(self.layers) > _MOST_SHOWN:
             lines.append(f"  and {len(self.layers) - _MOST_SHOWN} more with less error")
         return "\n".join(lines)

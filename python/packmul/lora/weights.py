@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from packmul import Error, PackedTensor, format_info, quantize
+from packmul import Error, PackedTensor, quantize
 from packmul.models.layers import weight_names
 from packmul.models.slots import Slot
 
@@ -71,7 +71,7 @@ def stands_for(slot: Slot, values: Tensor) -> bool:
         # Somewhat more than the error of a row whose blocks each have one outlier.
         weight, tolerance = (
             weight.base(),
-            max(tolerance, 2 ** (3 - format_info(weight.format).bits)),
+            max(tolerance, 2 ** (3 - weight._storage.format.bits)),
         )
     errors, sizes = [], []
     for rows in row_ranges(weight):

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from packmul import Error
+from packmul._format_names import full_name_if_any
 from packmul.integrations import mark_packed
 from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
 from packmul.models.progress import Progress
@@ -31,6 +33,9 @@ def quantize_model(
     model: nn.Module,
     format: str | None = None,
     *,
+    group_size: int | None = None,
+    scaling: str | None = None,
+    scale_dtype: torch.dtype | None = None,
     filter: LayerFilter | None = None,
     layer_formats: LayerFormats | None = None,
     sparsity: float | None = None,
@@ -49,6 +54,8 @@ def quantize_model(
     Args:
         model: any module; its layers keep their classes.
         format: a name from `packmul.formats()`.
+        group_size, scaling, scale_dtype: its options, as in `quantize`. In `layer_formats` they
+            are part of a name: "int4_g32".
         filter: called with a layer's name and module; a false result leaves the layer in float.
         layer_formats: maps glob patterns to formats, or to None for float. A pattern matches a
             layer's whole name or its end ("mlp.down_proj"), and the first match counts.
@@ -73,7 +80,7 @@ def quantize_model(
         raise Error("quantize_model needs either a format or bits")
     if bits is not None and sparsity:
         raise Error(f"pruning needs the format {SPARSE}, not bits")
-    start = _BEFORE_BUDGET if format is None else format
+    start = full_name_if_any(format, group_size, scaling, scale_dtype) or _BEFORE_BUDGET
     recipe = Recipe(start, filter, layer_formats, Pruning(sparsity, block), importance)
     if calibration is None:
         if method is not None or bits is not None:

@@ -46,7 +46,7 @@ class Decision:
 
     def report(self, result: Tensor, bytes_before: int) -> WeightReport:
         """How it turned out: `result` took the parameter's place."""
-        format = result.format if isinstance(result, PackedTensor) else None
+        format = result._storage.format.name if isinstance(result, PackedTensor) else None
         stayed_dense = (self.format, format) == (SPARSE, "int8")
         return WeightReport(
             name=self.slots[0].name,

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from packmul import Error
+from packmul._format_names import full_name_if_any
 from packmul.checkpoints import Checkpoint, load
 from packmul.models import hub
 from packmul.models.language.header import Header
@@ -26,6 +27,9 @@ def from_pretrained(
     name_or_path: str | os.PathLike[str],
     format: str | None = None,
     *,
+    group_size: int | None = None,
+    scaling: str | None = None,
+    scale_dtype: torch.dtype | None = None,
     filter: LayerFilter | None = None,
     layer_formats: LayerFormats | None = None,
     progress: bool = True,
@@ -42,7 +46,7 @@ def from_pretrained(
             repository or a folder.
         format: a name from `packmul.formats()`, or None to leave the weights as stored. Of a
             GGUF's weights, only those that it holds in more bits are quantized.
-        filter, layer_formats, progress: as in `quantize_model`.
+        group_size, scaling, scale_dtype, filter, layer_formats, progress: as in `quantize_model`.
         **kwargs: passed to transformers' `from_pretrained`, such as `dtype` or `revision`.
 
     Returns:
@@ -55,6 +59,7 @@ def from_pretrained(
         raise Error(f"the second argument is a format; name the file as gguf_file={format!r}")
     if format is None and (filter is not None or layer_formats is not None):
         raise Error("filter and layer_formats need a format")
+    format = full_name_if_any(format, group_size, scaling, scale_dtype)
     recipe = None if format is None else Recipe(format, filter, layer_formats)
     if hub.is_gguf(name_or_path, kwargs.get("gguf_file")):
         wants_info = kwargs.pop("output_loading_info", False)

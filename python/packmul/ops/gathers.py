@@ -56,7 +56,8 @@ def index_select(tensor: Tensor, dim: int, indices: Tensor) -> Any:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     parts = [part for part in tensors if isinstance(part, PackedTensor) and _is_readable(part)]
     kinds = {
-        (part.format.removeprefix("sparse_"), part.scale, part.dtype, part.ndim) for part in parts
+        (part._storage.format.name.removeprefix("sparse_"), part.scale, part.dtype, part.ndim)
+        for part in parts
     }
     if len(parts) != len(tensors) or len(kinds) != 1:
         return NotImplemented
@@ -65,7 +66,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     like = min(parts, key=lambda part: part._storage.format.is_sparse)
     scale, order = _joined_input_scale(parts, dim), _joined_input_order(parts, dim)
     has_no_place = scale is NotImplemented or order is NotImplemented
-    joins_scales = like._storage.format.has_row_scales and dim == like.ndim - 1 and len(parts) > 1
+    joins_scales = dim == like.ndim - 1 and not all(map(_can_be_continued, parts[:-1]))
     for read in (
         ()
         if joins_scales or has_no_place
@@ -104,6 +105,14 @@ def in_order(tensor: PackedTensor) -> PackedTensor | None:
     """A contiguous packed copy, unless that would cut through a block."""
     result = cat([tensor]) if not _is_transposed(tensor) else NotImplemented
     return None if result is NotImplemented else result
+
+
+def _can_be_continued(tensor: PackedTensor) -> bool:
+    """Whether more columns would start with scales of their own."""
+    format = tensor._storage.format
+    if format.is_grouped:
+        return tensor.shape[-1] % format.group_values == 0
+    return not format.has_row_scales
 
 
 def _joined_input_scale(parts: list[PackedTensor], dim: int) -> Any:

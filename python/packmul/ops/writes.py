@@ -158,7 +158,7 @@ def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:
     storage, format = target._storage, target._storage.format
     if not isinstance(source, PackedTensor) or source.scale != storage.scale:
         return None
-    if source.format.removeprefix("sparse_") != format.name.removeprefix("sparse_"):
+    if source._storage.format.name.removeprefix("sparse_") != format.name.removeprefix("sparse_"):
         return None
     order = target._geometry.memory_order()
     place, size = _place_of_blocks(storage, target._geometry.permuted(order))
@@ -173,11 +173,9 @@ def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:
 
 
 def _place_of_blocks(storage: Storage, view: Geometry) -> tuple[Geometry | None, int]:
-    """Where the view's blocks lie, and their size. Under a row's scale, the row is the block."""
-    format = storage.format
-    if not format.has_row_scales:
-        return view.in_blocks(format.block_values), format.block_bytes
+    """Where the view's blocks lie, and their size. Without even blocks, a row is one."""
+    if (even := storage.even_block()) is not None:
+        return view.in_blocks(even[0]), even[1]
     has_whole_rows = view.shape[-1:] == (storage.columns,)
-    return view.in_rows(storage.columns) if has_whole_rows else None, format.row_bytes(
-        storage.columns
-    )
+    place = view.in_rows(storage.columns) if has_whole_rows else None
+    return place, storage.format.row_bytes(storage.columns)

@@ -151,7 +151,10 @@ def _join_experts(sources: dict[str, Source]) -> None:
 
 def _read_joined(gate: Source, up: Source) -> Tensor:
     stacks = gate.read(), up.read()
-    kinds = {(s.format, s.scale) if isinstance(s, PackedTensor) else s.dtype for s in stacks}
+    kinds = {
+        (s._storage.format.name, s.scale) if isinstance(s, PackedTensor) else s.dtype
+        for s in stacks
+    }
     if len(kinds) > 1:
         raise Error("transformers holds them as one weight, so they need one format and one scale")
     return torch.cat(stacks, dim=1)

@@ -52,5 +52,5 @@ class Repacker:
 
 def _format_of(tensor: Tensor) -> str:
     if isinstance(tensor, PackedTensor):
-        return tensor.format
+        return tensor._storage.format.name
     return HALF_FORMATS.get(tensor.dtype, "f32")

@@ -1,0 +1,93 @@
+"""Between a format's full name, such as "int4_g32_bf16", and its base name with keywords."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from packmul._native import Error, Format
+
+if TYPE_CHECKING:
+    import torch
+
+_SCALINGS = ("row", "tensor", "block")
+_SCALE_DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
+
+
+def full_name(
+    name: str,
+    group_size: int | None = None,
+    scaling: str | None = None,
+    scale_dtype: torch.dtype | None = None,
+) -> str:
+    """The name may have options already, which the keywords must not contradict."""
+    if not isinstance(name, str):
+        raise Error(f"a format is a name such as 'q4_k', not {type(name).__name__}.")
+    format = Format(name.encode(errors="replace").decode())
+    if group_size is None and scaling is None and scale_dtype is None:
+        return format.name
+    if not takes_options(format):
+        raise Error(f"{format.name} takes no group_size, scaling or scale_dtype.")
+    written = name.lower().removeprefix(format.base_name).split("_")[1:]
+    groups = {it for it in written if it not in _SCALE_DTYPES}
+    types = {it for it in written if it in _SCALE_DTYPES}
+    if group_size is not None:
+        groups.add(_group_suffix(group_size))
+    if scaling is not None:
+        groups.add(_scaling_suffix(scaling))
+    if scale_dtype is not None:
+        types.add(_type_suffix(scale_dtype))
+    for suffixes in (groups, types):
+        if len(suffixes) > 1:
+            choices = " and ".join(sorted(suffixes))
+            raise Error(f"the options of {name} contradict each other: {choices}.")
+    return Format("_".join([format.base_name, *groups, *types])).name
+
+
+def full_name_if_any(
+    name: str | None, group_size: int | None, scaling: str | None, scale_dtype: torch.dtype | None
+) -> str | None:
+    if name is not None:
+        return full_name(name, group_size, scaling, scale_dtype)
+    if (group_size, scaling, scale_dtype) != (None, None, None):
+        raise Error("group_size, scaling and scale_dtype need a format.")
+    return None
+
+
+def takes_options(format: Format) -> bool:
+    return format.scale_type in _SCALE_DTYPES or format.name == "int8"
+
+
+def names_scale_type(name: str) -> bool:
+    return name.lower().rpartition("_")[2] in _SCALE_DTYPES
+
+
+def options_of(format: Format) -> dict[str, Any]:
+    """The keywords that make it from its base name, defaults included."""
+    if format.scale_type not in _SCALE_DTYPES:
+        return {}
+    import torch  # the rest of this module works without it
+
+    options = {"scale_dtype": getattr(torch, _SCALE_DTYPES[format.scale_type])}
+    if format.scaling in _SCALINGS:
+        return {"scaling": format.scaling, **options}
+    return {"group_size": format.group_values, **options}
+
+
+def _group_suffix(size: object) -> str:
+    if not isinstance(size, Integral) or not (size == -1 or (int(size) > 0 and size % 16 == 0)):
+        raise Error(f"group_size is a positive multiple of 16, or -1 for the row, not {size!r}.")
+    return "row" if size == -1 else f"g{size}"
+
+
+def _scaling_suffix(scaling: str) -> str:
+    if scaling not in _SCALINGS:
+        raise Error(f"scaling is 'row', 'tensor' or 'block', not {scaling!r}.")
+    return scaling
+
+
+def _type_suffix(dtype: object) -> str:
+    for suffix, name in _SCALE_DTYPES.items():
+        if str(dtype).removeprefix("torch.") == name:
+            return suffix
+    raise Error(f"scale_dtype is torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}.")
