@@ -87,8 +87,13 @@ def test_random_bytes_come_back_unchanged(format):
     np.testing.assert_array_equal(weight[5:22, 256:512].to_blocks(), blocks[5:22, third:-third])
 
 
+# These spend their bits on range. test_grouped_formats compares them with others' casts.
+WIDE_FLOATS = ("fp8", "fp8_e5m2", "mxfp8", "mxfp8_e5m2", "mxfp6_e3m2")
+
+
 @pytest.mark.parametrize(
-    "format", [f for f in packmul.formats() if packmul.format_info(f).bits > 2.5]
+    "format",
+    [f for f in packmul.formats() if packmul.format_info(f).bits > 2.5 and f not in WIDE_FLOATS],
 )
 def test_error_is_near_that_of_a_uniform_quantizer_of_the_same_size(format):
     values = torch.randn(32, 512)
