@@ -1,0 +1,95 @@
+"""What each training format is made of: its element, its scales and the shape of its blocks."""
+
+from typing import NamedTuple
+
+import torch
+
+from packmul._native import Error
+
+SCALE_RULES = ("floor", "ceil")
+_TILE = 128
+
+
+class Element(NamedTuple):
+    bits: int
+    mantissa_bits: int
+    #: Of the smallest normal number, which the subnormal ones share.
+    min_exponent: int
+    max_exponent: int
+    largest: float
+
+
+ELEMENTS = {
+    "e4m3": Element(8, 3, -6, 8, 448.0),
+    "e5m2": Element(8, 2, -14, 15, 57344.0),
+    "e2m3": Element(6, 3, 0, 2, 7.5),
+    "e3m2": Element(6, 2, -2, 4, 28.0),
+    "e2m1": Element(4, 1, 0, 2, 6.0),
+    "int8": Element(8, 6, 0, 0, 127 / 64),
+}
+
+
+class Scheme(NamedTuple):
+    element: str
+    #: "mx", "nvfp4", or what a float32 scale covers: "row", "tensor" or "block".
+    scaling: str
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return {"mx": torch.uint8, "nvfp4": torch.float8_e4m3fn}.get(self.scaling, torch.float32)
+
+    @property
+    def has_one_copy(self) -> bool:
+        """Whether the same blocks serve sums over rows and sums over columns."""
+        return self.scaling in ("tensor", "block")
+
+    def block(self, rows: int, columns: int, along_rows: bool) -> tuple[int, int]:
+        """A block is never empty, even if the matrix is."""
+        rows, columns = rows if rows > 0 else 1, columns if columns > 0 else 1
+        if self.scaling == "tensor":
+            return rows, columns
+        if self.scaling == "block":
+            return _TILE, _TILE
+        if self.scaling == "row":
+            return (1, columns) if along_rows else (rows, 1)
+        length = 32 if self.scaling == "mx" else 16
+        return (1, length) if along_rows else (length, 1)
+
+    def scales_shape(self, rows: int, columns: int, along_rows: bool) -> tuple[int, int]:
+        height, width = self.block(rows, columns, along_rows)
+        # A tracer cannot tell that n over n, rounded up, is 1.
+        is_one_high = self.scaling == "tensor" or (self.scaling == "row" and not along_rows)
+        is_one_wide = self.scaling == "tensor" or (self.scaling == "row" and along_rows)
+        return (
+            1 if is_one_high and rows > 0 else (rows + height - 1) // height,
+            1 if is_one_wide and columns > 0 else (columns + width - 1) // width,
+        )
+
+
+SCHEMES = {
+    "mxfp8": Scheme("e4m3", "mx"),
+    "mxfp8_e5m2": Scheme("e5m2", "mx"),
+    "mxfp6": Scheme("e2m3", "mx"),
+    "mxfp6_e3m2": Scheme("e3m2", "mx"),
+    "mxfp4": Scheme("e2m1", "mx"),
+    "mxint8": Scheme("int8", "mx"),
+    "nvfp4": Scheme("e2m1", "nvfp4"),
+    "fp8": Scheme("e4m3", "row"),
+    "fp8_row": Scheme("e4m3", "row"),
+    "fp8_tensor": Scheme("e4m3", "tensor"),
+    "fp8_block": Scheme("e4m3", "block"),
+    "fp8_e5m2": Scheme("e5m2", "row"),
+    "fp8_e5m2_row": Scheme("e5m2", "row"),
+    "fp8_e5m2_tensor": Scheme("e5m2", "tensor"),
+    "fp8_e5m2_block": Scheme("e5m2", "block"),
+}
+
+
+def scheme_of(format: str) -> Scheme:
+    if not isinstance(format, str) or format.lower() not in SCHEMES:
+        raise Error(f"{format!r} is no format for training. These are: {', '.join(SCHEMES)}.")
+    return SCHEMES[format.lower()]
+
+
+def code_columns(element: str, columns: int) -> int:
+    return (columns + 1) // 2 if element == "e2m1" else columns
