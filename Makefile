@@ -25,6 +25,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 configure = $(bin)/cmake -S . -G Ninja --log-level=NOTICE -DPACKMUL_TESTS=ON -DPACKMUL_WERROR=$(WERROR)
 ctest = $(bin)/ctest --output-on-failure --no-tests=error --test-dir
+install_alone = $(pip) install --quiet --no-compile --no-deps --only-binary :all:
 tidy = xargs -n 1 -P $(shell getconf _NPROCESSORS_ONLN) $(bin)/clang-tidy --quiet -p
 
 .PHONY: help demo bench test test-cpp test-sanitized test-python test-fuzz test-emulated lint format
@@ -59,7 +60,7 @@ test-sanitized: $(stamps)/build-tools
 	$(bin)/cmake --build $(BUILD)/sanitized
 	$(ctest) $(BUILD)/sanitized
 
-test-python: $(package)-test $(stamps)/ggml
+test-python: $(package)-test $(stamps)/ggml $(stamps)/oracles
 	OMP_NUM_THREADS=1 $(bin)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-fuzz: $(stamps)/build-tools
@@ -97,6 +98,10 @@ $(stamps)/linters: scripts/linters.txt $(stamps)/build-tools
 
 $(stamps)/ggml: scripts/install-ggml $(stamps)/build-tools
 	$< $(bin)/python "$(CXX)"
+	@touch $@
+
+$(stamps)/oracles: scripts/oracles.txt $(stamps)/build-tools
+	$(install_alone) --requirement $<
 	@touch $@
 
 # The package with one extra. Building in place keeps a rebuild to what changed.
