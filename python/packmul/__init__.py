@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     )
     from packmul.sparse import sparsify
     from packmul.tensor import PackedTensor
+    from packmul.training import prepare_training
 
 __version__ = _native.version
 __all__ = [
@@ -67,6 +68,7 @@ __all__ = [
     "load_into",
     "load_tokenizer",
     "precision",
+    "prepare_training",
     "quantize",
     "quantize_model",
     "remove_lora",
@@ -81,7 +83,7 @@ __all__ = [
     "uint8_linear",
 ]
 
-_LAZY_PACKAGES = ("calibration", "checkpoints", "compat")
+_LAZY_PACKAGES = ("calibration", "checkpoints", "compat", "training")
 _LAZY_MODULES = {
     "BakeReport": "lora",
     "LoraWarning": "lora",
@@ -100,6 +102,7 @@ _LAZY_MODULES = {
     "load": "checkpoints",
     "load_into": "models",
     "load_tokenizer": "models",
+    "prepare_training": "training",
     "quantize": "conversion",
     "quantize_model": "models",
     "remove_lora": "lora",

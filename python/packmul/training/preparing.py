@@ -1,0 +1,111 @@
+"""Gives a model's linear layers a recipe."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from packmul import Error, PackedTensor
+from packmul.models.layers import is_transposed
+from packmul.models.plan import LayerFilter
+from packmul.training.layers import TrainingLayer, set_recipe
+from packmul.training.operands import FLOAT_TYPES
+from packmul.training.recipe import RecipeLike, as_recipe
+
+
+def prepare_training(
+    model: nn.Module,
+    recipe: RecipeLike,
+    *,
+    scale_rule: str | None = None,
+    stochastic: bool | str | Sequence[str] | None = None,
+    filter: LayerFilter | None = None,
+) -> nn.Module:
+    """Makes linear layers compute their output and both gradients from quantized operands.
+
+    The model is changed in place, and returned. Its parameters stay as they are. Another call
+    replaces the recipe of the layers that it selects.
+
+    Args:
+        recipe: a format's name, or a `Recipe`, dict or tuple with one for each of weight,
+            activation and gradient. None there means full precision.
+        scale_rule, stochastic: replace those of the `Recipe`.
+        filter: called with a layer's name and module; a false result leaves the layer as it is.
+
+    Raises:
+        packmul.Error: names the cause. The model is then unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise Error(f"prepare_training needs a torch.nn.Module, not {type(model).__name__}")
+    if filter is not None and not callable(filter):
+        raise Error(f"filter must be a function of (name, module), not {filter!r}")
+    recipe = as_recipe(recipe)
+    if scale_rule is not None:
+        recipe = replace(recipe, scale_rule=scale_rule)
+    if stochastic is not None:
+        recipe = replace(recipe, stochastic=stochastic)
+    chosen, left_out = _select(model, filter)
+    reasons = "; ".join(f"{_some(names)}: {reason}" for reason, names in left_out.items())
+    if not chosen:
+        raise Error(f"prepare_training found no linear layer to prepare. {reasons}".strip())
+    if left_out:
+        warnings.warn(f"prepare_training leaves these as they are. {reasons}", stacklevel=2)
+    for layer in chosen:
+        set_recipe(layer, recipe)
+    return model
+
+
+def _select(
+    model: nn.Module, filter: LayerFilter | None
+) -> tuple[list[nn.Module], dict[str, list[str]]]:
+    """The layers to prepare, and the names of those that cannot be, by reason."""
+    attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
+    never_called = {attention.out_proj for attention in attentions}
+    chosen: list[nn.Module] = []
+    left_out: dict[str, list[str]] = {}
+    for name, module in model.named_modules():
+        is_candidate = isinstance(module, nn.Linear | nn.MultiheadAttention) or _is_conv1d(module)
+        if not is_candidate or module in never_called or not _passes(filter, name, module):
+            continue
+        if reason := _obstacle(module):
+            left_out.setdefault(reason, []).append(name or "the model")
+        else:
+            chosen.append(module)
+    return chosen, left_out
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__) and is_transposed(module)
+
+
+def _passes(filter: LayerFilter | None, name: str, layer: nn.Module) -> bool:
+    try:
+        return filter is None or bool(filter(name, layer))
+    except Exception as error:
+        raise Error(f"the filter raised {error!r} on layer {name!r}") from error
+
+
+def _obstacle(layer: Any) -> str | None:
+    if isinstance(layer, TrainingLayer):
+        return None
+    if isinstance(layer, nn.MultiheadAttention):
+        return "MultiheadAttention multiplies without calling a linear layer"
+    owner = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
+    if "forward" in vars(layer) or not (owner is nn.Linear or owner.__name__ == "Conv1D"):
+        return "it has its own forward"
+    if parametrize.is_parametrized(layer):
+        return "it is parametrized"
+    if nn.parameter.is_lazy(layer.weight):
+        return "it is not initialized yet"
+    if isinstance(layer.weight, PackedTensor):
+        return "its weight is packed already"
+    if layer.weight.dtype not in FLOAT_TYPES:
+        return f"{layer.weight.dtype} is not float32, bfloat16 or float16"
+    return None
+
+
+def _some(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

@@ -1,0 +1,203 @@
+"""A linear layer's three products on quantized operands, as one step of autograd."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from packmul._native import Error
+from packmul.training.operands import Operand, multiply, quantize_operand
+from packmul.training.recipe import ROLES, Recipe
+
+Matrix = Operand | Tensor
+
+
+class WeightCopies(NamedTuple):
+    """For the output, and for the input's gradient."""
+
+    forward: Operand | None = None
+    backward: Operand | None = None
+
+
+def draw_seeds(recipe: Recipe) -> Tensor | None:
+    """One for each operand. PyTorch's generator is the one that checkpointing rewinds."""
+    return torch.randint(2**62, (len(ROLES),), device="cpu") if recipe.stochastic else None
+
+
+def quantize_weight(
+    weight: Tensor,
+    recipe: Recipe,
+    seeds: Tensor | None,
+    transposed: bool,
+    *,
+    forward: bool = True,
+    backward: bool = False,
+) -> WeightCopies:
+    if transposed:
+        for_backward, for_forward = _quantize(weight, recipe, "weight", seeds, backward, forward)
+        return WeightCopies(for_forward, for_backward)
+    return WeightCopies(*_quantize(weight, recipe, "weight", seeds, forward, backward))
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: Recipe,
+    seeds: Tensor | None = None,
+    transposed: bool = False,
+    reused: WeightCopies | None = None,
+) -> Tensor:
+    """`F.linear` under a recipe.
+
+    A weight with a method `quantized_copy(along_rows)` is asked for each copy when it is needed.
+    That is of the matrix as stored: True and then False, or for a transposed one the reverse.
+
+    Args:
+        seeds: from `draw_seeds`. Without them all rounding is to nearest.
+        transposed: whether the weight is [in, out].
+        reused: both copies of the weight, made earlier.
+    """
+    inputs = weight.shape[0 if transposed else 1]
+    if x.ndim == 0 or x.shape[-1] != inputs:
+        raise Error(f"The layer has {inputs} inputs, but its input has the shape {list(x.shape)}.")
+    rows = x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2)
+    device = x.device.type
+    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if is_cast else x.dtype
+    settings = recipe, seeds, transposed, dtype, reused
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        y: Tensor = _Products.apply(rows, weight, bias, *settings)
+    else:
+        y, _, _ = _output(rows, weight, bias, *settings, False, False)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _quantize(
+    values: Tensor,
+    recipe: Recipe,
+    role: str,
+    seeds: Tensor | None,
+    along_rows: bool,
+    along_columns: bool,
+) -> tuple[Operand | None, Operand | None]:
+    if (format := getattr(recipe, role)) is None:
+        return None, None
+    is_stochastic = seeds is not None and recipe.is_stochastic(role)
+    return quantize_operand(
+        values,
+        format,
+        along_rows=along_rows,
+        along_columns=along_columns,
+        scale_rule=recipe.scale_rule,
+        seed=seeds[ROLES.index(role)] if seeds is not None and is_stochastic else None,
+    )
+
+
+def _either(copy: Operand | None, values: Tensor) -> Matrix:
+    return values if copy is None else copy
+
+
+def _supplies_copies(weight: Tensor) -> bool:
+    return hasattr(type(weight), "quantized_copy")
+
+
+def _ask_for_copy(
+    weight: Any, recipe: Recipe, seeds: Tensor | None, transposed: bool, forward: bool
+) -> Matrix:
+    copy: Operand | None = weight.quantized_copy(forward != transposed)
+    if copy is None:
+        along_rows = forward != transposed
+        copies = _quantize(weight, recipe, "weight", seeds, along_rows, not along_rows)
+        copy = copies[0 if along_rows else 1]
+    return _either(copy, weight)
+
+
+def _output(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: Recipe,
+    seeds: Tensor | None,
+    transposed: bool,
+    dtype: torch.dtype,
+    reused: WeightCopies | None,
+    for_input_gradient: bool,
+    for_weight_gradient: bool,
+) -> tuple[Tensor, Matrix | None, Matrix | None]:
+    """The output, then what the gradients will need of the input and of the weight."""
+    kept_weight = None
+    if _supplies_copies(weight):
+        factor = _ask_for_copy(weight, recipe, seeds, transposed, forward=True)
+    else:
+        if reused is None:
+            reused = quantize_weight(weight, recipe, seeds, transposed, backward=for_input_gradient)
+        factor = _either(reused.forward, weight)
+        if for_input_gradient:
+            kept_weight = _either(reused.backward, weight)
+    rows, columns = _quantize(x, recipe, "activation", seeds, True, for_weight_gradient)
+    y = multiply(_either(rows, x), factor, transpose_b=not transposed, bias=bias, dtype=dtype)
+    return y, _either(columns, x) if for_weight_gradient else None, kept_weight
+
+
+def _split(matrix: Matrix | None) -> tuple[tuple[Tensor | None, ...], Any]:
+    """Three tensors for autograd to save, and the rest."""
+    if not isinstance(matrix, Operand):
+        return (matrix, None, None), None
+    tensors = matrix.codes, matrix.scales, matrix.tensor_scale
+    return tensors, (matrix.element, matrix.shape, matrix.block)
+
+
+def _join(tensors: tuple[Tensor, ...], layout: Any) -> Matrix:
+    return tensors[0] if layout is None else Operand(tensors[0], tensors[1], tensors[2], *layout)
+
+
+class _Products(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        recipe: Recipe,
+        seeds: Tensor | None,
+        transposed: bool,
+        dtype: torch.dtype,
+        reused: WeightCopies | None,
+    ) -> Tensor:
+        y, kept_input, kept_weight = _output(
+            x, weight, bias, recipe, seeds, transposed, dtype, reused, *ctx.needs_input_grad[:2]
+        )
+        of_input, ctx.input_layout = _split(kept_input)
+        of_weight, ctx.weight_layout = _split(kept_weight)
+        ctx.save_for_backward(*of_input, *of_weight, seeds)
+        ctx.supplier = weight if _supplies_copies(weight) else None
+        ctx.recipe, ctx.transposed = recipe, transposed
+        ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise Error("A quantized layer has no second derivative: create_graph must be False.")
+        saved, recipe, transposed = ctx.saved_tensors, ctx.recipe, ctx.transposed
+        seeds = saved[6]
+        for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        rows, columns = _quantize(gradient, recipe, "gradient", seeds, for_input, for_weight)
+        of_input = of_weight = of_bias = None
+        if for_input:
+            if ctx.supplier is None:
+                weight = _join(saved[3:6], ctx.weight_layout)
+            else:
+                weight = _ask_for_copy(ctx.supplier, recipe, seeds, transposed, forward=False)
+            factor = _either(rows, gradient)
+            of_input = multiply(factor, weight, transpose_b=transposed, dtype=ctx.dtypes[0])
+        if for_weight:
+            factor, x = _either(columns, gradient), _join(saved[:3], ctx.input_layout)
+            left, right = (x, factor) if transposed else (factor, x)
+            of_weight = multiply(left, right, transpose_a=True, dtype=ctx.dtypes[1])
+        if for_bias:
+            of_bias = gradient.sum(0, dtype=torch.float32).to(ctx.dtypes[2])
+        return of_input, of_weight, of_bias, None, None, None, None, None
