@@ -26,6 +26,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 configure = $(bin)/cmake -S . -G Ninja --log-level=NOTICE -DPACKMUL_TESTS=ON -DPACKMUL_WERROR=$(WERROR)
 ctest = $(bin)/ctest --output-on-failure --no-tests=error --test-dir
 install_alone = $(pip) install --quiet --no-compile --no-deps --only-binary :all:
+install_writers = $(install_alone) --python-version 3.11 --target $(VENV)/checkpoint-writers
 tidy = xargs -n 1 -P $(shell getconf _NPROCESSORS_ONLN) $(bin)/clang-tidy --quiet -p
 
 .PHONY: help demo bench test test-cpp test-sanitized test-python test-fuzz test-emulated lint format
@@ -60,7 +61,7 @@ test-sanitized: $(stamps)/build-tools
 	$(bin)/cmake --build $(BUILD)/sanitized
 	$(ctest) $(BUILD)/sanitized
 
-test-python: $(package)-test $(stamps)/ggml $(stamps)/oracles
+test-python: $(package)-test $(stamps)/ggml $(stamps)/oracles $(stamps)/checkpoint-writers
 	OMP_NUM_THREADS=1 $(bin)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-fuzz: $(stamps)/build-tools
@@ -102,6 +103,14 @@ $(stamps)/ggml: scripts/install-ggml $(stamps)/build-tools
 
 $(stamps)/oracles: scripts/oracles.txt $(stamps)/build-tools
 	$(install_alone) --requirement $<
+	@touch $@
+
+# Apart from the other packages, since peft and transformers act on finding them.
+# Of the last two the tests use only the Python. This platform has a wheel of each, and a small one.
+$(stamps)/checkpoint-writers: scripts/checkpoint-writers.txt $(stamps)/build-tools
+	rm -rf $(VENV)/checkpoint-writers
+	$(install_writers) --requirement $<
+	$(install_writers) --platform manylinux2014_x86_64 --upgrade auto-gptq==0.7.1 comfy-kitchen==0.2.40
 	@touch $@
 
 # The package with one extra. Building in place keeps a rebuild to what changed.

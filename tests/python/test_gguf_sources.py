@@ -1,14 +1,10 @@
 """Folders, and repositories on a stand-in for the Hub that the real client talks to."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 import torch
 
 import packmul
+from hub_stand_in import serving
 
 TENSORS = {"a": torch.zeros(8), "b": torch.ones(8)}
 
@@ -36,34 +32,14 @@ def test_a_missing_path_is_not_a_repository(source, tmp_path, monkeypatch):
 
 @pytest.fixture
 def hub(tmp_path):
-    """Serves the branch "v1" of org/model, and gives its address."""
     (tmp_path / "Q4").mkdir()
     parts = packmul.save(TENSORS, tmp_path / "Q4" / "m.gguf", split_bytes=32)
     files = {f"Q4/{part.name}": part.read_bytes() for part in parts}
-    tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
-    pages = {f"/org/model/resolve/v1/{name}": body for name, body in files.items()}
-    pages["/api/models/org/model/tree/v1"] = json.dumps(tree).encode()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            body = pages.get(self.path.partition("?")[0], b"")
-            self.send_response(200 if body else 404)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-            self.send_header("X-Repo-Commit", "1" * 40)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with serving(files, tmp_path) as variables:
+        yield variables
 
 
-def test_a_repository_gives_every_part(hub, tmp_path, run_python):
+def test_a_repository_gives_every_part(hub, run_python):
     code = """
         import packmul
         part = "Q4/m-00002-of-00002.gguf"
@@ -75,8 +51,6 @@ def test_a_repository_gives_every_part(hub, tmp_path, run_python):
         except packmul.Error as error:
             print(error)
     """
-    home = str(tmp_path / "home")
-    places = {"HF_ENDPOINT": hub, "HF_HOME": home, "HF_HUB_CACHE": home, "no_proxy": "127.0.0.1"}
-    *values, error = run_python(code, **places, HF_HUB_OFFLINE="0").splitlines()
+    *values, error = run_python(code, **hub).splitlines()
     assert values == ["0.0", "8.0", "2"]
     assert "the Hub repository 'org/model' did not give 'other.gguf': " in error

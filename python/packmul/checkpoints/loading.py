@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from packmul import _kernels
+from packmul.checkpoints.published.header import PublishedHeader
+from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.reading import Checkpoint
-from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
-from packmul.checkpoints.source import PathLike, is_safetensors, locate, shards_of
+from packmul.checkpoints.shards import shards_of
+from packmul.checkpoints.source import PathLike, is_safetensors, locate
 from packmul.checkpoints.transposed import restored
 
 
@@ -27,10 +29,14 @@ def load(
     packed and compute in `dtype`: by default in the one they were saved with, and from a GGUF in
     float32. The others keep their own dtype. `revision`, `token`, `cache_dir`, `local_files_only`
     and `force_download` go to the Hub.
+
+    Of another tool's checkpoint (AWQ, GPTQ, compressed-tensors, FP8, bitsandbytes, gpt-oss), each
+    quantized layer is one packed weight, by default in the dtype of the `config.json` beside it.
     """
     if dtype is not None:
         _kernels.check_dtype("load", "the dtype", dtype)
     path = locate(source, filename, revision=revision, **hub_options)
     if is_safetensors(path):
-        return SafetensorsCheckpoint(SafetensorsHeader(shards_of(path)), dtype)
+        header = PublishedHeader(shards_of(path))
+        return (PublishedCheckpoint if header.scheme else SafetensorsCheckpoint)(header, dtype)
     return restored(Checkpoint(path, dtype))

@@ -4,18 +4,25 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from packmul._native import Error
+from packmul.checkpoints.published.settings import CONFIG, METHODS_BY_FILE
+from packmul.checkpoints.shards import (
+    INDEX_NAMES,
+    PART,
+    USUAL_NAMES,
+    listed_in,
+    numbered_parts,
+    shard_names,
+)
 
 PathLike = str | os.PathLike[str]
 
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})((?:\.\w+)?\.safetensors|\.gguf)", re.ASCII | re.DOTALL)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _MOST_LISTED = 40
-_USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 
 
 def checked_path(operation: str, path: object) -> Path:
@@ -31,7 +38,8 @@ def locate(source: PathLike, filename: PathLike | None = None, **hub_options: An
     path = checked_path("load", source)
     name = None if filename is None else checked_path("load", filename).as_posix()
     if os.path.isdir(path):
-        return path / (name or _only_model(f"the folder {str(path)!r}", _files_in(path)))
+        file = path / (name or _only_model(f"the folder {str(path)!r}", _files_in(path)))
+        return file.with_name(listed_in(file)[0]) if file.name in INDEX_NAMES else file
     if os.path.lexists(path):
         if name is not None:
             raise Error(f"load: {str(path)!r} is no folder, so it cannot hold {name!r}.")
@@ -54,22 +62,16 @@ def is_safetensors(path: Path) -> bool:
     return not start.startswith(b"GGUF") and (suffix == ".safetensors" or start[8:] == b"{")
 
 
-def shards_of(path: Path) -> list[Path]:
-    """All the files of the model that a safetensors file belongs to."""
-    shards = [path.with_name(name) for name in _parts_of(path.name)]
-    for shard in shards:
-        if not shard.exists():
-            raise Error(f"cannot read {str(path)!r}: its part {shard.name!r} is missing.")
-    return shards
+def fetch_if_there(repository: str, names: Iterable[str], options: dict[str, Any]) -> list[Path]:
+    """Those of a repository's files that it has."""
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError
 
-
-def _parts_of(name: str) -> list[str]:
-    """The names of all the parts that `name` is one of."""
-    match = _PART.fullmatch(name)
-    if match is None or not 1 <= int(match[2]) <= int(match[3]):
-        return [name]
-    stem, _, count, ending = match.groups()
-    return [f"{stem}-{it:05}-of-{count}{ending}" for it in range(1, int(count) + 1)]
+    paths = []
+    for name in names:
+        with suppress(EntryNotFoundError):
+            paths.append(Path(str(huggingface_hub.hf_hub_download(repository, name, **options))))
+    return paths
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -85,7 +87,9 @@ def _only_model(place: str, names: Iterable[str]) -> str:
     kind, found = "GGUF", _models(visible, ".gguf")
     if not found:
         kind, found = "safetensors", _models(visible, ".safetensors")
-        found = [name for name in found if _PART.sub(r"\1\4", name) in _USUAL_NAMES] or found
+        usual = [name for name in found if PART.sub(r"\1\4", name) in USUAL_NAMES]
+        indices = [name for name in visible if name in INDEX_NAMES]
+        found = usual if len(usual) == 1 else indices or usual or found
     if not found:
         raise Error(f"{place} holds no .gguf file and no .safetensors file.")
     if len(found) > 1:
@@ -99,7 +103,7 @@ def _models(names: Iterable[str], ending: str) -> list[str]:
     models: dict[str, str] = {}
     for name in names:
         if name.lower().endswith(ending):
-            models.setdefault(_PART.sub(r"\1-of-\3\4", name), name)
+            models.setdefault(PART.sub(r"\1-of-\3\4", name), name)
     return list(models.values())
 
 
@@ -120,10 +124,27 @@ def _download(repository: str, filename: str | None, options: dict[str, Any]) ->
         if filename is None:
             asked = {key: options.get(key) for key in ("revision", "token")}
             filename = _only_model(place, huggingface_hub.list_repo_files(repository, **asked))
-        paths = []
-        for name in _parts_of(filename):
-            wanted = repr(name)
-            paths.append(Path(str(huggingface_hub.hf_hub_download(repository, name, **options))))
+        folder = PurePosixPath(filename).parent
+
+        def fetch(name: str) -> Path:
+            nonlocal wanted
+            wanted = repr(str(folder / name))
+            return Path(
+                str(huggingface_hub.hf_hub_download(repository, str(folder / name), **options))
+            )
+
+        path = fetch(PurePosixPath(filename).name)
+        if path.name in INDEX_NAMES:
+            path = fetch(listed_in(path)[0])
+        names = numbered_parts(path.name)
+        if is_safetensors(path):
+            wanted = "its settings"
+            beside = (CONFIG, *METHODS_BY_FILE, *(() if path.name in USUAL_NAMES else INDEX_NAMES))
+            fetch_if_there(repository, (str(folder / name) for name in beside), options)
+            names = shard_names(path)
+        for name in names:
+            if name != path.name:
+                fetch(name)
     except Error:
         raise
     except Exception as error:  # each layer below raises its own types
@@ -131,4 +152,4 @@ def _download(repository: str, filename: str | None, options: dict[str, Any]) ->
         raise Error(
             f"there is no folder {repository!r}, and {place} did not give {wanted}: {cause}"
         ) from error
-    return paths[0]
+    return path.with_name(names[0])

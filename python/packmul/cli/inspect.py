@@ -11,11 +11,12 @@ from typing import Any
 
 from packmul._text import size_text
 from packmul.checkpoints import Header, Part, TensorInfo, type_name
-from packmul.checkpoints.safetensors.header import SafetensorsHeader
-from packmul.checkpoints.source import is_safetensors, locate, shards_of
+from packmul.checkpoints.published.header import PublishedHeader
+from packmul.checkpoints.shards import shards_of
+from packmul.checkpoints.source import is_safetensors, locate
 from packmul.cli.terminal import printable_name
 
-AnyHeader = Header | SafetensorsHeader
+AnyHeader = Header | PublishedHeader
 
 _JSON_VERSION = 1
 _SHOWN_ITEMS = 6
@@ -56,7 +57,7 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     path = locate(arguments.file, arguments.name)
-    header = SafetensorsHeader(shards_of(path)) if is_safetensors(path) else Header.read(path)
+    header = PublishedHeader(shards_of(path)) if is_safetensors(path) else Header.read(path)
     if arguments.json:
         print(json.dumps(_document(header, arguments.summary), allow_nan=False))
     else:
@@ -105,6 +106,12 @@ def _document(header: AnyHeader, is_summary: bool) -> dict[str, Any]:
         "formats": _totals_by_format(_untied(tensors)),
         "total": _totals(_untied(tensors)),
     }
+    if isinstance(header, PublishedHeader) and header.scheme:
+        document["scheme"] = {
+            "name": header.scheme,
+            "weights": len(header.layers),
+            "set_aside": header.set_aside,
+        }
     if is_summary:
         return document
     return document | {
@@ -139,6 +146,9 @@ def _for_json(value: Any) -> Any:
 def _lines(header: AnyHeader, is_summary: bool, is_full: bool) -> Iterator[str]:
     for part in header.parts:
         yield f"{printable_name(str(part.path))}: {size_text(part.nbytes)}, {_kind(part)}"
+    if isinstance(header, PublishedHeader) and header.scheme:
+        aside = f", tensors set aside: {len(header.set_aside):,}" if header.set_aside else ""
+        yield f"Scheme: {header.scheme}, quantized weights: {len(header.layers):,}{aside}"
     tensors = list(header.tensors.values())
     if header.metadata and not is_summary:
         keys = [

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 from packmul import Error
+from packmul.checkpoints.json_files import read_json
+from packmul.checkpoints.shards import INDEX_NAMES, INDEX_SUFFIX, USUAL_NAMES, listed_in
 from packmul.converter.safetensors import refuse_quantized_config
 from packmul.models.hub import import_optional, loading
 
-_INDEX = ".index.json"
-_USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 _PIPELINE = "is a pipeline of several models; name one, as in --file transformer"
 _TOKENIZER_FILES = (
     "tokenizer*",
@@ -23,16 +22,6 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "*chat_template*",
 )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        contents = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(contents, dict):
-        raise Error(f"{path}: not a JSON object")
-    return contents
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
@@ -68,10 +57,10 @@ def download(repository: str, inside: str, revision: str | None) -> Path:
         with loading(f"{inside!r} from", repository):
             return Path(hub.hf_hub_download(repository, inside, revision=revision))
     # A quantized model is refused before its weights are fetched.
-    folder = fetch("config.json", "model_index.json", *(n + _INDEX for n in _USUAL_NAMES)) / inside
+    folder = fetch("config.json", "model_index.json", *INDEX_NAMES) / inside
     read_config(folder)
-    sharded = [folder / (name + _INDEX) for name in _USUAL_NAMES]
-    weights = next((_shards(index) for index in sharded if index.is_file()), list(_USUAL_NAMES))
+    sharded = [folder / name for name in INDEX_NAMES]
+    weights = next((listed_in(index) for index in sharded if index.is_file()), list(USUAL_NAMES))
     if (folder / "model_index.json").is_file():
         raise Error(f"{repository} {_PIPELINE}")
     fetch(*weights, *_TOKENIZER_FILES)
@@ -82,12 +71,12 @@ def download(repository: str, inside: str, revision: str | None) -> Path:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that make up the model in a folder."""
-    for name in _USUAL_NAMES:
+    for name in USUAL_NAMES:
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / (name + _INDEX)).is_file():
+        if (index := folder / (name + INDEX_SUFFIX)).is_file():
             return _existing_shards(index)
-    indices, files = (sorted(folder.glob(f"*.safetensors{end}")) for end in (_INDEX, ""))
+    indices, files = (sorted(folder.glob(f"*.safetensors{end}")) for end in (INDEX_SUFFIX, ""))
     if len(indices) == 1:
         return _existing_shards(indices[0])
     if len(files) == 1 and "-of-" not in files[0].name:
@@ -102,16 +91,8 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
-def _shards(index: Path) -> list[str]:
-    places = read_json(index).get("weight_map")
-    names = list(places.values()) if isinstance(places, dict) else []
-    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise Error(f"{index}: weight_map must map tensors to files in the same folder")
-    return sorted(set(names))
-
-
 def _existing_shards(index: Path) -> list[Path]:
-    paths = [index.parent / name for name in _shards(index)]
+    paths = [index.parent / name for name in listed_in(index)]
     for path in paths:
         if not path.is_file():
             raise Error(f"{path} is missing; {index.name} lists it")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from packmul import Error
-from packmul.converter.locate import read_json
+from packmul.checkpoints.json_files import read_json
 from packmul.converter.pre_tokenizers import rule_name, steps
 from packmul.converter.source import Source
 from packmul.models.hub import import_transformers, load_config, loading

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from packmul import Error
+from packmul.models.encodings import in_utf8
 
+DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _HUB_OPTIONS = (
     "cache_dir",
     "code_revision",
@@ -115,8 +117,11 @@ def load_config(source: str, **options: Any) -> Any:
     hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
     # Left unset, transformers stops to ask on stdin.
     hub_options.setdefault("trust_remote_code", False)
-    with loading("the model" if folder.is_dir() else "a folder or hub model named", source):
-        return transformers.AutoConfig.from_pretrained(given or source, **hub_options)
+    what = "the model" if folder.is_dir() else "a folder or hub model named"
+    with loading(what, source), in_utf8(given or source, options.get("subfolder")) as place:
+        config = transformers.AutoConfig.from_pretrained(place, **hub_options)
+    config.name_or_path = given or source
+    return config
 
 
 def model_class(config: Any, *, trust_remote_code: bool = False) -> Any:

@@ -12,15 +12,14 @@ from torch import nn
 from packmul import Error
 from packmul._format_names import full_name_if_any
 from packmul.checkpoints import Checkpoint, load
-from packmul.models import hub
+from packmul.models import hub, published
+from packmul.models.encodings import in_utf8
 from packmul.models.language.header import Header
 from packmul.models.language.model import load_model
 from packmul.models.language.tokenizer import build_tokenizer
 from packmul.models.loading.into import naming_file
 from packmul.models.packing import apply_recipe
 from packmul.models.plan import LayerFilter, LayerFormats, Recipe
-
-_DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
 def from_pretrained(
@@ -38,19 +37,21 @@ def from_pretrained(
     """Loads a transformers model with packed weights, from a checkpoint or a GGUF file.
 
     A checkpoint's weights are packed one by one as they are read, so no float copy of the model
-    is allocated. Those of a GGUF, or of a packed model's `save_pretrained`, stay in their blocks.
-    For a GGUF, `dtype` is what the model computes in: float32 by default.
+    is allocated. Those of a GGUF, of a packed model's `save_pretrained` or of another tool's
+    quantized checkpoint keep their codes. For a GGUF, `dtype` is what the model computes in:
+    float32 by default.
 
     Args:
         name_or_path: a Hugging Face name, a folder or a GGUF file. `gguf_file=` picks a GGUF in a
             repository or a folder.
         format: a name from `packmul.formats()`, or None to leave the weights as stored. Of a
-            GGUF's weights, only those that it holds in more bits are quantized.
+            GGUF's or another tool's weights, only those in more bits are quantized.
         group_size, scaling, scale_dtype, filter, layer_formats, progress: as in `quantize_model`.
         **kwargs: passed to transformers' `from_pretrained`, such as `dtype` or `revision`.
 
     Returns:
-        The model. With a format or a GGUF, its `quantization_report` describes each weight.
+        The model. With a format, a GGUF or another tool's checkpoint, its `quantization_report`
+        describes each weight.
 
     Raises:
         packmul.Error: for a bad format (before any download) or a model that does not load.
@@ -65,12 +66,14 @@ def from_pretrained(
         wants_info = kwargs.pop("output_loading_info", False)
         with open_gguf(name_or_path, kwargs) as tensors:
             model = load_model(tensors, recipe, progress=progress, **kwargs)
-        # Any of these would have been an error.
-        info = {f"{kind}_keys": set[str]() for kind in ("missing", "unexpected", "mismatched")}
-        return (model, info | {"error_msgs": []}) if wants_info else model
+        return (model, _faultless_info()) if wants_info else model
 
     source = hub.checked_source(name_or_path)
     config = hub.load_config(source, **kwargs)
+    if published.is_published(source, config, kwargs):
+        wants_info = kwargs.pop("output_loading_info", False)
+        model = published.load_model(source, config, recipe, progress=progress, **kwargs)
+        return (model, _faultless_info()) if wants_info else model
 
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)) or "auto"
     # Widening loses nothing, so it can wait until the large weights are packed.
@@ -86,11 +89,14 @@ def from_pretrained(
         )
     with hub.loading("the model", source), hub.without_loading_bar(when=packs_on_load):
         loader = hub.model_class(config, trust_remote_code=bool(kwargs.get("trust_remote_code")))
-        loaded = loader.from_pretrained(source, dtype="auto" if widen_later else dtype, **kwargs)
+        with in_utf8(source, kwargs.get("subfolder")) as place:
+            loaded = loader.from_pretrained(place, dtype="auto" if widen_later else dtype, **kwargs)
+    model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    if place != source:
+        model.name_or_path = model.config.name_or_path = source
     if recipe is None:
         return loaded
 
-    model = loaded[0] if kwargs.get("output_loading_info") else loaded
     if not packs_on_load:
         model.quantization_report = apply_recipe(model, recipe, progress=progress)
         release_checkpoint(model)
@@ -112,8 +118,8 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
             return build_tokenizer(Header(tensors), **kwargs)
     source = hub.checked_source(name_or_path)
     auto_tokenizer = hub.import_transformers().AutoTokenizer
-    with hub.loading("the tokenizer of", source):
-        tokenizer = auto_tokenizer.from_pretrained(source, **{"trust_remote_code": False} | kwargs)
+    with hub.loading("the tokenizer of", source), in_utf8(source, kwargs.get("subfolder")) as place:
+        tokenizer = auto_tokenizer.from_pretrained(place, **{"trust_remote_code": False} | kwargs)
     # Without its files, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise Error(f"{source!r} has no tokenizer files")
@@ -126,8 +132,14 @@ def open_gguf(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> 
     filename, folder = options.pop("gguf_file", None), options.pop("subfolder", None)
     if filename is not None and folder:
         filename = Path(folder, filename)
-    download = {name: options.pop(name) for name in _DOWNLOAD_OPTIONS if name in options}
+    download = {name: options.pop(name) for name in hub.DOWNLOAD_OPTIONS if name in options}
     return load(name_or_path, filename, **download)
+
+
+def _faultless_info() -> dict[str, Any]:
+    """transformers' loading info, where any difference would have been an error."""
+    info = {f"{kind}_keys": set[str]() for kind in ("missing", "unexpected", "mismatched")}
+    return {**info, "error_msgs": []}
 
 
 def _widen(model: nn.Module) -> None:

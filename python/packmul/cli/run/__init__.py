@@ -13,8 +13,9 @@ DEFAULT_FORMAT = "q5_k"
 _DESCRIPTION = """\
 Answers a prompt, through the model's chat template if it has one.
 
-A GGUF file runs as it is stored. A Hugging Face model is packed first, and its size,
-tokens a second and perplexity are then printed beside the float model's."""
+A GGUF file or another tool's quantized checkpoint runs as it is stored. A float model is
+packed first, and its size, tokens a second and perplexity are then printed beside the
+float model's."""
 
 _EXAMPLES = """\
 examples:
@@ -44,7 +45,7 @@ def add_parser(subparsers: Any) -> None:
         "--gguf-file", metavar="NAME", help="which GGUF to take from a repository or a folder"
     )
     parser.add_argument(
-        "--format", help=f"weight format (default: {DEFAULT_FORMAT}; for a GGUF, as it is stored)"
+        "--format", help=f"weight format (default: {DEFAULT_FORMAT}; if quantized, as stored)"
     )
     parser.add_argument(
         "--layer-format",

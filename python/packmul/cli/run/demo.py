@@ -19,7 +19,7 @@ from packmul._text import size_text
 from packmul.cli.run import DEFAULT_FORMAT, answer
 from packmul.cli.run.compare import comparison
 from packmul.cli.terminal import one_line, printable
-from packmul.models import from_pretrained, hub, load_tokenizer
+from packmul.models import from_pretrained, hub, load_tokenizer, published
 from packmul.models.language.configs import build_config
 from packmul.models.language.header import Header
 from packmul.models.loading.into import naming_file
@@ -32,7 +32,7 @@ _JSON_VERSION = 1
 
 def run_demo(arguments: argparse.Namespace) -> None:
     is_gguf = hub.is_gguf(arguments.model, arguments.gguf_file)
-    format = _format(arguments, is_gguf)
+    _format(arguments, is_gguf)  # to refuse bad options at once
     if arguments.prompt is not None:
         _check_prompt(arguments.prompt)
     if arguments.threads is not None:
@@ -45,6 +45,8 @@ def run_demo(arguments: argparse.Namespace) -> None:
     with _quiet_transformers(), packmul.precision(arguments.precision):
         # All that can be checked comes before the weights are loaded.
         source, config = _open_gguf(arguments) if is_gguf else _open_checkpoint(arguments)
+        is_quantized = is_gguf or published.is_published(source, config, {})
+        format = _format(arguments, is_quantized)
         tokenizer = load_tokenizer(source)
         prompt = arguments.prompt or answer.default_prompt(tokenizer)
         prompt_tokens = answer.encode_prompt(tokenizer, prompt)
@@ -58,7 +60,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
             packed, tokenizer, prompt_tokens, new_tokens, printing=not arguments.json
         )
         figures = None
-        if is_gguf:
+        if is_quantized:
             show(f"\n{reply.summary()}")
         elif not arguments.no_compare:
             print("\nMeasuring beside the float model...", file=sys.stderr)
@@ -81,12 +83,12 @@ def run_demo(arguments: argparse.Namespace) -> None:
         print(json.dumps(result, indent=2))
 
 
-def _format(arguments: argparse.Namespace, is_gguf: bool) -> str | None:
+def _format(arguments: argparse.Namespace, is_quantized: bool) -> str | None:
     if arguments.format is not None:
         return packmul.format_info(arguments.format).name
-    if is_gguf and arguments.layer_format:
-        raise Error("with a GGUF, --layer-format needs --format")
-    return None if is_gguf else DEFAULT_FORMAT
+    if is_quantized and arguments.layer_format:
+        raise Error("with a GGUF or a quantized checkpoint, --layer-format needs --format")
+    return None if is_quantized else DEFAULT_FORMAT
 
 
 def _as_stored(model: Any) -> str:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from packmul import PackedTensor, from_blocks
+from packmul import PackedTensor, from_blocks, from_codes
 from packmul.models.slots import PACKABLE_DTYPES, Slot
 
 HALF_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_BYTE_FORMATS = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
 
 # Of these only 1 x 1 convolutions have a fused kernel. Any other weight would be expanded on
 # every call.
@@ -38,6 +39,8 @@ def fit(value: Tensor, slot: Slot) -> Tensor:
     if _can_stay_packed(slot):
         if not isinstance(value, PackedTensor) and value.dtype in HALF_FORMATS.keys() - {old.dtype}:
             value = slot.from_matrix(_pack_halves(slot.as_matrix(value)))
+        elif value.dtype in _BYTE_FORMATS:
+            value = slot.from_matrix(_pack_bytes(slot.as_matrix(value)))
         if isinstance(value, PackedTensor):
             return nn.Parameter(value.to(device, old.dtype), requires_grad=False)
 
@@ -59,6 +62,10 @@ def _can_stay_packed(slot: Slot) -> bool:
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return False
     return old.ndim in (2, 3) and old.numel() > old.shape[-1] > 1
+
+
+def _pack_bytes(value: Tensor) -> PackedTensor:
+    return from_codes(value, _BYTE_FORMATS[value.dtype], 1.0, scaling="row")
 
 
 def _pack_halves(value: Tensor) -> PackedTensor:

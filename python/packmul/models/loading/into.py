@@ -11,10 +11,11 @@ from torch import nn
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint, load
+from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.integrations import mark_packed
 from packmul.models.language import names as language_names
 from packmul.models.language.configs import EMBEDDING
-from packmul.models.loading import checkpoint_names, original_names
+from packmul.models.loading import checkpoint_names, converting, original_names, published
 from packmul.models.loading.filling import Conversion, LoadReport, fill
 from packmul.models.loading.sources import file_sources
 
@@ -72,15 +73,21 @@ def load_tensors(
     if is_transformers and EMBEDDING in sources.keys() - wanted:
         stored_name = language_names.name_table(model, tensors)
         sources = language_names.translated(model, tensors, sources, stored_name)
+    elif is_transformers and isinstance(tensors, PublishedCheckpoint):
+        sources = converting.converted(model, sources)
     elif is_transformers:
         sources = checkpoint_names.renamed(model, sources, wanted)
     else:
         sources = original_names.renamed_if_needed(model, sources)
+    if isinstance(tensors, PublishedCheckpoint):
+        sources = published.adapted(model, sources, tensors)
     report = fill(
         model, sources, strict=strict, progress=progress, convert=convert, stored_name=stored_name
     )
     if is_transformers:
         language_names.adapt_to_weights(model)
+    if isinstance(tensors, PublishedCheckpoint) and is_transformers:
+        published.forget_scheme(model.config)
     mark_packed(model)
     return report
 

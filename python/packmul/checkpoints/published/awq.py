@@ -1,0 +1,61 @@
+"""AutoAWQ's gemm layout: a word holds one input's codes for eight outputs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from packmul.checkpoints.published import fields, integers
+from packmul.checkpoints.published.layer import (
+    FLOATS,
+    WORDS,
+    Bytes,
+    Codes,
+    Entries,
+    Layer,
+    Parts,
+    count_of,
+    layers_with,
+    read_bytes,
+    read_floats,
+)
+from packmul.checkpoints.published.settings import Settings
+from packmul.checkpoints.safetensors.table import Entry
+
+_OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
+
+
+def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
+    settings.choice("version", "format", "checkpoint_format", among=["gemm"], default="gemm")
+    settings.choice("bits", "w_bit", among=[4], default=4)
+    settings.choice("zero_point", among=[True], default=True)
+    if settings.get("backend") == "llm-awq":
+        raise settings.refusal(("backend",), "packmul reads only AutoAWQ's layout")
+    group_size = settings.size("group_size", "q_group_size", default=128)
+    return (_layer(parts, group_size) for parts in layers_with(entries, "qweight", "qzeros"))
+
+
+def _layer(parts: Parts, group_size: int) -> Layer:
+    codes = parts.take("qweight", WORDS, (None, None))
+    columns, words = codes.shape
+    length = integers.group_length(group_size, columns)
+    scales = parts.take("scales", FLOATS, (count_of(columns, length), 8 * words))
+    zeros = parts.take("qzeros", WORDS, (count_of(columns, length), words))
+
+    def unpack() -> Codes:
+        factors = read_floats(scales).T
+        return integers.in_groups(
+            _by_output(codes), factors, scales.kind, _by_output(zeros), length
+        )
+
+    return parts.layer("int4", (8 * words, columns), unpack)
+
+
+def _by_output(entry: Entry) -> Bytes:
+    words = fields.transposed_words(read_bytes(entry)).view("<u4")
+    rows, columns = words.shape
+    codes = np.empty((rows, 8, columns), np.uint8)
+    for slab in fields.slabs(rows, 8 * columns):
+        for nibble, output in enumerate(_OUTPUT_OF_NIBBLE):
+            codes[slab, output] = words[slab] >> 4 * nibble
+        codes[slab] &= 15
+    return codes.reshape(8 * rows, columns)

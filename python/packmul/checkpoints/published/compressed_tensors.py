@@ -1,0 +1,186 @@
+"""compressed-tensors, which llm-compressor writes: groups of layers, each with its own scheme."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from packmul._native import Error
+from packmul.checkpoints.published import fields, fp4, fp8, integers
+from packmul.checkpoints.published.layer import (
+    FLOATS,
+    INDICES,
+    WORDS,
+    Blocks,
+    Bytes,
+    Codes,
+    Entries,
+    Layer,
+    Parts,
+    count_of,
+    layers_with,
+    read_bytes,
+    read_floats,
+    read_indices,
+)
+from packmul.checkpoints.published.settings import Settings
+
+_LAYOUTS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+    "dense",
+)
+_STRATEGIES = ("tensor", "channel", "group", "block", "tensor_group")
+
+
+def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
+    sparsity = settings.section("sparsity_config")
+    if sparsity.get("format", default="dense") != "dense":
+        raise sparsity.refusal(("format",), "packmul reads no sparse compressed-tensors layout")
+    if settings.section("transform_config").get("config_groups"):
+        raise Error(f"{settings.where}: packmul cannot apply the rotations of a transform_config")
+    listed = settings.section("config_groups")
+    groups = [listed.section(name) for name in listed.values]
+    for owner in (settings, *groups):
+        owner.choice("format", among=_LAYOUTS, default="dense")
+    groups = [group for group in groups if group.get("weights")]
+    # The layers under `ignore` are those with a float weight and nothing else.
+    return (
+        _layer(parts, _groups_of(parts.module, groups), settings)
+        for parts in layers_with(entries, "weight", "weight_packed", "weight_scale")
+        if "weight_packed" in parts
+        or "weight_scale" in parts
+        or parts.witness.kind in ("I8", *fp8.FORMATS)
+    )
+
+
+def _groups_of(module: str, groups: list[Settings]) -> list[Settings]:
+    """A name counts before a pattern, and that before a class, which a file does not tell."""
+    ranked = []
+    for group in groups:
+        if not isinstance(targets := group.get("targets"), list):
+            raise group.refusal(("targets",), "it must be a list")
+        for target in map(str, targets):
+            if target == module:
+                ranked.append((0, group))
+            elif target.startswith("re:") and group.matches(target[3:], module):
+                ranked.append((1, group))
+            elif target.isidentifier() and target[0].isupper():
+                ranked.append((2, group))
+    return [group for _, group in sorted(ranked, key=lambda it: it[0])]
+
+
+def _layer(parts: Parts, groups: list[Settings], settings: Settings) -> Layer:
+    """By the first group that its tensors fit."""
+    errors = []
+    for group in groups:
+        try:
+            return _layer_in(parts.anew(), group.section("weights"))
+        except Error as error:
+            errors.append(error)
+    unlisted = Error(f"{parts.witness.where} is in none of the config_groups of {settings.where}")
+    raise errors[0] if errors else unlisted
+
+
+def _layer_in(parts: Parts, weights: Settings) -> Layer:
+    if "weight" in parts and (codes := parts.anew().take("weight")).kind in FLOATS:
+        raise Error(f"{codes.where} has scales but is {codes.kind}; save the model compressed")
+    if weights.choice("type", among=("int", "float"), default="int") == "int":
+        return _integer_layer(parts, weights)
+    weights.choice("symmetric", among=[True], default=True)
+    if weights.choice("num_bits", among=(4, 8), default=8) == 4:
+        return _fp4_layer(parts, weights)
+    rows, columns = parts.take("weight", fp8.FORMATS, (None, None)).shape
+    _check_no_zero_point(parts)
+    return fp8.layer(parts, "weight_scale", _tile(weights, rows, columns))
+
+
+def _check_no_zero_point(parts: Parts) -> None:
+    """Old releases stored zeros for symmetric weights."""
+    if (zeros := parts.optional("weight_zero_point")) and read_bytes(zeros).any():
+        raise Error(f"{zeros.where} is not zero, though the weight is symmetric")
+
+
+def _tile(weights: Settings, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns that share a scale."""
+    implied = "tensor" if weights.get("group_size") is None else "group"
+    strategy = weights.choice("strategy", among=_STRATEGIES, default=implied)
+    if strategy == "block":
+        height, width = weights.sizes("block_structure", 2)
+        return height, min(width, columns)
+    if strategy in ("tensor", "channel"):
+        return rows if strategy == "tensor" else 1, columns
+    return 1, integers.group_length(weights.size("group_size"), columns)
+
+
+def _fp4_layer(parts: Parts, weights: Settings) -> Layer:
+    length = weights.choice("group_size", among=(16, 32))
+    codes = parts.take("weight_packed", ["U8"], (None, None))
+    rows, columns = codes.shape[0], 2 * codes.shape[1]
+    if columns % length:
+        raise Error(f"{codes.where} has rows of {columns} values, and groups of {length}")
+    kinds = ["F8_E4M3"] if length == 16 else ["U8", "F8_E8M0"]
+    scales = parts.take("weight_scale", kinds, (rows, columns // length))
+    _check_no_zero_point(parts)
+    if length == 32:
+        return parts.layer("mxfp4", (rows, columns), partial(fp4.mxfp4, codes, scales))
+    divisor = parts.take("weight_global_scale", FLOATS, (1,), ())
+
+    def unpack() -> Blocks:
+        if (value := read_floats(divisor).item()) <= 0:
+            raise Error(f"{divisor.where} is {value:g}, and must be positive")
+        return fp4.nvfp4(codes, scales, 1 / value)
+
+    return parts.layer("nvfp4", (rows, columns), unpack)
+
+
+def _integer_layer(parts: Parts, weights: Settings) -> Layer:
+    bits = weights.choice("num_bits", among=integers.BIT_WIDTHS, default=8)
+    if is_packed := "weight" not in parts:
+        codes = parts.take("weight_packed", WORDS, (None, None))
+        rows, columns = read_indices(parts.take("weight_shape", INDICES, (2,))).tolist()
+        parts.take("weight_packed", WORDS, (rows, count_of(columns * bits, 32)))
+    else:
+        codes = parts.take("weight", ["I8"], (None, None))
+        rows, columns = codes.shape
+    height, width = _tile(weights, rows, columns)
+    grid = count_of(rows, height), count_of(columns, width)
+    shapes = [grid, (1,), ()] if grid == (1, 1) else [grid]
+    scales = parts.take("weight_scale", FLOATS, *shapes)
+    is_reordered = weights.get("actorder") in ("group", "dynamic", True) and width < columns
+    groups = (parts.take if is_reordered else parts.optional)("weight_g_idx", INDICES, (columns,))
+
+    zeros = None
+    if weights.get("symmetric", default=True):
+        _check_no_zero_point(parts)
+    elif (zeros := parts.take("weight_zero_point", ["I8", *WORDS])).kind == "I8":
+        parts.take("weight_zero_point", ["I8"], *shapes)
+    else:
+        parts.take("weight_zero_point", WORDS, (count_of(grid[0] * bits, 32), grid[1]))
+    middle = np.uint8(1 << (bits - 1))
+
+    def read_zero_points() -> Bytes:
+        if zeros is None:
+            return np.full(grid, middle)
+        if zeros.kind == "I8":
+            return read_bytes(zeros).reshape(grid) + middle
+        return fields.unpack(fields.transposed_words(read_bytes(zeros)), bits, grid[0]).T
+
+    def unpack() -> Codes | Blocks:
+        values, by_row = read_bytes(codes), np.arange(rows) // height
+        values = fields.unpack(values, bits, columns) if is_packed else values
+        factors = read_floats(scales).reshape(grid)[by_row]
+        if bits == 8 and zeros is None and width == columns:
+            return integers.scaled_rows(values - middle if is_packed else values, factors)
+        if not is_packed:
+            values += middle
+        zero_points = read_zero_points()[by_row]
+        return integers.in_groups(values, factors, scales.kind, zero_points, width, groups)
+
+    return parts.layer(f"int{bits}", (rows, columns), unpack)

@@ -1,0 +1,68 @@
+"""AutoGPTQ and GPTQModel: each output's codes are one stream of bits down a column of words."""
+
+from collections.abc import Iterator
+
+from packmul.checkpoints.published import fields, integers
+from packmul.checkpoints.published.layer import (
+    FLOATS,
+    INDICES,
+    WORDS,
+    Codes,
+    Entries,
+    Layer,
+    Parts,
+    count_of,
+    layers_with,
+    read_bytes,
+    read_floats,
+)
+from packmul.checkpoints.published.settings import Settings
+
+#: How much less than the zero point each layout stores.
+_ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
+
+
+def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
+    layout = settings.choice("checkpoint_format", "format", among=_ZERO_OFFSETS, default="gptq")
+    settings.choice("is_marlin_format", among=[False], default=False)
+    if settings.get("rotation"):
+        raise settings.refusal(("rotation",), "packmul does not rotate activations")
+    return (
+        _layer(parts, _of_module(settings, parts.module), _ZERO_OFFSETS[layout])
+        for parts in layers_with(entries, "qweight", "qzeros", "g_idx")
+    )
+
+
+def _of_module(settings: Settings, module: str) -> Settings:
+    """GPTQModel's `dynamic` gives some layers other settings."""
+    rules = settings.section("dynamic")
+    for pattern in rules.values:
+        if not pattern.startswith("-:") and rules.matches(pattern.removeprefix("+:"), module):
+            return Settings(settings.where, {**settings.values, **rules.section(pattern).values})
+    return settings
+
+
+def _layer(parts: Parts, settings: Settings, zero_offset: int) -> Layer:
+    bits = settings.choice("bits", among=integers.BIT_WIDTHS)
+    codes = parts.take("qweight", WORDS, (None, None))
+    words, rows = codes.shape
+    find = parts.take if settings.get("desc_act") and not _is_ordered(settings) else parts.optional
+    groups = find("g_idx", INDICES, (None,))
+    columns = 32 * words // bits if groups is None else groups.shape[0]
+    parts.take("qweight", WORDS, (count_of(columns * bits, 32), rows))
+    length = integers.group_length(settings.size("group_size", default=-1), columns)
+    scales = parts.take("scales", FLOATS, (count_of(columns, length), rows))
+    zeros = parts.take("qzeros", WORDS, (count_of(columns, length), count_of(rows * bits, 32)))
+
+    def unpack() -> Codes:
+        values = fields.unpack(fields.transposed_words(read_bytes(codes)), bits, columns)
+        zero_points = (fields.unpack(read_bytes(zeros), bits, rows) + zero_offset) & (2**bits - 1)
+        factors = read_floats(scales).T
+        return integers.in_groups(values, factors, scales.kind, zero_points.T, length, groups)
+
+    return parts.layer(f"int{bits}", (rows, columns), unpack)
+
+
+def _is_ordered(settings: Settings) -> bool:
+    """Whether the order of quantization left each column in its group."""
+    return bool(settings.get("static_groups")) or settings.get("group_size", default=-1) == -1

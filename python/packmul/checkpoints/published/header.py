@@ -1,0 +1,71 @@
+"""A safetensors header in which each quantized layer's tensors count as one weight."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from packmul._native import Error
+from packmul.checkpoints.header import TensorInfo
+from packmul.checkpoints.published import schemes
+from packmul.checkpoints.published.layer import FLOATS, Layer
+from packmul.checkpoints.published.settings import read_config, read_quantization
+from packmul.checkpoints.safetensors.header import SafetensorsHeader
+from packmul.checkpoints.safetensors.table import natural_order
+
+# They tell a GPU how to round activations, and are no part of any weight.
+_ACTIVATION_SCALE = re.compile(
+    r"(.*)((input|output)_(scale|zero_point|global_scale|scale_ub)|scale_input|activation_scale)"
+)
+_CACHE_SCALE_OR_MARKER = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)|scaled_fp8|comfy_quant")
+_UNQUANTIZED = (*FLOATS, "F64", "I64", "BOOL")
+
+
+class PublishedHeader(SafetensorsHeader):
+    """Of any other safetensors file, it is the ordinary header."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__(paths)
+        self.scheme: str | None = None
+        self.layers: dict[str, Layer] = {}
+        self.set_aside: list[str] = []
+        #: The name of the type that the model's configuration says it computes in.
+        self.dtype_name: object = None
+        is_own = self.stored.keys() != self.entries.keys()
+        # An adapter may lie in a quantized model's folder.
+        if not is_own and any(it.kind not in _UNQUANTIZED for it in self.entries.values()):
+            self._find_layers(paths[0])
+
+    def is_packed(self, name: str) -> bool:
+        return name in self.layers or super().is_packed(name)
+
+    def _find_layers(self, path: Path) -> None:
+        config = read_config(path.parent)
+        settings = read_quantization(path.parent, config)
+        if settings is None or settings.get("quant_method") == schemes.OWN_METHOD:
+            scheme = schemes.shown_by(self.entries, self.metadata, str(path))
+        else:
+            scheme = schemes.named_by(settings)
+        if scheme is None:
+            return
+        self.scheme, self.dtype_name = scheme.name, config.get("dtype", "torch_dtype")
+        self.layers = {layer.name: layer for layer in scheme.find_layers(self.entries)}
+        used = {part.key for layer in self.layers.values() for part in layer.parts}
+        self.set_aside = [key for key in self.tensors if key not in used and self._is_hint(key)]
+        used.update(self.set_aside)
+        left = {key: entry for key, entry in self.entries.items() if key not in used}
+        schemes.check_all_are_read(left, scheme)
+        for name in left.keys() & self.layers.keys():
+            raise Error(f"{left[name].where} is there a second time, quantized")
+
+        tensors = {key: self.tensors[key] for key in left}
+        for name, layer in self.layers.items():
+            size = sum(part.nbytes for part in layer.parts)
+            tensors[name] = TensorInfo(name, layer.format, layer.shape, layer.shape, size)
+        self.tensors = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
+
+    def _is_hint(self, key: str) -> bool:
+        if (match := _ACTIVATION_SCALE.fullmatch(key)) is not None:
+            owners = f"{match[1]}weight", match[1].removesuffix("_")
+            return any(name in self.layers or name in self.entries for name in owners)
+        is_small = self.entries[key].nbytes <= 16 or key.endswith("comfy_quant")
+        return is_small and bool(_CACHE_SCALE_OR_MARKER.fullmatch(key.rpartition(".")[2]))

@@ -1,0 +1,147 @@
+"""A quantized weight as a scheme stores it, and what it unpacks to."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packmul._native import Error
+from packmul.checkpoints.safetensors.table import Entry
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Entries = Mapping[str, Entry]
+Shape = tuple[int, ...]
+
+FLOATS = ("F16", "BF16", "F32")
+WORDS = ("I32", "U32")
+INDICES = ("I32", "I64")
+
+
+@dataclass(frozen=True)
+class Codes:
+    """For `from_codes`. The matrix may have other rows than the weight, and padding at its end."""
+
+    codes: Bytes
+    scales: Floats
+    #: A type of safetensors that holds the scales exactly.
+    scale_kind: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    zero_points: Bytes | None = None
+    #: The input that each column meets, if they are out of order.
+    order: NDArray[np.int64] | None = None
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """For `from_blocks`. The shape may have more rows than the weight."""
+
+    blocks: Bytes
+    shape: Shape
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    format: str
+    shape: Shape
+    #: The codes first.
+    parts: tuple[Entry, ...]
+    unpack: Callable[[], Codes | Blocks]
+    #: Whether the weight is the transpose of what is unpacked.
+    is_transposed: bool = False
+
+
+class Parts:
+    """The tensors whose names start alike, checked as a scheme takes them."""
+
+    def __init__(self, entries: Entries, prefix: str, witness: Entry) -> None:
+        self._entries, self.prefix, self.witness = entries, prefix, witness
+        self._taken: dict[str, Entry] = {}
+
+    def __contains__(self, role: str) -> bool:
+        return self.prefix + role in self._entries
+
+    @property
+    def module(self) -> str:
+        return self.prefix.removesuffix(".")
+
+    def anew(self) -> "Parts":
+        return Parts(self._entries, self.prefix, self.witness)
+
+    def take(self, role: str, kinds: Collection[str] = (), *shapes: Sequence[int | None]) -> Entry:
+        """The tensor, which has one of the kinds and one of the shapes. None fits any size."""
+        if (entry := self._entries.get(self.prefix + role)) is None:
+            raise Error(f"{self.witness.where} needs {self.prefix + role!r}, which is missing")
+        if kinds and entry.kind not in kinds:
+            raise Error(f"{entry.where} is {entry.kind}, and must be {' or '.join(kinds)}")
+        if entry.nbytes == 0:
+            raise Error(f"{entry.where} is empty")
+        if shapes and not any(_fits(entry.shape, shape) for shape in shapes):
+            wanted = " or ".join(dict.fromkeys(map(_shape_text, shapes)))
+            raise Error(f"{entry.where} has the shape {list(entry.shape)}, and must have {wanted}")
+        self._taken[role] = entry
+        return entry
+
+    def optional(
+        self, role: str, kinds: Collection[str] = (), *shapes: Sequence[int | None]
+    ) -> Entry | None:
+        return self.take(role, kinds, *shapes) if role in self else None
+
+    def layer(
+        self, format: str, shape: Shape, unpack: Callable[[], Codes | Blocks], role: str = "weight"
+    ) -> Layer:
+        return Layer(self.prefix + role, format, shape, tuple(self._taken.values()), unpack)
+
+
+def layers_with(entries: Entries, *roles: str) -> list[Parts]:
+    """Each layer that has a tensor in one of the roles."""
+    found: dict[str, Parts] = {}
+    for key, entry in entries.items():
+        for role in roles:
+            if key == role or key.endswith(f".{role}"):
+                prefix = key.removesuffix(role)
+                found.setdefault(prefix, Parts(entries, prefix, entry))
+    return list(found.values())
+
+
+def read_bytes(entry: Entry) -> Bytes:
+    """With the bytes of each value along the last dimension."""
+    memory = np.empty(entry.nbytes, np.uint8)
+    entry.read_into(memory.data)
+    return memory.reshape(*entry.shape[:-1], -1)
+
+
+def read_indices(entry: Entry) -> NDArray[np.int64]:
+    return read_bytes(entry).view("<i4" if entry.kind == "I32" else "<i8").astype(np.int64)
+
+
+def read_floats(entry: Entry) -> Floats:
+    """Finite values. Single bytes are E8M0: powers of two."""
+    raw = read_bytes(entry)
+    if entry.kind == "BF16":
+        values = (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    elif entry.kind in FLOATS:
+        values = raw.view("<f2" if entry.kind == "F16" else "<f4").astype(np.float32, copy=False)
+    else:
+        values = np.append(np.exp2(np.arange(-127.0, 128.0)), np.nan).astype(np.float32)[raw]
+    if not np.isfinite(values).all():
+        raise Error(f"{entry.where} holds NaN or Inf")
+    return values.reshape(entry.shape)
+
+
+def count_of(size: int, step: int) -> int:
+    """How many steps cover the size."""
+    return -(-size // step)
+
+
+def _fits(shape: Shape, wanted: Sequence[int | None]) -> bool:
+    pairs = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(it in (None, size) for size, it in pairs)
+
+
+def _shape_text(shape: Sequence[int | None]) -> str:
+    return f"[{', '.join('any' if size is None else str(size) for size in shape)}]"

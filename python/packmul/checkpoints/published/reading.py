@@ -1,0 +1,74 @@
+"""A published checkpoint's tensors. A quantized layer is packed when it is asked for."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+import packmul
+from packmul._native import Error
+from packmul.checkpoints.published.header import PublishedHeader
+from packmul.checkpoints.published.layer import Blocks, Codes, Layer
+from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOAT_CODES = {
+    "fp8": torch.float8_e4m3fn,
+    "mxfp8": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+class PublishedCheckpoint(SafetensorsCheckpoint):
+    _header: PublishedHeader
+
+    def __init__(self, header: PublishedHeader, dtype: torch.dtype | None = None) -> None:
+        configured = (it for it in _DTYPES.values() if str(it) == f"torch.{header.dtype_name}")
+        self._compute_type = dtype or next(configured, torch.float32)
+        super().__init__(header, self._compute_type)
+        #: Its `quant_method`, or "ComfyUI".
+        self.scheme = header.scheme
+        #: The names of the static scales for activations and caches, which nothing here uses.
+        self.set_aside = tuple(header.set_aside)
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self._header.layers
+
+    def __getitem__(self, name: str) -> Tensor:
+        self._readable(name)
+        return self._make(name) if self.is_quantized(name) else super().__getitem__(name)
+
+    def _make(self, name: str) -> Tensor:
+        if not self.is_quantized(name):
+            return super()._make(name)
+        layer = self._header.layers[name]
+        unpacked = layer.unpack()
+        try:
+            return _as_weight(_packed(unpacked, layer.format, self._compute_type), layer)
+        except Error as error:
+            raise Error(f"{layer.parts[0].where} cannot be packed: {error}") from error
+
+    def _stored_bytes(self, name: str) -> int:
+        if self.is_quantized(name):
+            raise self._error(name, "is stored in several parts. Read it, and take its blocks.")
+        return super()._stored_bytes(name)
+
+
+def _packed(unpacked: Codes | Blocks, format: str, dtype: torch.dtype) -> Tensor:
+    if isinstance(unpacked, Blocks):
+        return packmul.from_blocks(unpacked.blocks, format, unpacked.shape, dtype, unpacked.scale)
+    codes = torch.from_numpy(unpacked.codes).view(_FLOAT_CODES.get(format, torch.uint8))
+    scales = torch.from_numpy(unpacked.scales).to(_DTYPES[unpacked.scale_kind])
+    zeros = None if unpacked.zero_points is None else torch.from_numpy(unpacked.zero_points)
+    weight = packmul.from_codes(codes, format, scales, zeros, dtype=dtype, **unpacked.options)
+    if unpacked.order is None:
+        return weight
+    return weight.with_input_order(torch.from_numpy(unpacked.order))
+
+
+def _as_weight(packed: Tensor, layer: Layer) -> Tensor:
+    if layer.is_transposed:
+        return packed.mT
+    if packed.shape == layer.shape:
+        return packed
+    return packed.view(-1)[: prod(layer.shape)].view(layer.shape)

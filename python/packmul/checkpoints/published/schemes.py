@@ -1,0 +1,91 @@
+"""Tells which scheme a checkpoint has, by its settings or else by its tensors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from packmul._native import Error
+from packmul.checkpoints.json_files import parse_json
+from packmul.checkpoints.published import (
+    awq,
+    bitsandbytes,
+    comfy,
+    compressed_tensors,
+    fp8,
+    gpt_oss,
+    gptq,
+)
+from packmul.checkpoints.published.layer import FLOATS, Entries, Layer, layers_with
+from packmul.checkpoints.published.settings import Settings
+
+OWN_METHOD = "packmul"
+
+_Finder = Callable[[Entries, Settings], Iterable[Layer]]
+#: By `quant_method`. A finder checks the settings also where there are no tensors.
+_FINDERS: dict[str, _Finder] = {
+    "awq": awq.find_layers,
+    "bitsandbytes": bitsandbytes.find_layers,
+    "compressed-tensors": compressed_tensors.find_layers,
+    "fbgemm_fp8": fp8.find_layers,
+    "fp8": fp8.find_layers,
+    "gptq": gptq.find_layers,
+    "mxfp4": gpt_oss.find_layers,
+}
+_COMFY = "ComfyUI"
+#: These tensors have several meanings, of which only settings tell the right one.
+_AMBIGUOUS = ("qweight", "weight_packed", "weight_scale_2")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    settings: Settings
+
+    def find_layers(self, entries: Entries) -> list[Layer]:
+        find = comfy.find_layers if self.name == _COMFY else _FINDERS[self.name]
+        return list(find(entries, self.settings))
+
+
+def named_by(settings: Settings) -> Scheme:
+    """Refuses what the settings alone show to be unreadable."""
+    scheme = Scheme(settings.choice("quant_method", among=_FINDERS), settings)
+    scheme.find_layers({})
+    return scheme
+
+
+def shown_by(entries: Entries, metadata: Mapping[str, Any], where: str) -> Scheme | None:
+    if comfy.METADATA_KEY in metadata or layers_with(entries, *comfy.MARKS):
+        where = f"{where}: {comfy.METADATA_KEY}"
+        listed = parse_json(str(metadata.get(comfy.METADATA_KEY, "{}")), where)
+        if listed or any(it.kind not in FLOATS for it in entries.values()):
+            return Scheme(_COMFY, Settings(where, listed))
+    for parts in layers_with(entries, *_AMBIGUOUS):
+        if parts.witness.kind not in FLOATS or f"{parts.prefix}weight_scale" in entries:
+            raise _unexplained(parts.witness.where)
+    for name, marks in (("bitsandbytes", bitsandbytes.MARKS), ("mxfp4", gpt_oss.MARKS)):
+        if layers_with(entries, *marks):
+            return Scheme(name, Settings(where, {}))
+    for parts in layers_with(entries, *fp8.MARKS):
+        weight = entries.get(parts.witness.key.rpartition("_scale")[0])
+        if weight is not None and weight.kind.startswith("F8"):
+            return Scheme("fp8", Settings(where, {}))
+        if weight is not None and weight.kind not in FLOATS:
+            raise _unexplained(weight.where)
+    return None
+
+
+def check_all_are_read(left: Entries, scheme: Scheme) -> None:
+    """Codes that stayed apart from their scales would load without complaint, as noise."""
+    marks = (*_AMBIGUOUS, *fp8.MARKS, *gpt_oss.MARKS, *bitsandbytes.MARKS, "weight_zero_point")
+    strays = [parts.witness for parts in layers_with(left, *marks)]
+    weights = (parts.witness for parts in layers_with(left, "weight"))
+    strays += [it for it in weights if it.kind in ("I8", "U8", "I32", "U32")]
+    if strays:
+        raise Error(f"{strays[0].where} ({strays[0].kind}) has no place in {scheme.name}'s layout")
+
+
+def _unexplained(where: str) -> Error:
+    return Error(
+        f"{where} is part of a quantized weight, and no config.json or quantize_config.json "
+        "beside the file names the scheme"
+    )

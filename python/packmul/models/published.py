@@ -1,0 +1,127 @@
+"""`from_pretrained` for another tool's quantized checkpoint."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from packmul import Error
+from packmul.checkpoints import load
+from packmul.checkpoints.json_files import read_json
+from packmul.checkpoints.published import schemes, settings
+from packmul.checkpoints.published.header import PublishedHeader
+from packmul.checkpoints.published.reading import PublishedCheckpoint
+from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, listed_in, shards_of
+from packmul.checkpoints.source import fetch_if_there
+from packmul.models import empty, hub
+from packmul.models.language.repacking import Repacker
+from packmul.models.loading.into import load_tensors, naming_file
+from packmul.models.plan import Recipe
+from packmul.models.slots import PACKABLE_DTYPES
+
+_NEEDLESS_OPTIONS = ("config", "use_safetensors", "weights_only")
+
+
+def is_published(source: str, config: Any, options: dict[str, Any]) -> bool:
+    """Refuses an unknown scheme before any weight is fetched."""
+    place = _Place(source, options)
+    named = settings.in_config(settings.Settings(place.name(settings.CONFIG), config.to_dict()))
+    if named is not None and named.get("quant_method") == schemes.OWN_METHOD:
+        return False
+    if named is not None:
+        schemes.named_by(named)
+        return True
+    if any(map(place.find, settings.METHODS_BY_FILE)):
+        return True
+    # Some schemes show in the tensors alone.
+    path = place.weights() if place.is_local else None
+    return path is not None and PublishedHeader(shards_of(path)).scheme is not None
+
+
+def load_model(
+    source: str, config: Any, recipe: Recipe | None, *, progress: bool, **options: Any
+) -> Any:
+    """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
+    place = _Place(source, options)
+    for name in (*hub.DOWNLOAD_OPTIONS, "subfolder", *_NEEDLESS_OPTIONS):
+        options.pop(name, None)
+    if options.pop("quantization_config", None) is not None:
+        raise Error(f"{source!r} is already quantized, so it takes no quantization_config")
+    generation = options.pop("generation_config", None)
+    is_trusted = bool(options.pop("trust_remote_code", False))
+    stored_type = config.dtype if config.dtype in PACKABLE_DTYPES else torch.float32
+    building = empty.take_options(options, stored_type)
+    config = _changed(config, options)
+    config.name_or_path = source
+    model = empty.build(config, building, trust_remote_code=is_trusted)
+
+    if (path := place.weights()) is None:
+        raise Error(
+            f"there is no {place.name(USUAL_NAMES[0])!r}; a quantized checkpoint must be in "
+            "safetensors"
+        )
+    with load(path) as tensors, naming_file(tensors):
+        if not isinstance(tensors, PublishedCheckpoint):
+            raise Error("its configuration names a scheme, but none of its tensors is quantized")
+        repacker = Repacker(model, recipe)
+        load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
+    model.quantization_report = repacker.report()
+    if model.can_generate():
+        if generation is None and (file := place.find("generation_config.json")) is not None:
+            with hub.loading("the settings", str(file)):
+                generation = type(model.generation_config).from_dict(read_json(file))
+        model.generation_config = generation or model.generation_config
+    return model.eval()
+
+
+def _changed(config: Any, changes: dict[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    for key, value in changes.items():
+        if not hasattr(config, key):
+            raise Error(f"{key!r} is neither an option for a quantized checkpoint nor a setting")
+        setattr(config, key, value)
+    return config
+
+
+class _Place:
+    """A model's folder, on this machine or on the Hub."""
+
+    def __init__(self, source: str, options: dict[str, Any]) -> None:
+        self._source, self._folder = source, Path(options.get("subfolder") or "")
+        self._download = {it: options[it] for it in hub.DOWNLOAD_OPTIONS if it in options}
+        self.is_local = Path(source).is_dir()
+
+    def name(self, file: str) -> str:
+        return str(self._source / self._folder / file)
+
+    def find(self, file: str) -> Path | None:
+        if self.is_local:
+            return path if (path := Path(self.name(file))).is_file() else None
+        with hub.loading(f"{file} of", self._source):
+            names = [(self._folder / file).as_posix()]
+            return next(iter(fetch_if_there(self._source, names, self._download)), None)
+
+    def weights(self) -> Path | None:
+        """The file, or the first shard, with the others and the settings beside it."""
+        if (path := self.find(USUAL_NAMES[0])) is None:
+            if (index := self.find(INDEX_NAMES[0])) is not None:
+                shards = listed_in(index)
+                for shard in shards:
+                    self.find(shard)
+                path = index.with_name(shards[0])
+            else:
+                path = self._named_by_autogptq()
+        for name in (settings.CONFIG, *settings.METHODS_BY_FILE):
+            self.find(name)
+        return path
+
+    def _named_by_autogptq(self) -> Path | None:
+        """Such as gptq_model-4bit-128g.safetensors."""
+        if (file := self.find("quantize_config.json")) is None:
+            return None
+        own = read_json(file)
+        usual = f"gptq_model-{own.get('bits')}bit-{own.get('group_size')}g"
+        return self.find(f"{Path(str(own.get('model_file_base_name') or usual)).name}.safetensors")
