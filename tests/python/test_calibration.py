@@ -44,6 +44,53 @@ def test_each_method_helps_on_data_that_it_did_not_see(format):
     assert errors["awq+gptq"] < 0.7 * errors["awq"]
 
 
+GROUPED = [it for it in packmul.formats() if packmul.format_info(it).is_grouped]
+WITH_OPTIONS = ["int3_g32_bf16", "nf4_g48", "int8_g64", "int4_row", "fp8_block", "fp8_tensor"]
+
+
+@pytest.mark.parametrize("format", GROUPED + WITH_OPTIONS)
+def test_each_method_on_grouped_formats_with_a_short_last_group(format):
+    model = nn.Linear(200, 48, bias=False)
+    nn.init.normal_(model.weight, std=0.02)
+    data, x = activations(2000)[:, :200], activations(300, seed=1)[:, :200]
+    plain = error(model, x, format)
+    errors = {m: error(model, x, format, calibration=data, method=m) / plain for m in METHODS}
+    assert max(errors["gptq"], errors["awq+gptq"]) < 0.35
+    if format.startswith(("int", "nf4", "bnb")):
+        assert max(errors["importance"], errors["smoothquant"]) < 0.9
+        assert errors["awq"] < 0.95 * errors["importance"]
+    else:
+        # A float's error is relative, so no scale takes much of it away.
+        assert max(errors["importance"], errors["awq"]) < 1.05
+        assert errors["smoothquant"] < 1.2
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "method"),
+    [
+        ("gpt2", "int8_g48", "awq"),
+        ("mixtral", "fp8_block", "awq+gptq"),
+        ("gpt-oss", "mxint8", "gptq"),
+        ("qwen3moe", "int8_g48", "awq"),
+        ("t5", "fp8_tensor", "smoothquant"),
+    ],
+)
+def test_grouped_models_stay_close_and_reload(family, format, method, tmp_path, forbid_dequantize):
+    model, batches = tiny_models.build(family), [tiny_models.inputs(family, batch=4, length=30)]
+    result, report = packed(model, format, calibration=batches, method=method)
+    assert {weight.format for weight in report.packed} == {format}
+    packmul.save(result.state_dict(), tmp_path / "model.safetensors")
+    packmul.load_into(loaded := tiny_models.build(family), tmp_path / "model.safetensors")
+    forbid_dequantize()
+    found, plain, expected = (
+        tiny_models.output(it, family) for it in (result, packed(model, format)[0], model)
+    )
+    # By the median token, since any error can send a few to another expert.
+    errors = [(it - expected).norm(dim=-1).median() for it in (found, plain)]
+    assert errors[0] < 1.2 * errors[1]
+    assert torch.equal(tiny_models.output(loaded, family), found)
+
+
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 @pytest.mark.parametrize("format", ["iq2_xs", "iq4_nl", "int8", "f16"])
 def test_a_format_takes_what_it_can_of_a_method(format, method):
@@ -116,11 +163,12 @@ class WithSpare(nn.Module):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_poor_data_still_gives_good_weights_and_is_reported(method):
+@pytest.mark.parametrize("format", ["q4_k", "int4", "nf4", "fp8"])
+def test_poor_data_still_gives_good_weights_and_is_reported(format, method):
     model, data = WithSpare(), torch.randn(20, 256)
     data[:, 40:80] = 0
-    result, report = packed(model, "q4_k", calibration=data, method=method)
-    plain, _ = packed(model, "q4_k")
+    result, report = packed(model, format, calibration=data, method=method)
+    plain, _ = packed(model, format)
     errors = [(it.used.weight.dequantize() - model.used.weight).norm() for it in (result, plain)]
     assert errors[0] < 1.5 * errors[1]
     assert torch.equal(result.spare.weight.dequantize(), plain.spare.weight.dequantize())
@@ -131,10 +179,11 @@ def test_poor_data_still_gives_good_weights_and_is_reported(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_inputs_that_are_all_zero(method):
+@pytest.mark.parametrize("format", ["q4_k", "int4"])
+def test_inputs_that_are_all_zero(format, method):
     model, x = nn.Linear(256, 8), torch.randn(50, 256)
-    found = error(model, x, "q4_k", calibration=torch.zeros(4, 256), method=method)
-    assert found < 1.2 * error(model, x, "q4_k")
+    found = error(model, x, format, calibration=torch.zeros(4, 256), method=method)
+    assert found < 1.2 * error(model, x, format)
 
 
 def test_idle_experts_are_reported():
@@ -146,9 +195,9 @@ def test_idle_experts_are_reported():
 
 
 class Unequal(nn.Module):
-    def __init__(self):
+    def __init__(self, inputs=256):
         super().__init__()
-        self.quiet, self.loud, self.small = (nn.Linear(256, n) for n in (32, 32, 1))
+        self.quiet, self.loud, self.small = (nn.Linear(inputs, n) for n in (32, 32, 1))
 
     def forward(self, x):
         return self.quiet(x) + 30 * self.loud(x) + self.small(x)
@@ -165,6 +214,16 @@ def test_bits_go_where_the_output_needs_them(bits, method):
     assert all(p.grad is None for p in result.parameters())
     if bits == 4.5:
         assert error(model, x, bits=bits, calibration=x) < 0.6 * error(model, x, "q4_k")
+
+
+@pytest.mark.parametrize(("bits", "is_grouped"), [(2.6, True), (3.5, True), (4.5, False)])
+def test_short_blocks_take_grouped_formats_only_below_ggmls_sizes(bits, is_grouped):
+    _, report = packed(Unequal(160), bits=bits, calibration=torch.randn(300, 160))
+    infos = {weight.name: packmul.format_info(weight.format) for weight in report}
+    size = sum(weight.shape[0] * infos[weight.name].row_bytes(160) for weight in report)
+    assert bits - 0.4 < 8 * size / (65 * 160) <= bits
+    assert any(info.is_grouped for info in infos.values()) == is_grouped
+    assert (infos["loud.weight"].bits > infos["quiet.weight"].bits) == is_grouped
 
 
 def test_bits_do_not_starve_a_layer_that_is_never_reached():
@@ -206,7 +265,7 @@ GOOD = torch.ones(2, 64)
         ({"format": None}, "either a format or bits"),
         ({"format": None, "bits": 5}, "bits needs calibration data"),
         ({"format": None, "bits": torch.nan, "calibration": GOOD}, "bits must be a positive"),
-        ({"format": None, "bits": 3, "calibration": GOOD}, "takes at least 4.5"),
+        ({"format": None, "bits": 2, "calibration": GOOD}, "takes at least 2.38$"),
     ],
 )
 def test_bad_input_is_refused_and_changes_nothing(options, message):

@@ -165,6 +165,12 @@ def test_bits_on_the_command_line(tmp_path, save, capsys):
     assert error(model, tmp_path / "out.gguf") < error(model, tmp_path / "plain.gguf")
 
 
+def test_a_budget_that_gguf_cannot_meet_says_what_can(save):
+    save("gpt2")
+    with pytest.raises(Error, match=r"bits=3.5 is too few.* in a GGUF.*quantize_model"):
+        convert(None, bits=3.5)
+
+
 def write_gguf_matrix(path, sums, counts):
     writer = gguf.GGUFWriter(path, "")
     writer.add_type("imatrix")

@@ -30,20 +30,38 @@ def test_feedback_beats_importance_on_unseen_inputs(format):
         assert (decode(weight.to_blocks().numpy(), format) == weight.dequantize().numpy()).all()
 
 
-def test_is_the_published_algorithm():
+def published_gptq(values, hessian, nearest):
     """Frantar et al.'s form, with the inverse's Cholesky factor, in float64."""
+    order = hessian.diagonal().argsort(descending=True)
+    damped = hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(len(order))
+    upper = torch.linalg.cholesky(damped[order][:, order].inverse(), upper=True)
+    rest, result = values[:, order].double(), torch.empty_like(values)
+    for k, column in enumerate(order):
+        result[:, column] = nearest(rest[:, k], column)
+        rest -= ((rest[:, k] - result[:, column]) / upper[k, k])[:, None] * upper[k]
+    return result
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "int2_g32", "fp8_block"])
+def test_is_the_published_algorithm(format):
     values, x = torch.randn(16, 200), correlated(1000, 200)
     hessian = x.T @ x / len(x)
-    codes, scales = packmul.int8_codes(packmul.quantize(values, "int8", hessian=hessian))
-    order = hessian.diagonal().argsort(descending=True)
-    damped = hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(200)
-    upper = torch.linalg.cholesky(damped[order][:, order].inverse(), upper=True)
-    rest, expected = values[:, order].double(), []
-    for k in range(200):
-        expected.append((rest[:, k] / scales).round().clamp(-128, 127))
-        rest -= ((rest[:, k] - expected[-1] * scales) / upper[k, k])[:, None] * upper[k]
+    weight, info = packmul.quantize(values, format, hessian=hessian), packmul.format_info(format)
+
+    def nearest(column, index):
+        if format == "int8":
+            scale = packmul.int8_codes(weight)[1]
+            return (column / scale).round().clamp(-128, 127) * scale
+        _, scales, zeros = packmul.to_codes(weight)
+        scale = scales[:, (group := index // info.group_values)].double()
+        if zeros is None:
+            return (column / scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale
+        codes = ((column / scale).round() + zeros[:, group]).clamp(0, 2**info.code_bits - 1)
+        return (codes - zeros[:, group]) * scale
+
+    expected = published_gptq(values, hessian, nearest)
     # A tie that rounds the other way changes the rest of its row.
-    assert (codes[:, order] == torch.stack(expected, 1)).all(1).sum() >= 14
+    assert weight.dequantize().isclose(expected, rtol=1e-6).all(1).sum() >= 14
 
 
 def test_singular_dead_and_empty_statistics_still_give_a_good_weight():

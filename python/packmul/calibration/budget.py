@@ -15,6 +15,8 @@ _LONG_BLOCKS = (
     *("iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"),
 )
 _SHORT_BLOCKS = ("iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0")
+# For short blocks under a budget that is less than any of ggml's take. GGUF cannot hold these.
+_GROUPED = ("int2_g64", "int2_g32", "int3", "int3_g64", "int3_g32", "int4", "int4_g64")
 # From here up, error feedback gains more than a codebook, which cannot take it.
 _LEAST_BITS_WITHOUT_CODEBOOKS = 3
 
@@ -35,16 +37,28 @@ class Budget:
         shapes: Mapping[str, Sequence[int]],
         other_values: int,
         other_bytes: float,
+        *,
+        for_gguf: bool,
     ) -> None:
         """`shapes` are of the weights whose format is open. The others count towards the mean."""
         values = other_values + sum(math.prod(shape) for shape in shapes.values())
         self._shares = {name: bits * math.prod(shape) / 8 for name, shape in shapes.items()}
         self._spare = bits * values / 8 - other_bytes
-        self._sizes = {name: _sizes(shape, codebooks=True) for name, shape in shapes.items()}
+        grouped = not for_gguf and bits < format_info(_SHORT_BLOCKS[0]).bits
+        self._sizes = {name: _sizes(shape, grouped=grouped) for name, shape in shapes.items()}
         if (least := _least(self._sizes)) > self._spare:
             needed = math.ceil(800 * (least + other_bytes) / values) / 100
-            raise Error(f"bits={bits:g} is too few: this model takes at least {needed:g}")
-        scalar = {name: _sizes(shape, codebooks=False) for name, shape in shapes.items()}
+            message = f"bits={bits:g} is too few: this model takes at least {needed:g}"
+            if for_gguf and not all(map(_fits_long_blocks, shapes.values())):
+                message += (
+                    " in a GGUF, which has no small formats for rows that 256 does not divide. "
+                    "quantize_model(bits=) has some, and safetensors holds them"
+                )
+            raise Error(message)
+        scalar = {
+            name: {format: size for format, size in sizes.items() if not is_codebook(format)}
+            for name, sizes in self._sizes.items()
+        }
         has_room = bits >= _LEAST_BITS_WITHOUT_CODEBOOKS and _least(scalar) <= self._spare
         if method.feeds_back and has_room:
             self._sizes = scalar
@@ -92,13 +106,21 @@ def has_candidates(row_length: int) -> bool:
     return row_length % format_info(_SHORT_BLOCKS[0]).block_values == 0
 
 
-def _sizes(shape: Sequence[int], *, codebooks: bool) -> dict[str, float]:
-    is_long = shape[-1] % format_info(_LONG_BLOCKS[0]).block_values == 0
-    return {
-        format: math.prod(shape) * format_info(format).bits / 8
-        for format in (_LONG_BLOCKS if is_long else _SHORT_BLOCKS)
-        if codebooks or not is_codebook(format)
-    }
+def packed_bytes(shape: Sequence[int], format: str) -> float:
+    info = format_info(format)
+    if info.is_grouped:
+        return math.prod(shape[:-1]) * info.row_bytes(shape[-1])
+    return math.prod(shape) * info.bits / 8
+
+
+def _fits_long_blocks(shape: Sequence[int]) -> bool:
+    return shape[-1] % format_info(_LONG_BLOCKS[0]).block_values == 0
+
+
+def _sizes(shape: Sequence[int], *, grouped: bool) -> dict[str, float]:
+    short = (*_GROUPED, *_SHORT_BLOCKS) if grouped else _SHORT_BLOCKS
+    formats = _LONG_BLOCKS if _fits_long_blocks(shape) else short
+    return {format: packed_bytes(shape, format) for format in formats}
 
 
 def _least(sizes: Mapping[str, Mapping[str, float]]) -> float:

@@ -57,3 +57,8 @@ def is_codebook(format: str) -> bool:
 
 def takes_feedback(format: str) -> bool:
     return is_rounded(format) and not is_codebook(format)
+
+
+def takes_clipping(format: str) -> bool:
+    """Where rows share a scale, clipping one of them would not make its steps finer."""
+    return takes_feedback(format) and format_info(format).scaling not in ("tensor", "block")

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from packmul import Error, format_info
+from packmul import Error
 from packmul.calibration.batches import checked_batches
-from packmul.calibration.budget import Budget, checked_bits, has_candidates
+from packmul.calibration.budget import Budget, checked_bits, has_candidates, packed_bytes
 from packmul.calibration.methods import Method, is_rounded
 from packmul.calibration.passes import Survey
 from packmul.calibration.rounding import calibrated
@@ -103,8 +103,8 @@ class Calibration:
                 shapes[name] = shape
             else:
                 values += shape.numel()
-                size += shape.numel() * format_info(str(decision.format)).bits / 8
-        return Budget(bits, self._method, shapes, values, size)
+                size += packed_bytes(shape, str(decision.format))
+        return Budget(bits, self._method, shapes, values, size, for_gguf=False)
 
     def _guided(
         self, left: dict[str, Decision], survey: Survey

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from packmul import PackedTensor, format_info, quantize
-from packmul.calibration.methods import Method, takes_feedback
+from packmul.calibration.methods import Method, takes_clipping, takes_feedback
 from packmul.calibration.statistics import Statistics
 
 _CLIP_RATIOS = [1 - step / 20 for step in range(1, 10)]
@@ -30,7 +30,7 @@ def calibrated(
         statistics = statistics.with_lookups()
     if method.feeds_back and takes_feedback(format):
         return quantize(matrix, format, hessian=statistics.hessian, input_scale=scale)
-    if method.clips and takes_feedback(format) and not is_table:
+    if method.clips and takes_clipping(format) and not is_table:
         factors = torch.ones(matrix.shape[-1]) if scale is None else scale
         clipped = _clipped(matrix.float().cpu() * factors, format, statistics.divided(factors))
         matrix = clipped.div_(factors).to(matrix)

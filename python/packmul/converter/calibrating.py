@@ -95,7 +95,7 @@ class TextCalibration:
         }
         others = [decision for name, decision in decisions.items() if name not in shapes]
         values, size = sum(prod(d.shape) for d in others), sum(d.nbytes for d in others)
-        return Budget(bits, self.method, shapes, values, size)
+        return Budget(bits, self.method, shapes, values, size, for_gguf=True)
 
 
 def _settle_importance(
