@@ -95,6 +95,20 @@ class Storage:
         weight = _kernels.from_blocks(flat, _INT8 if format.is_sparse else format, rows, columns)
         return Storage.of_weight(_kernels.converted(weight, format).scaled(scale))
 
+    @staticmethod
+    def of_zeros(
+        header: Header, device: torch.device, additions: Additions | None = None
+    ) -> "Storage":
+        format, rows, columns, _ = header
+        size = rows, format.row_bytes(columns)
+        if device.type == "meta":
+            tiles = torch.empty(prod(size), dtype=torch.uint8, device=device)
+            return Storage.of_tiles(tiles, header, additions)
+        zeros = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        storage = Storage.of_rows(zeros, header).to(device)
+        storage.additions = additions
+        return storage
+
     @property
     def header(self) -> Header:
         return self.format, self.rows, self.columns, self.scale
@@ -153,6 +167,10 @@ class Storage:
         additions = self.additions and self.additions.mapped(change)
         return Storage.of_tiles(change(self.tiles), self.header, additions)
 
+    def zeros(self, device: torch.device) -> "Storage":
+        """Of the same format and size."""
+        return Storage.of_zeros((self.format, self.rows, self.columns, 1.0), device)
+
     def scaled(self, factor: float) -> "Storage":
         header = self.format, self.rows, self.columns, checked_scale("scaled", self.scale * factor)
         additions = self.additions and self.additions.scaled(factor)
@@ -179,6 +197,10 @@ class Storage:
             return
         self.check_is_private(operation)
         self.take_values_of(other)
+
+    def receive(self, view: Geometry, source: Tensor) -> bool:
+        """Whether it has done `copy_` in a way of its own, as shards do."""
+        return False
 
     def is_filled_by(self, geometry: Geometry) -> bool:
         """Whether the view is all of the values, in their order."""

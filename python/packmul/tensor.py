@@ -354,6 +354,22 @@ class PackedTensor(Tensor):
         facts = self.__tensor_flatten__(), parts, self.device, self.requires_grad
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
+    def __get_tensor_shard__(self, index: object) -> "PackedTensor":
+        return packmul.distributed.checkpoint.receiver(self)
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[Any, Any]:
+        return packmul.distributed.frozen.before_gather(self, mesh, outer_size)
+
+    def fsdp_post_all_gather(
+        self, outputs: Any, facts: Any, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> Any:
+        return packmul.distributed.frozen.after_gather(outputs, facts, dtype, out)
+
+    def fsdp_should_release_all_gather_outputs_after_post_all_gather(self) -> bool:
+        return True
+
     @classmethod
     def __torch_function__(
         cls,

@@ -18,4 +18,6 @@ from packmul.ops import (  # noqa: F401
 )
 from packmul.ops.table import dispatch
 
+import packmul.distributed.packed  # noqa: F401  # isort: skip (it needs the handlers' table)
+
 __all__ = ["dispatch"]

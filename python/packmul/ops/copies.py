@@ -74,14 +74,10 @@ def _in_memory_format(tensor: PackedTensor, memory_format: torch.memory_format |
 
 @implements(aten.empty_like.default)
 def empty_like(like: PackedTensor, *, device: torch.device | None = None, **options: Any) -> Any:
-    """`Module.to_empty` gives a parameter on meta its memory like this. That stays packed."""
-    is_parked = like.is_meta and isinstance(like, torch.nn.Parameter)
-    if not is_parked or device is None or device.type == "meta" or any(options.values()):
+    """`Module.to_empty` gives a parameter or shard on meta its memory like this, still packed."""
+    if not like.is_meta or device is None or device.type == "meta" or any(options.values()):
         return _from_shape(aten.empty_like.default, like, device=device, **options)
-    format, rows, columns, _ = like._storage.header
-    zeros = torch.zeros(rows, format.row_bytes(columns), dtype=torch.uint8, device="cpu")
-    storage = Storage.of_rows(zeros, (format, rows, columns, 1.0))
-    return PackedTensor._wrap(storage.to(device), like._geometry, like.dtype)
+    return PackedTensor._wrap(like._storage.zeros(device), like._geometry, like.dtype)
 
 
 @implements("aten::_assert_tensor_metadata")

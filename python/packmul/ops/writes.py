@@ -53,6 +53,8 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
         return target
     if source.is_meta:
         raise Error("copy_: the source is on meta and has no data.")
+    if storage.receive(view, source):
+        return target
     order = view.memory_order()
     if not storage.is_filled_by(view.permuted(order)):
         if (spliced := _spliced(target, source)) is None:

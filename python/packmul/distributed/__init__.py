@@ -1,0 +1,1 @@
+"""Lets `torch.distributed` shard, gather and save quantized weights. It has no public names."""

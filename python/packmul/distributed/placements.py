@@ -1,0 +1,136 @@
+"""Packed weights in DTensors, as tensor parallelism makes them.
+
+PyTorch would pad the shards to one size and exchange their memory. Packed ones travel as pickles.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from math import prod
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from packmul._geometry import Geometry
+from packmul._native import Error
+from packmul._storage import Storage
+from packmul._tiling import has_own_rows
+from packmul.distributed import pieces
+from packmul.distributed.replicas import broadcast
+from packmul.ops.fallback import fall_back
+from packmul.tensor import PackedTensor
+
+
+def plug_into(placements: ModuleType) -> None:
+    shard, replicate = placements.Shard, placements.Replicate
+    shard._shard_tensor = _if_packed(shard._shard_tensor, _scatter)
+    shard._to_replicate_tensor = _if_packed(shard._to_replicate_tensor, _gather)
+    original = replicate._make_replicate_tensor.__func__
+    replicate._make_replicate_tensor = classmethod(_if_packed(original, _replicate))
+
+
+def _if_packed(method: Callable[..., Tensor], ours: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(method)
+    def choose(placement: Any, tensor: Tensor, mesh: Any, *args: Any, **kwargs: Any) -> Tensor:
+        is_ours = isinstance(tensor, PackedTensor) and mesh.get_coordinate() is not None
+        return (ours if is_ours else method)(placement, tensor, mesh, *args, **kwargs)
+
+    return choose
+
+
+def _scatter(
+    shard: Any, tensor: PackedTensor, mesh: Any, mesh_dim: int, src_data_rank: int | None = 0
+) -> Tensor:
+    _check_can_be_cut(tensor, shard.dim)
+    ranks, rank = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
+    size = tensor.shape[shard.dim]
+    share = -(-size // ranks)
+
+    def part(rank: int) -> Any:
+        start = min(size, rank * share)
+        return tensor.detach().narrow(shard.dim, start, min(share, size - start))
+
+    own = part(rank)
+    if src_data_rank is not None and not tensor.is_meta:
+        sent = [pieces.own_copy(part(r)) for r in range(ranks)] if rank == src_data_rank else None
+        received: list[Any] = [None]
+        group = mesh.get_group(mesh_dim)
+        dist.scatter_object_list(received, sent, group=group, group_src=src_data_rank)
+        own = received[0].to(tensor.device)
+    return pieces.own_copy(own)
+
+
+def _gather(
+    shard: Any, tensor: PackedTensor, mesh: Any, mesh_dim: int, current_logical_shape: Sequence[int]
+) -> Tensor:
+    received: list[Any] = [None] * mesh.size(mesh_dim)
+    dist.all_gather_object(received, tensor.detach(), group=mesh.get_group(mesh_dim))
+    parts = [part for part in received if part.numel()] or received[:1]
+    if len(parts) == 1:
+        return parts[0]  # type: ignore[no-any-return]
+    try:
+        return _joined(parts, shard.dim)
+    except Error:
+        return torch.cat([fall_back("all_gather", part) for part in parts], shard.dim)
+
+
+def _replicate(
+    _: type, tensor: PackedTensor, mesh: Any, mesh_dim: int, src_data_rank: int | None = 0
+) -> Tensor:
+    if src_data_rank is None or tensor.is_meta:
+        return tensor
+    return broadcast(tensor, mesh.get_group(mesh_dim), src_data_rank)
+
+
+def _check_can_be_cut(tensor: PackedTensor, dim: int) -> None:
+    """Otherwise each rank would hold all of the weight."""
+    storage, view = tensor._storage, tensor._geometry
+    steps = zip(view.shape, view.strides, strict=True)
+    is_outermost = all(size == 1 or stride <= view.strides[dim] for size, stride in steps)
+    if is_outermost or 0 in view.shape:
+        return
+    upright = (view.swapped() if pieces.is_transposed(view) else view).without_window()
+    if storage.input_order is not None and view.strides[dim] == 1:
+        cause = "its input order scatters each rank's channels over all groups"
+    elif len(upright.shape) > 2 and view.strides[dim] != 1:
+        cause = "a stack is cut between its matrices, or between their input channels"
+    elif upright.strides[-2] != storage.columns:
+        cause = "its blocks are not stored row by row"
+    else:
+        return
+    raise Error(f"dimension {dim} of a {pieces.describe(tensor)} cannot be sharded: {cause}.")
+
+
+def _joined(parts: list[PackedTensor], dim: int) -> PackedTensor:
+    first = parts[0]
+    if pieces.is_transposed(first._geometry):
+        last = first.ndim - 1
+        upright = _joined(
+            [_swapped(p) for p in parts], {last: last - 1, last - 1: last}.get(dim, dim)
+        )
+        return _swapped(upright)
+    shape = [*first.shape]
+    shape[dim] = sum(part.shape[dim] for part in parts)
+    view, format = Geometry.contiguous(shape), first._storage.format
+    if prod(shape) % format.block_values:
+        raise Error("the shards are not whole blocks.")
+    if has_own_rows(format):
+        *leading, columns = view.without_window().shape
+        sizes = prod(leading), columns
+    else:
+        sizes = pieces.stored_sizes(first, shape)
+    storage, places = Storage.of_zeros((format, *sizes, 1.0), first.device), []
+    offset = 0
+    for part in parts:
+        places.append(Geometry(tuple(part.shape), view.strides, offset))
+        storage = pieces.placed(storage, places[-1], part)
+        offset += part.shape[dim] * view.strides[dim]
+    for place, part in zip(places, parts, strict=True):
+        pieces.check_holds(storage, place, part)
+    return PackedTensor._wrap(storage, view, first.dtype)
+
+
+def _swapped(tensor: PackedTensor) -> PackedTensor:
+    return PackedTensor._wrap(tensor._storage, tensor._geometry.swapped(), tensor.dtype)

@@ -1,0 +1,1 @@
+"""Checks that every rank of a launch runs: `torchrun -m ranks FOLDER [PATTERN]`."""
