@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     )
     from packmul.sparse import sparsify
     from packmul.tensor import PackedTensor
-    from packmul.training import prepare_training
+    from packmul.training import finish_training, prepare_training
 
 __version__ = _native.version
 __all__ = [
@@ -57,6 +57,7 @@ __all__ = [
     "convert",
     "dequantize",
     "fallbacks",
+    "finish_training",
     "format_info",
     "formats",
     "from_blocks",
@@ -94,6 +95,7 @@ _LAZY_MODULES = {
     "bake_lora": "lora",
     "convert": "converter.job",
     "dequantize": "conversion",
+    "finish_training": "training",
     "from_blocks": "conversion",
     "from_codes": "codes",
     "from_pretrained": "models",

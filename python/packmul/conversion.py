@@ -32,6 +32,8 @@ def quantize(
     importance: Tensor | None = None,
     hessian: Tensor | None = None,
     input_scale: Tensor | float | None = None,
+    scale_rule: str | None = None,
+    seed: int | None = None,
 ) -> PackedTensor:
     """Packs a float32, bfloat16 or float16 tensor in blocks along its last dimension.
 
@@ -49,7 +51,13 @@ def quantize(
             ones (GPTQ). Its diagonal is the default importance.
         input_scale: stores `weight * input_scale`, and computes with `x / input_scale`. The
             other two are of x itself all the same.
+        scale_rule: rounds as training does, to nearest even. An MX format's scales are rounded
+            by "floor" or "ceil", and those of nvfp4 and fp8 to "nearest".
+        seed: the same, but rounds the values stochastically.
     """
+    has_rule = scale_rule is not None or seed is not None
+    if has_rule and (importance is not None or hessian is not None):
+        raise Error("quantize: scale_rule and seed leave no choice to an importance or a hessian.")
     info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=scale_dtype)
     values = values_to_pack("quantize", weight)
     matrix, shape = as_matrix(values), Geometry.contiguous(values.shape).without_window().shape
@@ -64,7 +72,12 @@ def quantize(
         matrix, additions = matrix * scale, Additions(input_scale=scale) if len(scale) else None
         importance = None if importance is None else importance / scale / scale
         hessians = None if hessians is None else hessians / scale / scale[:, None]
-    packed = _kernels.quantize(matrix, info, importance)
+    if has_rule:
+        from packmul.training.packing import pack_by_rule  # it builds on this module
+
+        packed = pack_by_rule(matrix, info, scale_rule, seed)._storage.readable("quantize")
+    else:
+        packed = _kernels.quantize(matrix, info, importance)
     if hessians is not None and matrix.numel() and _feedback.can_refine(info):
         packed = _feedback.refined(packed, matrix, hessians)
     storage = Storage.of_weight(packed, additions)

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from packmul._native import Error
 from packmul.models.layers import is_transposed
+from packmul.training.copies import ReusedCopies
 from packmul.training.products import draw_seeds, linear
 from packmul.training.recipe import ROLES, Recipe
 
@@ -23,10 +25,20 @@ class TrainingLayer(nn.Module):
     transposed: bool
     weight: Tensor
     bias: Tensor | None
+    _reused: ReusedCopies | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         seeds = draw_seeds(self.recipe) if self.training else None
-        return linear(input, self.weight, self.bias, self.recipe, seeds, self.transposed)
+        weight, recipe, transposed = self.weight, self.recipe, self.transposed
+        reused = None
+        if self._reused is not None and (self.training or not recipe.is_stochastic("weight")):
+            reused = self._reused.of(weight, recipe, seeds, transposed)
+        return linear(input, weight, self.bias, recipe, seeds, transposed, reused)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        if self._reused is not None:
+            self._reused.forget()  # a compiled layer would not notice
+        super()._load_from_state_dict(*arguments)
 
     def __repr__(self) -> str:
         inputs, outputs = self.weight.shape if self.transposed else self.weight.shape[::-1]
@@ -37,18 +49,32 @@ class TrainingLayer(nn.Module):
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_layer, (self.float_class,), nn.Module.__getstate__(self)  # type: ignore[no-untyped-call]
+        state = nn.Module.__getstate__(self)
+        state.pop("_reused", None)
+        return _new_layer, (self.float_class,), state
 
 
 def set_recipe(layer: nn.Module, recipe: Recipe) -> None:
     if not isinstance(layer, TrainingLayer):
         float_class: type = type(layer)
         layer.__class__ = _training_class(float_class)
+    elif layer._reused is not None:
+        layer._reused.forget()
     vars(layer).update(recipe=recipe, transposed=is_transposed(layer))
 
 
+def training_layers(operation: str, model: nn.Module) -> dict[str, TrainingLayer]:
+    if not isinstance(model, nn.Module):
+        raise Error(f"{operation} needs a torch.nn.Module, not {type(model).__name__}")
+    layers = {name: it for name, it in model.named_modules() if isinstance(it, TrainingLayer)}
+    if not layers:
+        raise Error(f"{operation}: the model has no prepared layer. Call prepare_training first.")
+    return layers
+
+
 def restore_class(layer: TrainingLayer) -> None:
-    del layer.recipe, layer.transposed
+    for name in ("recipe", "transposed", "_reused"):
+        vars(layer).pop(name, None)
     layer.__class__ = layer.float_class  # type: ignore[assignment]
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from packmul import Error, PackedTensor
-from packmul.models.layers import is_transposed
+from packmul.models.layers import is_experts, is_transposed
 from packmul.models.plan import LayerFilter
 from packmul.training.layers import TrainingLayer, set_recipe
 from packmul.training.operands import FLOAT_TYPES
@@ -55,7 +55,17 @@ def prepare_training(
         warnings.warn(f"prepare_training leaves these as they are. {reasons}", stacklevel=2)
     for layer in chosen:
         set_recipe(layer, recipe)
+    _avoid_fused_encoders(model)
     return model
+
+
+def _avoid_fused_encoders(model: nn.Module) -> None:
+    """In evaluation, PyTorch's would multiply by the master weights without calling the layers."""
+    for module in model.modules():
+        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(it, TrainingLayer) for it in module.modules()):
+            is_stack = isinstance(module, nn.TransformerEncoder)
+            setattr(module, "use_nested_tensor" if is_stack else "activation_relu_or_gelu", False)
 
 
 def _select(
@@ -67,8 +77,7 @@ def _select(
     chosen: list[nn.Module] = []
     left_out: dict[str, list[str]] = {}
     for name, module in model.named_modules():
-        is_candidate = isinstance(module, nn.Linear | nn.MultiheadAttention) or _is_conv1d(module)
-        if not is_candidate or module in never_called or not _passes(filter, name, module):
+        if not _is_candidate(module) or module in never_called or not _passes(filter, name, module):
             continue
         if reason := _obstacle(module):
             left_out.setdefault(reason, []).append(name or "the model")
@@ -77,8 +86,9 @@ def _select(
     return chosen, left_out
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__) and is_transposed(module)
+def _is_candidate(module: nn.Module) -> bool:
+    is_linear = isinstance(module, nn.Linear | nn.MultiheadAttention)
+    return is_linear or is_transposed(module) or is_experts(module)
 
 
 def _passes(filter: LayerFilter | None, name: str, layer: nn.Module) -> bool:
@@ -91,8 +101,8 @@ def _passes(filter: LayerFilter | None, name: str, layer: nn.Module) -> bool:
 def _obstacle(layer: Any) -> str | None:
     if isinstance(layer, TrainingLayer):
         return None
-    if isinstance(layer, nn.MultiheadAttention):
-        return "MultiheadAttention multiplies without calling a linear layer"
+    if isinstance(layer, nn.MultiheadAttention) or is_experts(layer):
+        return f"{type(layer).__name__} multiplies without calling a linear layer"
     owner = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
     if "forward" in vars(layer) or not (owner is nn.Linear or owner.__name__ == "Conv1D"):
         return "it has its own forward"

@@ -199,5 +199,6 @@ class _Products(torch.autograd.Function):
             left, right = (x, factor) if transposed else (factor, x)
             of_weight = multiply(left, right, transpose_a=True, dtype=ctx.dtypes[1])
         if for_bias:
-            of_bias = gradient.sum(0, dtype=torch.float32).to(ctx.dtypes[2])
+            wider = torch.promote_types(gradient.dtype, ctx.dtypes[2])
+            of_bias = gradient.sum(0, dtype=wider).to(ctx.dtypes[2])
         return of_input, of_weight, of_bias, None, None, None, None, None
