@@ -30,8 +30,8 @@ include(GNUInstallDirs)
 add_library(packmul STATIC)
 add_library(packmul::packmul ALIAS packmul)
 file(GLOB sources CONFIGURE_DEPENDS
-  src/formats/*.cpp src/gguf/*.cpp src/linear/*.cpp src/quantize/*.cpp src/runtime/*.cpp
-  src/tiles/*.cpp)
+  src/formats/*.cpp src/gguf/*.cpp src/linear/*.cpp src/operands/*.cpp src/quantize/*.cpp
+  src/runtime/*.cpp src/tiles/*.cpp)
 target_sources(packmul PRIVATE ${sources})
 target_compile_features(packmul PUBLIC cxx_std_20)
 target_include_directories(packmul PRIVATE src PUBLIC

@@ -8,6 +8,7 @@
 #include "packmul/limits.hpp"
 #include "packmul/linear.hpp"
 #include "packmul/matrix.hpp"
+#include "packmul/operand.hpp"
 #include "packmul/sparsify.hpp"
 #include "packmul/uint8_linear.hpp"
 #include "packmul/weight.hpp"

@@ -14,8 +14,10 @@
 #include <optional>
 #include <tuple>
 
+#include "fields.hpp"
 #include "gguf.hpp"
 #include "host_threads.hpp"
+#include "operands.hpp"
 #include "packmul/packmul.hpp"
 
 namespace nb = nanobind;
@@ -29,32 +31,9 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 template <class T>
 using Array = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-/// The fields of a Matrix, of a ConstVector, of a LowRank and of a QuantizedMatrix, in order.
-using MatrixFields = std::tuple<std::uintptr_t, int64_t, int64_t, DType, int64_t, int64_t>;
-using VectorFields = std::tuple<std::uintptr_t, int64_t, DType, int64_t>;
+/// The fields of a LowRank and of a QuantizedMatrix, in order.
 using LowRankFields = std::tuple<MatrixFields, MatrixFields, VectorFields>;
 using CodeFields = std::tuple<std::uintptr_t, int64_t, int64_t, float, int, int64_t, int64_t>;
-
-void* to_pointer(std::uintptr_t address, bool is_empty) {
-  if (address == 0 && !is_empty) throw Error("a tensor has no memory behind it.");
-  return reinterpret_cast<void*>(address);
-}
-
-template <class AnyMatrix>
-AnyMatrix to_matrix(const MatrixFields& fields) {
-  const auto [address, rows, columns, type, row_stride, column_stride] = fields;
-  void* data = to_pointer(address, rows == 0 || columns == 0);
-  return {data, rows, columns, type, row_stride, column_stride};
-}
-
-ConstVector to_vector(const VectorFields& fields) {
-  const auto [address, size, type, stride] = fields;
-  return {to_pointer(address, size == 0), size, type, stride};
-}
-
-std::optional<ConstVector> to_vector(const std::optional<VectorFields>& fields) {
-  return fields ? std::optional(to_vector(*fields)) : std::nullopt;
-}
 
 Weight quantize(const MatrixFields& values, Format format,
                 const std::optional<MatrixFields>& importance, int threads) {
@@ -295,4 +274,5 @@ NB_MODULE(_native, module) {
   packmul::python::bind_weight(module);
   packmul::python::bind_runtime(module);
   packmul::python::bind_gguf(module);
+  packmul::python::bind_operands(module);
 }

@@ -1,4 +1,4 @@
-"""Hands dense tensors to the extension. No other module takes a tensor's address."""
+"""Hands dense tensors to the extension. Only this and `training.kernels` take their addresses."""
 
 import os
 from collections.abc import Callable, Sequence

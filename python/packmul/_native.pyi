@@ -139,6 +139,44 @@ class Weight:
     linear: _Product
     transposed_linear: _Product
 
+class CodeType(enum.Enum):
+    e4m3 = 0
+    e5m2 = 1
+    e2m3 = 2
+    e3m2 = 3
+    e2m1 = 4
+    int8 = 5
+
+class BlockScale(enum.Enum):
+    e8m0 = 0
+    e4m3 = 1
+    float32 = 2
+
+# The addresses of codes and scales, rows, columns, a block's rows and columns, types, tensor scale.
+_Operand: TypeAlias = tuple[int, int, int, int, int, int, CodeType, BlockScale, float]
+
+def quantize_operands(
+    values: _Matrix,
+    copies: list[tuple[_Operand, int]],
+    rounds_up: bool,
+    seed: int | None,
+    first_row: int,
+    threads: int,
+    /,
+) -> None: ...
+def finite_peak(values: _Matrix, threads: int, /) -> float: ...
+def dequantize_operand(operand: _Operand, values: _Matrix, threads: int, /) -> None: ...
+def multiply_operands(
+    a: _Operand | _Matrix,
+    transpose_a: bool,
+    b: _Operand | _Matrix,
+    transpose_b: bool,
+    bias: _Vector | None,
+    y: _Matrix,
+    threads: int,
+    /,
+) -> None: ...
+
 # Key, type id and value. An array's value is its elements' type id and a list of their values.
 _Entry: TypeAlias = tuple[str, int, Any]
 # Name, type, shape, and the stored shape if orig_shape gives the other.

@@ -177,11 +177,13 @@ struct ReadPattern {
 using PeakProbe = double (*)(std::int64_t rounds);
 
 struct Int8Kernels;
+struct OperandKernels;
 
 struct BackendKernels {
   std::array<FormatKernels, format_count> formats;
 
   const Int8Kernels* int8 = nullptr;
+  const OperandKernels* operands = nullptr;
 
   void (*widen)(const ConstVector& from, float* to) = nullptr;
   /// `count` is whole steps.

@@ -18,6 +18,7 @@
 namespace packmul::PACKMUL_ISA {
 
 extern const Int8Kernels int8_kernels;
+extern const OperandKernels operand_kernels;
 
 namespace {
 
@@ -72,6 +73,7 @@ consteval PanelKernels panel_kernels() {
 consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   BackendKernels table{.formats = format_kernels};
   table.int8 = &int8_kernels;
+  table.operands = &operand_kernels;
   table.widen = widen;
   table.multiply_each = multiply_each;
   table.prepare_floats = prepare_floats<DType::Float32>;

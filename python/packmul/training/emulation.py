@@ -47,10 +47,13 @@ def quantize(
     return _encode(scaled, scheme.element, noise), scales[:, 0, :, 0].contiguous()
 
 
-def nvfp4_tensor_scale(values: Tensor, least_amax: Tensor | None) -> Tensor:
-    """Of the finite values, so that NaN and Inf spoil only their own blocks."""
+def finite_peak(values: Tensor) -> Tensor:
     finite = values.float().abs().nan_to_num(0, 0)
-    amax = finite.amax() if finite.numel() else finite.new_zeros(())
+    return finite.amax() if finite.numel() else finite.new_zeros(())
+
+
+def nvfp4_tensor_scale(amax: Tensor, least_amax: Tensor | None) -> Tensor:
+    """`amax` is of the finite values, so that NaN and Inf spoil only their own blocks."""
     if least_amax is not None:
         amax = torch.maximum(amax, least_amax.reshape(()))
     # The floor keeps the reciprocal of the two scales' product finite.

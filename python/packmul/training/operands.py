@@ -6,13 +6,14 @@ Nothing here records gradients.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from packmul._native import Error
-from packmul.training import emulation
+from packmul.training import emulation, kernels
 from packmul.training.schemes import SCALE_RULES, Scheme, code_columns, scheme_of
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -182,14 +183,36 @@ def _quantize(
 ) -> list[Tensor]:
     """Codes and scales for each direction, then the tensor scale if there is one."""
     scheme = scheme_of(format)
-    scale = emulation.nvfp4_tensor_scale(values, tensor_amax) if scheme.scaling == "nvfp4" else None
-    parts: list[Tensor] = []
-    for along_rows in directions:
-        amax = amax_rows if along_rows else amax_columns
-        parts += emulation.quantize(
-            values, scheme, along_rows, scale_rule, seed, first_row, amax, scale
+    is_native = _are_on_cpu(values, amax_rows, amax_columns)
+    scale = None
+    if scheme.scaling == "nvfp4":
+        peak = (kernels if is_native else emulation).finite_peak(values)
+        scale = emulation.nvfp4_tensor_scale(peak, tensor_amax)
+    shared = [] if scale is None else [scale]
+    least = [amax_rows if along_rows else amax_columns for along_rows in directions]
+    if not is_native:
+        made = (
+            emulation.quantize(values, scheme, along_rows, scale_rule, seed, first_row, amax, scale)
+            for along_rows, amax in zip(directions, least, strict=True)
         )
-    return parts if scale is None else [*parts, scale]
+        return [*chain.from_iterable(made), *shared]
+    parts = _describe_copies(values, format, directions)[: 2 * len(directions)]
+    rows, columns = values.shape
+    copies = [
+        (
+            [*parts[2 * index : 2 * index + 2], *shared],
+            scheme.element,
+            [rows, columns, *scheme.block(rows, columns, along_rows)],
+            least[index],
+        )
+        for index, along_rows in enumerate(directions)
+    ]
+    kernels.quantize(values, copies, scale_rule, seed, first_row)
+    return [*parts, *shared]
+
+
+def _are_on_cpu(*tensors: Tensor | None) -> bool:
+    return all(tensor is None or tensor.is_cpu for tensor in tensors)
 
 
 def _describe_copies(
@@ -214,6 +237,8 @@ def _dequantize(
 ) -> Tensor:
     if not element:
         return parts[0].to(dtype)
+    if dtype in FLOAT_TYPES and _are_on_cpu(*parts):
+        return kernels.dequantize(parts, element, sizes, dtype)
     rows, columns, height, width = sizes
     scale = parts[2] if len(parts) > 2 else None
     values = emulation.dequantize(
@@ -227,6 +252,8 @@ def _describe_values(parts: list[Tensor], _: str, sizes: list[int], dtype: torch
 
 
 def _multiply(*arguments: Any) -> Tensor:
+    if _are_on_cpu(*arguments[0], *arguments[3], arguments[8]):
+        return kernels.multiply(_describe_product(*arguments), *arguments)
     a, b = _dequantize(*arguments[:3]), _dequantize(*arguments[3:6])
     transpose_a, transpose_b, bias, dtype = arguments[6:]
     with torch._C._DisableAutocast():

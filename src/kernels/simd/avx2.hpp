@@ -77,6 +77,13 @@ PACKMUL_INLINE U32 pair_bytes(U32 low, U32 high) {
                       : _mm256_unpacklo_epi8(raw(low), raw(high)));
 }
 
+/// The low byte of each word.
+PACKMUL_INLINE void write_bytes(std::uint8_t* to, U32 words) {
+  const __m256i fours = _mm256_shuffle_epi8(raw(words), _mm256_set1_epi32(0x0C080400));
+  _mm_storeu_si64(
+      to, _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+}
+
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
   write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -75,6 +75,10 @@ PACKMUL_INLINE U32 pair_bytes(U32 low, U32 high) {
                       : _mm512_unpacklo_epi8(raw(low), raw(high)));
 }
 
+PACKMUL_INLINE void write_bytes(std::uint8_t* to, U32 words) {
+  write(to, _mm512_maskz_cvtepi32_epi8(0xFFFF, raw(words)));
+}
+
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
   write(to, _mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
 }

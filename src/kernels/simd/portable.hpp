@@ -62,6 +62,10 @@ PACKMUL_INLINE U32 pair_bytes(U32 low, U32 high) {
                                          at + 21, at + 6, at + 22, at + 7, at + 23));
 }
 
+PACKMUL_INLINE void write_bytes(std::uint8_t* to, U32 words) {
+  for (int i = 0; i < lanes; ++i) to[i] = static_cast<std::uint8_t>(words[i]);
+}
+
 PACKMUL_INLINE void write_halves(std::uint8_t* to, F32 values) {
   for (int i = 0; i < lanes; ++i) write(to + 2 * i, float_to_half(values[i]));
 }

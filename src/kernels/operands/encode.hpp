@@ -1,0 +1,227 @@
+#pragma once
+
+// From rows of float32 to scales and codes.
+
+#include "kernels/loops.hpp"
+#include "kernels/operands/interface.hpp"
+#include "kernels/simd/transpose.hpp"
+
+namespace packmul::PACKMUL_ISA {
+
+inline constexpr std::int32_t infinity_bits = 0x7F800000;
+
+PACKMUL_INLINE I32 read_peaks(const float* values) { return read<I32>(values) & 0x7FFFFFFF; }
+
+template <int Run>
+PACKMUL_INLINE I32 larger_of_halves(I32 a, I32 b) {
+  return larger(as<I32>(interleave<Run, 0>(as<F32>(a), as<F32>(b))),
+                as<I32>(interleave<Run, 1>(as<F32>(a), as<F32>(b))));
+}
+
+template <int Run>
+PACKMUL_INLINE void measure_runs_of(const float* values, std::int64_t count, std::int32_t* peaks) {
+  using Four [[gnu::vector_size(16)]] = std::int32_t;
+  for (std::int64_t first = 0; first < count; first += 4 * Run, peaks += 4) {
+    I32 runs[4];
+    PACKMUL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      runs[i] = read_peaks(values + first + i * Run);
+      PACKMUL_UNROLL
+      for (int at = lanes; at < Run; at += lanes)
+        runs[i] = larger(runs[i], read_peaks(values + first + i * Run + at));
+    }
+    const I32 all = larger_of_halves<2>(larger_of_halves<1>(runs[0], runs[1]),
+                                        larger_of_halves<1>(runs[2], runs[3]));
+    Four four = __builtin_shufflevector(all, all, 0, 1, 2, 3);
+#if PACKMUL_VECTOR_BYTES >= 32
+    four = larger(four, __builtin_shufflevector(all, all, 4, 5, 6, 7));
+#endif
+#if PACKMUL_VECTOR_BYTES == 64
+    four = larger(four, larger(__builtin_shufflevector(all, all, 8, 9, 10, 11),
+                               __builtin_shufflevector(all, all, 12, 13, 14, 15)));
+#endif
+    write(peaks, four);
+  }
+}
+
+inline void measure_runs(const float* values, std::int64_t count, int run, std::int32_t* peaks) {
+  if (run == tile_rows) return measure_runs_of<tile_rows>(values, count, peaks);
+  measure_runs_of<step_columns>(values, count, peaks);
+}
+
+inline void raise_peaks(const float* values, std::int64_t count, std::int32_t limit,
+                        std::int32_t* peaks) {
+  for (std::int64_t i = 0; i < count; i += lanes) {
+    const I32 bits = read_peaks(values + i);
+    write(peaks + i, larger(read<I32>(peaks + i), bits > limit ? I32{} : bits));
+  }
+}
+
+/// Rounds magnitudes to one type of code.
+class Grid {
+ public:
+  PACKMUL_INLINE explicit Grid(CodeType type) {
+    const CodeFacts& facts = code_facts[static_cast<int>(type)];
+    largest_ = splat(facts.largest);
+    least_ = I32{} + ((facts.least_exponent + 127) << 23);
+    dropped_ = 23 - facts.mantissa_bits;
+  }
+
+  /// Adding a power of two whose last bit is worth one step makes the processor round.
+  [[nodiscard]] PACKMUL_INLINE I32 nearest(F32 magnitudes) const {
+    const F32 clipped = smaller(magnitudes, largest_);
+    const I32 binade = larger(as<I32>(clipped) & infinity_bits, least_);
+    const I32 anchor = binade + (dropped_ << 23);
+    return as<I32>(clipped + as<F32>(anchor)) - anchor + first_code(binade);
+  }
+
+  [[nodiscard]] PACKMUL_INLINE I32 stochastic(F32 magnitudes, F32 noise) const {
+    const F32 clipped = smaller(magnitudes, largest_);
+    const I32 binade = larger(as<I32>(clipped) & infinity_bits, least_);
+    const F32 steps = clipped * as<F32>(splat((254U + 23 - dropped_) << 23) - as<U32>(binade));
+    const I32 below = __builtin_convertvector(steps, I32);
+    return below - (noise < steps - __builtin_convertvector(below, F32)) + first_code(binade);
+  }
+
+ private:
+  [[nodiscard]] PACKMUL_INLINE I32 first_code(I32 binade) const {
+    return (binade - least_) >> dropped_;
+  }
+
+  F32 largest_;
+  I32 least_;
+  int dropped_;
+};
+
+/// From 2^-127, which is subnormal.
+PACKMUL_INLINE F32 power_of_two(I32 biased) {
+  return as<F32>(larger(biased << 23, I32{} + (1 << 22)));
+}
+
+struct Chosen {
+  U32 scales;
+  F32 factors;
+};
+
+PACKMUL_INLINE Chosen choose(const Operand& operand, ScaleRule rule, I32 peaks) {
+  const CodeFacts& facts = code_facts[static_cast<int>(operand.code_type)];
+  const I32 is_finite = peaks < infinity_bits;
+  const F32 ratio = as<F32>(peaks) / facts.largest;
+  const F32 nan = splat(__builtin_nanf(""));
+  if (operand.scale_type == BlockScale::Float32) {
+    const F32 scales = is_finite ? larger(ratio, splat(0x1p-126F)) : nan;
+    return {as<U32>(scales), scales};
+  }
+  if (operand.scale_type == BlockScale::E4M3) {
+    const F32 wanted = larger(ratio / operand.tensor_scale, splat(0x1p-6F));
+    const I32 codes = Grid(CodeType::E4M3).nearest(wanted);
+    const F32 factors = 1 / operand.tensor_scale / as<F32>((codes << 20) + (120 << 23));
+    return {as<U32>(is_finite ? codes : 0x7F), is_finite ? factors : nan};
+  }
+  I32 biased = (peaks >> 23) - facts.top_exponent;
+  if (rule == ScaleRule::Ceil) {
+    biased = as<I32>(ratio) >> 23 & 0xFF;
+    biased -= ratio > power_of_two(biased);
+  }
+  biased = smaller(larger(biased, I32{}), I32{} + 254);
+  return {as<U32>(is_finite ? biased : 255), is_finite ? power_of_two(254 - biased) : nan};
+}
+
+inline void choose_scales(const Operand& operand, ScaleRule rule, const std::int32_t* peaks,
+                          std::int64_t count, void* scales, float* factors) {
+  const int size = operand.scale_type == BlockScale::Float32 ? 4 : 1;
+  for (std::int64_t i = 0; i < count; i += lanes) {
+    const Chosen chosen = choose(operand, rule, read<I32>(peaks + i));
+    write(factors + i, chosen.factors);
+    std::uint8_t last[vector_bytes];
+    std::uint8_t* place = static_cast<std::uint8_t*>(scales) + i * size;
+    std::uint8_t* to = i + lanes <= count ? place : last;
+    if (size == 1) {
+      write_bytes(to, chosen.scales);
+    } else {
+      write(to, chosen.scales);
+    }
+    if (to == last) __builtin_memcpy(place, last, (count - i) * size);
+  }
+}
+
+/// In [0, 1).
+PACKMUL_INLINE F32 uniform(U32 keys) {
+  keys = (keys ^ keys >> 16) * 0x21F0AAADU;
+  keys = (keys ^ keys >> 15) * 0x735A2D97U;
+  return to_floats((keys ^ keys >> 15) >> 8) * 0x1p-24F;
+}
+
+/// A byte for each value of whole lines, from line `first` on.
+template <bool Divides, bool Stochastic>
+void encode_lines(CodeType type, const RowToEncode row, std::int64_t first, std::int64_t lines,
+                  std::uint8_t* bytes) {
+  const Grid grid(type);
+  const int sign_shift = 32 - code_facts[static_cast<int>(type)].bits;
+  const auto encode_line = [&](std::int64_t line, const auto& factors) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLL
+    for (int part = 0; part < line_parts; ++part) {
+      const std::int64_t column = line * tile_rows + part * lanes;
+      const F32 values = read<F32>(row.values + column);
+      F32 scaled = Divides ? values / part_of(factors, part) : values * part_of(factors, part);
+      scaled = scaled == scaled ? scaled : F32{};  // NOLINT(misc-redundant-expression): NaN
+      I32 codes;
+      if constexpr (Stochastic) {
+        const U32 keys = read<U32>(row.column_keys + column) + row.row_key;
+        codes = grid.stochastic(magnitude(scaled), uniform(keys));
+      } else {
+        codes = grid.nearest(magnitude(scaled));
+      }
+      if (type == CodeType::Int8) {
+        codes = as<I32>(scaled) < 0 ? -codes : codes;
+      } else {
+        codes |= as<I32>((as<U32>(scaled) & 0x80000000U) >> sign_shift);
+      }
+      write_bytes(bytes + (column - first * tile_rows), as<U32>(codes));
+    }
+  };
+  const std::int64_t end = first + lines;
+  if (row.lines_a_factor == 0) {
+    for (std::int64_t line = first; line < end; ++line)
+      encode_line(line, read_line<F32>(row.factors + line * tile_rows));
+    return;
+  }
+  const float* factor = row.factors + first / row.lines_a_factor;
+  std::int64_t left = row.lines_a_factor - first % row.lines_a_factor;
+  for (std::int64_t line = first; line < end; ++line) {
+    encode_line(line, splat(*factor));
+    if (--left > 0) continue;
+    left = row.lines_a_factor;
+    ++factor;
+  }
+}
+
+inline void encode(const Operand& operand, const RowToEncode& row) {
+  const bool divides = operand.scale_type == BlockScale::Float32;
+  const auto encoder = row.column_keys == nullptr
+                           ? (divides ? encode_lines<true, false> : encode_lines<false, false>)
+                           : (divides ? encode_lines<true, true> : encode_lines<false, true>);
+  constexpr int room = 1024;
+  alignas(line_bytes) std::uint8_t bytes[room];
+  const bool has_nibbles = operand.code_type == CodeType::E2M1;
+  for (std::int64_t first = 0; first < row.columns; first += room) {
+    const auto count = static_cast<int>(smaller<std::int64_t>(room, row.columns - first));
+    const int lines = (count + tile_rows - 1) / tile_rows;
+    const bool is_direct = !has_nibbles && count % tile_rows == 0;
+    encoder(operand.code_type, row, first / tile_rows, lines,
+            is_direct ? row.codes + first : bytes);
+    if (is_direct) continue;
+    if (!has_nibbles) {
+      __builtin_memcpy(row.codes + first, bytes, count);
+      continue;
+    }
+    if (count % step_columns != 0) __builtin_memset(bytes + count, 0, -count & (step_columns - 1));
+    for (int i = 0; i < count; i += 2 * lanes) {
+      const U32 pairs = read_shorts(bytes + i);
+      write_bytes(bytes + i / 2, pairs | pairs >> 4);
+    }
+    __builtin_memcpy(row.codes + first / 2, bytes, (count + 1) / 2);
+  }
+}
+
+}  // namespace packmul::PACKMUL_ISA

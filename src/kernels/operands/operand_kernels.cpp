@@ -1,0 +1,29 @@
+// One back end's table for training's operands. It is compiled as kernels.cpp is, under its rules.
+
+#include "kernels/operands/encode.hpp"
+#include "kernels/operands/product.hpp"
+#if PACKMUL_HAS_INT8
+#include "kernels/operands/product_integers.hpp"
+#endif
+
+namespace packmul::PACKMUL_ISA {
+
+extern constinit const OperandKernels operand_kernels = [] {
+  OperandKernels table;
+  table.measure_runs = measure_runs;
+  table.raise_peaks = raise_peaks;
+  table.choose_scales = choose_scales;
+  table.encode = encode;
+  table.decode = decode_piece;
+  table.add_scaled = add_scaled;
+  table.floats = float_arithmetic<FloatWords, multiply_add>;
+#if PACKMUL_HAS_BF16
+  table.bfloats = float_arithmetic<BFloatWords, add_dot_bfloats>;
+#endif
+#if PACKMUL_HAS_INT8
+  table.integers = {sizeof(IntegerSpan), prepare_integers, multiply_integers};
+#endif
+  return table;
+}();
+
+}  // namespace packmul::PACKMUL_ISA
