@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 from ranks import checkpoints
 
@@ -30,10 +30,10 @@ def launch(ranks, folder):
     assert result.stdout.count("all checks passed") == ranks
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_two_and_three_ranks_match_one_process_and_load_each_others_checkpoints(tmp_path):
     """One test, since starting the processes costs more than the checks."""
-    for name, model in checkpoints.frozen_models(seed=0):
-        dcp.save(model.state_dict(), checkpoint_id=tmp_path / f"1-{name}", no_dist=True)
+    checkpoints.save_in_one_process(tmp_path)
     launch(2, tmp_path)
     launch(3, tmp_path)
     checkpoints.load_in_one_process(tmp_path)

@@ -58,6 +58,11 @@ def linear(
         transposed: whether the weight is [in, out].
         reused: both copies of the weight, made earlier.
     """
+    if hasattr(type(weight), "device_mesh"):
+        raise Error(
+            "A prepared layer cannot be tensor parallel: its weight is a DTensor. Under FSDP2, "
+            "call the module that was given to fully_shard."
+        )
     inputs = weight.shape[0 if transposed else 1]
     if x.ndim == 0 or x.shape[-1] != inputs:
         raise Error(f"The layer has {inputs} inputs, but its input has the shape {list(x.shape)}.")
@@ -107,7 +112,7 @@ def _supplies_copies(weight: Tensor) -> bool:
 def _ask_for_copy(
     weight: Any, recipe: Recipe, seeds: Tensor | None, transposed: bool, forward: bool
 ) -> Matrix:
-    copy: Operand | None = weight.quantized_copy(forward != transposed)
+    copy: Operand | None = type(weight).quantized_copy(weight, forward != transposed)
     if copy is None:
         along_rows = forward != transposed
         copies = _quantize(weight, recipe, "weight", seeds, along_rows, not along_rows)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import packmul
-from ranks import checkpoints, frozen
+from ranks import checkpoints, frozen, prepared
 
 folder, pattern = Path(sys.argv[1]), "".join(sys.argv[2:])
 dist.init_process_group("gloo")
@@ -17,7 +17,7 @@ mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 packmul.set_fallbacks("error")
 packmul.set_precision("exact")
 warnings.simplefilter("error", packmul.DeltaWarning)
-for module in (frozen, checkpoints):
+for module in (frozen, prepared, checkpoints):
     for name, check in vars(module).items():
         if name.startswith("check_") and re.search(pattern, name):
             torch.manual_seed(0)

@@ -8,7 +8,9 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
+    get_state_dict,
     set_model_state_dict,
+    set_state_dict,
 )
 from torch.distributed.tensor import DTensor, Shard
 
@@ -22,7 +24,9 @@ from ranks.layers import (
     packed_linear,
     refused,
     row_wise,
+    whole,
 )
+from ranks.prepared import float_model, loss_of, shard_blocks
 
 STYLES = {"fsdp": fsdp, "columns": column_wise, "rows": row_wise}
 
@@ -112,7 +116,60 @@ def check_shards_that_were_quantized_apart_are_not_joined_wrongly(mesh, folder):
     assert torch.equal(own, shards.to_local().dequantize())
 
 
+class Run:
+    """Every rank gets the same batch, so that the number of ranks changes no gradient."""
+
+    def __init__(self, model):
+        self.model = packmul.prepare_training(model, "mxfp8")
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    def step(self, number):
+        x = torch.randn(9, 40, generator=torch.Generator().manual_seed(number))
+        loss_of(self.model, x).backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return self
+
+    def state_dict(self):
+        return dict(enumerate(get_state_dict(self.model, self.optimizer)))
+
+    def load_state_dict(self, state):
+        parts = {"model_state_dict": state[0], "optim_state_dict": state[1]}
+        set_state_dict(self.model, self.optimizer, **parts)
+
+
+def uninterrupted_run(steps):
+    torch.manual_seed(0)
+    run = Run(float_model())
+    for number in range(1, steps + 1):
+        run.step(number)
+    return run
+
+
+def resume(model, folder, steps):
+    """The step after the checkpoint of so many, which as many ranks wrote."""
+    run = Run(model)
+    dcp.load({"run": run}, checkpoint_id=folder / f"{steps}-run")
+    found = [whole(p) for p in run.step(steps + 1).model.parameters()]
+    torch.testing.assert_close(found, list(uninterrupted_run(steps + 1).model.parameters()))
+    return run
+
+
+def check_training_resumes_at_another_world_size(mesh, folder):
+    model = shard_blocks(float_model().to("meta"), mesh).to_empty(device="cpu")
+    run = resume(model, folder, mesh.size() - 1)
+    dcp.save({"run": run}, checkpoint_id=folder / f"{mesh.size()}-run")
+
+
+def save_in_one_process(folder):
+    for name, model in frozen_models(seed=0):
+        dcp.save(model.state_dict(), checkpoint_id=folder / f"1-{name}", no_dist=True)
+    dcp.save({"run": uninterrupted_run(1)}, checkpoint_id=folder / "1-run", no_dist=True)
+
+
 def load_in_one_process(folder):
+    resume(float_model(), folder, 3)
     pairs = zip(frozen_models(seed=0), frozen_models(seed=1), strict=True)
     for (name, reference), (_, other) in pairs:
         paths = sorted(folder.glob(f"[23]-{name}-*"))
