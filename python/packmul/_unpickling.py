@@ -32,6 +32,13 @@ def rebuild_scaled(version: int, state: dict[str, Any]) -> object:
     return from_pickle(version, state)
 
 
+def rebuild_post_quant(version: int, state: dict[str, Any]) -> object:
+    """The same for `compat.PostQuantWeight`."""
+    from packmul.compat.post_quant.weight import from_pickle
+
+    return from_pickle(version, state)
+
+
 def allow_in_torch_load() -> None:
-    builders = [rebuild, rebuild_scaled]
+    builders = [rebuild, rebuild_scaled, rebuild_post_quant]
     after_import("torch.serialization", lambda module: module.add_safe_globals(builders))

@@ -9,10 +9,13 @@ from packmul.compat.activation_scale import (
     to_weight_tensor_with_linear_activation_scale_metadata,
 )
 from packmul.compat.ggml_tensor import GGMLTensor
+from packmul.compat.post_quant import PostQuantWeight, implements
 
 __all__ = [
     "GGMLTensor",
+    "PostQuantWeight",
     "WeightTensorWithLinearActivationScaleMetadata",
+    "implements",
     "sparse",
     "to_weight_tensor_with_linear_activation_scale_metadata",
 ]
