@@ -10,11 +10,13 @@
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
+#include "runtime/system.hpp"
 
 namespace packmul {
 namespace {
 
 constexpr int block_rows = 512;
+constexpr int rows_ahead = 8;
 constexpr std::int64_t batch_bytes = 16 << 20;
 
 struct Sizes {
@@ -148,10 +150,18 @@ class OperandProduct {
     std::array<float, task_outputs + tile_rows> bias{};
     if (options_.bias) kernels_.widen(part_of(*options_.bias, first_column, columns), bias.data());
     for (int row = 0; row < rows; ++row) {
+      if (row + rows_ahead < rows) prefetch_outputs(first_row + row + rows_ahead, first_column);
       kernels_.finish(
           totals + row * task_outputs, gain, bias.data(),
           {address_of(y_, first_row + row, first_column), columns, y_.type, y_.column_stride});
     }
+  }
+
+  /// No hardware foresees a short piece of each row.
+  void prefetch_outputs(std::int64_t row, std::int64_t first_column) const {
+    const std::int64_t end = std::min(first_column + task_outputs, y_.columns);
+    for (std::int64_t column = first_column; column < end; column += tile_rows)
+      __builtin_prefetch(address_of(y_, row, column), 1);
   }
 
   const ProductPlan& plan_;
@@ -181,6 +191,8 @@ void multiply(const ProductFactor& a, const ProductFactor& b, Matrix y,
   if (options.bias && options.bias->size != columns)
     fail("multiply: the bias has ", options.bias->size, " values, not ", columns, ".");
   if (rows == 0 || columns == 0) return;
+  if (y.column_stride == 1 && y.row_stride == columns)
+    prefer_huge_pages(y.data, rows * columns * (y.type == DType::Float32 ? 4 : 2));
   const ProductPlan plan = plan_product(first, second, depth, options.backend.kernels());
   OperandProduct(plan, depth, y, options).run(executor);
 }

@@ -12,6 +12,7 @@
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
+#include "runtime/system.hpp"
 
 namespace packmul {
 namespace {
@@ -25,6 +26,10 @@ std::uint32_t mixed(std::uint64_t number) {
   word = (word ^ word >> 16) * 0x21F0AAADU;
   word = (word ^ word >> 15) * 0x735A2D97U;
   return word ^ word >> 15;
+}
+
+std::int64_t row_bytes(const Operand& operand) {
+  return divide_up(operand.columns, facts_of(operand).bits == 4 ? 2 : 1);
 }
 
 /// Padded to whole `row_unit`s.
@@ -74,6 +79,7 @@ class Quantization {
 
   void add(const OperandCopy& copy, const Executor& executor) {
     const Operand& operand = copy.operand;
+    prefer_huge_pages(operand.codes, operand.rows * row_bytes(operand));
     if (operand.block_rows == 1 && operand.block_columns % tile_rows == 0) {
       flat_.push_back(copy);
     } else if (operand.block_rows == 1 && operand.block_columns == operand.columns) {
@@ -176,7 +182,6 @@ class Quantization {
 
   void encode(const Operand& operand, std::int64_t row, const float* row_values,
               const float* factors, std::int64_t lines_a_factor) const {
-    const std::int64_t row_bytes = divide_up(operand.columns, facts_of(operand).bits == 4 ? 2 : 1);
     const auto place = static_cast<std::uint64_t>(options_.first_row) + row;
     kernels_.operands->encode(operand,
                               {.values = row_values,
@@ -185,7 +190,7 @@ class Quantization {
                                .lines_a_factor = lines_a_factor,
                                .column_keys = options_.seed ? column_keys_.data() : nullptr,
                                .row_key = mixed(key_ + mixed(place)),
-                               .codes = operand.codes + row * row_bytes});
+                               .codes = operand.codes + row * row_bytes(operand)});
   }
 
   const ConstMatrix& values_;

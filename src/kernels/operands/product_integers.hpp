@@ -92,16 +92,25 @@ inline void prepare_integers(const SidePart& part, void* to) {
 
 struct IntegerPanel {
   static constexpr int tiles = float_tile.tiles;
+  /// With 32 registers the sums get half of them, which saves a store for each block.
+  static constexpr bool holds_sums = vector_bytes == 64;
+  static constexpr int most_rows = holds_sums ? float_tile.rows / 2 : float_tile.rows;
 
   Words words[span_steps * block_words][tiles];
   float scales[span_steps][tiles * tile_rows];
 
-  /// The sums stay in the first cache, which leaves all registers to the integers.
   template <int Rows>
   [[gnu::noinline]] void add_products(int steps, const IntegerSpan* spans, float* sums) const {
     constexpr int share = (Rows * sizeof(IntegerSpan) / span_steps + line_bytes - 1) & -line_bytes;
+    const auto sums_of = [&](int i) PACKMUL_INLINE_LAMBDA {
+      return sums + i / tiles * task_outputs + i % tiles * tile_rows;
+    };
+    Floats held[Rows * tiles]{};
+    PACKMUL_UNROLL
+    for (int i = 0; i < Rows * tiles; ++i) prefetch<line_bytes>(sums_of(i), 0);
     for (std::ptrdiff_t step = 0; step < steps; ++step) {
       prefetch<share>(spans + Rows, step * share);
+      forget(sums);
       Words dots[Rows][tiles];
       PACKMUL_UNROLL
       for (int row = 0; row < Rows; ++row) {
@@ -127,12 +136,18 @@ struct IntegerPanel {
       }
       PACKMUL_UNROLL
       for (int i = 0; i < Rows * tiles; ++i) {
-        const Floats dot = each<to_floats>(dots[i / tiles][i % tiles]);
-        add_product(sums + i / tiles * task_outputs + i % tiles * tile_rows,
-                    dot * read_line<F32>(scales[step] + i % tiles * tile_rows),
-                    as<F32>(broadcast_word(spans[i / tiles].scales + step)));
+        const Floats dot = each<to_floats>(dots[i / tiles][i % tiles]) *
+                           read_line<F32>(scales[step] + i % tiles * tile_rows);
+        const auto scale = as<F32>(broadcast_word(spans[i / tiles].scales + step));
+        if constexpr (holds_sums) {
+          held[i] = each<multiply_add>(dot, scale, held[i]);
+        } else {
+          add_product(sums_of(i), dot, scale);
+        }
       }
     }
+    PACKMUL_UNROLL
+    for (int i = 0; i < (holds_sums ? Rows * tiles : 0); ++i) add_line(sums_of(i), held[i]);
   }
 };
 
@@ -152,7 +167,7 @@ inline void multiply_integers(const SidePart& part, const void* spans, int rows,
       for (int step = 0; step < steps; ++step)
         panel.scales[step][i] = first + i < part.outputs ? scales(first + i, step) : 0;
     }
-    for_row_groups<float_tile.rows>(rows, [&]<int Rows>(int row) {
+    for_row_groups<IntegerPanel::most_rows>(rows, [&]<int Rows>(int row) {
       panel.add_products<Rows>(steps, static_cast<const IntegerSpan*>(spans) + row,
                                sums + row * task_outputs + first);
     });
