@@ -16,6 +16,8 @@ _LEAST, _MOST = 2.0**-126, 2.0**126
 
 def checked(operation: str, scale: object, columns: int) -> Tensor:
     """A float32 copy with a value for each column."""
+    if isinstance(scale, Tensor) and scale.is_meta:
+        raise Error(f"{operation}: the input scale is on the meta device, and so has no values.")
     try:
         given = torch.as_tensor(scale, device="cpu")
     except (TypeError, ValueError, RuntimeError):

@@ -1,6 +1,8 @@
 """The stand-in for torchao's activation-scaled weight, against `F.linear(x / scale, inner)`."""
 
 import copy
+import sys
+import types
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torchao.quantization import IntxUnpackedToInt8Tensor
+from torchao.utils import TorchAOBaseTensor
 
 import packmul
 from packmul.compat import WeightTensorWithLinearActivationScaleMetadata as Scaled
@@ -50,6 +54,9 @@ def test_is_the_inner_weight_with_a_divided_input(inner, scale, grad_mode):
         lambda w: w[:, 64:160],
         lambda w: w.chunk(2, -1)[1],
         lambda w: w.t(),
+        lambda w: w.T,
+        lambda w: w.permute(-2, -1),
+        lambda w: w.share_memory_(),
         lambda w: w.t()[32:].t(),
         lambda w: w.to("cpu", copy=True),
         copy.deepcopy,
@@ -70,6 +77,61 @@ def test_wraps_another_librarys_subclass():
     scale, x = torch.rand(16) + 1, torch.randn(3, 16)
     y = F.linear(x[:, 4:], Scaled(TwoTensor(first, second), scale).clone()[:, 4:])
     assert_near(y.b, F.linear((x / scale)[:, 4:], second[:, 4:]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_moves_and_casts_torchaos_subclass(dtype):
+    inner = IntxUnpackedToInt8Tensor.from_hp(torch.randn(8, 64), (1, 32), torch.int4)
+    scale, x = torch.rand(64) + 1, torch.randn(3, 64)
+    weight = Scaled(inner, scale).to(dtype, copy=True)
+    assert weight.original_weight_tensor.dtype == dtype
+    expected = F.linear(x / scale, inner)
+    assert (F.linear(x.to(dtype), weight) - expected).norm() < 0.02 * expected.norm()
+    assert weight.share_memory_().original_weight_tensor.qdata.is_shared()
+    assert weight.to("meta").original_weight_tensor.qdata.is_meta
+
+
+def test_a_copy_has_its_own_memory_and_a_shared_weight_shares_both_parts():
+    weight = Scaled(torch.ones(2, 4), torch.ones(4))
+    twin = weight.to("cpu", copy=True).share_memory_()
+    for name in weight.tensor_data_names:
+        assert getattr(twin, name).is_shared()
+        assert not getattr(weight, name).is_shared()
+
+
+def test_loads_a_file_of_torchaos_class(inner, scale, tmp_path, monkeypatch):
+    """The installed torchao no longer has the class, but still the base that pickled it."""
+    module = types.ModuleType("torchao.quantization.linear_activation_scale")
+    kind = type(Scaled.__name__, (TorchAOBaseTensor,), {"__module__": module.__name__})
+    setattr(module, kind.__name__, kind)
+    old = torch.Tensor._make_wrapper_subclass(kind, inner.shape)
+    old.original_weight_tensor, old.scale = inner, scale
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, module.__name__, module)
+        torch.save(old, tmp_path / "w.pt")
+    weight, x = torch.load(tmp_path / "w.pt", weights_only=True), torch.randn(3, 256)
+    assert type(weight) is Scaled
+    assert_near(F.linear(x, weight), F.linear(x / scale, inner.dequantize()))
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (torch.zeros(4), "channel 0 has 0"),
+        (torch.tensor([1, -2, 1, 1]), "channel 1 has -2"),
+        (torch.tensor(torch.nan), "channel 0 has nan"),
+        (torch.ones(2), r"each of the 4 input channels, not .* \[2\]"),
+        (torch.ones(4, device="meta"), "on the meta device"),
+    ],
+)
+def test_a_bad_scale_is_refused_also_in_a_file(bad, cause, tmp_path):
+    with pytest.raises(packmul.Error, match=cause):
+        Scaled(torch.ones(2, 4), bad)
+    weight = Scaled(torch.ones(2, 4), 1).t()
+    weight.scale = bad
+    torch.save(weight, tmp_path / "w.pt")
+    with pytest.raises(packmul.Error, match=cause):
+        torch.load(tmp_path / "w.pt", weights_only=True)
 
 
 def test_follows_changes_and_passes_gradients(inner):

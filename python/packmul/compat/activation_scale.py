@@ -4,7 +4,9 @@ It stands for `original_weight_tensor / scale`, with the scale along the input c
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -34,6 +36,9 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
     is one number, or one for each input channel.
     """
 
+    tensor_data_names: ClassVar[list[str]] = ["original_weight_tensor", "scale"]
+    tensor_attribute_names: ClassVar[list[str]] = []
+
     original_weight_tensor: Tensor
     scale: Tensor
     _is_transposed: bool
@@ -42,8 +47,7 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
         inner = original_weight_tensor
         if not isinstance(inner, Tensor) or inner.ndim == 0:
             raise Error(f"{_NAME}: the weight must be a tensor with at least one dimension.")
-        if not (isinstance(scale, Tensor) and scale.is_meta):
-            _input_scale.checked(_NAME, scale, inner.shape[-1])
+        _check_scale(_NAME, scale, inner, inner.shape[-1])
         return cls._wrap(inner, torch.as_tensor(scale, device=inner.device), False)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -63,7 +67,7 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
         tensor._is_transposed = is_transposed
         return tensor
 
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> Scaled:
+    def _apply_fn_to_data(self, change: Callable[[Tensor], Tensor]) -> Scaled:
         inner, scale = change(self.original_weight_tensor), change(self.scale)
         return self._wrap(inner, scale, self._is_transposed)
 
@@ -77,8 +81,19 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _unpickling.rebuild_scaled, (_STATE_VERSION, dict(self.__dict__))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A file from torchao's class has no `_is_transposed`."""
+        self.__dict__.update({"_is_transposed": False} | state)
+        forbid_dense_memory(self)
+        inner = self.original_weight_tensor
+        _check_scale("load", self.scale, inner, inner.shape[0 if self._is_transposed else -1])
+
+    def share_memory_(self) -> Scaled:
+        _share_parts(self)
+        return self
+
     def __tensor_flatten__(self) -> tuple[list[str], bool]:
-        return ["original_weight_tensor", "scale"], self._is_transposed
+        return list(self.tensor_data_names), self._is_transposed
 
     @classmethod
     def __tensor_unflatten__(
@@ -102,7 +117,7 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
         if func == _set_data:
-            for name in cls.__annotations__:
+            for name in (*cls.tensor_data_names, "_is_transposed"):
                 setattr(args[0], name, getattr(args[1], name))
         return result
 
@@ -142,8 +157,37 @@ def from_pickle(version: int, state: dict[str, Any]) -> Scaled:
         raise Error(f"load: the {_NAME} was saved in version {version!r}. Upgrade packmul.")
     inner, scale = state["original_weight_tensor"], state["scale"]
     tensor = WeightTensorWithLinearActivationScaleMetadata._wrap(inner, scale, False)
-    tensor.__dict__.update(state)
+    tensor.__setstate__(state)
     return tensor
+
+
+def _stand_in_for_torchaos_files() -> None:
+    """Unless the installed torchao still has the class, and so reads them itself."""
+    torchao = find_spec("torchao")
+    folders = (torchao and torchao.submodule_search_locations) or []
+    if not any(Path(it, "quantization", "linear_activation_scale.py").exists() for it in folders):
+        name = f"torchao.quantization.linear_activation_scale.{_NAME}"
+        torch.serialization.add_safe_globals(
+            [(WeightTensorWithLinearActivationScaleMetadata, name)]
+        )
+
+
+_stand_in_for_torchaos_files()
+
+
+def _check_scale(operation: str, scale: object, inner: Tensor, inputs: int) -> None:
+    if isinstance(scale, Tensor) and scale.is_meta and inner.is_meta:
+        scale = torch.ones(scale.shape, device="cpu")
+    _input_scale.checked(operation, scale, inputs)
+
+
+def _share_parts(wrapper: Any) -> None:
+    """`share_memory_` itself crashes on a subclass that does not expect it."""
+    for part in (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]):
+        if hasattr(part, "__tensor_flatten__") and not isinstance(part, PackedTensor):
+            _share_parts(part)
+        else:
+            part.share_memory_()
 
 
 def _values(weight: Scaled) -> Tensor:
@@ -189,8 +233,13 @@ def _transpose(weight: Scaled, first: int = 0, second: int = 1) -> Scaled:
     if weight.ndim != 2:
         raise Error(f"{_NAME}: only a matrix can be transposed, not {list(weight.shape)}.")
     if first % 2 == second % 2:
-        return weight._mapped(Tensor.detach)
+        return weight._apply_fn_to_data(Tensor.detach)
     return weight._wrap(weight.original_weight_tensor.t(), weight.scale, not weight._is_transposed)
+
+
+def _permute(weight: Scaled, order: Sequence[int]) -> Scaled:
+    """As `.T` calls it."""
+    return _transpose(weight, 0, order[0])
 
 
 def _slice(weight: Scaled, dim: int = 0, *bounds: int | None) -> Scaled:
@@ -208,7 +257,10 @@ def _split(weight: Scaled, sizes: int | Sequence[int], dim: int = 0) -> list[Sca
 
 def _to_copy(weight: Scaled, dtype: torch.dtype | None = None, **options: Any) -> Scaled:
     """The scale keeps its precision, which a cast of the model would only spoil."""
-    inner = weight.original_weight_tensor.to(options.get("device"), dtype, copy=True)
+    old = weight.original_weight_tensor
+    # torchao's subclasses take no `copy=True`.
+    inner = old.to(device=options.get("device") or old.device, dtype=dtype or old.dtype)
+    inner = inner.clone() if (inner.device, inner.dtype) == (old.device, old.dtype) else inner
     return weight._wrap(inner, weight.scale.to(inner.device, copy=True), weight._is_transposed)
 
 
@@ -224,11 +276,12 @@ def _copy_(weight: Scaled, source: Tensor, non_blocking: bool = False) -> Scaled
 
 
 _HANDLERS: dict[OpOverload, Callable[..., Any]] = {
-    aten.alias.default: lambda weight: weight._mapped(Tensor.detach),
-    aten.detach.default: lambda weight: weight._mapped(Tensor.detach),
-    aten.clone.default: lambda weight, **_: weight._mapped(Tensor.clone),
+    aten.alias.default: lambda weight: weight._apply_fn_to_data(Tensor.detach),
+    aten.detach.default: lambda weight: weight._apply_fn_to_data(Tensor.detach),
+    aten.clone.default: lambda weight, **_: weight._apply_fn_to_data(Tensor.clone),
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
     aten.slice.Tensor: _slice,
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,
