@@ -1,15 +1,13 @@
 """Classes that stand in for other libraries' own, with packmul's kernels behind them."""
 
 from importlib import import_module
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from packmul.compat.activation_scale import (
     WeightTensorWithLinearActivationScaleMetadata,
     to_weight_tensor_with_linear_activation_scale_metadata,
 )
 from packmul.compat.ggml_tensor import GGMLTensor
-from packmul.compat.post_quant import PostQuantWeight, implements
 
 __all__ = [
     "GGMLTensor",
@@ -22,10 +20,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from packmul.compat import sparse
+    from packmul.compat.post_quant import PostQuantWeight, implements
 else:
 
-    def __getattr__(name: str) -> ModuleType:
+    def __getattr__(name: str) -> Any:
         # On first use, since it needs the quantized dtypes that PyTorch means to remove.
         if name == "sparse":
             return import_module("packmul.compat.sparse")
+        # These need the models, which need the checkpoints, which need GGMLTensor.
+        if name in ("PostQuantWeight", "implements"):
+            return getattr(import_module("packmul.compat.post_quant"), name)
         raise AttributeError(f"module 'packmul.compat' has no attribute {name!r}")
