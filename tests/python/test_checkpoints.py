@@ -432,6 +432,25 @@ def test_wrong_settings_are_refused_by_name(case, settings, cause, edited):
 
 
 @pytest.mark.parametrize(
+    ("ending", "cause"),
+    [('"awq"}', "quantization_config is 'awq'"), ("[]}", "must be a JSON object"), ("{", "line 1")],
+)
+def test_a_damaged_configuration_is_refused_by_name(ending, cause, edited):
+    folder = edited("awq")
+    (folder / "config.json").write_text('{"model_type": "llama", "quantization_config": ' + ending)
+    for load in (packmul.load, loaded):
+        with pytest.raises(packmul.Error, match=f"config.json: .*{cause}"):
+            load(folder)
+
+
+def test_shards_without_their_index_say_so(edited):
+    shard(folder := edited("awq"), ["a.safetensors", "b.safetensors"])
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(packmul.Error, match=r"no model\.safetensors\.index\.json"):
+        loaded(folder)
+
+
+@pytest.mark.parametrize(
     ("case", "role", "change", "cause"),
     [
         ("awq", "qzeros", None, "is missing"),

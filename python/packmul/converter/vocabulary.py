@@ -16,6 +16,7 @@ from packmul import Error
 from packmul.checkpoints.json_files import read_json
 from packmul.converter.pre_tokenizers import rule_name, steps
 from packmul.converter.source import Source
+from packmul.models.encodings import in_utf8
 from packmul.models.hub import import_transformers, load_config, loading
 
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
@@ -39,9 +40,9 @@ def describe_vocabulary(source: Source, folder: Path, pre_tokenizer: str | None)
     if not any((folder / name).is_file() for name in _FILES):
         source.notes.append("The model has no tokenizer, so llama.cpp will take only token ids.")
         return
-    with loading("the tokenizer of", str(folder)):
+    with loading("the tokenizer of", str(folder)), in_utf8(str(folder)) as place:
         auto = import_transformers().AutoTokenizer
-        tokenizer = auto.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = auto.from_pretrained(place, trust_remote_code=False)
         # transformers may swap the file's pre-tokenizer for that of the tokenizer's class.
         file = folder / "tokenizer.json"
         saved = read_json(file) if file.is_file() else _contents(tokenizer)

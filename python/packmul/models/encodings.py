@@ -1,4 +1,4 @@
-"""transformers reads JSON only as bare UTF-8, and Windows editors save it otherwise."""
+"""transformers reads text files only as bare UTF-8, and Windows editors save them otherwise."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+_TEXT_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt")
+
 
 @contextmanager
 def in_utf8(source: str, subfolder: str | None = None) -> Iterator[str]:
-    """The source, or a folder of links to its files in which the JSON ones are bare UTF-8."""
+    """The source, or a folder of links to its files in which the text ones are bare UTF-8."""
     folder = Path(source, subfolder or "")
-    files = [path for path in folder.glob("*.json") if path.is_file()]
+    files = [path for pattern in _TEXT_FILES for path in folder.glob(pattern) if path.is_file()]
     foreign = {path: encoding for path in files if (encoding := _encoding(path)) != "utf-8"}
     if not foreign:
         yield source

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from packmul import Error
+from packmul.checkpoints.published import settings
 from packmul.models.encodings import in_utf8
 
 DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -114,6 +115,9 @@ def load_config(source: str, **options: Any) -> Any:
     needs_file = folder.is_dir() and given is None
     if needs_file and not (folder / "config.json").is_file():
         raise Error(f"the folder {str(folder)!r} holds no config.json, so it is not a model")
+    if needs_file:
+        # transformers' own errors for a damaged file name neither the place nor the setting.
+        settings.in_config(settings.read_config(folder))
     hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
     # Left unset, transformers stops to ask on stdin.
     hub_options.setdefault("trust_remote_code", False)

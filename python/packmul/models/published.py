@@ -60,8 +60,8 @@ def load_model(
 
     if (path := place.weights()) is None:
         raise Error(
-            f"there is no {place.name(USUAL_NAMES[0])!r}; a quantized checkpoint must be in "
-            "safetensors"
+            f"there is no {place.name(USUAL_NAMES[0])!r}, and no {INDEX_NAMES[0]} to list its "
+            "shards; a quantized checkpoint must be in safetensors"
         )
     with load(path) as tensors, naming_file(tensors):
         if not isinstance(tensors, PublishedCheckpoint):

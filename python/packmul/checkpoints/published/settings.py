@@ -70,7 +70,9 @@ def in_config(config: Settings) -> Settings | None:
     """The quantization that a model's configuration names."""
     for owner in (config, config.section("text_config")):
         for key in CONFIG_KEYS:
-            if isinstance(values := owner.get(key), Mapping) and values:
+            # Only the first name is sure to mean a scheme's settings.
+            values = owner.section(key).values if key == CONFIG_KEYS[0] else owner.get(key)
+            if isinstance(values, Mapping) and values:
                 is_bitsandbytes = values.get("load_in_4bit") or values.get("load_in_8bit")
                 implied = {"quant_method": "bitsandbytes"} if is_bitsandbytes else {}
                 return Settings(config.where, {**implied, **values})
