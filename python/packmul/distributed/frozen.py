@@ -114,7 +114,8 @@ def new_zeros(like: PackedTensor, *sizes: Any, **options: Any) -> Any:
 
 def before_gather(shard: PackedTensor, mesh: Any, shape: Sequence[int]) -> tuple[Any, Any]:
     """What this rank sends, and what `after_gather` must know."""
-    ranks = mesh.size()
+    # `replicate` names a mesh over which it has not sharded.
+    ranks = 1 if len(shard) == shape[0] > 1 else mesh.size()
     share = (-(-shape[0] // ranks), *shape[1:])
     like = shard
     if share[0] * (ranks - 1) >= shape[0]:

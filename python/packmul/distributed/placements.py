@@ -5,6 +5,7 @@ PyTorch would pad the shards to one size and exchange their memory. Packed ones 
 
 from collections.abc import Callable, Sequence
 from functools import wraps
+from itertools import chain, pairwise
 from math import prod
 from types import ModuleType
 from typing import Any
@@ -29,6 +30,9 @@ def plug_into(placements: ModuleType) -> None:
     shard._to_replicate_tensor = _if_packed(shard._to_replicate_tensor, _gather)
     original = replicate._make_replicate_tensor.__func__
     replicate._make_replicate_tensor = classmethod(_if_packed(original, _replicate))
+    strided = placements._StridedShard
+    strided._shard_tensor = _if_packed(strided._shard_tensor, _scatter_strided)
+    strided._to_replicate_tensor = _if_packed(strided._to_replicate_tensor, _gather_strided)
 
 
 def _if_packed(method: Callable[..., Tensor], ours: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -45,16 +49,11 @@ def _scatter(
 ) -> Tensor:
     _check_can_be_cut(tensor, shard.dim)
     ranks, rank = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
-    size = tensor.shape[shard.dim]
-    share = -(-size // ranks)
-
-    def part(rank: int) -> Any:
-        start = min(size, rank * share)
-        return tensor.detach().narrow(shard.dim, start, min(share, size - start))
-
-    own = part(rank)
+    chunks = _chunks(0, tensor.shape[shard.dim], ranks)
+    parts: list[Any] = [tensor.detach().narrow(shard.dim, *chunk) for chunk in chunks]
+    own = parts[rank]
     if src_data_rank is not None and not tensor.is_meta:
-        sent = [pieces.own_copy(part(r)) for r in range(ranks)] if rank == src_data_rank else None
+        sent = [pieces.own_copy(part) for part in parts] if rank == src_data_rank else None
         received: list[Any] = [None]
         group = mesh.get_group(mesh_dim)
         dist.scatter_object_list(received, sent, group=group, group_src=src_data_rank)
@@ -65,15 +64,60 @@ def _scatter(
 def _gather(
     shard: Any, tensor: PackedTensor, mesh: Any, mesh_dim: int, current_logical_shape: Sequence[int]
 ) -> Tensor:
+    return _concatenated(_shards_of_all(tensor, mesh, mesh_dim), shard.dim)
+
+
+def _scatter_strided(
+    shard: Any, tensor: PackedTensor, mesh: Any, mesh_dim: int, src_data_rank: int | None = 0
+) -> Tensor:
+    """FSDP2's cut of a dimension that tensor parallelism cuts too."""
+    _check_can_be_cut(tensor, shard.dim)
+    whole = _replicate(type(shard), tensor, mesh, mesh_dim, src_data_rank).detach()
+    runs = _runs(shard, tensor.shape, mesh.size(mesh_dim))[mesh.get_local_rank(mesh_dim)]
+    return _concatenated([whole.narrow(shard.dim, *run) for run in runs], shard.dim)
+
+
+def _gather_strided(
+    shard: Any, tensor: PackedTensor, mesh: Any, mesh_dim: int, current_logical_shape: Sequence[int]
+) -> Tensor:
+    runs = _runs(shard, current_logical_shape, mesh.size(mesh_dim))
+    by_rank = [
+        received.split([length for _, length in own], shard.dim)
+        for received, own in zip(_shards_of_all(tensor, mesh, mesh_dim), runs, strict=True)
+    ]
+    return _concatenated([*chain.from_iterable(zip(*by_rank, strict=True))], shard.dim)
+
+
+def _runs(shard: Any, shape: Sequence[int], ranks: int) -> list[list[tuple[int, int]]]:
+    """For each rank, the start and length of its part of each of the other mesh's shards."""
+    outer = _chunks(0, shape[shard.dim], int(shard.split_factor))
+    return [[_chunks(*chunk, ranks)[rank] for chunk in outer] for rank in range(ranks)]
+
+
+def _chunks(start: int, length: int, count: int) -> list[tuple[int, int]]:
+    edges = [min(length, index * -(-length // count)) for index in range(count + 1)]
+    return [(start + first, last - first) for first, last in pairwise(edges)]
+
+
+def _shards_of_all(tensor: PackedTensor, mesh: Any, mesh_dim: int) -> list[Any]:
     received: list[Any] = [None] * mesh.size(mesh_dim)
     dist.all_gather_object(received, tensor.detach(), group=mesh.get_group(mesh_dim))
-    parts = [part for part in received if part.numel()] or received[:1]
+    return [shard.to(tensor.device) for shard in received]
+
+
+def _concatenated(parts: list[Any], dim: int) -> Tensor:
+    """Packed, unless the parts were quantized apart."""
+    parts = [pieces.own_copy(part) for part in [p for p in parts if p.numel()] or parts[:1]]
     if len(parts) == 1:
         return parts[0]  # type: ignore[no-any-return]
+    if parts[0].is_meta:
+        shape = [*parts[0].shape]
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        return pieces.zeros_like(parts[0], shape)
     try:
-        return _joined(parts, shard.dim)
+        return _joined(parts, dim)
     except Error:
-        return torch.cat([fall_back("all_gather", part) for part in parts], shard.dim)
+        return torch.cat([fall_back("all_gather", part) for part in parts], dim)
 
 
 def _replicate(

@@ -110,7 +110,7 @@ def _obstacle(layer: Any) -> str | None:
         return "it is parametrized"
     if nn.parameter.is_lazy(layer.weight):
         return "it is not initialized yet"
-    if isinstance(layer.weight, PackedTensor):
+    if isinstance(getattr(layer.weight, "_local_tensor", layer.weight), PackedTensor):
         return "its weight is packed already"
     if layer.weight.dtype not in FLOAT_TYPES:
         return f"{layer.weight.dtype} is not float32, bfloat16 or float16"

@@ -81,15 +81,27 @@ def check_frozen_weights_load_at_another_world_size(mesh, folder):
 
 def check_full_state_dicts_stay_packed(mesh, _):
     reference, other = (dict(frozen_models(seed))["cut"] for seed in (0, 1))
-    options = StateDictOptions(full_state_dict=True)
-    for style in STYLES:
+    for style, broadcasts in zip(STYLES, (True, False, mesh.size() == 2), strict=True):
         with case(style):
+            options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
             model = sharded(copy.deepcopy(other), style, mesh)
-            set_model_state_dict(model, reference.state_dict(), options=options)
+            state = {} if broadcasts and mesh.get_local_rank() else reference.state_dict()
+            set_model_state_dict(model, state, options=options)
             assert_same_model(model, reference)
             for name, value in get_model_state_dict(model, options=options).items():
                 if name.endswith("weight"):
                     assert_same_weight(value, reference.get_parameter(name))
+
+
+def check_a_save_in_the_background_holds_the_weights_of_its_start(mesh, folder):
+    reference, path = packed_linear(KINDS["q4_k"], 37), folder / f"background-{mesh.size()}"
+    layer = fsdp(copy.deepcopy(reference), mesh)
+    saving = dcp.async_save(layer.state_dict(), checkpoint_id=path)
+    shard = layer.weight.to_local()
+    shard.copy_(KINDS["q8_0"](torch.randn(shard.shape)))
+    saving.result()
+    load(layer, path)
+    assert_same_weight(layer.weight, reference.weight)
 
 
 def check_a_checkpoint_brings_its_format_and_floats_are_quantized(mesh, folder):

@@ -8,10 +8,12 @@ from itertools import product
 
 import torch
 from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -211,6 +213,12 @@ def check_ddp_starts_from_the_first_ranks_weights(mesh):
     assert_trains_as_one_process(model, reference, mesh, lambda m, x: m(x).square().mean(), batches)
 
 
+def check_replicate_takes_packed_weights(mesh):
+    for rows in (1, 37):
+        reference = packed_linear(KINDS["q4_k"], rows)
+        assert_same_products(replicate(copy.deepcopy(reference)), reference, torch.randn(2, 512))
+
+
 def check_tensor_parallel_layers_hold_a_share_and_multiply_as_one_process(mesh):
     """At 3 ranks, 512 inputs are cut within blocks."""
     styles = (column_wise, Replicate()), (row_wise, Shard(1))
@@ -240,7 +248,18 @@ def check_other_layouts_are_distributed(mesh):
     for weight, placement in [*cases, (transposed, Shard(0)), (transposed, Shard(1))]:
         with case(weight, placement):
             shards = distribute_tensor(weight, mesh, [placement])
-            expected = distribute_tensor(weight.dequantize(), mesh, [placement])
+            expected = distribute_tensor(weight.dequantize(), mesh, [placement], src_data_rank=None)
+            assert torch.equal(shards.to_local().dequantize(), expected.to_local())
+            assert_same_weight(shards, weight)
+
+
+def check_rows_that_two_meshes_cut_are_distributed(mesh):
+    placement = _StridedShard(0, split_factor=2)
+    for kind, pack in KINDS.items():
+        with case(kind):
+            weight = pack(torch.randn(37, 512))
+            shards = distribute_tensor(weight, mesh, [placement])
+            expected = distribute_tensor(weight.dequantize(), mesh, [placement], src_data_rank=None)
             assert torch.equal(shards.to_local().dequantize(), expected.to_local())
             assert_same_weight(shards, weight)
 

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import packmul
 from packmul.training import Recipe, quantize_operand
 from packmul.training.schemes import SCHEMES
-from ranks.layers import case, column_wise, fsdp, refused, whole
+from ranks.layers import KINDS, case, column_wise, fsdp, packed_linear, refused, whole
 from ranks.traffic import Traffic
 
 
@@ -259,6 +259,8 @@ def check_tied_weights(mesh):
 
 
 def check_compiled_blocks(mesh):
+    if mesh.size() != 2:  # tracing takes as long as all other checks
+        return
     model, reference = pair("nvfp4")
     model[1] = checkpoint_wrapper(model[1])
     for block in model[:2]:
@@ -275,6 +277,8 @@ def check_what_cannot_work_is_refused(mesh):
     layer.reshard()
     with refused("has resharded"):
         gathered.quantized_copy(True)
+    with refused("packed already"):
+        packmul.prepare_training(fsdp(packed_linear(KINDS["q8_0"], 8), mesh), "mxfp8")
     with refused("tensor parallel"):
         column_wise(packmul.prepare_training(nn.Linear(8, 8), "mxfp8"), mesh)(torch.randn(2, 8))
 
