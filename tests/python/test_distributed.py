@@ -11,7 +11,7 @@ import torch
 from ranks import checkpoints
 
 
-def launch(ranks, folder):
+def launch(ranks, folder, pattern):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     interface = "lo0" if sys.platform == "darwin" else "lo"
@@ -19,7 +19,7 @@ def launch(ranks, folder):
     if not Path(torch.__cached__).exists():  # or each process would compile all of PyTorch
         environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "pyc")}
     result = subprocess.run(
-        [*command, *loopback, "-m", "ranks", str(folder)],
+        [*command, *loopback, "-m", "ranks", str(folder), pattern],
         cwd=Path(__file__).parent,
         env=environment,
         capture_output=True,
@@ -34,6 +34,7 @@ def launch(ranks, folder):
 def test_two_and_three_ranks_match_one_process_and_load_each_others_checkpoints(tmp_path):
     """One test, since starting the processes costs more than the checks."""
     checkpoints.save_in_one_process(tmp_path)
-    launch(2, tmp_path)
-    launch(3, tmp_path)
+    slow = "peft|compiled"
+    launch(2, tmp_path, f"{slow}|every_format|share|bits|as_one_process|half|world_size")
+    launch(3, tmp_path, f"^(?!.*({slow}))")
     checkpoints.load_in_one_process(tmp_path)

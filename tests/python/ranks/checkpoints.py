@@ -66,8 +66,10 @@ def check_frozen_weights_load_at_another_world_size(mesh, folder):
     for (name, reference), (_, other) in pairs:
         earlier = sorted(folder.glob(f"[1-{mesh.size() - 1}]-{name}*"))
         assert len(earlier) >= mesh.size() - 1
-        for style in STYLES if name == "cut" else ("fsdp", "columns"):
+        for turn, style in enumerate(STYLES if name == "cut" else ("fsdp", "columns")):
             for index, path in enumerate(earlier):
+                if index == (turn + 1) % 4:  # some other style reads this one
+                    continue
                 with case(style, path.name):
                     model = copy.deepcopy(other)
                     if index % 2 == mesh.size() % 2:
@@ -81,7 +83,7 @@ def check_frozen_weights_load_at_another_world_size(mesh, folder):
 
 def check_full_state_dicts_stay_packed(mesh, _):
     reference, other = (dict(frozen_models(seed))["cut"] for seed in (0, 1))
-    for style, broadcasts in zip(STYLES, (True, False, mesh.size() == 2), strict=True):
+    for style, broadcasts in zip(STYLES, (True, False, True), strict=True):
         with case(style):
             options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
             model = sharded(copy.deepcopy(other), style, mesh)
@@ -94,12 +96,15 @@ def check_full_state_dicts_stay_packed(mesh, _):
 
 
 def check_a_save_in_the_background_holds_the_weights_of_its_start(mesh, folder):
-    reference, path = packed_linear(KINDS["q4_k"], 37), folder / f"background-{mesh.size()}"
+    reference, path = packed_linear(KINDS["q4_k"], 800), folder / f"background-{mesh.size()}"
     layer = fsdp(copy.deepcopy(reference), mesh)
     saving = dcp.async_save(layer.state_dict(), checkpoint_id=path)
     shard = layer.weight.to_local()
     shard.copy_(KINDS["q8_0"](torch.randn(shard.shape)))
     saving.result()
+    assert (
+        sum(file.stat().st_size for file in path.glob("*.distcp")) < 1.1 * reference.weight.nbytes
+    )
     load(layer, path)
     assert_same_weight(layer.weight, reference.weight)
 
@@ -190,5 +195,3 @@ def load_in_one_process(folder):
             model = copy.deepcopy(other)
             load(model, path)
             assert_same_model(model, reference)
-            size = sum(file.stat().st_size for file in path.glob("*.distcp"))
-            assert size < 4 * sum(p.numel() for p in reference.parameters()) / 2

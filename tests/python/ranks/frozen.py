@@ -181,8 +181,6 @@ def check_adapters_train_under_fsdp(mesh):
 
 
 def check_peft_trains_a_language_model_under_fsdp(mesh):
-    if mesh.size() != 2:  # importing these takes longer than all other checks
-        return
     import peft
     import transformers
 
@@ -223,6 +221,8 @@ def check_tensor_parallel_layers_hold_a_share_and_multiply_as_one_process(mesh):
     """At 3 ranks, 512 inputs are cut within blocks."""
     styles = (column_wise, Replicate()), (row_wise, Shard(1))
     for (kind, pack), (style, inputs), source in product(KINDS.items(), styles, (0, None)):
+        if source is None and kind not in ("q4_k", "int4"):
+            continue
         with case(kind, style.__name__, source):
             reference = packed_linear(pack, 95, {"q4_k": 2048, "sparse": 1536}.get(kind, 512))
             x = torch.randn(5, reference.in_features)

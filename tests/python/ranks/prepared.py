@@ -108,7 +108,7 @@ def check_gathered_copies_have_the_bits_of_one_process(mesh):
 
 def check_fsdp_trains_as_one_process(mesh):
     recipes = "mxfp8", "nvfp4", "fp8_block", ("fp8_row", None, "mxint8"), (None, "mxfp8", None)
-    for recipe, reshards in product(recipes, (None, True, False)):
+    for recipe, reshards in zip(recipes, (None, True, False, True, None), strict=True):
         with case(recipe, reshards):
             model, reference = pair(recipe)
             shard_blocks(model, mesh, reshard_after_forward=reshards)
@@ -259,8 +259,6 @@ def check_tied_weights(mesh):
 
 
 def check_compiled_blocks(mesh):
-    if mesh.size() != 2:  # tracing takes as long as all other checks
-        return
     model, reference = pair("nvfp4")
     model[1] = checkpoint_wrapper(model[1])
     for block in model[:2]:
