@@ -171,7 +171,7 @@ def test_json_file(tmp_path, capsys):
     options = ["--formats", "Q4_K,f16", "q8_0", "--rows", "1,40", "--threads", "1"]
     assert main([*QUICK, *options, "--json", str(path)]) == 0
     assert list(tmp_path.iterdir()) == [path]
-    assert "x ggml" in capsys.readouterr().out
+    assert "ggml CPU" in capsys.readouterr().out
 
     document = json.loads(path.read_text())
     assert document["version"] == 1
@@ -191,6 +191,30 @@ def test_json_file(tmp_path, capsys):
         assert result["speedup_over_dense_bf16"] == result["dense_bf16"]["seconds"] / ours
         assert result["gop_s"] == pytest.approx(2 * result["rows"] * 64 * 512 / ours / 1e9)
     assert results[0]["gb_s"] == pytest.approx(128 * 144 / results[0]["packmul"]["seconds"] / 1e9)
+
+
+@pytest.mark.parametrize("fmt", ["int4", "int4_g32"])
+def test_int4_runs_beside_its_own_peers(capsys, fmt):
+    assert main([*QUICK, "--formats", fmt, "nf4", "fp8", "--rows", "3", "--json"]) == 0
+    output = capsys.readouterr()
+    int4, *others = json.loads(output.out)["results"]
+    peers = int4["int4_peers"]
+    assert list(peers) == ["PyTorch bfloat16", "PyTorch float32", "onnxruntime"]
+    # They are oracles too: each multiplies the same codes, scales and zero points.
+    assert peers["PyTorch float32"]["error"] < 1e-5
+    assert min(peers, key=lambda name: peers[name]["seconds"]) in output.err
+    assert [(it["format"], it["int4_peers"]) for it in others] == [("nf4", {}), ("fp8", {})]
+
+
+def test_training_runs_beside_bf16_and_torchao(capsys):
+    assert main([*QUICK, "--training", "mxfp8,MXINT8,mxfp4", "--rows", "32,5", "--json"]) == 0
+    output = capsys.readouterr()
+    results = json.loads(output.out)["results"]
+    with_peers = [(it["format"], it["rows"]) for it in results if it["torchao"] and it["to_mx"]]
+    assert with_peers == [("mxfp8", 32), ("mxfp4", 32)]
+    assert len(results) == 6
+    assert all(it["float32_error"] < 1e-5 for it in results)
+    assert "x torchao" in output.err
 
 
 @pytest.mark.usefixtures("_without_ggml")

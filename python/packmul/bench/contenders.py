@@ -86,7 +86,7 @@ class QuantizedWeight:
     """
 
     def __init__(self, weight: torch.Tensor, fmt: str, rotate: bool) -> None:
-        packed = pack_like(weight, fmt)
+        self.packed = packed = pack_like(weight, fmt)
         self.format = fmt
         self.shape = (weight.shape[0], weight.shape[1])
         self._blocks = packed.to_blocks().numpy()

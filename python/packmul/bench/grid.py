@@ -1,4 +1,4 @@
-"""Measures each format at each row count, beside dense bf16 and ggml."""
+"""Measures each format at each row count, beside dense bf16, ggml and int4's own peers."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from packmul.bench.contenders import (
     gaussian,
     random_weight,
 )
+from packmul.bench.int4_peers import Int4Peers
 from packmul.bench.timing import Timing
 
 
@@ -42,6 +43,7 @@ class Cell:
     """By buffer type. Empty without ggml."""
     read: Timing | None
     """Of only reading the weight, in the fastest pattern. Measured for one row."""
+    int4_peers: dict[str, Timing] = dataclasses.field(default_factory=dict)
 
     @property
     def share_of_read_bandwidth(self) -> float | None:
@@ -80,12 +82,18 @@ def measure(settings: Settings, with_ggml: bool) -> Iterator[Cell]:
     dense = DensePeer(values, torch.bfloat16, rotate)
     for fmt in settings.formats:
         weight = QuantizedWeight(values, fmt, rotate)
+        int4 = Int4Peers(weight.packed, rotate) if weight.packed.format == "int4" else None
         for rows in settings.rows:
-            yield _measure_cell(settings, weight, dense, rows, with_ggml)
+            yield _measure_cell(settings, weight, dense, int4, rows, with_ggml)
 
 
 def _measure_cell(
-    settings: Settings, weight: QuantizedWeight, dense: DensePeer, rows: int, with_ggml: bool
+    settings: Settings,
+    weight: QuantizedWeight,
+    dense: DensePeer,
+    int4: Int4Peers | None,
+    rows: int,
+    with_ggml: bool,
 ) -> Cell:
     outputs, inputs = settings.shape
     x = gaussian(rows, inputs)
@@ -93,7 +101,8 @@ def _measure_cell(
     ours = weight.packmul_contender(x, reference, settings.precision)
     theirs = weight.ggml_contenders(x, reference) if with_ggml else {}
     readers = weight.read_contenders() if rows == 1 else []
-    contenders = [ours, *readers, *theirs.values()]
+    others = int4.contenders(x, reference) if int4 else []
+    contenders = [ours, *readers, *theirs.values(), *others]
     dense_timing, timings = dense.race_against(contenders, rows, settings.seconds)
     reads = [timings[reader.name] for reader in readers]
     return Cell(
@@ -106,4 +115,5 @@ def _measure_cell(
         dense_bf16=dense_timing,
         ggml={path: timings[contender.name] for path, contender in theirs.items()},
         read=min(reads, key=lambda timing: timing.seconds, default=None),
+        int4_peers={peer.name: timings[peer.name] for peer in others},
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import platform
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -43,6 +44,8 @@ def survey() -> Machine:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }
+    peers = ("onnxruntime", "torchao")
+    versions |= {name: _installed_version(name) for name in peers if find_spec(name)}
     features, missing = [], None
     try:
         features = ggml_library.features()

@@ -10,13 +10,14 @@ from typing import Any
 
 from packmul.bench.contenders import FEW_ROWS
 from packmul.bench.grid import Cell, Settings
+from packmul.bench.int4_peers import has_onnxruntime
 from packmul.bench.machine import Machine
 
 JSON_VERSION = 1
 
 _WIDTHS = {
-    "format": 11, "rows": 5, "ms": 8, "GB/s": 6, "of read": 8, "Gop/s": 6, "bf16 ms": 8,
-    "x bf16": 7, "ggml ms": 8, "x ggml": 7, "ggml path": 11,
+    "format": 13, "rows": 5, "ms": 8, "GB/s": 6, "of read": 8, "Gop/s": 6, "bf16 ms": 8,
+    "x bf16": 7, "peer ms": 8, "x peer": 7, "peer": 16,
 }  # fmt: skip
 _GGML_FEATURE_OF_BACKEND = {
     "avx2": "AVX2",
@@ -50,8 +51,10 @@ def heading(machine: Machine, settings: Settings) -> str:
     """What goes above the rows of the text table."""
     outputs, inputs = settings.shape
     case = f"Weight: {outputs} x {inputs}, {settings.precision} precision, median time of a call"
-    names = [name for name in _WIDTHS if "ggml" not in name or not machine.ggml_missing]
-    return "\n".join([*describe(machine), case, "", _aligned(names)])
+    lines = describe(machine)
+    if any(name.startswith("int4") for name in settings.formats) and not has_onnxruntime():
+        lines.append("onnxruntime: not measured. To add it: pip install onnx onnxruntime")
+    return "\n".join([*lines, case, "", _aligned(list(_WIDTHS))])
 
 
 def table_row(machine: Machine, cell: Cell) -> str:
@@ -66,14 +69,16 @@ def table_row(machine: Machine, cell: Cell) -> str:
         figure(cell.dense_bf16.seconds * 1e3),
         f"{cell.speedup_over_dense:.2f}",
     ]
-    if (path := cell.best_ggml_path) is not None:
-        entries += [figure(cell.ggml[path].seconds * 1e3), f"{cell.speedup_over_ggml:.2f}", path]
+    peers = {f"ggml {path}": timing for path, timing in cell.ggml.items()} | cell.int4_peers
+    if peers:
+        seconds, name = min((timing.seconds, name) for name, timing in peers.items())
+        entries += [figure(seconds * 1e3), f"{seconds / cell.packmul.seconds:.2f}", name]
     in_cache = few and cell.copies * cell.public_bytes < 2 * machine.last_level_cache_bytes
     return _aligned(entries) + ("  (small enough to stay in the cache)" if in_cache else "")
 
 
 def to_json(machine: Machine, settings: Any, cells: Sequence[Any]) -> str:
-    """The settings and cells are the grid's, or those of sparse weights."""
+    """The settings and cells are the grid's, or those of sparse weights or training."""
     document = {
         "version": JSON_VERSION,
         "machine": dataclasses.asdict(machine),

@@ -25,7 +25,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
         "bench",
         help="time each format beside dense bf16 and ggml",
         description="Times F.linear on packed weights beside PyTorch's dense bf16, the machine's "
-        "limits and, if llama-cpp-python is installed, ggml on its best path.",
+        "limits and, if llama-cpp-python is installed, ggml on its best path. int4 runs beside "
+        "PyTorch's int4 kernel and, if onnx and onnxruntime are installed, MatMulNBits.",
     )
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument(
@@ -41,7 +42,21 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
         "--formats",
         nargs="+",
         metavar="NAME",
-        help="such as q4_k,q8_0 (default: all that fit the shape)",
+        help="such as q4_k,int4_g32 (default: all that fit the shape)",
+    )
+    weights.add_argument(
+        "--training",
+        type=_parse_recipes,
+        nargs="?",
+        const=["mxfp8", "mxfp4", "mxint8"],
+        metavar="FORMAT,...",
+        help="time a layer's forward and backward pass instead, beside plain bf16 and, if it is "
+        "installed, torchao's emulation (default: mxfp8,mxfp4,mxint8)",
+    )
+    parser.add_argument(
+        "--compile",
+        action="store_true",
+        help="with --training, run torchao under torch.compile",
     )
     parser.add_argument(
         "--block",
@@ -52,9 +67,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     parser.add_argument(
         "--rows",
         type=parse_rows,
-        default="1,8,32,512",
         metavar="M,...",
-        help="rows of activations (default: %(default)s)",
+        help="rows of activations (default: 1,8,32,512; with --training, 512)",
     )
     parser.add_argument(
         "--shape",
@@ -136,7 +150,7 @@ def choose_formats(words: Sequence[str] | None, inputs: int) -> list[str]:
     if not named:
         raise packmul.Error("--formats names no format")
     for info in named:
-        if info.name not in fitting:
+        if inputs % info.block_values:
             raise packmul.Error(
                 f"{info.name} stores rows in blocks of {info.block_values} values, but the weight "
                 f"has {inputs} inputs. These fit: {', '.join(fitting)}"
@@ -152,6 +166,12 @@ def _parse_sparsities(text: str) -> list[float]:
     if not all(0 <= share < 1 for share in shares):
         raise argparse.ArgumentTypeError(f"expected shares below 1, such as 0,0.8, not {text!r}")
     return list(dict.fromkeys(shares))
+
+
+def _parse_recipes(text: str) -> list[str]:
+    if not (names := text.lower().replace(",", " ").split()):
+        raise argparse.ArgumentTypeError(f"expected formats such as mxfp8,nvfp4, not {text!r}")
+    return list(dict.fromkeys(names))
 
 
 def _parse_block(text: str) -> tuple[int, int]:
@@ -178,11 +198,17 @@ def _run(arguments: argparse.Namespace) -> int:
     formats = choose_formats(arguments.formats, arguments.shape[1])
     if arguments.block and arguments.sparsity is None:
         raise packmul.Error("--block needs --sparsity")
+    if arguments.compile and arguments.training is None:
+        raise packmul.Error("--compile needs --training")
+    arguments.rows = arguments.rows or ([512] if arguments.training else [1, 8, 32, 512])
 
     import torch
 
-    from packmul.bench import grid, machine, memory, report, sparse
+    from packmul.bench import grid, machine, memory, report, sparse, training
+    from packmul.training.schemes import scheme_of
 
+    for name in arguments.training or ():
+        scheme_of(name)
     memory.require_room(arguments.shape, max(arguments.rows))
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
@@ -190,9 +216,21 @@ def _run(arguments: argparse.Namespace) -> int:
     here = machine.survey()
     table = sys.stderr if arguments.json == _STANDARD_OUTPUT else sys.stdout
     show = partial(print, file=table, flush=True)
-    settings: grid.Settings | sparse.Settings
-    cells: list[grid.Cell | sparse.Cell] = []
-    if arguments.sparsity is None:
+    settings: grid.Settings | sparse.Settings | training.Settings
+    cells: list[grid.Cell | sparse.Cell | training.Cell] = []
+    if arguments.training:
+        settings = training.Settings(
+            arguments.training,
+            arguments.rows,
+            arguments.shape,
+            arguments.seconds,
+            arguments.compile,
+        )
+        show(*report.describe(here)[:-1], training.heading(settings), sep="\n")
+        for training_cell in training.measure(settings):
+            cells.append(training_cell)
+            show(training.table_row(training_cell))
+    elif arguments.sparsity is None:
         settings = grid.Settings(formats, *common)
         show(report.heading(here, settings))
         for cell in grid.measure(settings, with_ggml=not here.ggml_missing):
