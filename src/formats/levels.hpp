@@ -9,7 +9,8 @@ namespace packmul {
 
 struct FloatTable {
   float levels[16];
-  /// Times this, the levels come nearest to whole numbers within a signed byte.
+  /// Times this, the levels come nearest to whole numbers within a signed byte. It is 0 if a
+  /// level would be lost.
   int multiplier;
 };
 
@@ -21,7 +22,7 @@ inline constexpr FloatTable nf4_table{
 inline constexpr FloatTable bnb_fp4_table{
     {0.0F, 0.0625F / 12, 8.0F / 12, 1.0F, 4.0F / 12, 0.5F, 2.0F / 12, 0.25F, 0.0F, -0.0625F / 12,
      -8.0F / 12, -1.0F, -4.0F / 12, -0.5F, -2.0F / 12, -0.25F},
-    120};
+    0};
 
 template <Element Kind>
 inline constexpr const FloatTable& float_table = Kind == Element::Nf4 ? nf4_table : bnb_fp4_table;

@@ -70,22 +70,24 @@ PACKMUL_INLINE const std::uint8_t* step_at(const std::uint8_t* span, int step) {
 
 /// How far ahead to prefetch in a kernel that takes a step from each of `Tiles` tiles in turn.
 /// Memory serves four such streams up to half again as fast as one. A kernel on a single tile
-/// fetches the span that it will need next. The hardware lags behind the bursts of
-/// wide groups.
+/// fetches the span that it will need next. The hardware lags behind the bursts of wide groups.
 template <Layout L, int Tiles>
 inline constexpr int prefetch_distance = Tiles == 1
                                              ? span_bytes<L>
-                                             : (L.group > step_columns ? 1024 : stream_prefetch);
+                                             : (L.group > step_columns && stream_prefetch == 0
+                                                    ? 1024
+                                                    : stream_prefetch);
 
-template <Layout L, int Tiles>
-inline constexpr bool prefetches = (prefetch_distance<L, Tiles> != 0);
+/// On Zen 4, streams that are fetched into the first cache run up to a third slower.
+template <int Tiles>
+inline constexpr Cache prefetch_cache = Tiles == 1 ? Cache::First : Cache::Second;
 
 /// Asks for as many bytes as a step takes.
 template <Layout L, int Tiles>
 PACKMUL_INLINE void prefetch_step(const std::uint8_t* span, int step) {
   constexpr int share = span_bytes<L> / span_steps;
-  if constexpr (prefetches<L, Tiles>)
-    prefetch<share>(span, geometry<L>.steps_at + prefetch_distance<L, Tiles> + step * share);
+  if constexpr (constexpr int ahead = prefetch_distance<L, Tiles>; ahead != 0)
+    prefetch<share, prefetch_cache<Tiles>>(span, geometry<L>.steps_at + ahead + step * share);
 }
 
 template <int Bits, int Quads>
@@ -289,13 +291,13 @@ PACKMUL_INLINE void for_each_coded(const std::uint8_t* lines, const Affine* grou
 }
 
 /// The same for a step of a float format. It prefetches `Ahead` bytes ahead, unless that is 0.
-template <Layout L, int Ahead, class Visit>
+template <Layout L, int Ahead, Cache Into = Cache::First, class Visit>
 PACKMUL_INLINE void for_each_float(const std::uint8_t* lines, Visit visit) {
   constexpr int line_columns = L.family == Family::Float32 ? 1 : 2;
   PACKMUL_UNROLL
   for (int column = 0; column < step_columns; column += line_columns) {
     const std::uint8_t* line = lines + column / line_columns * line_bytes;
-    if constexpr (Ahead != 0) prefetch<line_bytes>(line, Ahead);
+    if constexpr (Ahead != 0) prefetch<line_bytes, Into>(line, Ahead);
     if constexpr (L.family == Family::Float32) {
       visit(column, read_line<F32>(line));
     } else if constexpr (L.family == Family::Float16) {
@@ -326,7 +328,7 @@ class SpanColumns {
       prefetch_step<L, Tiles>(span_, step);
       for_each_coded<L>(lines, groups_ + step * step_groups<L>, visit);
     } else {
-      for_each_float<L, prefetch_distance<L, Tiles>>(lines, visit);
+      for_each_float<L, prefetch_distance<L, Tiles>, prefetch_cache<Tiles>>(lines, visit);
     }
   }
 

@@ -15,6 +15,10 @@ inline constexpr bool has_small_floats = L.element >= Element::E4M3;
 template <Layout L>
 inline constexpr bool has_float_table = L.element == Element::Nf4 || L.element == Element::BnbFp4;
 
+template <Layout L>
+inline constexpr bool has_byte_levels =
+    !has_small_floats<L> && (!has_float_table<L> || float_table<L.element>.multiplier > 0);
+
 /// Stands in for the pointer to a span.
 struct GroupedSpan {
   const std::uint8_t* steps;

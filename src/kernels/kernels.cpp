@@ -31,7 +31,7 @@ consteval FormatKernels kernels_for() {
   table.multiply_bfloats = multiply_bfloats<L>;
 #endif
 #if PACKMUL_HAS_INT8
-  if constexpr (L.family == Family::Codes && !has_small_floats<L>) {
+  if constexpr (L.family == Family::Codes && has_byte_levels<L>) {
     constexpr Layout integers = is_grouped<L> ? in_integers<L> : L;
     table.multiply_int8 = multiply_int8<integers>;
     table.add_outliers = add_outliers<L>;

@@ -49,14 +49,17 @@ PACKMUL_INLINE void forget(T& value) {
   __asm__ volatile("" : "+r"(value));
 }
 
+/// As `__builtin_prefetch` numbers them.
+enum class Cache : std::uint8_t { Second = 2, First = 3 };
+
 /// Asks for `Bytes` that start `distance` past `base`. They need not exist.
-template <int Bytes>
+template <int Bytes, Cache Into = Cache::First>
 PACKMUL_INLINE void prefetch(const void* base, std::size_t distance) {
   PACKMUL_UNROLL
   for (int byte = 0; byte < Bytes; byte += line_bytes) {
     const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + distance + byte;
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(Into));
   }
 }
 

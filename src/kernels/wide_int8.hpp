@@ -59,7 +59,7 @@ template <Layout L, int Rows, class Codes>
       const auto* x_codes = reinterpret_cast<const std::int8_t*>(x);
       WideDots<Rows, has_vnni || rounding_for<L>().limit_pairs> dots;
       if constexpr (L.family == Family::BaseThree) {
-        prefetch<span_bytes<L>>(span, span_bytes<L>);
+        prefetch<span_bytes<L>, prefetch_cache<Codes::tiles>>(span, span_bytes<L>);
         for_each_base_three_quad(
             span, [&](std::ptrdiff_t quad, int digit, const Words& digits)
                       PACKMUL_INLINE_LAMBDA { dots.add(digits, x_codes + 4 * quad, digit); });

@@ -192,7 +192,7 @@ void multiply(const ProductFactor& a, const ProductFactor& b, Matrix y,
     fail("multiply: the bias has ", options.bias->size, " values, not ", columns, ".");
   if (rows == 0 || columns == 0) return;
   if (y.column_stride == 1 && y.row_stride == columns)
-    prefer_huge_pages(y.data, rows * columns * (y.type == DType::Float32 ? 4 : 2));
+    prefer_huge_pages(y.data, rows * columns * size_of(y.type));
   const ProductPlan plan = plan_product(first, second, depth, options.backend.kernels());
   OperandProduct(plan, depth, y, options).run(executor);
 }

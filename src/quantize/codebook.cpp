@@ -12,6 +12,7 @@
 
 #include "quantize/codebook_search.hpp"
 #include "quantize/numbers.hpp"
+#include "runtime/wide_vectors.hpp"
 
 namespace packmul::quantizer {
 namespace {
@@ -21,7 +22,8 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 template <Layout L>
 class CodebookFit {
  public:
-  static bool fit(const float* values, const float* weights, CodebookBlock& block) {
+  PACKMUL_WIDE_VECTORS static bool fit(const float* values, const float* weights,
+                                       CodebookBlock& block) {
     block = {};
     const float peak = largest_magnitude(values, L.block);
     if (!fits_half(2 * peak / table[level_count - 1] / widest * L.scale_divisor)) return false;

@@ -1,9 +1,17 @@
 #include "quantize/direct.hpp"
 
+#include "formats/table.hpp"
 #include "quantize/numbers.hpp"
+#include "runtime/wide_vectors.hpp"
 
 namespace packmul::quantizer {
 namespace {
+
+/// Of the formats that fit an extreme or a range. As a constant, it unrolls their loops.
+constexpr int short_block = 32;
+static_assert(std::ranges::all_of(format_specs, [](const FormatSpec& spec) {
+  return (spec.fit != Fit::Extreme && spec.fit != Fit::Range) || spec.layout.block == short_block;
+}));
 
 int round_half_away(float value) {
   const int whole = static_cast<int>(value);
@@ -11,20 +19,20 @@ int round_half_away(float value) {
 }
 
 /// Stores `trunc((value - origin) / scale + bias)` for each value, capped at the highest code.
-void store_truncated(const Layout& layout, const float* values, float origin, float scale,
-                     float bias, Block& block) {
+void store_truncated(const Layout& layout, const float* __restrict values, float origin,
+                     float scale, float bias, Block& block) {
   const float inverse = inverse_or_zero(scale);
   const auto highest = static_cast<float>(layout.top_code);
-  std::transform(values, values + layout.block, block.codes.begin(), [=](float value) {
+  std::transform(values, values + short_block, block.codes.begin(), [=](float value) {
     return static_cast<std::uint8_t>(std::min((value - origin) * inverse + bias, highest));
   });
 }
 
 }  // namespace
 
-bool fit_extreme(const Layout& layout, const float* values, Block& block) {
+PACKMUL_WIDE_VECTORS bool fit_extreme(const Layout& layout, const float* values, Block& block) {
   const auto zero = static_cast<float>(layout.code_zero);
-  const float scale = extreme_value(values, layout.block) / -zero;
+  const float scale = extreme_value(values, short_block) / -zero;
   if (!fits_half(scale)) return false;
   block.scale = float_to_half(scale);
   block.offset = 0;
@@ -46,8 +54,8 @@ bool fit_magnitude(const Layout& layout, const float* values, Block& block) {
   return true;
 }
 
-bool fit_range(const Layout& layout, const float* values, Block& block) {
-  const auto [low, high] = value_range(values, layout.block);
+PACKMUL_WIDE_VECTORS bool fit_range(const Layout& layout, const float* values, Block& block) {
+  const auto [low, high] = value_range(values, short_block);
   const float scale = (high - low) / static_cast<float>(layout.top_code);
   if (!fits_half(scale) || !fits_half(low)) return false;
   block.scale = float_to_half(scale);

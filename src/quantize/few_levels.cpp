@@ -4,6 +4,7 @@
 #include <span>
 
 #include "quantize/numbers.hpp"
+#include "runtime/wide_vectors.hpp"
 
 namespace packmul::quantizer {
 namespace {
@@ -66,7 +67,8 @@ class FewLevels {
 
 }  // namespace
 
-bool fit_few_levels(const Layout& layout, const float* values, const float* weights, Block& block) {
+PACKMUL_WIDE_VECTORS bool fit_few_levels(const Layout& layout, const float* values,
+                                         const float* weights, Block& block) {
   const float peak = largest_magnitude(values, layout.block);
   if (!fits_half(peak)) return false;
   const FewLevels levels(layout, values, weights);

@@ -5,6 +5,7 @@
 #include "formats/byte_scales.hpp"
 #include "formats/ggml_fp4.hpp"
 #include "quantize/numbers.hpp"
+#include "runtime/wide_vectors.hpp"
 
 namespace packmul::quantizer {
 namespace {
@@ -48,7 +49,7 @@ int float8_below(float value) {
 
 }  // namespace
 
-bool fit_exponent(const float* values, const float* weights, Block& block) {
+PACKMUL_WIDE_VECTORS bool fit_exponent(const float* values, const float* weights, Block& block) {
   constexpr int count = spec::mxfp4.layout.block;
   const float largest = largest_magnitude(values, count);
   // Kernels need room to sum a span's products before they apply the activations' scale.
@@ -74,7 +75,8 @@ bool fit_exponent(const float* values, const float* weights, Block& block) {
   return true;
 }
 
-bool fit_float8_scales(const float* values, const float* weights, Block& block) {
+PACKMUL_WIDE_VECTORS bool fit_float8_scales(const float* values, const float* weights,
+                                            Block& block) {
   constexpr Layout layout = spec::nvfp4.layout;
   for (int group = 0; group < layout.block / layout.group; ++group, values += layout.group) {
     const float fitting = largest_magnitude(values, layout.group) * 2 / top_level;

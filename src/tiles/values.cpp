@@ -6,20 +6,24 @@
 #include "formats/half.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
+#include "runtime/wide_vectors.hpp"
 
 namespace packmul {
 namespace {
 
 template <class T, class Convert>
 void gather(ConstVector from, float* to, Convert convert) {
-  for (std::int64_t i = 0; i < from.size; ++i) {
-    to[i] = convert(static_cast<const T*>(from.data)[i * from.stride]);
+  const auto* first = static_cast<const T*>(from.data);
+  if (from.stride == 1) {
+    std::transform(first, first + from.size, to, convert);
+    return;
   }
+  for (std::int64_t i = 0; i < from.size; ++i) to[i] = convert(first[i * from.stride]);
 }
 
 }  // namespace
 
-void read_values(ConstVector from, float* to) {
+PACKMUL_WIDE_VECTORS void read_values(ConstVector from, float* to) {
   switch (from.type) {
     case DType::Float32:
       return gather<float>(from, to, [](float value) { return value; });
@@ -46,7 +50,7 @@ void write_values(std::span<const float> from, const Matrix& to, std::int64_t ro
   }
 }
 
-bool all_finite(std::span<const float> values) {
+PACKMUL_WIDE_VECTORS bool all_finite(std::span<const float> values) {
   int others = 0;
   for (const float value : values) others += std::isfinite(value) ? 0 : 1;
   return others == 0;

@@ -21,8 +21,7 @@ namespace packmul::PACKMUL_ISA {
 
 inline constexpr bool has_vnni = true;
 
-/// Zen 5 wants about 2 KB in flight.
-inline constexpr int stream_prefetch = 512;
+inline constexpr int stream_prefetch = 2048;
 inline constexpr int direct_int8_rows = 8;
 inline constexpr int direct_float_rows = 4;
 inline constexpr RegisterTile rounded_tile{.rows = 6, .tiles = 4};
