@@ -13,28 +13,39 @@ namespace {
 constexpr int magnitudes = 8;
 constexpr float top_level = spec::fp4_levels[magnitudes - 1];
 
-/// Stores the code of the nearest multiple of `unit` for each value, and returns the squared error,
-/// with weights if there are any.
+/// Stores the code of the nearest multiple of `unit` for each value. Ties go down, as in ggml.
 template <int Count>
-float store_nearest(const float* __restrict values, const float* weights, float unit,
-                    std::uint8_t* __restrict codes) {
-  std::array<float, Count> misses;
+void store_nearest(const float* __restrict values, float unit, std::uint8_t* __restrict codes) {
 #pragma GCC unroll 1
   for (int i = 0; i < Count; ++i) {
     const float size = std::abs(values[i]);
     int code = 0;
-    float nearest = 0;
 #pragma GCC unroll 8
     for (int above = 1; above < magnitudes; ++above) {
       const auto level = static_cast<float>(spec::fp4_levels[above]);
-      const bool beyond = size > unit * ((level + spec::fp4_levels[above - 1]) / 2);
-      code += beyond ? 1 : 0;
-      nearest = select(beyond, unit * level, nearest);
+      code += size > unit * ((level + spec::fp4_levels[above - 1]) / 2) ? 1 : 0;
     }
     codes[i] = static_cast<std::uint8_t>(code + (code > 0 && values[i] < 0 ? magnitudes : 0));
-    misses[i] = (size - nearest) * (size - nearest);
+  }
+}
+
+/// Of those codes, with weights if there are any.
+template <int Count>
+float squared_error(const float* values, const float* weights, float unit) {
+  const float inverse = inverse_or_zero(unit);
+  std::array<float, Count> misses;
+#pragma GCC unroll 1
+  for (int i = 0; i < Count; ++i) {
+    const float size = std::abs(values[i]);
+    const float steps = lesser(size * inverse, top_level);
+    // A power of two whose last place is the distance between levels there.
+    const auto binade = std::max(std::bit_cast<std::int32_t>(steps) & 0x7F800000, 128 << 23);
+    const auto shifter = std::bit_cast<float>(binade + (22 << 23));
+    const float miss = size - unit * ((steps + shifter) - shifter);
+    misses[i] = miss * miss;
   }
   for (int i = 0; weights != nullptr && i < Count; ++i) misses[i] *= weights[i];
+#pragma GCC unroll 8
   for (int half = Count / 2; half > 0; half /= 2) {
     for (int i = 0; i < half; ++i) misses[i] += misses[half + i];
   }
@@ -66,12 +77,12 @@ PACKMUL_WIDE_VECTORS bool fit_exponent(const float* values, const float* weights
     const int by_rule = block.subs[0];
     float least = std::numeric_limits<float>::infinity();
     for (const int byte : {by_rule, by_rule + 1, by_rule - 1}) {
-      const float error = store_nearest<count>(values, weights, half_power_of_two(byte), codes);
+      const float error = squared_error<count>(values, weights, half_power_of_two(byte));
       if (error < least) block.subs[0] = static_cast<std::uint8_t>(byte);
       least = lesser(least, error);
     }
   }
-  store_nearest<count>(values, nullptr, half_power_of_two(block.subs[0]), codes);
+  store_nearest<count>(values, half_power_of_two(block.subs[0]), codes);
   return true;
 }
 
@@ -88,12 +99,12 @@ PACKMUL_WIDE_VECTORS bool fit_float8_scales(const float* values, const float* we
     float least = std::numeric_limits<float>::infinity();
     for (int byte = std::max(below - 1, 0); byte <= std::min(below + 6, largest_float8_scale);
          ++byte) {
-      const float error = store_nearest<layout.group>(values, own, float8_scale(byte) / 2, codes);
+      const float error = squared_error<layout.group>(values, own, float8_scale(byte) / 2);
       if (error >= least) continue;
       least = error;
       block.subs[group] = static_cast<std::uint8_t>(byte);
     }
-    store_nearest<layout.group>(values, nullptr, float8_scale(block.subs[group]) / 2, codes);
+    store_nearest<layout.group>(values, float8_scale(block.subs[group]) / 2, codes);
   }
   return true;
 }
