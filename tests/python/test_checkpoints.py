@@ -267,6 +267,18 @@ def test_an_all_ones_zero_point_of_gptq_v1_is_zero(edited):
     assert values(weight).min() >= 0 < values(weight).max()
 
 
+@pytest.mark.parametrize(("bits", "ones"), [(2, 0x55555555), (4, 0x11111111), (8, 0x01010101)])
+def test_gptqmodels_v1_zero_points_borrow_from_their_neighbours(bits, ones, edited):
+    """It makes v1 of v2 by this subtraction."""
+    with_zeros = {"qzeros": lambda it: (it + ones) & ~0x00FF00FF}
+    meta = {"quantizer": ["gptqmodel:7.7.0"]}
+    folder = edited(f"gptq-{bits}", with_zeros, checkpoint_format="gptq_v2", meta=meta)
+    wanted = values(packmul.load(folder)[WEIGHT])
+    shutil.rmtree(folder)
+    edited(f"gptq-{bits}", {"qzeros": lambda it: with_zeros["qzeros"](it) - ones}, meta=meta)
+    assert torch.equal(values(packmul.load(folder)[WEIGHT]), wanted)
+
+
 def test_compressed_tensors_groups_may_be_out_of_order(written, edited):
     order = torch.randperm(160)
     shifts = 4 * torch.arange(8)

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from packmul.checkpoints.published import fields, integers
 from packmul.checkpoints.published.layer import (
     FLOATS,
     INDICES,
     WORDS,
+    Bytes,
     Codes,
     Entries,
     Layer,
@@ -53,11 +56,19 @@ def _layer(parts: Parts, settings: Settings, zero_offset: int) -> Layer:
     length = integers.group_length(settings.size("group_size", default=-1), columns)
     scales = parts.take("scales", FLOATS, (count_of(columns, length), rows))
     zeros = parts.take("qzeros", WORDS, (count_of(columns, length), count_of(rows * bits, 32)))
+    # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next one.
+    has_borrows = bits != 3 and "gptqmodel" in str(settings.section("meta").get("quantizer"))
+
+    def read_zero_points() -> Bytes:
+        stored = read_bytes(zeros)
+        if has_borrows:
+            offsets = np.uint32(zero_offset * (0xFFFFFFFF // (2**bits - 1)))
+            return fields.unpack((stored.view("<u4") + offsets).view(np.uint8), bits, rows)
+        return (fields.unpack(stored, bits, rows) + zero_offset) & (2**bits - 1)
 
     def unpack() -> Codes:
         values = fields.unpack(fields.transposed_words(read_bytes(codes)), bits, columns)
-        zero_points = (fields.unpack(read_bytes(zeros), bits, rows) + zero_offset) & (2**bits - 1)
-        factors = read_floats(scales).T
+        factors, zero_points = read_floats(scales).T, read_zero_points()
         return integers.in_groups(values, factors, scales.kind, zero_points.T, length, groups)
 
     return parts.layer(f"int{bits}", (rows, columns), unpack)
