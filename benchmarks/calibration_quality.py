@@ -8,45 +8,16 @@ import argparse
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import llama_cpp
 import torch
-from convert_quality import WINDOW, losses, score
+from convert_quality import score
+from held_out import WINDOW, compared, exact_log_probabilities, losses, split_text
 
 import packmul
 from packmul.calibration import load_importance, save_importance
-from packmul.cli.run.measure import english_text
-
-
-def split_text() -> tuple[str, str]:
-    """Two halves that share no paragraph: one to calibrate on, and one to judge by."""
-    paragraphs = english_text().split("\n\n")
-    middle = len(paragraphs) // 2
-    return "\n\n".join(paragraphs[middle:]), "\n\n".join(paragraphs[:middle])
-
-
-def exact_log_probabilities(path: Path, windows: torch.Tensor) -> Iterator[torch.Tensor]:
-    """With float32 activations, so that all error is the weights'. llama.cpp rounds them."""
-    model = packmul.from_pretrained(path, progress=False)
-    for window in windows[:, :-1]:
-        with torch.no_grad(), packmul.precision("exact"):
-            logits = model(window[None], use_cache=False).logits[0]
-        yield logits.log_softmax(-1)
-
-
-def exact_score(
-    path: Path, windows: torch.Tensor, reference: list[torch.Tensor]
-) -> tuple[float, float]:
-    """The perplexity, and the mean KL divergence from the reference."""
-    token_losses, divergences = [], []
-    predictions = exact_log_probabilities(path, windows)
-    for predicted, expected, window in zip(predictions, reference, windows, strict=True):
-        token_losses.append(losses(predicted, window))
-        divergences.append((expected.exp() * (expected - predicted)).sum(-1))
-    return float(torch.cat(token_losses).mean().exp()), float(torch.cat(divergences).mean())
 
 
 def compare(arguments: argparse.Namespace, folder: Path) -> None:
@@ -59,7 +30,8 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     vocabulary = llama_cpp.Llama(str(exact), vocab_only=True, verbose=False)
     tokens = vocabulary.tokenize(held_out.encode(), add_bos=False)[: arguments.tokens]
     windows = torch.tensor(tokens).unfold(0, WINDOW, WINDOW)
-    reference = list(exact_log_probabilities(exact, windows))
+    load = partial(packmul.from_pretrained, progress=False)
+    reference = list(exact_log_probabilities(load(exact), windows))
     perplexity = torch.cat(list(map(losses, reference, windows))).mean().exp()
     print(f"{arguments.model}, {windows.numel()} tokens. Perplexity in f16: {perplexity:.2f}\n")
     print("| Format | Method | MB | Perplexity | KL | KL in llama.cpp | Seconds |")
@@ -69,7 +41,9 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
         start = time.perf_counter()
         make()
         seconds = time.perf_counter() - start
-        found, kl = exact_score(result, windows, reference)
+        predictions = exact_log_probabilities(load(result), windows)
+        token_losses, divergences = compared(predictions, reference, windows)
+        found, kl = token_losses.mean().exp(), divergences.mean()
         _, their_kl = score(result, windows, reference, arguments.threads)
         figures = f"{result.stat().st_size / 1e6:.1f} | {found:.2f} | {kl:.4f} | {their_kl:.4f}"
         print(f"| {format} | {method} | {figures} | {seconds:.0f} |", flush=True)

@@ -12,11 +12,10 @@ from pathlib import Path
 
 import llama_cpp
 import torch
+from held_out import WINDOW, compared, losses
 
 import packmul
 from packmul.cli.run.measure import english_text
-
-WINDOW = 512
 
 
 def log_probabilities(path: Path, windows: torch.Tensor, threads: int) -> Iterator[torch.Tensor]:
@@ -31,20 +30,14 @@ def log_probabilities(path: Path, windows: torch.Tensor, threads: int) -> Iterat
     model.close()
 
 
-def losses(predicted: torch.Tensor, window: torch.Tensor) -> torch.Tensor:
-    return -predicted.gather(1, window[1:, None])[:, 0].double()
-
-
 def score(
     path: Path, windows: torch.Tensor, reference: list[torch.Tensor], threads: int
 ) -> tuple[torch.Tensor, float]:
     """Each token's loss, and the mean KL divergence from the reference."""
-    token_losses, divergences = [], []
-    predictions = log_probabilities(path, windows, threads)
-    for predicted, expected, window in zip(predictions, reference, windows, strict=True):
-        token_losses.append(losses(predicted, window))
-        divergences.append((expected.exp() * (expected - predicted)).sum(-1))
-    return torch.cat(token_losses), float(torch.cat(divergences).mean())
+    token_losses, divergences = compared(
+        log_probabilities(path, windows, threads), reference, windows
+    )
+    return token_losses, float(divergences.mean())
 
 
 def compare(arguments: argparse.Namespace, folder: Path) -> None:

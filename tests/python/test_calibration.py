@@ -5,6 +5,9 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torchao.prototype.awq import AWQConfig
+from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+from torchao.quantization import quantize_
 
 import packmul
 import tiny_models
@@ -42,6 +45,21 @@ def test_each_method_helps_on_data_that_it_did_not_see(format):
     assert errors["awq"] < 0.95 * errors["importance"]
     assert errors["gptq"] < 0.7 * errors["importance"]
     assert errors["awq+gptq"] < 0.7 * errors["awq"]
+
+
+@pytest.mark.parametrize("grids", ["tinygemm", "hqq"])
+@torch.no_grad()
+def test_awq_leaves_less_error_than_torchaos(grids):
+    model = nn.Sequential(nn.Linear(256, 64, bias=False))
+    nn.init.normal_(model[0].weight, std=0.02)
+    theirs, data, x = copy.deepcopy(model), activations(2000), activations(300, seed=1)
+    int4 = PrototypeInt4WeightOnlyConfig(128, grids, set_inductor_config=False)
+    quantize_(theirs, AWQConfig(int4, step="prepare"))
+    theirs(data)
+    quantize_(theirs, AWQConfig(int4, step="convert"))
+    their_error = (theirs(x) - model(x)).norm() / model(x).norm()
+    ours = error(model, x, "int4", calibration=data, method="awq")
+    assert ours < their_error < error(model, x, "int4")
 
 
 GROUPED = [it for it in packmul.formats() if packmul.format_info(it).is_grouped]
