@@ -3,13 +3,11 @@
 #include <algorithm>
 
 #include "linear/pass.hpp"
+#include "linear/sparse.hpp"
 #include "runtime/arithmetic.hpp"
 
 namespace packmul {
 namespace {
-
-/// Up to this many rows, float32 takes less time than int8 and the outliers that it leaves.
-constexpr int most_sparse_float_rows = 4;
 
 Arithmetic choose_arithmetic(const Call& call) {
   const bool fast = call.options.precision == Precision::Fast;

@@ -14,6 +14,7 @@
 #include "runtime/arithmetic.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
+#include "runtime/system.hpp"
 #include "tiles/values.hpp"
 
 namespace packmul {
@@ -61,7 +62,9 @@ class Pass {
         spans_(divide_up(call.steps, span_steps)),
         row_bytes_(spans_ * span_bytes(arithmetic)),
         cuts_(call, rows.count, row_bytes_ + Projection::row_bytes(call)),
-        outliers_(arithmetic == Arithmetic::Int8, columns_, cuts_.block_rows, cuts_.batch_rows) {
+        outliers_(arithmetic == Arithmetic::Int8, columns_, cuts_.block_rows, cuts_.batch_rows),
+        split_(call, cuts_,
+               method_ == SparseMethod::Floats && call.options.precision == Precision::Fast) {
     thread_local Memory memory;
     prepared_ = memory.spans.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ +
                                                 slack_spans * span_bytes(arithmetic));
@@ -74,6 +77,9 @@ class Pass {
   }
 
   std::vector<std::int64_t> run() {
+    const Matrix& y = call_.y;
+    if (y.column_stride == 1 && y.row_stride == y.columns)
+      prefer_huge_pages(y.data, y.rows * y.columns * size_of(y.type));
     // Rough cycles, to judge whether a job is worth threads.
     const std::int64_t row_cycles = columns_ / 2 + 100;
     const std::int64_t step_cycles =
@@ -155,6 +161,7 @@ class Pass {
       gains_[row] = (arithmetic_ == Arithmetic::Float32 ? kernels.prepare_floats
                                                         : kernels.prepare_bfloats)(job);
       outliers_.set_count(row, 0);
+      split_.fill(row, job.first_span, false);
       // In a dense product, NaN and Inf also show where they meet zeros.
       if (method_ == SparseMethod::Floats && !all_finite({values, values + columns_}))
         gains_[row] = NAN;
@@ -207,8 +214,10 @@ class Pass {
 
   void multiply_sparse(const Task& task, std::int64_t block) const {
     if (groups_) return groups_->multiply(task, block, false);
-    if (method_ == SparseMethod::Floats)
-      return call_.kernels.int8->multiply_sparse_floats(task, spans_ * span_columns);
+    if (method_ == SparseMethod::Floats) {
+      return call_.kernels.int8->multiply_sparse_floats(task, spans_ * span_columns,
+                                                        split_.at(block * cuts_.block_rows));
+    }
     const std::int64_t chunk_bytes = chunk_spans * task.rows * span_bytes(arithmetic_);
     for (std::int64_t chunk = 0; chunk < chunks_of(task); ++chunk)
       dense_product()(expanded(chunk_of(call_, task, chunk, chunk_bytes)));
@@ -280,6 +289,7 @@ class Pass {
   std::int64_t row_bytes_;
   Cuts cuts_;
   BatchOutliers outliers_;
+  SplitRows split_;
   std::optional<Groups> groups_;
   std::optional<LowRankTerm> low_rank_;
   std::uint8_t* prepared_;

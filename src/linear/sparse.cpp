@@ -60,6 +60,23 @@ void add_sparse_outliers(const Call& call, const Task& task, std::span<const Out
   }
 }
 
+SplitRows::SplitRows(const Call& call, const Cuts& cuts, bool wanted)
+    : call_(call), row_chunks_(divide_up(call.steps, chunk_steps)) {
+  if (!wanted || call.x.rows > most_sparse_float_rows || call.kernels.int8->split_chunk == nullptr)
+    return;
+  thread_local Scratch scratch;
+  chunks_ = scratch.take<SplitChunk>(cuts.batch_rows * row_chunks_);
+}
+
+void SplitRows::fill(std::int64_t row, const void* floats, bool are_codes) const {
+  for (std::int64_t chunk = 0; chunks_ != nullptr && chunk < row_chunks_; ++chunk) {
+    const auto steps = std::min<std::int64_t>(chunk_steps, call_.steps - chunk * chunk_steps);
+    call_.kernels.int8->split_chunk(static_cast<const float*>(floats) + chunk * chunk_columns,
+                                    static_cast<int>(steps) * step_columns, are_codes,
+                                    chunks_[row * row_chunks_ + chunk]);
+  }
+}
+
 Groups::Groups(const Call& call, const Cuts& cuts)
     : call_(call),
       block_rows_(cuts.block_rows),

@@ -31,6 +31,27 @@ Task expanded(const Task& chunk);
 
 void add_sparse_outliers(const Call& call, const Task& task, std::span<const Outlier> outliers);
 
+/// Up to this many rows, `SparseMethod::Floats` beats Groups and the outliers that they leave.
+inline constexpr int most_sparse_float_rows = 4;
+
+/// A batch of `SparseMethod::Floats` in bytes too, in the calling thread's memory.
+class SplitRows {
+ public:
+  /// It stays empty unless it is `wanted`, and of use to the back end.
+  SplitRows(const Call& call, const Cuts& cuts, bool wanted);
+
+  void fill(std::int64_t row, const void* floats, bool are_codes) const;
+  /// Null if it is empty.
+  [[nodiscard]] const SplitChunk* at(std::int64_t row, std::int64_t chunk = 0) const {
+    return chunks_ == nullptr ? nullptr : chunks_ + row * row_chunks_ + chunk;
+  }
+
+ private:
+  const Call& call_;
+  std::int64_t row_chunks_;
+  SplitChunk* chunks_ = nullptr;
+};
+
 /// A batch of activations as `SparseMethod::Groups` takes them, in the calling thread's memory.
 class Groups {
  public:

@@ -73,7 +73,8 @@ class Uint8Pass {
         route_(call, x.rows),
         spans_(divide_up(call.steps, span_steps)),
         row_bytes_(spans_ * route_.span_bytes),
-        cuts_(call, x.rows, row_bytes_) {
+        cuts_(call, x.rows, row_bytes_),
+        split_(call, cuts_, route_.method == SparseMethod::Floats) {
     thread_local Scratch scratch;
     prepared_ =
         scratch.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ + slack_spans * route_.span_bytes);
@@ -123,6 +124,7 @@ class Uint8Pass {
           in_one_piece ? in_block * spans_ + span : span * rows_in(block) + in_block;
       route_.make_span(codes, spans_of(block) + place * route_.span_bytes);
     }
+    split_.fill(row, prepared_ + row * row_bytes_, true);
   }
 
   void multiply(std::int64_t block, std::int64_t group) const {
@@ -139,7 +141,7 @@ class Uint8Pass {
     } else {
       std::fill_n(sums, 2 * count, 0.0F);
       for (std::int64_t chunk = 0; chunk < chunks_of(task); ++chunk) {
-        multiply_chunk(task, chunk);
+        multiply_chunk(task, block, chunk);
         kernels_.flush(sums, task.rows, totals);
         if (chunks_of(task) > int_chunks) spill(totals, count, spilled);
       }
@@ -154,10 +156,11 @@ class Uint8Pass {
     store(sums, tiles, first_ + block * cuts_.block_rows, task.rows);
   }
 
-  void multiply_chunk(const Task& task, std::int64_t chunk) const {
+  void multiply_chunk(const Task& task, std::int64_t block, std::int64_t chunk) const {
     if (route_.method == SparseMethod::Floats) {
       return kernels_.multiply_sparse_floats(
-          chunk_of(call_, task, chunk, chunk_columns * sizeof(float)), spans_ * span_columns);
+          chunk_of(call_, task, chunk, chunk_columns * sizeof(float)), spans_ * span_columns,
+          split_.at(block * cuts_.block_rows, chunk));
     }
     const Task part = chunk_of(call_, task, chunk, chunk_spans * task.rows * route_.span_bytes);
     route_.dense(call_.is_sparse ? expanded(part) : part);
@@ -243,6 +246,7 @@ class Uint8Pass {
   std::int64_t spans_;
   std::int64_t row_bytes_;
   Cuts cuts_;
+  SplitRows split_;
   std::optional<Groups> groups_;
   std::uint8_t* prepared_;
 

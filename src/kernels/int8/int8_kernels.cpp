@@ -17,6 +17,9 @@ extern constinit const Int8Kernels int8_kernels = [] {
   table.interleave = interleave_chunk;
   if (!has_vnni) table.multiply_shorts = multiply_shorts;
 #endif
+#if PACKMUL_VECTOR_BYTES == 64
+  table.split_chunk = split_chunk;
+#endif
   table.make_bytes = make_bytes;
   table.make_shorts = make_shorts;
   table.make_floats = make_floats;

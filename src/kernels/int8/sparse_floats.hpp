@@ -1,10 +1,13 @@
 #pragma once
 
-// The sparse product in float32, a few rows at a time. Fetching each quad's activations takes as
-// long as all the arithmetic, so integers would gain nothing for so few.
+// The sparse product in float32, a few rows at a time. Loading each quad's activations takes as
+// long as all the arithmetic, so integers gain only where lookups replace the loads.
 
 #include "kernels/int8/strips.hpp"
 #include "kernels/simd/transpose.hpp"
+#if PACKMUL_VECTOR_BYTES == 64
+#include "kernels/int8/sparse_lookups.hpp"
+#endif
 
 namespace packmul::PACKMUL_ISA {
 
@@ -149,7 +152,17 @@ template <StripShape Shape>
   add_partial(partial, sums);
 }
 
-inline void multiply_sparse_floats(const Task& task, std::int64_t row_stride) {
+#if PACKMUL_VECTOR_BYTES == 64
+inline void add_split_row(const SparseRecord& record, const SplitChunk& split, const float* x,
+                          float* sums) {
+  if (split.planes == 0) add_record_in_one_run<strip_shapes[0]>(record, x, sums);
+  for (int plane = 0; plane < split.planes; ++plane)
+    add_looked_up_record(record, split.codes[plane], split.steps[plane], sums);
+}
+#endif
+
+inline void multiply_sparse_floats(const Task& task, std::int64_t row_stride,
+                                   [[maybe_unused]] const SplitChunk* split) {
   for (int first = 0; first < task.rows; first += direct_float_rows) {
     const int rows = smaller(direct_float_rows, task.rows - first);
     for (std::int64_t chunk = 0; chunk < chunk_count(task.steps); ++chunk) {
@@ -157,6 +170,16 @@ inline void multiply_sparse_floats(const Task& task, std::int64_t row_stride) {
           static_cast<const float*>(task.activations) + first * row_stride + chunk * chunk_columns;
       for (int tile = 0; tile < task.tile_count; ++tile) {
         const SparseRecord& record = sparse_record(task, tile, chunk);
+#if PACKMUL_VECTOR_BYTES == 64
+        if (split != nullptr && record.shape == 0) {
+          const std::int64_t row_chunks = chunk_count(row_stride / step_columns);
+          for (int row = 0; row < rows; ++row) {
+            add_split_row(record, split[(first + row) * row_chunks + chunk], x + row * row_stride,
+                          sums_at(task, first + row, tile));
+          }
+          continue;
+        }
+#endif
         with_shape(record, [&]<StripShape Shape>() {
           constexpr int most = larger(1, smaller(direct_float_rows, 8 / strip_vectors<Shape>));
           for_row_groups<most>(rows, [&]<int Rows>(int row) {

@@ -144,7 +144,8 @@ template <StripShape Shape, int Vectors>
 #pragma GCC unroll 1
   for (int output = 0; output < tile_rows; output += outputs) {
     constexpr int share = Vectors * vector_bytes * chunk_quads / task_outputs * outputs;
-    prefetch<share>(x.upcoming, (first_vector * tile_rows / Vectors + output) / outputs * share);
+    prefetch<share, Cache::Second>(x.upcoming,
+                                   (first_vector * tile_rows / Vectors + output) / outputs * share);
     const int strip = output / Shape.height;
     const std::uint8_t* batch = start;
     const std::uint8_t* end = start + record.batches[strip] * Shape.batch_bytes;
