@@ -329,3 +329,32 @@ class TestFiles:
         tiles[-20:] = 255
         with pytest.raises(packmul.Error, match="out of bounds"):
             torch.ops.packmul.linear([tiles], layout, view, torch.ones(260), None)
+
+
+@pytest.mark.parametrize("sparsity", [0.5, 0.8, 0.995])
+class TestFewRowsInWholeQuads:
+    """AVX-512 rounds each chunk of such a row to one plane of bytes, to two, or not at all."""
+
+    @pytest.fixture
+    def weight(self, sparsity):
+        values = torch.randn(400, 2300)
+        values[:, 5::290] = 0
+        return packmul.sparsify(values, block=(1, 4), sparsity=sparsity)
+
+    @pytest.mark.parametrize("size", [1, 4, 20, 100, 300, 1000, 1e6])
+    @pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU(), lambda x: x * x.roll(1)])
+    def test_outliers_over_zeros_spoil_nothing(self, weight, activation, size):
+        for rows in (1, 4):
+            x = activation(torch.randn(rows, 2300))
+            x[:, 5::290] = size
+            x[1:2, :1024] = 0
+            for got, own in zip(F.linear(x, weight), x, strict=True):
+                assert error(got, weight.dequantize().double() @ own.double()) < 0.02
+
+    @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+    def test_what_is_not_finite_shows_in_its_row(self, weight, bad):
+        x = torch.randn(3, 2300)
+        x[1, 1500] = bad
+        finite = F.linear(x, weight).isfinite()
+        assert finite[::2].all()
+        assert not finite[1].any()
