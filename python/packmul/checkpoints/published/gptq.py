@@ -64,7 +64,8 @@ def _layer(parts: Parts, settings: Settings, zero_offset: int) -> Layer:
         if has_borrows:
             offsets = np.uint32(zero_offset * (0xFFFFFFFF // (2**bits - 1)))
             return fields.unpack((stored.view("<u4") + offsets).view(np.uint8), bits, rows)
-        return (fields.unpack(stored, bits, rows) + zero_offset) & (2**bits - 1)
+        zero_points: Bytes = (fields.unpack(stored, bits, rows) + zero_offset) & (2**bits - 1)
+        return zero_points
 
     def unpack() -> Codes:
         values = fields.unpack(fields.transposed_words(read_bytes(codes)), bits, columns)
