@@ -302,9 +302,11 @@ def test_adapters_are_added_rescaled_and_removed(weight, dtype):
     dense += -2 * first[1] @ first[0] + 0.7 * second[1] @ second[0]
     assert_holds(weight, dense)
     with packmul.fallbacks("error"):
-        assert_close(
-            F.linear(x, weight), F.linear(x.float(), dense).to(dtype), atol=2e-4, rtol=1e-2
-        )
+        found = F.linear(x, weight)
+    expected = F.linear(x.double(), dense.double())
+    # The contract of `exact`, which lets 16-bit activations meet weights rounded to their type.
+    error, of_pytorch = ((y - expected).norm() for y in (found, F.linear(x, dense.to(dtype))))
+    assert error <= (1e-5 * expected.norm() if dtype == torch.float32 else 2 * of_pytorch)
     weight.remove_adapter("first")
     assert_holds(weight, dense + 2 * first[1] @ first[0])
     weight.remove_adapter("second")
