@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+import re
 
 import pytest
 import torch
@@ -27,7 +28,9 @@ KINDS = {
     "row and column": (torch.float32, (1, ALL), (ALL, 1)),
     "column and row": (torch.bfloat16, (ALL, 1), (1, ALL)),
     "block": (torch.float32, (128, 128), (128, 128)),
-    "even block": (torch.float16, (16, 48), (80, 8)),
+    "even block": (torch.float16, (16, 48), (40, 8)),
+    "stated block": (torch.float32, (80, 96), (50, 7)),
+    "stated e8m0": (torch.uint8, (128, 128), (16, 1)),
 }
 SHAPE = 160, 192
 
@@ -54,7 +57,8 @@ def made(kind="mx", shape=SHAPE, dtype=torch.float32):
     """A weight whose sides have nothing in common, and the values of each."""
     scale_type, *blocks = KINDS[kind]
     forward, backward = map(side, [shape] * 2, [scale_type] * 2, blocks, (E4M3, E5M2))
-    return PostQuantWeight(*forward[:2], *backward[:2], dtype), forward[2], backward[2]
+    stated = {"block_fwd": blocks[0], "block_bwd": blocks[1]} if "stated" in kind else {}
+    return PostQuantWeight(*forward[:2], *backward[:2], dtype, **stated), forward[2], backward[2]
 
 
 def assert_holds(weight, forward, backward):
@@ -107,12 +111,47 @@ def test_the_last_blocks_may_be_short(kind, shape):
 def test_scales_may_be_scalars_or_vectors():
     codes, vector = torch.randn(8, 8).to(E4M3), torch.rand(8) + 1
     values = codes.float()
-    weight = PostQuantWeight(codes, vector, codes, vector, torch.float32)
+    stated = {"block_fwd": (1, 8), "block_bwd": (8, 1)}
+    weight = PostQuantWeight(codes, vector, codes, vector, torch.float32, **stated)
     assert_holds(weight, values * vector[:, None], values * vector)
     weight = PostQuantWeight(codes[:5], vector, codes[:5], vector[:5], torch.float32)
     assert_holds(weight, values[:5] * vector, values[:5] * vector[:5, None])
     weight = PostQuantWeight(codes, vector[0], codes, vector[1:2], torch.float32)
     assert_holds(weight[2:, 3:], values[2:, 3:] * vector[0], values[2:, 3:] * vector[1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [((96, 96), (64, 64)), ((96, 96), (48, 48)), ((4, 384), (1, 256)), ((256, 192), (32, 96))],
+)
+def test_scales_that_fit_two_likely_blocks_need_the_block_stated(shape, block):
+    codes, scales, values = side(shape, torch.float32, block, E4M3)
+    with pytest.raises(packmul.Error, match=rf"Give block_bwd: .*{re.escape(str(block))}"):
+        PostQuantWeight(None, None, codes, scales, torch.float32)
+    weight = PostQuantWeight(None, None, codes, scales, torch.float32, block_bwd=list(block))
+    assert torch.equal(weight.to_original_precision(), values)
+
+
+@pytest.mark.parametrize("length", [2, 4, 8, 16, 32, 64, 128, 256])
+def test_blocks_of_a_power_of_two_are_never_misread(length):
+    for columns in range(1, 600, 5):
+        codes, scales, values = side((2, columns), torch.float32, (1, length), E4M3)
+        try:
+            weight = PostQuantWeight(codes, scales, None, None, torch.float32)
+        except packmul.Error:
+            assert length != 128
+            assert columns % length
+        else:
+            assert torch.equal(weight.to_original_precision(), values)
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [((1, 16), "in blocks of 1 x 16"), (32, "two positive"), ((0, 32), "two positive")],
+)
+def test_a_stated_block_must_fit(block, message):
+    with pytest.raises(packmul.Error, match=message):
+        PostQuantWeight(CODES, EXPONENTS, None, None, torch.float32, block_fwd=block)
 
 
 def test_a_stack_of_experts():
@@ -180,7 +219,9 @@ def test_views_and_their_clones_keep_the_class_and_the_values(name, kind):
     if weight.ndim == 2 and len(weight):
         assert_multiplies(*views)
     parts = weight._weight_fwd, weight._scale_fwd, weight._weight_bwd, weight._scale_bwd
-    assert_holds(PostQuantWeight(*parts, weight.dtype), forward, backward)
+    is_whole = weight._place is None
+    stated = {"block_fwd": weight._block_fwd, "block_bwd": weight._block_bwd} if is_whole else {}
+    assert_holds(PostQuantWeight(*parts, weight.dtype, **stated), forward, backward)
 
 
 def test_views_work_in_inference_mode():
@@ -243,6 +284,14 @@ def test_fill_sets_the_values_and_spares_clones(kind, value):
     assert_holds(twin, forward, backward)
     twin.view(-1).detach().fill_(value)
     assert_holds(twin, filled, filled)
+
+
+def test_fill_takes_a_tensor_and_is_noticed_by_the_backward_pass():
+    weight, _, _ = made()
+    y = linear(torch.randn(192, requires_grad=True), weight)
+    assert_holds(weight[:32].fill_(torch.tensor(2)), *[torch.full((32, 192), 2.0)] * 2)
+    with pytest.raises(packmul.Error, match="changed in place"):
+        y.sum().backward()
 
 
 def test_fill_rounds_to_the_format():
@@ -317,6 +366,9 @@ def test_implements_registers_an_operator_once(monkeypatch):
     assert torch.equal(weight.add(1, alpha=2), forward + 2)
     with pytest.raises(RuntimeError, match="already registered to on_values"):
         implements([aten.add.Tensor])(on_values)
+    implements([aten.neg])(on_values)
+    implements(aten.abs.default)(on_values)
+    assert torch.equal(-weight + weight.abs(), -forward + forward.abs())
 
 
 def through_torch_save(weight):
@@ -327,8 +379,9 @@ def through_torch_save(weight):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it)), through_torch_save]
 )
-def test_copies_and_files_hold_the_same_weight(duplicate):
-    weight, forward, backward = made("mx e8m0")
+@pytest.mark.parametrize("kind", ["mx e8m0", "stated block"])
+def test_copies_and_files_hold_the_same_weight(duplicate, kind):
+    weight, forward, backward = made(kind)
     twin, part = duplicate(nn.Parameter(weight)), duplicate(weight[5:, 7:])
     weight.fill_(0)
     assert isinstance(twin, nn.Parameter)
@@ -348,7 +401,7 @@ def test_it_is_a_layers_parameter():
         layer.weight.data = forward
 
 
-@pytest.mark.parametrize("kind", ["mx", "block"])
+@pytest.mark.parametrize("kind", ["mx", "block", "stated block"])
 def test_linear_compiles_whole(kind):
     torch.compiler.reset()
     call = torch.compile(lambda *it: linear(*it), fullgraph=True, backend="aot_eager")
@@ -367,6 +420,8 @@ CODES, EXPONENTS = torch.zeros(64, 96, dtype=E4M3), torch.zeros(64, 3, dtype=tor
         ((None, None, CODES, EXPONENTS), r"scale_bwd .* \[out / 32, in\]"),
         ((CODES, EXPONENTS.int(), None, None), "scale_fwd is torch.int32"),
         ((CODES, torch.ones(5, 1), None, None), "does not fit"),
+        ((CODES[:, :64], torch.ones(64), None, None), r"block_fwd: \(1, 64\) or \(64, 1\)"),
+        ((CODES, EXPONENTS.to("meta"), None, None), "scale_fwd is on meta"),
         ((CODES, torch.ones(7), None, None), "does not fit"),
         ((CODES.view(-1), EXPONENTS, None, None), "does not fit"),
         ((CODES, EXPONENTS, CODES.T, EXPONENTS.T), r"both copies are \[out, in\]"),

@@ -69,19 +69,21 @@ def clone(op: OpOverload, args: Arguments, kwargs: Options) -> PostQuantWeight:
     for side, copy in enumerate(weight._copies()):
         if copy is not None:
             codes = copy.codes.clone(memory_format=torch.contiguous_format)
-            scales = copy.scales if has_all else weight._own_scales(side == 0)
-            copies[side] = Copy(codes, scales.clone())
+            own = copy if has_all else Copy(codes, weight._own_scales(side == 0))
+            copies[side] = Copy(codes, own.scales.clone(), own.block)
     return weight._wrap(copies, weight._orig_dtype, weight._place if has_all else None)
 
 
-@implements([aten.fill_.Scalar])
+@implements([aten.fill_.Scalar, aten.fill_.Tensor])
 def fill_(op: OpOverload, args: Arguments, kwargs: Options) -> PostQuantWeight:
     """Keeps the scales if they can give the value. If not, the view must have them to itself."""
     weight: PostQuantWeight = args[0]
     if weight.is_meta or weight.numel() == 0:
         return weight
     copies = filter(None, weight._copies())
-    value = torch.tensor(args[1], dtype=torch.float32, device=weight.device)
+    value = torch.as_tensor(args[1], dtype=torch.float32, device=weight.device).detach()
+    if value.ndim:
+        raise Error(f"fill_: the value is one number, not a tensor of shape {list(value.shape)}.")
     if any(copy.scales.ndim > 2 and not copy.scales.is_contiguous() for copy in copies):
         raise Error("fill_: the scales of a stack must be contiguous.")
     sides = [weight._side(index == 0) for index, copy in enumerate(weight._copies()) if copy]
@@ -127,5 +129,5 @@ def _viewed(
 ) -> PostQuantWeight:
     # A view shares its base's version counter, which an inference tensor lacks.
     with torch._C._InferenceMode(base.is_inference()), torch.no_grad():
-        copies = [copy and Copy(change(copy.codes), copy.scales) for copy in base._copies()]
+        copies = [copy and copy._replace(codes=change(copy.codes)) for copy in base._copies()]
         return base._wrap(copies, base._orig_dtype, place)

@@ -1,5 +1,6 @@
 """Which values each scale of a copy belongs to, in the whole matrix and in any view of it."""
 
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -12,8 +13,7 @@ from packmul._native import Error
 EXPONENT_TYPES = (torch.uint8, torch.float8_e8m0fnu)
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MX_BLOCK = 32
-# Only blocks of these lengths may be cut short: any other would be a guess.
-_USUAL_LENGTHS = (128, 32)
+_FP8_BLOCK = 128
 
 Pair = tuple[int, int]
 
@@ -48,43 +48,59 @@ class Scales(NamedTuple):
     block: Pair
 
     @staticmethod
-    def of(scales: Tensor, shape: tuple[int, ...], forward: bool) -> "Scales":
-        if (found := Scales.if_fitting(scales, shape, forward)) is None:
-            side, wanted = ("fwd", "[out, in / 32]") if forward else ("bwd", "[out / 32, in]")
-            raise Error(
-                f"PostQuantWeight: scale_{side} is {scales.dtype} {list(scales.shape)}, which does "
-                f"not fit a weight of shape {list(shape)}. It is E8M0 of shape {wanted}, or floats "
-                "for the tensor, its rows, its columns or its blocks."
-            )
-        return found
+    def of(scales: Tensor, shape: tuple[int, ...], forward: bool, block: Pair | None) -> "Scales":
+        if len(readings := Scales.readings(scales, shape, forward, block)) == 1:
+            return readings[0]
+        side, wanted = ("fwd", "[out, in / 32]") if forward else ("bwd", "[out / 32, in]")
+        given = f"PostQuantWeight: scale_{side} is {scales.dtype} {list(scales.shape)}, which"
+        weight = f"a weight of shape {list(shape)}"
+        if readings:
+            choices = " or ".join(str(reading.block) for reading in readings)
+            raise Error(f"{given} fits {weight} in several ways. Give block_{side}: {choices}.")
+        if block is not None:
+            raise Error(f"{given} does not fit {weight} in blocks of {block[0]} x {block[1]}.")
+        raise Error(
+            f"{given} does not fit {weight}. It is E8M0 of shape {wanted}, or floats for the "
+            f"tensor, its rows, its columns or its blocks. For other blocks give block_{side}."
+        )
 
     @staticmethod
-    def if_fitting(scales: Tensor, shape: tuple[int, ...], forward: bool) -> "Scales | None":
+    def readings(
+        scales: Tensor, shape: tuple[int, ...], forward: bool, block: Pair | None = None
+    ) -> list["Scales"]:
+        """Each likely way in which the scales cover a weight of this shape."""
         rows, columns = matrix_shape(shape)
         is_exponent = scales.dtype in EXPONENT_TYPES
         if not is_exponent and scales.dtype not in _FLOAT_TYPES:
-            return None
-        if scales.shape == shape:
-            return Scales(scales.reshape(rows, columns), (1, 1))
-        if not is_exponent and scales.numel() == 1:
-            return Scales(scales.reshape(1, 1), (max(1, rows), max(1, columns)))
-        if not is_exponent and scales.ndim == 1 and len(shape) == 2:
-            # Of a square matrix, those that the copy's product can take out of its sums.
-            is_of_rows = len(scales) == rows and (forward or rows != columns)
-            scales = scales[:, None] if is_of_rows else scales[None]
+            return []
+        if block is None and scales.shape == shape:
+            return [Scales(scales.reshape(rows, columns), (1, 1))]
+        if block is None and not is_exponent and scales.numel() == 1:
+            return [Scales(scales.reshape(1, 1), (max(1, rows), max(1, columns)))]
+        if len(shape) == 2 and scales.ndim < 2 and (block or not is_exponent):
+            blocks = [block] if block else [(1, max(1, columns)), (max(1, rows), 1)]
+            grids = [(_count(rows, height), _count(columns, width)) for height, width in blocks]
+            return [
+                Scales(scales.reshape(grid), one)
+                for grid, one in zip(grids, blocks, strict=True)
+                if 1 in grid and prod(grid) == scales.numel()
+            ]
         if scales.ndim != len(shape) or not shape or scales.shape[:-2] != shape[:-2]:
-            return None
+            return []
         # Each matrix of a stack has its own blocks.
         sizes, counts = (1, *shape)[-2:], (1, *scales.shape)[-2:]
-        if is_exponent:
-            height, width = (1, _MX_BLOCK) if forward else (_MX_BLOCK, 1)
+        if block is not None:
+            blocks = [block]
+        elif is_exponent:
+            blocks = [(1, _MX_BLOCK) if forward else (_MX_BLOCK, 1)]
         else:
-            height, width = _float_block(sizes, counts)
-        if (_count(sizes[0], height), _count(sizes[1], width)) != counts:
-            return None
-        if len(shape) > 2 and sizes[0] % height:
-            return None
-        return Scales(scales.reshape(matrix_shape(tuple(scales.shape))), (height, width))
+            blocks = _likely_blocks(sizes, counts)
+        return [
+            Scales(scales.reshape(matrix_shape(tuple(scales.shape))), (height, width))
+            for height, width in blocks
+            if (_count(sizes[0], height), _count(sizes[1], width)) == counts
+            and not (len(shape) > 2 and sizes[0] % height)
+        ]
 
     def cropped(self, place: Place) -> "Scales | None":
         """A view of the scales of a rectangle, if its own blocks would be the same ones."""
@@ -131,16 +147,22 @@ def _count(size: int, length: int) -> int:
     return -(-size // length)
 
 
-def _float_block(sizes: tuple[int, ...], counts: tuple[int, ...]) -> Pair:
-    """A usual one if it gives these counts, or else an even division. The caller checks that."""
-    for usual in (*_USUAL_LENGTHS, None):
-        height, width = (
-            usual if usual and 1 < count < size else max(1, size // max(1, count))
-            for size, count in zip(sizes, counts, strict=True)
-        )
-        if (_count(sizes[0], height), _count(sizes[1], width)) == counts:
-            break
-    return height, width
+def _likely_blocks(sizes: tuple[int, ...], counts: tuple[int, ...]) -> list[Pair]:
+    """FP8's standard length if it fits wherever there are blocks, or else all that might."""
+    sides = list(zip(sizes, counts, strict=True))
+    heights, widths = (_likely_lengths(size, count) for size, count in sides)
+    blocks = list(product(heights, widths))
+    usual = tuple(_FP8_BLOCK if 1 < n < size else max(1, size // max(1, n)) for size, n in sides)
+    return [block for block in blocks if block == usual] or blocks
+
+
+def _likely_lengths(size: int, count: int) -> list[int]:
+    """An even division, and a power of two that leaves the last block short."""
+    if not 1 < count < size:
+        return [max(1, size // max(1, count))]
+    shortest = _count(size, count)
+    lengths = {1 << (shortest - 1).bit_length(), *([] if size % count else [shortest])}
+    return sorted(length for length in lengths if _count(size, length) == count)
 
 
 def _span(first: int, count: int, length: int) -> slice | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -15,6 +15,7 @@ from packmul._geometry import Geometry
 from packmul._native import Error
 from packmul.compat.post_quant.scales import (
     EXPONENT_TYPES,
+    Pair,
     Place,
     Scales,
     as_factors,
@@ -38,10 +39,16 @@ _HANDLERS: dict[object, Callable[..., Any]] = {}
 
 
 def implements(ops: Iterable[object]) -> Callable[[Handler], Handler]:
-    """Makes a function of `(op, args, kwargs)` the handler of these operators."""
+    """Makes a function of `(op, args, kwargs)` the handler of these operators.
+
+    `aten.add` stands for all its overloads, such as `aten.add.Tensor`.
+    """
+    wanted: list[object] = []
+    for op in [ops] if isinstance(ops, OpOverload | OpOverloadPacket) else ops:
+        is_packet = isinstance(op, OpOverloadPacket)
+        wanted += [getattr(op, name) for name in op.overloads()] if is_packet else [op]  # type: ignore[attr-defined]
 
     def register(handler: Handler) -> Handler:
-        wanted = list(ops)
         for op in wanted:
             if op in _HANDLERS:
                 name = getattr(_HANDLERS[op], "__name__", _HANDLERS[op])
@@ -57,6 +64,8 @@ class Copy(NamedTuple):
 
     codes: Tensor
     scales: Tensor
+    #: None if the scales' shape tells it.
+    block: Pair | None = None
 
 
 def _scale_property(forward: bool) -> Any:
@@ -80,12 +89,18 @@ class PostQuantWeight(Tensor):
 
     Either side may be None. A view keeps the whole weight's scales and its own place among them, so
     its values are right however it cuts the blocks.
+
+    Args:
+        block_fwd, block_bwd: the rows and columns that share a scale. Needed only where the scales'
+            shape does not tell them, or would suggest 128.
     """
 
     _weight_fwd: Tensor | None
     _weight_bwd: Tensor | None
     _whole_scale_fwd: Tensor | None
     _whole_scale_bwd: Tensor | None
+    _block_fwd: Pair | None = None
+    _block_bwd: Pair | None = None
     _orig_dtype: torch.dtype
     #: None unless this is a view.
     _place: Place | None
@@ -102,12 +117,18 @@ class PostQuantWeight(Tensor):
         weight_bwd: Tensor | None,
         scale_bwd: Tensor | None,
         orig_dtype: torch.dtype,
+        *,
+        block_fwd: Sequence[int] | None = None,
+        block_bwd: Sequence[int] | None = None,
     ) -> "PostQuantWeight":
         if weight_fwd is None and weight_bwd is None:
             raise Error("PostQuantWeight: weight_fwd and weight_bwd cannot both be None.")
         if not isinstance(orig_dtype, torch.dtype) or not orig_dtype.is_floating_point:
             raise Error(f"PostQuantWeight: orig_dtype is a float type, not {orig_dtype!r}.")
-        copies = _checked(weight_fwd, scale_fwd, True), _checked(weight_bwd, scale_bwd, False)
+        copies = (
+            _checked(weight_fwd, scale_fwd, block_fwd, True),
+            _checked(weight_bwd, scale_bwd, block_bwd, False),
+        )
         kinds = [(list(copy.codes.shape), str(copy.codes.device)) for copy in copies if copy]
         if kinds[0] != kinds[-1]:
             raise Error(
@@ -172,15 +193,16 @@ class PostQuantWeight(Tensor):
             requires_grad=data.requires_grad,
         )
         forbid_dense_memory(tensor)
-        tensor._weight_fwd, tensor._whole_scale_fwd = copies[0] or (None, None)
-        tensor._weight_bwd, tensor._whole_scale_bwd = copies[1] or (None, None)
+        tensor._weight_fwd, tensor._whole_scale_fwd, tensor._block_fwd = copies[0] or (None,) * 3
+        tensor._weight_bwd, tensor._whole_scale_bwd, tensor._block_bwd = copies[1] or (None,) * 3
         is_whole = place is None or (place.has_all() and place.view.shape == place.whole)
         tensor._orig_dtype, tensor._place = dtype, None if is_whole else place
         return tensor
 
     def _copies(self) -> list[Copy | None]:
-        sides = (self._weight_fwd, self._whole_scale_fwd), (self._weight_bwd, self._whole_scale_bwd)
-        return [None if codes is None else Copy(codes, scales) for codes, scales in sides]  # type: ignore[arg-type]
+        forward = self._weight_fwd, self._whole_scale_fwd, self._block_fwd
+        backward = self._weight_bwd, self._whole_scale_bwd, self._block_bwd
+        return [None if side[0] is None else Copy(*side) for side in (forward, backward)]  # type: ignore[arg-type]
 
     def _side(self, forward: bool) -> tuple[Tensor, Scales, Place]:
         if (copy := self._copies()[0 if forward else 1]) is None:
@@ -189,7 +211,7 @@ class PostQuantWeight(Tensor):
                 f"PostQuantWeight: the {missing} pass needs the {missing} copy, which is None."
             )
         place = self._place or Place.filling(tuple(copy.codes.shape))
-        return copy.codes, Scales.of(copy.scales, place.whole, forward), place
+        return copy.codes, Scales.of(copy.scales, place.whole, forward, copy.block), place
 
     def _own_scales(self, forward: bool) -> Tensor:
         """Those with which the constructor makes this view's values of its codes."""
@@ -197,10 +219,10 @@ class PostQuantWeight(Tensor):
         if scales.grid.numel() == 1 and scales.grid.dtype not in EXPONENT_TYPES:
             return self._whole_scale_fwd if forward else self._whole_scale_bwd  # type: ignore[return-value]
         if codes.ndim == 2 and (own := scales.cropped(place)) is not None:
-            read = Scales.if_fitting(own.grid, tuple(codes.shape), forward)
-            if read is not None and all(
+            read = Scales.readings(own.grid, tuple(codes.shape), forward)
+            if len(read) == 1 and all(
                 min(a, size) == min(b, size)
-                for a, b, size in zip(read.block, own.block, codes.shape, strict=True)
+                for a, b, size in zip(read[0].block, own.block, codes.shape, strict=True)
             ):
                 return own.grid
         return scales.of_each_value(place)
@@ -232,8 +254,9 @@ class PostQuantWeight(Tensor):
         scale = "_scale" if self._place is None else "_whole_scale"
         sides = [side for side, copy in zip(("fwd", "bwd"), self._copies(), strict=True) if copy]
         names = [f"{part}_{side}" for side in sides for part in ("_weight", scale)]
-        place = {} if self._place is None else {"_place": self._place}
-        return names, {"_orig_dtype": self._orig_dtype, **place}
+        optional = {name: getattr(self, name) for name in ("_place", "_block_fwd", "_block_bwd")}
+        present = {name: value for name, value in optional.items() if value is not None}
+        return names, {"_orig_dtype": self._orig_dtype, **present}
 
     @classmethod
     def __tensor_unflatten__(
@@ -243,7 +266,7 @@ class PostQuantWeight(Tensor):
         copies = [
             None
             if (codes := inner.get(f"_weight_{side}")) is None
-            else Copy(codes, inner[f"{scale}_{side}"])
+            else Copy(codes, inner[f"{scale}_{side}"], metadata.get(f"_block_{side}"))
             for side in ("fwd", "bwd")
         ]
         return cls._wrap(copies, metadata["_orig_dtype"], metadata.get("_place"))
@@ -307,7 +330,9 @@ def from_pickle(version: int, state: dict[str, Any]) -> PostQuantWeight:
     return weight
 
 
-def _checked(codes: Tensor | None, scales: Tensor | None, forward: bool) -> Copy | None:
+def _checked(
+    codes: Tensor | None, scales: Tensor | None, block: Sequence[int] | None, forward: bool
+) -> Copy | None:
     side = "fwd" if forward else "bwd"
     if codes is None:
         return None
@@ -316,8 +341,20 @@ def _checked(codes: Tensor | None, scales: Tensor | None, forward: bool) -> Copy
         raise Error(f"PostQuantWeight: weight_{side} is float8_e4m3fn or float8_e5m2, not {kind}.")
     if not isinstance(scales, Tensor):
         raise Error(f"PostQuantWeight: scale_{side} is a tensor, not {type(scales).__name__}.")
-    Scales.of(scales, tuple(codes.shape), forward)
-    return Copy(codes, scales)
+    if scales.device != codes.device and not codes.is_meta:
+        raise Error(
+            f"PostQuantWeight: weight_{side} is on {codes.device}, but scale_{side} is on "
+            f"{scales.device}."
+        )
+    match block:
+        case None:
+            pair = None
+        case [int(height), int(width)] if min(height, width) > 0:
+            pair = height, width
+        case _:
+            raise Error(f"PostQuantWeight: block_{side} is two positive integers, not {block!r}.")
+    Scales.of(scales, tuple(codes.shape), forward, pair)
+    return Copy(codes, scales, pair)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
