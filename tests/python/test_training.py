@@ -402,3 +402,25 @@ def test_misuse_of_a_layer_is_named():
         layer(x.double())
     with pytest.raises(packmul.Error, match="second derivative"):
         torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    for unusual in (x.to_sparse(), torch.nested.as_nested_tensor([x, x[1:]], layout=torch.jagged)):
+        with pytest.raises(packmul.Error, match="nested or sparse"):
+            layer(unusual)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_parameter_without_values_is_refused(name):
+    layer = prepared()
+    setattr(layer, name, nn.Parameter(getattr(layer, name).to("meta")))
+    with pytest.raises(packmul.Error, match="on cpu, and another on meta"):
+        layer(torch.randn(INPUT))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_forward_derivatives_are_refused_and_not_zero():
+    layer, x = prepared().requires_grad_(False), torch.randn(INPUT)
+    with pytest.raises(packmul.Error, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,))
+    with torch.autograd.forward_ad.dual_level():
+        assert layer(x).isfinite().all()
+        with pytest.raises(packmul.Error, match="forward-mode"):
+            layer(torch.autograd.forward_ad.make_dual(x, x))

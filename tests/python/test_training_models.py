@@ -289,3 +289,18 @@ def test_calls_on_a_model_that_is_not_prepared_say_so():
         packmul.finish_training(two_layers())
     with pytest.raises(packmul.Error, match="prepare_training first"), reuse_weights(two_layers()):
         pass
+
+
+@pytest.mark.parametrize("name", ["mxfp8_e4m3", "MXFP6_E2M3", "fp8_e4m3"])
+def test_formats_have_the_names_that_they_have_in_quantize(name):
+    layer = packmul.prepare_training(nn.Linear(64, 8), name)
+    assert layer.recipe.gradient == packmul.format_info(name).name
+    assert packmul.finish_training(layer).weight.format == packmul.format_info(name).name
+
+
+def test_an_empty_recipe_gives_the_float_model_back():
+    model = packmul.prepare_training(nn.Sequential(nn.Linear(64, 8)), "mxfp4")
+    weight = model[0].weight
+    packmul.finish_training(packmul.prepare_training(model, {}))
+    assert type(model[0]) is nn.Linear
+    assert model[0].weight is weight

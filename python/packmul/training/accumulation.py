@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from packmul.training.copies import ReusedCopies
-from packmul.training.layers import training_layers
+from packmul.training.layers import is_under_fsdp, training_layers
 from packmul.training.products import draw_seeds
 
 
@@ -17,9 +17,14 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
 
     Any optimizer's step or `load_state_dict` renews them. So does any other write that PyTorch
     counts, unless the layer is compiled. Do not write through `.data` within the block.
+    Layers under FSDP2 keep nothing.
     """
     layers = training_layers("reuse_weights", model).values()
-    kept = {layer: ReusedCopies() for layer in layers if layer._reused is None}
+    kept = {
+        layer: ReusedCopies()
+        for layer in layers
+        if layer._reused is None and not is_under_fsdp(layer)
+    }
 
     def forget(*_: object) -> None:
         for copies in kept.values():

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
 from packmul.integrations import mark_packed
-from packmul.training.layers import TrainingLayer, restore_class, training_layers
+from packmul.training.layers import TrainingLayer, is_under_fsdp, restore_class, training_layers
 from packmul.training.packing import pack
 
 
@@ -43,10 +43,12 @@ def _copy_key(layer: TrainingLayer) -> object:
 
 
 def _pack(layer: TrainingLayer) -> Tensor:
+    if is_under_fsdp(layer) or hasattr(type(layer.weight), "device_mesh"):
+        raise Error("it is sharded. Load the full state dict into a model that is not.")
     if type(layer.weight) is not nn.Parameter or layer.weight.is_meta:
         raise Error(
-            "its weight is not an ordinary parameter with values. If the model is sharded, load "
-            "its full state dict into one that is not."
+            "its weight is not an ordinary parameter with values. Remove any pruning or "
+            "parametrization first."
         )
     master = layer.weight.detach().cpu()
     matrix = master.t() if layer.transposed else master

@@ -72,6 +72,11 @@ def training_layers(operation: str, model: nn.Module) -> dict[str, TrainingLayer
     return layers
 
 
+def is_under_fsdp(layer: nn.Module) -> bool:
+    """Its weight may then be a buffer that FSDP refills or drops unnoticed."""
+    return getattr(layer, "_is_fsdp_managed_module", False)
+
+
 def restore_class(layer: TrainingLayer) -> None:
     for name in ("recipe", "transposed", "_reused"):
         vars(layer).pop(name, None)

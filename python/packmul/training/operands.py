@@ -133,6 +133,12 @@ def multiply(
         raise Error(f"multiply: the bias needs the shape [{columns}], not {list(bias.shape)}.")
     if dtype not in FLOAT_TYPES:
         raise Error(f"multiply: the result is float32, bfloat16 or float16, not {dtype}.")
+    device = _device_of(a)
+    for other in (b, bias):
+        if other is not None and _device_of(other) != device:
+            raise Error(
+                f"multiply: one operand is on {device}, and another on {_device_of(other)}."
+            )
     product: Tensor = torch.ops.packmul.multiply_operands(
         *_flat(a),
         *_flat(b),
@@ -142,6 +148,10 @@ def multiply(
         dtype,
     )
     return product
+
+
+def _device_of(matrix: Operand | Tensor) -> torch.device:
+    return matrix.codes.device if isinstance(matrix, Operand) else matrix.device
 
 
 def _check_matrix(operation: str, values: Tensor) -> None:

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from packmul._native import Error
-from packmul.training.operands import Operand, multiply, quantize_operand
+from packmul.training.operands import FLOAT_TYPES, Operand, multiply, quantize_operand
 from packmul.training.recipe import ROLES, Recipe
 
 Matrix = Operand | Tensor
@@ -58,14 +59,7 @@ def linear(
         transposed: whether the weight is [in, out].
         reused: both copies of the weight, made earlier.
     """
-    if hasattr(type(weight), "device_mesh"):
-        raise Error(
-            "A prepared layer cannot be tensor parallel: its weight is a DTensor. Under FSDP2, "
-            "call the module that was given to fully_shard."
-        )
-    inputs = weight.shape[0 if transposed else 1]
-    if x.ndim == 0 or x.shape[-1] != inputs:
-        raise Error(f"The layer has {inputs} inputs, but its input has the shape {list(x.shape)}.")
+    _check_call(x, weight, bias, transposed)
     rows = x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2)
     device = x.device.type
     is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -78,6 +72,27 @@ def linear(
     else:
         y, _, _ = _output(rows, weight, bias, *settings, False, False)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _check_call(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> None:
+    if hasattr(type(weight), "device_mesh"):
+        raise Error(
+            "A prepared layer cannot be tensor parallel: its weight is a DTensor. Under FSDP2, "
+            "call the module that was given to fully_shard."
+        )
+    if x.is_nested or x.layout != torch.strided:
+        raise Error("A quantized layer takes no nested or sparse input.")
+    if x.dtype not in FLOAT_TYPES:
+        raise Error(f"A quantized layer takes float32, bfloat16 or float16, not {x.dtype}.")
+    inputs = weight.shape[0 if transposed else 1]
+    if x.ndim == 0 or x.shape[-1] != inputs:
+        raise Error(f"The layer has {inputs} inputs, but its input has the shape {list(x.shape)}.")
+    # The operators would take the tangents for zero.
+    if forward_ad._current_level >= 0 and any(
+        it is not None and forward_ad.unpack_dual(it).tangent is not None
+        for it in (x, weight, bias)
+    ):
+        raise Error("A quantized layer has no forward-mode derivative.")
 
 
 def _quantize(
@@ -107,6 +122,17 @@ def _either(copy: Operand | None, values: Tensor) -> Matrix:
 
 def _supplies_copies(weight: Tensor) -> bool:
     return hasattr(type(weight), "quantized_copy")
+
+
+def _version(weight: Tensor | None) -> int | None:
+    """Autograd watches only what it saves, and a supplier must reach the backward pass itself."""
+    if weight is None or torch.compiler.is_compiling() or weight.is_inference():
+        return None
+    return weight._version
+
+
+def _has_changed(weight: Tensor, version: int | None) -> bool:
+    return version is not None and _version(weight) not in (None, version)
 
 
 def _ask_for_copy(
@@ -179,6 +205,7 @@ class _Products(torch.autograd.Function):
         of_weight, ctx.weight_layout = _split(kept_weight)
         ctx.save_for_backward(*of_input, *of_weight, seeds)
         ctx.supplier = weight if _supplies_copies(weight) else None
+        ctx.supplier_version = _version(ctx.supplier)
         ctx.recipe, ctx.transposed = recipe, transposed
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         return y
@@ -195,6 +222,10 @@ class _Products(torch.autograd.Function):
         if for_input:
             if ctx.supplier is None:
                 weight = _join(saved[3:6], ctx.weight_layout)
+            elif _has_changed(ctx.supplier, ctx.supplier_version):
+                raise Error(
+                    "The weight was changed in place between its forward and backward pass."
+                )
             else:
                 weight = _ask_for_copy(ctx.supplier, recipe, seeds, transposed, forward=False)
             factor = _either(rows, gradient)

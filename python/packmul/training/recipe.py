@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from packmul._native import Error
-from packmul.training.schemes import SCALE_RULES, scheme_of
+from packmul.training.schemes import SCALE_RULES, canonical_name
 
 ROLES = ("weight", "activation", "gradient")
 
@@ -58,7 +58,7 @@ def as_recipe(given: RecipeLike) -> Recipe:
     if isinstance(given, Recipe):
         return given
     if isinstance(given, str):
-        scheme_of(given)
+        canonical_name(given)
         return Recipe(given, given, given)
     if isinstance(given, list | tuple) and len(given) == len(ROLES):
         return Recipe(*given)
@@ -78,7 +78,6 @@ def _checked_format(role: str, format: str | None) -> str | None:
     if format is None:
         return None
     try:
-        scheme_of(format)
+        return canonical_name(format)
     except Error as error:
         raise Error(f"recipe: the {role}: {error}") from None
-    return format.lower()

@@ -85,10 +85,17 @@ SCHEMES = {
 }
 
 
-def scheme_of(format: str) -> Scheme:
-    if not isinstance(format, str) or format.lower() not in SCHEMES:
+def canonical_name(format: str) -> str:
+    """As in `quantize`, a name may spell out the element that it has by default."""
+    name = format.lower() if isinstance(format, str) else ""
+    name = name.replace("fp8_e4m3", "fp8").replace("fp6_e2m3", "fp6")
+    if name not in SCHEMES:
         raise Error(f"{format!r} is no format for training. These are: {', '.join(SCHEMES)}.")
-    return SCHEMES[format.lower()]
+    return name
+
+
+def scheme_of(format: str) -> Scheme:
+    return SCHEMES[canonical_name(format)]
 
 
 def code_columns(element: str, columns: int) -> int:

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import packmul
-from packmul.training import Recipe, quantize_operand
+from packmul.training import Recipe, quantize_operand, reuse_weights
 from packmul.training.schemes import SCHEMES
 from ranks.layers import KINDS, case, column_wise, fsdp, packed_linear, refused, whole
 from ranks.traffic import Traffic
@@ -151,6 +151,37 @@ def check_a_module_that_stays_unsharded_gathers_no_copy_twice(mesh):
     with Traffic() as again:
         loss_of(model, torch.randn(9, 40)).backward()
     assert again.bytes == 0
+
+
+def check_recomputing_gathers_one_more_copy(mesh):
+    def traffic(format):
+        layer = nn.Linear(256, 384, dtype=torch.bfloat16)
+        block = nn.Sequential(
+            packmul.prepare_training(layer, format) if format else layer, nn.Tanh()
+        )
+        block = fsdp(checkpoint_wrapper(block), mesh)
+        with Traffic() as step:
+            loss_of(block, torch.randn(4, 256).bfloat16().requires_grad_()).backward()
+        return step.bytes
+
+    assert 0.75 < traffic("mxfp8") / traffic(None) < 0.8
+
+
+def check_weights_gathered_as_floats_are_neither_reused_nor_packed(mesh):
+    """FSDP2 refills them without counting a write, and would drop a packed one."""
+    reference = packmul.prepare_training(nn.Linear(48, 48, bias=False), "mxfp8")
+    layer, x = copy.deepcopy(reference), torch.randn(4, 48)
+    fully_shard(layer, mesh=mesh, shard_placement_fn=lambda _: Shard(1))
+    with reuse_weights(layer), torch.no_grad():
+        for _ in range(8):
+            assert torch.equal(layer(x), reference(x))
+            assert layer._reused is None  # the values differ only if an address comes again
+            layer.reshard()
+            for one in (layer, reference):
+                one.weight.mul_(1.3)
+    layer.unshard()
+    with refused("it is sharded"):
+        packmul.finish_training(layer)
 
 
 def check_no_copy_outlives_its_pass(mesh):
