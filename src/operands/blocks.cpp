@@ -1,6 +1,7 @@
 #include "operands/blocks.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "formats/byte_scales.hpp"

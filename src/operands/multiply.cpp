@@ -2,6 +2,7 @@
 // columns of the second, which it decodes a span at a time.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "operands/blocks.hpp"

@@ -2,8 +2,10 @@
 // row, and finds each column's peak. The second, from the cache, encodes the taller blocks.
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
+#include <mutex>
 #include <numeric>
 #include <vector>
 

@@ -421,5 +421,5 @@ class TestFromPretrained:
         with pytest.raises(packmul.Error, match="is a file"):
             packmul.from_pretrained(file)
         file.write_bytes(file.read_bytes()[:5000])
-        with pytest.raises(packmul.Error, match=f"cannot load the model .*{tmp_path.name}"):
+        with pytest.raises(packmul.Error, match=f"{tmp_path.name}.* is cut off"):
             packmul.from_pretrained(tmp_path, "q8_0")

@@ -24,12 +24,12 @@ VIT = "google/vit-base-patch16-224"
 WHISPER = "openai/whisper-tiny"
 
 # For each: its class, and how far its output may be from the float one in q8_0 and in q4_k,
-# which is about a third more than was measured.
+# which is about a third more than was measured with VNNI, which rounds weights again.
 MODELS = {
     GPT2: ("AutoModelForCausalLM", 0.08, 0.24),
-    FLAN_T5: ("AutoModelForSeq2SeqLM", 0.04, 0.38),
-    MINILM: ("AutoModel", 0.035, 0.32),
-    VIT: ("AutoModelForImageClassification", 0.025, 0.21),
+    FLAN_T5: ("AutoModelForSeq2SeqLM", 0.048, 0.38),
+    MINILM: ("AutoModel", 0.038, 0.32),
+    VIT: ("AutoModelForImageClassification", 0.04, 0.21),
     WHISPER: ("AutoModelForSpeechSeq2Seq", 0.046, 0.58),
 }
 SENTENCES = [
@@ -142,7 +142,7 @@ def test_exact_is_the_dense_twin_and_fast_is_near_it(case):
     with torch.no_grad(), packmul.precision("exact"):
         expected = output(dense, case.name)
         assert error(output(case.model, case.name), expected) < 1e-4
-        assert error(case.in_fast, expected) < 0.03
+        assert error(case.in_fast, expected) < 0.042
         if dense.can_generate():
             assert generate(case.model, case.name) == generate(dense, case.name)
 

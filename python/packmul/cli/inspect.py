@@ -7,16 +7,19 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from packmul._text import size_text
 from packmul.checkpoints import Header, Part, TensorInfo, type_name
-from packmul.checkpoints.published.header import PublishedHeader
 from packmul.checkpoints.shards import shards_of
 from packmul.checkpoints.source import is_safetensors, locate
 from packmul.cli.terminal import printable_name
 
-AnyHeader = Header | PublishedHeader
+if TYPE_CHECKING:
+    from packmul.checkpoints.published.header import PublishedHeader
+
+    AnyHeader = Header | PublishedHeader
 
 _JSON_VERSION = 1
 _SHOWN_ITEMS = 6
@@ -55,9 +58,16 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     parser.set_defaults(handler=_run)
 
 
+def _read(path: Path) -> AnyHeader:
+    if not is_safetensors(path):
+        return Header.read(path)
+    from packmul.checkpoints.published.header import PublishedHeader  # a GGUF needs no numpy
+
+    return PublishedHeader(shards_of(path))
+
+
 def _run(arguments: argparse.Namespace) -> int:
-    path = locate(arguments.file, arguments.name)
-    header = PublishedHeader(shards_of(path)) if is_safetensors(path) else Header.read(path)
+    header = _read(locate(arguments.file, arguments.name))
     if arguments.json:
         print(json.dumps(_document(header, arguments.summary), allow_nan=False))
     else:
@@ -106,7 +116,7 @@ def _document(header: AnyHeader, is_summary: bool) -> dict[str, Any]:
         "formats": _totals_by_format(_untied(tensors)),
         "total": _totals(_untied(tensors)),
     }
-    if isinstance(header, PublishedHeader) and header.scheme:
+    if not isinstance(header, Header) and header.scheme:
         document["scheme"] = {
             "name": header.scheme,
             "weights": len(header.layers),
@@ -146,7 +156,7 @@ def _for_json(value: Any) -> Any:
 def _lines(header: AnyHeader, is_summary: bool, is_full: bool) -> Iterator[str]:
     for part in header.parts:
         yield f"{printable_name(str(part.path))}: {size_text(part.nbytes)}, {_kind(part)}"
-    if isinstance(header, PublishedHeader) and header.scheme:
+    if not isinstance(header, Header) and header.scheme:
         aside = f", tensors set aside: {len(header.set_aside):,}" if header.set_aside else ""
         yield f"Scheme: {header.scheme}, quantized weights: {len(header.layers):,}{aside}"
     tensors = list(header.tensors.values())
