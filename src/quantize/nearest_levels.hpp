@@ -7,6 +7,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 #include "formats/elements.hpp"
 #include "formats/levels.hpp"
@@ -52,7 +53,7 @@ class TableLevels {
   explicit TableLevels(const CodeValues& values) {
     std::array<int, count> codes;
     for (int code = 0; code < count; ++code) codes[code] = code;
-    std::ranges::stable_sort(codes, {}, [&](int code) { return values[code]; });
+    std::ranges::sort(codes, {}, [&](int code) { return std::pair(values[code], code); });
     // Of equal levels, the lower code serves.
     for (int i = 1; i < count; ++i)
       codes[i] = values[codes[i]] == values[codes[i - 1]] ? codes[i - 1] : codes[i];

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "formats/elements.hpp"
 #include "formats/levels.hpp"
@@ -71,7 +72,8 @@ void check_codes(const char* operation, Format format, const GroupedRow& numbers
   std::uint8_t highest = 0;
   for (const std::uint8_t code : numbers.codes)
     highest = std::max<std::uint8_t>(highest, code & mask);
-  for (Index column = 0; highest > most && column < std::ssize(numbers.codes); ++column) {
+  for (Index column = 0; std::cmp_greater(highest, most) && column < std::ssize(numbers.codes);
+       ++column) {
     if ((numbers.codes[column] & mask) <= most) continue;
     if (!has_specials) {
       fail(operation, ": the code ", int{numbers.codes[column]}, " at row ", row, ", column ",

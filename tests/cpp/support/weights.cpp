@@ -118,9 +118,10 @@ Weight quantized_runs(Random& random, Format format, std::int64_t rows, std::int
   }();
   std::vector<float> values(rows * columns);
   constexpr std::int64_t run = 61;
-  for (std::int64_t at = 0; at < rows * columns; at += run)
+  for (std::int64_t at = 0; at < rows * columns; at += run) {
     std::copy_n(&pool[random.below(pool_values - run)], std::min(run, rows * columns - at),
                 &values[at]);
+  }
   return Weight::quantize({values.data(), rows, columns}, format);
 }
 
