@@ -44,9 +44,10 @@ void quantize(const MatrixFields& values,
               std::optional<int64_t> seed, int64_t first_row, int threads) {
   std::vector<OperandCopy> copies;
   copies.reserve(wanted.size());
-  for (const auto& [operand, least_peaks] : wanted)
+  for (const auto& [operand, least_peaks] : wanted) {
     copies.push_back(
         {to_operand(operand), static_cast<const float*>(to_pointer(least_peaks, true))});
+  }
   const OperandOptions options{.scale_rule = rounds_up ? ScaleRule::Ceil : ScaleRule::Floor,
                                .seed = seed,
                                .first_row = first_row};
