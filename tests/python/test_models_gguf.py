@@ -322,13 +322,18 @@ def test_the_float_model_never_exists(file, run_python):
     small = write_case(file.with_name("small.gguf"), "llama")
     write_case(file, "llama", shapes, format="q4_0")
     script = f"""
-        import packmul, torch
+        import ctypes, gc, packmul, torch
         def peak():
             return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         def run(path):
             with torch.no_grad():
                 packmul.from_pretrained(path)(torch.arange(8)[None])
         run({str(small)!r})
+        # Else the peak and the spare heap that imports leave would hide some of the model.
+        gc.collect()
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        with open("/proc/self/clear_refs", "w") as counters:
+            counters.write("5")
         before = peak()
         run({str(file)!r})
         print(peak() - before)
