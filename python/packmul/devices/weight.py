@@ -1,0 +1,32 @@
+"""What `Weight` is to the CPU's kernels, for tiles in a tensor on any device."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from packmul._native import Format
+
+
+class DeviceWeight(NamedTuple):
+    """A range of rows and columns of shared tiles. Its values are `scale` times the stored ones."""
+
+    tiles: Tensor
+    format: Format
+    stored_rows: int
+    stored_columns: int
+    scale: float
+    first_row: int
+    rows: int
+    first_column: int
+    columns: int
+
+    @staticmethod
+    def whole(
+        tiles: Tensor, format: Format, rows: int, columns: int, scale: float
+    ) -> "DeviceWeight":
+        return DeviceWeight(tiles, format, rows, columns, scale, 0, rows, 0, columns)
+
+    def slice(self, row: int, rows: int, column: int, columns: int) -> "DeviceWeight":
+        return DeviceWeight(
+            *self[:5], self.first_row + row, rows, self.first_column + column, columns
+        )
