@@ -12,29 +12,33 @@ namespace {
 
 struct Choice {
   std::string_view name;
+  std::string_view needs;
   const BackendKernels* kernels = nullptr;  // null if this processor cannot run them
 };
 
 /// Fastest first.
-std::array<Choice, 5> choices() {
-  Choice amx{"amx"};
-  Choice avx512{"avx512"};
-  Choice avxvnni{"avxvnni"};
-  Choice avx2{"avx2"};
+std::vector<Choice> choices() {
+  std::vector<Choice> all;
+  const auto add = [&](std::string_view name, std::string_view needs, bool is_usable,
+                       const BackendKernels& kernels) {
+    all.push_back({name, needs, is_usable ? &kernels : nullptr});
+  };
 #ifdef PACKMUL_X86
   const Processor& processor = this_processor();
-  if (processor.amx) amx.kernels = &avx512::kernels_with_amx;
-  if (processor.avx512_vnni) avx512.kernels = &avx512::kernels_without_bf16;
-  if (processor.avx512_bf16) avx512.kernels = &avx512::kernels;
-  if (processor.avx_vnni) avxvnni.kernels = &avxvnni::kernels;
-  if (processor.avx2) avx2.kernels = &avx2::kernels;
+  add("amx", "AMX, AVX-512 BF16 and Linux 5.16", processor.amx, avx512::kernels_with_amx);
+  add("avx512", "AVX-512 F, BW, DQ, VL and VNNI", processor.avx512_vnni,
+      processor.avx512_bf16 ? avx512::kernels : avx512::kernels_without_bf16);
+  add("avxvnni", "AVX-VNNI", processor.avx_vnni, avxvnni::kernels);
+  add("avx2", "AVX2, FMA and F16C", processor.avx2, avx2::kernels);
 #endif
-  return {amx, avx512, avxvnni, avx2, {"portable", &portable::kernels}};
+  add("portable", "nothing", true, portable::kernels);
+  return all;
 }
 
 Backend default_backend() {
   const char* forced = std::getenv("PACKMUL_BACKEND");  // NOLINT(concurrency-mt-unsafe)
-  if (forced == nullptr || *forced == '\0') return backends().front();
+  if (forced == nullptr || *forced == '\0' || lower_case(forced) == "torch")
+    return backends().front();
   try {
     return Backend(forced);
   } catch (const Error& error) {
@@ -72,6 +76,13 @@ std::vector<Backend> backends() {
     if (choice.kernels != nullptr) usable.emplace_back(choice.name);
   }
   return usable;
+}
+
+std::vector<BackendStatus> backend_statuses() {
+  std::vector<BackendStatus> statuses;
+  for (const Choice& choice : choices())
+    statuses.push_back({choice.name, choice.needs, choice.kernels != nullptr});
+  return statuses;
 }
 
 }  // namespace packmul

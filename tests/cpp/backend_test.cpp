@@ -1,6 +1,5 @@
 #include <gmock/gmock.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <packmul/packmul.hpp>
@@ -28,18 +27,20 @@ TEST(Backends, AnUnknownNameListsTheUsableOnes) {
             "unknown back end 'mmx'. This processor runs " + usable_names() + ".");
 }
 
-#ifdef __x86_64__
 TEST(Backends, EachIsListedOrRefused) {
-  for (const std::string name : {"avx2", "avxvnni", "avx512", "amx"}) {
-    if (std::ranges::count(backends(), name, &Backend::name) == 1) {
-      EXPECT_EQ(Backend(name).name(), name);
+  std::string usable;
+  for (const BackendStatus& status : backend_statuses()) {
+    const std::string name(status.name);
+    EXPECT_FALSE(status.needs.empty());
+    if (status.is_usable) {
+      usable.append(usable.empty() ? "" : ", ").append(Backend(name).name());
     } else {
       EXPECT_EQ(ERROR_OF(Backend(name)), "this processor lacks the instructions of the back end '" +
                                              name + "'. It runs " + usable_names() + ".");
     }
   }
+  EXPECT_EQ(usable, usable_names());
 }
-#endif
 
 [[noreturn]] void print_default_and_exit(const char* variable) {
   setenv("PACKMUL_BACKEND", variable, 1);  // NOLINT(concurrency-mt-unsafe)
@@ -56,8 +57,9 @@ TEST(Backends, TheVariableChoosesTheDefault) {
   // This style starts a new process, in which the variable has not yet been read.
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const testing::ExitedWithCode success(0);
-  EXPECT_EXIT(print_default_and_exit(""), success,
-              testing::HasSubstr("chose " + std::string(backends().front().name()) + "."));
+  const auto fastest = testing::HasSubstr("chose " + std::string(backends().front().name()) + ".");
+  EXPECT_EXIT(print_default_and_exit(""), success, fastest);
+  EXPECT_EXIT(print_default_and_exit("torch"), success, fastest);
   EXPECT_EXIT(print_default_and_exit("portable"), success, "chose portable");
   EXPECT_EXIT(print_default_and_exit("mmx"), success, "PACKMUL_BACKEND: unknown back end 'mmx'");
 }
