@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -20,17 +21,45 @@ DTYPES = {
     torch.bfloat16: DType.bfloat16,
     torch.float16: DType.float16,
 }
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 _Matrix = tuple[int, int, int, DType, int, int]
 _Vector = tuple[int, int, DType, int]
 _LowRank = tuple[_Matrix, _Matrix, _Vector]
 
 
+class Kernels(Protocol):
+    """What computes with a weight: this module, or a `DeviceKernels` with a `DeviceWeight`."""
+
+    def is_plain(self, tensor: Tensor) -> bool: ...
+
+    def dequantize(self, weight: Any, dtype: torch.dtype) -> Tensor: ...
+
+    def dequantize_rows(self, weight: Any, indices: Tensor, dtype: torch.dtype) -> Tensor: ...
+
+    @property
+    def linear(self) -> Callable[..., Tensor]: ...
+
+    @property
+    def transposed_linear(self) -> Callable[..., Tensor]: ...
+
+    @property
+    def low_rank_linear(self) -> Callable[..., Tensor]: ...
+
+    @property
+    def transposed_low_rank_linear(self) -> Callable[..., Tensor]: ...
+
+    @property
+    def interleaved_linear(self) -> Callable[..., Tensor]: ...
+
+    @property
+    def uint8_linear(self) -> Callable[..., Tensor]: ...
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is just the numbers at its address, in this process's memory."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
         and tensor.layout is strided
         and not tensor.is_nested
@@ -38,11 +67,27 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def has_values(tensor: Tensor) -> bool:
+    """As `is_plain`, on any device."""
+    return (
+        type(tensor) in PLAIN_TYPES
+        and not tensor.is_meta
+        and tensor.layout is strided
+        and not tensor.is_nested
+        and not tensor.is_neg()
+    )
+
+
 def plain(operation: str, what: str, tensor: Tensor) -> Tensor:
-    if not tensor.is_cpu:
-        raise Error(f"{operation}: {what} must be on the CPU, not on {tensor.device}.")
+    """The values in this process's memory, copied there if they are on another device."""
+    return dense(operation, what, tensor).cpu()
+
+
+def dense(operation: str, what: str, tensor: Tensor) -> Tensor:
+    if tensor.is_meta:
+        raise Error(f"{operation}: {what} is on meta and has no values.")
     tensor = tensor.detach().resolve_neg()
-    if not is_plain(tensor):
+    if not has_values(tensor):
         kind = (
             "a nested tensor" if tensor.is_nested else f"{type(tensor).__name__}, {tensor.layout}"
         )

@@ -16,8 +16,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from packmul import _products
 from packmul._geometry import Geometry
-from packmul._kernels import DTYPES, check_dtype, is_plain, plain
+from packmul._kernels import DTYPES, check_dtype, dense
 from packmul._layout import Layout
+from packmul._mixed_devices import mixed_devices_error
 from packmul._native import Error
 from packmul._storage import Storage, are_aligned
 
@@ -29,7 +30,7 @@ def can_use_kernels(storage: Storage, *operands: Tensor | None) -> bool:
     return (
         not _len_torch_dispatch_stack()
         and storage.is_readable()
-        and all(operand is None or is_plain(operand) for operand in operands)
+        and all(operand is None or storage.kernels.is_plain(operand) for operand in operands)
     )
 
 
@@ -100,6 +101,9 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
             storage = _borrowed(text, tiles.data_ptr(), tiles.numel(), owner)
         else:
             storage = Layout.parse(text).storage(weight)
+        for operand in rest:
+            if isinstance(operand, Tensor) and operand.device != storage.device:
+                raise mixed_devices_error(name, "an operand", operand.device, storage.device)
         with torch._C._DisableAutocast():
             return run(storage, Geometry.of_numbers(view), *rest)
 
@@ -164,9 +168,9 @@ def _run_uint8(
         raise Error("uint8_linear: it takes rows of uint8, and a weight without additions.")
     if bias is not None:
         check_dtype("uint8_linear", "the bias", bias.dtype)
-        bias = plain("uint8_linear", "the bias", bias).reshape(-1)
+        bias = dense("uint8_linear", "the bias", bias).reshape(-1)
     return _products.uint8_linear(
-        storage, matrix, plain("uint8_linear", "the input", x), bias, *rest
+        storage, matrix, dense("uint8_linear", "the input", x), bias, *rest
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from packmul._geometry import Geometry
-from packmul._kernels import is_plain
+from packmul._kernels import has_values
 from packmul._storage import Storage
 from packmul._tiling import has_own_rows, stored_shape
 
@@ -22,6 +22,7 @@ class PickedStorage(Storage):
         self.stack: Storage | None = stack  # until it has tiles of its own
         self.view, self.picks = view, picks
         self.device, self.format, self.scale = stack.device, stack.format, stack.scale
+        self.kernels = stack.kernels
         self.additions, self.was_computed_with, self.is_lookup = None, False, False
         if self.is_traced:
             self.tiles, self.weight = stack.tiles, None
@@ -44,7 +45,7 @@ class PickedStorage(Storage):
     @property
     def is_traced(self) -> bool:
         """Whether the blocks or the picks are not at hand, so that it stays a description."""
-        return self.stack is not None and not (self.stack.is_readable() and is_plain(self.picks))
+        return self.stack is not None and not (self.stack.is_readable() and has_values(self.picks))
 
     @property
     def geometry(self) -> Geometry:
@@ -57,10 +58,12 @@ class PickedStorage(Storage):
         if name not in ("tiles", "weight") or (stack := self.stack) is None:
             raise AttributeError(name)
         with torch._C._DisableTorchDispatch():
-            matrices = self.matrices()
-            blocks: dict[Geometry, Any] = {m: stack.any_blocks("index", m) for m in set(matrices)}
+            matrices, host = self.matrices(), stack.on_host("index")
+            blocks: dict[Geometry, Any] = {m: host.any_blocks("index", m) for m in set(matrices)}
             picked = torch.stack([blocks[matrix] for matrix in matrices])
-            own = Storage.of_blocks(picked, self.format, self.geometry.shape, self.scale)
+            own = Storage.of_blocks(
+                picked, self.format, self.geometry.shape, self.scale, self.device
+            )
         self.tiles, self.weight, self.stack = own.tiles, own.weight, None
         return getattr(own, name)
 

@@ -1,4 +1,4 @@
-"""Products and lookups of plain tensors with any view of a storage in this process's memory."""
+"""Products and lookups of plain tensors with any view of a storage that has values."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _input_order, _input_scale, _kernels
+from packmul import _input_order, _input_scale
 from packmul._additions import Adapters, Additions
 from packmul._fallbacks import report_fallback
 from packmul._geometry import Geometry, row_sets
@@ -32,7 +32,7 @@ def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -
             if order is not None:
                 x = _input_order.gathered(x, order)
                 scale = None if scale is None else scale.index_select(0, order)
-            return _kernels.linear(x, storage.readable("linear"), bias, scale)
+            return storage.kernels.linear(x, storage.operand("linear"), bias, scale)
     return _linear_with_additions(x, storage, additions, matrix, bias)
 
 
@@ -46,7 +46,7 @@ def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
         return linear(x, storage, matrices[0], None)
     y = x.new_empty(*x.shape[:2], batch.shape[1])
     for matrix, some in places.items():
-        index = some[0] if len(some) == 1 else torch.tensor(some, device="cpu")
+        index = some[0] if len(some) == 1 else torch.tensor(some, device=x.device)
         y[index] = linear(x[index], storage, matrix, None)
     return y
 
@@ -68,12 +68,12 @@ def uint8_linear(
     storage: Storage, matrix: Geometry, x: Tensor, bias: Tensor | None, *numbers: Any
 ) -> Tensor:
     """`numbers` are the last arguments of `_kernels.uint8_linear`."""
-    weight = storage.readable("uint8_linear")
+    weight = storage.operand("uint8_linear")
     if matrix != ((storage.rows, storage.columns), (storage.columns or 1, 1), 0):
         if (rectangle := matrix.rectangle(storage.columns)) is None:
             raise Error("uint8_linear: this view's rows are not the weight's. Is it transposed?")
         weight = weight.slice(*rectangle)
-    return _kernels.uint8_linear(x, weight, bias, *numbers)
+    return storage.kernels.uint8_linear(x, weight, bias, *numbers)
 
 
 def look_up(
@@ -87,10 +87,10 @@ def look_up(
         stored, places = found[0], _input_order.inverse(order)[found[1]]
     if len(rectangles := row_sets(stored, storage.columns)) != 1:
         return _look_up_one_by_one(operation, storage, table, indices, dtype)
-    weight, additions = storage.readable(operation).slice(*rectangles[0]), storage.additions
+    weight, additions = storage.operand(operation).slice(*rectangles[0]), storage.additions
     if additions is None:
-        return _kernels.dequantize_rows(weight, indices, dtype)
-    rows = _kernels.dequantize_rows(weight, indices, torch.float32)
+        return storage.kernels.dequantize_rows(weight, indices, dtype)
+    rows = storage.kernels.dequantize_rows(weight, indices, torch.float32)
     if places is not None:
         rows = _input_order.gathered(rows, places)
     if additions.input_scale is not None:
@@ -128,7 +128,7 @@ def _scaled_linear(
     bias: Tensor | None,
     adapters: Adapters | None = None,
 ) -> Tensor:
-    weight = storage.readable("linear")
+    weight = storage.operand("linear")
     if (along := _input_scale.of_columns(scale, matrix)) is not None:
         if (
             storage.input_order is None
@@ -136,9 +136,11 @@ def _scaled_linear(
         ):
             weight = weight.slice(*rectangles[0])
             if adapters is None:
-                return _kernels.linear(x, weight, bias, along)
+                return storage.kernels.linear(x, weight, bias, along)
             down = adapters.down * along  # the kernel divides x before the adapters see it
-            return _kernels.low_rank_linear(x, weight, bias, down, *adapters[1:3], scale=along)
+            return storage.kernels.low_rank_linear(
+                x, weight, bias, down, *adapters[1:3], scale=along
+            )
         y = _stored_linear(x.float() / along, storage, matrix, None)
     elif (along := _input_scale.of_columns(scale, matrix.transposed())) is not None:
         y = _stored_linear(x.float(), storage, matrix, None) / along
@@ -172,21 +174,21 @@ def _stored_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor |
 
 
 def _tile_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
-    weight = storage.readable("linear")
+    weight = storage.operand("linear")
     if rectangles := row_sets(matrix, storage.columns):
         if len(rectangles) > 1:
             parts = [weight.slice(*rectangle) for rectangle in rectangles]
-            return _kernels.interleaved_linear(x, parts, bias)
+            return storage.kernels.interleaved_linear(x, parts, bias)
         if matrix.shape != (storage.rows, storage.columns):
             weight = weight.slice(*rectangles[0])
-        return _kernels.linear(x, weight, bias)
+        return storage.kernels.linear(x, weight, bias)
     parts = [weight.slice(*rectangle) for rectangle in row_sets(matrix, storage.columns, True)]
     if len(parts) == 1:
-        return _kernels.transposed_linear(x, parts[0], bias)
+        return storage.kernels.transposed_linear(x, parts[0], bias)
     wide = x.float()
     y = wide.new_zeros(*x.shape[:-1], matrix.shape[0])
     for first, part in enumerate(parts):
-        y += _kernels.transposed_linear(wide[..., first :: len(parts)], part, None)
+        y += storage.kernels.transposed_linear(wide[..., first :: len(parts)], part, None)
     if not parts and 0 not in matrix.shape:
         _add_slabs(y, wide, storage, matrix)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
@@ -219,12 +221,14 @@ def _linear_with_additions(
     if not additions.has_changes:
         return _stored_linear(x, storage, matrix, bias)
     if adapters is not None and delta is None and additions.input_order is None:
-        weight = storage.readable("linear")
+        weight = storage.operand("linear")
         if len(rectangles := row_sets(matrix, storage.columns)) == 1:
-            return _kernels.low_rank_linear(x, weight.slice(*rectangles[0]), bias, *adapters[:3])
+            return storage.kernels.low_rank_linear(
+                x, weight.slice(*rectangles[0]), bias, *adapters[:3]
+            )
         if len(rectangles := row_sets(matrix, storage.columns, True)) == 1:
             weight, factors = weight.slice(*rectangles[0]), adapters.transposed()[:3]
-            return _kernels.transposed_low_rank_linear(x, weight, bias, *factors)
+            return storage.kernels.transposed_low_rank_linear(x, weight, bias, *factors)
     wide = x.float()
     if scale is None:
         y = _stored_linear(wide, storage, matrix, bias)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import cache
 from typing import TYPE_CHECKING
 
 from packmul import _native
@@ -35,6 +37,11 @@ def format_info(
     The options are those of `quantize`. The result's `name` includes them.
     """
     return Format(full_name(name, group_size, scaling, scale_dtype))
+
+
+@cache
+def is_torch_forced() -> bool:
+    return os.environ.get("PACKMUL_BACKEND", "").lower() == "torch"
 
 
 def backend() -> str:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from packmul import _kernels
 from packmul._additions import Additions
 from packmul._geometry import Geometry, Rectangle
-from packmul._native import Error, Format, Weight
+from packmul._native import Error, Format
 from packmul._storage import Header, Storage, checked_scale
 from packmul._unpickling import check_version
 from packmul.tensor import COMPUTE_TYPES, PackedTensor
@@ -19,7 +19,7 @@ from packmul.tensor import COMPUTE_TYPES, PackedTensor
 _TYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in COMPUTE_TYPES}
 
 # Whoever saves or loads keeps each tensor of blocks alive until it has finished.
-_being_saved: WeakValueDictionary[tuple[Weight, Rectangle], Tensor] = WeakValueDictionary()
+_being_saved = WeakTensorKeyDictionary()
 _being_loaded = WeakTensorKeyDictionary()
 
 
@@ -47,7 +47,10 @@ def to_state(tensor: PackedTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return header, tensors
 
 
-def from_state(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> PackedTensor:
+def from_state(
+    header: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device | None = None
+) -> PackedTensor:
+    """On that device, or else on that of the blocks."""
     check_version(header.get("version"))
     try:
         rows, columns, (shape, strides, offset) = (
@@ -69,16 +72,27 @@ def from_state(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pack
         raise Error(f"load: a packed tensor's blocks must be uint8, not {blocks.dtype}.")
     if unused := set(tensors) - {"blocks", *(additions.parts() if additions else ())}:
         raise Error(f"load: a packed tensor's description does not mention {sorted(unused)}.")
-    storage = _storage_of(blocks, (format, rows, columns, checked_scale("load", scale)))
+    device = device or blocks.device
+    storage = _storage_of(blocks, (format, rows, columns, checked_scale("load", scale)), device)
     if additions is not None:
         additions.check("load", rows * columns)
-        storage.additions = additions
+        storage.additions = additions.mapped(lambda part: part.to(device))
     return PackedTensor._wrap(storage, geometry, dtype)
+
+
+def to_pickle(tensor: PackedTensor) -> tuple[int, dict[str, Any]]:
+    header, tensors = to_state(tensor)
+    if tensor.device != tensors["blocks"].device:
+        # The blocks stay on the CPU. This comes back on the device, or where `map_location` says.
+        tensors["place"] = torch.zeros(1, dtype=torch.uint8, device=tensor.device)
+    state = {"requires_grad": tensor.requires_grad, "attributes": tensor._foreign_attributes()}
+    return header.pop("version"), header | tensors | state
 
 
 def from_pickle(version: int, state: dict[str, Any]) -> PackedTensor:
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-    tensor = from_state({"scale": 1.0, **state, "version": version}, tensors)
+    device = tensors.pop("place").device if "place" in tensors else None
+    tensor = from_state({"scale": 1.0, **state, "version": version}, tensors, device)
     tensor.__dict__ = state["attributes"] | tensor.__dict__
     tensor.requires_grad_(state["requires_grad"])
     return tensor
@@ -96,20 +110,19 @@ def _blocks_to_save(storage: Storage, rectangle: Rectangle) -> Tensor:
         if storage.format.is_sparse:
             size = storage.tiles.numel() * rectangle.rows // max(1, storage.rows)
         return torch.empty(size, dtype=torch.uint8, device="meta")
-    on_cpu = storage if storage.device.type == "cpu" else storage.to(torch.device("cpu"))
-    key = on_cpu.readable("save"), rectangle
-    blocks = _being_saved.get(key)
+    saved = _being_saved.setdefault(storage.tiles, WeakValueDictionary())
+    blocks: Tensor | None = saved.get(key := (storage.header, rectangle))
     if blocks is None:
-        blocks = _being_saved[key] = _kernels.to_blocks(key[0].slice(*rectangle))
+        blocks = saved[key] = _kernels.to_blocks(storage.readable("save").slice(*rectangle))
     return blocks
 
 
-def _storage_of(blocks: Tensor, header: Header) -> Storage:
+def _storage_of(blocks: Tensor, header: Header, device: torch.device) -> Storage:
     """Blocks that were written once become one set of tiles again."""
     if blocks.is_meta:
         return Storage.of_tiles(blocks, header)
-    loaded: dict[Header, Storage] = _being_loaded.setdefault(blocks, {})
-    if header not in loaded:
+    loaded: dict[object, Storage] = _being_loaded.setdefault(blocks, {})
+    if (key := (header, device)) not in loaded:
         weight = _kernels.from_blocks(blocks.cpu().reshape(-1).numpy(), *header[:3])
-        loaded[header] = Storage.of_weight(weight.scaled(header[3]))
-    return loaded[header].to(blocks.device)
+        loaded[key] = Storage.of_weight(weight.scaled(header[3]), None, device)
+    return loaded[key].duplicate()

@@ -13,10 +13,14 @@ from packmul import _input_order, _input_scale, _kernels
 from packmul._additions import Additions, Terms
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format, Weight
+from packmul._runtime import is_torch_forced
 from packmul._tiling import has_own_rows, stored_shape
+from packmul.devices.choice import kernels_for
+from packmul.devices.weight import DeviceWeight
 
 _TILE_ALIGNMENT = 64
 _INT8 = Format("int8")
+_CPU = torch.device("cpu")
 
 #: What tiles do not say about themselves: format, rows, columns and scale.
 Header = tuple[Format, int, int, float]
@@ -35,6 +39,7 @@ class Storage:
         "device",
         "format",
         "is_lookup",
+        "kernels",
         "rows",
         "scale",
         "tiles",
@@ -46,13 +51,16 @@ class Storage:
         self,
         tiles: Tensor,
         header: Header,
-        weight: Weight | None,
+        weight: Weight | DeviceWeight | None,
         additions: Additions | None = None,
     ) -> None:
         self.tiles = tiles
         self.device = tiles.device
         self.format, self.rows, self.columns, self.scale = header
-        self.weight = weight  # None unless the tiles are in this process's memory
+        self.weight = weight  # None if the tiles have no values: on meta, or in a trace
+        self.kernels: _kernels.Kernels = _kernels
+        if type(weight) is DeviceWeight:
+            self.kernels = kernels_for(self.device, self.format)
         self.additions = additions
         #: Whether dense arithmetic has read these values since they were last written.
         self.was_computed_with = False
@@ -60,20 +68,28 @@ class Storage:
         self.is_lookup = False
 
     @staticmethod
-    def of_weight(weight: Weight, additions: Additions | None = None) -> "Storage":
+    def of_weight(
+        weight: Weight, additions: Additions | None = None, device: torch.device = _CPU
+    ) -> "Storage":
+        """The additions are on that device already."""
         with torch._C._DisableTorchDispatch():
-            tiles = torch.from_numpy(weight.tiles())
+            tiles = torch.from_numpy(weight.tiles()).to(device)
         header = weight.format, weight.rows, weight.columns, weight.scale
+        if is_torch_forced() or not tiles.is_cpu:
+            return Storage.of_tiles(tiles, header, additions)
         return Storage(tiles, header, weight, additions)
 
     @staticmethod
     def of_tiles(tiles: Tensor, header: Header, additions: Additions | None = None) -> "Storage":
-        weight = None
-        if _kernels.is_plain(tiles):
+        weight: Weight | DeviceWeight | None = None
+        if _kernels.has_values(tiles):
             with torch._C._DisableTorchDispatch():
                 if not are_aligned(tiles):
                     tiles = tiles.clone(memory_format=torch.contiguous_format)
-                weight = Weight.from_tiles(tiles.numpy(), *header[:3]).scaled(header[3])
+                if tiles.is_cpu:
+                    weight = Weight.from_tiles(tiles.numpy(), *header[:3]).scaled(header[3])
+            if is_torch_forced() or weight is None:
+                weight = DeviceWeight.whole(tiles, *header)
         return Storage(tiles, header, weight, additions)
 
     @staticmethod
@@ -83,17 +99,21 @@ class Storage:
 
     @staticmethod
     def of_blocks(
-        blocks: Tensor, format: Format, shape: tuple[int, ...], scale: float
+        blocks: Tensor,
+        format: Format,
+        shape: tuple[int, ...],
+        scale: float,
+        device: torch.device = _CPU,
     ) -> "Storage":
         """From what `blocks` gives."""
-        return Storage.of_rows(blocks, (format, *stored_shape(shape, format), scale))
+        return Storage.of_rows(blocks, (format, *stored_shape(shape, format), scale), device)
 
     @staticmethod
-    def of_rows(blocks: Tensor, header: Header) -> "Storage":
+    def of_rows(blocks: Tensor, header: Header, device: torch.device = _CPU) -> "Storage":
         format, rows, columns, scale = header
-        flat = blocks.contiguous().view(-1).numpy()
+        flat = blocks.cpu().contiguous().view(-1).numpy()
         weight = _kernels.from_blocks(flat, _INT8 if format.is_sparse else format, rows, columns)
-        return Storage.of_weight(_kernels.converted(weight, format).scaled(scale))
+        return Storage.of_weight(_kernels.converted(weight, format).scaled(scale), None, device)
 
     @staticmethod
     def of_zeros(
@@ -105,7 +125,7 @@ class Storage:
             tiles = torch.empty(prod(size), dtype=torch.uint8, device=device)
             return Storage.of_tiles(tiles, header, additions)
         zeros = torch.zeros(size, dtype=torch.uint8, device="cpu")
-        storage = Storage.of_rows(zeros, header).to(device)
+        storage = Storage.of_rows(zeros, header, device)
         storage.additions = additions
         return storage
 
@@ -151,7 +171,7 @@ class Storage:
             )
 
     def is_shared(self) -> bool:
-        return self.weight is not None and self.tiles.is_shared()
+        return self.weight is not None and self.tiles.is_cpu and self.tiles.is_shared()
 
     def snapshot(self) -> "Storage":
         """The present values, for a reader such as a backward pass."""
@@ -181,11 +201,14 @@ class Storage:
             return self.duplicate()
         if self.device.type == "meta":
             raise Error(f"to: a packed tensor on meta has no data to move to {device}.")
+        # Sparse tiles are checked as soon as they reach the CPU.
+        non_blocking &= not (self.format.is_sparse and device.type == "cpu")
         return self.mapped(lambda part: part.to(device, non_blocking=non_blocking))
 
     def take_values_of(self, other: "Storage") -> None:
         self.tiles, self.weight, self.additions = other.tiles, other.weight, other.additions
         self.format, self.rows, self.columns, self.scale = other.header
+        self.kernels = other.kernels
         self.was_computed_with = False
 
     def write(self, operation: str, other: "Storage") -> None:
@@ -206,14 +229,25 @@ class Storage:
         """Whether the view is all of the values, in their order."""
         return prod(geometry.shape) == self.rows * self.columns and geometry.is_run()
 
-    def readable(self, operation: str) -> Weight:
+    def operand(self, operation: str) -> Weight | DeviceWeight:
+        """What `kernels` take."""
         if self.weight is not None:
             return self.weight
-        if self.device.type == "cpu":
-            raise Error(f"{operation}: torch.compile and torch.export cannot trace this call.")
-        raise Error(
-            f"{operation}: packmul computes on the CPU, but the weight is on {self.device}."
-        )
+        if self.device.type == "meta":
+            raise Error(f"{operation}: the weight is on meta and has no values.")
+        raise Error(f"{operation}: torch.compile and torch.export cannot trace this call.")
+
+    def readable(self, operation: str) -> Weight:
+        """For repacking, which only the CPU does. From a device, each call copies the tiles."""
+        if isinstance(weight := self.operand(operation), Weight):
+            return weight
+        with torch._C._DisableTorchDispatch():
+            tiles = weight.tiles.cpu().numpy()
+        return Weight.from_tiles(tiles, self.format, self.rows, self.columns).scaled(self.scale)
+
+    def on_host(self, operation: str) -> "Storage":
+        """Without the additions, for reading blocks more than once."""
+        return Storage.of_weight(self.readable(operation))
 
     def crop(self, geometry: Geometry) -> tuple[Rectangle, Geometry, Additions | None]:
         """Whole blocks around the view, where in them it lies, and their additions."""
@@ -257,7 +291,7 @@ class Storage:
     def _tile_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Decodes a rectangle around the view, and returns the view of that."""
         rectangle, inner = geometry.crop(self.columns, block=1)
-        values = _kernels.dequantize(self.readable(operation).slice(*rectangle), dtype)
+        values = self.kernels.dequantize(self.operand(operation).slice(*rectangle), dtype)
         if values.shape == inner.shape and values.stride() == inner.strides:
             return values
         return values.as_strided(*inner).detach()
@@ -289,14 +323,13 @@ class Storage:
     def blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         """The view's public bytes, a row for each row, or None unless its rows are whole blocks.
 
-        Sparse rows come as those of int8, so that they can be rearranged.
+        They are on the CPU. Sparse rows come as those of int8, so that they can be rearranged.
         """
-        weight = self.readable(operation)
         if self._has_own_rows(geometry):
-            return self._own_rows(weight, geometry)
+            return self._own_rows(self.readable(operation), geometry)
         if (even := self.even_block()) is None or (place := geometry.in_blocks(even[0])) is None:
             return None
-        block, size = even
+        (block, size), weight = even, self.readable(operation)
         # In blocks, where any rectangle holds whole ones.
         (row, rows, column, columns), inner = place.crop(self.columns // block, block=1)
         blocks = _kernels.to_blocks(weight.slice(row, rows, column * block, columns * block))
@@ -309,7 +342,7 @@ class Storage:
         column, columns = geometry.offset % max(1, self.columns), (geometry.shape or (1,))[-1]
         first, count = (place.offset, place.end() - place.offset) if place.end() else (0, 0)
         if first + count > self.rows:  # rows without values may lie anywhere
-            return self.tiles.new_zeros(*place.shape, format.row_bytes(0))
+            return self.tiles.new_zeros(*place.shape, format.row_bytes(0), device="cpu")
         rows = _kernels.converted(weight.slice(first, count, column, columns), format)
         inner = place._replace(offset=0).in_bytes(format.row_bytes(columns))
         return _kernels.to_blocks(rows).as_strided(*inner).contiguous()
@@ -340,6 +373,8 @@ class Storage:
 
 
 def are_aligned(tiles: Tensor) -> bool:
+    if not (tiles.is_cpu or tiles.is_cuda):  # other devices have no addresses to speak of
+        return tiles.is_contiguous() and int(tiles.storage_offset()) % _TILE_ALIGNMENT == 0
     address = tiles.data_ptr()
     return tiles.is_contiguous() and address != 0 and address % _TILE_ALIGNMENT == 0
 

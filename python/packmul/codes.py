@@ -10,7 +10,7 @@ from packmul._geometry import Geometry
 from packmul._native import Error, Format
 from packmul._runtime import format_info
 from packmul._storage import Storage
-from packmul.conversion import check_shape
+from packmul.conversion import check_shape, device_of
 from packmul.tensor import PackedTensor
 
 _BLOCK_ROWS = 128
@@ -55,7 +55,7 @@ def from_codes(
         info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=own)
     if not info.is_grouped:
         raise Error(f"from_codes: {info.name} is no grouped format. Use from_blocks.")
-    codes = _checked_codes(codes, info)
+    device, codes = device_of(codes), _checked_codes(codes, info)
     *leading, columns = Geometry.contiguous(codes.shape).without_window().shape
     groups = (*leading, _kernels.group_count(info, columns))
     scales = _for_each_group("the scales", _checked_scales(scales), info, groups)
@@ -63,7 +63,8 @@ def from_codes(
     if zeros is not None:
         zeros = _for_each_group("the zero points", zeros, info, groups)
     weight = _kernels.from_codes(codes.reshape(prod(leading), columns), scales, zeros, info)
-    return PackedTensor._wrap(Storage.of_weight(weight), Geometry.contiguous(codes.shape), dtype)
+    storage = Storage.of_weight(weight, None, device)
+    return PackedTensor._wrap(storage, Geometry.contiguous(codes.shape), dtype)
 
 
 def to_codes(weight: PackedTensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -94,9 +95,9 @@ def to_codes(weight: PackedTensor) -> tuple[Tensor, Tensor, Tensor | None]:
     else:
         scales *= storage.scale
     return (
-        codes.view(weight.shape),
-        scales.view(groups),
-        None if zeros is None else zeros.view(groups),
+        codes.view(weight.shape).to(weight.device),
+        scales.view(groups).to(weight.device),
+        None if zeros is None else zeros.view(groups).to(weight.device),
     )
 
 

@@ -37,8 +37,8 @@ def quantize(
 ) -> PackedTensor:
     """Packs a float32, bfloat16 or float16 tensor in blocks along its last dimension.
 
-    The result has the same shape and dtype. A packed weight is quantized anew from its values.
-    A 1 x 1 convolution's blocks run along its input channels.
+    The result has the same shape, dtype and device. A packed weight is quantized anew from its
+    values. A 1 x 1 convolution's blocks run along its input channels.
 
     Args:
         group_size: how many values of a row share a scale in a grouped format such as "int4": a
@@ -80,7 +80,8 @@ def quantize(
         packed = _kernels.quantize(matrix, info, importance)
     if hessians is not None and matrix.numel() and _feedback.can_refine(info):
         packed = _feedback.refined(packed, matrix, hessians)
-    storage = Storage.of_weight(packed, additions)
+    additions = additions and additions.mapped(lambda part: part.to(weight.device))
+    storage = Storage.of_weight(packed, additions, weight.device)
     return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), weight.dtype)
 
 
@@ -136,7 +137,13 @@ def from_blocks(
             f"from_blocks: shape {sizes} in {info.name} takes {size} bytes, not {blocks.size}."
         )
     weight = _kernels.from_blocks(blocks, info, rows, columns).scaled(factor)
-    return PackedTensor._wrap(Storage.of_weight(weight), Geometry.contiguous(sizes), dtype)
+    storage = Storage.of_weight(weight, None, device_of(raw))
+    return PackedTensor._wrap(storage, Geometry.contiguous(sizes), dtype)
+
+
+def device_of(given: object) -> torch.device:
+    """Where what is packed from it belongs."""
+    return given.device if isinstance(given, Tensor) else torch.device("cpu")
 
 
 def to_blocks(weight: PackedTensor) -> Tensor:

@@ -61,7 +61,7 @@ def int8_codes(weight: Tensor) -> tuple[Tensor, Tensor]:
         raise Error("int8_codes: this view's rows are not the weight's. Is it transposed?")
     scales = rows[..., :4].clone(memory_format=torch.contiguous_format).view(torch.float32)
     codes = rows[..., 4:].view(torch.int8).contiguous().view(weight.shape)
-    return codes, scales[..., 0] * storage.scale
+    return codes.to(weight.device), (scales[..., 0] * storage.scale).to(weight.device)
 
 
 def _int8_storage(operation: str, weight: object) -> Storage:

@@ -59,7 +59,8 @@ def sparsify(
         scale == "tensor" if scales is None else scales,
     )
     dtype = torch.float32 if is_codes else weight.dtype
-    return PackedTensor._wrap(Storage.of_weight(packed), Geometry.contiguous(values.shape), dtype)
+    storage = Storage.of_weight(packed, None, weight.device)
+    return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), dtype)
 
 
 def checked_block(block: Sequence[int]) -> tuple[int, int]:

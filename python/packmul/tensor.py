@@ -160,7 +160,7 @@ class PackedTensor(Tensor):
                 "or quantize it again."
             )
         if (blocks := self._storage.public_bytes("to_blocks", self._geometry)) is not None:
-            return blocks
+            return blocks.to(self.device)
         if self.ndim > 0 and self.shape[-1] > 1 and self.stride(-1) != 1:
             raise Error(
                 "to_blocks: this view's rows are not rows of blocks. If it is transposed, "
@@ -304,11 +304,9 @@ class PackedTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        from packmul._state import to_state
+        from packmul._state import to_pickle
 
-        header, tensors = to_state(self)
-        state = {"requires_grad": self.requires_grad, "attributes": self._foreign_attributes()}
-        return _unpickling.rebuild, (header.pop("version"), header | tensors | state)
+        return _unpickling.rebuild, to_pickle(self)
 
     def _foreign_attributes(self) -> dict[str, Any]:
         """What others have attached, such as the mark of a parameter."""

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,12 @@ import packmul
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """PACKMUL_TEST_DEVICE names it, and PACKMUL_BACKEND=torch forces the plain engine."""
+    return torch.empty(0, device=os.environ.get("PACKMUL_TEST_DEVICE") or "cpu").device
 
 
 @pytest.fixture(params=packmul.formats())

@@ -15,6 +15,7 @@ from packmul._geometry import Geometry
 from packmul._native import Error, Format, Weight
 from packmul._storage import Header, Storage
 from packmul._tiling import has_own_rows
+from packmul.devices.weight import DeviceWeight
 from packmul.distributed import checkpoint, pieces
 from packmul.distributed.lease import Lease, padded
 from packmul.distributed.replicas import broadcast
@@ -41,14 +42,14 @@ class GatheredStorage(Storage):
 
     def follow(self, like: Storage) -> None:
         self.format, self.rows, self.columns, self.scale = like.header
-        self.additions = like.additions
+        self.additions, self.kernels = like.additions, like.kernels
 
     @property
     def tiles(self) -> Tensor:  # type: ignore[override]
         return self.lease.get().tiles
 
     @property
-    def weight(self) -> Weight | None:  # type: ignore[override]
+    def weight(self) -> Weight | DeviceWeight | None:  # type: ignore[override]
         return self.lease.get().weight
 
     def is_shared(self) -> bool:

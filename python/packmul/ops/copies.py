@@ -27,15 +27,21 @@ def clone(tensor: PackedTensor, *, memory_format: torch.memory_format | None = N
     if memory_format == torch.contiguous_format and not tensor.is_contiguous():
         ordered = in_order(tensor)
         return NotImplemented if ordered is None else ordered
-    if can_use_kernels(storage):
+    if can_use_kernels(storage) and (storage.device.type == "cpu" or _is_part(tensor)):
         rectangle, geometry, additions = storage.crop(geometry)
         if additions is not None and additions is not storage.additions:
             additions = additions.mapped(Tensor.clone)
         weight = _kernels.copy(storage.readable("clone").slice(*rectangle))
-        storage = Storage.of_weight(weight, additions)
+        storage = Storage.of_weight(weight, additions, storage.device)
     else:
         storage = storage.mapped(Tensor.clone)
     return _in_memory_format(PackedTensor._wrap(storage, geometry, tensor.dtype), memory_format)
+
+
+def _is_part(tensor: PackedTensor) -> bool:
+    """Whether a copy needs fewer blocks than the storage has."""
+    storage = tensor._storage
+    return storage.crop(tensor._geometry)[0] != (0, storage.rows, 0, storage.columns)
 
 
 @implements(aten._to_copy.default)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from packmul import _kernels
 from packmul._additions import Additions
+from packmul._mixed_devices import mixed_devices_error
 from packmul._native import Error
 from packmul._storage import Storage
 from packmul._warnings import describe_size, warn_of_growth
@@ -52,7 +53,7 @@ def assign(tensor: PackedTensor, values: Tensor) -> None:
     elif torch.equal(values.float(), (base + former).to(values.dtype).float()):
         return
     elif _is_rounding(change, base, former, tensor.dtype, old.noise):
-        change = torch.zeros(())
+        change = change.new_zeros(())
     delta = change.new_zeros(storage.rows * storage.columns)
     new = old._replace(delta=delta if old.delta is None else delta.copy_(old.delta))
     place = new.delta_at(view)
@@ -69,8 +70,11 @@ def checked_change(operation: str, tensor: PackedTensor, change: Tensor) -> Tens
         raise Error(f"{operation}: a packed tensor cannot take {change.dtype} values.")
     if change.layout is not torch.strided:  # as SHiRA's is
         change = change.to_dense()
+    change = _kernels.dense(operation, "the change", change)
+    if change.device != tensor.device and not (change.is_cpu and change.ndim == 0):
+        raise mixed_devices_error(operation, "the change", change.device, tensor.device)
     try:
-        return _kernels.plain(operation, "the change", change).expand(tensor.shape)
+        return change.to(tensor.device).expand(tensor.shape)
     except RuntimeError:
         raise Error(
             f"{operation}: {list(change.shape)} does not fit a packed {list(tensor.shape)}."

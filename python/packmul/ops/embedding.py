@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from packmul import _kernels, _operators
+from packmul._mixed_devices import mixed_devices_error
 from packmul._native import Error
 from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
@@ -16,9 +17,7 @@ def embedding(weight: Tensor, indices: Tensor, *gradient_options: object) -> Any
     if not isinstance(weight, PackedTensor) or weight.ndim != 2:
         return NotImplemented
     if indices.device != weight.device:
-        raise Error(
-            f"embedding: the indices are on {indices.device}, but the weight is on {weight.device}."
-        )
+        raise mixed_devices_error("embedding", "the index tensor", indices.device, weight.device)
     if indices.dtype not in (torch.int64, torch.int32):
         raise Error(f"embedding: the indices must be int64 or int32, not {indices.dtype}.")
     return decode_rows(weight, indices) if are_ordinary(indices) else NotImplemented

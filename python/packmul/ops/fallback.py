@@ -97,8 +97,9 @@ def _keep(operation: str, storage: Storage, values: Tensor) -> None:
         return
     if torch.equal(values, storage.values(operation, Geometry.of(values), values.dtype)):
         return
-    format, data = Format(_FLOAT_FORMATS[values.dtype]), values.view(-1).view(torch.uint8).numpy()
-    changed = Storage.of_weight(_kernels.from_blocks(data, format, *values.shape))
+    format, (rows, columns) = Format(_FLOAT_FORMATS[values.dtype]), values.shape
+    data = values.view(-1).view(torch.uint8)
+    changed = Storage.of_rows(data, (format, rows, columns, 1.0), storage.device)
     if format != storage.format or storage.additions is not None:
         storage.check_is_private(operation)
         warn_of_growth(

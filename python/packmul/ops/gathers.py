@@ -12,6 +12,8 @@ from packmul import _input_order
 from packmul._additions import Adapters, Additions
 from packmul._geometry import Geometry, Rectangle
 from packmul._input_scale import of_columns
+from packmul._kernels import is_plain
+from packmul._mixed_devices import mixed_devices_error
 from packmul._operators import can_use_kernels
 from packmul._picks import PickedStorage
 from packmul._storage import Storage
@@ -37,9 +39,13 @@ def index(tensor: Tensor, indices: Sequence[Tensor | None]) -> Any:
     # A mask of several dimensions may reach into the blocks.
     if any(i is not None and i.ndim > 1 and i.element_size() == 1 for i in indices):
         return NotImplemented
-    if not _is_bare(tensor, *indices) or (blocks := _rows_of_blocks(tensor)) is None:
+    # As in PyTorch, indices on the CPU serve any device.
+    if not _is_bare(tensor, *(i for i in indices if i is not None and not is_plain(i))):
         return NotImplemented
-    return _chosen_rows(aten.index.Tensor(blocks, indices), tensor)
+    if (blocks := _rows_of_blocks(tensor)) is None:
+        return NotImplemented
+    on_host = [None if i is None else i.cpu() for i in indices]
+    return _chosen_rows(aten.index.Tensor(blocks, on_host), tensor)
 
 
 @implements(aten.index_select.default)
@@ -61,6 +67,9 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     }
     if len(parts) != len(tensors) or len(kinds) != 1:
         return NotImplemented
+    for part in parts:
+        if part.device != parts[0].device:
+            raise mixed_devices_error("cat", "another part", part.device, parts[0].device)
     shape = torch.cat([torch.empty(part.shape, device="meta") for part in parts], dim).shape
     dim = _positive(dim, parts[0])
     like = min(parts, key=lambda part: part._storage.format.is_sparse)
@@ -120,7 +129,7 @@ def _joined_input_scale(parts: list[PackedTensor], dim: int) -> Any:
     if all(part._storage.input_scale is None for part in parts):
         return None
     scales = [
-        torch.ones(part.shape[-1], device="cpu", dtype=torch.float32)
+        torch.ones(part.shape[-1], device=part.device, dtype=torch.float32)
         if scale is None
         else of_columns(scale, part._geometry)
         for part in parts
@@ -136,7 +145,7 @@ def _joined_input_order(parts: list[PackedTensor], dim: int) -> Any:
     joins_columns = dim == parts[0].ndim - 1
     orders, first = [], 0
     for part in parts:
-        own: Tensor | None = torch.arange(part.shape[-1], device="cpu")
+        own: Tensor | None = torch.arange(part.shape[-1], device=part.device)
         if (order := part._storage.input_order) is not None:
             own = _input_order.of_columns(order, part._geometry)
         orders.append(None if own is None else own + first)
@@ -172,7 +181,7 @@ def _joined_additions(parts: list[PackedTensor], dim: int, shape: torch.Size) ->
             place = Rectangle(row, own.rows, column, own.columns)
             placed.append(adapters.within(own).placed(place, *shape))
         elif adapters:
-            delta = additions.add_to(torch.zeros(()), view)
+            delta = additions.add_to(adapters.gains.new_zeros(()), view)
         deltas.append(delta)
     joined = None
     if kept := [delta for delta in deltas if delta is not None]:
@@ -191,7 +200,7 @@ def _rows_of_blocks(tensor: PackedTensor) -> Tensor | None:
 
 def _repacked(blocks: Tensor, like: PackedTensor, shape: Sequence[int]) -> PackedTensor:
     """Blocks of `like`'s format and scale, as a tensor."""
-    storage = Storage.of_blocks(blocks, like._storage.format, tuple(shape), like.scale)
+    storage = Storage.of_blocks(blocks, like._storage.format, tuple(shape), like.scale, like.device)
     return PackedTensor._wrap(storage, Geometry.contiguous(shape), like.dtype)
 
 
@@ -211,7 +220,8 @@ def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
             view = Geometry.contiguous((*rows.shape, *upright.shape[1:]))
             view = view if upright is geometry else view.swapped()
             return PackedTensor._wrap(picked, view, tensor.dtype)
-    if not _is_bare(tensor, rows) or rows.numel() == 0:
+    # Only the CPU repacks, and a lookup must not wait for it.
+    if not rows.is_cpu or not _is_bare(tensor, rows) or rows.numel() == 0:
         return decode_rows(tensor, rows)
     if not storage.has_rows_of_blocks(geometry):
         return decode_rows(tensor, rows)

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from packmul import _products
 from packmul._geometry import Geometry
-from packmul._kernels import DTYPES, is_plain
+from packmul._kernels import DTYPES
 from packmul._native import Error
 from packmul._runtime import current_precision, precision
 from packmul._storage import Storage
@@ -79,6 +79,7 @@ def _are_factors(x: object, weight: object) -> bool:
 def _direct(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | None) -> Any:
     """The product straight from the kernel, or None if the call needs more than that."""
     storage = weight._storage
+    is_plain = storage.kernels.is_plain
     if storage.weight is None or not is_plain(x) or x.dtype not in DTYPES:
         return None
     rows, columns = matrix.shape
@@ -101,9 +102,10 @@ def _direct(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | No
                 return None
         if x.requires_grad or (bias is not None and bias.requires_grad):
             multiply = _FrozenLinear.apply
-    if _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+    # The first test does not know of Apple's GPUs.
+    if (_is_any_autocast_enabled() or x.is_mps) and torch.is_autocast_enabled(x.device.type):
         with torch._C._DisableAutocast():
-            return multiply(x.to(torch.get_autocast_dtype("cpu")), storage, matrix, bias)
+            return multiply(x.to(torch.get_autocast_dtype(x.device.type)), storage, matrix, bias)
     return multiply(x, storage, matrix, bias)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from packmul import _kernels, _operators
 from packmul._geometry import Geometry
+from packmul._mixed_devices import mixed_devices_error
 from packmul._native import Error
 from packmul.ops.fallback import fall_back
 from packmul.ops.table import are_ordinary, implements
@@ -17,9 +18,7 @@ aten = torch.ops.aten
 
 def check_operand(operation: str, what: str, operand: Tensor, weight: Tensor) -> None:
     if operand.device != weight.device:
-        raise Error(
-            f"{operation}: {what} is on {operand.device}, but the weight is on {weight.device}."
-        )
+        raise mixed_devices_error(operation, what, operand.device, weight.device)
     if operand.layout is not torch.strided:
         raise Error(f"{operation}: {what} must be dense, not {operand.layout}.")
     if not operand.dtype == weight.dtype == torch.float64:

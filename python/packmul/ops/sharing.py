@@ -15,7 +15,7 @@ aten = torch.ops.aten
 @intercepts(Tensor.share_memory_)
 def share_memory_(tensor: PackedTensor) -> PackedTensor:
     storage = tensor._storage
-    if storage.weight is not None and not storage.is_shared():
+    if storage.weight is not None and storage.tiles.is_cpu and not storage.is_shared():
         storage.take_values_of(storage.mapped(_shared_copy))
     return tensor
 

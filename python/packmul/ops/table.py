@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
@@ -64,9 +65,11 @@ def dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Autocast acts on the parts of an operator such as einsum, but is off within a handler.
+    tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+    kind, key = _autocast_of(next(tensors).device.type)
     with enable_reentrant_dispatch():
-        casts = torch.is_autocast_enabled("cpu") and not _has_kernel(operator, "AutocastCPU")
-    with lazy_bits_honoured(), _SetExcludeDispatchKeyGuard(DispatchKey.AutocastCPU, not casts):
+        casts = torch.is_autocast_enabled(kind) and not _has_kernel(operator, key)
+    with lazy_bits_honoured(), _SetExcludeDispatchKeyGuard(getattr(DispatchKey, key), not casts):
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -94,6 +97,13 @@ def are_ordinary(*operands: torch.Tensor | None) -> bool:
 
 def _is_functional(operand: torch.Tensor) -> bool:
     return isinstance(operand, torch._subclasses.functional_tensor.FunctionalTensor)
+
+
+@cache
+def _autocast_of(device_type: str) -> tuple[str, str]:
+    """The device type and the dispatch key of its autocast, or the CPU's if it has none."""
+    key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
+    return (device_type, key) if hasattr(DispatchKey, key) else ("cpu", "AutocastCPU")
 
 
 @cache

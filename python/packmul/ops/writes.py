@@ -49,7 +49,7 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
     except RuntimeError:
         raise Error(f"copy_: cannot copy {list(source.shape)} into {list(target.shape)}.") from None
     is_packed = isinstance(source, PackedTensor)
-    if _is_same_view(source, target) or not _takes_values("copy_", target, needs_cpu=False):
+    if _is_same_view(source, target) or not _takes_values("copy_", target, reads=False):
         return target
     if source.is_meta:
         raise Error("copy_: the source is on meta and has no data.")
@@ -62,7 +62,9 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
         storage.write("copy_", spliced)
     elif not is_packed and _is_merge(target):
         storage.check_is_private("copy_")
-        deltas.assign(target, deltas.checked_change("copy_", target, source.to(target.dtype)))
+        deltas.assign(
+            target, deltas.checked_change("copy_", target, source.to(target.device, target.dtype))
+        )
     elif is_packed or not _holds(target, source):
         # A checkpoint's floats are close to the weight too, if it was quantized from them.
         if not is_packed and (storage.was_computed_with or not is_loading_state_dict()):
@@ -83,12 +85,12 @@ def batch_norm(*args: Any) -> Any:
     return run_densely("batch_norm", aten.native_batch_norm.default, args, {}, written)
 
 
-def _takes_values(operation: str, target: PackedTensor, needs_cpu: bool = True) -> bool:
+def _takes_values(operation: str, target: PackedTensor, reads: bool = True) -> bool:
     if target.device.type == "meta" or 0 in target.shape:
         return False
     check_is_not_traced(operation)
-    if needs_cpu:
-        target._storage.readable(operation)
+    if reads:
+        target._storage.operand(operation)
     return True
 
 
@@ -110,11 +112,11 @@ def _is_merge(target: PackedTensor) -> bool:
 
 def _warn_of_small_change(target: PackedTensor, values: Tensor) -> None:
     """`w.copy_(w + delta)` looks like a merge, and quantizing would spoil it unnoticed."""
-    if not can_use_kernels(target._storage, values) or target.ndim == 0:
+    if not (can_use_kernels(target._storage) and _kernels.has_values(values) and target.ndim):
         return
     row = len(target) // 2  # an embedding's first is often the padding token's zeros
     old = target._storage.values("copy_", target._geometry.selected(row), torch.float32)
-    if (values[row].float() - old).norm() < old.norm() / 2:
+    if (values[row].to(old) - old).norm() < old.norm() / 2:
         message = (
             f"copy_ quantizes values that are close to this {target.format} {list(target.shape)}, "
             "which loses most of a small change. Use += or assign to .data to keep it."
@@ -125,14 +127,15 @@ def _warn_of_small_change(target: PackedTensor, values: Tensor) -> None:
 def _holds(target: PackedTensor, values: Tensor) -> bool:
     """Quantizing a weight's own values again would change them. Most others differ at once."""
     storage, view = target._storage, target._geometry
-    if (
-        not can_use_kernels(storage, values)
-        or not view.shape
-        or values.dtype not in _kernels.DTYPES
-    ):
+    if not (can_use_kernels(storage) and _kernels.has_values(values)):
+        return False
+    if not view.shape or values.dtype not in _kernels.DTYPES:
         return False
     pairs = (view.selected(0), values[0]), (view, values)
-    return all(torch.equal(storage.values("copy_", part, new.dtype), new) for part, new in pairs)
+    return all(
+        torch.equal(storage.values("copy_", part, new.dtype), new.to(storage.device))
+        for part, new in pairs
+    )
 
 
 def _stored_like(source: Tensor, storage: Storage) -> Storage:
@@ -171,7 +174,7 @@ def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:
     assert blocks is not None
     bytes_at = place.in_bytes(size)
     blocks.as_strided(*bytes_at).copy_(new.view(bytes_at.shape))
-    return Storage.of_rows(blocks, storage.header)
+    return Storage.of_rows(blocks, storage.header, storage.device)
 
 
 def _place_of_blocks(storage: Storage, view: Geometry) -> tuple[Geometry | None, int]:

@@ -1,0 +1,29 @@
+"""Which engine computes with a format on a device."""
+
+from functools import cache
+
+import torch
+
+from packmul._native import Format
+from packmul._runtime import is_torch_forced
+from packmul.devices.engine import Engine
+from packmul.devices.products import DeviceKernels
+
+
+@cache
+def kernels_for(device: torch.device, format: Format) -> DeviceKernels:
+    """Asked when tiles arrive on the device, so that no product has to wait for the answer."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+        from packmul.devices import plain  # the CPU's kernels need none of this
+
+        native = None if is_torch_forced() else _native_engine(device, format)
+    return DeviceKernels(native or plain.engine, device)
+
+
+def why_no_native_engine(device: torch.device) -> str | None:
+    """None if kernels of our own run on this device, which is not the CPU."""
+    return f"packmul has no kernels for {device.type} devices"
+
+
+def _native_engine(device: torch.device, format: Format) -> Engine | None:
+    return None

@@ -1,0 +1,165 @@
+"""Products and lookups on one device, built from an engine's decoder and PyTorch's matmul.
+
+None of them waits for the device, so a CUDA graph can capture them.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, strided
+
+from packmul._kernels import PLAIN_TYPES
+from packmul._native import Error, Precision
+from packmul._runtime import current_precision
+from packmul.devices import integers
+from packmul.devices.arithmetic import exact_float_type, has_quick_bfloat16
+from packmul.devices.engine import Engine
+from packmul.devices.slabs import slabs
+from packmul.devices.weight import DeviceWeight
+
+# With fewer rows the casts would cost more than bfloat16 saves.
+_LEAST_ROWS_TO_ROUND = 9
+
+
+class DeviceKernels:
+    """The functions of `_kernels` that `Kernels` names, for a `DeviceWeight`."""
+
+    def __init__(self, engine: Engine, device: torch.device) -> None:
+        self.engine, self.device = engine, device
+        self.may_round = has_quick_bfloat16(device)
+
+    def is_plain(self, tensor: Tensor) -> bool:
+        return (
+            type(tensor) in PLAIN_TYPES
+            and tensor.device == self.device
+            and tensor.layout is strided
+            and not tensor.is_nested
+            and not tensor.is_neg()
+        )
+
+    def dequantize(self, weight: DeviceWeight, dtype: torch.dtype) -> Tensor:
+        values = weight.tiles.new_empty(weight.rows, weight.columns, dtype=dtype)
+        if weight.rows and weight.columns:
+            self.engine.decode(weight, values, None)
+        return values
+
+    def dequantize_rows(self, weight: DeviceWeight, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        values = weight.tiles.new_empty((*indices.shape, weight.columns), dtype=dtype)
+        rows = _checked_rows(indices.reshape(-1), weight.rows)
+        if values.numel():
+            self.engine.decode_rows(weight, rows, values.view(-1, weight.columns))
+        return values
+
+    def linear(
+        self, x: Tensor, weight: DeviceWeight, bias: Tensor | None, scale: Tensor | None = None
+    ) -> Tensor:
+        if weight.rows and x.numel():
+            is_matrix = x.ndim == 2
+            y = self.engine.fused_linear(
+                x.contiguous() if is_matrix else x.contiguous().view(-1, weight.columns),
+                weight,
+                None if bias is None else bias.contiguous(),
+                None if scale is None else scale.contiguous(),
+            )
+            if y is not None:
+                return y if is_matrix else y.view(*x.shape[:-1], weight.rows)
+        return self._by_slabs(x, weight, bias, scale, transposed=False)
+
+    def transposed_linear(self, x: Tensor, weight: DeviceWeight, bias: Tensor | None) -> Tensor:
+        return self._by_slabs(x, weight, bias, None, transposed=True)
+
+    def low_rank_linear(
+        self,
+        x: Tensor,
+        weight: DeviceWeight,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        gains: Tensor,
+        *,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        y = self.linear(x, weight, bias, scale)
+        return self._add_low_rank(y, x, down if scale is None else down / scale, up, gains)
+
+    def transposed_low_rank_linear(
+        self,
+        x: Tensor,
+        weight: DeviceWeight,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        gains: Tensor,
+    ) -> Tensor:
+        y = self.transposed_linear(x, weight, bias)
+        return self._add_low_rank(y, x, up.t(), down.t(), gains)
+
+    def interleaved_linear(
+        self, x: Tensor, weights: Sequence[DeviceWeight], bias: Tensor | None
+    ) -> Tensor:
+        count = len(weights)
+        y = x.new_empty(*x.shape[:-1], sum(weight.rows for weight in weights))
+        for i, weight in enumerate(weights):
+            y[..., i::count] = self.linear(x, weight, None if bias is None else bias[i::count])
+        return y
+
+    def uint8_linear(
+        self, x: Tensor, weight: DeviceWeight, bias: Tensor | None, *numbers: Any
+    ) -> Tensor:
+        return integers.uint8_linear(self.engine, x, weight, bias, *numbers)
+
+    def _by_slabs(
+        self,
+        x: Tensor,
+        weight: DeviceWeight,
+        bias: Tensor | None,
+        divisor: Tensor | None,
+        transposed: bool,
+    ) -> Tensor:
+        y = x.new_empty(*x.shape[:-1], weight.columns if transposed else weight.rows)
+        if x.numel() == 0 or y.numel() == 0:
+            return y.zero_() if bias is None else y.copy_(bias)
+        dtype = self._arithmetic(x, x.dtype)
+        inputs, outputs = x.reshape(-1, x.shape[-1]).to(dtype), y.view(-1, y.shape[-1])
+        divisor = None if divisor is None else divisor.contiguous()
+        for place, slab in slabs(self.engine, weight, dtype, divisor, by_columns=transposed):
+            right, out = slab if transposed else slab.t(), outputs[:, place]
+            if dtype != x.dtype:  # the bias keeps all its digits
+                torch.add(torch.mm(inputs, right), 0 if bias is None else bias[place], out=out)
+            elif bias is None:
+                torch.mm(inputs, right, out=out)
+            else:
+                torch.addmm(bias[place].to(dtype), inputs, right, out=out)
+        return y
+
+    def _add_low_rank(
+        self, y: Tensor, x: Tensor, down: Tensor, up: Tensor, gains: Tensor
+    ) -> Tensor:
+        # Not in float16, whose range the values between the two factors may leave.
+        dtype, rows = self._arithmetic(x, torch.float32), prod(x.shape[:-1])
+        inputs, outputs = x.reshape(rows, x.shape[-1]).to(dtype), y.view(rows, y.shape[-1])
+        hidden = torch.mm(inputs, down.t().to(dtype)).mul_(gains)
+        if dtype == y.dtype:
+            outputs.addmm_(hidden, up.t().to(dtype))
+        else:
+            outputs.add_(torch.mm(hidden, up.t().to(dtype)))
+        return y
+
+    def _arithmetic(self, x: Tensor, wanted: torch.dtype) -> torch.dtype:
+        """The type in which to multiply x, for a result as good as the mode promises."""
+        if wanted != torch.float32:
+            return wanted
+        if current_precision() is Precision.exact:
+            return exact_float_type(self.device) if x.dtype == wanted else wanted
+        rounds = self.may_round and prod(x.shape[:-1]) >= _LEAST_ROWS_TO_ROUND
+        return torch.bfloat16 if rounds else wanted
+
+
+def _checked_rows(indices: Tensor, rows: int) -> Tensor:
+    """As int64. Off the CPU a bad index is PyTorch's to report, as in a dense lookup."""
+    if indices.is_cpu or rows == 0:
+        for index in indices[(indices < 0) | (indices >= rows)][:1].tolist():
+            raise Error(f"embedding: index {index} is out of range for a weight of {rows} rows.")
+    return torch.arange(rows, device=indices.device).index_select(0, indices)
