@@ -173,6 +173,13 @@ std::vector<std::string_view> backend_names() {
   return names;
 }
 
+auto backend_needs() {
+  std::vector<std::tuple<std::string_view, std::string_view, bool>> needs;
+  for (const BackendStatus& it : backend_statuses())
+    needs.emplace_back(it.name, it.needs, it.is_usable);
+  return needs;
+}
+
 const char* scaling_name(Format format) {
   constexpr std::array names{"group", "row", "tensor", "block"};
   return format.is_grouped() ? names.at(static_cast<int>(format.groups().scaling)) : "";
@@ -251,6 +258,7 @@ void bind_weight(nb::module_& module) {
 void bind_runtime(nb::module_& module) {
   module.def("backend", [] { return Backend().name(); });
   module.def("backends", &backend_names);
+  module.def("backend_statuses", &backend_needs);
   module.def("measure_limits", &limits, nb::arg("threads"));
   module.def("read_memory", &read_bytes, WithoutGil());
   module.attr("read_patterns") = read_patterns;
