@@ -17,6 +17,7 @@
 #include "fields.hpp"
 #include "gguf.hpp"
 #include "host_threads.hpp"
+#include "layouts.hpp"
 #include "operands.hpp"
 #include "packmul/packmul.hpp"
 
@@ -283,4 +284,5 @@ NB_MODULE(_native, module) {
   packmul::python::bind_runtime(module);
   packmul::python::bind_gguf(module);
   packmul::python::bind_operands(module);
+  packmul::python::bind_layouts(module);
 }

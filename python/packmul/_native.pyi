@@ -217,3 +217,93 @@ def measure_limits(threads: int) -> dict[str, float]: ...
 def read_memory(bytes: _Bytes, pattern: int, threads: int, /) -> int: ...
 def borrow_threads(library: str, /) -> bool: ...
 def dismiss_threads() -> None: ...
+
+# For each quad, the line, shift and mask of each of its pieces.
+_Pieces: TypeAlias = list[list[tuple[int, int, int]]]
+
+class layouts:  # a submodule
+    class Family(enum.Enum):
+        codes = 0
+        base_three = 1
+        codebook = 2
+        float16 = 3
+        bfloat16 = 4
+        float32 = 5
+
+    class Offset(enum.Enum):
+        none = 0
+        added = 1
+        subtracted = 2
+
+    class Flags(enum.Enum):
+        each_value = 0
+        seven_of_eight = 1
+        each_eight = 2
+        each_group = 3
+
+    class Layout:
+        family: layouts.Family
+        block: int
+        group: int
+        code_bits: int
+        code_zero: int
+        level_step: int
+        scale_divisor: int
+        sub_bits: int
+        sub_zero: int
+        offset: layouts.Offset
+        has_table: bool
+        levels: list[int]
+        entry_values: int
+        flags: layouts.Flags
+        holds_integers: bool
+        holds_small_floats: bool
+
+    class Geometry:
+        record_columns: int
+        record_bytes: int
+        subs_at: int
+        high_indices_at: int
+        flags_at: int
+        steps_at: int
+        step_bytes: int
+
+    class Records:
+        layout: layouts.Layout
+        geometry: layouts.Geometry
+        codes: _Pieces
+        subs: _Pieces
+        high_indices: _Pieces
+        flags: _Pieces
+        codebook: list[int]
+
+    class GroupedHead:
+        entry_bytes: int
+        zero_points_at: int
+
+    tile_rows: int
+    line_bytes: int
+    step_columns: int
+    row_scales_at: int
+    # First byte, bytes, first code and digits.
+    digit_runs: list[tuple[int, int, int, int]]
+    chunk_columns: int
+    sparse_record_bytes: int
+    distance_at: int
+    batches_at: int
+    shape_at: int
+    # Height, quads, index bytes and batch bytes.
+    strip_shapes: list[tuple[int, int, int, int]]
+
+    @staticmethod
+    def records(format: Format, /) -> layouts.Records: ...
+    @staticmethod
+    def grouped_head(format: Format, /) -> layouts.GroupedHead: ...
+    @staticmethod
+    def byte_scales(format: Format, /) -> list[float]: ...
+    @staticmethod
+    def code_values(format: Format, /) -> list[float]: ...
+    @staticmethod
+    def head_bytes(format: Format, columns: int, /) -> int: ...
+    @staticmethod
+    def tile_bytes(format: Format, columns: int, /) -> int: ...
