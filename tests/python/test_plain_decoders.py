@@ -173,6 +173,15 @@ def test_the_smallest_weight(name, device):
     assert picked(weight, torch.zeros(0, dtype=torch.int64, device=device)).shape == (0, x.shape[1])
 
 
+@pytest.mark.parametrize("name", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_whole_tiles_of_floats(name, device, dtype, offset):
+    place = 16, 32, 64, 96
+    out = torch.empty(offset + 32 * 96, dtype=dtype, device=device)[offset:].view(32, 96)
+    engine.decode(on_device(sample(name), device).slice(*place), out, None)
+    assert_same_bits(out, cpu_values(sample(name).slice(*place)).to(dtype))
+
+
 def test_the_sparse_sample_has_every_shape_of_strips():
     weight, layouts = sample("sparse_int8"), _native.layouts
     first = layouts.head_bytes(weight.format, weight.columns) + layouts.shape_at

@@ -1,13 +1,14 @@
 """Reads plain floats, which tiles keep column by column."""
 
 import torch
+from torch import Tensor
 
 from packmul._native import Format, layouts
 from packmul.devices.plain.values import Levels
 from packmul.devices.plain.window import LANES, Window, by_rows
 
 # The type of the values, and that of what a row has between its neighbours' values.
-TYPES = {
+_TYPES = {
     layouts.Family.float16: (torch.float16, torch.int16),
     layouts.Family.bfloat16: (torch.bfloat16, torch.int32),
     layouts.Family.float32: (torch.float32, torch.int32),
@@ -21,11 +22,21 @@ class Floats:
         records = layouts.records(format)
         self._place = records.geometry
         self.record_columns = self._place.record_columns
-        self._type, self._unit = TYPES[records.layout.family]
+        self._type, self._unit = _TYPES[records.layout.family]
 
     def __call__(self, window: Window) -> Levels:
+        return Levels(by_rows(self._units(window)).view(self._type))
+
+    def can_copy(self, window: Window, out: Tensor) -> bool:
+        """Whether `copy` can fill it, which saves one pass of two."""
+        fits = out.dtype == self._type and out.shape == (window.rows, window.columns)
+        return fits and out.is_contiguous() and out.storage_offset() % 2 == 0
+
+    def copy(self, window: Window, out: Tensor) -> None:
+        units = self._units(window).movedim(-1, 1)
+        out.view(self._unit).view(units.shape).copy_(units)
+
+    def _units(self, window: Window) -> Tensor:
         stride = LANES * self._unit.itemsize
         units = self._place.record_bytes // stride, stride
-        return Levels(
-            by_rows(window.in_records(self._place, self._unit, 0, units)).view(self._type)
-        )
+        return window.in_records(self._place, self._unit, 0, units)

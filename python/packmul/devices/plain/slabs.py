@@ -8,6 +8,7 @@ from torch import Tensor
 
 from packmul._native import Error, layouts
 from packmul.devices.plain.decoders import decoder_for
+from packmul.devices.plain.floats import Floats
 from packmul.devices.plain.values import Decoder, Levels
 from packmul.devices.plain.window import LANES, Window
 from packmul.devices.weight import DeviceWeight
@@ -45,9 +46,13 @@ class PlainEngine:
             for top in range(first - first % LANES, last, height):
                 begin, end = max(top, first), min(top + height, last)
                 part = window._replace(first_tile=top // LANES, count=-(-(end - top) // LANES))
+                place = out[begin - first : end - first, columns]
+                is_unscaled = divisor is None and weight.scale == 1
+                if isinstance(decoder, Floats) and is_unscaled and decoder.can_copy(part, place):
+                    decoder.copy(part, place)
+                    continue
                 levels = decoder(part).some_rows(begin - top, end - begin)
-                divisors = None if divisor is None else divisor[columns]
-                _write(levels, weight, part, out[begin - first : end - first, columns], divisors)
+                _write(levels, weight, part, place, None if divisor is None else divisor[columns])
 
     def decode_rows(self, weight: DeviceWeight, indices: Tensor, out: Tensor) -> None:
         decoder = decoder_for(weight.format, weight.tiles)
