@@ -7,9 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from packmul import _imports, _native, _unpickling, integrations
+from packmul._backends import backend, backends
 from packmul._fallbacks import fallbacks, set_fallbacks
 from packmul._native import Error
-from packmul._runtime import backend, backends, format_info, formats, precision, set_precision
+from packmul._runtime import format_info, formats, precision, set_precision
 from packmul._warnings import DeltaWarning, FallbackWarning
 
 if TYPE_CHECKING:

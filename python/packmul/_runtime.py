@@ -1,12 +1,10 @@
-"""What this build offers and how it runs: formats, back ends and precision."""
+"""What this build offers and how it runs: formats and precision."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache
 from typing import TYPE_CHECKING
 
 from packmul import _native
@@ -37,21 +35,6 @@ def format_info(
     The options are those of `quantize`. The result's `name` includes them.
     """
     return Format(full_name(name, group_size, scaling, scale_dtype))
-
-
-@cache
-def is_torch_forced() -> bool:
-    return os.environ.get("PACKMUL_BACKEND", "").lower() == "torch"
-
-
-def backend() -> str:
-    """The back end in use: the one that PACKMUL_BACKEND names, or else the fastest here."""
-    return _native.backend()
-
-
-def backends() -> list[str]:
-    """The back ends that this processor can run, fastest first."""
-    return _native.backends()
 
 
 def set_precision(mode: str) -> None:

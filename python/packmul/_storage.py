@@ -11,9 +11,9 @@ from torch import Tensor
 
 from packmul import _input_order, _input_scale, _kernels
 from packmul._additions import Additions, Terms
+from packmul._backends import is_torch_forced
 from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format, Weight
-from packmul._runtime import is_torch_forced
 from packmul._tiling import has_own_rows, stored_shape
 from packmul.devices.choice import kernels_for
 from packmul.devices.weight import DeviceWeight

@@ -9,6 +9,12 @@ import torch
 
 import packmul
 
+DEVICE = os.environ.get("PACKMUL_TEST_DEVICE") or "cpu"
+if DEVICE == "standin":
+    import stand_in_device
+
+    stand_in_device.register()
+
 
 @pytest.fixture(autouse=True)
 def _seed():
@@ -18,7 +24,7 @@ def _seed():
 @pytest.fixture(scope="session")
 def device():
     """PACKMUL_TEST_DEVICE names it, and PACKMUL_BACKEND=torch forces the plain engine."""
-    return torch.empty(0, device=os.environ.get("PACKMUL_TEST_DEVICE") or "cpu").device
+    return torch.empty(0, device=DEVICE).device
 
 
 @pytest.fixture(params=packmul.formats())
