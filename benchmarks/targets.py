@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
-from target_sections import activations, adapting, calls, input_scale, model
+from target_sections import activations, adapting, calls, input_scale, model, operators
 from target_sections.section import Options, Table
 
 import packmul
@@ -24,6 +24,7 @@ SECTIONS: dict[str, Callable[[Options], Iterable[Table]]] = {
     "backward": adapting.backward,
     "adapters": adapting.adapters,
     "input_scale": input_scale.added_time,
+    "operators": operators.against_diffusers,
     "model": model.against_bf16,
 }
 

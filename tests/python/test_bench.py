@@ -247,6 +247,10 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
         (["--shape", "1x256"], "at least 16"),
         (["--shape", "4096000x4096000"], "GB"),
         (["--threads", "0"], "threads"),
+        (["--device", "gpu"], "cannot use the device 'gpu'"),
+        (["--device", "cuda:99"], "cannot use the device 'cuda:99'"),
+        (["--device", "meta"], "nothing to time"),
+        (["--device", "cpu", "--sparsity"], "neither"),
         (["--precision", "quick"], "exact"),
         (["--seconds", "nan"], "seconds"),
         (["--json", "no/such/folder/results.json"], "no folder"),
@@ -278,7 +282,7 @@ def test_targets_prints_a_table_for_each_target(monkeypatch, capsys):
     options = ["--formats", "q4_k", "--shape", "64x256", "--seconds", "0.001", "--tiny-llama"]
     assert targets.main([*options, "--threads", "1"]) == 0
     _, *sections = capsys.readouterr().out.split("### ")
-    assert len(sections) == 12
+    assert len(sections) == 13
     for section in sections:
         rows = [line for line in section.splitlines() if line.startswith("|")]
         assert len(rows) >= 3

@@ -31,9 +31,10 @@ def last_level_cache_bytes() -> int:
     return max(sizes, default=0) or _ASSUMED_CACHE_BYTES
 
 
-def copies_beyond_cache(nbytes: int) -> int:
+def copies_beyond_cache(nbytes: int, cache_bytes: int | None = None) -> int:
     """How many copies of a weight fill the last-level cache several times, within reason."""
-    return min(math.ceil(_CACHE_MULTIPLE * last_level_cache_bytes() / nbytes), _MOST_COPIES)
+    cache_bytes = cache_bytes or last_level_cache_bytes()
+    return min(math.ceil(_CACHE_MULTIPLE * cache_bytes / nbytes), _MOST_COPIES)
 
 
 def require_room(shape: tuple[int, int], rows: int) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import packmul
 from packmul.bench.contenders import FEW_ROWS
 from packmul.bench.grid import Cell, Settings
 from packmul.bench.int4_peers import has_onnxruntime
@@ -33,6 +34,10 @@ def figure(value: float) -> str:
     return f"{value:.{decimals}f}"
 
 
+def why_not_faster(reason: str) -> list[str]:
+    return [f"No faster back end: {reason}"] if reason else []
+
+
 def describe(machine: Machine) -> list[str]:
     """The machine, its limits and its libraries, a line each."""
     limits = machine.limits
@@ -41,6 +46,7 @@ def describe(machine: Machine) -> list[str]:
     threads = f"{machine.threads} thread{'s' * (machine.threads != 1)}"
     return [
         f"Processor: {machine.processor}, {machine.backend} back end, {threads}",
+        *why_not_faster(packmul.backend().reason),
         f"Limits: read {limits.read_gb_s:.1f} GB/s, {rates}",
         "Versions: " + ", ".join(f"{name} {it}" for name, it in machine.versions.items()),
         _describe_ggml(machine),
@@ -54,7 +60,7 @@ def heading(machine: Machine, settings: Settings) -> str:
     lines = describe(machine)
     if any(name.startswith("int4") for name in settings.formats) and not has_onnxruntime():
         lines.append("onnxruntime: not measured. To add it: pip install onnx onnxruntime")
-    return "\n".join([*lines, case, "", _aligned(list(_WIDTHS))])
+    return "\n".join([*lines, case, "", aligned(list(_WIDTHS), _WIDTHS)])
 
 
 def table_row(machine: Machine, cell: Cell) -> str:
@@ -74,11 +80,11 @@ def table_row(machine: Machine, cell: Cell) -> str:
         seconds, name = min((timing.seconds, name) for name, timing in peers.items())
         entries += [figure(seconds * 1e3), f"{seconds / cell.packmul.seconds:.2f}", name]
     in_cache = few and cell.copies * cell.public_bytes < 2 * machine.last_level_cache_bytes
-    return _aligned(entries) + ("  (small enough to stay in the cache)" if in_cache else "")
+    return aligned(entries, _WIDTHS) + ("  (small enough to stay in the cache)" if in_cache else "")
 
 
-def to_json(machine: Machine, settings: Any, cells: Sequence[Any]) -> str:
-    """The settings and cells are the grid's, or those of sparse weights or training."""
+def to_json(machine: Any, settings: Any, cells: Sequence[Any]) -> str:
+    """The settings and cells are the grid's, or those of sparse weights, training or a device."""
     document = {
         "version": JSON_VERSION,
         "machine": dataclasses.asdict(machine),
@@ -126,7 +132,7 @@ def _describe_ggml(machine: Machine) -> str:
     return built
 
 
-def _aligned(entries: Sequence[str]) -> str:
-    first, *widths = _WIDTHS.values()
+def aligned(entries: Sequence[str], columns: dict[str, int]) -> str:
+    first, *widths = columns.values()
     rest = (entry.rjust(width) for entry, width in zip(entries[1:], widths, strict=False))
     return " ".join([entries[0].ljust(first), *rest])

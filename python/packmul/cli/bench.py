@@ -7,7 +7,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ _STANDARD_OUTPUT = Path("-")
 # The error of fewer outputs varies too much to tell a right result from a wrong one.
 _FEWEST_OUTPUTS = 16
 _MOST_THREADS = 1024
+
+_Results = tuple[Any, Any, Sequence[Any]]
+"""What was measured on, the settings and the cells."""
 
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
@@ -54,6 +57,12 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
         "installed, torchao's emulation (default: mxfp8,mxfp4,mxint8)",
     )
     parser.add_argument(
+        "--device",
+        metavar="NAME",
+        help="time bfloat16 inputs on a PyTorch device instead, such as cuda or mps, beside dense "
+        "bf16, the memory's bandwidth and decoding with PyTorch operators",
+    )
+    parser.add_argument(
         "--compile",
         action="store_true",
         help="with --training, run torchao under torch.compile",
@@ -68,14 +77,14 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
         "--rows",
         type=parse_rows,
         metavar="M,...",
-        help="rows of activations (default: 1,8,32,512; with --training, 512)",
+        help="rows of activations (default: 1,8,32,512; with --training, 512; with --device, "
+        "1,16,4096)",
     )
     parser.add_argument(
         "--shape",
         type=parse_shape,
-        default="4096x4096",
         metavar="NxK",
-        help="the weight's outputs and inputs (default: %(default)s)",
+        help="the weight's outputs and inputs (default: 4096x4096; with --device, 8192x8192)",
     )
     parser.add_argument(
         "--threads",
@@ -92,9 +101,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     parser.add_argument(
         "--seconds",
         type=parse_seconds,
-        default=0.4,
         metavar="S",
-        help="how long each contender runs for each figure (default: %(default)s)",
+        help="how long each contender runs for each figure (default: 0.4; with --device, 0.04)",
     )
     parser.add_argument(
         "--json",
@@ -195,16 +203,22 @@ def _parse_json_path(text: str) -> Path:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    on_device = arguments.device is not None
+    arguments.shape = arguments.shape or ((8192, 8192) if on_device else (4096, 4096))
+    arguments.seconds = arguments.seconds or (0.04 if on_device else 0.4)
     formats = choose_formats(arguments.formats, arguments.shape[1])
+    if on_device and (arguments.training or arguments.sparsity is not None):
+        raise packmul.Error("--device goes with neither --training nor --sparsity")
     if arguments.block and arguments.sparsity is None:
         raise packmul.Error("--block needs --sparsity")
     if arguments.compile and arguments.training is None:
         raise packmul.Error("--compile needs --training")
-    arguments.rows = arguments.rows or ([512] if arguments.training else [1, 8, 32, 512])
+    usual_rows = [1, 16, 4096] if on_device else [512] if arguments.training else [1, 8, 32, 512]
+    arguments.rows = arguments.rows or usual_rows
 
     import torch
 
-    from packmul.bench import grid, machine, memory, report, sparse, training
+    from packmul.bench import memory, report
     from packmul.training.schemes import scheme_of
 
     for name in arguments.training or ():
@@ -212,10 +226,41 @@ def _run(arguments: argparse.Namespace) -> int:
     memory.require_room(arguments.shape, max(arguments.rows))
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
+    table = sys.stderr if arguments.json == _STANDARD_OUTPUT else sys.stdout
+    measure = _measure_device if on_device else _measure_processor
+    results = measure(arguments, formats, partial(print, file=table, flush=True))
+    if arguments.json == _STANDARD_OUTPUT:
+        sys.stdout.write(report.to_json(*results))
+    elif arguments.json:
+        report.write_whole(arguments.json, report.to_json(*results))
+    return 0
+
+
+def _measure_device(
+    arguments: argparse.Namespace, formats: list[str], show: Callable[..., None]
+) -> _Results:
+    from packmul.bench.device import grid, hardware, table
+    from packmul.bench.grid import Settings
+
+    here = hardware.survey(hardware.open_device(arguments.device), arguments.seconds)
+    settings = Settings(
+        formats, arguments.rows, arguments.shape, arguments.precision, arguments.seconds
+    )
+    show(table.heading(here, settings))
+    cells = []
+    for cell in grid.measure(here, settings):
+        cells.append(cell)
+        show(table.table_row(cell))
+    return here, settings, cells
+
+
+def _measure_processor(
+    arguments: argparse.Namespace, formats: list[str], show: Callable[..., None]
+) -> _Results:
+    from packmul.bench import grid, machine, report, sparse, training
+
     common = arguments.rows, arguments.shape, arguments.precision, arguments.seconds
     here = machine.survey()
-    table = sys.stderr if arguments.json == _STANDARD_OUTPUT else sys.stdout
-    show = partial(print, file=table, flush=True)
     settings: grid.Settings | sparse.Settings | training.Settings
     cells: list[grid.Cell | sparse.Cell | training.Cell] = []
     if arguments.training:
@@ -242,9 +287,4 @@ def _run(arguments: argparse.Namespace) -> int:
         for sparse_cell in sparse.measure(settings):
             cells.append(sparse_cell)
             show(sparse.table_row(sparse_cell))
-
-    if arguments.json == _STANDARD_OUTPUT:
-        sys.stdout.write(report.to_json(here, settings, cells))
-    elif arguments.json:
-        report.write_whole(arguments.json, report.to_json(here, settings, cells))
-    return 0
+    return here, settings, cells

@@ -30,7 +30,7 @@ class Floats:
     def can_copy(self, window: Window, out: Tensor) -> bool:
         """Whether `copy` can fill it, which saves one pass of two."""
         fits = out.dtype == self._type and out.shape == (window.rows, window.columns)
-        return fits and out.is_contiguous() and out.storage_offset() % 2 == 0
+        return fits and out.is_contiguous() and not out.storage_offset() % 2
 
     def copy(self, window: Window, out: Tensor) -> None:
         units = self._units(window).movedim(-1, 1)

@@ -1,0 +1,1 @@
+"""`packmul bench --device`: products on any PyTorch device."""

@@ -1,0 +1,184 @@
+"""`packmul bench --device`. Nothing here depends on how fast anything is."""
+
+import dataclasses
+import json
+import sys
+
+import pytest
+import torch
+
+import packmul
+from packmul.bench import memory
+from packmul.bench.device import clock, grid, hardware, peers, table, weights
+from packmul.bench.grid import Settings
+from packmul.bench.timing import Contender, Timing, WrongResultError
+from packmul.cli.main import main
+from packmul.devices import plain
+
+QUICK = ["bench", "--device", "cpu", "--shape", "80x256", "--seconds", "0.0001", "--json"]
+GPU = hardware.Hardware("cuda:0", "A card", "cuda", "", 1 << 20, 900.0, 1000.0, {}, None)
+
+
+@pytest.fixture(autouse=True)
+def _small_cache(monkeypatch):
+    monkeypatch.setattr(memory, "last_level_cache_bytes", lambda: 32 << 10)
+
+
+@pytest.fixture
+def without_diffusers(monkeypatch):
+    peers._load.cache_clear()
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+
+
+def test_the_report_holds_what_was_measured(capsys):
+    assert main([*QUICK, "--formats", "q4_k,nf4", "--rows", "1,40"]) == 0
+    output = capsys.readouterr()
+    document = json.loads(output.out)
+    here, results = document["machine"], document["results"]
+    assert here["backend"] == packmul.backend()
+    assert f"{packmul.backend()} back end" in output.err
+    assert packmul.backend().reason in output.err
+    assert [(it["format"], it["rows"], it["copies"]) for it in results] == [
+        ("q4_k", 1, 12), ("q4_k", 40, 1), ("nf4", 1, 12), ("nf4", 40, 1),
+    ]  # fmt: skip
+    assert [it["diffusers"] is None for it in results] == [False, False, True, True]
+    for it in results:
+        ours = it["packmul"]["seconds"]
+        operators = min(it[name]["seconds"] for name in ("plain", "diffusers") if it[name])
+        assert it["speedup_over_operators"] == operators / ours
+        assert it["speedup_over_dense_bf16"] == it["dense_bf16"]["seconds"] / ours
+    bandwidth = max(here["copy_gb_s"], here["read_gb_s"]) * 1e9
+    share = 80 * 144 / results[0]["packmul"]["seconds"] / bandwidth
+    assert [it["share_of_bandwidth"] for it in results[:2]] == [pytest.approx(share), None]
+
+
+def test_every_format_passes_its_checks_without_diffusers(capsys, without_diffusers):
+    options = ["fp8_block", "fp8_tensor", "int4_g32"]
+    assert main([*QUICK, "--rows", "2", "--formats", *packmul.formats(), *options]) == 0
+    output = capsys.readouterr()
+    assert len(json.loads(output.out)["results"]) == len(packmul.formats()) + len(options)
+    assert "diffusers: not measured" in output.err
+
+
+def test_a_forced_back_end_is_explained_in_both_headers(run_python):
+    printed = run_python(
+        """
+        import sys
+        sys.modules["diffusers"] = None
+        from packmul.bench import machine, memory
+        from packmul.cli.main import main
+        memory.last_level_cache_bytes = lambda: 32 << 10
+        names = "read_gb_s", "int8_gop_s", "bf16_gop_s", "f32_gop_s"
+        machine._native.measure_limits = lambda threads: dict.fromkeys(names, 1.0)
+        for more in [], ["--device", "cpu"]:
+            quick = "bench --shape 64x256 --seconds 0.001 --formats q4_0 --rows 1"
+            assert main(quick.split() + more) == 0
+        """,
+        PACKMUL_BACKEND="torch",
+    )
+    assert printed.count("torch back end") == 2
+    assert printed.count("No faster back end: PACKMUL_BACKEND=torch forces it") == 2
+
+
+def test_a_wrong_decoder_is_not_timed(monkeypatch, capsys, without_diffusers):
+    monkeypatch.setattr(plain.engine, "decode", lambda weight, out, divisor: out.fill_(0.02))
+    assert main([*QUICK, "--formats", "q4_0", "--rows", "1"]) != 0
+    assert "q4_0 gave a wrong result" in capsys.readouterr().err
+
+
+def test_copies_lie_apart_and_exceed_the_cache(device):
+    source = weights.Repeated((64, 256), device, 1 << 16)
+    copies = source.copies(packmul.quantize(source.few, "q4_0"))
+    assert len({it._tiles.data_ptr() for it in copies}) * 64 * 144 >= 4 << 16
+    assert {it.device for it in copies} == {device}
+
+
+def test_the_peer_uploads_nothing_after_its_first_call():
+    weight = packmul.quantize(torch.randn(16, 256), "q5_k")
+    x, blocks, constants = torch.eye(256), weight.to_blocks(), peers.KeptConstants()
+    with constants:
+        peers.linear(x, blocks, "q5_k", torch.float32)
+    for mode, uploads in (constants, False), (peers.KeptConstants(), True):
+        with torch.profiler.profile() as profile, mode:
+            y = peers.linear(x, blocks, "q5_k", torch.float32)
+        assert any(it.name == "aten::lift_fresh" for it in profile.events()) == uploads
+        assert torch.equal(y.T, weight.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("changes", "rows", "seconds", "missed"),
+    [
+        ({}, 1, 1.0, []),
+        ({}, 1, 1.01, ["bandwidth", "operators"]),
+        ({}, 16, 1.01, ["operators"]),
+        ({}, 17, 9.0, []),
+        ({}, 4096, 2.2, []),
+        ({}, 4096, 2.21, ["bf16"]),
+        ({"backend": "torch"}, 1, 3.0, []),
+        ({"backend": "torch"}, 1, 3.01, ["diffusers"]),
+        ({"device": "cpu", "backend": "avx2"}, 1, 9.0, []),
+    ],
+)
+def test_missed_targets_are_named(changes, rows, seconds, missed):
+    here = dataclasses.replace(GPU, **changes)
+    settings = Settings(["q4_0"], [rows], (8192, 8192), "fast", 1)
+    timings = (Timing(it, 1, 0) for it in (seconds, 2.0, 4.0, 3.0))
+    share = 0.8 / seconds if rows == 1 else None
+    cell = grid.Cell("q4_0", rows, 1, 1, *timings, share, 2 / seconds, 3 / seconds)
+    assert grid.missed_targets(here, settings, cell) == missed
+    assert table.table_row(dataclasses.replace(cell, missed=missed)).endswith(", ".join(missed))
+    assert ("80%" in table.heading(here, settings)) == (not changes)
+
+
+class PretendGpu:
+    """Work advances a clock, at once or in each replay of the graph that captured it."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.captured = 0.0, None
+        gpu = self
+
+        class Graph:
+            def capture_begin(self):
+                self.work = gpu.captured = []
+
+            def capture_end(self):
+                gpu.captured = None
+
+            def replay(self):
+                for work in self.work:
+                    work()
+
+        class Event:
+            def __init__(self, enable_timing):
+                assert enable_timing
+
+            def record(self):
+                self.time = gpu.now
+
+            def elapsed_time(self, end):
+                return (end.time - self.time) * 1e3
+
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+        monkeypatch.setattr(torch.cuda, "Event", Event)
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+
+    def contender(self, seconds, in_a_graph=1.0):
+        def run():
+            result, value = torch.zeros(1), 1.0 if self.captured is None else in_a_graph
+
+            def work():
+                self.now += seconds
+                result.fill_(value)
+
+            work() if self.captured is None else self.captured.append(work)
+            return result
+
+        return Contender(str(seconds), run, torch.ones(1), 0)
+
+
+def test_graphs_give_the_time_of_one_call(monkeypatch):
+    gpu = PretendGpu(monkeypatch)
+    timings = clock.race_graphs([gpu.contender(1e-5), gpu.contender(0.3)], [6, 1], 0.01)
+    assert [it.seconds for it in timings.values()] == pytest.approx([1e-5, 0.3])
+    with pytest.raises(WrongResultError):
+        clock.race_graphs([gpu.contender(1e-5, in_a_graph=2.0)], [2], 0.01)
