@@ -1,6 +1,6 @@
 #pragma once
 
-// Between a Block, its public bytes and its values. The format is a template argument so that every
+// Between a Block, its public bytes and its grids. The format is a template argument so that every
 // loop has constant bounds and shifts.
 
 #include <cstring>
@@ -127,23 +127,6 @@ Grid grid_of(const Block& block, int group) {
     offset *= static_cast<float>(block.subs[L.block / L.group + group]);
   }
   return {scale, L.offset == Offset::Subtracted ? -offset : offset};
-}
-
-/// The reference decoder: the same float32 operations, in the same order, as ggml's.
-template <Layout L>
-void decode_block(const Block& block, float* __restrict values) {
-  constexpr int groups = L.block / L.group;
-  for (int group = 0; group < groups; ++group) {
-    const auto [scale, origin] = grid_of<L>(block, group);
-    const std::uint8_t* codes = block.codes.data() + group * L.group;
-    for (int i = 0; i < L.group; ++i) {
-      static constexpr auto table = L.table;
-      const int level = L.has_table ? table[codes[i]] : codes[i] * L.level_step - L.code_zero;
-      float value = scale * static_cast<float>(level);
-      if constexpr (L.offset != Offset::None) value += origin;
-      values[group * L.group + i] = value;
-    }
-  }
 }
 
 }  // namespace packmul

@@ -1,6 +1,6 @@
 #pragma once
 
-// Between a CodebookBlock, its public bytes and its values.
+// Between a CodebookBlock and its public bytes.
 
 #include <cstring>
 #include <numeric>
@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "formats/codebooks.hpp"
-#include "formats/half.hpp"
 #include "formats/table.hpp"
 
 namespace packmul {
@@ -117,34 +116,6 @@ void write_block(const CodebookBlock& block, std::uint8_t* __restrict bytes) {
 inline std::uint16_t scale_of(const CodebookBlock& block) {
   const auto& nibbles = block.scale_nibbles;
   return nibbles[0] | nibbles[1] << 4 | nibbles[2] << 8 | nibbles[3] << 12;
-}
-
-/// A bit for each value of one eight.
-template <Layout L>
-unsigned flags_of(const CodebookBlock& block, int eight) {
-  constexpr Flags flags = L.codebook.flags;
-  const unsigned stored = block.flags[flags == Flags::EachGroup ? eight * 8 / L.group : eight];
-  if constexpr (flags == Flags::SevenOfEight) return stored | __builtin_parity(stored) << 7;
-  return flags == Flags::EachValue ? stored : stored * 0xFF;
-}
-
-/// The reference decoder. Every product is exact in float32, so their order does not matter.
-template <Layout L>
-void decode_block(const CodebookBlock& block, float* __restrict values) {
-  static constexpr auto table = L.table;
-  constexpr int entry_values = L.codebook.entry_values;
-  const float unit = half_to_float(scale_of(block)) / L.scale_divisor;
-  for (int first = 0; first < L.block; first += entry_values) {
-    const float scale = unit * static_cast<float>(2 * block.subs[first / L.group] + 1);
-    const int entry = first / entry_values;
-    const int index = block.low_indices[entry] | block.high_indices[entry] << 8;
-    const unsigned flags = flags_of<L>(block, first / 8) >> (first % 8);
-#pragma GCC unroll 8
-    for (int i = 0; i < entry_values; ++i) {
-      const unsigned code = codebook_code<L.codebook>(index, i) + 8 * (flags >> i & 1);
-      values[first + i] = scale * static_cast<float>(table[code]);
-    }
-  }
 }
 
 }  // namespace packmul

@@ -10,17 +10,6 @@
 namespace packmul {
 namespace {
 
-float small_float_value(SmallFloat type, int code) {
-  const int sign = 1 << (type.bits - 1);
-  const int magnitude = code & (sign - 1);
-  const int one = 1 << type.mantissa_bits;
-  const int exponent = std::max(magnitude >> type.mantissa_bits, 1);
-  const int digits = magnitude < one ? magnitude : one + magnitude % one;
-  float value = std::ldexp(static_cast<float>(digits), exponent - type.bias - type.mantissa_bits);
-  if (magnitude > type.largest_code) value = magnitude % one == 0 ? INFINITY : NAN;
-  return (code & sign) != 0 ? -value : value;
-}
-
 float code_value(const FormatSpec& spec, int code) {
   switch (spec.layout.element) {
     case Element::Integers:

@@ -2,27 +2,10 @@
 
 // From a codebook format's indices and flags to quads of codes.
 
-#include "formats/codebook_codec.hpp"
 #include "kernels/decode.hpp"
+#include "tiles/codebook_entries.hpp"
 
 namespace packmul::PACKMUL_ISA {
-
-template <int Count>
-struct Entries {
-  std::uint32_t words[Count];
-};
-
-/// An entry's first quad is in the low nibbles of a word, and any second in the high ones.
-template <CodebookLayout C>
-alignas(line_bytes) inline constexpr auto codebook_entries = [] {
-  Entries<(1 << C.index_bits)> entries{};
-  for (int index = 0; index < 1 << C.index_bits; ++index) {
-    for (int i = 0; i < C.entry_values; ++i) {
-      entries.words[index] |= codebook_code<C>(index, i) << (i % 4 * 8 + i / 4 * 4);
-    }
-  }
-  return entries;
-}();
 
 /// Entries of two quads have 2-bit codes. With the flag right above them, bit 3 of each nibble is
 /// clear, and `look_up` needs no mask.

@@ -3,8 +3,8 @@
 // Finds and decodes the scales of grouped formats, which lie in the tile's head. Their groups and
 // type are known only at run time, so that one kernel serves all options.
 
-#include "formats/levels.hpp"
 #include "kernels/loops.hpp"
+#include "tiles/integer_layout.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
@@ -12,12 +12,6 @@ template <Layout L>
 inline constexpr bool is_grouped = L.scale == Scale::Grouped;
 template <Layout L>
 inline constexpr bool has_small_floats = L.element >= Element::E4M3;
-template <Layout L>
-inline constexpr bool has_float_table = L.element == Element::Nf4 || L.element == Element::BnbFp4;
-
-template <Layout L>
-inline constexpr bool has_byte_levels =
-    !has_small_floats<L> && (!has_float_table<L> || float_table<L.element>.multiplier > 0);
 
 /// Stands in for the pointer to a span.
 struct GroupedSpan {
@@ -28,24 +22,6 @@ struct GroupedSpan {
 
   PACKMUL_INLINE operator const std::uint8_t*() const { return steps; }
 };
-
-/// How integer kernels see a grouped format: no group divides a step, and a table's levels are
-/// rounded to bytes.
-template <Layout L>
-inline constexpr Layout in_integers = [] {
-  Layout layout = L;
-  layout.group = step_columns;
-  if constexpr (has_float_table<L>) {
-    layout.element = Element::Integers;
-    layout.has_table = true;
-    layout.scale_divisor = float_table<L.element>.multiplier;
-    for (int code = 0; code < 16; ++code) {
-      const float level = float_table<L.element>.levels[code] * layout.scale_divisor;
-      layout.table[code] = static_cast<std::int8_t>(level + (level < 0 ? -0.5F : 0.5F));
-    }
-  }
-  return layout;
-}();
 
 /// What a decoded 1 is worth. Small floats are decoded as if they were float16, with its bias.
 template <Layout L>

@@ -58,12 +58,6 @@ struct FloatRows {
     }
     return true;
   }
-
-  static void decode(const std::uint8_t* tile, int lane, Index begin, Index end, float* values) {
-    for (Index column = begin; column < end; ++column) {
-      *values++ = widen(read<Bits>(tile + place(lane, column)));
-    }
-  }
 };
 
 }  // namespace packmul::rows

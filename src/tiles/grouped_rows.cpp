@@ -9,7 +9,6 @@
 #include "runtime/system.hpp"
 #include "tiles/row_codec.hpp"
 #include "tiles/row_words.hpp"
-#include "tiles/values.hpp"
 
 namespace packmul {
 namespace {
@@ -152,23 +151,6 @@ GroupedRow read_grouped_row(const Weight& weight, std::int64_t row) {
   codes.resize(weight.columns());
   codes.resize(round_up(weight.columns(), step_columns));
   return numbers;
-}
-
-void decode_grouped_row(const Weight& weight, std::int64_t row, const Matrix& values,
-                        std::int64_t place) {
-  const GroupedRow numbers = read_grouped_row(weight, row);
-  const Grouping groups = weight.format().groups();
-  const CodeValues& levels = code_values(weight.format());
-  const float factor = weight.scale();
-  std::vector<float> decoded(weight.columns());
-  Index end = -(weight.first_column() % groups.values);
-  for (Index group = 0, column = 0; column < weight.columns(); ++group) {
-    const float scale = scale_from_bits(groups.scale_type, numbers.scales[group]);
-    const auto zero = static_cast<float>(numbers.zero_points[group]);
-    for (end = std::min(end + groups.values, weight.columns()); column < end; ++column)
-      decoded[column] = (levels[numbers.codes[column]] - zero) * scale * factor;
-  }
-  write_values(decoded, values, place, 0);
 }
 
 }  // namespace packmul

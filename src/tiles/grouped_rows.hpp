@@ -30,8 +30,4 @@ Weight pack_grouped(Format format, std::int64_t rows, std::int64_t columns, std:
 /// The view's codes, and each group that it touches.
 GroupedRow read_grouped_row(const Weight& weight, std::int64_t row);
 
-/// Writes the values of a row of the view to row `place`.
-void decode_grouped_row(const Weight& weight, std::int64_t row, const Matrix& values,
-                        std::int64_t place);
-
 }  // namespace packmul

@@ -74,14 +74,6 @@ struct BlockRows {
       Records::put(numbers, tile + record_at(column), lane);
     }
   }
-
-  static void decode(const std::uint8_t* tile, int lane, Index begin, Index end, float* values) {
-    typename Records::Numbers numbers;
-    for (Index column = begin; column < end; column += block, values += block) {
-      Records::get(tile + record_at(column), lane, numbers);
-      decode_block<format_specs[Format].layout>(numbers, values);
-    }
-  }
 };
 
 template <std::size_t Format>
@@ -107,8 +99,8 @@ constexpr auto codecs = for_each_format([]<std::size_t Format>() {
     return RowCodec{place.record_columns, place.record_bytes};
   } else {
     using Rows = decltype(rows_for<Format>());
-    RowCodec codec{place.record_columns, place.record_bytes, Rows::pack,
-                   Rows::unpack,         Rows::encode,       Rows::decode};
+    RowCodec codec{place.record_columns, place.record_bytes, Rows::pack, Rows::unpack,
+                   Rows::encode};
     constexpr Family family = format_specs[Format].layout.family;
     if constexpr (family == Family::Codes || family == Family::BaseThree) {
       codec.grids = Rows::grids;

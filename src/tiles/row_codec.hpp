@@ -23,8 +23,6 @@ struct RowCodec {
   /// are those of `quantize_block`.
   bool (*encode)(const float* values, const float* weights, std::uint8_t* tile, int lane,
                  Index begin, Index end) = nullptr;
-  void (*decode)(const std::uint8_t* tile, int lane, Index begin, Index end,
-                 float* values) = nullptr;
   // These are for formats with `group_values()`. `round` takes the scales from `source`.
   void (*grids)(const std::uint8_t* tile, int lane, Index begin, Index end, float* steps,
                 float* origins) = nullptr;

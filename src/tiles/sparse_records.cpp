@@ -8,6 +8,8 @@
 
 #include "runtime/arithmetic.hpp"
 #include "tiles/row_words.hpp"
+#include "tiles/steps/plain_machine.hpp"
+#include "tiles/steps/sparse.hpp"
 
 namespace packmul {
 namespace {
@@ -122,8 +124,7 @@ const std::uint8_t* first_strip(const SparseRecord& record) {
 /// Calls `put(index, row, codes)` for the words of some batches, or else for each of their bytes
 /// among zeros. Unused places share an index with others, so `put` must merge.
 template <class Put>
-void for_each_word(const StripShape& shape, const std::uint8_t* batch, int batches, int first_row,
-                   int end_row, Put put) {
+void for_each_word(const StripShape& shape, const std::uint8_t* batch, int batches, Put put) {
   constexpr StripShape whole = strip_shapes[0];
   for (int i = 0; shape.whole_quads && i < batches; ++i, batch += whole.batch_bytes) {
     for (int quad = 0; quad < whole.quads; ++quad)
@@ -134,7 +135,7 @@ void for_each_word(const StripShape& shape, const std::uint8_t* batch, int batch
       const std::uint8_t* words = batch + shape.index_bytes + place / 4 * 4 * shape.height;
       const int index = batch[place];
       const std::uint32_t mask = 0xFFU << (place % 4 * 8);
-      for (int row = first_row; row < end_row; ++row)
+      for (int row = 0; row < shape.height; ++row)
         put(index, row, rows::read<std::uint32_t>(words + 4 * row) & mask);
     }
   }
@@ -191,15 +192,12 @@ std::vector<std::uint8_t> pack_sparse(const Band& band, SparseRecord* records) {
 }
 
 void read_sparse_row(const SparseRecord& record, int lane, int columns, std::int8_t* codes) {
-  const StripShape& shape = strip_shapes[record.shape];
-  const int strip = lane / shape.height;
-  const int row = lane % shape.height;
-  const int before = std::accumulate(record.batches, record.batches + strip, 0);
+  const steps::SparseRow<steps::PlainMachine> row(record, lane);
   std::fill_n(codes, columns, 0);
-  for_each_word(shape, first_strip(record) + before * shape.batch_bytes, record.batches[strip], row,
-                row + 1, [=](int index, int /*row*/, std::uint32_t word) {
-                  merge(reinterpret_cast<std::uint8_t*>(codes) + 4 * index, word);
-                });
+  for (int index = 0; index < row.quads(); ++index) {
+    const steps::SparseQuad quad = row.quad(index);
+    for (int i = 0; i < 4; ++i) codes[quad.column(i)] ^= quad.code(i);
+  }
 }
 
 void expand_sparse(const SparseRecord& record, int columns, std::uint8_t* lines) {
@@ -209,7 +207,7 @@ void expand_sparse(const SparseRecord& record, int columns, std::uint8_t* lines)
   for (int strip = 0; strip < tile_rows / shape.height; ++strip) {
     std::uint8_t* words = lines + 4 * strip * shape.height;
     const int batches = record.batches[strip];
-    for_each_word(shape, batch, batches, 0, shape.height,
+    for_each_word(shape, batch, batches,
                   [=](std::ptrdiff_t index, std::ptrdiff_t row, std::uint32_t word) {
                     merge(words + index * line_bytes + 4 * row, word);
                   });

@@ -12,6 +12,7 @@
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/system.hpp"
+#include "tiles/decode.hpp"
 #include "tiles/geometry.hpp"
 #include "tiles/grouped_blocks.hpp"
 #include "tiles/grouped_rows.hpp"
@@ -87,20 +88,6 @@ std::pair<const std::uint8_t*, int> locate(const Weight& weight, std::int64_t ro
           static_cast<int>(row % tile_rows)};
 }
 
-void decode_int8_row(const Weight& weight, std::int64_t row, const Matrix& values,
-                     std::int64_t place) {
-  const std::int64_t columns = weight.columns();
-  for (std::int64_t begin = 0; begin < columns; begin += piece_columns) {
-    const std::int64_t count = std::min(piece_columns, columns - begin);
-    std::array<std::int8_t, piece_columns> codes;
-    const float scale = read_int8_row(weight, row, begin, count, codes.data());
-    const float factor = weight.scale();
-    Values piece;
-    for (std::int64_t i = 0; i < count; ++i) piece[i] = codes[i] * scale * factor;
-    write_values(std::span(piece).first(count), values, place, begin);
-  }
-}
-
 template <class RowAt>
 void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const Matrix& values,
                  const Executor& executor) {
@@ -109,26 +96,8 @@ void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const M
          " x ", values.columns, ".");
   }
   if (weight.columns() == 0) return;
-  const RowCodec& codec = row_codec(weight.format());
-  const std::int64_t block = weight.format().block_values();
-  const std::int64_t first = weight.first_column();
-  const std::int64_t last = first + weight.columns();
-  parallel_for(executor, count, weight.columns() * copy_cost, [&](std::int64_t i) {
-    if (weight.format().has_row_scales()) return decode_int8_row(weight, row_at(i), values, i);
-    if (weight.format().is_grouped()) return decode_grouped_row(weight, row_at(i), values, i);
-    const auto [tile, lane] = locate(weight, row_at(i));
-    Values piece;
-    for (std::int64_t begin = first - first % block; begin < last; begin += piece_columns) {
-      const std::int64_t end = std::min(last, begin + piece_columns);
-      const std::int64_t from = std::max(first, begin);
-      codec.decode(tile, lane, begin, round_up(end, block), piece.data());
-      if (const float scale = weight.scale(); scale != 1) {
-        for (float& value : std::span(piece).first(end - begin)) value *= scale;
-      }
-      write_values({piece.data() + (from - begin), piece.data() + (end - begin)}, values, i,
-                   from - first);
-    }
-  });
+  parallel_for(executor, count, weight.columns() * copy_cost,
+               [&](std::int64_t i) { decode_row(weight, row_at(i), values, i); });
 }
 
 }  // namespace

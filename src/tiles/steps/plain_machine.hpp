@@ -1,0 +1,70 @@
+#pragma once
+
+// What decoders need of a machine, in plain C++. cuda/machine.hpp has the same for a GPU.
+
+#include <array>
+#include <cstring>
+
+#include "formats/elements.hpp"
+#include "formats/half.hpp"
+#include "tiles/steps/tables.hpp"
+
+namespace packmul::steps {
+
+struct PlainMachine {
+  template <class T>
+  static T load(const std::uint8_t* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+  }
+
+  /// Some rows' bytes of each of the columns at `from`.
+  template <class Column, int Count>
+  static void load_columns(Column (&columns)[Count], const std::uint8_t* from, unsigned lane) {
+    for (int i = 0; i < Count; ++i) columns[i] = load<Column>(from + i * tile_rows + lane);
+  }
+
+  static float half(std::uint32_t bits) { return half_to_float(static_cast<std::uint16_t>(bits)); }
+
+  /// Both are small.
+  static float minus(std::uint32_t number, int zero) {
+    return static_cast<float>(static_cast<int>(number) - zero);
+  }
+
+  /// Each code less `zero`.
+  static void levels(const Eight& codes, int zero, float* values) {
+    const auto bytes = std::bit_cast<std::array<std::uint8_t, 8>>(codes);
+    for (int i = 0; i < 8; ++i) values[i] = minus(bytes[i], zero);
+  }
+
+  /// Fused or not.
+  static float multiply_add(float a, float b, float c) { return a * b + c; }
+
+  /// The low nibbles give the first quad, and the high ones the second.
+  template <NibbleTable Table>
+  static Eight look_up(std::uint32_t nibbles) {
+    static constexpr auto pairs = [] {
+      const auto codes = std::bit_cast<std::array<std::uint8_t, 16>>(Table.words);
+      std::array<std::uint64_t, 256> both{};
+      for (int i = 0; i < 256; ++i) both[i] = codes[i % 16] | std::uint64_t{codes[i / 16]} << 32;
+      return both;
+    }();
+    std::uint64_t found = 0;
+    for (int shift = 0; shift < 32; shift += 8) found |= pairs[nibbles >> shift & 0xFFU] << shift;
+    return std::bit_cast<Eight>(found);
+  }
+
+  /// The value of one byte of `codes`.
+  template <SmallFloat Type>
+  static float small_float(std::uint32_t codes, int byte) {
+    static constexpr auto values = [] {
+      std::array<float, 256> all{};
+      for (int code = 0; code < 256; ++code) all[code] = small_float_value(Type, code);
+      return all;
+    }();
+    return values[codes >> (8 * byte) & 0xFFU];
+  }
+};
+
+}  // namespace packmul::steps
