@@ -36,8 +36,8 @@ template <BitField F>
 struct FieldCodec {
   static constexpr std::uint32_t mask = (1U << F.width) - 1;
   /// Single numbers' places repeat after this many, which is a whole number of bytes.
-  static constexpr int period = 8 / std::gcd(F.stride, 8);
-  static constexpr int unit_bits = F.stride == 16 ? 16 : 8;
+  static constexpr int period = 8 / std::gcd(F.run_stride(), 8);
+  static constexpr int unit_bits = F.run_stride() == 16 ? 16 : 8;
   using Unit = std::conditional_t<unit_bits == 16, std::uint16_t, std::uint8_t>;
   using Run = std::conditional_t<(F.run * F.width > 16), std::uint32_t, std::uint16_t>;
   static_assert(F.run == 1 || (F.run == 4 && F.bit == 0));
@@ -47,7 +47,7 @@ struct FieldCodec {
 #pragma GCC unroll 1
       for (int i = 0; i < F.count / 4; ++i) {
         Run run;
-        std::memcpy(&run, bytes + F.byte + i * (F.stride / 8), sizeof run);
+        std::memcpy(&run, bytes + F.byte + i * (F.run_stride() / 8), sizeof run);
         std::uint32_t four = 0;
         for (int j = 0; j < 4; ++j) four |= (run & mask << (j * F.width)) << (j * (8 - F.width));
         std::memcpy(numbers + 4 * i, &four, sizeof four);
@@ -66,9 +66,9 @@ struct FieldCodec {
     if constexpr (F.run == 4) {
       for (int i = 0; i < F.count / 4; ++i) {
         Run run;
-        std::memcpy(&run, bytes + F.byte + i * (F.stride / 8), sizeof run);
+        std::memcpy(&run, bytes + F.byte + i * (F.run_stride() / 8), sizeof run);
         for (int j = 0; j < 4; ++j) run |= std::uint32_t{numbers[4 * i + j]} << (j * F.width);
-        std::memcpy(bytes + F.byte + i * (F.stride / 8), &run, sizeof run);
+        std::memcpy(bytes + F.byte + i * (F.run_stride() / 8), &run, sizeof run);
       }
     } else {
       for_each_place([&](int number, int byte, int bit) {
@@ -84,8 +84,8 @@ struct FieldCodec {
     for (int turn = 0; turn < F.count / period; ++turn) {
 #pragma GCC unroll 8
       for (int i = 0; i < period; ++i) {
-        const int bit = F.bit + i * F.stride;
-        visit(turn * period + i, F.byte + turn * (period * F.stride / 8) + bit / unit_bits,
+        const int bit = F.bit + i * F.run_stride();
+        visit(turn * period + i, F.byte + turn * (period * F.run_stride() / 8) + bit / unit_bits,
               bit % unit_bits);
       }
     }

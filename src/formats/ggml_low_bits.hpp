@@ -27,7 +27,7 @@ inline constexpr FormatSpec tq1_0{
     .name = "tq1_0",
     .block_bytes = 54,
     .layout =
-        {.family = Family::BaseThree, .block = 256, .group = 256, .code_zero = 1, .top_code = 2},
+        {.family = Family::BaseThree, .block = 256, .group = 256, .code_zero = 1, .code_count = 3},
     .fit = Fit::Magnitude,
     .scale_byte = 52,
 };

@@ -68,7 +68,7 @@ struct Layout {
   int group = 32;  // values that share all scales
   int code_bits = 0;
   int code_zero = 0;
-  int top_code = (1 << code_bits) - 1;
+  int code_count = 0;  // 0 for as many as the bits hold
   int level_step = 1;
   Scale scale = Scale::Half;
   int scale_divisor = 1;
@@ -79,6 +79,8 @@ struct Layout {
   std::array<std::int8_t, 16> table{};
   CodebookLayout codebook{};
   Element element = Element::Integers;
+
+  constexpr int top_code() const { return (code_count > 0 ? code_count : 1 << code_bits) - 1; }
 };
 
 consteval bool holds_floats(const Layout& layout) { return layout.block == 1; }
@@ -96,7 +98,7 @@ inline constexpr int max_groups = 16;
 /// The levels that quantizers use, by code. Others take tq2_0 for ternary, though it has a fourth.
 constexpr int level_count(const Layout& layout) {
   const bool is_ternary = layout.code_bits == 2 && layout.group == max_block;
-  return is_ternary ? 3 : layout.top_code + 1;
+  return is_ternary ? 3 : layout.top_code() + 1;
 }
 
 constexpr int level_at(const Layout& layout, int code) {

@@ -36,7 +36,9 @@ struct BitField {
   int bit = 0;
   int width = 0;
   int run = 1;
-  int stride = run * width;
+  int stride = 0;  // 0 for no gap
+
+  constexpr int run_stride() const { return stride > 0 ? stride : run * width; }
 };
 
 /// How a quantizer chooses scales, unless it is given the columns' importance.

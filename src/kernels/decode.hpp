@@ -19,7 +19,8 @@ consteval int farthest_level(const Layout& layout, int sign) {
 template <Layout L>
 inline constexpr int zero_code = L.has_table ? farthest_level(L, -1) : L.code_zero;
 template <Layout L>
-inline constexpr int highest_code = L.has_table ? zero_code<L> + farthest_level(L, 1) : L.top_code;
+inline constexpr int highest_code = L.has_table ? zero_code<L> + farthest_level(L, 1)
+                                                : L.top_code();
 
 /// Kernels take each step of a wider group for a group of its own.
 template <Layout L>

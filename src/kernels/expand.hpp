@@ -18,7 +18,7 @@ inline constexpr Layout expanded{
     .group = L.group,
     .code_bits = 8,
     .code_zero = zero_code<L>,
-    .top_code = highest_code<L>,
+    .code_count = highest_code<L> + 1,
     .scale_divisor = L.scale_divisor,
     .sub_bits = L.sub_bits > 0 ? 8 : 0,
 };

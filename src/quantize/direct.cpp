@@ -22,7 +22,7 @@ int round_half_away(float value) {
 void store_truncated(const Layout& layout, const float* __restrict values, float origin,
                      float scale, float bias, Block& block) {
   const float inverse = inverse_or_zero(scale);
-  const auto highest = static_cast<float>(layout.top_code);
+  const auto highest = static_cast<float>(layout.top_code());
   std::transform(values, values + short_block, block.codes.begin(), [=](float value) {
     return static_cast<std::uint8_t>(std::min((value - origin) * inverse + bias, highest));
   });
@@ -42,7 +42,7 @@ PACKMUL_WIDE_VECTORS bool fit_extreme(const Layout& layout, const float* values,
 
 bool fit_magnitude(const Layout& layout, const float* values, Block& block) {
   const int zero = layout.code_zero;
-  const auto highest_level = static_cast<float>(std::min(zero, layout.top_code - zero));
+  const auto highest_level = static_cast<float>(std::min(zero, layout.top_code() - zero));
   const float scale = largest_magnitude(values, layout.block) / highest_level;
   if (!fits_half(scale)) return false;
   block.scale = float_to_half(scale);
@@ -56,7 +56,7 @@ bool fit_magnitude(const Layout& layout, const float* values, Block& block) {
 
 PACKMUL_WIDE_VECTORS bool fit_range(const Layout& layout, const float* values, Block& block) {
   const auto [low, high] = value_range(values, short_block);
-  const float scale = (high - low) / static_cast<float>(layout.top_code);
+  const float scale = (high - low) / static_cast<float>(layout.top_code());
   if (!fits_half(scale) || !fits_half(low)) return false;
   block.scale = float_to_half(scale);
   block.offset = float_to_half(low);

@@ -145,7 +145,7 @@ class GroupQuantizer {
     if (holds_small_floats(layout))
       return visit(SmallFloatLevels(small_float_of(layout), largest_));
     if (layout.element != Element::Integers) return visit(table_);
-    visit(groups_.has_zero_points ? IntegerLevels(-zero, layout.top_code - zero, 1, zero)
+    visit(groups_.has_zero_points ? IntegerLevels(-zero, layout.top_code() - zero, 1, zero)
                                   : IntegerLevels(-127, 127, mxint8_unit, 0));
   }
 

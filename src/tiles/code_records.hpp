@@ -64,7 +64,7 @@ struct CodeRecords {
       std::array<std::uint32_t, 256> words{};
       for (unsigned byte = 0; byte < words.size(); ++byte) {
         for (int i = 0; i < 8 / codes.width; ++i) {
-          words[byte] |= (byte >> (i * codes.width) & layout.top_code) << (i % 4 * 8 + i / 4);
+          words[byte] |= (byte >> (i * codes.width) & layout.top_code()) << (i % 4 * 8 + i / 4);
         }
       }
       return words;

@@ -68,7 +68,7 @@ void check_codes(const char* operation, Format format, const GroupedRow& numbers
   const Layout& layout = format_specs[format.index()].layout;
   const bool has_specials = holds_small_floats(layout) && layout.code_bits == 8;
   const std::uint8_t mask = has_specials ? 0x7F : 0xFF;
-  const int most = has_specials ? small_float_of(layout).largest_code : layout.top_code;
+  const int most = has_specials ? small_float_of(layout).largest_code : layout.top_code();
   std::uint8_t highest = 0;
   for (const std::uint8_t code : numbers.codes)
     highest = std::max<std::uint8_t>(highest, code & mask);

@@ -31,9 +31,16 @@ inline constexpr int dense_chunk_bytes = chunk_quads * line_bytes;
 struct StripShape {
   int height;
   bool whole_quads;
-  int quads = height == 1 ? 4 : 2;
-  int index_bytes = whole_quads ? quads : 4 * quads;
-  int batch_bytes = index_bytes + 4 * quads * height;
+  int quads;
+  int index_bytes;
+  int batch_bytes;
+
+  consteval StripShape(int rows, bool are_whole)
+      : height(rows),
+        whole_quads(are_whole),
+        quads(rows == 1 ? 4 : 2),
+        index_bytes(are_whole ? quads : 4 * quads),
+        batch_bytes(index_bytes + 4 * quads * rows) {}
 };
 
 inline constexpr int strip_shape_count = 6;
