@@ -34,8 +34,21 @@ struct PlainMachine {
 
   /// Each code less `zero`.
   static void levels(const Eight& codes, int zero, float* values) {
-    const auto bytes = std::bit_cast<std::array<std::uint8_t, 8>>(codes);
-    for (int i = 0; i < 8; ++i) values[i] = minus(bytes[i], zero);
+    // Compilers would take the bytes one by one.
+    using Longs [[gnu::vector_size(16)]] = std::uint64_t;
+    using Ints [[gnu::vector_size(16)]] = int;
+    using Floats [[gnu::vector_size(16)]] = float;
+    using Shorts [[gnu::vector_size(16)]] = std::uint16_t;
+    using Bytes [[gnu::vector_size(16)]] = std::uint8_t;
+    const auto bytes = __builtin_bit_cast(Bytes, (Longs{std::bit_cast<std::uint64_t>(codes), 0}));
+    const auto shorts = __builtin_bit_cast(
+        Shorts, __builtin_shufflevector(bytes, Bytes{}, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
+    for (const Shorts half : {__builtin_shufflevector(shorts, Shorts{}, 0, 8, 1, 9, 2, 10, 3, 11),
+                              __builtin_shufflevector(shorts, Shorts{}, 4, 12, 5, 13, 6, 14, 7, 15)}) {
+      const auto four = __builtin_convertvector(__builtin_bit_cast(Ints, half) - zero, Floats);
+      std::memcpy(values, &four, sizeof four);
+      values += 4;
+    }
   }
 
   /// Fused or not.
