@@ -95,8 +95,8 @@ std::vector<float> byte_scales(Format format) {
 }
 
 std::vector<int> levels_by_code(const Layout& layout) {
-  std::vector<int> levels(layout.top_code + 1);
-  for (int code = 0; code <= layout.top_code; ++code) levels[code] = level_at(layout, code);
+  std::vector<int> levels(layout.top_code() + 1);
+  for (int code = 0; code <= layout.top_code(); ++code) levels[code] = level_at(layout, code);
   return levels;
 }
 
