@@ -111,7 +111,8 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
         return describe(weight[0], Geometry.of_numbers(view).shape, *rest)
 
     schema = f"{name}(Tensor[] weight, str layout, SymInt[] view, {arguments} -> Tensor"
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    waits = [torch.Tag.cudagraph_unsafe] if name == "grouped_linear" else []  # for its offsets
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *waits))
     _library.impl(name, on_data, "CompositeExplicitAutograd")
     torch.library.register_fake(f"packmul::{name}", on_shapes, lib=_library)
     return name

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul._geometry import Geometry
+from packmul._geometry import Geometry, Rectangle
 from packmul._kernels import has_values
 from packmul._storage import Storage
 from packmul._tiling import has_own_rows, stored_shape
@@ -89,6 +89,18 @@ class PickedStorage(Storage):
     def take_values_of(self, other: Storage) -> None:
         super().take_values_of(other)
         self.stack = None
+
+
+def picked_rows(
+    storage: Storage, batch: Geometry
+) -> tuple[Storage, Rectangle, Tensor, bool] | None:
+    """For picks from a rectangle: its storage, itself, the picks, and whether the view is mT."""
+    if type(storage) is not PickedStorage or storage.stack is None or storage.additions is not None:
+        return None
+    rectangle, upright = storage.view.rectangle(storage.stack.columns), storage.geometry
+    if rectangle is None or batch not in (upright, upright.swapped()):
+        return None
+    return storage.stack, rectangle, storage.picks, batch != upright
 
 
 def batch_of(storage: Storage, batch: Geometry) -> tuple[Storage, list[Geometry]]:

@@ -13,8 +13,10 @@ from packmul._additions import Adapters, Additions
 from packmul._fallbacks import report_fallback
 from packmul._geometry import Geometry, row_sets
 from packmul._native import Error
-from packmul._picks import batch_of
+from packmul._picks import batch_of, picked_rows
 from packmul._storage import Storage
+from packmul.devices.products import DeviceKernels
+from packmul.devices.weight import DeviceWeight
 
 _SLAB_VALUES = 1 << 19
 
@@ -38,6 +40,14 @@ def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -
 
 def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
     """`x[i] @ batch[i].T`. Inputs that meet the same matrix share one pass over it."""
+    if not x.is_cpu and (picked := picked_rows(storage, batch)) is not None:
+        stack, rectangle, picks, is_transposed = picked
+        kernels, weight = stack.kernels, stack.operand("bmm").slice(*rectangle)
+        assert isinstance(kernels, DeviceKernels)
+        assert isinstance(weight, DeviceWeight)
+        rows = batch.shape[2 if is_transposed else 1]
+        if (y := kernels.picked_linear(x, weight, rows, picks, is_transposed)) is not None:
+            return y
     storage, matrices = batch_of(storage, batch)
     places: dict[Geometry, list[int]] = defaultdict(list)
     for place, matrix in enumerate(matrices):

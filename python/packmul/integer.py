@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from packmul import _kernels, _products
+from packmul._mixed_devices import mixed_devices_error
 from packmul._native import Error
 from packmul._operators import can_use_kernels
 from packmul._storage import Storage
@@ -97,6 +98,9 @@ def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         if not isinstance(bias, Tensor) or bias.shape != (outputs,):
             raise Error(f"uint8_linear: the bias must be a tensor of shape [{outputs}].")
         _kernels.check_dtype("uint8_linear", "the bias", bias.dtype)
+    for what, operand in (("the input", x), ("the bias", bias)):
+        if operand is not None and operand.device != weight.device:
+            raise mixed_devices_error("uint8_linear", what, operand.device, weight.device)
 
 
 def _scale(side: str, given: float) -> float:

@@ -1,7 +1,8 @@
 """The device "standin": host memory that PyTorch takes for an accelerator's.
 
 As on a GPU, operators refuse tensors of mixed devices and NumPy cannot read its tensors. It counts
-the operators for which a GPU would make the host wait.
+the operators for which a GPU would make the host wait. It has no allocator, so `deepcopy` of its
+dense tensors crashes.
 """
 
 from functools import partial
@@ -27,8 +28,13 @@ _METADATA_ONLY = (
     aten.set_.source_Storage,
     aten.set_.source_Storage_storage_offset,
 )
-# Composite operators that would otherwise ask for a kernel of this device.
-_WHOLE = (aten.convolution.default, aten.convolution_backward.default)
+# The fallback does not get to see these, or not under a dispatch mode.
+_WHOLE = (
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten.empty_strided.default,
+    aten.empty.memory_format,
+)
 _AUTOCAST = (aten.linear, aten.matmul, aten.mm, aten.addmm, aten.bmm, aten.convolution)
 _libraries = []
 
@@ -55,6 +61,7 @@ def register():
     torch.serialization.register_package(
         0, lambda _: None, lambda host, tag: _memory(host) if tag.startswith(NAME) else None
     )
+    operators.impl(aten.histc.default, _histc, "PrivateUse1")
     operators.impl(aten._copy_from.default, _copy, "PrivateUse1")
     operators.impl(aten.resize_.default, _resize, "PrivateUse1")
     _libraries.extend([everything, operators])
@@ -101,6 +108,11 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
+def _histc(values, *bins):
+    """Only the CPU's takes no integers."""
+    return _to_device(_to_host(values).float().histc(*bins).to(values.dtype))
+
+
 def _resize(tensor, size, memory_format=None):
     return _to_device(_to_host(tensor).resize_(size, memory_format=memory_format), tensor)
 
@@ -112,6 +124,12 @@ def _autocast(operator, *args):
 
     with torch._C._DisableAutocast():
         return operator(*map(cast, args))
+
+
+def _wrapped(value, argument):
+    """PyTorch hands over `x % 16` with a number where the operator takes a tensor."""
+    is_number = isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+    return torch.tensor(value) if is_number else value
 
 
 def _run(operator, *args, **kwargs):
@@ -139,4 +157,5 @@ def _run(operator, *args, **kwargs):
         return _to_device(value, original)
 
     args, kwargs = structure.unflatten(on_host)
+    args = map(_wrapped, args, operator._schema.arguments)
     return tree_map(returned, operator(*args, **kwargs))

@@ -188,7 +188,7 @@ class TestCodes:
             ({"format": "q4_0"}, "q4_0 is no grouped format"),
             ({"codes": torch.zeros(2, 200)}, "are torch.uint8, not torch.float32"),
             ({"codes": torch.full((2, 200), 16, dtype=torch.uint8)}, "16"),
-            ({"codes": torch.zeros(2, 200, dtype=torch.uint8, device="meta")}, "on the CPU"),
+            ({"codes": torch.zeros(2, 200, dtype=torch.uint8, device="meta")}, "no values"),
             ({"scales": torch.ones(2, 3)}, r"shape \[2, 2\], which \[2, 3\] does not broadcast"),
             ({"scales": torch.ones(2, 2, dtype=torch.uint8)}, "must be floats"),
             ({"scales": torch.tensor(0.1, dtype=torch.float64)}, "cannot hold these float64"),

@@ -249,7 +249,7 @@ class TestOptions:
         [
             ({"format": "m.gguf"}, "name the file as gguf_file='m.gguf'"),
             ({"dtype": torch.int8}, "dtype must be"),
-            ({"device_map": "cuda"}, "compute on the CPU"),
+            ({"device_map": "cuda:99"}, "cannot use the device 'cuda:99'"),
             ({"load_in_8bit": True}, "'load_in_8bit' is no option"),
         ],
     )

@@ -158,8 +158,6 @@ class TestLoadedModel:
         assert output(model).isfinite().all()
         with pytest.raises(Error, match=r"on 'disk'.*max_memory"):
             open_model(device_map="auto", max_memory={"cpu": size // 2})
-        with pytest.raises(Error, match="on 'cuda:0', but packed weights compute on the CPU"):
-            open_model(device_map="cuda:0")
 
     def test_casts_keep_bytes_and_ties(self, open_model):
         model = open_model(dtype=torch.bfloat16)

@@ -2,7 +2,6 @@
 
 import copy
 
-import diffusers
 import torch
 import transformers
 
@@ -64,6 +63,8 @@ FLUX = {
 
 def build(family):
     if family == "flux":
+        import diffusers  # a machine that only tests devices may lack it
+
         return diffusers.FluxTransformer2DModel(**FLUX).eval()
     name, settings = TRANSFORMERS[family]
     kind = getattr(transformers, name)

@@ -23,6 +23,7 @@ class Batch:
     def run(self, model: nn.Module) -> Any:
         # A model may write to its input, and every pass must see the same.
         args, kwargs = copied((self.args, self.kwargs))
+        args, kwargs = _on_device_of(model, (args, kwargs))
         try:
             return model(*args, **kwargs)
         except Error:
@@ -71,6 +72,15 @@ def _batch(index: int, item: object) -> Batch:
         f"calibration batch {index} must be a tensor, a tuple of arguments or a dict of keyword "
         f"arguments, not {type(item).__name__}"
     )
+
+
+def _on_device_of(model: nn.Module, inputs: Any) -> Any:
+    """Inputs that are all on the CPU go to the model, if it is on one device."""
+    devices = {parameter.device for parameter in model.parameters()} - {torch.device("meta")}
+    tensors = (leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor))
+    if len(devices) != 1 or not all(tensor.is_cpu for tensor in tensors):
+        return inputs
+    return tree_map_only(Tensor, lambda tensor: tensor.to(*devices), inputs)
 
 
 def copied(values: Any) -> Any:

@@ -43,7 +43,7 @@ def hold(data: Tensor, format: str, shape: torch.Size, compute_dtype: torch.dtyp
         info = format_info(format)
         storage = Storage.of_tiles(raw, (info, *stored_shape(shape, info), 1.0))
         return PackedTensor._wrap(storage, Geometry.contiguous(shape), dtype)
-    return from_blocks(raw.cpu(), format, shape, dtype).to(raw.device)
+    return from_blocks(raw, format, shape, dtype)
 
 
 def public_data(held: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -51,15 +51,8 @@ def public_data(held: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tenso
     if held.is_meta:
         return torch.empty(shape, dtype=dtype, device="meta")
     if isinstance(held, PackedTensor):
-        held = held.cpu().to_blocks().to(held.device)  # type: ignore[attr-defined]
+        held = held.to_blocks()
     return held.reshape(-1).view(dtype).view(shape)
-
-
-def operand(held: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values in `dtype`. They stay packed wherever the kernels can take them."""
-    if isinstance(held, PackedTensor) and not (held.is_cpu or held.is_meta):
-        return dense(held.cpu().to(dtype)).to(held.device)
-    return held.to(dtype)
 
 
 def dense(tensor: Tensor) -> Tensor:

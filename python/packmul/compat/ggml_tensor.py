@@ -110,7 +110,7 @@ class GGMLTensor(Tensor):
 
     def get_dequantized_tensor(self) -> Tensor:
         """The values as a dense tensor in `compute_dtype`."""
-        return ggml_data.dense(ggml_data.operand(self._held, self.compute_dtype))
+        return ggml_data.dense(self._held.to(self.compute_dtype))
 
     def numel(self) -> int:
         """The data's count, so that its product with `element_size()` is the packed size."""
@@ -218,7 +218,7 @@ def _on_values(
 
     def values(argument: Any) -> Any:
         if isinstance(argument, GGMLTensor):
-            return ggml_data.operand(argument._held, dtype)
+            return argument._held.to(dtype)
         if isinstance(argument, Tensor):
             return argument.to(dtype) if cast and argument.is_floating_point() else argument
         return list(map(values, argument)) if isinstance(argument, list) else argument

@@ -14,10 +14,15 @@ from packmul.devices.products import DeviceKernels
 def kernels_for(device: torch.device, format: Format) -> DeviceKernels:
     """Asked when tiles arrive on the device, so that no product has to wait for the answer."""
     with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-        from packmul.devices import plain  # the CPU's kernels need none of this
-
         native = None if is_torch_forced() else _native_engine(device, format)
-    return DeviceKernels(native or plain.engine, device)
+        return DeviceKernels(native or _plain_engine(device, format), device)
+
+
+def _plain_engine(device: torch.device, format: Format) -> Engine:
+    from packmul.devices.plain import decoders, engine  # the CPU's kernels need none of this
+
+    decoders.decoder_for(format, torch.empty(0, device=device))  # sends its tables now
+    return engine
 
 
 def why_no_native_engine(device: torch.device) -> str | None:

@@ -6,6 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from packmul._native import layouts
 from packmul.devices.engine import Engine
 from packmul.devices.slabs import slabs
 from packmul.devices.weight import DeviceWeight
@@ -55,11 +56,10 @@ def _sums(engine: Engine, inputs: Tensor, weight: DeviceWeight, scales: Tensor) 
 
 
 def _row_scales(weight: DeviceWeight) -> Tensor:
-    """Each tile starts with those of its 16 rows."""
-    tile_count = -(-weight.stored_rows // 16)
-    stride = weight.tiles.numel() // max(1, tile_count)
-    if weight.format.is_sparse:  # a head, and a record for each chunk; the strips follow all tiles
-        stride = 128 + 112 * -(-weight.stored_columns // 1024)
-    heads = weight.tiles[: tile_count * stride].view(tile_count, stride)[:, :64]
+    """Each tile starts with those of its rows."""
+    tile_count = -(-weight.stored_rows // layouts.tile_rows)
+    stride = layouts.tile_bytes(weight.format, weight.stored_columns)
+    tiles = weight.tiles[: tile_count * stride].view(tile_count, stride)
+    heads = tiles.narrow(1, layouts.row_scales_at, layouts.tile_rows * torch.float32.itemsize)
     scales = heads.clone(memory_format=torch.contiguous_format).view(-1).view(torch.float32)
     return scales[weight.first_row : weight.first_row + weight.rows]

@@ -105,6 +105,24 @@ class DeviceKernels:
             y[..., i::count] = self.linear(x, weight, None if bias is None else bias[i::count])
         return y
 
+    def picked_linear(
+        self, x: Tensor, stack: DeviceWeight, rows: int, picks: Tensor, transposed: bool
+    ) -> Tensor | None:
+        """`x[i] @ matrix.T`, or `x[i] @ matrix`, for the stack's `picks[i]`-th matrix of `rows`.
+
+        It decodes a matrix for each pick. None means that reading the picks on the host is cheaper.
+        """
+        dtype = self._arithmetic(x, x.dtype)
+        step = self.engine.slab_bytes(stack) // (rows * stack.columns * dtype.itemsize)
+        if step < len(picks) and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return None
+        indices = torch.arange(rows, device=self.device).add(picks[:, None], alpha=rows)
+        decoded, parts = torch.float32 if dtype == torch.float64 else dtype, []
+        for inputs, some in zip(x.split(step or 1), indices.split(step or 1), strict=True):
+            matrices = self.dequantize_rows(stack, some, decoded).to(dtype)
+            parts.append(torch.bmm(inputs.to(dtype), matrices if transposed else matrices.mT))
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(x.dtype)
+
     def uint8_linear(
         self, x: Tensor, weight: DeviceWeight, bias: Tensor | None, *numbers: Any
     ) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
@@ -19,12 +19,7 @@ from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.integrations import weights
 from packmul.integrations.config import METHOD, PackmulConfig
 from packmul.integrations.packer import Packer
-
-
-class _Size(NamedTuple):
-    """Stands for a dtype where accelerate plans a device map, which reads only this."""
-
-    itemsize: float
+from packmul.models.placing import ValueSize, check_device_map
 
 
 class PackmulQuantizer(DiffusersQuantizer):
@@ -50,13 +45,10 @@ class PackmulQuantizer(DiffusersQuantizer):
     # Placing
 
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
-        weights.check_devices(device_map)
-
-    def adjust_max_memory(self, max_memory: dict[str, int | str]) -> dict[str, int | str]:
-        return weights.cpu_memory(max_memory)
+        check_device_map(device_map)
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, Any]:
-        return {name: _Size(size) for name, size in self._value_bytes.items()}
+        return {name: ValueSize(size) for name, size in self._value_bytes.items()}
 
     # Loading
 
@@ -112,13 +104,14 @@ class PackmulQuantizer(DiffusersQuantizer):
         layer, _, attribute = name.rpartition(".")
         module = model.get_submodule(layer)
         if isinstance(stored := state_dict[name], PackedTensor):
-            values = stored.to(values.dtype)  # as it was before diffusers made it contiguous
+            values = stored.to(device, values.dtype)  # as before diffusers made it contiguous
             if attribute in module._parameters:
+                key = id(stored), values.dtype, values.device
                 fresh = stored, nn.Parameter(values, requires_grad=False)
-                _, values = self._parameters.setdefault((id(stored), values.dtype), fresh)
+                _, values = self._parameters.setdefault(key, fresh)
         elif self._packer is not None:
             values = self._packer.receive(name, values)
-            values = values if isinstance(values, nn.Parameter) else nn.Parameter(values)
+            values = nn.Parameter(values.to(device), not isinstance(values, PackedTensor))
         setattr(module, attribute, values)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:

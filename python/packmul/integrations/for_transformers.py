@@ -19,6 +19,7 @@ from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.integrations import weights
 from packmul.integrations.config import METHOD, PackmulConfig
 from packmul.integrations.packer import Packer
+from packmul.models.placing import check_device_map
 
 
 class PackmulQuantizer(HfQuantizer):
@@ -50,10 +51,7 @@ class PackmulQuantizer(HfQuantizer):
     # Placing
 
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
-        weights.check_devices(device_map)
-
-    def adjust_max_memory(self, max_memory: dict[str, int | str]) -> dict[str, int | str]:
-        return weights.cpu_memory(max_memory)
+        check_device_map(device_map)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return self._value_bytes.get(id(param), param.element_size())

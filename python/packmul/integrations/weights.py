@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import nn
@@ -46,25 +45,6 @@ def replaced(owner: object, **attributes: object) -> Iterator[None]:
         for name in attributes:
             held.pop(name, None)
         held.update(before)
-
-
-def check_devices(device_map: object) -> None:
-    for layer, device in device_map.items() if isinstance(device_map, Mapping) else ():
-        place = f"device_map puts {repr(layer) if layer else 'the model'} on {str(device)!r}"
-        if device == "disk":
-            raise Error(
-                f"{place}, whose offloading cannot hold packed weights. Allow more in max_memory, "
-                "or choose a smaller format."
-            )
-        if isinstance(device, int) or torch.device(device).type not in ("cpu", "meta"):
-            raise Error(f"{place}, but packed weights compute on the CPU")
-
-
-def cpu_memory(max_memory: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Leaves an automatic device map no accelerator to choose."""
-    if "cpu" not in max_memory:
-        raise Error("packed weights compute on the CPU, so max_memory needs an entry for 'cpu'")
-    return {"cpu": max_memory["cpu"]}
 
 
 def finish_loading(model: nn.Module) -> None:

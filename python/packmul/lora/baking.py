@@ -118,7 +118,7 @@ def _quantized_again(weight: PackedTensor, format: str) -> PackedTensor:
     scale, order = weight.input_scale, weight._storage.input_order
     if order is None or (order := _input_order.of_columns(order, weight._geometry)) is None:
         return quantize(weight, format, input_scale=scale)
-    stored = _input_order.gathered(float32(weight), order)
+    stored = _input_order.gathered(weight.dequantize(torch.float32), order)
     packed = quantize(stored, format, input_scale=None if scale is None else scale[order])
     return cast(PackedTensor, packed.with_input_order(order).to(weight.dtype))
 

@@ -31,8 +31,6 @@ def obstacle(module: nn.Module) -> str | None:
         return f"the weight is a {type(weight).__name__}"
     if weight.is_meta:
         return "the weight has no values here; add a LoRA before offloading"
-    if not isinstance(weight, PackedTensor) and not weight.is_cpu:
-        return f"packmul computes on the CPU, and the weight is on {weight.device}"
     if not isinstance(weight, PackedTensor) and weight.dtype not in LOSSLESS_FORMATS:
         return f"the weight is {weight.dtype}"
     return None
@@ -89,6 +87,7 @@ def row_ranges(weight: Tensor) -> list[slice]:
 
 
 def float32(values: Tensor) -> Tensor:
+    """On the CPU, which can sum them in float64."""
     if isinstance(values, PackedTensor):
-        return values.dequantize(torch.float32)
+        values = values.dequantize(torch.float32)
     return values.detach().to("cpu", torch.float32)

@@ -16,8 +16,6 @@ _MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
 def take_options(options: dict[str, Any], default_dtype: torch.dtype) -> dict[str, Any]:
     """Removes from `options` those of `from_pretrained` that say how to build the model."""
     dtype = _compute_type(options.pop("dtype", options.pop("torch_dtype", None)), default_dtype)
-    if str(options.pop("device_map", "cpu")) not in ("cpu", "auto", "None"):
-        raise Error("packed weights compute on the CPU, so device_map can only be 'cpu' or 'auto'")
     options.pop("low_cpu_mem_usage", None)  # scripts pass it out of habit
     return {"dtype": dtype} | {it: options.pop(it) for it in _MODEL_OPTIONS if it in options}
 

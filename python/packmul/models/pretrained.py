@@ -47,7 +47,7 @@ def from_pretrained(
         format: a name from `packmul.formats()`, or None to leave the weights as stored. Of a
             GGUF's or another tool's weights, only those in more bits are quantized.
         group_size, scaling, scale_dtype, filter, layer_formats, progress: as in `quantize_model`.
-        **kwargs: passed to transformers' `from_pretrained`, such as `dtype` or `revision`.
+        **kwargs: passed to transformers' `from_pretrained`, such as `dtype` or `device_map`.
 
     Returns:
         The model. With a format, a GGUF or another tool's checkpoint, its `quantization_report`

@@ -19,6 +19,7 @@ from packmul.checkpoints.source import fetch_if_there
 from packmul.models import empty, hub
 from packmul.models.language.repacking import Repacker
 from packmul.models.loading.into import load_tensors, naming_file
+from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
 from packmul.models.slots import PACKABLE_DTYPES
 
@@ -54,6 +55,7 @@ def load_model(
     is_trusted = bool(options.pop("trust_remote_code", False))
     stored_type = config.dtype if config.dtype in PACKABLE_DTYPES else torch.float32
     building = empty.take_options(options, stored_type)
+    placement = Placement.taken_from(options)
     config = _changed(config, options)
     config.name_or_path = source
     model = empty.build(config, building, trust_remote_code=is_trusted)
@@ -69,6 +71,7 @@ def load_model(
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
     model.quantization_report = repacker.report()
+    placement.apply(model)
     if model.can_generate():
         if generation is None and (file := place.find("generation_config.json")) is not None:
             with hub.loading("the settings", str(file)):

@@ -21,6 +21,7 @@ _EXAMPLES = """\
 examples:
   packmul run model.gguf --prompt "What is gravity?"
   packmul run model-f16.gguf --format q4_k --json
+  packmul run model.gguf --device cuda
   packmul run some-org/model-GGUF --gguf-file model-Q4_K_M.gguf
   packmul run openai-community/gpt2 --format q8_0 --prompt "Once upon a time"
 """
@@ -69,6 +70,9 @@ def add_parser(subparsers: Any) -> None:
         default=1024,
         metavar="N",
         help="how much text to score (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--device", default="cpu", help="where to compute, such as cuda (default: %(default)s)"
     )
     parser.add_argument(
         "--threads", type=_positive, metavar="N", help="for both models (default: PyTorch's choice)"

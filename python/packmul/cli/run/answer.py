@@ -73,7 +73,7 @@ def generate(
         tokenizer, skip_prompt=True, skip_special_tokens=True
     )
     streamer.on_finalized_text = take_piece
-    stopwatch = Stopwatch(streamer)
+    stopwatch, prompt = Stopwatch(streamer), prompt.to(model.device)
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),

@@ -37,6 +37,7 @@ class Comparison:
     perplexity: Figure
     scored_tokens: int
     unpacked_dtypes: list[str]
+    device: str = "cpu"
 
     def __repr__(self) -> str:
         rows = [
@@ -49,7 +50,7 @@ class Comparison:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         notes = [
-            f"Back end {packmul.backend()}, threads: {torch.get_num_threads()}. "
+            f"Back end {packmul.backend(self.device)}, threads: {torch.get_num_threads()}. "
             f"The float model shows its best of: {', '.join(self.unpacked_dtypes)}.",
             f"Perplexity is over {self.scored_tokens} tokens of Python's manual; lower is better.",
         ]
@@ -66,7 +67,8 @@ def comparison(
     size = Figure(_size(packed), *min((_size(model), dtype) for dtype, model in floats.items()))
     generation, prompt = _speeds(packed, floats, tokens)
     perplexity = _perplexity(packed, floats, scored, start_token)
-    return Comparison(size, generation, prompt, perplexity, len(scored) - 1, list(floats))
+    figures = size, generation, prompt, perplexity
+    return Comparison(*figures, len(scored) - 1, list(floats), str(packed.device))
 
 
 def _speeds(packed: Any, floats: Mapping[str, Any], tokens: torch.Tensor) -> list[Figure]:

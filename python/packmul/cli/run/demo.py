@@ -23,6 +23,7 @@ from packmul.models import from_pretrained, hub, load_tokenizer, published
 from packmul.models.language.configs import build_config
 from packmul.models.language.header import Header
 from packmul.models.loading.into import naming_file
+from packmul.models.placing import checked_device
 from packmul.models.pretrained import open_gguf, release_checkpoint
 
 # Above this, a float32 copy (4 GB) is not worth the risk of running out of memory.
@@ -35,6 +36,9 @@ def run_demo(arguments: argparse.Namespace) -> None:
     _format(arguments, is_gguf)  # to refuse bad options at once
     if arguments.prompt is not None:
         _check_prompt(arguments.prompt)
+    device = checked_device("--device", arguments.device)
+    if device.type == "meta":
+        raise Error("--device: meta has no values to compute with")
     if arguments.threads is not None:
         torch.set_num_threads(arguments.threads)
 
@@ -53,7 +57,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
         new_tokens = answer.answer_length(config, prompt_tokens, arguments.max_new_tokens)
 
         show(f"Model: {one_line(source)}")
-        packed = _load_packed(source, format, dict(arguments.layer_format) or None)
+        packed = _load_packed(source, format, dict(arguments.layer_format) or None).to(device)
         report = packed.quantization_report
         show(f"{report if format else _as_stored(packed)}\n\n> {prompt}\n")
         reply = answer.generate(
@@ -65,6 +69,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
         elif not arguments.no_compare:
             print("\nMeasuring beside the float model...", file=sys.stderr)
             floats = _load_floats(source, packed.num_parameters())
+            floats = {name: model.to(device) for name, model in floats.items()}
             figures = comparison(packed, floats, tokenizer, arguments.perplexity_tokens)
             show(f"\n{figures}")
 
@@ -74,7 +79,8 @@ def run_demo(arguments: argparse.Namespace) -> None:
             "model": source,
             "bytes": report.bytes_after,
             "formats": Counter(weight.format for weight in report.packed),
-            "backend": packmul.backend(),
+            "device": str(device),
+            "backend": packmul.backend(device),
             "threads": torch.get_num_threads(),
             "prompt": prompt,
             "answer": asdict(reply),

@@ -55,13 +55,13 @@ def perplexity(model: Any, tokens: torch.Tensor, start_token: int | None = None)
     `start_token` replaces each window's first token, for models that expect to begin with it.
     """
     window = min(_PERPLEXITY_WINDOW, context_length(model.config) or _PERPLEXITY_WINDOW)
-    loss = torch.zeros((), dtype=torch.float64)
+    loss, tokens = torch.zeros((), dtype=torch.float64), tokens.to(model.device)
     for inputs, targets in zip(tokens[:-1].split(window), tokens[1:].split(window), strict=True):
         inputs = inputs.clone()
         if start_token is not None:
             inputs[0] = start_token
         logits = model(inputs[None], use_cache=False).logits[0]
-        loss += torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
+        loss += torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum").cpu()
     return float((loss / (len(tokens) - 1)).exp())
 
 
@@ -106,7 +106,7 @@ class Stopwatch:
 def _time_generation(model: Any, tokens: torch.Tensor) -> Speed:
     room = context_length(model.config) or _TIMED_PROMPT_TOKENS + _TIMED_NEW_TOKENS
     new_tokens = min(_TIMED_NEW_TOKENS, room // 2)
-    prompt = tokens[None, : min(_TIMED_PROMPT_TOKENS, room - new_tokens)]
+    prompt = tokens[None, : min(_TIMED_PROMPT_TOKENS, room - new_tokens)].to(model.device)
     stopwatch = Stopwatch()
     model.generate(
         prompt,

@@ -199,6 +199,13 @@ class PostQuantWeight(Tensor):
         tensor._orig_dtype, tensor._place = dtype, None if is_whole else place
         return tensor
 
+    def _moved(self, device: torch.device) -> "PostQuantWeight":
+        copies = [
+            it and Copy(it.codes.to(device, copy=True), it.scales.to(device, copy=True), it.block)
+            for it in self._copies()
+        ]
+        return self._wrap(copies, self._orig_dtype, self._place)
+
     def _copies(self) -> list[Copy | None]:
         forward = self._weight_fwd, self._whole_scale_fwd, self._block_fwd
         backward = self._weight_bwd, self._whole_scale_bwd, self._block_bwd
@@ -311,10 +318,17 @@ class PostQuantWeight(Tensor):
                 return handler(func, args, kwargs or {})
             if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
                 return decompose(func, args, kwargs or {})
+            # No handler, so that a user may still register one that casts too.
+            if func is torch.ops.aten._to_copy.default and _only_moves(args[0], kwargs or {}):
+                return args[0]._moved((kwargs or {})["device"])
         raise NotImplementedError(
             f"PostQuantWeight does not support {func}. Call to_original_precision() first, or "
             "register a handler with implements."
         )
+
+
+def _only_moves(weight: PostQuantWeight, options: dict[str, Any]) -> bool:
+    return options.get("device") is not None and options.get("dtype") in (None, weight.dtype)
 
 
 def from_pickle(version: int, state: dict[str, Any]) -> PostQuantWeight:

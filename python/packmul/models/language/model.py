@@ -16,6 +16,7 @@ from packmul.models.language.header import Header
 from packmul.models.language.repacking import Repacker
 from packmul.models.language.tokenizer import stop_tokens
 from packmul.models.loading.into import load_tensors, naming_file
+from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
 
 
@@ -26,11 +27,13 @@ def load_model(
     with naming_file(tensors):
         header = Header(tensors)
         building = empty.take_options(options, torch.float32)
+        placement = Placement.taken_from(options)
         options.pop("trust_remote_code", None)
         model = empty.build(_config(header, options), building)
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
     model.quantization_report = repacker.report()
+    placement.apply(model)
     if model.can_generate() and (stops := stop_tokens(header)):
         generation = model.generation_config
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
