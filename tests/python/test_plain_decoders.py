@@ -115,13 +115,14 @@ class Watcher(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operators, self.dtypes, self.largest = [], set(), 0
+        self.operators, self.dtypes, self.devices, self.largest = [], set(), set(), 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         self.operators.append(func)
         tensors = [it for it in tree_leaves(result) if isinstance(it, torch.Tensor)]
         self.dtypes.update(it.dtype for it in tensors)
+        self.devices.update(it.device.type for it in tensors)
         if not any(it.alias_info for it in func._schema.returns):
             self.largest = max(self.largest, *(it.nbytes for it in tensors))
         return result
@@ -199,7 +200,6 @@ def test_an_index_outside_the_view_is_an_error(index):
 
 @every_format
 def test_nothing_depends_on_data_or_on_a_rare_type(name, device):
-    """Fake tensors have no data to wait for."""
     weight = on_device(sample(name), device)
     indices = torch.tensor([3, 0], device=device)
     decoded(weight)
@@ -212,7 +212,19 @@ def test_nothing_depends_on_data_or_on_a_rare_type(name, device):
     assert torch.ops.aten.lift_fresh.default not in watcher.operators
     unknowable = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     waits = {it for it in watcher.operators if unknowable & set(it.tags)}
-    assert waits <= {torch.ops.aten.index.Tensor}  # which waits only for masks: see the next test
+    assert waits <= {
+        torch.ops.aten.index.Tensor
+    }  # which waits only for masks: the meta device has none
+
+
+@every_format
+def test_every_tensor_is_on_the_weights_device(name, monkeypatch):
+    """With a GPU's tuning, on the meta device, which has no data and mixes with no other."""
+    monkeypatch.setitem(slabs.TUNINGS, "meta", slabs.TUNINGS["cuda"])
+    weight = on_device(sample(name), "meta")
+    with Watcher() as watcher:
+        decoded(weight, torch.bfloat16), picked(weight, torch.tensor([3, 0], device="meta"))
+    assert watcher.devices == {"meta"}
 
 
 @every_family
@@ -260,8 +272,3 @@ if torch.cuda.is_available():
         graph.replay()
         assert_same_bits(whole, cpu_values(sample(name)))
         assert_same_bits(rows, cpu_values(sample(name))[[25, 21]])
-
-
-@pytest.fixture
-def device():
-    return torch.device("cpu")
