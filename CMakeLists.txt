@@ -39,6 +39,7 @@ target_include_directories(packmul PRIVATE src PUBLIC
 target_link_libraries(packmul PRIVATE Threads::Threads)
 
 include(cmake/kernels.cmake)
+include(cmake/cuda.cmake)
 
 if(SKBUILD)
   add_subdirectory(python)

@@ -12,7 +12,7 @@ bin := $(abspath $(VENV))/bin
 stamps := $(VENV)/stamps
 package := $(BUILD)/python/installed-with
 pip := $(bin)/python -m pip --disable-pip-version-check
-cpp_files := $(shell find examples include python src tests -name '*.[ch]pp')
+cpp_files := $(shell find examples include python src tests -name '*.[ch]pp' -o -name '*.cu')
 # Folders too, since deleting a file changes only its folder.
 package_files := pyproject.toml CMakeLists.txt \
   $(shell find cmake include python src -name __pycache__ -prune -o -print)

@@ -36,9 +36,9 @@ def backend(device: torch.device | str | int | None = None) -> BackendName:
         return BackendName(_TORCH, _forced(_TORCH))
     if place is None or place.type == "cpu":
         return _of_processor()
-    from packmul.devices.choice import why_no_native_engine
+    from packmul.devices.cuda import why_not
 
-    reason = why_no_native_engine(place)
+    reason = why_not(place)
     return BackendName(place.type) if reason is None else BackendName(_TORCH, reason)
 
 

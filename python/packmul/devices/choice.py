@@ -6,6 +6,7 @@ import torch
 
 from packmul._backends import is_torch_forced
 from packmul._native import Format
+from packmul.devices import cuda
 from packmul.devices.engine import Engine
 from packmul.devices.products import DeviceKernels
 
@@ -14,7 +15,7 @@ from packmul.devices.products import DeviceKernels
 def kernels_for(device: torch.device, format: Format) -> DeviceKernels:
     """Asked when tiles arrive on the device, so that no product has to wait for the answer."""
     with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-        native = None if is_torch_forced() else _native_engine(device, format)
+        native = None if is_torch_forced() else cuda.engine_for(device, format)
         return DeviceKernels(native or _plain_engine(device, format), device)
 
 
@@ -23,12 +24,3 @@ def _plain_engine(device: torch.device, format: Format) -> Engine:
 
     decoders.decoder_for(format, torch.empty(0, device=device))  # sends its tables now
     return engine
-
-
-def why_no_native_engine(device: torch.device) -> str | None:
-    """None if kernels of our own run on this device, which is not the CPU."""
-    return f"packmul has no kernels for {device.type} devices"
-
-
-def _native_engine(device: torch.device, format: Format) -> Engine | None:
-    return None

@@ -1,0 +1,39 @@
+from packmul._native import DType, Precision, _Matrix, _Vector
+from packmul.devices.weight import DeviceWeight
+
+def architecture(device: int, /) -> int: ...
+def decode(
+    tiles: int,
+    size: int,
+    weight: DeviceWeight,
+    indices: int,
+    divisors: int,
+    values: _Matrix,
+    device: int,
+    stream: int,
+    /,
+) -> None: ...
+def scratch_bytes(
+    tiles: int,
+    size: int,
+    weight: DeviceWeight,
+    rows: int,
+    dtype: DType,
+    precision: Precision,
+    device: int,
+    /,
+) -> int | None: ...
+def linear(
+    tiles: int,
+    size: int,
+    weight: DeviceWeight,
+    x: _Matrix,
+    bias: _Vector | None,
+    divisors: int,
+    y: _Matrix,
+    precision: Precision,
+    scratch: int,
+    device: int,
+    stream: int,
+    /,
+) -> None: ...

@@ -1,0 +1,58 @@
+#include <array>
+#include <cstdlib>
+#include <mutex>
+#include <string>
+
+#include "cuda/hardware.hpp"
+
+namespace packmul::cuda {
+namespace {
+
+constexpr int most_devices = 256;
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw DeviceError(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
+}
+
+__global__ void nothing() {}
+
+Card examine(int device) {
+  cudaFuncAttributes attributes{};
+  Card card{};
+  check(cudaSetDevice(device), "open the device");
+  check(cudaFuncGetAttributes(&attributes, nothing), "load the kernels");
+  check(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device),
+        "examine the device");
+  card.architecture = attributes.ptxVersion;
+  return card;
+}
+
+}  // namespace
+
+const Card& card_of(int device) {
+  static std::array<std::once_flag, most_devices> examined;
+  static std::array<Card, most_devices> cards;
+  std::call_once(examined.at(device), [=] { cards[device] = examine(device); });
+  return cards[device];
+}
+
+void launch_entry(const void* kernel, const Launch& shape, const void* arguments) {
+  cudaLaunchAttribute starts_early{};
+  starts_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  starts_early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  if (shape.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launch so many blocks");
+  config.gridDim = dim3(static_cast<unsigned>(shape.blocks), shape.layers);
+  config.blockDim = dim3(shape.threads);
+  config.stream = static_cast<cudaStream_t>(shape.stream.handle);
+  config.attrs = &starts_early;
+  config.numAttrs = card_of(shape.stream.device).architecture >= 90 ? 1 : 0;
+  if (std::getenv("PM_NOPDL")) config.numAttrs = 0;  // TUNING
+  void* addresses[]{const_cast<void*>(arguments)};
+  check(cudaSetDevice(shape.stream.device), "open the device");
+  check(cudaLaunchKernelExC(&config, kernel, addresses), "launch a kernel");
+}
+
+}  // namespace packmul::cuda
