@@ -17,7 +17,7 @@ constexpr int band_rows = 8;
 constexpr int layer_bands = 4;
 
 /// A band of activations over a run, by eight and lane. A lane has step `lane % 4` of row
-/// `lane / 4`. The scratch has all runs of a band, and then the next band.
+/// `lane / 4`. The scratch has all bands of a run, and then the next run.
 struct Piece {
   FourWords eights[4][warp_lanes];
 };
@@ -27,7 +27,7 @@ struct Plan : Call {
   int bands;
 
   [[nodiscard]] PACKMUL_DEVICE Piece& piece(int band, int run) const {
-    return static_cast<Piece*>(scratch)[static_cast<std::int64_t>(band) * runs + run];
+    return static_cast<Piece*>(scratch)[static_cast<std::int64_t>(run) * bands + band];
   }
 
   [[nodiscard]] PACKMUL_DEVICE unsigned first_step_of(int run) const {
@@ -74,6 +74,7 @@ struct BfloatProduct {
   static constexpr int least_blocks = 1;
 
   using Arguments = Plan;
+  using Step = steps::Step<layout, 4, Machine>;
   /// For each pair of a lane's rows: two activation rows of the first, then of the second.
   using BandSums = float[2][4];
 
@@ -93,7 +94,7 @@ struct BfloatProduct {
     const int first_tile = 2 * block_index();
     const int first_band = layer_index() * layer_bands;
     const int bands = smaller(layer_bands, plan.bands - first_band);
-    int run = thread_index() / warp_lanes;
+    int run = warp_index();
     const auto prefetch_run = [&](int index) {
       prefetch_steps<layout, run_steps, 2>(weight, first_tile, plan.first_step_of(index));
     };
@@ -105,20 +106,21 @@ struct BfloatProduct {
     for (; run < plan.runs; run += warps) {
       if (weight.ahead > 0) prefetch_run(run + weight.ahead * warps);
       const unsigned index = plan.first_step_of(run) + lane % 4;
-      const steps::Step<layout, 4, Machine> step({weight.tile(first_tile + lane / 16),
-                                                  lane / 4 % 4 * 4U, weight.step<layout>(index),
-                                                  weight.head, shared.table.words});
+      const Step step({weight.tile(first_tile + lane / 16), lane / 4 % 4 * 4U,
+                       weight.step<layout>(index), weight.head, shared.table.words});
       PACKMUL_UNROLLED
       for (int eight = 0; eight < 4; ++eight) {
-        FourWords x[layer_bands]{};
+        const FourWords* inputs = &plan.piece(first_band, run).eights[eight][lane];
+        const auto first = load<FourWords>(inputs);
+        FourWords weights[4];
+        decode(step, eight, weight, weight.column_of(index) + 8 * eight, weights);
+        add_eight(weights, first, sums[0]);
         PACKMUL_UNROLLED
-        for (int band = 0; band < layer_bands; ++band) {
-          if (band == 0 || band < bands)
-            x[band] = load<FourWords>(&plan.piece(first_band + band, run).eights[eight][lane]);
+        for (int band = 1; band < layer_bands; ++band) {
+          if (band < bands)
+            add_eight(weights, load<FourWords>(inputs + band * sizeof(Piece) / sizeof first),
+                      sums[band]);
         }
-        float values[4][8];
-        decode_in_view<layout>(step, eight, weight, weight.column_of(index), values);
-        add_eight(values, x, bands, sums);
       }
     }
 
@@ -129,24 +131,34 @@ struct BfloatProduct {
     }
   }
 
-  PACKMUL_DEVICE static void add_eight(const float (&values)[4][8],
-                                       const FourWords (&x)[layer_bands], int bands,
-                                       BandSums (&sums)[layer_bands]) {
-    std::uint32_t weights[2][2][4];  // by quad and pair of rows
+  /// Eight values of each of four rows.
+  PACKMUL_DEVICE static void decode(const Step& step, int eight, const View& weight, int column,
+                                    FourWords (&rows)[4]) {
+    PACKMUL_UNROLLED
+    for (int row = 0; row < 4; ++row) {
+      float values[8];
+      step.decode(row, eight, values);
+      PACKMUL_UNROLLED
+      for (int i = 0; i < 4; ++i) rows[row][i] = pair_bfloats(values[2 * i], values[2 * i + 1]);
+    }
+    if (!must_mask<layout>(weight, column)) return;
     PACKMUL_UNROLLED
     for (int i = 0; i < 16; ++i) {
-      const float* two = &values[i / 4][i % 4 * 2];
-      weights[i % 4 / 2][i / 8][i % 2 * 2 + i / 4 % 2] = pair_bfloats(two[0], two[1]);
+      const int even = column + i % 4 * 2;
+      rows[i / 4][i % 4] &=
+          (weight.holds(even) ? 0xFFFFU : 0) | (weight.holds(even + 1) ? ~0xFFFFU : 0);
     }
+  }
+
+  PACKMUL_DEVICE static void add_eight(const FourWords (&rows)[4], const FourWords& x,
+                                       BandSums& sums) {
     PACKMUL_UNROLLED
-    for (int band = 0; band < layer_bands; ++band) {
-      if (band > 0 && band >= bands) break;
-      PACKMUL_UNROLLED
-      for (int i = 0; i < 4; ++i) {
-        const int quad = i / 2;
-        add_bfloat_product(sums[band][i % 2], weights[quad][i % 2], x[band][2 * quad],
-                           x[band][2 * quad + 1]);
-      }
+    for (int i = 0; i < 4; ++i) {
+      const FourWords& upper = rows[i % 2 * 2];
+      const FourWords& lower = rows[i % 2 * 2 + 1];
+      const int word = i / 2 * 2;
+      add_bfloat_product(sums[i % 2], {upper[word], lower[word], upper[word + 1], lower[word + 1]},
+                         x[word], x[word + 1]);
     }
   }
 

@@ -31,7 +31,7 @@ struct FloatProduct {
   PACKMUL_DEVICE static void run(const Call& call, Shared& shared) {
     const View& weight = call.weight;
     const int lane = thread_index() % warp_lanes;
-    const int warp = thread_index() / warp_lanes;
+    const int warp = warp_index();
     const int warps = thread_count() / warp_lanes;
     const int first_row = layer_index() * layer_rows;
     const int rows = smaller(layer_rows, static_cast<int>(call.x.rows) - first_row);
@@ -60,7 +60,14 @@ struct FloatProduct {
       PACKMUL_UNROLLED
       for (int eight = 0; eight < 4; ++eight) {
         float values[4][8];
-        decode_in_view<layout>(step, eight, weight, weight.column_of(first + lane / 4), values);
+        PACKMUL_UNROLLED
+        for (int row = 0; row < 4; ++row) step.decode(row, eight, values[row]);
+        if (const int column = weight.column_of(first + lane / 4) + 8 * eight;
+            must_mask<layout>(weight, column)) {
+          PACKMUL_UNROLLED
+          for (int i = 0; i < 32; ++i)
+            values[i / 8][i % 8] = weight.holds(column + i % 8) ? values[i / 8][i % 8] : 0;
+        }
         PACKMUL_UNROLLED
         for (int row = 0; row < layer_rows; ++row) {
           if (row > 0 && row >= rows) break;

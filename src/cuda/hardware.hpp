@@ -38,6 +38,7 @@ const Card& card_of(int device);
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 #undef NDEBUG
@@ -48,11 +49,13 @@ const Card& card_of(int device);
 
 namespace packmul::cuda {
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-inline constexpr bool has_bfloat_products = false;
+#ifdef __CUDA_ARCH__
+inline constexpr int compiled_for = __CUDA_ARCH__ / 10;
 #else
-inline constexpr bool has_bfloat_products = true;
+inline constexpr int compiled_for = 0;
 #endif
+inline constexpr bool has_bfloat_products = compiled_for >= 80;
+inline constexpr bool has_e4m3_conversion = compiled_for >= 89;
 
 PACKMUL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 PACKMUL_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }
@@ -60,6 +63,8 @@ PACKMUL_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 PACKMUL_DEVICE int layer_index() { return static_cast<int>(blockIdx.y); }
 
 // Every thread of the block, or of the warp, makes these calls.
+/// The shuffle tells the compiler that all lanes have the same.
+PACKMUL_DEVICE int warp_index() { return __shfl_sync(~0U, thread_index() / warp_lanes, 0); }
 PACKMUL_DEVICE void sync_block() { __syncthreads(); }
 PACKMUL_DEVICE void sync_warp() { __syncwarp(); }
 PACKMUL_DEVICE bool any_lane(bool holds) { return __any_sync(~0U, holds) != 0; }
@@ -103,6 +108,12 @@ PACKMUL_DEVICE float reciprocal(float value) { return __fdividef(1.0F, value); }
 
 PACKMUL_DEVICE float widen_half(std::uint32_t bits) {
   return __half2float(__ushort_as_half(static_cast<std::uint16_t>(bits)));
+}
+
+/// The two low bytes as float16.
+PACKMUL_DEVICE std::uint32_t widen_e4m3_pair(std::uint32_t codes) {
+  const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<std::uint16_t>(codes), __NV_E4M3);
+  return reinterpret_cast<const std::uint32_t&>(pair);
 }
 
 PACKMUL_DEVICE std::uint32_t pair_halves(float low, float high) {

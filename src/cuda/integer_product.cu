@@ -118,7 +118,7 @@ struct IntegerProduct {
                                  std::integer_sequence<int, Tile...> /*tiles*/) {
     const View& weight = call.weight;
     const int lane = thread_index() % warp_lanes;
-    const int warp = thread_index() / warp_lanes;
+    const int warp = warp_index();
     const int warps = thread_count() / warp_lanes;
     const int first_tile = block_index() * block_tiles;
     unsigned span = weight.first_step / span_steps + warp;

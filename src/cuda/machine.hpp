@@ -16,27 +16,22 @@ struct Machine {
     return cuda::load<T>(from);
   }
 
-  template <class Column, int Count>
-  PACKMUL_DEVICE static void load_columns(Column (&columns)[Count], const std::uint8_t* from,
-                                          unsigned lane) {
-    PACKMUL_UNROLLED
-    for (int i = 0; i < Count; ++i) columns[i] = load<Column>(from + i * tile_rows + lane);
-  }
-
   PACKMUL_DEVICE static float half(std::uint32_t bits) { return widen_half(bits); }
 
-  // Conversions from integers are slow. A small one in the low bits of 2^23 is added to that.
+  PACKMUL_DEVICE static std::uint32_t byte_of(std::uint32_t quad, unsigned byte) {
+    return permute_bytes(quad, 0, 0x4440 + byte);
+  }
 
-  PACKMUL_DEVICE static float minus(std::uint32_t number, int zero) {
-    return std::bit_cast<float>(number | two_to_23) - (0x1p23F + static_cast<float>(zero));
+  /// Conversions from integers are slow. A byte in the lowest bits of 2^23 is added to that.
+  PACKMUL_DEVICE static float level(std::uint32_t quad, unsigned byte, int zero) {
+    constexpr std::uint32_t two_to_23 = 0x4B000000;
+    return std::bit_cast<float>(permute_bytes(quad, two_to_23, 0x7440 + byte)) -
+           std::bit_cast<float>(two_to_23 + zero);
   }
 
   PACKMUL_DEVICE static void levels(const steps::Eight& codes, int zero, float* values) {
     PACKMUL_UNROLLED
-    for (int i = 0; i < 8; ++i) {
-      const std::uint32_t raised = permute_bytes(codes.quads[i / 4], two_to_23, 0x7440 + i % 4);
-      values[i] = std::bit_cast<float>(raised) - std::bit_cast<float>(two_to_23 + zero);
-    }
+    for (int i = 0; i < 8; ++i) values[i] = level(codes.quads[i / 4], i % 4, zero);
   }
 
   PACKMUL_DEVICE static float multiply_add(float a, float b, float c) {
@@ -65,21 +60,22 @@ struct Machine {
   template <SmallFloat Type>
   PACKMUL_DEVICE static float small_float(std::uint32_t codes, int byte) {
     constexpr SmallFloat type = Type;
-    constexpr std::uint32_t both = 0x00010001;
-    constexpr int shift = 10 - type.mantissa_bits;
-    constexpr std::uint32_t magnitudes = ((1U << (type.bits - 1)) - 1) * both;
-    const std::uint32_t pair = codes >> (byte % 2 * 8);
-    std::uint32_t halves =
-        (pair & magnitudes) << shift | (pair << (16 - type.bits) & 0x8000 * both);
-    // E4M3's NaN carries into the exponent's top bit.
-    if constexpr (type.bits == 8 && type.mantissa_bits == 3)
-      halves |= ((halves & 0x7FFF * both) + (both << shift)) & 0x4000 * both;
-    const float value = widen_half(halves >> (byte / 2 * 16));
-    return type.bias == 15 ? value : value * (1 << (15 - type.bias));
+    // With its sign moved up, a 6-bit float is an 8-bit one with another bias.
+    if constexpr (type.bits == 6) codes += 3 * (codes & 0x20 * each_byte);
+    constexpr bool is_converted = type.mantissa_bits == 3 && has_e4m3_conversion;
+    std::uint32_t halves = 0;
+    if constexpr (is_converted) {
+      halves = widen_e4m3_pair(codes >> (byte / 2 * 16));
+    } else if constexpr (type.mantissa_bits == 3) {
+      // A copy of the sign lands in the exponent's top bit, which E4M3 lacks.
+      halves = permute_bytes(codes, 0, byte < 2 ? 0x9180 : 0xB3A2) << 7 & 0xBF80BF80U;
+    } else {
+      halves = permute_bytes(codes, 0, byte < 2 ? 0x1404 : 0x3424);
+    }
+    constexpr int unit = 1 << ((is_converted ? 7 : 15) - type.bias);
+    const float value = widen_half(halves >> (byte % 2 * 16));
+    return unit == 1 ? value : value * unit;
   }
-
- private:
-  static constexpr std::uint32_t two_to_23 = 0x4B000000;
 };
 
 }  // namespace packmul::cuda

@@ -39,6 +39,10 @@ struct View {
     return index < first_step ? first_step : (index < last_step ? index : last_step);
   }
 
+  [[nodiscard]] PACKMUL_DEVICE bool holds(int column) const {
+    return static_cast<unsigned>(column) < static_cast<unsigned>(columns);
+  }
+
   /// The view's column at which a stored step starts.
   [[nodiscard]] PACKMUL_DEVICE int column_of(unsigned step) const {
     return static_cast<int>(step * step_columns) - first_column;
@@ -102,21 +106,12 @@ PACKMUL_DEVICE void prefetch_steps(const View& weight, int first_tile, unsigned 
   }
 }
 
-/// Eight values of each of four rows. Those beside the view are zero: they may be NaN or Inf, which
-/// zero activations would not cancel.
+/// Whether some of eight values lie beside the view and could be NaN or Inf, which zero activations
+/// would not cancel. Other layouts share their scales with values inside.
 template <Layout L>
-PACKMUL_DEVICE void decode_in_view(const steps::Step<L, 4, Machine>& step, int eight,
-                                   const View& weight, int step_column, float (&values)[4][8]) {
-  PACKMUL_UNROLLED
-  for (int row = 0; row < 4; ++row) step.decode(row, eight, values[row]);
-  if constexpr (holds_floats(L) || L.scale == Scale::Grouped) {
-    const int column = step_column + 8 * eight;
-    if (column >= 0 && column + 8 <= weight.columns) return;
-    PACKMUL_UNROLLED
-    for (int i = 0; i < 32; ++i) {
-      if (column + i % 8 < 0 || column + i % 8 >= weight.columns) values[i / 8][i % 8] = 0;
-    }
-  }
+PACKMUL_DEVICE bool must_mask(const View& weight, int column) {
+  constexpr bool may_differ = holds_floats(L) || L.scale == Scale::Grouped;
+  return may_differ && !(weight.holds(column) && weight.holds(column + 7));
 }
 
 /// Adds up the lanes that hold the same four rows, which are 4 apart.

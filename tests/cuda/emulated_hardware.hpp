@@ -17,6 +17,9 @@
 namespace packmul::cuda {
 
 inline constexpr bool has_bfloat_products = true;
+/// So that the longer way, which older cards take, is the one under test.
+inline constexpr bool has_e4m3_conversion = false;
+std::uint32_t widen_e4m3_pair(std::uint32_t codes);
 
 namespace emulation {
 
@@ -46,6 +49,11 @@ int layer_index();
 void sync_block();
 void sync_warp();
 bool any_lane(bool holds);
+
+inline int warp_index() {
+  sync_warp();
+  return thread_index() / warp_lanes;
+}
 
 template <class T>
 T shuffle_xor(T value, int lanes) {

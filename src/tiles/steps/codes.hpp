@@ -123,7 +123,7 @@ class CodebookStep {
   [[nodiscard]] PACKMUL_DEVICE GroupScale scale(int row, int group) const {
     constexpr float unit = 1.0F / L.scale_divisor;
     const std::uint32_t sub = sub_of(row, group) & ((1U << L.sub_bits) - 1);
-    return {Machine::half(scales_[row]) * unit * Machine::minus(2 * sub, -1), table_zero};
+    return {Machine::half(scales_[row]) * unit * Machine::level(2 * sub + 1, 0, 0), table_zero};
   }
 
  private:
@@ -135,8 +135,8 @@ class CodebookStep {
   static constexpr std::uint32_t each_nibble = 0x11111111;
 
   [[nodiscard]] PACKMUL_DEVICE std::uint32_t entry(int row, int which) const {
-    std::uint32_t index = low_[which / 4][row] >> (which % 4 * 8) & 0xFFU;
-    if constexpr (high_bits > 0) index |= high_[which / 4].number(row, 0, which % 4) << 8;
+    std::uint32_t index = Machine::byte_of(low_[which / 4][row], which % 4);
+    if constexpr (high_bits > 0) index |= Machine::byte_of(high_[which / 4][row], which % 4) << 8;
     return table_[index];
   }
 
@@ -149,7 +149,7 @@ class CodebookStep {
   [[nodiscard]] PACKMUL_DEVICE std::uint32_t sub_of(int row, int group) const {
     if constexpr (stored_subs > 0) {
       if (group >= hidden_subs)
-        return subs_.number(row, step_ * stored_subs % 4, group - hidden_subs);
+        return Machine::byte_of(subs_[row], step_ * stored_subs % 4 + group - hidden_subs);
     }
     return hidden_sub(row);
   }

@@ -106,10 +106,9 @@ class ChosenQuad {
     for (int i = 0; i < line_count; ++i) load<Machine>(lines_[i], lines + i * line_bytes, lane);
   }
 
-  /// Its bytes from `first` on. Those past `Bits` may hold other bits.
-  [[nodiscard]] PACKMUL_DEVICE std::uint32_t from(int row, unsigned first) const {
+  [[nodiscard]] PACKMUL_DEVICE std::uint32_t operator[](int row) const {
     if constexpr (is_whole) {
-      return lines_[0][row] >> (quad_ % (8 / Bits) * Bits + 8 * first);
+      return lines_[0][row] >> (quad_ % (8 / Bits) * Bits) & ((1U << Bits) - 1) * each_byte;
     } else {
       std::uint32_t numbers = 0;
       PACKMUL_UNROLLED
@@ -117,12 +116,8 @@ class ChosenQuad {
         const auto one = join_pieces<Bits, Quads>(quad, [&](int i) { return lines_[i][row]; });
         numbers = quad == First || quad_ == static_cast<unsigned>(quad) ? one : numbers;
       }
-      return numbers >> (8 * first);
+      return numbers;
     }
-  }
-
-  [[nodiscard]] PACKMUL_DEVICE std::uint32_t number(int row, unsigned first, int further) const {
-    return from(row, first) >> (8 * further) & ((1U << Bits) - 1);
   }
 
  private:

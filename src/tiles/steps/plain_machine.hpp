@@ -19,17 +19,15 @@ struct PlainMachine {
     return value;
   }
 
-  /// Some rows' bytes of each of the columns at `from`.
-  template <class Column, int Count>
-  static void load_columns(Column (&columns)[Count], const std::uint8_t* from, unsigned lane) {
-    for (int i = 0; i < Count; ++i) columns[i] = load<Column>(from + i * tile_rows + lane);
-  }
-
   static float half(std::uint32_t bits) { return half_to_float(static_cast<std::uint16_t>(bits)); }
 
-  /// Both are small.
-  static float minus(std::uint32_t number, int zero) {
-    return static_cast<float>(static_cast<int>(number) - zero);
+  static std::uint32_t byte_of(std::uint32_t quad, unsigned byte) {
+    return quad >> (8 * byte) & 0xFFU;
+  }
+
+  /// One byte less `zero`.
+  static float level(std::uint32_t quad, unsigned byte, int zero) {
+    return static_cast<float>(static_cast<int>(byte_of(quad, byte)) - zero);
   }
 
   /// Each code less `zero`.
@@ -41,10 +39,12 @@ struct PlainMachine {
     using Shorts [[gnu::vector_size(16)]] = std::uint16_t;
     using Bytes [[gnu::vector_size(16)]] = std::uint8_t;
     const auto bytes = __builtin_bit_cast(Bytes, (Longs{std::bit_cast<std::uint64_t>(codes), 0}));
-    const auto shorts = __builtin_bit_cast(
-        Shorts, __builtin_shufflevector(bytes, Bytes{}, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
-    for (const Shorts half : {__builtin_shufflevector(shorts, Shorts{}, 0, 8, 1, 9, 2, 10, 3, 11),
-                              __builtin_shufflevector(shorts, Shorts{}, 4, 12, 5, 13, 6, 14, 7, 15)}) {
+    const auto shorts =
+        __builtin_bit_cast(Shorts, __builtin_shufflevector(bytes, Bytes{}, 0, 16, 1, 17, 2, 18, 3,
+                                                           19, 4, 20, 5, 21, 6, 22, 7, 23));
+    for (const Shorts half :
+         {__builtin_shufflevector(shorts, Shorts{}, 0, 8, 1, 9, 2, 10, 3, 11),
+          __builtin_shufflevector(shorts, Shorts{}, 4, 12, 5, 13, 6, 14, 7, 15)}) {
       const auto four = __builtin_convertvector(__builtin_bit_cast(Ints, half) - zero, Floats);
       std::memcpy(values, &four, sizeof four);
       values += 4;
@@ -68,7 +68,7 @@ struct PlainMachine {
     return std::bit_cast<Eight>(found);
   }
 
-  /// The value of one byte of `codes`.
+  /// The value of one byte of `codes`, which is finite.
   template <SmallFloat Type>
   static float small_float(std::uint32_t codes, int byte) {
     static constexpr auto values = [] {
@@ -76,7 +76,7 @@ struct PlainMachine {
       for (int code = 0; code < 256; ++code) all[code] = small_float_value(Type, code);
       return all;
     }();
-    return values[codes >> (8 * byte) & 0xFFU];
+    return values[byte_of(codes, byte)];
   }
 };
 

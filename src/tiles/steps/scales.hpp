@@ -43,9 +43,9 @@ class RecordScales {
     if constexpr (L.scale == Scale::Float8) found.scale = float8_scale(bytes_[group][row]) * 0.5F;
     if constexpr (L.offset != Offset::None) found.offset = Machine::half(offsets_[row]);
     if constexpr (L.sub_bits > 0)
-      found.scale *= Machine::minus(subs_.number(row, first_ % 4, group), L.sub_zero);
+      found.scale *= Machine::level(subs_[row], first_ % 4 + group, L.sub_zero);
     if constexpr (has_sub_offsets)
-      found.offset *= -Machine::minus(sub_offsets_.number(row, first_ % 4, group), 0);
+      found.offset *= -Machine::level(sub_offsets_[row], first_ % 4 + group, 0);
     return found;
   }
 

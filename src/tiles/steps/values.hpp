@@ -10,7 +10,8 @@ namespace packmul::steps {
 template <Layout L, int Rows, class Machine>
 class LevelValues {
  public:
-  PACKMUL_DEVICE explicit LevelValues(const Place& at) : step_(at), table_(at.table) {}
+  PACKMUL_DEVICE explicit LevelValues(const Place& at)
+      : step_(at), table_(reinterpret_cast<const std::uint8_t*>(at.table)) {}
 
   PACKMUL_DEVICE void decode(int row, int eight, float* values) const {
     const Eight codes = step_.codes(row, eight);
@@ -18,8 +19,10 @@ class LevelValues {
     if constexpr (has_float_table<L>) {
       PACKMUL_UNROLLED
       for (int i = 0; i < 8; ++i) {
-        const std::uint32_t code = codes.quads[i / 4] >> (i % 4 * 8) & 15;
-        values[i] = std::bit_cast<float>(table_[code]) * group.scale;
+        // The offset of an entry, which saves a multiplication for each.
+        const std::uint32_t at = Machine::byte_of(codes.quads[i / 4] * sizeof(float), i % 4);
+        const std::uint32_t level = *reinterpret_cast<const std::uint32_t*>(table_ + at);
+        values[i] = std::bit_cast<float>(level) * group.scale;
       }
     } else {
       Machine::levels(codes, group.zero, values);
@@ -35,7 +38,7 @@ class LevelValues {
 
  private:
   LevelStep<L, Rows, Machine> step_;
-  const std::uint32_t* table_;
+  const std::uint8_t* table_;
 };
 
 /// A row's bytes of the step lie 16 apart, so a word here holds one byte of each row.
@@ -43,7 +46,10 @@ template <Layout L, int Rows, class Machine>
 class SmallFloatValues {
  public:
   PACKMUL_DEVICE explicit SmallFloatValues(const Place& at) : scales_(at) {
-    Machine::load_columns(bytes_, record_at<L>(scales_.records(at), at.step), at.lane);
+    const std::uint8_t* columns = record_at<L>(scales_.records(at), at.step);
+    PACKMUL_UNROLLED
+    for (int i = 0; i < 4 * L.code_bits; ++i)
+      load<Machine>(bytes_[i], columns + i * tile_rows, at.lane);
   }
 
   PACKMUL_DEVICE void decode(int row, int eight, float* values) const {
