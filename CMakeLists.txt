@@ -19,10 +19,7 @@ add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trappin
 if(PACKMUL_WERROR)
   add_compile_options(-Werror)
 endif()
-if(PACKMUL_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=address,undefined)
-endif()
+include(cmake/sanitizers.cmake)
 
 find_package(Threads REQUIRED)
 include(GNUInstallDirs)

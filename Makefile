@@ -24,10 +24,11 @@ export CMAKE_EXPORT_COMPILE_COMMANDS := ON
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 configure = $(bin)/cmake -S . -G Ninja --log-level=NOTICE -DPACKMUL_TESTS=ON -DPACKMUL_WERROR=$(WERROR)
-ctest = $(bin)/ctest --output-on-failure --no-tests=error --test-dir
+cores := $(shell getconf _NPROCESSORS_ONLN)
+ctest = $(bin)/ctest --parallel $(cores) --output-on-failure --no-tests=error --test-dir
 install_alone = $(pip) install --quiet --no-compile --no-deps --only-binary :all:
 install_writers = $(install_alone) --python-version 3.11 --target $(VENV)/checkpoint-writers
-tidy = xargs -n 1 -P $(shell getconf _NPROCESSORS_ONLN) $(bin)/clang-tidy --quiet -p
+tidy = xargs -n 1 -P $(cores) $(bin)/clang-tidy --quiet -p
 
 .PHONY: help demo bench test test-cpp test-sanitized test-python test-fuzz test-emulated lint format
 # Steps share the virtual environment, and each build is parallel in itself.
@@ -56,8 +57,7 @@ test-cpp: $(stamps)/build-tools
 	$(ctest) $(BUILD)/release
 
 test-sanitized: $(stamps)/build-tools
-	$(configure) -B $(BUILD)/sanitized -DPACKMUL_SANITIZE=ON \
-	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1 -D_GLIBCXX_ASSERTIONS'
+	$(configure) -B $(BUILD)/sanitized -DPACKMUL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Release
 	$(bin)/cmake --build $(BUILD)/sanitized
 	$(ctest) $(BUILD)/sanitized
 

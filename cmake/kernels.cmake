@@ -20,6 +20,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   packmul_add_kernels(avxvnni 32 ${avx2_flags} -mavxvnni)
   packmul_add_kernels(avx512 64 ${avx2_flags}
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  packmul_sanitize_only_with(__AVXVNNI__ packmul_kernels_avxvnni)
+  packmul_sanitize_only_with(__AVX512VNNI__ packmul_kernels_avx512)
   target_compile_definitions(packmul PRIVATE PACKMUL_X86)
   set(PACKMUL_ISA_TARGETS packmul_kernels_avx2 packmul_kernels_avxvnni packmul_kernels_avx512)
 endif()

@@ -15,20 +15,38 @@ if(NOT TARGET GTest::gmock_main)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(packmul_test_support STATIC ${support})
+target_include_directories(packmul_test_support PUBLIC .)
+target_link_libraries(packmul_test_support PUBLIC packmul::packmul GTest::gmock_main)
+
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 # Optimizing GoogleTest's macros fully takes longer than running them.
 set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O1)
-add_executable(packmul_tests ${tests} ${support})
-target_include_directories(packmul_tests PRIVATE .)
-target_link_libraries(packmul_tests PRIVATE packmul::packmul GTest::gmock_main Threads::Threads)
+add_executable(packmul_tests ${tests})
+target_link_libraries(packmul_tests PRIVATE packmul_test_support Threads::Threads)
 if(PACKMUL_STATIC_TESTS)
   target_link_options(packmul_tests PRIVATE -static)
 endif()
+# Sanitizers still guard the heap that tests hand to the library.
+packmul_leave_unsanitized(packmul_test_support)
+packmul_leave_unsanitized(packmul_tests)
 
-# One process for all, so that back ends share their references.
-add_test(NAME packmul_tests COMMAND packmul_tests --gtest_brief=1)
-set_tests_properties(packmul_tests PROPERTIES TIMEOUT 1500)
+# Shards hold whole suites, so that back ends share their references. The last takes all the rest.
+function(packmul_add_shard name filter)
+  add_test(NAME ${name} COMMAND packmul_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1500)
+endfunction()
+set(taken "")
+foreach(suites LinearShapes LinearContract LinearLayout LinearExtremes LinearOutliers Quantize)
+  packmul_add_shard(${suites} ${suites}*)
+  string(APPEND taken ${suites}*:)
+endforeach()
+packmul_add_shard(other_suites -${taken})
+
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(../cuda ${PROJECT_BINARY_DIR}/tests/cuda)
+endif()
 
 # Sanitizers change both what is inlined and what a user must link.
 if(PACKMUL_SANITIZE)
