@@ -9,6 +9,7 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/operands/rounding.hpp"
 #include "operands/blocks.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
@@ -22,13 +23,6 @@ namespace {
 constexpr std::int32_t any_peak = 0x7FFFFFFF;
 constexpr std::int32_t finite_peaks = 0x7F7FFFFF;
 constexpr std::int64_t usual_band = 32;
-
-std::uint32_t mixed(std::uint64_t number) {
-  auto word = static_cast<std::uint32_t>(number);
-  word = (word ^ word >> 16) * 0x21F0AAADU;
-  word = (word ^ word >> 15) * 0x735A2D97U;
-  return word ^ word >> 15;
-}
 
 std::int64_t row_bytes(const Operand& operand) {
   return divide_up(operand.columns, facts_of(operand).bits == 4 ? 2 : 1);
@@ -72,11 +66,11 @@ class Quantization {
       : values_(values),
         options_(options),
         kernels_(options.backend.kernels()),
-        padded_(round_up(values.columns, row_unit)) {
+        padded_(round_up(values.columns, row_unit)),
+        keys_(options.seed.value_or(0)) {
     if (!options.seed) return;
-    key_ = mixed(mixed(*options.seed >> 32) + *options.seed);
     column_keys_.resize(padded_);
-    for (std::int64_t i = 0; i < padded_; ++i) column_keys_[i] = mixed(mixed(key_) + i);
+    for (std::int64_t i = 0; i < padded_; ++i) column_keys_[i] = keys_.of_column(i);
   }
 
   void add(const OperandCopy& copy, const Executor& executor) {
@@ -191,7 +185,7 @@ class Quantization {
                                .factors = factors,
                                .lines_a_factor = lines_a_factor,
                                .column_keys = options_.seed ? column_keys_.data() : nullptr,
-                               .row_key = mixed(key_ + mixed(place)),
+                               .row_key = keys_.of_row(place),
                                .codes = operand.codes + row * row_bytes(operand)});
   }
 
@@ -200,7 +194,7 @@ class Quantization {
   const BackendKernels& kernels_;
   std::int64_t padded_;
   std::int64_t band_rows_ = usual_band;
-  std::uint32_t key_ = 0;
+  NoiseKeys keys_;
   std::vector<std::uint32_t> column_keys_;
   std::vector<OperandCopy> flat_;
   std::vector<OperandCopy> tall_;

@@ -3,12 +3,10 @@
 // From rows of float32 to scales and codes.
 
 #include "kernels/loops.hpp"
-#include "kernels/operands/interface.hpp"
+#include "kernels/operands/rounding.hpp"
 #include "kernels/simd/transpose.hpp"
 
 namespace packmul::PACKMUL_ISA {
-
-inline constexpr std::int32_t infinity_bits = 0x7F800000;
 
 PACKMUL_INLINE I32 read_peaks(const float* values) { return read<I32>(values) & 0x7FFFFFFF; }
 
@@ -57,81 +55,16 @@ inline void raise_peaks(const float* values, std::int64_t count, std::int32_t li
   }
 }
 
-/// Rounds magnitudes to one type of code.
-class Grid {
- public:
-  PACKMUL_INLINE explicit Grid(CodeType type) {
-    const CodeFacts& facts = code_facts[static_cast<int>(type)];
-    largest_ = splat(facts.largest);
-    least_ = I32{} + ((facts.least_exponent + 127) << 23);
-    dropped_ = 23 - facts.mantissa_bits;
-  }
-
-  /// Adding a power of two whose last bit is worth one step makes the processor round.
-  [[nodiscard]] PACKMUL_INLINE I32 nearest(F32 magnitudes) const {
-    const F32 clipped = smaller(magnitudes, largest_);
-    const I32 binade = larger(as<I32>(clipped) & infinity_bits, least_);
-    const I32 anchor = binade + (dropped_ << 23);
-    return as<I32>(clipped + as<F32>(anchor)) - anchor + first_code(binade);
-  }
-
-  [[nodiscard]] PACKMUL_INLINE I32 stochastic(F32 magnitudes, F32 noise) const {
-    const F32 clipped = smaller(magnitudes, largest_);
-    const I32 binade = larger(as<I32>(clipped) & infinity_bits, least_);
-    const F32 steps = clipped * as<F32>(splat((254U + 23 - dropped_) << 23) - as<U32>(binade));
-    const I32 below = __builtin_convertvector(steps, I32);
-    return below - (noise < steps - __builtin_convertvector(below, F32)) + first_code(binade);
-  }
-
- private:
-  [[nodiscard]] PACKMUL_INLINE I32 first_code(I32 binade) const {
-    return (binade - least_) >> dropped_;
-  }
-
-  F32 largest_;
-  I32 least_;
-  int dropped_;
-};
-
-/// From 2^-127, which is subnormal.
-PACKMUL_INLINE F32 power_of_two(I32 biased) {
-  return as<F32>(larger(biased << 23, I32{} + (1 << 22)));
-}
-
-struct Chosen {
-  U32 scales;
-  F32 factors;
-};
-
-PACKMUL_INLINE Chosen choose(const Operand& operand, ScaleRule rule, I32 peaks) {
-  const CodeFacts& facts = code_facts[static_cast<int>(operand.code_type)];
-  const I32 is_finite = peaks < infinity_bits;
-  const F32 ratio = as<F32>(peaks) / facts.largest;
-  const F32 nan = splat(__builtin_nanf(""));
-  if (operand.scale_type == BlockScale::Float32) {
-    const F32 scales = is_finite ? larger(ratio, splat(0x1p-126F)) : nan;
-    return {as<U32>(scales), scales};
-  }
-  if (operand.scale_type == BlockScale::E4M3) {
-    const F32 wanted = larger(ratio / operand.tensor_scale, splat(0x1p-6F));
-    const I32 codes = Grid(CodeType::E4M3).nearest(wanted);
-    const F32 factors = 1 / operand.tensor_scale / as<F32>((codes << 20) + (120 << 23));
-    return {as<U32>(is_finite ? codes : 0x7F), is_finite ? factors : nan};
-  }
-  I32 biased = (peaks >> 23) - facts.top_exponent;
-  if (rule == ScaleRule::Ceil) {
-    biased = as<I32>(ratio) >> 23 & 0xFF;
-    biased -= ratio > power_of_two(biased);
-  }
-  biased = smaller(larger(biased, I32{}), I32{} + 254);
-  return {as<U32>(is_finite ? biased : 255), is_finite ? power_of_two(254 - biased) : nan};
+PACKMUL_INLINE CodeRounding<F32, I32, U32> rounding_of(const Operand& operand) {
+  return {code_facts[static_cast<int>(operand.code_type)], operand.scale_type};
 }
 
 inline void choose_scales(const Operand& operand, ScaleRule rule, const std::int32_t* peaks,
                           std::int64_t count, void* scales, float* factors) {
   const int size = operand.scale_type == BlockScale::Float32 ? 4 : 1;
+  const auto rounding = rounding_of(operand);
   for (std::int64_t i = 0; i < count; i += lanes) {
-    const Chosen chosen = choose(operand, rule, read<I32>(peaks + i));
+    const auto chosen = rounding.choose(read<I32>(peaks + i), rule, operand.tensor_scale);
     write(factors + i, chosen.factors);
     std::uint8_t last[vector_bytes];
     std::uint8_t* place = static_cast<std::uint8_t*>(scales) + i * size;
@@ -145,39 +78,22 @@ inline void choose_scales(const Operand& operand, ScaleRule rule, const std::int
   }
 }
 
-/// In [0, 1).
-PACKMUL_INLINE F32 uniform(U32 keys) {
-  keys = (keys ^ keys >> 16) * 0x21F0AAADU;
-  keys = (keys ^ keys >> 15) * 0x735A2D97U;
-  return to_floats((keys ^ keys >> 15) >> 8) * 0x1p-24F;
-}
-
 /// A byte for each value of whole lines, from line `first` on.
 template <bool Divides, bool Stochastic>
-void encode_lines(CodeType type, const RowToEncode row, std::int64_t first, std::int64_t lines,
-                  std::uint8_t* bytes) {
-  const Grid grid(type);
-  const int sign_shift = 32 - code_facts[static_cast<int>(type)].bits;
+void encode_lines(const Operand& operand, const RowToEncode row, std::int64_t first,
+                  std::int64_t lines, std::uint8_t* bytes) {
+  const auto rounding = rounding_of(operand);
   const auto encode_line = [&](std::int64_t line, const auto& factors) PACKMUL_INLINE_LAMBDA {
     PACKMUL_UNROLL
     for (int part = 0; part < line_parts; ++part) {
       const std::int64_t column = line * tile_rows + part * lanes;
       const F32 values = read<F32>(row.values + column);
-      F32 scaled = Divides ? values / part_of(factors, part) : values * part_of(factors, part);
-      scaled = scaled == scaled ? scaled : F32{};  // NOLINT(misc-redundant-expression): NaN
-      I32 codes;
-      if constexpr (Stochastic) {
-        const U32 keys = read<U32>(row.column_keys + column) + row.row_key;
-        codes = grid.stochastic(magnitude(scaled), uniform(keys));
-      } else {
-        codes = grid.nearest(magnitude(scaled));
-      }
-      if (type == CodeType::Int8) {
-        codes = as<I32>(scaled) < 0 ? -codes : codes;
-      } else {
-        codes |= as<I32>((as<U32>(scaled) & 0x80000000U) >> sign_shift);
-      }
-      write_bytes(bytes + (column - first * tile_rows), as<U32>(codes));
+      const F32 factor = part_of(factors, part);
+      const F32 scaled = Divides ? values / factor : values * factor;
+      write_bytes(bytes + (column - first * tile_rows),
+                  Stochastic ? rounding.stochastic(
+                                   scaled, read<U32>(row.column_keys + column) + row.row_key)
+                             : rounding.nearest(scaled));
     }
   };
   const std::int64_t end = first + lines;
@@ -208,8 +124,7 @@ inline void encode(const Operand& operand, const RowToEncode& row) {
     const auto count = static_cast<int>(smaller<std::int64_t>(room, row.columns - first));
     const int lines = (count + tile_rows - 1) / tile_rows;
     const bool is_direct = !has_nibbles && count % tile_rows == 0;
-    encoder(operand.code_type, row, first / tile_rows, lines,
-            is_direct ? row.codes + first : bytes);
+    encoder(operand, row, first / tile_rows, lines, is_direct ? row.codes + first : bytes);
     if (is_direct) continue;
     if (!has_nibbles) {
       __builtin_memcpy(row.codes + first, bytes, count);

@@ -3,7 +3,7 @@
 // From codes and scales, or a matrix of floats, to pieces of rows in float32.
 
 #include "kernels/convert.hpp"
-#include "kernels/operands/interface.hpp"
+#include "kernels/operands/rounding.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
@@ -11,17 +11,6 @@ namespace packmul::PACKMUL_ISA {
 inline constexpr int piece_unit = 64;
 
 PACKMUL_INLINE int padded_piece(int count) { return (count + piece_unit - 1) & -piece_unit; }
-
-PACKMUL_INLINE F32 scale_values(BlockScale type, U32 bytes) {
-  if (type == BlockScale::E8M0) {
-    const U32 bits = bytes << 23 | (as<U32>((bytes == 0U) | (bytes == 255U)) & 1U << 22);
-    return as<F32>(bits);
-  }
-  const U32 size = bytes & 0x7FU;
-  const F32 normal = as<F32>((size << 20) + (120U << 23));
-  const F32 finite = size < 8U ? to_floats(size) * 0x1p-9F : normal;
-  return as<F32>(as<U32>(finite) | (bytes ^ size) << 24 | as<U32>(size == 0x7FU));
-}
 
 /// Each word's low nibble is one of `lanes` in a row.
 PACKMUL_INLINE U32 read_nibbles(const std::uint8_t* from) {
@@ -111,7 +100,8 @@ class PieceReader {
         bytes = last;
       }
       for (int i = 0; i < scale_count_; i += lanes)
-        write(distinct + i, scale_values(operand.scale_type, read_bytes(bytes + i)));
+        write(distinct + i,
+              CodeRounding<F32, I32, U32>::scale_values(operand.scale_type, read_bytes(bytes + i)));
     }
     if (width == 1) return;
     std::int64_t end = (first_scale_ + 1) * width - first_column_;
