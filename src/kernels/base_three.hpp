@@ -22,9 +22,7 @@ struct Fractions {
     odd = low_bytes_times(odd, factor);
   }
 
-  [[nodiscard]] PACKMUL_INLINE U32 leading() const {
-    return as<U32>(as<U16>(even) >> 8) | (odd & 0xFF00FF00U);
-  }
+  [[nodiscard]] PACKMUL_INLINE U32 leading() const { return high_bytes(even, odd); }
 };
 
 template <int Place>

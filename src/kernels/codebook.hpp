@@ -128,7 +128,8 @@ class CodebookStep {
       if constexpr (has_flag_lines(L)) {
         both = (eight == 3 ? flags_ >> 1 : flags_ << (2 - eight)) & (0x44 * each_byte);
       }
-      return each<look_up>(read<U32>(short_code_table<L>.codes), (entry | both) >> (quad % 2 * 4));
+      return each<look_up>(read<U32>(short_code_table<L>.codes),
+                           each<nibble_indices>(entry | both, quad % 2));
     }
   }
 

@@ -94,12 +94,20 @@ PACKMUL_INLINE void prefetch_step(const std::uint8_t* span, int step) {
 template <int Bits, int Quads>
 PACKMUL_INLINE Words read_quad(const std::uint8_t* lines, int quad) {
   constexpr auto& places = packing<Bits, Quads>;
+  // Loading the lines again for their spare bits is cheaper than spilling them.
+  if constexpr (PACKMUL_HAS_NEON && Quads == step_quads && 8 % Bits != 0) {
+    if (quad >= places.lines * (8 / Bits)) forget(lines);
+  }
   Words numbers{};
   PACKMUL_UNROLL
   for (int i = 0; i < places.most_pieces; ++i) {
     const Piece& piece = places.pieces[quad][i];
     const Words line = read_line<U32>(lines + piece.line * line_bytes);
+#if PACKMUL_HAS_NEON
+    numbers = numbers | each<bits_of_bytes>(line, piece.shift, piece.mask);
+#else
     numbers = numbers | ((line >> piece.shift) & (piece.mask * each_byte));
+#endif
   }
   return numbers;
 }
@@ -124,6 +132,23 @@ PACKMUL_INLINE Words to_levels(const Words& codes) {
 template <Layout L>
 PACKMUL_INLINE Words read_codes(const std::uint8_t* step, int quad) {
   return to_levels<L>(read_quad<L.code_bits, step_quads>(step, quad));
+}
+
+/// Where dot products take only signed bytes, codes that pass 127 are lowered by this much.
+template <Layout L>
+inline constexpr int code_drop = byte_bias == 0 && 127 < highest_code<L> ? 128 : 0;
+
+/// Codes less `code_drop`.
+template <Layout L>
+PACKMUL_INLINE Words read_dot_codes(const std::uint8_t* step, int quad) {
+  if constexpr (code_drop<L> == 0) {
+    return read_codes<L>(step, quad);
+  } else if constexpr (L.has_table) {
+    return each<look_up>(read<U32>(code_table<L>.codes) ^ 0x80808080U,
+                         read_quad<L.code_bits, step_quads>(step, quad));
+  } else {
+    return to_dot_bytes(read_codes<L>(step, quad));
+  }
 }
 
 /// The quad that holds sub-scale `index`. Sub-offsets follow the sub-scales.
@@ -227,8 +252,12 @@ template <Layout L>
 template <Layout L>
 PACKMUL_INLINE Floats value_in_quad(const Words& codes, int index, const Affine& group) {
   if constexpr (has_float_table<L>) {
-    return each<look_up_floats>(&float_table<L.element>.levels[0], codes >> (8 * index)) *
-           group.scale;
+    const float* levels = &float_table<L.element>.levels[0];
+#if PACKMUL_HAS_NEON
+    return each<look_up_floats_of_byte>(levels, codes, index) * group.scale;
+#else
+    return each<look_up_floats>(levels, codes >> (8 * index)) * group.scale;
+#endif
   } else {
     return each<multiply_add>(each<to_floats>(each<byte_of>(codes, index)), group.scale,
                               group.offset);

@@ -7,8 +7,8 @@
 namespace packmul::PACKMUL_ISA {
 
 /// A span of a few tiles, decoded once. Each 32-bit word holds `Pack` columns, and `Dot` multiplies
-/// such words. `Columns` is the room in a span, of weights and of activations. If `Scaled`, sums
-/// are int32, a last line holds the scale of each output, and each row has one too.
+/// such words by a shared one. `Columns` is the room in a span, of weights and of activations. If
+/// `Scaled`, sums are int32, a last line holds the scale of each output, and each row has one too.
 template <int Pack, auto Dot, int Columns = span_columns, bool Scaled = false>
 struct FloatPanel {
   static constexpr int pack = Pack;
@@ -69,7 +69,7 @@ struct FloatPanel {
         for (int tile = 0; tile < tiles; ++tile) weights[tile] = words[first + i][tile];
         PACKMUL_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          const auto word = as<F32>(broadcast_word(x + row * span_words + first + i));
+          const auto word = shared_word<F32>(x + row * span_words + first + i);
           PACKMUL_UNROLL
           for (int tile = 0; tile < tiles; ++tile) {
             dots[row][tile] = each<Dot>(weights[tile], word, dots[row][tile]);

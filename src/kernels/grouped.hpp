@@ -82,13 +82,19 @@ class GroupReader {
 /// One column of 8-bit floats, over `level_unit`.
 template <Layout L>
 PACKMUL_INLINE Floats read_small_floats(const std::uint8_t* column) {
-  Floats line;
-  PACKMUL_UNROLL
-  for (int i = 0; i < line_parts; ++i) {
-    const HalfU16 codes = read_bytes_as_shorts(column + i * lanes);
+  const auto to_halves = [](auto codes) PACKMUL_INLINE_LAMBDA {
     // A copy of the sign lands in the exponent's top bit, which E4M3 lacks.
-    line.part[i] = widen_halves(L.element == Element::E5M2 ? codes << 8 : (codes << 7) & 0xBFFF);
-  }
+    return L.element == Element::E5M2 ? codes << 8 : (codes << 7) & 0xBFFF;
+  };
+  Floats line;
+#if PACKMUL_HAS_NEON
+  widen_eight_halves(to_halves(read_eight_bytes_as_shorts(column)), line.part);
+  widen_eight_halves(to_halves(read_eight_bytes_as_shorts(column + 8)), line.part + 2);
+#else
+  PACKMUL_UNROLL
+  for (int i = 0; i < line_parts; ++i)
+    line.part[i] = widen_halves(to_halves(read_bytes_as_shorts(column + i * lanes)));
+#endif
   return line;
 }
 

@@ -23,7 +23,7 @@ struct OpenSpan<L> {
     GroupReader<L> reader(span, 0);
     for (int i = 0; i * run_steps < steps; ++i, reader.advance(run)) {
       scales[i] = reader.scale();
-      zero_points[i] = reader.zero_point(zero_code<L>);
+      zero_points[i] = reader.zero_point(zero_code<L>) - std::uint32_t{code_drop<L>};
     }
   }
 };
@@ -51,9 +51,13 @@ template <Layout L, int Rows, class Codes>
       const Words zero_point = spans[tile].zero_points[run];
       PACKMUL_UNROLL
       for (int row = 0; row < Rows; ++row) {
+#if PACKMUL_HAS_NEON
+        const Words dot = dots.total(row) + zero_point * broadcast_word(x[row].sums + run);
+#else
         // The negated sum of a run's activations fits the low int16 of its word.
         const Words dot =
             each<add_dot_shorts>(dots.total(row), zero_point, broadcast_word(x[row].sums + run));
+#endif
         add_product(sums + row * task_outputs + tile * tile_rows, each<to_floats>(dot),
                     scale * x[row].scale);
       }

@@ -26,7 +26,7 @@ struct alignas(line_bytes) Int8Span {
   std::int8_t codes[span_columns];
   /// Sums of the codes, with which kernels account for weight offsets. See `CodeSums`.
   std::uint32_t sums[span_steps];
-  /// -128 times the sum of all codes.
+  /// The sum of all codes, times minus the vector layer's `byte_bias`.
   std::uint32_t total;
   float scale;
 };
@@ -70,6 +70,7 @@ struct Task {
   int rows;
   float* sums;  // [row][task_outputs]
   bool use_amx;
+  bool use_i8mm = false;
   /// The column that `tiles` starts at, as outliers count.
   std::int32_t first_column = 0;
   /// Of a grouped format, with the stored column that `tiles` starts at.
@@ -211,6 +212,7 @@ struct BackendKernels {
   /// Up to this many rows, `multiply_floats` decodes in registers and beats `multiply_bfloats`.
   int direct_float_rows = 0;
   bool use_amx = false;
+  bool use_i8mm = false;
 
   /// Returns the XOR of the 32-bit words. `size` is a multiple of `read_unit`.
   std::uint32_t (*read_memory)(const std::uint8_t* bytes, std::size_t size, ReadPattern) = nullptr;
@@ -233,5 +235,12 @@ extern const BackendKernels kernels;
 extern const BackendKernels kernels_with_amx;
 extern const BackendKernels kernels_without_bf16;
 }  // namespace avx512
+namespace neon {
+extern const BackendKernels kernels;
+}
+namespace neon_dot {
+extern const BackendKernels kernels;
+extern const BackendKernels kernels_with_i8mm;
+}  // namespace neon_dot
 
 }  // namespace packmul

@@ -12,6 +12,10 @@
 #include "kernels/prepare_int8.hpp"
 #include "kernels/product_expanding.hpp"
 #include "kernels/product_int8.hpp"
+#endif
+// NEON multiplies int16 no faster than float32.
+#define PACKMUL_HAS_SHORT_PANELS (PACKMUL_HAS_INT8 && !PACKMUL_HAS_NEON)
+#if PACKMUL_HAS_SHORT_PANELS
 #include "kernels/short_panel.hpp"
 #endif
 
@@ -19,6 +23,9 @@ namespace packmul::PACKMUL_ISA {
 
 extern const Int8Kernels int8_kernels;
 extern const OperandKernels operand_kernels;
+#if PACKMUL_HAS_SDOT
+extern const OperandKernels operand_kernels_with_i8mm;
+#endif
 
 namespace {
 
@@ -78,7 +85,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   table.multiply_each = multiply_each;
   table.prepare_floats = prepare_floats<DType::Float32>;
   table.finish = finish;
-  table.float_panels = panel_kernels<1, multiply_add>();
+  table.float_panels = panel_kernels<1, multiply_add_shared>();
   table.multiply_few_transposed = multiply_few_transposed;
   table.add_dots = add_dots;
   table.direct_float_rows = direct_float_rows;
@@ -86,10 +93,12 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   table.spin_floats = spin<F32, float_step, 1>;
 #if PACKMUL_HAS_INT8
   table.prepare_int8 = prepare_int8;
+  table.spin_int8 = spin<U32, int8_step, 4>;
+#endif
+#if PACKMUL_HAS_SHORT_PANELS
   table.short_panels.down = {pack_shorts<span_columns>, multiply_dense<ShortPanel<span_columns>>};
   table.short_panels.up = {pack_shorts<task_outputs>, multiply_dense<ShortPanel<task_outputs>>};
   table.round_to_shorts = round_to_shorts;
-  table.spin_int8 = spin<U32, int8_step, 4>;
 #endif
 #if PACKMUL_HAS_BF16
   if (use_bf16) {
@@ -113,6 +122,15 @@ constinit const BackendKernels kernels_with_amx = [] {
   table.use_amx = true;
   table.spin_int8 = spin_amx<false>;
   table.spin_bfloats = spin_amx<true>;
+  return table;
+}();
+#endif
+#if PACKMUL_HAS_SDOT
+constinit const BackendKernels kernels_with_i8mm = [] {
+  BackendKernels table = make_table(true);
+  table.use_i8mm = true;
+  table.operands = &operand_kernels_with_i8mm;
+  table.spin_int8 = spin_i8mm;
   return table;
 }();
 #endif

@@ -7,6 +7,9 @@
 #if PACKMUL_HAS_AMX
 #include "kernels/simd/amx.hpp"
 #endif
+#if PACKMUL_HAS_SDOT
+#include "kernels/simd/i8mm.hpp"
+#endif
 
 namespace packmul::PACKMUL_ISA {
 

@@ -50,7 +50,7 @@ inline void sum_codes(const Rounding& rounding, Int8Span& span) {
       write(sums + 4 * step + 2, static_cast<std::int16_t>(sum - first));
     }
   }
-  span.total = -128 * total;
+  span.total = -byte_bias * total;
 }
 
 inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, Outlier* outliers,

@@ -39,8 +39,8 @@ inline std::uint32_t read_memory(const std::uint8_t* bytes, std::size_t size, Re
 
 /// `Step(sum, factor)` does `Products` multiplications in each lane.
 template <class Vector, auto Step, int Products>
-double spin(std::int64_t rounds) {
-  constexpr int chains = vector_bytes == 64 ? 24 : 12;
+PACKMUL_INLINE double spin(std::int64_t rounds) {
+  constexpr int chains = vector_registers * 3 / 4;
   Vector operand{};
   Vector sums[chains] = {};
   __asm__ volatile("" : "+m"(operand), "+m"(sums));
@@ -67,7 +67,22 @@ PACKMUL_INLINE F32 float_step(F32 sum, F32 factor) { return multiply_add(sum, fa
 
 #if PACKMUL_HAS_INT8
 PACKMUL_INLINE U32 int8_step(U32 sum, U32 factor) {
+#if PACKMUL_HAS_NEON && !PACKMUL_HAS_SDOT
+  // Panels narrow each factor once for many products.
+  const HalfU16 half = vget_low_u16(as<U16>(factor));
+  sum = add_dot_halves(sum, vget_low_u16(as<U16>(sum)), half);
+  return add_dot_halves(sum, vget_low_u16(as<U16>(sum)), half);
+#else
   return has_vnni ? add_dot_bytes(sum, sum, factor) : add_shorts(sum, dot_byte_pairs(sum, factor));
+#endif
+}
+#endif
+
+#if PACKMUL_HAS_SDOT
+PACKMUL_INLINE U32 i8mm_step(U32 sum, U32 factor) { return add_dot_pairs(sum, factor, factor); }
+
+PACKMUL_I8MM inline double spin_i8mm(std::int64_t rounds) {
+  return spin<U32, i8mm_step, 8>(rounds);
 }
 #endif
 

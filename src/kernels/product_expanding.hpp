@@ -51,6 +51,7 @@ void multiply_expanded_span(const Task& task) {
 /// For few rows, multiplying while decoding saves a trip through the cache.
 template <Layout L>
 void multiply_int8_expanding(const Task& task) {
+  static_assert(code_drop<L> == 0);
   if constexpr (L.family == Family::Codebook) {
     if (task.rows == 1) return multiply_one_row_by_codebook<L>(task);
   } else if (task.rows <= direct_int8_rows) {

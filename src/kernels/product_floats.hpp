@@ -33,7 +33,8 @@ template <Layout L, int Rows, int Tiles>
             PACKMUL_UNROLL
             for (int row = 0; row < Rows; ++row) {
               Floats& dot = dots[(tile * Rows + row) * chains + column % chains];
-              dot = each<multiply_add>(weights, splat(x[row * span_columns + column]), dot);
+              dot = each<multiply_add_shared>(weights, shared_float(x[row * span_columns + column]),
+                                              dot);
               pin_line(dot);
             }
           });
@@ -91,7 +92,7 @@ void multiply_floats(const Task& task) {
     if (task.rows <= 4 * direct_rows && !must_mask<L>(task))
       return multiply_floats_in_passes<L>(task);
   }
-  FloatPanel<1, multiply_add> panel;
+  FloatPanel<1, multiply_add_shared> panel;
   for (std::int64_t span = 0; span < spans; ++span) {
     const int steps = steps_in_span(task.steps, span);
     panel.multiply(task, span, [&](int tile, int slot) {

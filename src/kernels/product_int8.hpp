@@ -12,7 +12,7 @@ namespace packmul::PACKMUL_ISA {
 
 /// From this many rows on, unpacking or rounding a span once costs less than it saves.
 PACKMUL_INLINE int panel_rows(const Task& task) {
-  if (task.use_amx) return 20;
+  if (PACKMUL_HAS_NEON || task.use_amx) return 20;
   return has_vnni ? 48 : 9;
 }
 

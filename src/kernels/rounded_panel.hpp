@@ -42,9 +42,12 @@ class RoundedPanel {
            sum_of_lanes(shares) <= allowed * static_cast<float>(tiles_ * tile_rows);
   }
 
-  void multiply(const Task& task, const Int8Span* x) const {
+  /// Once for each `fill`.
+  void multiply(const Task& task, const Int8Span* x) {
 #if PACKMUL_HAS_AMX
     if (task.use_amx) return multiply_on_amx(task.rows, x, task.sums);
+#elif PACKMUL_HAS_SDOT
+    if (task.use_i8mm) return multiply_in_pairs(task, x);
 #endif
     for_row_groups<rounded_tile.rows>(task.rows, [&]<int Rows>(int row) {
       for (int tile = 0; tile < tiles_; tile += rounded_tile.tiles) {
@@ -79,7 +82,7 @@ class RoundedPanel {
   PACKMUL_INLINE static U32 map_codes(U32 codes, U32 slope, U32 start) {
     const U16 even = (as<U16>(codes) & 0xFF) * as<U16>(slope) + as<U16>(start);
     const U16 odd = (as<U16>(codes) >> 8) * as<U16>(slope) + as<U16>(start);
-    return as<U32>(even >> 8) | (as<U32>(odd) & 0xFF00FF00U);
+    return high_bytes(as<U32>(even), as<U32>(odd));
   }
 
   PACKMUL_INLINE static Floats value_of(int code, const Affine& group) {
@@ -94,8 +97,8 @@ class RoundedPanel {
       prefetch_step<L, 1>(span, step);
       PACKMUL_UNROLL
       for (int quad = 0; quad < step_quads; ++quad) {
-        quads_[step * step_quads + quad][tile] =
-            read_codes<L>(step_at<L>(span, step), quad) + (128 - zero_code<L>)*each_byte;
+        quads_[step * step_quads + quad][tile] = to_dot_bytes(
+            read_codes<L>(step_at<L>(span, step), quad) + (128 - zero_code<L>)*each_byte);
       }
     }
   }
@@ -144,7 +147,7 @@ class RoundedPanel {
         for (int quad = part * group_quads<L>; quad < (part + 1) * group_quads<L>; ++quad) {
           const Words codes =
               each<map_codes>(read_codes<L>(step_at<L>(span, step), quad), slopes, starts);
-          quads_[step * step_quads + quad][tile] = codes;
+          quads_[step * step_quads + quad][tile] = to_dot_bytes(codes);
           const Words levels = each<byte_magnitudes>(codes ^ 0x80808080U);
           group_squares = each<add_dot_bytes>(group_squares, levels, levels);
         }
@@ -176,10 +179,10 @@ class RoundedPanel {
           weights[tile] = quads_[pair + i][first_tile + tile];
         PACKMUL_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          const U32 four = broadcast_word(x[row].codes + 4 * (pair + i));
+          const auto four = shared_word<U32>(x[row].codes + 4 * (pair + i));
           PACKMUL_UNROLL
           for (int tile = 0; tile < tiles; ++tile) {
-            dots[row][tile] = each<add_dot_bytes>(dots[row][tile], weights[tile], four);
+            dots[row][tile] = each<add_dot_shared>(dots[row][tile], weights[tile], four);
             pin_line(dots[row][tile]);
           }
         }
@@ -207,6 +210,38 @@ class RoundedPanel {
     };
     MatrixUnit().multiply<false>({x, sizeof(Int8Span)}, rows, {quads_, sizeof quads_[0]}, tiles_,
                                  (steps_ + 1) / 2, add);
+  }
+#elif PACKMUL_HAS_SDOT
+  void multiply_in_pairs(const Task& task, const Int8Span* x) {
+    for (int quad = 0; quad < steps_ * step_quads; quad += 2) {
+      for (int tile = 0; tile < tiles_; ++tile)
+        pair_outputs(quads_[quad][tile], quads_[quad + 1][tile]);
+    }
+    for_row_groups<rounded_tile.rows / 2>((task.rows + 1) / 2, [&]<int Pairs>(int pair) {
+      add_pair_products<Pairs>(x + 2 * pair, task.rows - 2 * pair, sums_at(task, 2 * pair, 0));
+    });
+  }
+
+  template <int Pairs>
+  PACKMUL_I8MM void add_pair_products(const Int8Span* x, int rows_left, float* sums) const {
+    const int quads = steps_ * step_quads;
+    const RowPairs<Pairs> pairs(x, sizeof(Int8Span), rows_left, quads);
+    for (int tile = 0; tile < tiles_; ++tile, sums += tile_rows) {
+      constexpr int share = 2 * Pairs * sizeof(Int8Span) / task_tiles;
+      prefetch<share>(x + 2 * Pairs, tile * std::size_t{share});
+      PACKMUL_UNROLL
+      for (int row = 0; row < 2 * Pairs; ++row) prefetch<line_bytes>(sums + row * task_outputs, 0);
+      PairDots<Pairs> dots;
+#pragma GCC unroll 2
+      for (std::ptrdiff_t eight = 0; eight < quads / 2; ++eight)
+        dots.add(pairs[eight], quads_[2 * eight][tile], quads_[2 * eight + 1][tile]);
+      PACKMUL_UNROLL
+      for (int row = 0; row < 2 * Pairs; ++row) {
+        if (row + 1 == 2 * Pairs && row == rows_left) break;
+        add_product(sums + row * task_outputs, each<to_floats>(dots.of_row(row)),
+                    scales_[tile] * x[row].scale);
+      }
+    }
   }
 #endif
 

@@ -22,9 +22,14 @@ inline constexpr int quads_in_a_short = sums_in_shorts<L>
                                             ? group_quads<L>
                                             : (scales_in_ints<L>&& highest_code<L> < 128 ? 2 : 1);
 
+/// `zero_code`, among the codes that `read_dot_codes` gives.
+template <Layout L>
+inline constexpr int dot_zero = zero_code<L> - code_drop<L>;
+
 template <Layout L>
 consteval Rounding rounding_for() {
   static_assert(L.sub_bits == 0 || L.block == span_columns);
+  static_assert(code_drop<L> == 0 || (L.offset == Offset::None && L.level_step == 1));
   if (is_grouped<L>) {
     // The driver cuts runs down to the groups.
     const bool in_ints = has_vnni || 127 < highest_code<L>;
@@ -33,14 +38,14 @@ consteval Rounding rounding_for() {
             .limit_pairs = in_ints && !has_vnni};
   }
   if (L.group > step_columns && 127 < highest_code<L>)
-    return {.zero = zero_code<L>, .group = L.group, .limit_pairs = !has_vnni};
+    return {.zero = dot_zero<L>, .group = L.group, .limit_pairs = !has_vnni};
   if (L.group > step_columns) {
     // The longest run of quads whose sum fits in int16.
     int run = L.group;
     while (!has_vnni && highest_code<L> * 254 * (run / 4) >= 32768) run /= 2;
-    return {.zero = zero_code<L>, .group = run};
+    return {.zero = dot_zero<L>, .group = run};
   }
-  Rounding rounding{.zero = zero_code<L>, .group = L.group};
+  Rounding rounding{.zero = dot_zero<L>, .group = L.group};
   rounding.limit_pairs = !has_vnni && highest_code<L> * 254 * quads_in_a_short<L> >= 32768;
   if (L.offset == Offset::Added) rounding.sums = CodeSums::Floats;
   if (L.sub_bits > 0 || L.group < step_columns) rounding.sums = CodeSums::Groups;
@@ -73,7 +78,7 @@ requires(L.sub_bits > 0) struct OpenSpan<L> {
     constexpr std::uint32_t minus_zero = (-L.sub_zero & 0xFFFF) * 0x10001U;
     scale = read_scale<L>(span, 0);
     offset =
-        has_offsets ? read_half_line(span + half_line_bytes) * -1.0F : scale * float{-zero_code<L>};
+        has_offsets ? read_half_line(span + half_line_bytes) * -1.0F : scale * float{-dot_zero<L>};
     PACKMUL_UNROLL
     for (int first = 0; first < span_groups<L>; first += 4) {
       const Words subs = read_subs<L>(span, first);
@@ -86,8 +91,13 @@ requires(L.sub_bits > 0) struct OpenSpan<L> {
           factors[first + i] = each<to_floats>(each<byte_of>(subs, i) - std::uint32_t{L.sub_zero});
         }
         if (i % 2 == 1) continue;
+#if PACKMUL_HAS_NEON
+        constexpr auto& two_bytes = shorts_apart;
+#else
+        constexpr auto& two_bytes = shorts_of;
+#endif
         offset_pairs[(first + i) / 2] =
-            each<add_shorts>(each<shorts_of>(offsets, i, i + 1), splat(minus_zero));
+            each<add_shorts>(each<two_bytes>(offsets, i, i + 1), splat(minus_zero));
       }
     }
   }
@@ -104,7 +114,9 @@ struct PackedCodes {
   struct Step {
     const std::uint8_t* lines;
 
-    [[nodiscard]] PACKMUL_INLINE Words quad(int index) const { return read_codes<L>(lines, index); }
+    [[nodiscard]] PACKMUL_INLINE Words quad(int index) const {
+      return read_dot_codes<L>(lines, index);
+    }
   };
 
   PACKMUL_INLINE static Step begin(const std::uint8_t* span, int step) {
@@ -177,7 +189,7 @@ PACKMUL_INLINE void add_group(const Words (&dots)[Rows], const OpenSpan<L>& span
           dot = dot + broadcast_word(x[row].sums + group);
       }
       if constexpr (code_sums == CodeSums::Groups && L.sub_bits == 0) {
-        const std::uint32_t minus_zero = (-zero_code<L> & 0xFFFFU) << (group % 2 * 16);
+        const std::uint32_t minus_zero = (-dot_zero<L> & 0xFFFFU) << (group % 2 * 16);
         dot = dot + dot_shorts(broadcast_word(x[row].sums + group / 2), splat(minus_zero));
       }
       Floats sum = each<multiply_add>(each<to_floats>(dot), factor, sums[row]);
@@ -229,8 +241,13 @@ PACKMUL_INLINE Floats close_span(const GroupSums<L>& sums, const OpenSpan<L>& sc
     Words offsets{};
     PACKMUL_UNROLL
     for (int pair = 0; pair < span_groups<L> / 2; ++pair) {
+#if PACKMUL_HAS_NEON
+      offsets = each<add_dot_apart>(offsets, scales.offset_pairs[pair], x.sums + pair);
+      pin_line(offsets);
+#else
       offsets =
           offsets + each<dot_shorts>(scales.offset_pairs[pair], broadcast_word(x.sums + pair));
+#endif
     }
     const Floats shift = each<to_floats>(offsets) * scales.offset;
     if constexpr (scales_in_ints<L>) {

@@ -30,6 +30,12 @@ std::vector<Choice> choices() {
       processor.avx512_bf16 ? avx512::kernels : avx512::kernels_without_bf16);
   add("avxvnni", "AVX-VNNI", processor.avx_vnni, avxvnni::kernels);
   add("avx2", "AVX2, FMA and F16C", processor.avx2, avx2::kernels);
+#elif defined(PACKMUL_ARM)
+  const Processor& processor = this_processor();
+  add("neon_i8mm", "Arm's i8mm and dot-product extensions", processor.i8mm,
+      neon_dot::kernels_with_i8mm);
+  add("neon_dot", "Arm's dot-product extension", processor.dot_product, neon_dot::kernels);
+  add("neon", "64-bit Arm", true, neon::kernels);
 #endif
   add("portable", "nothing", true, portable::kernels);
   return all;

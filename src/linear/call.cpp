@@ -114,6 +114,7 @@ Task Call::task(const TaskTiles& some, const void* activations, int rows, float*
           .rows = rows,
           .sums = sums,
           .use_amx = kernels.use_amx,
+          .use_i8mm = kernels.use_i8mm,
           .head = grouped,
           .stored_column = static_cast<unsigned>(first_step * step_columns)};
 }

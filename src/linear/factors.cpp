@@ -16,7 +16,8 @@ Method choose_method(const Call& call, bool guarded, std::int64_t block_rows) {
   if (block_rows <= most_dot_rows) return Method::Dots;
   if (call.options.precision == Precision::Fast && call.kernels.prepare_bfloats != nullptr)
     return Method::BFloats;
-  return guarded && block_rows >= least_short_rows ? Method::Shorts : Method::Floats;
+  const bool has_shorts = call.kernels.round_to_shorts != nullptr;
+  return has_shorts && guarded && block_rows >= least_short_rows ? Method::Shorts : Method::Floats;
 }
 
 const PanelKernels& kernels_for(const Call& call, Method method) {

@@ -8,7 +8,9 @@ struct Processor {
   bool avx_vnni = false;
   bool avx512_vnni = false;  // with F, BW, DQ and VL
   bool avx512_bf16 = false;
-  bool amx = false;  // with INT8 and BF16
+  bool amx = false;          // with INT8 and BF16
+  bool dot_product = false;  // Arm's
+  bool i8mm = false;         // with that
 };
 
 const Processor& this_processor() noexcept;

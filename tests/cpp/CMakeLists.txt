@@ -1,9 +1,13 @@
-option(PACKMUL_STATIC_TESTS "Link packmul_tests statically, for tests/emulate-x86" OFF)
+option(PACKMUL_STATIC_TESTS "Link packmul_tests statically, for emulators" OFF)
 
 find_package(GTest 1.12 CONFIG QUIET)
 if(NOT TARGET GTest::gmock_main)
-  message(STATUS "Downloading GoogleTest. If that fails, install it with GoogleMock "
-    "(Debian and Ubuntu: libgmock-dev; Fedora: gmock-devel; Homebrew: googletest).")
+  if(EXISTS /usr/src/googletest)  # Debian's sources, which serve when cross-compiling
+    set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST /usr/src/googletest)
+  else()
+    message(STATUS "Downloading GoogleTest. If that fails, install it with GoogleMock "
+      "(Debian and Ubuntu: libgmock-dev; Fedora: gmock-devel; Homebrew: googletest).")
+  endif()
   if(POLICY CMP0135)
     cmake_policy(SET CMP0135 NEW)
   endif()
@@ -13,6 +17,9 @@ if(NOT TARGET GTest::gmock_main)
     URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
     URL_HASH SHA256=7b42b4d6ed48810c5362c265a17faebe90dc2373c885e5216439d37927f02926)
   FetchContent_MakeAvailable(googletest)
+  foreach(target gtest gmock gmock_main)
+    target_compile_options(${target} PRIVATE -w -O1)
+  endforeach()
 endif()
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
@@ -53,10 +60,11 @@ if(PACKMUL_SANITIZE)
   return()
 endif()
 
-foreach(target IN LISTS PACKMUL_ISA_TARGETS)
-  add_test(NAME ${target}_symbols COMMAND ${CMAKE_COMMAND}
-    -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:${target}>"
-    "-DNAMESPACES=avx2;avxvnni;avx512"
+include(qemu.cmake)
+
+foreach(isa IN LISTS PACKMUL_ISAS)
+  add_test(NAME ${isa}_symbols COMMAND ${CMAKE_COMMAND}
+    -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:packmul_kernels_${isa}>" -DNAMESPACE=${isa}
     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
 endforeach()
 

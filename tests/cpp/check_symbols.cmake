@@ -1,20 +1,16 @@
 # Fails if one of the object files in OBJECTS defines code that other files could link to outside
-# NAMESPACES. The linker keeps one copy of each inline function, so a copy compiled for AVX-512
+# NAMESPACE. The linker keeps one copy of each inline function, so a copy compiled for AVX-512
 # could end up serving a processor that lacks it.
 #
 # It reads mangled names, which start with the function's own scope and not with a return type.
 
-foreach(namespace IN LISTS NAMESPACES)
-  string(LENGTH ${namespace} length)
-  list(APPEND mangled ${length}${namespace})
-endforeach()
-list(JOIN mangled "|" mangled)
+string(LENGTH ${NAMESPACE} length)
 
 foreach(object IN LISTS OBJECTS)
   execute_process(COMMAND ${NM} --defined-only ${object}
     OUTPUT_VARIABLE table COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL " [TWi] [^\n]+" symbols "${table}")
-  list(FILTER symbols EXCLUDE REGEX "^ . _?_Z+N[KRO]*7packmul(${mangled})")
+  list(FILTER symbols EXCLUDE REGEX "^ . _?_Z+N[KRO]*7packmul${length}${NAMESPACE}")
   # Clang's helper for noexcept holds no vector code.
   list(FILTER symbols EXCLUDE REGEX "__clang_call_terminate$")
   if(symbols)

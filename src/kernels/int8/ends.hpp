@@ -10,7 +10,7 @@ namespace packmul::PACKMUL_ISA {
 PACKMUL_INLINE std::uint32_t span_total(const std::uint8_t* codes) {
   std::uint16_t sum = 0;
   for (int i = 0; i < span_columns; ++i) sum += codes[i];
-  return -128 * (sum - 128 * span_columns);
+  return -byte_bias * (sum - 128 * span_columns);
 }
 
 inline void make_bytes(const std::uint8_t* codes, void* to) {

@@ -11,7 +11,7 @@ inline constexpr int chunk_spans = chunk_columns / span_columns;
 
 /// The sparse kernel for many rows gives each a lane, and takes so many at a time. The last group
 /// may be narrower. For each chunk, a group has a scale for each of `group_rows`, then for each
-/// quad a word of each row's codes plus 128.
+/// quad a word of each row's codes plus the vector layer's `byte_bias`.
 inline constexpr int group_rows = 32;
 inline constexpr int group_scale_bytes = group_rows * sizeof(float);
 

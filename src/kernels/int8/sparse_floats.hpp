@@ -55,7 +55,13 @@ PACKMUL_INLINE F32 vector_weights(const std::uint8_t* batch, int vector) {
 template <StripShape Shape>
 PACKMUL_INLINE void fold_strip(const F32* dots, FourF32* partial) {
   FourF32 words[strip_vectors<Shape> * vector_words];
+#if PACKMUL_HAS_NEON
+  // One copy of all would keep the sums in memory.
+  PACKMUL_UNROLL
+  for (int i = 0; i < strip_vectors<Shape>; ++i) words[i] = dots[i];
+#else
   __builtin_memcpy(words, dots, sizeof words);
+#endif
   PACKMUL_UNROLL
   for (int i = vector_words - 1; i >= Shape.height; --i) words[i - Shape.height] += words[i];
   PACKMUL_UNROLL

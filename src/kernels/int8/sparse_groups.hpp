@@ -34,7 +34,7 @@ inline void interleave_chunk(const Int8Span* spans, int task_rows, int rows, std
         PACKMUL_UNROLL
         for (int i = 0; i < 4; ++i) {
           write(next + ((quad + i) * vectors + vector) * vector_bytes,
-                as<U32>(columns[i]) ^ 0x80808080U);
+                as<U32>(columns[i]) ^ (byte_bias * each_byte));
         }
       }
     }
@@ -55,11 +55,15 @@ struct GroupChunk {
 template <class Vector>
 PACKMUL_INLINE U32 alternate(U32 a, U32 b) {
   constexpr int count = sizeof(Vector) / sizeof(Vector{}[0]);
+#if PACKMUL_HAS_NEON
+  return vbslq_u32(splat(count == vector_bytes ? 0x00FF00FFU : 0xFFFFU), a, b);
+#else
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) PACKMUL_INLINE_LAMBDA {
     return as<U32>(
         __builtin_shufflevector(as<Vector>(a), as<Vector>(b), (Lane + Lane % 2 * count)...));
   }
   (std::make_integer_sequence<int, count>{});
+#endif
 }
 
 template <StripShape Shape>
@@ -82,7 +86,7 @@ class StripDots {
   PACKMUL_INLINE explicit StripDots(const std::int32_t* offsets) {
     PACKMUL_UNROLL
     for (int i = 0; i < chains * count; ++i)
-      dots_[i] = i < count ? broadcast_word(offsets + i / Vectors) : U32{};
+      dots_[i] = byte_bias != 0 && i < count ? broadcast_word(offsets + i / Vectors) : U32{};
   }
 
   /// A `Hot` batch takes even and odd columns apart, so that no pair saturates.
@@ -97,13 +101,14 @@ class StripDots {
         const U32 codes = quad_codes<Shape>(batch, quad, x + vector * vector_bytes, stride);
         PACKMUL_UNROLL
         for (int output = 0; output < Outputs; ++output) {
-          const U32 weights = broadcast_word(words + 4 * (quad * Shape.height + output));
+          const std::uint8_t* word = words + 4 * (quad * Shape.height + output);
           U32& dot = dots_[quad % chains * count + output * Vectors + vector];
           if constexpr (Hot) {
+            const U32 weights = broadcast_word(word);
             dot = add_dot_bytes(dot, codes, weights & 0x00FF00FFU);
             dot = add_dot_bytes(dot, codes, weights & 0xFF00FF00U);
           } else {
-            dot = add_dot_bytes(dot, codes, weights);
+            dot = add_dot_shared(dot, codes, shared_word<U32>(word));
           }
           pin(dot);
         }
@@ -165,7 +170,7 @@ template <StripShape Shape, int Vectors>
 }
 
 inline void multiply_sparse_groups(const Task& task, std::int64_t group_stride, bool in_ints) {
-  constexpr int most_sums = vector_bytes / 4;  // half of the registers
+  constexpr int most_sums = vector_registers / 2;
   const auto* group = static_cast<const std::uint8_t*>(task.activations);
   const std::int64_t chunks = chunk_count(task.steps);
   for (int first = 0; first < task.rows; first += group_rows, group += group_stride) {

@@ -8,7 +8,9 @@
 
 namespace packmul::PACKMUL_ISA {
 
-extern constinit const OperandKernels operand_kernels = [] {
+namespace {
+
+consteval OperandKernels make_table() {
   OperandKernels table;
   table.measure_runs = measure_runs;
   table.raise_peaks = raise_peaks;
@@ -16,7 +18,7 @@ extern constinit const OperandKernels operand_kernels = [] {
   table.encode = encode;
   table.decode = decode_piece;
   table.add_scaled = add_scaled;
-  table.floats = float_arithmetic<FloatWords, multiply_add>;
+  table.floats = float_arithmetic<FloatWords, multiply_add_shared>;
 #if PACKMUL_HAS_BF16
   table.bfloats = float_arithmetic<BFloatWords, add_dot_bfloats>;
 #endif
@@ -24,6 +26,17 @@ extern constinit const OperandKernels operand_kernels = [] {
   table.integers = {sizeof(IntegerSpan), prepare_integers, multiply_integers};
 #endif
   return table;
+}
+
+}  // namespace
+
+extern constinit const OperandKernels operand_kernels = make_table();
+#if PACKMUL_HAS_SDOT
+extern constinit const OperandKernels operand_kernels_with_i8mm = [] {
+  OperandKernels table = make_table();
+  table.integers.multiply = multiply_integer_pairs;
+  return table;
 }();
+#endif
 
 }  // namespace packmul::PACKMUL_ISA

@@ -11,9 +11,14 @@ namespace packmul::PACKMUL_ISA {
 struct IntegerWords {
   static constexpr int pack = has_vnni ? 4 : 2;
 
-  PACKMUL_INLINE static U32 add_dot(U32 sums, U32 of_lanes, U32 of_row) {
+  PACKMUL_INLINE static U32 add_dot(U32 sums, U32 of_lanes,
+                                    decltype(shared_word<U32>(nullptr)) of_row) {
+#if PACKMUL_HAS_NEON
+    return add_dot_shared(sums, of_lanes, of_row);
+#else
     return has_vnni ? add_dot_bytes(sums, of_lanes, of_row)
                     : add_dot_shorts(sums, of_lanes, of_row);
+#endif
   }
 
   PACKMUL_INLINE static F32 along(const F32 (&values)[pack]) {
@@ -41,7 +46,7 @@ inline constexpr int block_words = step_columns / IntegerWords::pack;
 
 struct IntegerSpan {
   float words[span_steps * block_words];
-  /// What the 128 added to the other factor's bytes adds to each block's sum, negated.
+  /// What the `byte_bias` added to the other factor's bytes adds to each block's sum, negated.
   std::int32_t corrections[span_steps];
   float scales[span_steps];
 };
@@ -84,7 +89,7 @@ inline void prepare_integers(const SidePart& part, void* to) {
       std::int16_t sum = 0;
       for (int i = 0; has_vnni && i < step_columns; ++i)
         sum = static_cast<std::int16_t>(sum + codes[step * step_columns + i]);
-      span.corrections[step] = -128 * sum;
+      span.corrections[step] = -byte_bias * sum;
       span.scales[step] = scales(output, step);
     }
   }
@@ -92,12 +97,20 @@ inline void prepare_integers(const SidePart& part, void* to) {
 
 struct IntegerPanel {
   static constexpr int tiles = float_tile.tiles;
-  /// With 32 registers the sums get half of them, which saves a store for each block.
+  /// On AVX-512 the sums get half of the registers, which saves a store for each block.
   static constexpr bool holds_sums = vector_bytes == 64;
-  static constexpr int most_rows = holds_sums ? float_tile.rows / 2 : float_tile.rows;
+  static constexpr int most_rows = rounded_tile.rows;
 
   Words words[span_steps * block_words][tiles];
   float scales[span_steps][tiles * tile_rows];
+
+  PACKMUL_INLINE void read_scales(const SidePart& part, const BlockScales& stored, int first,
+                                  int steps) {
+    for (int i = 0; i < tiles * tile_rows; ++i) {
+      for (int step = 0; step < steps; ++step)
+        scales[step][i] = first + i < part.outputs ? stored(first + i, step) : 0;
+    }
+  }
 
   template <int Rows>
   [[gnu::noinline]] void add_products(int steps, const IntegerSpan* spans, float* sums) const {
@@ -114,7 +127,8 @@ struct IntegerPanel {
       Words dots[Rows][tiles];
       PACKMUL_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const U32 start = has_vnni ? broadcast_word(spans[row].corrections + step) : U32{};
+        const U32 start =
+            has_vnni && byte_bias != 0 ? broadcast_word(spans[row].corrections + step) : U32{};
         PACKMUL_UNROLL
         for (Words& dot : dots[row]) dot = filled(start);
       }
@@ -126,7 +140,7 @@ struct IntegerPanel {
           weights[tile] = words[step * block_words + i][tile];
         PACKMUL_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          const U32 word = broadcast_word(spans[row].words + step * block_words + i);
+          const auto word = shared_word<U32>(spans[row].words + step * block_words + i);
           PACKMUL_UNROLL
           for (int tile = 0; tile < tiles; ++tile) {
             dots[row][tile] = each<IntegerWords::add_dot>(dots[row][tile], weights[tile], word);
@@ -151,6 +165,53 @@ struct IntegerPanel {
   }
 };
 
+#if PACKMUL_HAS_SDOT
+template <int Pairs>
+PACKMUL_I8MM void add_integer_pairs(const IntegerPanel* panels, int tiles, int steps,
+                                    const IntegerSpan* spans, int rows_left, float* sums) {
+  const RowPairs<Pairs> pairs(spans, sizeof(IntegerSpan), rows_left, steps * step_quads);
+  for (const IntegerPanel* panel = panels; panel < panels + tiles; ++panel, sums += tile_rows) {
+    for (std::ptrdiff_t step = 0; step < steps; ++step) {
+      forget(sums);
+      PairDots<Pairs> dots;
+      PACKMUL_UNROLL
+      for (int i = 0; i < step_quads / 2; ++i) {
+        const std::ptrdiff_t eight = step * (step_quads / 2) + i;
+        dots.add(pairs[eight], panel->words[2 * eight][0], panel->words[2 * eight + 1][0]);
+      }
+      const Floats scales = read_line<F32>(panel->scales[step]);
+      PACKMUL_UNROLL
+      for (int row = 0; row < 2 * Pairs; ++row) {
+        if (row + 1 == 2 * Pairs && row == rows_left) break;
+        add_product(sums + row * task_outputs, each<to_floats>(dots.of_row(row)) * scales,
+                    splat(spans[row].scales[step]));
+      }
+    }
+  }
+}
+
+inline void multiply_integer_pairs(const SidePart& part, const void* spans, int rows, float* sums,
+                                   bool /*use_amx*/) {
+  static_assert(IntegerPanel::tiles == 1);
+  IntegerPanel panels[task_tiles];
+  fill_lanes<IntegerWords>(part, panels);
+  const BlockScales scales(part);
+  const int steps = blocks_in(part);
+  const int tiles = (part.outputs + tile_rows - 1) / tile_rows;
+  for (int tile = 0; tile < tiles; ++tile) {
+    IntegerPanel& panel = panels[tile];
+    for (int quad = 0; quad < steps * step_quads; quad += 2)
+      pair_outputs(panel.words[quad][0], panel.words[quad + 1][0]);
+    panel.read_scales(part, scales, tile * tile_rows, steps);
+  }
+  for_row_groups<IntegerPanel::most_rows / 2>((rows + 1) / 2, [&]<int Pairs>(int pair) {
+    add_integer_pairs<Pairs>(panels, tiles, steps,
+                             static_cast<const IntegerSpan*>(spans) + 2 * pair, rows - 2 * pair,
+                             sums + 2 * pair * task_outputs);
+  });
+}
+#endif
+
 inline void multiply_integers(const SidePart& part, const void* spans, int rows, float* sums,
                               bool /*use_amx*/) {
   constexpr int width = IntegerPanel::tiles * tile_rows;
@@ -160,13 +221,10 @@ inline void multiply_integers(const SidePart& part, const void* spans, int rows,
   const int steps = blocks_in(part);
   for (int first = 0; first < part.outputs; first += width) {
     IntegerPanel& panel = panels[first / width];
-    for (int word = 0; has_vnni && word < steps * block_words; ++word) {
+    for (int word = 0; has_vnni && byte_bias != 0 && word < steps * block_words; ++word) {
       for (Words& line : panel.words[word]) line = line ^ 0x80808080U;
     }
-    for (int i = 0; i < width; ++i) {
-      for (int step = 0; step < steps; ++step)
-        panel.scales[step][i] = first + i < part.outputs ? scales(first + i, step) : 0;
-    }
+    panel.read_scales(part, scales, first, steps);
     for_row_groups<IntegerPanel::most_rows>(rows, [&]<int Rows>(int row) {
       panel.add_products<Rows>(steps, static_cast<const IntegerSpan*>(spans) + row,
                                sums + row * task_outputs + first);

@@ -2,12 +2,18 @@
 
 // A line in registers: one lane for each row of a tile, however many vectors that takes.
 
-#if defined(__AVX512F__) && PACKMUL_VECTOR_BYTES == 64
+#include "kernels/simd/types.hpp"
+#if PACKMUL_HAS_NEON
+#include "kernels/simd/neon.hpp"
+#elif defined(__AVX512F__) && PACKMUL_VECTOR_BYTES == 64
 #include "kernels/simd/avx512.hpp"
 #elif defined(__AVX2__) && PACKMUL_VECTOR_BYTES == 32
 #include "kernels/simd/avx2.hpp"
 #else
 #include "kernels/simd/portable.hpp"
+#endif
+#if !PACKMUL_HAS_NEON
+#include "kernels/simd/basics.hpp"
 #endif
 #include "tiles/geometry.hpp"
 
@@ -121,8 +127,13 @@ PACKMUL_INLINE F32 read_halves(const std::uint8_t* from) {
 
 PACKMUL_INLINE Floats read_half_line(const std::uint8_t* from) {
   Floats line;
+#if PACKMUL_HAS_NEON
+  widen_eight_halves(read<U16>(from), line.part);
+  widen_eight_halves(read<U16>(from + vector_bytes), line.part + 2);
+#else
   PACKMUL_UNROLL
   for (int i = 0; i < line_parts; ++i) line.part[i] = read_halves(from + 2 * i * lanes);
+#endif
   return line;
 }
 
@@ -131,6 +142,11 @@ PACKMUL_INLINE Words read_quarter_line(const std::uint8_t* from) {
   PACKMUL_UNROLL
   for (int i = 0; i < line_parts; ++i) line.part[i] = read_bytes(from + i * lanes);
   return line;
+}
+
+/// From bytes that are 128 above their values to the first factor of a dot product.
+PACKMUL_INLINE Words to_dot_bytes(const Words& bytes) {
+  return byte_bias == 0 ? bytes ^ 0x80808080U : bytes;
 }
 
 template <class Vector>

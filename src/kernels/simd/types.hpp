@@ -1,9 +1,17 @@
 #pragma once
 
 // The processor's vectors, as the compiler's own vector types: arithmetic, shifts and comparisons
-// need no intrinsics. The build sets PACKMUL_ISA, the namespace, and PACKMUL_VECTOR_BYTES.
+// need no intrinsics. The build sets PACKMUL_ISA, the namespace, and PACKMUL_VECTOR_BYTES. Arm's
+// layer is chosen by name, since its instructions may be there without any flag.
 
 #include <cstdint>
+
+#ifndef PACKMUL_HAS_NEON
+#define PACKMUL_HAS_NEON 0
+#endif
+#ifndef PACKMUL_HAS_SDOT
+#define PACKMUL_HAS_SDOT 0
+#endif
 
 #define PACKMUL_INLINE [[gnu::always_inline]] inline
 #define PACKMUL_INLINE_LAMBDA __attribute__((always_inline))
