@@ -36,10 +36,11 @@ def backend(device: torch.device | str | int | None = None) -> BackendName:
         return BackendName(_TORCH, _forced(_TORCH))
     if place is None or place.type == "cpu":
         return _of_processor()
-    from packmul.devices.cuda import why_not
+    from packmul.devices import cuda
 
-    reason = why_not(place)
-    return BackendName(place.type) if reason is None else BackendName(_TORCH, reason)
+    if (reason := cuda.why_not(place)) is not None:
+        return BackendName(_TORCH, reason)
+    return BackendName(place.type, cuda.exceptions(place))
 
 
 def backends() -> list[str]:

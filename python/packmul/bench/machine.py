@@ -82,4 +82,7 @@ def _processor() -> str:
     # Virtual machines often give a name that fits several generations.
     if "cpu family" in fields and "model" in fields:
         return f"{name} (family {fields['cpu family']}, model {fields['model']})"
+    # Linux gives Arm cores no name.
+    if "CPU implementer" in fields and "CPU part" in fields:
+        return f"{name} (implementer {fields['CPU implementer']}, part {fields['CPU part']})"
     return name

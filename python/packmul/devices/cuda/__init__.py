@@ -31,6 +31,13 @@ def why_not(device: torch.device) -> str | None:
     return None if isinstance(found, Card) else found
 
 
+def exceptions(device: torch.device) -> str:
+    """Names the kernels that failed their check on this device so far, if any did."""
+    if (card := card_of(device)) is None or not card.rejected:
+        return ""
+    return f"PyTorch's operators replace what failed its check here: {', '.join(card.rejected)}"
+
+
 def _with_index(device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
