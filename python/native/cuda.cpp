@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "cuda/kernels.hpp"
+#include "cuda/operands.hpp"
 #include "fields.hpp"
 
 namespace nb = nanobind;
@@ -54,6 +55,29 @@ void linear(uintptr_t tiles, std::size_t size, const WeightFields& weight, const
                {device, pointer<void>(stream)});
 }
 
+void raise_peaks(const MatrixFields& values, int64_t block_rows, int64_t block_columns,
+                 bool only_finite, uintptr_t peaks, int device, uintptr_t stream) {
+  cuda::raise_peaks(to_matrix<ConstMatrix>(values), block_rows, block_columns, only_finite,
+                    pointer<float>(peaks), {device, pointer<void>(stream)});
+}
+
+void quantize_operand(const MatrixFields& values, const OperandFields& operand,
+                      uintptr_t tensor_scale, uintptr_t least_peaks, bool rounds_up,
+                      std::optional<int64_t> seed, uintptr_t seed_on_device, int64_t first_row,
+                      int device, uintptr_t stream) {
+  cuda::quantize_operand(
+      to_matrix<ConstMatrix>(values), {to_operand(operand), pointer<float>(least_peaks)},
+      {rounds_up ? ScaleRule::Ceil : ScaleRule::Floor, seed, pointer<std::uint64_t>(seed_on_device),
+       first_row, pointer<float>(tensor_scale)},
+      {device, pointer<void>(stream)});
+}
+
+void dequantize_operand(const OperandFields& operand, uintptr_t tensor_scale,
+                        const MatrixFields& values, int device, uintptr_t stream) {
+  cuda::dequantize(to_operand(operand), pointer<float>(tensor_scale), to_matrix<Matrix>(values),
+                   {device, pointer<void>(stream)});
+}
+
 }  // namespace
 }  // namespace packmul::python
 
@@ -71,4 +95,7 @@ PACKMUL_MODULE(PACKMUL_MODULE_NAME, module) {
   module.def("linear", &packmul::python::linear, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              without_gil);
+  module.def("raise_peaks", &packmul::python::raise_peaks, without_gil);
+  module.def("quantize_operand", &packmul::python::quantize_operand, without_gil);
+  module.def("dequantize_operand", &packmul::python::dequantize_operand, without_gil);
 }

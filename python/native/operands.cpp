@@ -15,23 +15,7 @@ namespace packmul::python {
 namespace {
 
 using std::int64_t;
-using OperandFields = std::tuple<std::uintptr_t, std::uintptr_t, int64_t, int64_t, int64_t, int64_t,
-                                 CodeType, BlockScale, float>;
 using FactorFields = std::variant<OperandFields, MatrixFields>;
-
-Operand to_operand(const OperandFields& fields) {
-  const auto [codes, scales, rows, columns, height, width, code_type, scale_type, scale] = fields;
-  const bool is_empty = rows == 0 || columns == 0;
-  return {.codes = static_cast<std::uint8_t*>(to_pointer(codes, is_empty)),
-          .scales = to_pointer(scales, is_empty),
-          .rows = rows,
-          .columns = columns,
-          .block_rows = height,
-          .block_columns = width,
-          .code_type = code_type,
-          .scale_type = scale_type,
-          .tensor_scale = scale};
-}
 
 ProductFactor to_factor(const FactorFields& fields, bool transposed) {
   if (const auto* operand = std::get_if<OperandFields>(&fields))

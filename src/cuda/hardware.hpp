@@ -137,6 +137,10 @@ PACKMUL_DEVICE void store(void* to, const T& value) {
   *static_cast<T*>(to) = value;
 }
 
+PACKMUL_DEVICE void raise_atomically(std::int32_t* number, std::int32_t least) {
+  atomicMax(number, least);
+}
+
 /// A whole warp asks for bytes to be brought into the second cache. Both are multiples of 16.
 PACKMUL_DEVICE void prefetch(const std::uint8_t* from, unsigned bytes) {
   const unsigned lane = threadIdx.x % warp_lanes;

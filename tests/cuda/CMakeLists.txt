@@ -1,5 +1,6 @@
 # The CUDA kernels on the host. They run in the sanitized build, where they can fail in most ways.
-add_executable(packmul_cuda_tests decode_test.cpp emulation_test.cpp product_test.cpp)
+add_executable(packmul_cuda_tests
+  decode_test.cpp emulation_test.cpp operand_test.cpp product_test.cpp)
 target_compile_options(packmul_cuda_tests PRIVATE -O1)
 target_link_libraries(packmul_cuda_tests PRIVATE packmul_cuda_emulated packmul_test_support)
 if(PACKMUL_SANITIZE)

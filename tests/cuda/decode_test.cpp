@@ -1,27 +1,11 @@
 #include <gmock/gmock.h>
 
-#include <cmath>
-
 #include "support.hpp"
 
 namespace packmul::test {
 namespace {
 
 FORMAT_SUITE(CudaDecode);
-
-/// Bit for bit, but any NaN is as good as another.
-testing::AssertionResult are_same(const Array& found, const Array& expected) {
-  if (!found.gaps_untouched()) return testing::AssertionFailure() << "wrote between the values";
-  const std::vector<float> ours = found.values();
-  const std::vector<float> theirs = expected.values();
-  for (std::size_t i = 0; i < ours.size(); ++i) {
-    if (std::isnan(ours[i]) && std::isnan(theirs[i])) continue;
-    if (std::bit_cast<std::uint32_t>(ours[i]) != std::bit_cast<std::uint32_t>(theirs[i]))
-      return testing::AssertionFailure()
-             << "value " << i << " is " << ours[i] << ", not " << theirs[i];
-  }
-  return testing::AssertionSuccess();
-}
 
 Array decoded(const Weight& weight, DType type, Order order = Order::Contiguous) {
   Array values(weight.rows(), weight.columns(), type, order);

@@ -95,6 +95,11 @@ void store(void* to, const T& value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+/// Threads take turns only where they wait for each other.
+inline void raise_atomically(std::int32_t* number, std::int32_t least) {
+  if (load<std::int32_t>(number) < least) store(number, least);
+}
+
 void prefetch(const std::uint8_t* from, unsigned bytes);
 void wait_for_previous();
 void fail_on_index();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "cuda/hardware.hpp"
 #include "support/fixtures.hpp"
 
@@ -24,5 +26,19 @@ class OnDevice {
   Bytes tiles_;
   cuda::DeviceWeight view_;
 };
+
+/// Bit for bit, but any NaN is as good as another.
+inline testing::AssertionResult are_same(const Array& found, const Array& expected) {
+  if (!found.gaps_untouched()) return testing::AssertionFailure() << "wrote between the values";
+  const std::vector<float> ours = found.values();
+  const std::vector<float> theirs = expected.values();
+  for (std::size_t i = 0; i < ours.size(); ++i) {
+    if (std::isnan(ours[i]) && std::isnan(theirs[i])) continue;
+    if (std::bit_cast<std::uint32_t>(ours[i]) != std::bit_cast<std::uint32_t>(theirs[i]))
+      return testing::AssertionFailure()
+             << "value " << i << " is " << ours[i] << ", not " << theirs[i];
+  }
+  return testing::AssertionSuccess();
+}
 
 }  // namespace packmul::test

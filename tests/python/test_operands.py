@@ -12,7 +12,9 @@ from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 import packmul
+from emulated_card import EmulatedCard
 from packmul.training import Operand, multiply, operands, quantize_operand
+from packmul.training.cuda import CudaOperands
 from packmul.training.schemes import SCHEMES
 
 NUMPY_TYPES = {
@@ -33,11 +35,12 @@ TORCHAO_RULES = {"floor": ScaleCalculationMode.FLOOR, "ceil": ScaleCalculationMo
 FORMATS = [name for name in SCHEMES if not name.endswith("_row")]
 
 
-@pytest.fixture(params=["kernels", "emulation"])
+@pytest.fixture(params=["kernels", "emulation", "cuda"])
 def _on_each_path(request, monkeypatch):
-    """The emulation is what other devices run."""
-    if request.param == "emulation":
-        monkeypatch.setattr(operands, "_are_on_cpu", lambda *_: False)
+    """The emulation is what other devices run. The CUDA kernels run on the host."""
+    if request.param != "kernels":
+        native = CudaOperands(EmulatedCard()) if request.param == "cuda" else None
+        monkeypatch.setattr(operands, "_kernels_for", lambda *_: native)
 
 
 def varied(rows, columns, seed=0):
@@ -242,7 +245,7 @@ def test_kernels_equal_the_emulation_at_any_size_and_option(fmt, monkeypatch):
         ours = quantize_operand(values, fmt, **options)
         decoded = [operand.dequantize() for operand in ours]
         with monkeypatch.context() as patch:
-            patch.setattr(operands, "_are_on_cpu", lambda *_: False)
+            patch.setattr(operands, "_kernels_for", lambda *_: None)
             emulated = quantize_operand(values, fmt, **options)
             for operand, other, own in zip(ours, emulated, decoded, strict=True):
                 assert_same(operand, other)

@@ -34,7 +34,8 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     try:
         for layer, copies in kept.items():
             # Now rather than at first use, since a compiled layer can only read them.
-            copies.of(layer.weight, layer.recipe, draw_seeds(layer.recipe), layer.transposed)
+            weight, recipe = layer.weight, layer.recipe
+            copies.of(weight, recipe, draw_seeds(recipe, weight), layer.transposed)
             layer._reused = copies
         yield
     finally:

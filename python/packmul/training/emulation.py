@@ -35,11 +35,11 @@ def quantize(
         scales = torch.where(is_finite, exponents + 127, 255).to(torch.uint8)
         scaled = blocks * _power_of_two(-exponents)
     elif tensor_scale is not None:
-        wanted = (amax / element.largest / tensor_scale).clamp(*_NVFP4_SCALES)
+        wanted = (_divided(amax, element.largest) / tensor_scale).clamp(*_NVFP4_SCALES)
         scales = torch.where(is_finite, wanted, torch.nan).to(torch.float8_e4m3fn)
         scaled = blocks * (1 / tensor_scale / scales.float())
     else:
-        wanted = (amax / element.largest).clamp(min=_SMALLEST_NORMAL)
+        wanted = _divided(amax, element.largest).clamp(min=_SMALLEST_NORMAL)
         scales = torch.where(is_finite, wanted, torch.nan)
         scaled = blocks / scales
     scaled = _as_matrix(torch.where(is_finite, scaled, 0), rows, columns)
@@ -57,7 +57,7 @@ def nvfp4_tensor_scale(amax: Tensor, least_amax: Tensor | None) -> Tensor:
     if least_amax is not None:
         amax = torch.maximum(amax, least_amax.reshape(()))
     # The floor keeps the reciprocal of the two scales' product finite.
-    return (amax / (448 * 6)).clamp(min=_SMALLEST_NORMAL / _NVFP4_SCALES[0])
+    return _divided(amax, 448 * 6).clamp(min=_SMALLEST_NORMAL / _NVFP4_SCALES[0])
 
 
 def dequantize(
@@ -80,6 +80,11 @@ def dequantize(
     return _as_matrix(values, *shape)
 
 
+def _divided(values: Tensor, divisor: float) -> Tensor:
+    """On a GPU, dividing by a Python number multiplies by its reciprocal, which rounds twice."""
+    return values / values.new_full((), divisor)
+
+
 def _as_blocks(values: Tensor, block: tuple[int, int]) -> Tensor:
     (rows, columns), (height, width) = values.shape, block
     if rows % height or columns % width:
@@ -96,7 +101,7 @@ def _as_matrix(blocks: Tensor, rows: int, columns: int) -> Tensor:
 def _exponents(amax: Tensor, element: Element, scale_rule: str) -> Tensor:
     if scale_rule == "floor":
         return (_floor_log2(amax) - element.max_exponent).clamp(-127, 127)
-    ratio = amax / element.largest
+    ratio = _divided(amax, element.largest)
     exponents = _floor_log2(ratio)
     return (exponents + (ratio > _power_of_two(exponents))).clamp(-127, 127)
 

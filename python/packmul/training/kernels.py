@@ -14,6 +14,9 @@ from packmul._kernels import _matrix, _vector
 from packmul._native import BlockScale, CodeType, Error
 from packmul.training.schemes import code_columns
 
+#: What `quantize` fills: tensors, element, shape with block, and least magnitudes.
+Copy = tuple[list[Tensor], str, list[int], Tensor | None]
+
 _SCALE_TYPES = {
     torch.uint8: BlockScale.e8m0,
     torch.float8_e4m3fn: BlockScale.e4m3,
@@ -29,12 +32,11 @@ def finite_peak(values: Tensor) -> Tensor:
 
 def quantize(
     values: Tensor,
-    copies: Sequence[tuple[list[Tensor], str, list[int], Tensor | None]],
+    copies: Sequence[Copy],
     scale_rule: str,
     seed: Tensor | None,
     first_row: int,
 ) -> None:
-    """Fills each copy: its tensors, element, shape with block, and least magnitudes."""
     values = _in_rows(values)
     least = [None if amax is None else amax.contiguous() for *_, amax in copies]
     wanted = [

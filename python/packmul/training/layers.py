@@ -28,8 +28,8 @@ class TrainingLayer(nn.Module):
     _reused: ReusedCopies | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        seeds = draw_seeds(self.recipe) if self.training else None
         weight, recipe, transposed = self.weight, self.recipe, self.transposed
+        seeds = draw_seeds(recipe, weight) if self.training else None
         reused = None
         if self._reused is not None and (self.training or not recipe.is_stochastic("weight")):
             reused = self._reused.of(weight, recipe, seeds, transposed)

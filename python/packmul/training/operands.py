@@ -7,13 +7,15 @@ Nothing here records gradients.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from packmul._backends import is_torch_forced
 from packmul._native import Error
-from packmul.training import emulation, kernels
+from packmul.devices.arithmetic import has_quick_bfloat16
+from packmul.training import cuda, emulation, kernels, tensor_cores
 from packmul.training.schemes import SCALE_RULES, Scheme, code_columns, scheme_of
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -193,14 +195,16 @@ def _quantize(
 ) -> list[Tensor]:
     """Codes and scales for each direction, then the tensor scale if there is one."""
     scheme = scheme_of(format)
-    is_native = _are_on_cpu(values, amax_rows, amax_columns)
+    if seed is not None and not seed.is_cpu:
+        seed = seed.to(values.device)
+    native = _kernels_for(values, amax_rows, amax_columns)
     scale = None
     if scheme.scaling == "nvfp4":
-        peak = (kernels if is_native else emulation).finite_peak(values)
+        peak = (native or emulation).finite_peak(values)
         scale = emulation.nvfp4_tensor_scale(peak, tensor_amax)
     shared = [] if scale is None else [scale]
     least = [amax_rows if along_rows else amax_columns for along_rows in directions]
-    if not is_native:
+    if native is None:
         made = (
             emulation.quantize(values, scheme, along_rows, scale_rule, seed, first_row, amax, scale)
             for along_rows, amax in zip(directions, least, strict=True)
@@ -217,12 +221,16 @@ def _quantize(
         )
         for index, along_rows in enumerate(directions)
     ]
-    kernels.quantize(values, copies, scale_rule, seed, first_row)
+    native.quantize(values, copies, scale_rule, seed, first_row)
     return [*parts, *shared]
 
 
-def _are_on_cpu(*tensors: Tensor | None) -> bool:
-    return all(tensor is None or tensor.is_cpu for tensor in tensors)
+def _kernels_for(first: Tensor, *others: Tensor | None) -> Any:
+    """The CPU's or a GPU's, or None where PyTorch's operators do the work."""
+    device = first.device
+    if is_torch_forced() or any(it is not None and it.device != device for it in others):
+        return None
+    return kernels if first.is_cpu else cuda.kernels_for(device)
 
 
 def _describe_copies(
@@ -247,8 +255,8 @@ def _dequantize(
 ) -> Tensor:
     if not element:
         return parts[0].to(dtype)
-    if dtype in FLOAT_TYPES and _are_on_cpu(*parts):
-        return kernels.dequantize(parts, element, sizes, dtype)
+    if dtype in FLOAT_TYPES and (native := _kernels_for(*parts)):
+        return cast(Tensor, native.dequantize(parts, element, sizes, dtype))
     rows, columns, height, width = sizes
     scale = parts[2] if len(parts) > 2 else None
     values = emulation.dequantize(
@@ -262,12 +270,17 @@ def _describe_values(parts: list[Tensor], _: str, sizes: list[int], dtype: torch
 
 
 def _multiply(*arguments: Any) -> Tensor:
-    if _are_on_cpu(*arguments[0], *arguments[3], arguments[8]):
+    native = _kernels_for(*arguments[0], *arguments[3], arguments[8])
+    if native is kernels:
         return kernels.multiply(_describe_product(*arguments), *arguments)
-    a, b = _dequantize(*arguments[:3]), _dequantize(*arguments[3:6])
     transpose_a, transpose_b, bias, dtype = arguments[6:]
     with torch._C._DisableAutocast():
-        product = (a.t() if transpose_a else a) @ (b.t() if transpose_b else b)
+        product = None
+        if native is not None and has_quick_bfloat16(native.card.device):
+            product = tensor_cores.multiply(native, *arguments[:8])
+        if product is None:
+            a, b = _dequantize(*arguments[:3]), _dequantize(*arguments[3:6])
+            product = (a.t() if transpose_a else a) @ (b.t() if transpose_b else b)
     if bias is not None:
         product += bias
     return product.to(dtype)

@@ -20,9 +20,10 @@ class WeightCopies(NamedTuple):
     backward: Operand | None = None
 
 
-def draw_seeds(recipe: Recipe) -> Tensor | None:
-    """One for each operand. PyTorch's generator is the one that checkpointing rewinds."""
-    return torch.randint(2**62, (len(ROLES),), device="cpu") if recipe.stochastic else None
+def draw_seeds(recipe: Recipe, weight: Tensor) -> Tensor | None:
+    """One for each operand. Checkpointing rewinds this generator, and a CUDA graph advances it."""
+    device = weight.device if weight.is_cuda else "cpu"
+    return torch.randint(2**62, (len(ROLES),), device=device) if recipe.stochastic else None
 
 
 def quantize_weight(

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import packmul
 from device_weights import INPUTS, OUTPUTS, error, gaussian
 
 
@@ -89,6 +90,19 @@ def test_a_graph_replays_more_picked_experts_than_one_slab_holds(device):
     picks.copy_(torch.randint(4, (40,)))
     graph.replay()
     assert error(y, torch.bmm(values[picks.cpu()], x.cpu().double())) <= 0.012
+
+
+def test_a_graph_replays_training_with_new_random_numbers(device):
+    layer = torch.nn.Linear(96, 64, device=device)
+    x = torch.randn(40, 96).to(device)
+    expected = F.linear(x, layer.weight, layer.bias).detach().cpu().double()
+    packmul.prepare_training(layer, "nvfp4", stochastic=True)
+    graph, y = captured(lambda: layer(x).detach())
+    total = torch.zeros_like(y)
+    for _ in range(100):
+        graph.replay()
+        total += y
+    assert error(total / 100, expected) < 0.25 * error(y, expected)
 
 
 def test_pinned_tiles_move_without_blocking(device):
