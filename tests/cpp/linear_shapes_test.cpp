@@ -18,6 +18,15 @@ Problem problem_on(Random& random, const Weight& weight, std::int64_t rows, DTyp
           gaussian_array(random, 1, weight.rows(), type)};
 }
 
+// Short enough for an emulator.
+TEST_P(LinearShapes, EachPath) {
+  expect_all_accurate([&](Problems& problems) {
+    const Weight weight = arbitrary_weight(random, format, 83, fitting(format, 250));
+    for (const std::int64_t rows : path_rows)
+      problems.push_back(problem_on(random, weight, rows, all_types[rows % all_types.size()]));
+  });
+}
+
 TEST_P(LinearShapes, RowCounts) {
   expect_all_accurate([&](Problems& problems) {
     const Weight weight = arbitrary_weight(random, format, 83, fitting(format, 250));
