@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 WERROR ?= OFF
+CUDA ?= AUTO
+QEMU_ALL ?= OFF
 FILTER ?= *_amx*:*_avx512*:*_avxvnni*
 CLANG ?= clang++
 FUZZ ?= -seed=1 -runs=50000
@@ -22,25 +24,30 @@ export PATH := $(bin):$(PATH)
 export CXX
 export CMAKE_EXPORT_COMPILE_COMMANDS := ON
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(CMAKE_CXX_COMPILER_LAUNCHER)
 
 configure = $(bin)/cmake -S . -G Ninja --log-level=NOTICE -DPACKMUL_TESTS=ON -DPACKMUL_WERROR=$(WERROR)
 cores := $(shell getconf _NPROCESSORS_ONLN)
 ctest = $(bin)/ctest --parallel $(cores) --output-on-failure --no-tests=error --test-dir
+pytest = OMP_NUM_THREADS=1 $(bin)/pytest -n auto --maxprocesses 4 --dist loadfile
 install_alone = $(pip) install --quiet --no-compile --no-deps --only-binary :all:
 install_writers = $(install_alone) --python-version 3.11 --target $(VENV)/checkpoint-writers
 tidy = xargs -n 1 -P $(cores) $(bin)/clang-tidy --quiet -p
 
-.PHONY: help demo bench test test-cpp test-sanitized test-python test-fuzz test-emulated lint format
+.PHONY: help demo bench test test-cpp test-sanitized test-python test-devices test-fuzz
+.PHONY: test-arm test-old-x86 test-emulated gpu-check lint format
 # Steps share the virtual environment, and each build is parallel in itself.
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo [MODEL=name-or-folder] [FORMAT=name]   pack a language model and run it'
-	@echo 'make test                                        C++, sanitized C++, Python and fuzz tests'
+	@echo 'make test                                        C++, sanitized C++, Python, device and fuzz tests'
 	@echo 'make test-fuzz [FUZZ=-max_total_time=600]        fuzz the GGUF reader'
 	@echo 'make bench [ARGS=...]                            speed beside PyTorch and ggml'
 	@echo 'make lint, make format                           check or format the code'
 	@echo 'make test-emulated [FILTER=...]                  AMX, AVX-512 and AVX-VNNI on any x86-64'
+	@echo 'make test-arm, make test-old-x86                 the C++ tests under qemu'
+	@echo 'make gpu-check [ARGS=...]                        build, test and time on this GPU, offline'
 
 demo: $(package)-models
 	$(bin)/packmul run $(if $(MODEL),"$(MODEL:~/%=$(HOME)/%)") $(if $(FORMAT),--format "$(FORMAT)") $(ARGS)
@@ -49,7 +56,7 @@ bench: $(package)-models $(stamps)/ggml
 	$(bin)/packmul bench $(ARGS)
 
 test: if_possible = --if-possible
-test: test-cpp test-sanitized test-python test-fuzz
+test: test-cpp test-sanitized test-python test-devices test-fuzz
 
 test-cpp: $(stamps)/build-tools
 	$(configure) -B $(BUILD)/release -DPACKMUL_STATIC_TESTS=OFF
@@ -62,10 +69,29 @@ test-sanitized: $(stamps)/build-tools
 	$(ctest) $(BUILD)/sanitized
 
 test-python: $(package)-test $(stamps)/ggml $(stamps)/oracles $(stamps)/checkpoint-writers
-	OMP_NUM_THREADS=1 $(bin)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(pytest) $(ARGS)
+
+test-devices: $(package)-test
+	PACKMUL_BACKEND=torch $(pytest) tests/python/devices $(ARGS)
+	PACKMUL_TEST_DEVICE=standin $(pytest) tests/python/devices $(ARGS)
 
 test-fuzz: $(stamps)/build-tools
 	tests/fuzz/run $(if_possible) "$(CLANG)" $(BUILD)/fuzz $(FUZZ)
+
+test-arm: $(stamps)/build-tools
+	$(configure) -B $(BUILD)/arm --toolchain cmake/aarch64-linux-gnu.cmake \
+	  -DPACKMUL_STATIC_TESTS=ON -DPACKMUL_QEMU_ALL=$(QEMU_ALL)
+	$(bin)/cmake --build $(BUILD)/arm
+	$(ctest) $(BUILD)/arm -C qemu -R '^qemu_|_symbols$$'
+
+test-old-x86: $(stamps)/build-tools
+	$(configure) -B $(BUILD)/release -DPACKMUL_QEMU_ALL=$(QEMU_ALL)
+	$(bin)/cmake --build $(BUILD)/release
+	$(ctest) $(BUILD)/release -C qemu -R '^qemu_'
+
+# With the Python that has the GPU's PyTorch, and not with a new environment.
+gpu-check:
+	scripts/gpu-check $(PYTHON) $(BUILD)/gpu $(ARGS)
 
 test-emulated: $(stamps)/build-tools
 	$(configure) -B $(BUILD)/release -DPACKMUL_STATIC_TESTS=ON
@@ -80,6 +106,7 @@ lint: $(stamps)/linters $(package)-test
 	$(bin)/mypy
 	$(configure) -B $(BUILD)/release
 	find src tests examples -name '*.cpp' | $(tidy) $(BUILD)/release
+	printf '%s\n' $(BUILD)/release/emulated/*.cpp | $(tidy) $(BUILD)/release --config-file=.clang-tidy
 	find python -name '*.cpp' | $(tidy) $(BUILD)/python
 
 format: $(stamps)/linters
@@ -118,5 +145,7 @@ $(package)-%: $(package_files) $(stamps)/build-tools
 	@echo 'Building and installing packmul. The first time, with PyTorch, takes some minutes.'
 	$(pip) install --quiet --no-compile --no-build-isolation --check-build-dependencies \
 	  --config-settings=build-dir=$(BUILD)/python \
+	  --config-settings=cmake.define.PACKMUL_CUDA=$(CUDA) \
+	  --config-settings=cmake.define.PACKMUL_EMULATED_CUDA=$(if $(filter test,$*),ON,OFF) \
 	  --config-settings=cmake.define.PACKMUL_WERROR=$(WERROR) '.[$*]'
-	@touch $@
+	@rm -f $(package)-* && touch $@
