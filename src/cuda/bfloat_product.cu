@@ -11,7 +11,6 @@
 namespace packmul::cuda {
 namespace {
 
-constexpr int most_warps = 16;
 constexpr int run_steps = 4;
 constexpr int band_rows = 8;
 constexpr int layer_bands = 4;
@@ -70,6 +69,8 @@ struct LayOut {
 template <std::size_t Format>
 struct BfloatProduct {
   static constexpr Layout layout = layout_of<Format>;
+  /// More would leave each thread too few registers.
+  static constexpr int most_warps = layout.family == Family::Float32 ? 8 : 12;
   static constexpr int most_threads = most_warps * warp_lanes;
   static constexpr int least_blocks = 1;
 
@@ -98,13 +99,13 @@ struct BfloatProduct {
     const auto prefetch_run = [&](int index) {
       prefetch_steps<layout, run_steps, 2>(weight, first_tile, plan.first_step_of(index));
     };
-    for (int i = 0; i < weight.early; ++i) prefetch_run(run + i * warps);
+    prefetch_run(run);
     copy_table<Format>(shared.table);
     wait_for_previous();
 
     BandSums sums[layer_bands]{};
     for (; run < plan.runs; run += warps) {
-      if (weight.ahead > 0) prefetch_run(run + weight.ahead * warps);
+      prefetch_run(run + warps);
       const unsigned index = plan.first_step_of(run) + lane % 4;
       const Step step({weight.tile(first_tile + lane / 16), lane / 4 % 4 * 4U,
                        weight.step<layout>(index), weight.head, shared.table.words});
@@ -196,10 +197,12 @@ void multiply_in_bfloats(std::size_t format, const Call& call, Stream stream) {
   launch<LayOut>({plan.runs, LayOut::most_threads, stream, plan.bands}, plan);
   const std::int64_t blocks = divide_up(call.weight.tile_count, 2);
   const auto layers = static_cast<int>(divide_up(plan.bands, layer_bands));
-  const int warps = warps_for(blocks * layers, plan.runs, most_warps, stream);
   with_format(format, [&]<std::size_t Format>() {
-    if constexpr (!format_specs[Format].is_sparse)
-      launch<BfloatProduct<Format>>({blocks, warps * warp_lanes, stream, layers}, plan);
+    if constexpr (!format_specs[Format].is_sparse) {
+      using Kernel = BfloatProduct<Format>;
+      const int warps = warps_for(blocks * layers, plan.runs, Kernel::most_warps, stream);
+      launch<Kernel>({blocks, warps * warp_lanes, stream, layers}, plan);
+    }
   });
 }
 

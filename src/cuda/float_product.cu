@@ -36,17 +36,14 @@ struct FloatProduct {
     const int first_row = layer_index() * layer_rows;
     const int rows = smaller(layer_rows, static_cast<int>(call.x.rows) - first_row);
     unsigned first = (weight.first_step / span_steps + warp) * span_steps;
-    for (int i = 0; i < weight.early; ++i)
-      prefetch_steps<layout, span_steps, 1>(weight, block_index(), first + i * warps * span_steps);
+    prefetch_steps<layout, span_steps, 1>(weight, block_index(), first);
     copy_table<Format>(shared.table);
     wait_for_previous();
 
     float sums[layer_rows][4]{};
     Span(&inputs)[layer_rows] = shared.inputs[warp];
     for (; first <= weight.last_step; first += warps * span_steps) {
-      if (weight.ahead > 0)
-        prefetch_steps<layout, span_steps, 1>(weight, block_index(),
-                                              first + weight.ahead * warps * span_steps);
+      prefetch_steps<layout, span_steps, 1>(weight, block_index(), first + warps * span_steps);
       const steps::Step<layout, 4, Machine> step({weight.tile(block_index()), lane % 4 * 4U,
                                                   weight.step<layout>(first + lane / 4),
                                                   weight.head, shared.table.words});

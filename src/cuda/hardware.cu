@@ -1,5 +1,4 @@
 #include <array>
-#include <cstdlib>
 #include <mutex>
 #include <string>
 
@@ -49,7 +48,6 @@ void launch_entry(const void* kernel, const Launch& shape, const void* arguments
   config.stream = static_cast<cudaStream_t>(shape.stream.handle);
   config.attrs = &starts_early;
   config.numAttrs = card_of(shape.stream.device).architecture >= 90 ? 1 : 0;
-  if (std::getenv("PM_NOPDL")) config.numAttrs = 0;  // TUNING
   void* addresses[]{const_cast<void*>(arguments)};
   check(cudaSetDevice(shape.stream.device), "open the device");
   check(cudaLaunchKernelExC(&config, kernel, addresses), "launch a kernel");

@@ -144,7 +144,7 @@ PACKMUL_DEVICE void raise_atomically(std::int32_t* number, std::int32_t least) {
 /// A whole warp asks for bytes to be brought into the second cache. Both are multiples of 16.
 PACKMUL_DEVICE void prefetch(const std::uint8_t* from, unsigned bytes) {
   const unsigned lane = threadIdx.x % warp_lanes;
-#if __CUDA_ARCH__ >= 900 && !defined(PM_LANEPF)  // TUNING
+#if __CUDA_ARCH__ >= 900
   if (lane == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #else
   PACKMUL_ROLLED

@@ -8,17 +8,11 @@
 #include "cuda/view.hpp"
 #include "runtime/arithmetic.hpp"
 
-#ifndef PM_TILES  // TUNING
-#define PM_TILES 2
-#define PM_WARPS 16
-#define PM_BLOCKS 1
-#endif
-
 namespace packmul::cuda {
 namespace {
 
-constexpr int block_tiles = PM_TILES;
-constexpr int most_warps = PM_WARPS;
+constexpr int block_tiles = 2;
+constexpr int most_warps = 16;
 
 /// A step of activations, as each of its four lanes holds it.
 struct RoundedStep {
@@ -78,7 +72,7 @@ struct IntegerProduct {
   /// Keeps a sum times a scale finite, unless that is a float16 and so cannot be large.
   static constexpr float headroom = layout.scale == Scale::Half ? 1 : 0x1p14F;
   static constexpr int most_threads = most_warps * warp_lanes;
-  static constexpr int least_blocks = PM_BLOCKS;
+  static constexpr int least_blocks = 1;
 
   using Arguments = Call;
   using Step = steps::LevelStep<layout, 4, Machine>;
@@ -125,14 +119,14 @@ struct IntegerProduct {
     const auto prefetch_span = [&](unsigned index) {
       prefetch_steps<layout, span_steps, block_tiles>(weight, first_tile, index * span_steps);
     };
-    for (int i = 0; i < weight.early; ++i) prefetch_span(span + i * warps);
+    prefetch_span(span);
     if constexpr (layout.family == Family::Codebook) copy_table<Format>(shared.table);
     wait_for_previous();
 
     float sums[block_tiles][4]{};
     EightFloats x{};
     for (bool is_repeat = false; span * span_steps <= weight.last_step;) {
-      if (weight.ahead > 0) prefetch_span(span + weight.ahead * warps);
+      prefetch_span(span + warps);
       const unsigned step = weight.step<layout>(span * span_steps + lane / 4);
       const Step weights[]{Step({weight.tile(first_tile + Tile), lane % 4 * 4U, step, weight.head,
                                  shared.table.words})...};

@@ -2,9 +2,6 @@
 
 #include "cuda/kernels.hpp"
 
-#include <algorithm>
-#include <cstdlib>
-
 #include "cuda/view.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
@@ -13,11 +10,6 @@
 
 namespace packmul::cuda {
 namespace {
-
-int tuning(const char* name, int otherwise) {  // TUNING
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : otherwise;
-}
 
 enum class Kernel : std::uint8_t { None, Integers, Floats, Bfloats, Sparse };
 
@@ -32,7 +24,6 @@ constexpr auto have_whole_levels = for_each_format([]<std::size_t Format>() {
 
 Kernel kernel_for(Format format, std::int64_t rows, DType type, Precision precision, int device) {
   if (format.is_sparse()) return rows <= most_sparse_rows ? Kernel::Sparse : Kernel::None;
-  if (int forced = tuning("PM_KERNEL", 0)) return static_cast<Kernel>(forced);
   const bool is_fast = precision == Precision::Fast;
   const bool has_whole_steps = format.groups().values % step_columns == 0;
   if (rows == 1 && is_fast && have_whole_levels[format.index()] && has_whole_steps)
@@ -71,9 +62,7 @@ View checked_view(const char* operation, const DeviceWeight& weight) {
       .columns = static_cast<int>(weight.columns),
       .first_step = static_cast<unsigned>(weight.first_column / step_columns),
       .last_step = static_cast<unsigned>((weight.first_column + weight.columns - 1) / step_columns),
-      .scale = weight.scale,
-      .ahead = tuning("PM_AHEAD", 1),
-      .early = tuning("PM_EARLY", 1)};
+      .scale = weight.scale};
 }
 
 }  // namespace
@@ -81,7 +70,6 @@ View checked_view(const char* operation, const DeviceWeight& weight) {
 int architecture(int device) { return card_of(device).architecture; }
 
 int warps_for(std::int64_t blocks, std::int64_t pieces, int most, Stream stream) {
-  if (int forced = tuning("PM_W", 0)) return std::min(forced, most);
   // As many as are resident at once.
   const int wanted = 16 * card_of(stream.device).multiprocessors;
   int warps = most;

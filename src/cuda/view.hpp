@@ -26,7 +26,6 @@ struct View {
   unsigned first_step;
   unsigned last_step;
   float scale;
-  int ahead, early;  // TUNING
 
   /// These two repeat the nearest of the view's, so that kernels need no shorter version.
   [[nodiscard]] PACKMUL_DEVICE const std::uint8_t* tile(int index) const {
@@ -128,16 +127,7 @@ int warps_for(std::int64_t blocks, std::int64_t pieces, int most, Stream stream)
 template <class Body>
 void with_format(std::size_t index, Body body) {
   [&]<std::size_t... Index>(std::index_sequence<Index...>) {
-#ifdef PM_FORMATS  // TUNING
-    (
-        [&] {
-          if constexpr ((PM_FORMATS >> Index & 1) != 0)
-            if (index == Index) body.template operator()<Index>();
-        }(),
-        ...);
-#else
     ((index == Index ? body.template operator()<Index>() : void()), ...);
-#endif
   }
   (std::make_index_sequence<format_count>{});
 }
