@@ -112,7 +112,7 @@ class DeviceKernels:
 
         It decodes a matrix for each pick. None means that reading the picks on the host is cheaper.
         """
-        dtype = self._arithmetic(x, x.dtype)
+        dtype = self._slab_type(x, is_scaled=stack.scale != 1)
         step = self.engine.slab_bytes(stack) // (rows * stack.columns * dtype.itemsize)
         if step < len(picks) and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return None
@@ -139,7 +139,7 @@ class DeviceKernels:
         y = x.new_empty(*x.shape[:-1], weight.columns if transposed else weight.rows)
         if x.numel() == 0 or y.numel() == 0:
             return y.zero_() if bias is None else y.copy_(bias)
-        dtype = self._arithmetic(x, x.dtype)
+        dtype = self._slab_type(x, is_scaled=weight.scale != 1 or divisor is not None)
         inputs, outputs = x.reshape(-1, x.shape[-1]).to(dtype), y.view(-1, y.shape[-1])
         divisor = None if divisor is None else divisor.contiguous()
         for place, slab in slabs(self.engine, weight, dtype, divisor, by_columns=transposed):
@@ -164,6 +164,12 @@ class DeviceKernels:
         else:
             outputs.add_(torch.mm(hidden, up.t().to(dtype)))
         return y
+
+    def _slab_type(self, x: Tensor, *, is_scaled: bool) -> torch.dtype:
+        """A scale may take the decoded values out of float16's range."""
+        return self._arithmetic(
+            x, torch.float32 if is_scaled and x.dtype == torch.half else x.dtype
+        )
 
     def _arithmetic(self, x: Tensor, wanted: torch.dtype) -> torch.dtype:
         """The type in which to multiply x, for a result as good as the mode promises."""

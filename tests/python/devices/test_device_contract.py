@@ -1,5 +1,7 @@
 """The error contract of docs/precision.md on the `device`, for every format."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ import packmul
 from device_weights import INPUTS, OUTPUTS, error, gaussian, pack, student_t
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
-ROW_COUNTS = 1, 3, 16, 70
+ROW_COUNTS = 1, 3, 16, 70, 130
 CASES = [(dtype, rows) for dtype in DTYPES for rows in ROW_COUNTS]
 
 
@@ -115,6 +117,28 @@ def test_sums_beyond_float16_stay_finite(format, device):
         x = torch.randn(rows, INPUTS)
         x[:, 64:96] = 30000
         assert linear_error(x.half(), weight.scaled(2**-6), values / 64) <= 0.02
+
+
+@pytest.mark.parametrize("mode", ["fast", "exact"])
+@pytest.mark.parametrize("factor", [1e-7, 3e4])
+def test_scales_may_take_a_weight_beyond_float16(device, factor, mode):
+    weight, values = gaussian("q8_0", device)
+    divisor = torch.full((INPUTS,), 1 / factor)
+    for scaled, rows in itertools.product(
+        (weight.scaled(factor), weight.with_input_scale(divisor)), (1, 130)
+    ):
+        x = (torch.randn(rows, INPUTS) * (1e4 if factor < 1 else 1e-3)).half()
+        with packmul.precision(mode):
+            assert linear_error(x, scaled, values * factor) <= 0.012
+
+
+@pytest.mark.parametrize("mode", ["fast", "exact"])
+def test_rows_that_a_warp_takes_in_several_turns(format, device, mode):
+    weight, values = gaussian(format, device, (17, 8448))
+    for rows in (1, 3, 16):
+        with packmul.precision(mode):
+            found = linear_error(torch.randn(rows, 8448), weight, values)
+        assert found <= (0.012 if mode == "fast" else 1e-5), rows
 
 
 def test_zeros_give_exactly_the_bias(format, device):

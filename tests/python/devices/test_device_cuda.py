@@ -32,7 +32,7 @@ def assert_passes(results, x, indices, values):
 
 def test_work_runs_on_the_current_stream(format, device):
     weight, values = gaussian(format, device)
-    source, x = torch.randn(70, INPUTS).to(device), torch.zeros(70, INPUTS, device=device)
+    source, x = torch.randn(130, INPUTS).to(device), torch.zeros(130, INPUTS, device=device)
     indices, stream = torch.zeros(2, dtype=torch.int64, device=device), torch.cuda.Stream()
     passes(x, indices, weight)  # loading a kernel for the first time waits for all streams
     torch.cuda.synchronize()
@@ -57,10 +57,10 @@ def captured(function):
 
 def test_a_graph_replays_products_and_lookups(format, device):
     weight, values = gaussian(format, device)
-    x = torch.zeros(70, INPUTS, dtype=torch.bfloat16, device=device)
+    x = torch.zeros(130, INPUTS, dtype=torch.bfloat16, device=device)
     indices = torch.zeros(2, dtype=torch.int64, device=device)
     graph, results = captured(lambda: passes(x, indices, weight))
-    x.copy_(torch.randn(70, INPUTS))
+    x.copy_(torch.randn(130, INPUTS))
     indices.copy_(torch.tensor([82, 17]))
     graph.replay()
     assert_passes(results, x, indices, values)
