@@ -22,6 +22,8 @@ package_files := pyproject.toml CMakeLists.txt \
 export PATH := $(bin):$(PATH)
 # One name for the compiler lets the package and the C++ tests share cached objects.
 export CXX
+# Tests may skip the CUDA module only if it was optional.
+export PACKMUL_CUDA := $(CUDA)
 export CMAKE_EXPORT_COMPILE_COMMANDS := ON
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(CMAKE_CXX_COMPILER_LAUNCHER)

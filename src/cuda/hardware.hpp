@@ -55,7 +55,7 @@ inline constexpr int compiled_for = __CUDA_ARCH__ / 10;
 inline constexpr int compiled_for = 0;
 #endif
 inline constexpr bool has_bfloat_products = compiled_for >= 80;
-inline constexpr bool has_e4m3_conversion = compiled_for >= 89;
+PACKMUL_DEVICE bool has_e4m3_conversion() { return compiled_for >= 89; }
 
 PACKMUL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 PACKMUL_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }

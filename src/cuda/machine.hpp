@@ -62,9 +62,9 @@ struct Machine {
     constexpr SmallFloat type = Type;
     // With its sign moved up, a 6-bit float is an 8-bit one with another bias.
     if constexpr (type.bits == 6) codes += 3 * (codes & 0x20 * each_byte);
-    constexpr bool is_converted = type.mantissa_bits == 3 && has_e4m3_conversion;
+    const bool is_converted = type.mantissa_bits == 3 && has_e4m3_conversion();
     std::uint32_t halves = 0;
-    if constexpr (is_converted) {
+    if (is_converted) {
       halves = widen_e4m3_pair(codes >> (byte / 2 * 16));
     } else if constexpr (type.mantissa_bits == 3) {
       // A copy of the sign lands in the exponent's top bit, which E4M3 lacks.
@@ -72,7 +72,7 @@ struct Machine {
     } else {
       halves = permute_bytes(codes, 0, byte < 2 ? 0x1404 : 0x3424);
     }
-    constexpr int unit = 1 << ((is_converted ? 7 : 15) - type.bias);
+    const int unit = 1 << ((is_converted ? 7 : 15) - type.bias);
     const float value = widen_half(halves >> (byte % 2 * 16));
     return unit == 1 ? value : value * unit;
   }

@@ -19,7 +19,11 @@ TEST_P(CudaDecode, AnyBytesGiveTheCpusValues) {
       format.is_sparse()
           ? arbitrary_weight(random, format, 19, columns)
           : Weight::from_blocks(random_blocks(random, format, 19, columns), format, 19, columns);
-  EXPECT_TRUE(are_same(decoded(weight, DType::Float32), dequantized(weight)));
+  for (const cuda::Card& card : {turing, hopper}) {
+    cuda::emulation::use(card);
+    EXPECT_TRUE(are_same(decoded(weight, DType::Float32), dequantized(weight)))
+        << card.architecture;
+  }
 }
 
 TEST_P(CudaDecode, ViewsInEachTypeAndOrder) {

@@ -17,8 +17,7 @@
 namespace packmul::cuda {
 
 inline constexpr bool has_bfloat_products = true;
-/// So that the longer way, which older cards take, is the one under test.
-inline constexpr bool has_e4m3_conversion = false;
+inline bool has_e4m3_conversion() { return card_of(0).architecture >= 89; }
 std::uint32_t widen_e4m3_pair(std::uint32_t codes);
 
 namespace emulation {

@@ -27,6 +27,16 @@ void add_bfloat_product(float (&sums)[4], const std::uint32_t (&a)[4], std::uint
   }
 }
 
+std::uint32_t widen_e4m3_pair(std::uint32_t codes) {
+  const auto value = [](std::uint32_t code) {
+    const auto exponent = static_cast<int>(code >> 3 & 15);
+    const auto digits = static_cast<float>((code & 7) + (exponent > 0 ? 8 : 0));
+    const float size = (code & 0x7F) == 0x7F ? NAN : std::ldexp(digits, std::max(exponent, 1) - 10);
+    return (code & 0x80) == 0 ? size : -size;
+  };
+  return pair_halves(value(codes), value(codes >> 8));
+}
+
 std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t picks) {
   const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
   std::uint32_t picked = 0;

@@ -89,7 +89,7 @@ def failing(*arguments):
     ("name", "broken", "cause"),
     [
         ("decode", idle, "decoded values differ"),
-        ("linear", idle, "a product of 1 x 768 inputs differs"),
+        ("linear", idle, "a product of 1 x 8448 inputs differs"),
         ("linear", failing, "could not launch"),
     ],
 )

@@ -13,9 +13,14 @@ from packmul.devices.cuda.card import Card
 from packmul.devices.cuda.engine import CudaEngine
 from packmul.devices.weight import DeviceWeight
 
-_ROWS, _COLUMNS = 40, 768
-# Rows, mode and bound. Between them they reach each fused kernel.
-_PRODUCTS = (1, "fast", 0.012), (3, "exact", 1e-5), (11, "fast", 0.012)
+# Two tiles, and rows so long that a warp of each kernel takes several turns.
+_ROWS, _COLUMNS = 19, 8448
+# Rows, type, mode and bound. Between them they reach each fused kernel.
+_PRODUCTS = (
+    (1, torch.bfloat16, "fast", 0.012),
+    (3, torch.float32, "exact", 1e-5),
+    (11, torch.float16, "fast", 0.012),
+)
 
 
 def passes(card: Card, subject: str, trial: Callable[[], str | None]) -> bool:
@@ -53,8 +58,8 @@ def try_products(engine: CudaEngine, format: Format) -> str | None:
     engine.decode(weight, decoded, None)
     if not torch.equal(decoded.cpu(), values):
         return "decoded values differ from the CPU's"
-    for rows, mode, bound in _PRODUCTS:
-        x, bias = gaussian(rows, _COLUMNS), gaussian(_ROWS)
+    for rows, dtype, mode, bound in _PRODUCTS:
+        x, bias = gaussian(rows, _COLUMNS).to(dtype), gaussian(_ROWS)
         with precision(mode):
             y = engine.fused_linear(x.to(device), weight, bias.to(device), None)
         expected = x.double() @ values.double().t() + bias
