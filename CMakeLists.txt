@@ -29,7 +29,8 @@ add_library(packmul::packmul ALIAS packmul)
 file(GLOB sources CONFIGURE_DEPENDS
   src/formats/*.cpp src/gguf/*.cpp src/linear/*.cpp src/operands/*.cpp src/quantize/*.cpp
   src/runtime/*.cpp src/tiles/*.cpp)
-target_sources(packmul PRIVATE ${sources})
+target_sources(packmul PRIVATE ${sources}
+  src/runtime/system/$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp)
 target_compile_features(packmul PUBLIC cxx_std_20)
 target_include_directories(packmul PRIVATE src PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -16,6 +16,10 @@ packmul_add_kernels(portable 16)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
+  if(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC spills wide vectors to a stack that Windows aligns to only 16 bytes.
+    list(APPEND avx2_flags -Wa,-muse-unaligned-vector-move)
+  endif()
   packmul_add_kernels(avx2 32 ${avx2_flags})
   packmul_add_kernels(avxvnni 32 ${avx2_flags} -mavxvnni)
   packmul_add_kernels(avx512 64 ${avx2_flags}

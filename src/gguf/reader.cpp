@@ -5,8 +5,8 @@
 #include "gguf/keys.hpp"
 #include "gguf/types.hpp"
 #include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/parallel.hpp"
-#include "runtime/system.hpp"
 
 namespace packmul::gguf {
 namespace {
@@ -33,15 +33,15 @@ Split split_of(const Metadata& metadata) {
 /// The path of part `number`, given that of the part `known`.
 fs::path sibling(const fs::path& path, Split known, std::uint64_t number) {
   const std::string suffix = part_suffix(known.number, known.count);
-  const std::string& name = path.native();
-  if (!name.ends_with(suffix)) {
+  const auto& name = path.native();
+  if (!name.ends_with(fs::path(suffix).native())) {
     fail("it is part ", known.number + 1, " of ", known.count, ", so its name must end in ",
          quote(suffix), " for the other parts to be found.");
   }
-  fs::path other = name.substr(0, name.size() - suffix.size()) + part_suffix(number, known.count);
+  fs::path other = name.substr(0, name.size() - suffix.size());
+  other += part_suffix(number, known.count);
   if (std::error_code error; !fs::exists(other, error) && !error) {
-    fail("part ", number + 1, " of ", known.count, ", ", quote(other.native(), longest_path),
-         ", is missing.");
+    fail("part ", number + 1, " of ", known.count, ", ", quote_path(other), ", is missing.");
   }
   return other;
 }

@@ -6,8 +6,8 @@
 #include "gguf/types.hpp"
 #include "gguf/writer.hpp"
 #include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/parallel.hpp"
-#include "runtime/system.hpp"
 #include "tiles/geometry.hpp"
 #include "tiles/row_codec.hpp"
 

@@ -5,9 +5,9 @@
 #include <cstring>
 
 #include "kernels/interface.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
-#include "runtime/system.hpp"
 
 namespace packmul {
 namespace {

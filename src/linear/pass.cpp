@@ -12,9 +12,9 @@
 #include "linear/outliers.hpp"
 #include "linear/sparse.hpp"
 #include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
-#include "runtime/system.hpp"
 #include "tiles/values.hpp"
 
 namespace packmul {

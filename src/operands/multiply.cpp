@@ -8,10 +8,10 @@
 #include "operands/blocks.hpp"
 #include "operands/plan.hpp"
 #include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
-#include "runtime/system.hpp"
 
 namespace packmul {
 namespace {

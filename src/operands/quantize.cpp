@@ -12,10 +12,10 @@
 #include "kernels/operands/rounding.hpp"
 #include "operands/blocks.hpp"
 #include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
-#include "runtime/system.hpp"
 
 namespace packmul {
 namespace {

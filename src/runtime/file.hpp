@@ -1,16 +1,20 @@
 #pragma once
 
-// Files, as the operating system offers them. A failure throws an Error that names the file.
+// Files to read and to write. A failure throws an Error that names the file.
 
 #include <cstdint>
 #include <filesystem>
 #include <span>
-#include <utility>
+#include <string>
+#include <system_error>
 
 #include "runtime/message.hpp"
 #include "runtime/quote.hpp"
+#include "runtime/system.hpp"
 
 namespace packmul {
+
+std::string quote_path(const std::filesystem::path& path);
 
 /// An Error that names its file already.
 class FileError : public Error {
@@ -18,7 +22,7 @@ class FileError : public Error {
   FileError(std::string_view verb, const std::filesystem::path& path, std::string_view cause);
 };
 
-/// Calls `step`, and adds "cannot VERB 'PATH': " to an Error that lacks a file.
+/// Calls `step`, and adds "cannot VERB 'PATH': " to an Error that lacks a file, or to the system's.
 template <class Step>
 auto naming_file(std::string_view verb, const std::filesystem::path& path, Step step) {
   try {
@@ -27,6 +31,8 @@ auto naming_file(std::string_view verb, const std::filesystem::path& path, Step 
     throw;
   } catch (const Error& error) {
     throw FileError(verb, path, error.what());
+  } catch (const std::system_error& error) {
+    throw FileError(verb, path, error.code().message() + ".");
   }
 }
 
@@ -47,24 +53,6 @@ auto writing(const std::filesystem::path& path, auto step) {
   __builtin_unreachable();
 }
 
-/// Owns a file descriptor, or none if the number is negative.
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) noexcept : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor();
-
-  [[nodiscard]] int get() const noexcept { return number_; }
-  explicit operator bool() const noexcept { return number_ >= 0; }
-
- private:
-  int number_;
-};
-
 /// A regular file that any thread may read. It is not mapped, since a mapped file that shrinks
 /// ends the process.
 class InputFile {
@@ -80,7 +68,7 @@ class InputFile {
 
  private:
   std::filesystem::path path_;
-  Descriptor descriptor_;
+  system::File file_;
   std::uint64_t size_ = 0;
 };
 
@@ -102,14 +90,10 @@ class OutputFile {
   void put_in_place();
 
  private:
-  template <class Create>
-  void name_temporary(Create create);
-  void check(bool succeeded) const;
-
   std::filesystem::path path_;
   std::filesystem::path target_;
   std::filesystem::path temporary_;  // empty while the new file has no name
-  Descriptor descriptor_;
+  system::File file_;
 };
 
 }  // namespace packmul

@@ -4,10 +4,6 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#elif defined(__aarch64__) && defined(__APPLE__)
-#include <sys/sysctl.h>
 #endif
 
 namespace packmul {
@@ -44,34 +40,16 @@ Processor detect() {
                       has(extended.ecx, bit_AVX512VNNI);
   found.avx512_bf16 = found.avx512_vnni && has(newer, bf16_bit);
   found.amx = found.avx512_bf16 && has(saved_registers, tile_state) &&
-              has(extended.edx, amx_bits) && request_amx();
-  return found;
-}
-#elif defined(__aarch64__) && defined(__linux__)
-Processor detect() {
-  // By number, since older headers lack their names.
-  constexpr unsigned long dot_product_bit = 1UL << 20;
-  constexpr unsigned long i8mm_bit = 1UL << 13;
-  Processor found;
-  found.dot_product = (getauxval(AT_HWCAP) & dot_product_bit) != 0;
-  found.i8mm = found.dot_product && (getauxval(AT_HWCAP2) & i8mm_bit) != 0;
-  return found;
-}
-#elif defined(__aarch64__) && defined(__APPLE__)
-bool has(const char* feature) {
-  int value = 0;
-  std::size_t size = sizeof value;
-  return sysctlbyname(feature, &value, &size, nullptr, 0) == 0 && value != 0;
-}
-
-Processor detect() {
-  Processor found;
-  found.dot_product = has("hw.optional.arm.FEAT_DotProd");
-  found.i8mm = found.dot_product && has("hw.optional.arm.FEAT_I8MM");
+              has(extended.edx, amx_bits) && system::request_amx();
   return found;
 }
 #else
-Processor detect() { return {}; }
+Processor detect() {
+  Processor found;
+  found.dot_product = system::has_arm_dot_product();
+  found.i8mm = found.dot_product && system::has_arm_i8mm();
+  return found;
+}
 #endif
 
 }  // namespace

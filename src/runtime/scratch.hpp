@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "runtime/system.hpp"
+#include "runtime/memory.hpp"
 
 namespace packmul {
 

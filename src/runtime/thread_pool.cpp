@@ -17,7 +17,7 @@ class Pool {
   static Pool& of_this_process() {
     static std::atomic<Pool*> current{nullptr};
     Pool* pool = current.load();
-    if (pool != nullptr && pool->fork_depth_ == fork_depth()) return *pool;
+    if (pool != nullptr && pool->fork_depth_ == system::fork_depth()) return *pool;
     auto fresh = std::make_unique<Pool>();
     return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
   }
@@ -71,7 +71,7 @@ class Pool {
     wake_.wait(lock, [this] { return places_ > 0; });
   }
 
-  const int fork_depth_ = fork_depth();
+  const int fork_depth_ = system::fork_depth();
   std::atomic<bool> in_use_{false};
   int helpers_ = 0;
   Executor::Task task_ = nullptr;
@@ -85,7 +85,7 @@ class Pool {
 }  // namespace
 
 Threads::Threads() {
-  static const int processors = usable_processors();
+  static const int processors = system::usable_processors();
   count_ = processors;
 }
 

@@ -5,8 +5,8 @@
 #include "formats/elements.hpp"
 #include "formats/table.hpp"
 #include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/parallel.hpp"
-#include "runtime/system.hpp"
 #include "tiles/row_codec.hpp"
 #include "tiles/row_words.hpp"
 

@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
-#include "runtime/system.hpp"
 #include "tiles/row_codec.hpp"
 #include "tiles/row_words.hpp"
 

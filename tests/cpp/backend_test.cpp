@@ -43,7 +43,11 @@ TEST(Backends, EachIsListedOrRefused) {
 }
 
 [[noreturn]] void print_default_and_exit(const char* variable) {
+#ifdef _WIN32
+  _putenv_s("PACKMUL_BACKEND", variable);
+#else
   setenv("PACKMUL_BACKEND", variable, 1);  // NOLINT(concurrency-mt-unsafe)
+#endif
   try {
     const Backend backend;
     std::cerr << "chose " << backend.name() << '.';

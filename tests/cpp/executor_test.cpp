@@ -1,5 +1,7 @@
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <atomic>
 #include <latch>
@@ -153,6 +155,7 @@ TEST_F(Pool, ServesSeveralCallersAtOnce) {
   EXPECT_EQ(wrong, 0);
 }
 
+#ifndef _WIN32
 TEST_F(Pool, StartsAnewInAForkedChild) {
   ASSERT_EQ(threads_that_meet(3), 3);
   const pid_t child = fork();
@@ -166,6 +169,7 @@ TEST_F(Pool, StartsAnewInAForkedChild) {
   EXPECT_EQ(status, 0);
   EXPECT_TRUE(compute(3) == expected);
 }
+#endif
 
 }  // namespace
 }  // namespace packmul::test
