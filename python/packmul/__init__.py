@@ -6,12 +6,14 @@ Importing this package does not import PyTorch: the names that need it load on f
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from packmul import _imports, _native, _unpickling, integrations
+from packmul import _native, _unpickling, integrations
 from packmul._backends import backend, backends
-from packmul._fallbacks import fallbacks, set_fallbacks
+from packmul._base.fallbacks import fallbacks, set_fallbacks
+from packmul._base.formats import format_info, formats
+from packmul._base.imports import after_import
+from packmul._base.precision import precision, set_precision
+from packmul._base.warnings import DeltaWarning, FallbackWarning
 from packmul._native import Error
-from packmul._runtime import format_info, formats, precision, set_precision
-from packmul._warnings import DeltaWarning, FallbackWarning
 
 if TYPE_CHECKING:
     from packmul.checkpoints import load, save
@@ -134,7 +136,5 @@ def __dir__() -> list[str]:
 
 _unpickling.allow_in_torch_load()
 # An exported program names our operators.
-_imports.after_import(
-    "torch._export.serde.serialize", lambda _: import_module("packmul._operators")
-)
+after_import("torch._export.serde.serialize", lambda _: import_module("packmul._storage.operators"))
 integrations.register_on_import()

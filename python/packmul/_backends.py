@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
-from functools import cache
 from typing import TYPE_CHECKING
 
 from packmul import _native
 from packmul._native import Error
+from packmul.devices import TORCH, is_torch_forced
 
 if TYPE_CHECKING:
     import torch
-
-_TORCH = "torch"
 
 
 class BackendName(str):
@@ -33,24 +30,19 @@ def backend(device: torch.device | str | int | None = None) -> BackendName:
     """
     place = None if device is None else _checked(device)
     if is_torch_forced():
-        return BackendName(_TORCH, _forced(_TORCH))
+        return BackendName(TORCH, _forced(TORCH))
     if place is None or place.type == "cpu":
         return _of_processor()
     from packmul.devices import cuda
 
     if (reason := cuda.why_not(place)) is not None:
-        return BackendName(_TORCH, reason)
+        return BackendName(TORCH, reason)
     return BackendName(place.type, cuda.exceptions(place))
 
 
 def backends() -> list[str]:
     """The back ends that this processor can run, fastest first."""
-    return [*_native.backends(), _TORCH]
-
-
-@cache
-def is_torch_forced() -> bool:
-    return os.environ.get("PACKMUL_BACKEND", "").lower() == _TORCH
+    return [*_native.backends(), TORCH]
 
 
 def _of_processor() -> BackendName:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from packmul._imports import after_import
+from packmul._base.imports import after_import
 from packmul._native import Error
 
 # Version 1 had no scale, 2 no delta or adapters, 3 no input scale, and 4 no input order.
@@ -20,7 +20,7 @@ def check_version(version: object) -> None:
 def rebuild(version: int, state: dict[str, Any]) -> object:
     """Saved files name this function, so it must keep its module and name."""
     check_version(version)
-    from packmul._state import from_pickle
+    from packmul.tensor.state import from_pickle
 
     return from_pickle(version, state)
 

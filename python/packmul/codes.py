@@ -5,12 +5,13 @@ from math import prod
 import torch
 from torch import Tensor
 
-from packmul import _format_names, _kernels
-from packmul._geometry import Geometry
+from packmul._base.formats import format_info, names_scale_type, takes_options
+from packmul._base.tensors import DTYPES, check_dtype, cpu_values
 from packmul._native import Error, Format
-from packmul._runtime import format_info
-from packmul._storage import Storage
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
 from packmul.conversion import check_shape, device_of
+from packmul.devices import cpu
 from packmul.tensor import PackedTensor
 
 _BLOCK_ROWS = 128
@@ -46,23 +47,23 @@ def from_codes(
         group_size, scaling, scale_dtype: as in `quantize`. `scale_dtype` is the scales' own by
             default, and must hold them exactly.
     """
-    _kernels.check_dtype("from_codes", "the dtype", dtype)
+    check_dtype("from_codes", "the dtype", dtype)
     scales = _numbers("the scales", scales)
     info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=scale_dtype)
-    is_open = scale_dtype is None and not _format_names.names_scale_type(format)
-    if is_open and _format_names.takes_options(info):
-        own = scales.dtype if scales.dtype in _kernels.DTYPES else torch.float32
+    is_open = scale_dtype is None and not names_scale_type(format)
+    if is_open and takes_options(info):
+        own = scales.dtype if scales.dtype in DTYPES else torch.float32
         info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=own)
     if not info.is_grouped:
         raise Error(f"from_codes: {info.name} is no grouped format. Use from_blocks.")
     device, codes = device_of(codes), _checked_codes(codes, info)
     *leading, columns = Geometry.contiguous(codes.shape).without_window().shape
-    groups = (*leading, _kernels.group_count(info, columns))
+    groups = (*leading, cpu.group_count(info, columns))
     scales = _for_each_group("the scales", _checked_scales(scales), info, groups)
     zeros = _checked_zero_points(zero_points, info)
     if zeros is not None:
         zeros = _for_each_group("the zero points", zeros, info, groups)
-    weight = _kernels.from_codes(codes.reshape(prod(leading), columns), scales, zeros, info)
+    weight = cpu.from_codes(codes.reshape(prod(leading), columns), scales, zeros, info)
     storage = Storage.of_weight(weight, None, device)
     return PackedTensor._wrap(storage, Geometry.contiguous(codes.shape), dtype)
 
@@ -87,8 +88,8 @@ def to_codes(weight: PackedTensor) -> tuple[Tensor, Tensor, Tensor | None]:
             "t() first."
         )
     *leading, columns = view.shape or (1,)
-    rows = _kernels.from_blocks(blocks.view(-1).numpy(), storage.format, prod(leading), columns)
-    codes, scales, zeros = _kernels.to_codes(rows)
+    rows = cpu.from_blocks(blocks.view(-1).numpy(), storage.format, prod(leading), columns)
+    codes, scales, zeros = cpu.to_codes(rows)
     groups = (*leading, scales.shape[1])
     if storage.scale == 1:
         scales = scales.to(weight.format_options.get("scale_dtype", torch.float32))
@@ -106,7 +107,7 @@ def _numbers(what: str, given: object) -> Tensor:
         tensor = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise Error(f"from_codes: {what} must be numbers, not {type(given).__name__}.") from None
-    return _kernels.plain("from_codes", what, tensor)
+    return cpu_values("from_codes", what, tensor)
 
 
 def _checked_codes(given: object, format: Format) -> Tensor:

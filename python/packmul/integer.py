@@ -6,11 +6,11 @@ from math import inf
 import torch
 from torch import Tensor
 
-from packmul import _kernels, _products
-from packmul._mixed_devices import mixed_devices_error
+from packmul._base.tensors import check_dtype, mixed_devices_error
 from packmul._native import Error
-from packmul._operators import can_use_kernels
-from packmul._storage import Storage
+from packmul._storage import products
+from packmul._storage.operators import can_use_kernels
+from packmul._storage.storage import Storage
 from packmul.tensor import PackedTensor
 
 
@@ -48,7 +48,7 @@ def uint8_linear(
     )
     assert isinstance(weight, PackedTensor)
     if not torch.compiler.is_compiling() and can_use_kernels(weight._storage, input, bias):
-        return _products.uint8_linear(weight._storage, weight._geometry, input, bias, *numbers)
+        return products.uint8_linear(weight._storage, weight._geometry, input, bias, *numbers)
     result: Tensor = torch.ops.packmul.uint8_linear_of(weight, input, bias, *numbers)
     return result
 
@@ -97,7 +97,7 @@ def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if bias is not None:
         if not isinstance(bias, Tensor) or bias.shape != (outputs,):
             raise Error(f"uint8_linear: the bias must be a tensor of shape [{outputs}].")
-        _kernels.check_dtype("uint8_linear", "the bias", bias.dtype)
+        check_dtype("uint8_linear", "the bias", bias.dtype)
     for what, operand in (("the input", x), ("the bias", bias)):
         if operand is not None and operand.device != weight.device:
             raise mixed_devices_error("uint8_linear", what, operand.device, weight.device)

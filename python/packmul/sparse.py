@@ -8,11 +8,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from packmul import _kernels
-from packmul._geometry import Geometry
+from packmul._base.tensors import cpu_values
 from packmul._native import Error
-from packmul._storage import Storage
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
 from packmul.conversion import as_matrix, values_to_pack
+from packmul.devices import cpu
 from packmul.integer import int8_codes
 from packmul.tensor import PackedTensor
 
@@ -51,7 +52,7 @@ def sparsify(
     scales = _checked_scales(scale, len(matrix))
     if is_codes and scales is not None:
         matrix = matrix * scales.nan_to_num(0, 0, 0)[:, None]
-    packed = _kernels.sparsify(
+    packed = cpu.sparsify(
         matrix,
         checked_block(block),
         checked_sparsity(sparsity),
@@ -105,4 +106,4 @@ def _vector(what: str, numbers: object) -> Tensor:
         tensor = torch.as_tensor(numbers, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise Error(f"sparsify: {what} must be numbers, not {type(numbers).__name__}.") from None
-    return _kernels.plain("sparsify", what, tensor).float().reshape(-1)
+    return cpu_values("sparsify", what, tensor).float().reshape(-1)

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 import packmul
-from packmul import _kernels
+from packmul.devices import cpu
 
 OUTPUTS, INPUTS = 83, 768
 
@@ -26,7 +26,7 @@ def pack(values, format):
         weight = packmul.sparsify(values, sparsity=0.7)
     else:
         weight = packmul.quantize(values, format)
-    stored = _kernels.dequantize(weight._storage.readable("test"), torch.float32)
+    stored = cpu.dequantize(weight._storage.readable("test"), torch.float32)
     return weight, stored.view(values.shape).double()
 
 

@@ -17,7 +17,6 @@ from torch.testing import assert_close
 
 import ggml_reference
 import packmul
-from packmul import _runtime
 from packmul.compat import GGMLTensor
 
 NUMBER_TYPES = {Type.F64: "f8", Type.I8: "i1", Type.I16: "i2", Type.I32: "i4", Type.I64: "i8"}
@@ -43,7 +42,7 @@ def error(y, reference):
 
 @pytest.fixture(autouse=True)
 def _no_chosen_precision(monkeypatch):
-    monkeypatch.setattr(_runtime, "_default_precision", None)
+    monkeypatch.setattr("packmul._base.precision._default_precision", None)
 
 
 @pytest.fixture(params=[Type.Q8_0, Type.F16, Type.F32, Type.BF16], ids=lambda kind: kind.name)

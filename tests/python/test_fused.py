@@ -231,7 +231,7 @@ def test_a_fallback_raises_warns_or_passes(recwarn):
 
 
 def test_the_default_reaches_other_threads(monkeypatch):
-    monkeypatch.setattr("packmul._fallbacks._default_mode", None)
+    monkeypatch.setattr("packmul._base.fallbacks._default_mode", None)
     weight, outcomes = packed(48, 64), []
 
     def try_in_a_thread():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import packmul
-from packmul import _kernels
+from packmul.devices import cpu
 
 ROWS, COLUMNS = 147, 512
 BOUNDS = {"exact": 1e-5, "fast": 0.012}
@@ -18,7 +18,7 @@ def bound(request):
 
 def weight_and_values(format):
     weight = packmul.quantize(torch.randn(ROWS, COLUMNS), format)._storage.weight
-    return weight, _kernels.dequantize(weight, torch.float32).double()
+    return weight, cpu.dequantize(weight, torch.float32).double()
 
 
 def adapters(rank):
@@ -38,7 +38,7 @@ def test_transposed(format, bound):
     bias = torch.randn(400)
     for shape in [(140,), (2, 3, 140), (40, 140)]:
         x = torch.randn(shape)
-        assert error(_kernels.transposed_linear(x, view, bias), x.double() @ values + bias) < bound
+        assert error(cpu.transposed_linear(x, view, bias), x.double() @ values + bias) < bound
 
 
 @pytest.mark.parametrize("format", ["q4_k", "q8_0", "f16"])
@@ -50,24 +50,24 @@ def test_low_rank(format, rank, bound):
     bias = torch.randn(ROWS)
     for rows in [4, 20, 50]:
         x, gradient = torch.randn(rows, COLUMNS), torch.randn(rows, ROWS)
-        y = _kernels.low_rank_linear(x, weight, bias, *term)
+        y = cpu.low_rank_linear(x, weight, bias, *term)
         assert error(y, x.double() @ merged.T + bias) < bound
-        y = _kernels.transposed_low_rank_linear(gradient, weight, None, *term)
+        y = cpu.transposed_low_rank_linear(gradient, weight, None, *term)
         assert error(y, gradient.double() @ merged) < bound
 
 
 def test_results_have_the_dtype_of_the_input(dtype):
     weight, values = weight_and_values("q8_0")
     x = torch.randn(ROWS, 5, 4).to(dtype).permute(2, 1, 0)
-    y = _kernels.transposed_linear(x, weight, None)
+    y = cpu.transposed_linear(x, weight, None)
     assert y.dtype == dtype
     assert error(y, x.double() @ values) < BOUNDS["fast"]
 
 
-@pytest.mark.parametrize("product", [_kernels.linear, _kernels.transposed_linear])
+@pytest.mark.parametrize("product", [cpu.linear, cpu.transposed_linear])
 def test_out_is_filled_in_its_own_dtype_and_strides(product, exact):
     weight, values = weight_and_values("q4_k")
-    values = values.T if product is _kernels.linear else values
+    values = values.T if product is cpu.linear else values
     x = torch.randn(2, 10, len(values)).bfloat16()
     whole = torch.zeros(values.shape[1], 40)
     out = whole[:, ::2].T
@@ -80,10 +80,10 @@ def test_out_is_filled_in_its_own_dtype_and_strides(product, exact):
 
 def test_no_rows():
     weight, _ = weight_and_values("q4_k")
-    assert _kernels.transposed_linear(torch.empty(2, 0, ROWS), weight, None).shape == (
+    assert cpu.transposed_linear(torch.empty(2, 0, ROWS), weight, None).shape == (
         2,
         0,
         COLUMNS,
     )
-    y = _kernels.low_rank_linear(torch.empty(0, COLUMNS), weight, None, *adapters(4))
+    y = cpu.low_rank_linear(torch.empty(0, COLUMNS), weight, None, *adapters(4))
     assert y.shape == (0, ROWS)

@@ -12,7 +12,7 @@ from torch import nn
 import packmul
 from ggml_reference import decode
 from gguf_models import build, error, outputs, write, write_case
-from packmul import _kernels
+from packmul.devices import cpu
 from tiny_models import ENCODER, formats, output, packed
 from tiny_models import build as build_tiny
 
@@ -55,7 +55,7 @@ def test_a_mixture_of_codebooks_and_k_quants_runs_in_the_kernels(
     assert formats(load_into(nn.ModuleDict(layers), tmp_path / "m.gguf")) == kinds
     for format, layer in layers.items():
         assert torch.equal(layer.weight.dequantize(), values[f"{format}.weight"])
-    monkeypatch.setattr(_kernels, "dequantize", lambda *_: pytest.fail("a weight was decoded"))
+    monkeypatch.setattr(cpu, "dequantize", lambda *_: pytest.fail("a weight was decoded"))
     x = torch.randn(3, shape[1])
     for format, layer in layers.items():
         assert error(layer(x), x.double() @ values[f"{format}.weight"].double().t()) < 1e-5

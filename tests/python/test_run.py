@@ -14,9 +14,9 @@ import transformers
 
 import packmul
 from gguf_models import PIECES, build, write_case
+from packmul._base.text import printable
 from packmul.cli.main import main
 from packmul.cli.run import DEFAULT_MODEL, answer, compare, demo, measure
-from packmul.cli.terminal import printable
 
 CLEAR_SCREEN = "\x1b[2J"
 WORDS = [f"{CLEAR_SCREEN}first", "the", "a", "is", "of", "user", "assistant", "<unk>"]

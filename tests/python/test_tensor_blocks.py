@@ -15,7 +15,8 @@ from torch.testing import assert_close
 
 import packmul
 from ggml_reference import GGML_FORMATS
-from packmul import Error, PackedTensor, _kernels
+from packmul import Error, PackedTensor
+from packmul.devices import cpu
 
 MATRICES = [(320, 320), (256, 33), (48, 320), (4, 320), (256, 257), (3, 1024), (96, 8), (1, 256)]
 OTHERS = [(768,), (4, 48, 320), (32, 32, 3, 3), (64, 320, 1, 1), (8, 16, 3, 2, 2), (0, 320), (5, 0)]
@@ -54,13 +55,13 @@ def tile_bytes(packed):
 @pytest.fixture
 def decoded(monkeypatch):
     """The number of values in each dense piece that was made of any weight."""
-    sizes, dequantize = [], _kernels.dequantize
+    sizes, dequantize = [], cpu.dequantize
 
     def record(weight, dtype):
         sizes.append(weight.rows * weight.columns)
         return dequantize(weight, dtype)
 
-    monkeypatch.setattr(_kernels, "dequantize", record)
+    monkeypatch.setattr(cpu, "dequantize", record)
     return sizes
 
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import packmul
 from packmul import Error, PackedTensor
-from packmul._state import from_state, to_state
+from packmul.tensor.state import from_state, to_state
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import packmul
 from packmul import Error, PackedTensor
-from packmul._layout import Layout
+from packmul._storage.layout import Layout
 from test_fused import CALLS, packed
 
 pytestmark = pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")

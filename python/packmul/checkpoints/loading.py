@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from packmul import _kernels
+from packmul._base.tensors import check_dtype
 from packmul.checkpoints.published.header import PublishedHeader
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.reading import Checkpoint
@@ -34,7 +34,7 @@ def load(
     quantized layer is one packed weight, by default in the dtype of the `config.json` beside it.
     """
     if dtype is not None:
-        _kernels.check_dtype("load", "the dtype", dtype)
+        check_dtype("load", "the dtype", dtype)
     path = locate(source, filename, revision=revision, **hub_options)
     if is_safetensors(path):
         header = PublishedHeader(shards_of(path))

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels, _native
-from packmul._geometry import Geometry
+from packmul import _native
+from packmul._base.formats import format_info, formats
+from packmul._base.tensors import allocate
 from packmul._native import Error
-from packmul._runtime import format_info, formats
-from packmul._storage import Storage
-from packmul._tiling import stored_shape
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
+from packmul._storage.tiling import stored_shape
 from packmul.checkpoints.header import Header, Part, TensorInfo
 from packmul.checkpoints.source import PathLike
 from packmul.conversion import from_blocks
@@ -83,7 +84,7 @@ class Checkpoint(Mapping[str, Tensor]):
         stop = size if stop is None else stop
         if not 0 <= start <= stop <= size:
             raise self._error(name, f"has {size} bytes, so no bytes {start} to {stop}.")
-        return self._fill(name, _kernels._allocate((stop - start,), torch.uint8), start)
+        return self._fill(name, allocate((stop - start,), torch.uint8), start)
 
     def close(self) -> None:
         """Lets go of the file. Tensors already read, `metadata` and `info` still work."""
@@ -121,9 +122,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _read(self, info: TensorInfo, shape: tuple[int, ...], offset: int) -> Tensor:
         if info.format in PLAIN_DTYPES:
-            return self._fill(
-                info.name, _kernels._allocate(shape, PLAIN_DTYPES[info.format]), offset
-            )
+            return self._fill(info.name, allocate(shape, PLAIN_DTYPES[info.format]), offset)
         block_values, block_bytes = _native.gguf_block(info.format)
         size = prod(shape) // block_values * block_bytes
         blocks = self.read_bytes(info.name, offset, offset + size)

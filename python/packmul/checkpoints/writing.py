@@ -10,9 +10,10 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 
-from packmul import _kernels, _native
+from packmul import _native
+from packmul._base.formats import has_own_rows
+from packmul._base.tensors import cpu_values
 from packmul._native import Error
-from packmul._tiling import has_own_rows
 from packmul.checkpoints import transposed
 from packmul.checkpoints.metadata import encode
 from packmul.checkpoints.reading import PLAIN_DTYPES
@@ -115,7 +116,7 @@ class GGUFWriter:
                 raise Error("it is on meta, and has no data.")
             if isinstance(tensor, PackedTensor):
                 return to_blocks(cast(PackedTensor, tensor.cpu())).reshape(-1)
-            values = _kernels.plain("save", "it", tensor.cpu()).contiguous()
+            values = cpu_values("save", "it", tensor.cpu()).contiguous()
             # A contiguous tensor of one value may have any stride.
             return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
         except Error as error:

@@ -8,7 +8,7 @@ import os
 import textwrap
 from typing import Any
 
-from packmul.cli.terminal import printable_name
+from packmul._base.text import printable_name
 from packmul.converter.mixtures import Mixture, mixture_names, writable_format, writable_formats
 
 _EXAMPLES = """\

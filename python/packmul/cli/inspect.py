@@ -10,11 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from packmul._text import size_text
+from packmul._base.text import printable_name, size_text
 from packmul.checkpoints import Header, Part, TensorInfo, type_name
 from packmul.checkpoints.shards import shards_of
 from packmul.checkpoints.source import is_safetensors, locate
-from packmul.cli.terminal import printable_name
 
 if TYPE_CHECKING:
     from packmul.checkpoints.published.header import PublishedHeader

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import packmul
+from packmul._base.text import one_line
 from packmul.cli import bench, compare, convert, inspect, run
-from packmul.cli.terminal import one_line
 
 _COMMANDS = (inspect, convert, compare, run, bench)
 

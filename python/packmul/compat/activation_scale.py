@@ -13,11 +13,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from packmul import _input_scale, _unpickling
-from packmul._additions import Additions
+from packmul import _unpickling
+from packmul._base.precision import exact_unless_chosen
 from packmul._native import Error
-from packmul._operators import can_use_kernels
-from packmul._runtime import exact_unless_chosen
+from packmul._storage import input_scales
+from packmul._storage.additions import Additions
+from packmul._storage.operators import can_use_kernels
 from packmul.ops.table import decompose, written_tensors
 from packmul.tensor import PackedTensor, forbid_dense_memory
 
@@ -178,7 +179,7 @@ _stand_in_for_torchaos_files()
 def _check_scale(operation: str, scale: object, inner: Tensor, inputs: int) -> None:
     if isinstance(scale, Tensor) and scale.is_meta and inner.is_meta:
         scale = torch.ones(scale.shape, device="cpu")
-    _input_scale.checked(operation, scale, inputs)
+    input_scales.checked(operation, scale, inputs)
 
 
 def _share_parts(wrapper: Any) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from packmul import _kernels
-from packmul._geometry import Geometry
+from packmul._base.formats import format_info, formats
+from packmul._base.tensors import DTYPES
 from packmul._native import Error
-from packmul._runtime import format_info, formats
-from packmul._storage import Storage
-from packmul._tiling import stored_shape
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
+from packmul._storage.tiling import stored_shape
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.conversion import from_blocks
 from packmul.tensor import PackedTensor
@@ -37,7 +37,7 @@ def hold(data: Tensor, format: str, shape: torch.Size, compute_dtype: torch.dtyp
     is_converted = len(shape) == 2 and number_type != compute_dtype and format in formats()
     if number_type is not None and not is_converted:
         return flat.view(number_type).view(shape)
-    dtype = compute_dtype if compute_dtype in _kernels.DTYPES else torch.float32
+    dtype = compute_dtype if compute_dtype in DTYPES else torch.float32
     raw = flat.view(torch.uint8)
     if raw.is_meta:
         info = format_info(format)

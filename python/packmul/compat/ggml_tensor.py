@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from packmul._base.precision import exact_unless_chosen
 from packmul._native import Error
-from packmul._runtime import exact_unless_chosen
 from packmul.compat import ggml_data
 from packmul.ops.table import decompose, written_tensors
 from packmul.tensor import PackedTensor, forbid_dense_memory

@@ -15,11 +15,11 @@ from typing import Any
 from torch import Tensor
 
 from packmul import Error
+from packmul._base.text import printable_name
 from packmul.calibration.imatrix import checked_imatrix_output, load_importance
 from packmul.checkpoints import Checkpoint, GGUFWriter
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
-from packmul.cli.terminal import printable_name
 from packmul.converter.calibrating import TextCalibration
 from packmul.converter.gguf_source import fold_scales, gguf_source, requantization_note
 from packmul.converter.importance import codebook_note, quantized_rows, with_importance

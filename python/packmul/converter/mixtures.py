@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from packmul import Error, format_info, formats
-from packmul._tiling import has_own_rows
+from packmul._base.formats import has_own_rows
 
 Role = Literal[
     "head", "embedding", "value", "key", "query", "attention_output", "gate_or_up", "down"

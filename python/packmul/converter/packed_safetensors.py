@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from packmul import format_info
-from packmul._tiling import has_own_rows
+from packmul._base.formats import has_own_rows
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.safetensors.flat import assemble
 from packmul.checkpoints.safetensors.header import SafetensorsHeader

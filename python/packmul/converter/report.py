@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass
 from math import prod
 from typing import Any
 
-from packmul._text import size_text
-from packmul.cli.terminal import printable_name
+from packmul._base.text import printable_name, size_text
 from packmul.converter.plan import VECTOR
 from packmul.converter.source import is_quantized
 from packmul.models.report import merge_numbered

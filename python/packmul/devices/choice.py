@@ -4,9 +4,8 @@ from functools import cache
 
 import torch
 
-from packmul._backends import is_torch_forced
 from packmul._native import Format
-from packmul.devices import cuda
+from packmul.devices import cuda, is_torch_forced
 from packmul.devices.engine import Engine
 from packmul.devices.products import DeviceKernels
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, strided
 
-from packmul._kernels import PLAIN_TYPES
+from packmul._base.precision import current_precision
+from packmul._base.tensors import PLAIN_TYPES
 from packmul._native import Error, Precision
-from packmul._runtime import current_precision
 from packmul.devices import integers
 from packmul.devices.arithmetic import exact_float_type, has_quick_bfloat16
 from packmul.devices.engine import Engine
@@ -24,7 +24,7 @@ _LEAST_ROWS_TO_ROUND = 9
 
 
 class DeviceKernels:
-    """The functions of `_kernels` that `Kernels` names, for a `DeviceWeight`."""
+    """The functions of `cpu` that `Kernels` names, for a `DeviceWeight`."""
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         self.engine, self.device = engine, device

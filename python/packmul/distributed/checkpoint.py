@@ -9,10 +9,10 @@ from threading import Lock
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from packmul._geometry import Geometry
+from packmul._base.formats import has_own_rows
 from packmul._native import Error
-from packmul._storage import Storage
-from packmul._tiling import has_own_rows
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
 from packmul.distributed import pieces
 from packmul.tensor import PackedTensor
 

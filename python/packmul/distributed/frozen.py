@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from packmul._additions import Additions
-from packmul._geometry import Geometry
+from packmul._base.formats import has_own_rows
 from packmul._native import Error, Format, Weight
-from packmul._storage import Header, Storage
-from packmul._tiling import has_own_rows
+from packmul._storage.additions import Additions
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Header, Storage
 from packmul.devices.weight import DeviceWeight
 from packmul.distributed import checkpoint, pieces
 from packmul.distributed.lease import Lease, padded

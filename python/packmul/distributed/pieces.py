@@ -6,12 +6,14 @@ from math import prod
 import torch
 from torch import Tensor
 
-from packmul import _input_scale, _kernels
-from packmul._additions import Additions
-from packmul._geometry import Geometry
+from packmul._base.formats import has_own_rows
 from packmul._native import Error, Format
-from packmul._storage import Storage
-from packmul._tiling import has_own_rows, stored_shape
+from packmul._storage import input_scales
+from packmul._storage.additions import Additions
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
+from packmul._storage.tiling import stored_shape
+from packmul.devices import cpu
 from packmul.tensor import PackedTensor
 
 _INT8 = Format("int8")
@@ -98,7 +100,7 @@ def zeros_like(like: PackedTensor, shape: Sequence[int]) -> PackedTensor:
 def all_bytes(storage: Storage) -> Tensor:
     """Flat public bytes, in `dense_format`."""
     weight = storage.readable("sharding")
-    return _kernels.to_blocks(_kernels.converted(weight, dense_format(storage.format)))
+    return cpu.to_blocks(cpu.converted(weight, dense_format(storage.format)))
 
 
 def placed(storage: Storage, view: Geometry, piece: PackedTensor) -> Storage:
@@ -198,13 +200,13 @@ def _placed_rows(
         scales, codes = (plane for plane, _ in planes)
         return torch.cat([scales.view(torch.uint8), codes], 1)
     codes, scales, *zeros = (plane for plane, _ in planes)
-    return _kernels.to_blocks(_kernels.from_codes(codes, scales, next(iter(zeros), None), format))
+    return cpu.to_blocks(cpu.from_codes(codes, scales, next(iter(zeros), None), format))
 
 
 def _planes(storage: Storage) -> list[tuple[Tensor, int]]:
     """Matrices of its codes, scales and zero points, and how many columns share an entry."""
     if storage.format.is_grouped:
-        codes, *others = _kernels.to_codes(storage.readable("sharding"))
+        codes, *others = cpu.to_codes(storage.readable("sharding"))
         span = storage.format.group_values
         return [(codes, 1), *((plane, span) for plane in others if plane is not None)]
     rows = all_bytes(storage).view(storage.rows, -1)
@@ -221,7 +223,7 @@ def _input_channels(
     if order is not None and not len(order) == length == view.shape[-1]:
         raise Error(f"the input channels of a {describe(piece)} with an input order cannot be cut.")
     if scale is not None:
-        if (given := _input_scale.of_columns(scale, origin)) is None:
+        if (given := input_scales.of_columns(scale, origin)) is None:
             raise _misfit(piece, storage)
         old = storage.input_scale
         scale = old.clone() if old is not None and len(old) == length else given.new_ones(length)

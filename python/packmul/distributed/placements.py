@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from packmul._geometry import Geometry
+from packmul._base.formats import has_own_rows
 from packmul._native import Error
-from packmul._storage import Storage
-from packmul._tiling import has_own_rows
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
 from packmul.distributed import pieces
 from packmul.distributed.replicas import broadcast
 from packmul.ops.fallback import fall_back

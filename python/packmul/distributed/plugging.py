@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch.distributed
 
-from packmul._imports import after_import
+from packmul._base.imports import after_import
 
 
 def plug(name: str, plug_into: Callable[[ModuleType], None]) -> None:

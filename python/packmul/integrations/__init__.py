@@ -9,7 +9,7 @@ from inspect import signature
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from packmul._imports import after_import
+from packmul._base.imports import after_import
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from packmul import Error
-from packmul._format_names import full_name_if_any
+from packmul._base.formats import full_name_if_any
 from packmul.checkpoints.safetensors import layout
 from packmul.models.plan import LayerFilter, LayerFormats, Recipe
 

@@ -9,7 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from packmul import Error, PackedTensor, _input_order, format_info, quantize
+from packmul import Error, PackedTensor, format_info, quantize
+from packmul._storage import input_orders
 from packmul.lora import origins
 from packmul.lora.components import models_of
 from packmul.lora.problems import LoraWarning
@@ -116,9 +117,9 @@ def _baked(name: str, slot: Slot, format: str | None) -> tuple[Tensor, BakedLaye
 def _quantized_again(weight: PackedTensor, format: str) -> PackedTensor:
     """With its input scale and order, so that each block keeps the values that suited it."""
     scale, order = weight.input_scale, weight._storage.input_order
-    if order is None or (order := _input_order.of_columns(order, weight._geometry)) is None:
+    if order is None or (order := input_orders.of_columns(order, weight._geometry)) is None:
         return quantize(weight, format, input_scale=scale)
-    stored = _input_order.gathered(weight.dequantize(torch.float32), order)
+    stored = input_orders.gathered(weight.dequantize(torch.float32), order)
     packed = quantize(stored, format, input_scale=None if scale is None else scale[order])
     return cast(PackedTensor, packed.with_input_order(order).to(weight.dtype))
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from packmul import Error
+from packmul._base.text import one_line
 from packmul.checkpoints.source import PathLike, checked_path
-from packmul.cli.terminal import one_line
 from packmul.lora.problems import some
 from packmul.models.hub import import_optional
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import sqrt
 
-from packmul._text import size_text
-from packmul.cli.terminal import printable_name
+from packmul._base.text import printable_name, size_text
 
 _LEAST_SURVIVED = 0.9
 _MOST_ERROR = 1.0  # beyond it, the weight is further from its target than with no LoRA at all

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from packmul import Error
-from packmul._format_names import full_name_if_any
+from packmul._base.formats import full_name_if_any
 from packmul.integrations import mark_packed
 from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
 from packmul.models.progress import Progress

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from packmul import Error
-from packmul._format_names import full_name_if_any
+from packmul._base.formats import full_name_if_any
 from packmul.checkpoints import Checkpoint, load
 from packmul.models import hub, published
 from packmul.models.encodings import in_utf8

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from packmul import _operators
-from packmul._geometry import Geometry
+from packmul._storage import operators
+from packmul._storage.geometry import Geometry
 from packmul.ops.products import check_operand, is_fused
 from packmul.ops.table import implements
 from packmul.tensor import PackedTensor
@@ -90,7 +90,7 @@ def _matrix(weight: PackedTensor) -> Geometry:
 
 def _mix_channels(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | None) -> Tensor:
     rows = x.movedim(1, -1).contiguous()
-    return _operators.linear(rows, weight._storage, matrix, bias).movedim(-1, 1)
+    return operators.linear(rows, weight._storage, matrix, bias).movedim(-1, 1)
 
 
 def _per_axis(x: Tensor, sizes: Sizes) -> list[int]:

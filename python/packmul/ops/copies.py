@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels, _operators
 from packmul._native import Error
-from packmul._operators import can_use_kernels
-from packmul._storage import Storage
+from packmul._storage import operators
+from packmul._storage.operators import can_use_kernels
+from packmul._storage.storage import Storage
+from packmul.devices import cpu
 from packmul.ops.gathers import in_order
 from packmul.ops.table import implements
 from packmul.tensor import COMPUTE_TYPES, PackedTensor
@@ -31,7 +32,7 @@ def clone(tensor: PackedTensor, *, memory_format: torch.memory_format | None = N
         rectangle, geometry, additions = storage.crop(geometry)
         if additions is not None and additions is not storage.additions:
             additions = additions.mapped(Tensor.clone)
-        weight = _kernels.copy(storage.readable("clone").slice(*rectangle))
+        weight = cpu.copy(storage.readable("clone").slice(*rectangle))
         storage = Storage.of_weight(weight, additions, storage.device)
     else:
         storage = storage.mapped(Tensor.clone)
@@ -68,7 +69,7 @@ def to_copy(
 
 @implements(aten.dequantize.self)
 def dequantize(tensor: PackedTensor) -> Tensor:
-    return _operators.dequantize(tensor._storage, tensor._geometry, tensor.dtype)
+    return operators.dequantize(tensor._storage, tensor._geometry, tensor.dtype)
 
 
 def _in_memory_format(tensor: PackedTensor, memory_format: torch.memory_format | None) -> Any:

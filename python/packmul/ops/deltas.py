@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from packmul import _kernels
-from packmul._additions import Additions
-from packmul._mixed_devices import mixed_devices_error
+from packmul._base.tensors import DTYPES, dense_values, mixed_devices_error
+from packmul._base.warnings import describe_size, warn_of_growth
 from packmul._native import Error
-from packmul._storage import Storage
-from packmul._warnings import describe_size, warn_of_growth
+from packmul._storage.additions import Additions
+from packmul._storage.storage import Storage
 from packmul.tensor import PackedTensor
 
 _EPSILON = torch.finfo(torch.float32).eps
@@ -18,7 +17,7 @@ def add(tensor: PackedTensor, change: Tensor) -> None:
     """`tensor += change`. Taking away what was added frees the delta."""
     storage, old = tensor._storage, tensor._storage.additions or Additions()
     # Adapter libraries add a change in float32 and take it away in the weight's type.
-    change = change.to(tensor.dtype if tensor.dtype in _kernels.DTYPES else torch.float32)
+    change = change.to(tensor.dtype if tensor.dtype in DTYPES else torch.float32)
     if old.delta is None:
         new = old._replace(delta=change.new_zeros(storage.rows * storage.columns), noise=0.0)
     else:
@@ -70,7 +69,7 @@ def checked_change(operation: str, tensor: PackedTensor, change: Tensor) -> Tens
         raise Error(f"{operation}: a packed tensor cannot take {change.dtype} values.")
     if change.layout is not torch.strided:  # as SHiRA's is
         change = change.to_dense()
-    change = _kernels.dense(operation, "the change", change)
+    change = dense_values(operation, "the change", change)
     if change.device != tensor.device and not (change.is_cpu and change.ndim == 0):
         raise mixed_devices_error(operation, "the change", change.device, tensor.device)
     try:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels, _operators
-from packmul._mixed_devices import mixed_devices_error
+from packmul._base.tensors import DTYPES, mixed_devices_error
 from packmul._native import Error
+from packmul._storage import operators
 from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
 
@@ -25,5 +25,5 @@ def embedding(weight: Tensor, indices: Tensor, *gradient_options: object) -> Any
 
 def decode_rows(weight: PackedTensor, indices: Tensor) -> Tensor:
     """`weight[indices]` as a dense tensor."""
-    dtype = weight.dtype if weight.dtype in _kernels.DTYPES else torch.float32
-    return _operators.embedding(weight._storage, weight._geometry, indices, dtype).to(weight.dtype)
+    dtype = weight.dtype if weight.dtype in DTYPES else torch.float32
+    return operators.embedding(weight._storage, weight._geometry, indices, dtype).to(weight.dtype)

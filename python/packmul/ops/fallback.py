@@ -9,12 +9,13 @@ from torch import Tensor
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from packmul import _kernels, _operators
-from packmul._fallbacks import report_fallback
-from packmul._geometry import Geometry
+from packmul._base.fallbacks import report_fallback
+from packmul._base.tensors import check_dtype
+from packmul._base.warnings import describe_size, warn_of_growth
 from packmul._native import Error, Format
-from packmul._storage import Storage
-from packmul._warnings import describe_size, warn_of_growth
+from packmul._storage import operators
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
 from packmul.tensor import PackedTensor
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "addmm", "lerp"}
@@ -27,7 +28,7 @@ def fall_back(operation: str, tensor: Tensor, dtype: torch.dtype | None = None) 
         return tensor
     if tensor.device.type != "meta" and 0 not in tensor.shape and not tensor._storage.is_lookup:
         report_fallback(operation, tensor.format, tensor.shape)
-    return _operators.dequantize(tensor._storage, tensor._geometry, dtype or tensor.dtype)
+    return operators.dequantize(tensor._storage, tensor._geometry, dtype or tensor.dtype)
 
 
 def run_densely(
@@ -87,7 +88,7 @@ def fixed_shape_error(operation: str) -> Error:
 def _whole(operation: str, target: PackedTensor) -> Tensor:
     storage = target._storage
     check_is_not_traced(operation)
-    _kernels.check_dtype(operation, "a packed tensor that is written to", target.dtype)
+    check_dtype(operation, "a packed tensor that is written to", target.dtype)
     whole = Geometry.contiguous((storage.rows, storage.columns))
     return fall_back(operation, PackedTensor._wrap(storage, whole, target.dtype)).contiguous()
 

@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _input_order
-from packmul._additions import Adapters, Additions
-from packmul._geometry import Geometry, Rectangle
-from packmul._input_scale import of_columns
-from packmul._kernels import is_plain
-from packmul._mixed_devices import mixed_devices_error
-from packmul._operators import can_use_kernels
-from packmul._picks import PickedStorage
-from packmul._storage import Storage
+from packmul._base.tensors import is_plain, mixed_devices_error
+from packmul._storage import input_orders
+from packmul._storage.additions import Adapters, Additions
+from packmul._storage.geometry import Geometry, Rectangle
+from packmul._storage.input_scales import of_columns
+from packmul._storage.operators import can_use_kernels
+from packmul._storage.picks import PickedStorage
+from packmul._storage.storage import Storage
 from packmul.ops.embedding import decode_rows
 from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
@@ -147,7 +146,7 @@ def _joined_input_order(parts: list[PackedTensor], dim: int) -> Any:
     for part in parts:
         own: Tensor | None = torch.arange(part.shape[-1], device=part.device)
         if (order := part._storage.input_order) is not None:
-            own = _input_order.of_columns(order, part._geometry)
+            own = input_orders.of_columns(order, part._geometry)
         orders.append(None if own is None else own + first)
         first += part.shape[-1] if joins_columns else 0
     return _joined_channels(orders, joins_columns)

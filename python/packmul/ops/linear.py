@@ -14,12 +14,12 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
-from packmul import _products
-from packmul._geometry import Geometry
-from packmul._kernels import DTYPES
+from packmul._base.precision import current_precision, precision
+from packmul._base.tensors import DTYPES
 from packmul._native import Error
-from packmul._runtime import current_precision, precision
-from packmul._storage import Storage
+from packmul._storage import products
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
 from packmul.ops.fallback import fall_back
 from packmul.ops.products import check_bias, check_operand, store
 from packmul.ops.table import intercepts
@@ -95,7 +95,7 @@ def _direct(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | No
         or forward_ad._current_level >= 0
     ):
         return None
-    multiply = _products.linear
+    multiply = products.linear
     if is_grad_enabled():
         with DisableTorchFunctionSubclass():
             if weight.requires_grad:
@@ -116,7 +116,7 @@ class _FrozenLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, storage: Storage, matrix: Geometry, bias: Any) -> Tensor:
         ctx.storage, ctx.matrix, ctx.precision = storage.snapshot(), matrix, current_precision()
         # Autograd forbids writing to a function's output that is a view.
-        return _products.linear(x, storage, matrix, bias).detach()
+        return products.linear(x, storage, matrix, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

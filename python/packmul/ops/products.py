@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels, _operators
-from packmul._geometry import Geometry
-from packmul._mixed_devices import mixed_devices_error
+from packmul._base.tensors import DTYPES, check_dtype, mixed_devices_error
 from packmul._native import Error
+from packmul._storage import operators
+from packmul._storage.geometry import Geometry
 from packmul.ops.fallback import fall_back
 from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
@@ -22,7 +22,7 @@ def check_operand(operation: str, what: str, operand: Tensor, weight: Tensor) ->
     if operand.layout is not torch.strided:
         raise Error(f"{operation}: {what} must be dense, not {operand.layout}.")
     if not operand.dtype == weight.dtype == torch.float64:
-        _kernels.check_dtype(operation, what, operand.dtype)
+        check_dtype(operation, what, operand.dtype)
 
 
 def check_bias(operation: str, bias: Tensor, weight: Tensor, output: tuple[int, ...]) -> None:
@@ -37,7 +37,7 @@ def check_bias(operation: str, bias: Tensor, weight: Tensor, output: tuple[int, 
 
 def is_fused(*operands: Tensor | None) -> bool:
     """Whether the kernels take these beside a packed weight."""
-    has_types = all(operand is None or operand.dtype in _kernels.DTYPES for operand in operands)
+    has_types = all(operand is None or operand.dtype in DTYPES for operand in operands)
     return has_types and are_ordinary(*operands)
 
 
@@ -72,7 +72,7 @@ def scale_and_add(
 def dense_type(left: Tensor, right: Tensor) -> torch.dtype | None:
     """The type of a product that has a packed factor. None leaves the call to PyTorch."""
     x, weight = (left, right) if isinstance(right, PackedTensor) else (right, left)
-    return x.dtype if isinstance(weight, PackedTensor) and x.dtype in _kernels.DTYPES else None
+    return x.dtype if isinstance(weight, PackedTensor) and x.dtype in DTYPES else None
 
 
 @implements(aten.mm.default)
@@ -146,12 +146,12 @@ def _product(operation: str, left: Tensor, right: Tensor, bias: Tensor | None) -
         dense = dense.t() if is_swapped else dense
         y = x @ dense if bias is None else torch.addmm(bias.to(x.dtype), x, dense)
     elif bias is None or bias.shape == matrix.shape[:1]:
-        y = _operators.linear(x, weight._storage, matrix, bias)
+        y = operators.linear(x, weight._storage, matrix, bias)
     else:
-        y = (_operators.linear(x.float(), weight._storage, matrix, None) + bias).to(x.dtype)
+        y = (operators.linear(x.float(), weight._storage, matrix, None) + bias).to(x.dtype)
     return y.t().contiguous() if is_swapped else y
 
 
 @implements("packmul::uint8_linear_of")
 def uint8_linear(weight: PackedTensor, *arguments: object) -> Tensor:
-    return _operators.uint8_linear(weight._storage, weight._geometry, *arguments)
+    return operators.uint8_linear(weight._storage, weight._geometry, *arguments)

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packmul._base.warnings import describe_size, user_call, warn_of_growth
 from packmul._native import Error
-from packmul._operators import can_use_kernels
-from packmul._swapping import avoid_failing_swap
-from packmul._warnings import describe_size, user_call, warn_of_growth
+from packmul._storage.operators import can_use_kernels
 from packmul.ops import deltas
 from packmul.ops.table import intercepts
 from packmul.tensor import COMPUTE_TYPES, PackedTensor
+from packmul.tensor.swapping import avoid_failing_swap
 
 _get_data = Tensor.data.__get__  # type: ignore[attr-defined]
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _operators
 from packmul._native import Error
+from packmul._storage import operators
 from packmul.ops.products import dense_type, is_fused, scale_and_add, sides, store
 from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
@@ -22,9 +22,9 @@ def bmm(left: Tensor, right: Tensor) -> Any:
     if not is_fused(x):
         return NotImplemented
     if batch.strides[0] == 0:  # matmul expands a matrix when it cannot merge x's dimensions
-        y = _operators.linear(x, weight._storage, batch.selected(0), None)
+        y = operators.linear(x, weight._storage, batch.selected(0), None)
     else:
-        y = _operators.batched_linear(x, weight._storage, batch)
+        y = operators.batched_linear(x, weight._storage, batch)
     return y.mT.contiguous() if is_swapped else y
 
 
@@ -69,7 +69,7 @@ def grouped_mm(
     x, weight, view, is_swapped = sides("grouped_mm", left, right)
     if not is_fused(x) or not are_ordinary(offs):
         return NotImplemented
-    y = _operators.grouped_linear(x, weight._storage, view, offs)
+    y = operators.grouped_linear(x, weight._storage, view, offs)
     return y.t().contiguous() if is_swapped else y
 
 

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils._pytree import tree_leaves
 
-from packmul._kernels import is_plain
+from packmul._base.tensors import is_plain
 from packmul.ops.fallback import fixed_shape_error, lazy_bits_honoured, run_densely
 from packmul.ops.views import view
 from packmul.tensor import FUNCTIONS, PackedTensor

@@ -15,8 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from packmul._geometry import Geometry
 from packmul._native import Error
+from packmul._storage.geometry import Geometry
 from packmul.tensor import PackedTensor
 
 aten = torch.ops.aten

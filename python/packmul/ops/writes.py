@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _input_order, _kernels
-from packmul._additions import Additions
-from packmul._geometry import Geometry
+from packmul._base.tensors import DTYPES, cpu_values, has_values
+from packmul._base.warnings import DeltaWarning, is_loading_state_dict, user_call
 from packmul._native import Error
-from packmul._operators import can_use_kernels
-from packmul._storage import Storage
-from packmul._warnings import DeltaWarning, is_loading_state_dict, user_call
+from packmul._storage import input_orders
+from packmul._storage.additions import Additions
+from packmul._storage.geometry import Geometry
+from packmul._storage.operators import can_use_kernels
+from packmul._storage.storage import Storage
+from packmul.devices import cpu
 from packmul.ops import deltas
 from packmul.ops.fallback import check_is_not_traced, fall_back, run_densely
 from packmul.ops.gathers import in_order
@@ -112,7 +114,7 @@ def _is_merge(target: PackedTensor) -> bool:
 
 def _warn_of_small_change(target: PackedTensor, values: Tensor) -> None:
     """`w.copy_(w + delta)` looks like a merge, and quantizing would spoil it unnoticed."""
-    if not (can_use_kernels(target._storage) and _kernels.has_values(values) and target.ndim):
+    if not (can_use_kernels(target._storage) and has_values(values) and target.ndim):
         return
     row = len(target) // 2  # an embedding's first is often the padding token's zeros
     old = target._storage.values("copy_", target._geometry.selected(row), torch.float32)
@@ -127,9 +129,9 @@ def _warn_of_small_change(target: PackedTensor, values: Tensor) -> None:
 def _holds(target: PackedTensor, values: Tensor) -> bool:
     """Quantizing a weight's own values again would change them. Most others differ at once."""
     storage, view = target._storage, target._geometry
-    if not (can_use_kernels(storage) and _kernels.has_values(values)):
+    if not (can_use_kernels(storage) and has_values(values)):
         return False
-    if not view.shape or values.dtype not in _kernels.DTYPES:
+    if not view.shape or values.dtype not in DTYPES:
         return False
     pairs = (view.selected(0), values[0]), (view, values)
     return all(
@@ -145,16 +147,16 @@ def _stored_like(source: Tensor, storage: Storage) -> Storage:
         if (ordered := in_order(source)) is not None:
             return ordered._storage
         source = fall_back("copy_", source, torch.float32)
-    values = source.to("cpu", source.dtype if source.dtype in _kernels.DTYPES else torch.float32)
-    values = _kernels.plain("copy_", "the source", values).reshape(storage.rows, storage.columns)
+    values = source.to("cpu", source.dtype if source.dtype in DTYPES else torch.float32)
+    values = cpu_values("copy_", "the source", values).reshape(storage.rows, storage.columns)
     if (scale := storage.input_scale) is not None:
         scale = scale.cpu()
         values = (values.reshape(-1, len(scale)) * scale).view(values.shape)
     if (order := storage.input_order) is not None:
         order = order.cpu()
-        values = _input_order.gathered(values.reshape(-1, len(order)), order).view(values.shape)
+        values = input_orders.gathered(values.reshape(-1, len(order)), order).view(values.shape)
     format = storage.format
-    weight = _kernels.sparsify(values) if format.is_sparse else _kernels.quantize(values, format)
+    weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format)
     return Storage.of_weight(weight, Additions(input_scale=scale, input_order=order).or_none())
 
 

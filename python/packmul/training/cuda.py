@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul._kernels import _matrix
+from packmul._base.tensors import native_matrix
 from packmul.devices import cuda
 from packmul.devices.cuda.card import Card
 from packmul.devices.cuda.trial import passes
 from packmul.training import kernels
-from packmul.training.kernels import Copy, _in_rows, _operand
+from packmul.training.kernels import Copy, in_rows, native_operand
 from packmul.training.schemes import SCHEMES, code_columns
 
 _SHORT_BLOCKS = [1, 16], [1, 32]
@@ -23,7 +23,7 @@ class CudaOperands:
         self.card, self.kernels = card, card.kernels
 
     def finite_peak(self, values: Tensor) -> Tensor:
-        values, peak = _in_rows(values), values.new_zeros((), dtype=torch.float32)
+        values, peak = in_rows(values), values.new_zeros((), dtype=torch.float32)
         self._raise_peaks(values, values.shape, peak, only_finite=True)
         return peak
 
@@ -35,7 +35,7 @@ class CudaOperands:
         seed: Tensor | None,
         first_row: int,
     ) -> None:
-        values = _in_rows(values)
+        values = in_rows(values)
         seeds = (int(seed), 0) if seed is not None and seed.is_cpu else (None, _address(seed))
         for parts, element, sizes, amax in copies:
             peaks = None if amax is None else amax.contiguous()
@@ -44,8 +44,8 @@ class CudaOperands:
                 self._raise_peaks(values, sizes[2:], peaks, only_finite=False)
             self.card.launch(
                 self.kernels.quantize_operand,
-                _matrix(values),
-                _operand(parts[:2], element, sizes),
+                native_matrix(values),
+                native_operand(parts[:2], element, sizes),
                 _address(*parts[2:]),
                 _address(peaks),
                 scale_rule == "ceil",
@@ -57,16 +57,16 @@ class CudaOperands:
         self, parts: list[Tensor], element: str, sizes: list[int], dtype: torch.dtype
     ) -> Tensor:
         parts = [part.contiguous() for part in parts[:2]] + [it.float() for it in parts[2:]]
-        operand, scale = _operand(parts[:2], element, sizes), _address(*parts[2:])
+        operand, scale = native_operand(parts[:2], element, sizes), _address(*parts[2:])
         values = parts[0].new_empty(sizes[:2], dtype=dtype)
-        self.card.launch(self.kernels.dequantize_operand, operand, scale, _matrix(values))
+        self.card.launch(self.kernels.dequantize_operand, operand, scale, native_matrix(values))
         return values
 
     def _raise_peaks(
         self, values: Tensor, block: Sequence[int], peaks: Tensor, only_finite: bool
     ) -> None:
         launch, kernel = self.card.launch, self.kernels.raise_peaks
-        launch(kernel, _matrix(values), *block, only_finite, peaks.data_ptr())
+        launch(kernel, native_matrix(values), *block, only_finite, peaks.data_ptr())
 
 
 @cache

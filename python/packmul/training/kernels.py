@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from packmul import _native
-from packmul._kernels import _matrix, _vector
+from packmul._base.tensors import native_matrix, native_vector
 from packmul._native import BlockScale, CodeType, Error
 from packmul.training.schemes import code_columns
 
@@ -25,8 +25,8 @@ _SCALE_TYPES = {
 
 
 def finite_peak(values: Tensor) -> Tensor:
-    values = _in_rows(values)
-    peak = _native.finite_peak(_matrix(values), get_num_threads())
+    values = in_rows(values)
+    peak = _native.finite_peak(native_matrix(values), get_num_threads())
     return torch.full((), peak, dtype=torch.float32, device="cpu")
 
 
@@ -37,23 +37,23 @@ def quantize(
     seed: Tensor | None,
     first_row: int,
 ) -> None:
-    values = _in_rows(values)
+    values = in_rows(values)
     least = [None if amax is None else amax.contiguous() for *_, amax in copies]
     wanted = [
-        (_operand(*copy[:3]), 0 if amax is None else amax.data_ptr())
+        (native_operand(*copy[:3]), 0 if amax is None else amax.data_ptr())
         for copy, amax in zip(copies, least, strict=True)
     ]
     number = None if seed is None else int(seed)
     _native.quantize_operands(
-        _matrix(values), wanted, scale_rule == "ceil", number, first_row, get_num_threads()
+        native_matrix(values), wanted, scale_rule == "ceil", number, first_row, get_num_threads()
     )
 
 
 def dequantize(parts: list[Tensor], element: str, sizes: list[int], dtype: torch.dtype) -> Tensor:
     parts = [part.contiguous() for part in parts]
-    operand = _operand(parts, element, sizes)
+    operand = native_operand(parts, element, sizes)
     values = parts[0].new_empty(sizes[:2], dtype=dtype)
-    _native.dequantize_operand(operand, _matrix(values), get_num_threads())
+    _native.dequantize_operand(operand, native_matrix(values), get_num_threads())
     return values
 
 
@@ -63,23 +63,23 @@ def multiply(product: Tensor, *arguments: Any) -> Tensor:
     a = [part.contiguous() for part in a] if a_element else a
     b = [part.contiguous() for part in b] if b_element else b
     _native.multiply_operands(
-        _operand(a, a_element, a_sizes) if a_element else _matrix(a[0]),
+        native_operand(a, a_element, a_sizes) if a_element else native_matrix(a[0]),
         transpose_a,
-        _operand(b, b_element, b_sizes) if b_element else _matrix(b[0]),
+        native_operand(b, b_element, b_sizes) if b_element else native_matrix(b[0]),
         transpose_b,
-        None if bias is None else _vector(bias := bias.float()),
-        _matrix(product),
+        None if bias is None else native_vector(bias := bias.float()),
+        native_matrix(product),
         get_num_threads(),
     )
     return product
 
 
-def _in_rows(values: Tensor) -> Tensor:
+def in_rows(values: Tensor) -> Tensor:
     """PyTorch transposes in blocks, which beats gathering each row."""
     return values if values.stride(1) == 1 else values.contiguous()
 
 
-def _operand(parts: list[Tensor], element: str, sizes: list[int]) -> "_native._Operand":
+def native_operand(parts: list[Tensor], element: str, sizes: list[int]) -> "_native._Operand":
     codes, scales, *tensor_scale = parts
     rows, columns, height, width = sizes
     if element not in CodeType.__members__ or min(height, width) < 1:

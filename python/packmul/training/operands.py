@@ -12,8 +12,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from packmul._backends import is_torch_forced
 from packmul._native import Error
+from packmul.devices import is_torch_forced
 from packmul.devices.arithmetic import has_quick_bfloat16
 from packmul.training import cuda, emulation, kernels, tensor_cores
 from packmul.training.schemes import SCALE_RULES, Scheme, code_columns, scheme_of

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import packmul
 from device_weights import error, gaussian, without_waiting
+from packmul.devices import cpu
 from packmul.devices.products import DeviceKernels
 from packmul.devices.slabs import slab_size
 
@@ -177,7 +178,7 @@ def test_uint8_products_are_those_of_the_cpu(device, format):
     on_cpu = weight._storage.readable("test").slice(3, 32, 0, 1100)
     operands = x.to(device), weight, bias.to(device)
     for scale, relu in itertools.product([None, 0.3], [False, True]):
-        reference = packmul._kernels.uint8_linear(x, on_cpu, bias, 0.02, 120, scale, 90, relu)
+        reference = cpu.uint8_linear(x, on_cpu, bias, 0.02, 120, scale, 90, relu)
         with without_waiting(device):
             y = packmul.uint8_linear(
                 *operands,

@@ -5,12 +5,13 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor
 
-from packmul import _kernels, _state
+from packmul._base.tensors import cpu_values
 from packmul._native import Error
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.table import TYPES
 from packmul.checkpoints.writing import unwrapped
 from packmul.tensor import PackedTensor
+from packmul.tensor.state import from_state, to_state
 
 _DTYPE_NAMES = {f"torch.{name}" for name, _ in TYPES.values()}
 
@@ -48,7 +49,7 @@ def assemble(name: str, stored: layout.Stored, parts: dict[str, Tensor]) -> Tens
     if stored.header is None:
         return parts["values"]
     try:
-        return _state.from_state(stored.header, parts)
+        return from_state(stored.header, parts)
     except Error as error:
         raise Error(f"tensor {name!r}: {str(error).removeprefix('load: ')}") from error
 
@@ -81,10 +82,10 @@ class _Flattener:
         elif isinstance(tensor, PackedTensor):
             self._add_packed(name, tensor)
         else:
-            self._put(name, _kernels.plain("save", "it", tensor.cpu()))
+            self._put(name, cpu_values("save", "it", tensor.cpu()))
 
     def _add_packed(self, name: str, weight: PackedTensor) -> None:
-        header, parts = _state.to_state(weight)
+        header, parts = to_state(weight)
         keys = {}
         for part, values in parts.items():
             own = name + layout.PART_SUFFIXES[part]

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from packmul._base.formats import format_info
 from packmul._native import Error
-from packmul._runtime import format_info
 from packmul.checkpoints.header import Part, TensorInfo
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.table import Entry, Table, are_sizes, natural_order, read_table

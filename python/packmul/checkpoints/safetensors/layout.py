@@ -32,7 +32,7 @@ class Stored:
 
     #: The key of each part. A plain tensor has only its "values".
     keys: Mapping[str, str]
-    #: What `packmul._state` says of a packed weight.
+    #: What `packmul.tensor.state` says of a packed weight.
     header: dict[str, Any] | None = None
 
 

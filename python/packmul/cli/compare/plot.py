@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from packmul import Error
+from packmul._base.text import printable_name
 from packmul.cli.compare.report import Comparison, Difference, percent
-from packmul.cli.terminal import printable_name
 
 _ENDINGS = (".png", ".svg", ".pdf")
 _MOST_KINDS = 40

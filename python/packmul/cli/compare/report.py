@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from packmul.cli.terminal import printable_name
+from packmul._base.text import printable_name
 
 Shape = tuple[int, ...]
 _JSON_VERSION = 1

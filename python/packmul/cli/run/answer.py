@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from packmul import Error
+from packmul._base.text import printable
 from packmul.cli.run.measure import Stopwatch, context_length
-from packmul.cli.terminal import printable
 from packmul.models.hub import import_transformers
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import packmul
-from packmul._text import size_text
+from packmul._base.text import size_text
 from packmul.cli.run import measure
 from packmul.models.slots import stored_bytes
 

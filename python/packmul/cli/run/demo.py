@@ -15,10 +15,9 @@ import torch
 
 import packmul
 from packmul import Error
-from packmul._text import size_text
+from packmul._base.text import one_line, printable, size_text
 from packmul.cli.run import DEFAULT_FORMAT, answer
 from packmul.cli.run.compare import comparison
-from packmul.cli.terminal import one_line, printable
 from packmul.models import from_pretrained, hub, load_tokenizer, published
 from packmul.models.language.configs import build_config
 from packmul.models.language.header import Header

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from packmul._geometry import Geometry
 from packmul._native import Error
+from packmul._storage.geometry import Geometry
 from packmul.compat.post_quant.scales import EXPONENT_TYPES, Place, as_factors
 from packmul.compat.post_quant.weight import Copy, PostQuantWeight, implements
 from packmul.ops.table import decompose

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error
+from packmul._storage.geometry import Geometry, Rectangle
 
 EXPONENT_TYPES = (torch.uint8, torch.float8_e8m0fnu)
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from packmul import _unpickling
-from packmul._geometry import Geometry
 from packmul._native import Error
+from packmul._storage.geometry import Geometry
 from packmul.compat.post_quant.scales import (
     EXPONENT_TYPES,
     Pair,

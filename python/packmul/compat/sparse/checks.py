@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels
+from packmul._base.tensors import cpu_values
 from packmul._native import Error
 
 
@@ -85,4 +85,4 @@ def bias(operation: str, values: object, rows: int) -> Tensor | None:
         raise Error(f"{operation}: the bias is a float tensor or None, not {describe(values)}.")
     if values.shape != (rows,):
         raise Error(f"{operation}: the bias must have shape [{rows}], not {list(values.shape)}.")
-    return _kernels.plain(operation, "the bias", values).to(torch.float32, copy=True)
+    return cpu_values(operation, "the bias", values).to(torch.float32, copy=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from packmul import _kernels
+from packmul._base.tensors import cpu_values
 from packmul._native import Error
 from packmul.compat.sparse import checks
 
@@ -74,7 +74,7 @@ def output_range(module: nn.Linear) -> tuple[float, int]:
 
 
 def quantized_weight(module: nn.Linear, observer: Any) -> Tensor:
-    weight = _kernels.plain("from_float", "the weight", module.weight).float()
+    weight = cpu_values("from_float", "the weight", module.weight).float()
     if not weight.isfinite().all():
         raise Error("from_float: the weight holds NaN or Inf.")
     observer(weight)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _kernels
 from packmul._native import Error
 from packmul.compat.sparse import checks, weights
 from packmul.compat.sparse.entries import ModuleWithEntries
 from packmul.compat.sparse.operators import is_scripting
 from packmul.compat.sparse.weights import Parts, Stored
+from packmul.devices import cpu
 
 #: The weight, its scales, the bias, the block shape and the training flag.
 _State = tuple[Stored, Tensor, Tensor | None, tuple[int, int], bool]
@@ -79,7 +79,7 @@ class LinearPackedParams(ModuleWithEntries):
     ) -> Tensor:
         # Not through packmul.uint8_linear, whose checks would double a small layer's time.
         weight = self._weight._storage.readable("forward")
-        return _kernels.uint8_linear(
+        return cpu.uint8_linear(
             codes, weight, self._bias, scale, zero, output_scale, output_zero, False
         )
 

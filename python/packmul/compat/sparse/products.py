@@ -7,7 +7,7 @@ from math import isfinite, nan
 import torch
 from torch import Tensor
 
-from packmul import _kernels
+from packmul._base.tensors import cpu_values, is_plain
 from packmul._native import Error
 from packmul.compat.sparse.checks import describe, output_range
 from packmul.compat.sparse.weights import codes_of
@@ -41,8 +41,8 @@ def dynamic(multiply: Multiply, x: Tensor) -> Tensor:
         raise Error(f"sparse.dynamic.Linear: the input must be a float tensor, not {describe(x)}.")
     if not x.ndim:
         raise Error("sparse.dynamic.Linear: the input needs at least one dimension.")
-    if x.requires_grad or not _kernels.is_plain(x):
-        x = _kernels.plain("sparse.dynamic.Linear", "the input", x)
+    if x.requires_grad or not is_plain(x):
+        x = cpu_values("sparse.dynamic.Linear", "the input", x)
     if x.dtype is not torch.float32:
         return dynamic(multiply, x.float()).to(x.dtype)
     low = high = 0.0

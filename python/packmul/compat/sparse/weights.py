@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 import packmul
-from packmul._geometry import Geometry
-from packmul._layout import Layout
 from packmul._native import Error
+from packmul._storage.geometry import Geometry
+from packmul._storage.layout import Layout
 from packmul.compat.sparse import checks
 from packmul.tensor import PackedTensor
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor, uint8
 
-from packmul._kernels import DTYPES, _matrix, _vector
-from packmul._runtime import current_precision
+from packmul._base.precision import current_precision
+from packmul._base.tensors import DTYPES, native_matrix, native_vector
 from packmul.devices.cuda.card import Card
 from packmul.devices.weight import DeviceWeight
 
@@ -41,7 +41,7 @@ class CudaEngine:
             size,
             weight,
             (x.data_ptr(), rows, columns, dtype, *x.stride()),
-            None if bias is None else _vector(bias),
+            None if bias is None else native_vector(bias),
             0 if divisor is None else divisor.data_ptr(),
             (y.data_ptr(), rows, outputs, dtype, outputs, 1),
             precision,
@@ -51,4 +51,4 @@ class CudaEngine:
 
     def _decode(self, weight: DeviceWeight, indices: int, divisors: int, out: Tensor) -> None:
         tiles = weight.tiles.data_ptr(), weight.tiles.numel()
-        self.card.launch(self.kernels.decode, *tiles, weight, indices, divisors, _matrix(out))
+        self.card.launch(self.kernels.decode, *tiles, weight, indices, divisors, native_matrix(out))

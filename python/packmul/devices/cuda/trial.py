@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from packmul import _kernels
+from packmul._base.precision import precision
 from packmul._native import Format
-from packmul._runtime import precision
+from packmul.devices import cpu
 from packmul.devices.cuda.card import Card
 from packmul.devices.cuda.engine import CudaEngine
 from packmul.devices.weight import DeviceWeight
@@ -49,8 +49,8 @@ def try_products(engine: CudaEngine, format: Format) -> str | None:
     def gaussian(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    packed = _kernels.quantize(gaussian(_ROWS, _COLUMNS), format)
-    values = _kernels.dequantize(packed, torch.float32)
+    packed = cpu.quantize(gaussian(_ROWS, _COLUMNS), format)
+    values = cpu.dequantize(packed, torch.float32)
     tiles = torch.from_numpy(packed.tiles()).to(device)
     weight = DeviceWeight.whole(tiles, format, _ROWS, _COLUMNS, packed.scale)
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from packmul import Error, PackedTensor
-from packmul._state import to_state
 from packmul.checkpoints import Checkpoint
+from packmul.tensor.state import to_state
 
 DIFFUSION_PREFIX = "model.diffusion_model."
 

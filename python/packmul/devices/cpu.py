@@ -1,108 +1,35 @@
-"""Hands dense tensors to the extension. Only this and `training.kernels` take their addresses."""
+"""Hands dense tensors to the extension, which has the CPU's kernels and all the repacking."""
 
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, get_num_threads, strided
+from torch import Tensor, get_num_threads
 
 from packmul import _native
-from packmul._native import DType, Error, Format, Weight
-from packmul._runtime import current_precision
+from packmul._base.precision import current_precision
+from packmul._base.tensors import (
+    DTYPES,
+    NativeMatrix,
+    NativeVector,
+    allocate,
+    native_matrix,
+    native_vector,
+)
+from packmul._base.tensors import is_plain as is_plain  # one of the `Kernels`
+from packmul._native import DType, Format, Weight
 
-DTYPES = {
-    torch.float32: DType.float32,
-    torch.bfloat16: DType.bfloat16,
-    torch.float16: DType.float16,
-}
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
-
-_Matrix = tuple[int, int, int, DType, int, int]
-_Vector = tuple[int, int, DType, int]
-_LowRank = tuple[_Matrix, _Matrix, _Vector]
-
-
-class Kernels(Protocol):
-    """What computes with a weight: this module, or a `DeviceKernels` with a `DeviceWeight`."""
-
-    def is_plain(self, tensor: Tensor) -> bool: ...
-
-    def dequantize(self, weight: Any, dtype: torch.dtype) -> Tensor: ...
-
-    def dequantize_rows(self, weight: Any, indices: Tensor, dtype: torch.dtype) -> Tensor: ...
-
-    @property
-    def linear(self) -> Callable[..., Tensor]: ...
-
-    @property
-    def transposed_linear(self) -> Callable[..., Tensor]: ...
-
-    @property
-    def low_rank_linear(self) -> Callable[..., Tensor]: ...
-
-    @property
-    def transposed_low_rank_linear(self) -> Callable[..., Tensor]: ...
-
-    @property
-    def interleaved_linear(self) -> Callable[..., Tensor]: ...
-
-    @property
-    def uint8_linear(self) -> Callable[..., Tensor]: ...
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor is just the numbers at its address, in this process's memory."""
-    return (
-        type(tensor) in PLAIN_TYPES
-        and tensor.is_cpu
-        and tensor.layout is strided
-        and not tensor.is_nested
-        and not tensor.is_neg()
-    )
-
-
-def has_values(tensor: Tensor) -> bool:
-    """As `is_plain`, on any device."""
-    return (
-        type(tensor) in PLAIN_TYPES
-        and not tensor.is_meta
-        and tensor.layout is strided
-        and not tensor.is_nested
-        and not tensor.is_neg()
-    )
-
-
-def plain(operation: str, what: str, tensor: Tensor) -> Tensor:
-    """The values in this process's memory, copied there if they are on another device."""
-    return dense(operation, what, tensor).cpu()
-
-
-def dense(operation: str, what: str, tensor: Tensor) -> Tensor:
-    if tensor.is_meta:
-        raise Error(f"{operation}: {what} is on meta and has no values.")
-    tensor = tensor.detach().resolve_neg()
-    if not has_values(tensor):
-        kind = (
-            "a nested tensor" if tensor.is_nested else f"{type(tensor).__name__}, {tensor.layout}"
-        )
-        raise Error(f"{operation}: {what} must be an ordinary dense tensor, not {kind}.")
-    return tensor
-
-
-def check_dtype(operation: str, what: str, dtype: torch.dtype) -> None:
-    if dtype not in DTYPES:
-        raise Error(f"{operation}: {what} must be float32, bfloat16 or float16, not {dtype}.")
+_LowRank = tuple[NativeMatrix, NativeMatrix, NativeVector]
 
 
 def quantize(values: Tensor, format: Format, importance: Tensor | None = None) -> Weight:
-    weights = None if importance is None else _matrix(importance)
-    return Weight.quantize(_matrix(values), format, weights, get_num_threads())
+    weights = None if importance is None else native_matrix(importance)
+    return Weight.quantize(native_matrix(values), format, weights, get_num_threads())
 
 
 def group_count(format: Format, columns: int) -> int:
@@ -113,13 +40,13 @@ def group_count(format: Format, columns: int) -> int:
 def grids(weight: Weight) -> tuple[Tensor, Tensor]:
     """Each group's step and origin."""
     shape = 2, weight.rows, group_count(weight.format, weight.columns)
-    steps, origins = _allocate(shape, torch.float32)
-    weight.grids(_matrix(steps), _matrix(origins), get_num_threads())
+    steps, origins = allocate(shape, torch.float32)
+    weight.grids(native_matrix(steps), native_matrix(origins), get_num_threads())
     return steps, origins
 
 
 def rounded_from(weight: Weight, values: Tensor) -> Weight:
-    return weight.rounded_from(_matrix(values), get_num_threads())
+    return weight.rounded_from(native_matrix(values), get_num_threads())
 
 
 def sparsify(
@@ -131,12 +58,12 @@ def sparsify(
 ) -> Weight:
     """`scales` has one for each row, or says whether all rows are to get the same."""
     return Weight.sparsify(
-        _matrix(values),
+        native_matrix(values),
         *block,
         sparsity,
-        None if importance is None else _vector(importance),
+        None if importance is None else native_vector(importance),
         scales is True,
-        None if isinstance(scales, bool) else _vector(scales),
+        None if isinstance(scales, bool) else native_vector(scales),
         get_num_threads(),
     )
 
@@ -151,7 +78,7 @@ def from_blocks(blocks: NDArray[np.uint8], format: Format, rows: int, columns: i
 
 
 def to_blocks(weight: Weight) -> Tensor:
-    blocks = _allocate((weight.blocks_size(),), torch.uint8)
+    blocks = allocate((weight.blocks_size(),), torch.uint8)
     weight.to_blocks(blocks.numpy(), get_num_threads())
     return blocks
 
@@ -161,16 +88,18 @@ def from_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, format: Form
     rows, columns = codes.shape
     points = None if zeros is None else _flat(zeros)
     threads = get_num_threads()
-    return Weight.from_codes(_flat(codes), _matrix(scales), points, format, rows, columns, threads)
+    return Weight.from_codes(
+        _flat(codes), native_matrix(scales), points, format, rows, columns, threads
+    )
 
 
 def to_codes(weight: Weight) -> tuple[Tensor, Tensor, Tensor | None]:
     groups = weight.rows, group_count(weight.format, weight.columns)
-    codes = _allocate((weight.rows, weight.columns), torch.uint8)
-    scales = _allocate(groups, torch.float32)
-    zeros = _allocate(groups, torch.uint8) if weight.format.has_zero_points else None
+    codes = allocate((weight.rows, weight.columns), torch.uint8)
+    scales = allocate(groups, torch.float32)
+    zeros = allocate(groups, torch.uint8) if weight.format.has_zero_points else None
     points = None if zeros is None else _flat(zeros)
-    weight.to_codes(_flat(codes), _matrix(scales), points, get_num_threads())
+    weight.to_codes(_flat(codes), native_matrix(scales), points, get_num_threads())
     return codes, scales, zeros
 
 
@@ -183,16 +112,16 @@ def copy(weight: Weight) -> Weight:
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
-    values = _allocate((weight.rows, weight.columns), dtype)
-    weight.dequantize(_matrix(values), get_num_threads())
+    values = allocate((weight.rows, weight.columns), dtype)
+    weight.dequantize(native_matrix(values), get_num_threads())
     return values
 
 
 def dequantize_rows(weight: Weight, indices: Tensor, dtype: torch.dtype) -> Tensor:
-    values = _allocate((*indices.shape, weight.columns), dtype)
+    values = allocate((*indices.shape, weight.columns), dtype)
     flat = np.ascontiguousarray(indices.numpy(), dtype=np.int64).reshape(-1)
     rows = values.view(flat.size, weight.columns)
-    weight.dequantize_rows(flat, _matrix(rows), get_num_threads())
+    weight.dequantize_rows(flat, native_matrix(rows), get_num_threads())
     return values
 
 
@@ -255,7 +184,7 @@ def low_rank_linear(
     transposed: bool = False,
 ) -> Tensor:
     """As `linear` or `transposed_linear`, with weight + (up * gains) @ down."""
-    term = _matrix(down), _matrix(up), _vector(gains)
+    term = native_matrix(down), native_matrix(up), native_vector(gains)
     if transposed:
         return _product(weight.transposed_linear, x, bias, weight.columns, out, term)
     return _product(weight.linear, x, bias, weight.rows, out, term, scale)
@@ -267,9 +196,9 @@ transposed_low_rank_linear = partial(low_rank_linear, transposed=True)
 def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
     """As `linear`, with the weight whose rows i::n are the i-th of n weights."""
     count, outputs = len(weights), sum(weight.rows for weight in weights)
-    inputs = _matrix(x_rows := x.reshape(prod(x.shape[:-1]), x.shape[-1]))
+    inputs = native_matrix(x_rows := x.reshape(prod(x.shape[:-1]), x.shape[-1]))
     y = x.new_empty(len(x_rows), outputs)
-    address, rows, _, dtype, row_stride, _ = _matrix(y)
+    address, rows, _, dtype, row_stride, _ = native_matrix(y)
     for i, weight in enumerate(weights):
         part = None
         if bias is not None:
@@ -298,7 +227,7 @@ def uint8_linear(
         x = x.reshape(rows, columns)
     row_stride, column_stride = x.stride()
     codes = x.data_ptr(), rows, columns, input_scale, input_zero_point, row_stride, column_stride
-    biases = None if bias is None else _vector(bias)
+    biases = None if bias is None else native_vector(bias)
     if output_scale is None:
         y = x.new_empty(*batch, outputs, dtype=torch.float32)
         floats = y.data_ptr(), rows, outputs, DType.float32, outputs, 1
@@ -308,12 +237,6 @@ def uint8_linear(
         target = y.data_ptr(), rows, outputs, output_scale, output_zero_point, outputs, 1
         weight.codes_to_codes(codes, biases, target, relu, get_num_threads())
     return y
-
-
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    # Real memory, also while a mode makes new tensors fake.
-    with torch._C._DisableTorchDispatch():
-        return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def _product(
@@ -331,29 +254,18 @@ def _product(
         out = x.new_empty(*batch, outputs)
         y = out.data_ptr(), rows, outputs, DTYPES[x.dtype], outputs, 1
     else:
-        y = _matrix(out)
+        y = native_matrix(out)
     if x.ndim != 2:
         x = x.reshape(rows, columns)
-    biases = None if bias is None else _vector(bias)
-    scales = None if scale is None else _vector(scale)
-    kernel(_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank, scales)
+    biases = None if bias is None else native_vector(bias)
+    scales = None if scale is None else native_vector(scale)
+    kernel(native_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank, scales)
     return out
 
 
 def _flat(tensor: Tensor) -> NDArray[np.uint8]:
     """No copy, if the tensor is contiguous."""
     return np.ascontiguousarray(tensor.numpy()).reshape(-1)
-
-
-def _vector(tensor: Tensor) -> _Vector:
-    (size,), (stride,) = tensor.shape, tensor.stride()
-    return tensor.data_ptr(), size, DTYPES[tensor.dtype], stride
-
-
-def _matrix(tensor: Tensor) -> _Matrix:
-    rows, columns = tensor.shape
-    row_stride, column_stride = tensor.stride()
-    return tensor.data_ptr(), rows, columns, DTYPES[tensor.dtype], row_stride, column_stride
 
 
 def _borrow_torch_threads() -> None:

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from packmul import _kernels
 from packmul._native import Error, Format, Weight
+from packmul.devices import cpu
 
 _BATCH_COLUMNS = 128
 #: Added to the diagonal, as shares of its mean. The last outweighs any rounding of a true Hessian.
@@ -34,14 +34,14 @@ def refined(weight: Weight, values: Tensor, hessians: Tensor) -> Weight:
     with torch._C._DisableAutocast():
         rounded = torch.cat(list(map(round_part, *parts, hessians)))
     if weight.format.has_row_scales:
-        return _kernels.converted(_kernels.sparsify(rounded, scales=steps[:, 0]), weight.format)
-    return _kernels.rounded_from(weight, rounded)
+        return cpu.converted(cpu.sparsify(rounded, scales=steps[:, 0]), weight.format)
+    return cpu.rounded_from(weight, rounded)
 
 
 def _grids(weight: Weight) -> tuple[Tensor, Tensor]:
     if not weight.format.has_row_scales:
-        return _kernels.grids(weight)
-    scales = _kernels.to_blocks(weight.slice(0, weight.rows, 0, 0)).view(torch.float32)[:, None]
+        return cpu.grids(weight)
+    scales = cpu.to_blocks(weight.slice(0, weight.rows, 0, 0)).view(torch.float32)[:, None]
     return scales, torch.zeros_like(scales)
 
 

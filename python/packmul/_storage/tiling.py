@@ -7,6 +7,7 @@ whether the kernels can take the tensor's rows.
 from collections.abc import Sequence
 from math import lcm, prod
 
+from packmul._base.formats import has_own_rows
 from packmul._native import Format
 
 _TILE_ROWS = 16
@@ -14,11 +15,6 @@ _STEP_COLUMNS = 32
 _NEGLIGIBLE_PADDING = 4096  # values
 _PADDING_FOR_THE_KERNEL = 65536  # values: a router or a classifier has few rows, but runs often
 _WIDEST_STRIP = 1024
-
-
-def has_own_rows(format: Format) -> bool:
-    """Whether its scales start anew in each row, so rows have any length and cannot be recut."""
-    return format.has_row_scales or format.is_grouped
 
 
 def stored_shape(shape: Sequence[int], format: Format) -> tuple[int, int]:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul._geometry import Geometry, Rectangle
-from packmul._kernels import has_values
-from packmul._storage import Storage
-from packmul._tiling import has_own_rows, stored_shape
+from packmul._base.formats import has_own_rows
+from packmul._base.tensors import has_values
+from packmul._storage.geometry import Geometry, Rectangle
+from packmul._storage.storage import Storage
+from packmul._storage.tiling import stored_shape
 
 
 class PickedStorage(Storage):

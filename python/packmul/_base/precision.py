@@ -1,40 +1,13 @@
-"""What this build offers and how it runs: formats and precision."""
-
-from __future__ import annotations
+"""The switch between "fast" and "exact" products."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-from packmul import _native
-from packmul._format_names import full_name
-from packmul._native import Error, Format, Precision
-
-if TYPE_CHECKING:
-    import torch
+from packmul._native import Error, Precision
 
 _default_precision: Precision | None = None  # until the user chooses
 _local_precision: ContextVar[Precision] = ContextVar("packmul.precision")
-
-
-def formats() -> list[str]:
-    """Every format's name."""
-    return [format.name for format in _native.formats()]
-
-
-def format_info(
-    name: str,
-    *,
-    group_size: int | None = None,
-    scaling: str | None = None,
-    scale_dtype: torch.dtype | None = None,
-) -> Format:
-    """A format's `name`, `block_values`, `block_bytes`, `bits` and the like.
-
-    The options are those of `quantize`. The result's `name` includes them.
-    """
-    return Format(full_name(name, group_size, scaling, scale_dtype))
 
 
 def set_precision(mode: str) -> None:

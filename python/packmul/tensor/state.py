@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from packmul import _kernels
-from packmul._additions import Additions
-from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error, Format
-from packmul._storage import Header, Storage, checked_scale
+from packmul._storage.additions import Additions
+from packmul._storage.geometry import Geometry, Rectangle
+from packmul._storage.storage import Header, Storage, checked_scale
 from packmul._unpickling import check_version
+from packmul.devices import cpu
 from packmul.tensor import COMPUTE_TYPES, PackedTensor
 
 _TYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in COMPUTE_TYPES}
@@ -113,7 +113,7 @@ def _blocks_to_save(storage: Storage, rectangle: Rectangle) -> Tensor:
     saved = _being_saved.setdefault(storage.tiles, WeakValueDictionary())
     blocks: Tensor | None = saved.get(key := (storage.header, rectangle))
     if blocks is None:
-        blocks = saved[key] = _kernels.to_blocks(storage.readable("save").slice(*rectangle))
+        blocks = saved[key] = cpu.to_blocks(storage.readable("save").slice(*rectangle))
     return blocks
 
 
@@ -123,6 +123,6 @@ def _storage_of(blocks: Tensor, header: Header, device: torch.device) -> Storage
         return Storage.of_tiles(blocks, header)
     loaded: dict[object, Storage] = _being_loaded.setdefault(blocks, {})
     if (key := (header, device)) not in loaded:
-        weight = _kernels.from_blocks(blocks.cpu().reshape(-1).numpy(), *header[:3])
+        weight = cpu.from_blocks(blocks.cpu().reshape(-1).numpy(), *header[:3])
         loaded[key] = Storage.of_weight(weight.scaled(header[3]), None, device)
     return loaded[key].duplicate()

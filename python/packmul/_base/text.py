@@ -1,6 +1,4 @@
-"""Keeps text from models, files and users from acting on the terminal."""
-
-from __future__ import annotations
+"""Text for people. What comes from models, files and users must not act on the terminal."""
 
 import re
 
@@ -23,3 +21,10 @@ def one_line(text: str) -> str:
 def printable_name(text: str) -> str:
     """As `printable`, with tabs and newlines spelled out too, so that it stays in its column."""
     return printable(text).replace("\t", "\\t").replace("\n", "\\n")
+
+
+def size_text(size: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _input_order, _input_scale, _kernels
-from packmul._additions import Additions, Terms
-from packmul._backends import is_torch_forced
-from packmul._geometry import Geometry, Rectangle
+from packmul._base.formats import has_own_rows
+from packmul._base.tensors import has_values
 from packmul._native import Error, Format, Weight
-from packmul._tiling import has_own_rows, stored_shape
+from packmul._storage import input_orders, input_scales
+from packmul._storage.additions import Additions, Terms
+from packmul._storage.geometry import Geometry, Rectangle
+from packmul._storage.tiling import stored_shape
+from packmul.devices import cpu, is_torch_forced
 from packmul.devices.choice import kernels_for
+from packmul.devices.kernels import Kernels
 from packmul.devices.weight import DeviceWeight
 
 _TILE_ALIGNMENT = 64
@@ -58,7 +61,7 @@ class Storage:
         self.device = tiles.device
         self.format, self.rows, self.columns, self.scale = header
         self.weight = weight  # None if the tiles have no values: on meta, or in a trace
-        self.kernels: _kernels.Kernels = _kernels
+        self.kernels: Kernels = cpu
         if type(weight) is DeviceWeight:
             self.kernels = kernels_for(self.device, self.format)
         self.additions = additions
@@ -82,7 +85,7 @@ class Storage:
     @staticmethod
     def of_tiles(tiles: Tensor, header: Header, additions: Additions | None = None) -> "Storage":
         weight: Weight | DeviceWeight | None = None
-        if _kernels.has_values(tiles):
+        if has_values(tiles):
             with torch._C._DisableTorchDispatch():
                 if not are_aligned(tiles):
                     tiles = tiles.clone(memory_format=torch.contiguous_format)
@@ -112,8 +115,8 @@ class Storage:
     def of_rows(blocks: Tensor, header: Header, device: torch.device = _CPU) -> "Storage":
         format, rows, columns, scale = header
         flat = blocks.cpu().contiguous().view(-1).numpy()
-        weight = _kernels.from_blocks(flat, _INT8 if format.is_sparse else format, rows, columns)
-        return Storage.of_weight(_kernels.converted(weight, format).scaled(scale), None, device)
+        weight = cpu.from_blocks(flat, _INT8 if format.is_sparse else format, rows, columns)
+        return Storage.of_weight(cpu.converted(weight, format).scaled(scale), None, device)
 
     @staticmethod
     def of_zeros(
@@ -275,7 +278,7 @@ class Storage:
         if (scale := self.input_scale) is None:
             return self.stored_values(operation, geometry, dtype)
         stored = self.stored_values(operation, geometry, torch.float32)
-        return (stored / _input_scale.of_values(scale, geometry)).to(dtype)
+        return (stored / input_scales.of_values(scale, geometry)).to(dtype)
 
     def stored_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Without the input scale too."""
@@ -284,8 +287,8 @@ class Storage:
         length = len(order)
         (row, rows, column, columns), inner = geometry.crop(length, block=1)
         whole = Geometry((rows, length), (length, 1), row * length)
-        places = _input_order.inverse(order)[column : column + columns]
-        values = _input_order.gathered(self._tile_values(operation, whole, dtype), places)
+        places = input_orders.inverse(order)[column : column + columns]
+        values = input_orders.gathered(self._tile_values(operation, whole, dtype), places)
         return values.as_strided(*inner).detach()
 
     def _tile_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
@@ -332,7 +335,7 @@ class Storage:
         (block, size), weight = even, self.readable(operation)
         # In blocks, where any rectangle holds whole ones.
         (row, rows, column, columns), inner = place.crop(self.columns // block, block=1)
-        blocks = _kernels.to_blocks(weight.slice(row, rows, column * block, columns * block))
+        blocks = cpu.to_blocks(weight.slice(row, rows, column * block, columns * block))
         return blocks.as_strided(*inner.in_bytes(size)).flatten(-2).contiguous()
 
     def _own_rows(self, weight: Weight, geometry: Geometry) -> Tensor:
@@ -343,9 +346,9 @@ class Storage:
         first, count = (place.offset, place.end() - place.offset) if place.end() else (0, 0)
         if first + count > self.rows:  # rows without values may lie anywhere
             return self.tiles.new_zeros(*place.shape, format.row_bytes(0), device="cpu")
-        rows = _kernels.converted(weight.slice(first, count, column, columns), format)
+        rows = cpu.converted(weight.slice(first, count, column, columns), format)
         inner = place._replace(offset=0).in_bytes(format.row_bytes(columns))
-        return _kernels.to_blocks(rows).as_strided(*inner).contiguous()
+        return cpu.to_blocks(rows).as_strided(*inner).contiguous()
 
     def run_of_blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         """The view's public bytes, a row for each block, or None unless it is a run of them."""
@@ -364,12 +367,12 @@ class Storage:
         if has_own_rows(self.format):
             geometry = geometry.without_window()
         if self.format.is_sparse and (rectangle := geometry.rectangle(self.columns)) is not None:
-            return _kernels.to_blocks(self.readable(operation).slice(*rectangle))
+            return cpu.to_blocks(self.readable(operation).slice(*rectangle))
         blocks = self.any_blocks(operation, geometry)
         if blocks is None or not self.format.is_sparse:
             return blocks
         gathered = Storage.of_blocks(blocks, self.format, geometry.shape or (1,), 1.0)
-        return _kernels.to_blocks(gathered.readable(operation))
+        return cpu.to_blocks(gathered.readable(operation))
 
 
 def are_aligned(tiles: Tensor) -> bool:

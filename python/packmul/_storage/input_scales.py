@@ -6,9 +6,9 @@ Like the other additions it counts the stored values in row order: value i has e
 import torch
 from torch import Tensor
 
-from packmul._geometry import Geometry
-from packmul._kernels import plain
+from packmul._base.tensors import cpu_values
 from packmul._native import Error
+from packmul._storage.geometry import Geometry
 
 # Within these, a scale and its reciprocal are both normal numbers.
 _LEAST, _MOST = 2.0**-126, 2.0**126
@@ -28,7 +28,7 @@ def checked(operation: str, scale: object, columns: int) -> Tensor:
             f"{operation}: the input scale is one real number, or one for each of the {columns} "
             f"input channels, not {given.dtype} of shape {list(given.shape)}."
         )
-    values = plain(operation, "the input scale", given).float().reshape(-1).expand(columns)
+    values = cpu_values(operation, "the input scale", given).float().reshape(-1).expand(columns)
     if not (is_usable := (values >= _LEAST) & (values <= _MOST)).all():
         channel = int(is_usable.int().argmin())
         raise Error(

@@ -1,10 +1,11 @@
-"""Between a format's full name, such as "int4_g32_bf16", and its base name with keywords."""
+"""The table of formats, and between a full name, such as "int4_g32_bf16", and its keywords."""
 
 from __future__ import annotations
 
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from packmul import _native
 from packmul._native import Error, Format
 
 if TYPE_CHECKING:
@@ -12,6 +13,30 @@ if TYPE_CHECKING:
 
 _SCALINGS = ("row", "tensor", "block")
 _SCALE_DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
+
+
+def formats() -> list[str]:
+    """Every format's name."""
+    return [format.name for format in _native.formats()]
+
+
+def format_info(
+    name: str,
+    *,
+    group_size: int | None = None,
+    scaling: str | None = None,
+    scale_dtype: torch.dtype | None = None,
+) -> Format:
+    """A format's `name`, `block_values`, `block_bytes`, `bits` and the like.
+
+    The options are those of `quantize`. The result's `name` includes them.
+    """
+    return Format(full_name(name, group_size, scaling, scale_dtype))
+
+
+def has_own_rows(format: Format) -> bool:
+    """Whether its scales start anew in each row, so rows have any length and cannot be recut."""
+    return format.has_row_scales or format.is_grouped
 
 
 def full_name(

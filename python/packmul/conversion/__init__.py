@@ -9,14 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from packmul import _feedback, _input_scale, _kernels
-from packmul._additions import Additions
-from packmul._geometry import Geometry
+from packmul._base.formats import format_info, has_own_rows
+from packmul._base.tensors import check_dtype, cpu_values
 from packmul._native import Error
-from packmul._runtime import format_info
-from packmul._statistics import checked_hessians, checked_importance
-from packmul._storage import Storage, checked_scale
-from packmul._tiling import has_own_rows, stored_shape
+from packmul._storage import input_scales
+from packmul._storage.additions import Additions
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage, checked_scale
+from packmul._storage.tiling import stored_shape
+from packmul.conversion import feedback
+from packmul.conversion.statistics import checked_hessians, checked_importance
+from packmul.devices import cpu
 from packmul.tensor import PackedTensor
 
 RawBlocks = Tensor | NDArray[np.uint8] | bytes | bytearray | memoryview
@@ -68,7 +71,7 @@ def quantize(
         importance = hessians.diagonal(0, 1, 2)
     additions = None
     if input_scale is not None:
-        scale = _input_scale.checked("quantize", input_scale, shape[-1])
+        scale = input_scales.checked("quantize", input_scale, shape[-1])
         matrix, additions = matrix * scale, Additions(input_scale=scale) if len(scale) else None
         importance = None if importance is None else importance / scale / scale
         hessians = None if hessians is None else hessians / scale / scale[:, None]
@@ -77,9 +80,9 @@ def quantize(
 
         packed = pack_by_rule(matrix, info, scale_rule, seed)._storage.readable("quantize")
     else:
-        packed = _kernels.quantize(matrix, info, importance)
-    if hessians is not None and matrix.numel() and _feedback.can_refine(info):
-        packed = _feedback.refined(packed, matrix, hessians)
+        packed = cpu.quantize(matrix, info, importance)
+    if hessians is not None and matrix.numel() and feedback.can_refine(info):
+        packed = feedback.refined(packed, matrix, hessians)
     additions = additions and additions.mapped(lambda part: part.to(weight.device))
     storage = Storage.of_weight(packed, additions, weight.device)
     return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), weight.dtype)
@@ -88,10 +91,10 @@ def quantize(
 def values_to_pack(operation: str, weight: Tensor) -> Tensor:
     if not isinstance(weight, Tensor):
         raise Error(f"{operation}: the weight must be a tensor, not {type(weight).__name__}.")
-    _kernels.check_dtype(operation, "the weight", weight.dtype)
+    check_dtype(operation, "the weight", weight.dtype)
     if isinstance(weight, PackedTensor):
         weight = weight.dequantize(torch.float32)
-    values = _kernels.plain(operation, "the weight", weight)
+    values = cpu_values(operation, "the weight", weight)
     check_shape(operation, values.shape)
     return values
 
@@ -117,7 +120,7 @@ def from_blocks(
     `quantize`.
     """
     info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=scale_dtype)
-    _kernels.check_dtype("from_blocks", "the dtype", dtype)
+    check_dtype("from_blocks", "the dtype", dtype)
     try:
         sizes = [operator.index(size) for size in shape]
     except TypeError:
@@ -136,7 +139,7 @@ def from_blocks(
         raise Error(
             f"from_blocks: shape {sizes} in {info.name} takes {size} bytes, not {blocks.size}."
         )
-    weight = _kernels.from_blocks(blocks, info, rows, columns).scaled(factor)
+    weight = cpu.from_blocks(blocks, info, rows, columns).scaled(factor)
     storage = Storage.of_weight(weight, None, device_of(raw))
     return PackedTensor._wrap(storage, Geometry.contiguous(sizes), dtype)
 
@@ -178,7 +181,7 @@ def _bytes(raw: RawBlocks) -> NDArray[np.uint8]:
     if raw.dtype != (torch.uint8 if isinstance(raw, Tensor) else np.uint8):
         raise Error(f"from_blocks: the blocks must be uint8, not {raw.dtype}.")
     if isinstance(raw, Tensor):
-        raw = _kernels.plain("from_blocks", "the blocks", raw).numpy()
+        raw = cpu_values("from_blocks", "the blocks", raw).numpy()
     return np.ascontiguousarray(raw).reshape(-1)
 
 

@@ -14,13 +14,12 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from packmul import _products
-from packmul._geometry import Geometry
-from packmul._kernels import DTYPES, check_dtype, dense
-from packmul._layout import Layout
-from packmul._mixed_devices import mixed_devices_error
+from packmul._base.tensors import DTYPES, check_dtype, dense_values, mixed_devices_error
 from packmul._native import Error
-from packmul._storage import Storage, are_aligned
+from packmul._storage import products
+from packmul._storage.geometry import Geometry
+from packmul._storage.layout import Layout
+from packmul._storage.storage import Storage, are_aligned
 
 _library = torch.library.Library("packmul", "DEF")
 
@@ -36,19 +35,19 @@ def can_use_kernels(storage: Storage, *operands: Tensor | None) -> bool:
 
 def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
     if can_use_kernels(storage, x, bias):
-        return _products.linear(x, storage, matrix, bias)
+        return products.linear(x, storage, matrix, bias)
     return _call("linear", storage, matrix, x, bias)
 
 
 def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
     if can_use_kernels(storage, x):
-        return _products.batched_linear(x, storage, batch)
+        return products.batched_linear(x, storage, batch)
     return _call("batched_linear", storage, batch, x)
 
 
 def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, offsets: Tensor) -> Tensor:
     if can_use_kernels(storage, x, offsets):
-        return _products.grouped_linear(x, storage, stack, offsets.tolist())
+        return products.grouped_linear(x, storage, stack, offsets.tolist())
     return _call("grouped_linear", storage, stack, x, offsets)
 
 
@@ -58,7 +57,7 @@ def uint8_linear(storage: Storage, matrix: Geometry, *arguments: object) -> Tens
 
 def embedding(storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype) -> Tensor:
     if can_use_kernels(storage, indices):
-        return _products.look_up("embedding", storage, table, indices, dtype)
+        return products.look_up("embedding", storage, table, indices, dtype)
     return _call("embedding", storage, table, indices, dtype)
 
 
@@ -145,15 +144,15 @@ def _define_product(signature: str, run: Callable[..., Tensor]) -> None:
 
 _define_product(
     "linear(Tensor input, Tensor? bias)",
-    lambda storage, matrix, x, bias: _products.linear(x, storage, matrix, bias),
+    lambda storage, matrix, x, bias: products.linear(x, storage, matrix, bias),
 )
 _define_product(
     "batched_linear(Tensor input)",
-    lambda storage, batch, x: _products.batched_linear(x, storage, batch),
+    lambda storage, batch, x: products.batched_linear(x, storage, batch),
 )
 _define_product(
     "grouped_linear(Tensor input, Tensor offsets)",
-    lambda storage, stack, x, ends: _products.grouped_linear(x, storage, stack, ends.tolist()),
+    lambda storage, stack, x, ends: products.grouped_linear(x, storage, stack, ends.tolist()),
 )
 _UINT8_ARGUMENTS = (
     "Tensor input, Tensor? bias, float input_scale, int input_zero_point, float? output_scale, "
@@ -169,9 +168,9 @@ def _run_uint8(
         raise Error("uint8_linear: it takes rows of uint8, and a weight without additions.")
     if bias is not None:
         check_dtype("uint8_linear", "the bias", bias.dtype)
-        bias = dense("uint8_linear", "the bias", bias).reshape(-1)
-    return _products.uint8_linear(
-        storage, matrix, dense("uint8_linear", "the input", x), bias, *rest
+        bias = dense_values("uint8_linear", "the bias", bias).reshape(-1)
+    return products.uint8_linear(
+        storage, matrix, dense_values("uint8_linear", "the input", x), bias, *rest
     )
 
 
@@ -186,7 +185,7 @@ _define(f"uint8_linear({_UINT8_ARGUMENTS})", _run_uint8, _describe_uint8)
 _library.define(f"uint8_linear_of(Tensor weight, {_UINT8_ARGUMENTS}) -> Tensor")
 _define(
     "embedding(Tensor indices, ScalarType dtype)",
-    lambda storage, table, *rest: _products.look_up("embedding", storage, table, *rest),
+    lambda storage, table, *rest: products.look_up("embedding", storage, table, *rest),
     lambda _, shape, indices, dtype: indices.new_empty((*indices.shape, *shape[1:]), dtype=dtype),
 )
 _define(

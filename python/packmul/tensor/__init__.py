@@ -11,25 +11,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from packmul import (
-    _adapting,
-    _format_names,
-    _input_order,
-    _input_scale,
-    _kernels,
-    _operators,
-    _unpickling,
-)
-from packmul._additions import Additions
-from packmul._geometry import Geometry
-from packmul._layout import Layout
+from packmul import _unpickling
+from packmul._base.formats import has_own_rows, options_of
+from packmul._base.tensors import DTYPES
 from packmul._native import Error
-from packmul._storage import Storage, checked_scale
-from packmul._swapping import HiddenFromSwap
-from packmul._tiling import has_own_rows
+from packmul._storage import adapting, input_orders, input_scales, operators
+from packmul._storage.additions import Additions
+from packmul._storage.geometry import Geometry
+from packmul._storage.layout import Layout
+from packmul._storage.storage import Storage, checked_scale
+from packmul.tensor.swapping import HiddenFromSwap
 
 #: The types that a packed tensor may have. Kernels take activations in the first three.
-COMPUTE_TYPES = (*_kernels.DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
+COMPUTE_TYPES = (*DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 _NO_DENSE_MEMORY = (
     "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To save it, "
@@ -117,7 +111,7 @@ class PackedTensor(Tensor):
     @property
     def format_options(self) -> dict[str, Any]:
         """The keywords that go with `format`, such as its `group_size`."""
-        return _format_names.options_of(self._storage.format)
+        return options_of(self._storage.format)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -138,10 +132,10 @@ class PackedTensor(Tensor):
         """The values as a new dense tensor, in `dtype` or else in this tensor's own."""
         dtype = self.dtype if dtype is None else dtype
         if torch.compiler.is_compiling():  # tracers must see an operator on the tensor itself
-            decoded = dtype if dtype in _kernels.DTYPES else torch.float32
+            decoded = dtype if dtype in DTYPES else torch.float32
             values: Tensor = torch.ops.aten.dequantize.self(self.detach().to(decoded))
             return values.to(dtype)
-        return _operators.dequantize(self._storage, self._geometry, dtype)
+        return operators.dequantize(self._storage, self._geometry, dtype)
 
     def to_blocks(self) -> Tensor:
         """The public bytes as uint8, with one row of blocks in place of each row of values.
@@ -200,14 +194,14 @@ class PackedTensor(Tensor):
         if (scale := self._storage.input_scale) is None:
             return None
         for view in self._either_way_round():
-            if (along := _input_scale.of_columns(scale, view)) is not None:
+            if (along := input_scales.of_columns(scale, view)) is not None:
                 return along.clone()
         raise Error("input_scale: this view has no dimension of input channels.")
 
     def with_input_scale(self, scale: Tensor | float) -> "PackedTensor":
         """These values over `scale`, from the same bytes: `linear` then takes `x / scale`."""
         first, count, length = self._input_channels("with_input_scale")
-        new = _input_scale.checked("with_input_scale", scale, count).to(self.device)
+        new = input_scales.checked("with_input_scale", scale, count).to(self.device)
         storage = self._storage.duplicate()
         if count > 0:
             new = torch.constant_pad_nd(new, (first, length - first - count), 1)
@@ -222,20 +216,20 @@ class PackedTensor(Tensor):
         if (order := self._storage.input_order) is None:
             return None
         for view in self._either_way_round():
-            if (along := _input_order.of_columns(order, view)) is not None:
+            if (along := input_orders.of_columns(order, view)) is not None:
                 return along.clone()
         raise Error("input_order: this view's input channels are no range of the stored columns.")
 
     def with_input_order(self, order: Tensor | Sequence[int]) -> "PackedTensor":
         """Column j as column `order[j]`, from the same bytes: `linear` takes `x[..., order]`."""
         first, count, length = self._input_channels("with_input_order")
-        new = _input_order.checked("with_input_order", order, count).to(self.device)
+        new = input_orders.checked("with_input_order", order, count).to(self.device)
         storage = self._storage.duplicate()
         if count > 0:
-            new = _input_order.placed(new, first, length)
+            new = input_orders.placed(new, first, length)
             scale, old = storage.input_scale, storage.input_order
             storage.additions = Additions(
-                input_scale=None if scale is None else scale[_input_order.inverse(new)],
+                input_scale=None if scale is None else scale[input_orders.inverse(new)],
                 input_order=new if old is None else new[old],
             )
         return PackedTensor._wrap(storage, self._geometry, self.dtype)
@@ -271,13 +265,13 @@ class PackedTensor(Tensor):
 
     def add_adapter(self, name: str, down: Tensor, up: Tensor, scale: float = 1.0) -> None:
         """Adds `scale * up @ down` in place, and keeps it as its two factors."""
-        _adapting.add(self._storage, self._geometry, name, down, up, scale)
+        adapting.add(self._storage, self._geometry, name, down, up, scale)
 
     def rescale_adapter(self, name: str, scale: float) -> None:
-        _adapting.rescale(self._storage, name, scale)
+        adapting.rescale(self._storage, name, scale)
 
     def remove_adapter(self, name: str) -> None:
-        _adapting.remove(self._storage, name)
+        adapting.remove(self._storage, name)
 
     def base(self) -> "PackedTensor":
         """The values without delta and adapters, from the same bytes."""
@@ -304,7 +298,7 @@ class PackedTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        from packmul._state import to_pickle
+        from packmul.tensor.state import to_pickle
 
         return _unpickling.rebuild, to_pickle(self)
 

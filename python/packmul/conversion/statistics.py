@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from packmul import _kernels
+from packmul._base.tensors import cpu_values
 from packmul._native import Error
 
 
@@ -34,4 +34,4 @@ def _checked(what: str, given: object, shape: tuple[int, ...], each: tuple[int, 
             f"not {tensor.dtype} of shape {list(tensor.shape)}."
         )
     count = prod(tensor.shape[: -len(each)])
-    return _kernels.plain("quantize", what, tensor).float().reshape(count, *each)
+    return cpu_values("quantize", what, tensor).float().reshape(count, *each)

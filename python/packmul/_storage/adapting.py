@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from packmul._additions import Adapters, Additions
-from packmul._geometry import Geometry
 from packmul._native import Error
-from packmul._storage import Storage, checked_scale
+from packmul._storage.additions import Adapters, Additions
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage, checked_scale
 
 
 def add(

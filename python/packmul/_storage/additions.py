@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packmul import _input_order, _input_scale
-from packmul._geometry import Geometry, Rectangle
 from packmul._native import Error
+from packmul._storage import input_orders, input_scales
+from packmul._storage.geometry import Geometry, Rectangle
 
 #: Each adapter's name and rank, in the order of their factors.
 Terms = tuple[tuple[str, int], ...]
@@ -199,7 +199,7 @@ class Additions(NamedTuple):
                     f"{operation}: {_describe([scale])} is no input scale for {values} values."
                 )
             if not scale.is_meta:
-                _input_scale.checked(operation, scale, len(scale))
+                input_scales.checked(operation, scale, len(scale))
         if (order := self.input_order) is not None:
             is_list = order.dtype == torch.int64 and order.ndim == 1 and len(order) > 0
             if not is_list or values % len(order) or len(order) != self.input_channels:
@@ -207,7 +207,7 @@ class Additions(NamedTuple):
                     f"{operation}: {_describe([order])} is no input order for {values} values."
                 )
             if not order.is_meta:
-                _input_order.checked(operation, order, len(order))
+                input_orders.checked(operation, order, len(order))
         if adapters is None:
             return
         down, up, gains, terms = adapters

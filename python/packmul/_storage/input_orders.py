@@ -6,9 +6,9 @@ Its rows need not be the stored rows. Geometries and all other additions count t
 import torch
 from torch import Tensor
 
-from packmul._geometry import Geometry
-from packmul._kernels import plain
+from packmul._base.tensors import cpu_values
 from packmul._native import Error
+from packmul._storage.geometry import Geometry
 
 
 def checked(operation: str, order: object, columns: int) -> Tensor:
@@ -25,7 +25,7 @@ def checked(operation: str, order: object, columns: int) -> Tensor:
             f"channels, not {given.dtype} of shape {list(given.shape)}."
         )
     with torch.inference_mode(False):
-        values = plain(operation, "the input order", given).to(torch.int64, copy=True)
+        values = cpu_values(operation, "the input order", given).to(torch.int64, copy=True)
     is_named = torch.zeros(columns, dtype=torch.bool, device="cpu")
     is_named[values[(values >= 0) & (values < columns)]] = True
     if not is_named.all():

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from packmul._additions import Terms
-from packmul._geometry import Geometry
 from packmul._native import Error, Format, tile_layout_version
-from packmul._picks import PickedStorage
-from packmul._storage import Header, Storage
+from packmul._storage.additions import Terms
+from packmul._storage.geometry import Geometry
+from packmul._storage.picks import PickedStorage
+from packmul._storage.storage import Header, Storage
 
 
 class Layout(NamedTuple):

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _input_order, _input_scale
-from packmul._additions import Adapters, Additions
-from packmul._fallbacks import report_fallback
-from packmul._geometry import Geometry, row_sets
+from packmul._base.fallbacks import report_fallback
 from packmul._native import Error
-from packmul._picks import batch_of, picked_rows
-from packmul._storage import Storage
+from packmul._storage import input_orders, input_scales
+from packmul._storage.additions import Adapters, Additions
+from packmul._storage.geometry import Geometry, row_sets
+from packmul._storage.picks import batch_of, picked_rows
+from packmul._storage.storage import Storage
 from packmul.devices.products import DeviceKernels
 from packmul.devices.weight import DeviceWeight
 
@@ -32,7 +32,7 @@ def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -
         is_whole = matrix == ((storage.rows, columns), (columns, 1), 0)
         if is_whole and additions.input_channels == columns:
             if order is not None:
-                x = _input_order.gathered(x, order)
+                x = input_orders.gathered(x, order)
                 scale = None if scale is None else scale.index_select(0, order)
             return storage.kernels.linear(x, storage.operand("linear"), bias, scale)
     return _linear_with_additions(x, storage, additions, matrix, bias)
@@ -77,7 +77,7 @@ def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, ends: Sequence[
 def uint8_linear(
     storage: Storage, matrix: Geometry, x: Tensor, bias: Tensor | None, *numbers: Any
 ) -> Tensor:
-    """`numbers` are the last arguments of `_kernels.uint8_linear`."""
+    """`numbers` are the last arguments of `cpu.uint8_linear`."""
     weight = storage.operand("uint8_linear")
     if matrix != ((storage.rows, storage.columns), (storage.columns or 1, 1), 0):
         if (rectangle := matrix.rectangle(storage.columns)) is None:
@@ -92,9 +92,9 @@ def look_up(
     """`table[indices]` as a dense tensor. It decodes only those rows."""
     stored, places = table, None
     if (order := storage.input_order) is not None:
-        if len(table.shape) != 2 or (found := _input_order.whole_rows(order, table)) is None:
+        if len(table.shape) != 2 or (found := input_orders.whole_rows(order, table)) is None:
             return _look_up_one_by_one(operation, storage, table, indices, dtype)
-        stored, places = found[0], _input_order.inverse(order)[found[1]]
+        stored, places = found[0], input_orders.inverse(order)[found[1]]
     if len(rectangles := row_sets(stored, storage.columns)) != 1:
         return _look_up_one_by_one(operation, storage, table, indices, dtype)
     weight, additions = storage.operand(operation).slice(*rectangles[0]), storage.additions
@@ -102,9 +102,9 @@ def look_up(
         return storage.kernels.dequantize_rows(weight, indices, dtype)
     rows = storage.kernels.dequantize_rows(weight, indices, torch.float32)
     if places is not None:
-        rows = _input_order.gathered(rows, places)
+        rows = input_orders.gathered(rows, places)
     if additions.input_scale is not None:
-        if (scale := _input_scale.of_columns(additions.input_scale, table)) is None:
+        if (scale := input_scales.of_columns(additions.input_scale, table)) is None:
             return _look_up_one_by_one(operation, storage, table, indices, dtype)
         rows /= scale
     if (delta := additions.delta_at(table)) is not None:
@@ -139,7 +139,7 @@ def _scaled_linear(
     adapters: Adapters | None = None,
 ) -> Tensor:
     weight = storage.operand("linear")
-    if (along := _input_scale.of_columns(scale, matrix)) is not None:
+    if (along := input_scales.of_columns(scale, matrix)) is not None:
         if (
             storage.input_order is None
             and len(rectangles := row_sets(matrix, storage.columns)) == 1
@@ -152,7 +152,7 @@ def _scaled_linear(
                 x, weight, bias, down, *adapters[1:3], scale=along
             )
         y = _stored_linear(x.float() / along, storage, matrix, None)
-    elif (along := _input_scale.of_columns(scale, matrix.transposed())) is not None:
+    elif (along := input_scales.of_columns(scale, matrix.transposed())) is not None:
         y = _stored_linear(x.float(), storage, matrix, None) / along
     else:
         report_fallback("a product", storage.format.name, matrix.shape)
@@ -168,15 +168,15 @@ def _stored_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor |
         return _tile_linear(x, storage, matrix, bias)
     # A range of the tensor's columns may lie anywhere in the tiles, so the kernels take them all.
     tiles = Storage(storage.tiles, storage.header, storage.weight)
-    if (found := _input_order.whole_rows(order, matrix)) is not None:
+    if (found := input_orders.whole_rows(order, matrix)) is not None:
         whole, columns = found
         if whole.shape != matrix.shape:
             x = torch.constant_pad_nd(x, (columns.start, len(order) - columns.stop))
-        return _tile_linear(_input_order.gathered(x, order), tiles, whole, bias)
-    if (found := _input_order.whole_rows(order, matrix.transposed())) is not None:
+        return _tile_linear(input_orders.gathered(x, order), tiles, whole, bias)
+    if (found := input_orders.whole_rows(order, matrix.transposed())) is not None:
         whole, columns = found
         y = _tile_linear(x.float(), tiles, whole.transposed(), None)
-        y = _input_order.gathered(y, _input_order.inverse(order)[columns])
+        y = input_orders.gathered(y, input_orders.inverse(order)[columns])
     else:
         y = x.new_zeros(*x.shape[:-1], matrix.shape[0], dtype=torch.float32)
         _add_slabs(y, x.float(), storage, matrix)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from packmul._base.warnings import FallbackWarning, user_call
 from packmul._native import Error
-from packmul._warnings import FallbackWarning, user_call
 
 _MODES = ("allow", "warn", "error")
 _VARIABLE = "PACKMUL_FALLBACKS"

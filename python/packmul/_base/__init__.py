@@ -1,0 +1,1 @@
+"""What all other parts share. Only `tensors` imports PyTorch."""
