@@ -18,7 +18,7 @@ from packmul.checkpoints import transposed
 from packmul.checkpoints.metadata import encode
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
-from packmul.compat import GGMLTensor
+from packmul.checkpoints.wrappers import unwrapped
 from packmul.conversion import to_blocks
 from packmul.tensor import PackedTensor
 
@@ -209,10 +209,6 @@ def format_of(name: str, tensor: object) -> str:
         kinds = ", ".join(str(it).removeprefix("torch.") for it in _PLAIN_FORMATS)
         raise Error(f"tensor {name!r} is {tensor.dtype}, which GGUF lacks. It has {kinds}.")
     return _PLAIN_FORMATS[tensor.dtype]
-
-
-def unwrapped(tensor: Tensor) -> Tensor:
-    return tensor._held if isinstance(tensor, GGMLTensor) else tensor
 
 
 def scale_of(tensor: object) -> float:

@@ -27,7 +27,7 @@ else:
         # On first use, since it needs the quantized dtypes that PyTorch means to remove.
         if name == "sparse":
             return import_module("packmul.compat.sparse")
-        # These need the models, which need the checkpoints, which need GGMLTensor.
+        # These bring in training and the models, which the other classes do without.
         if name in ("PostQuantWeight", "implements"):
             return getattr(import_module("packmul.compat.post_quant"), name)
         raise AttributeError(f"module 'packmul.compat' has no attribute {name!r}")

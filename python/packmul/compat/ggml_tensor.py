@@ -7,6 +7,7 @@ Operators see a tensor of the logical shape and run on the values that it holds.
 from collections.abc import Callable, Sequence
 from enum import Enum
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packmul._base.precision import exact_unless_chosen
 from packmul._native import Error
+from packmul.checkpoints.wrappers import unwrapped
 from packmul.compat import ggml_data
 from packmul.ops.table import decompose, written_tensors
 from packmul.tensor import PackedTensor, forbid_dense_memory
@@ -255,3 +257,4 @@ def _read_only(operation: str) -> Error:
 
 
 torch.serialization.add_safe_globals([rebuild])
+unwrapped.register(GGMLTensor, attrgetter("_held"))

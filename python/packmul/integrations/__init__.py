@@ -10,36 +10,21 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from packmul._base.imports import after_import
+from packmul.checkpoints.resuming import mark_packed, unflatten_in_place
 
 if TYPE_CHECKING:
     from torch import nn
 
 __all__ = ["mark_packed"]
 
+# Some pickled models name the hook so.
+_unflatten_in_place = unflatten_in_place
+
 # Each library's module of quantizers, and its module and base class of models.
 _LIBRARIES = {
     "transformers": ("quantizers.auto", "modeling_utils", "PreTrainedModel"),
     "diffusers": ("quantizers.auto", "models.modeling_utils", "ModelMixin"),
 }
-
-
-def mark_packed(model: nn.Module) -> None:
-    """Lets a model's `load_state_dict` take the tensors that its `save_pretrained` writes.
-
-    That is how Trainer resumes. Any other module is left as it is.
-    """
-    hooks = (getattr(it, "hook", it) for it in model._load_state_dict_pre_hooks.values())
-    if hasattr(model, "save_pretrained") and _unflatten_in_place not in hooks:
-        model._register_load_state_dict_pre_hook(_unflatten_in_place)
-
-
-def _unflatten_in_place(state_dict: dict[str, Any], *details: object) -> None:
-    from packmul.checkpoints.safetensors import flat, layout
-
-    if any(map(layout.is_reserved, state_dict)):
-        tensors = flat.unflatten(state_dict)
-        state_dict.clear()
-        state_dict.update(tensors)
 
 
 def register_on_import() -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from packmul import Error, PackedTensor
-from packmul.integrations import mark_packed
+from packmul.checkpoints.resuming import mark_packed
 from packmul.integrations.config import METHOD, PackmulConfig
 from packmul.models.pretrained import release_checkpoint
 from packmul.models.slots import find_tied_slots

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
+from packmul.checkpoints.resuming import mark_packed
 from packmul.checkpoints.source import PathLike
-from packmul.integrations import mark_packed
 from packmul.lora import files, llama_cpp, origins
 from packmul.lora.components import models_of
 from packmul.lora.files import Contents

@@ -13,7 +13,7 @@ from torch import nn
 
 from packmul.lora import original_names
 from packmul.lora.components import PEFT_PREFIX
-from packmul.models.language.names import is_transformers_model
+from packmul.models.hub import is_transformers_model
 
 # What PEFT, torch.compile and activation checkpointing put into the names of what they wrap.
 _WRAPPERS = re.compile(r"\.?\b(base_layer|_orig_mod|_checkpoint_wrapped_module)\b")

@@ -12,8 +12,9 @@ from packmul import Error, PackedTensor
 from packmul.checkpoints import Checkpoint
 from packmul.lora.files import Contents
 from packmul.lora.layers import Layers
+from packmul.models.hub import is_transformers_model
 from packmul.models.language.configs import EMBEDDING
-from packmul.models.language.names import is_transformers_model, name_table
+from packmul.models.language.names import name_table
 
 _FACTOR = re.compile(r"(.+\.weight)\.lora_([ab])")
 _HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}

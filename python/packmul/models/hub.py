@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from packmul import Error
 from packmul.checkpoints.published import settings
@@ -149,3 +152,9 @@ def model_class(config: Any, *, trust_remote_code: bool = False) -> Any:
     if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
     return transformers.AutoModel
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    # A model can be one only if its base class is loaded, so there is no need to import it.
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    return base is not None and isinstance(model, base)

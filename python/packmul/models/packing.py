@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from packmul import Error
 from packmul._base.formats import full_name_if_any
-from packmul.integrations import mark_packed
+from packmul.checkpoints.resuming import mark_packed
 from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
 from packmul.models.progress import Progress
 from packmul.models.pruning import SPARSE, Pruning

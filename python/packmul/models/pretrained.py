@@ -14,8 +14,8 @@ from packmul._base.formats import full_name_if_any
 from packmul.checkpoints import Checkpoint, load
 from packmul.models import hub, published
 from packmul.models.encodings import in_utf8
+from packmul.models.from_gguf import load_model
 from packmul.models.language.header import Header
-from packmul.models.language.model import load_model
 from packmul.models.language.tokenizer import build_tokenizer
 from packmul.models.loading.into import naming_file
 from packmul.models.packing import apply_recipe

@@ -17,10 +17,10 @@ from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, listed_in, shards_of
 from packmul.checkpoints.source import fetch_if_there
 from packmul.models import empty, hub
-from packmul.models.language.repacking import Repacker
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
+from packmul.models.repacking import Repacker
 from packmul.models.slots import PACKABLE_DTYPES
 
 _NEEDLESS_OPTIONS = ("config", "use_safetensors", "weights_only")

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
-from packmul.integrations import mark_packed
+from packmul.checkpoints.resuming import mark_packed
 from packmul.training.layers import TrainingLayer, is_under_fsdp, restore_class, training_layers
 from packmul.training.packing import pack
 

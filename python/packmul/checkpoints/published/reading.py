@@ -5,11 +5,12 @@ from math import prod
 import torch
 from torch import Tensor
 
-import packmul
 from packmul._native import Error
 from packmul.checkpoints.published.header import PublishedHeader
 from packmul.checkpoints.published.layer import Blocks, Codes, Layer
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
+from packmul.codes import from_codes
+from packmul.conversion import from_blocks
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _FLOAT_CODES = {
@@ -56,11 +57,11 @@ class PublishedCheckpoint(SafetensorsCheckpoint):
 
 def _packed(unpacked: Codes | Blocks, format: str, dtype: torch.dtype) -> Tensor:
     if isinstance(unpacked, Blocks):
-        return packmul.from_blocks(unpacked.blocks, format, unpacked.shape, dtype, unpacked.scale)
+        return from_blocks(unpacked.blocks, format, unpacked.shape, dtype, unpacked.scale)
     codes = torch.from_numpy(unpacked.codes).view(_FLOAT_CODES.get(format, torch.uint8))
     scales = torch.from_numpy(unpacked.scales).to(_DTYPES[unpacked.scale_kind])
     zeros = None if unpacked.zero_points is None else torch.from_numpy(unpacked.zero_points)
-    weight = packmul.from_codes(codes, format, scales, zeros, dtype=dtype, **unpacked.options)
+    weight = from_codes(codes, format, scales, zeros, dtype=dtype, **unpacked.options)
     if unpacked.order is None:
         return weight
     return weight.with_input_order(torch.from_numpy(unpacked.order))

@@ -17,7 +17,7 @@ from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.source import NoLayout, SourceTensor
-from packmul.models.loading.sources import DIFFUSION_PREFIX
+from packmul.models.sources import DIFFUSION_PREFIX
 
 #: What the user named, and a file or subfolder of that.
 Named = tuple[str, str | None]

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-import packmul
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.layout import Layout
 from packmul.compat.sparse import checks
+from packmul.conversion import from_blocks
+from packmul.integer import int8_codes
+from packmul.sparse import sparsify
 from packmul.tensor import PackedTensor
 
 #: A packed weight as the operators take it: its storage's tensors, their layout, and its view.
@@ -30,11 +32,11 @@ def pack(
 
 
 def pack_codes(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> Parts:
-    return _parts_of(packmul.sparsify(codes, block, scale=scales.float()))
+    return _parts_of(sparsify(codes, block, scale=scales.float()))
 
 
 def unpack(weight: list[Tensor], layout: str, view: list[int], scales: Tensor) -> Tensor:
-    codes, _ = packmul.int8_codes(tensor_of(weight, layout, view))
+    codes, _ = int8_codes(tensor_of(weight, layout, view))
     if scales.ndim == 0:
         return torch._make_per_tensor_quantized_tensor(codes, scales.item(), 0)
     zero_points = torch.zeros_like(scales, dtype=torch.int64)
@@ -52,7 +54,7 @@ def restore(version: int, format: str, shape: list[int], blocks: Tensor) -> Part
             f"load: the sparse layer was saved in version {version!r} of packmul's layout, and "
             f"this release reads version {_VERSION}. Upgrade packmul."
         )
-    return _parts_of(packmul.from_blocks(blocks, format, shape))
+    return _parts_of(from_blocks(blocks, format, shape))
 
 
 def codes_of(quantized: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,7 +17,7 @@ from packmul import Error
 from packmul.models import hub
 from packmul.models.language import rope
 from packmul.models.language.header import Header
-from packmul.models.loading.sources import have_same_values
+from packmul.models.sources import have_same_values
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"

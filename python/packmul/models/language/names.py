@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints import Checkpoint
@@ -18,17 +17,11 @@ from packmul.models import hub
 from packmul.models.language import rope
 from packmul.models.language.configs import HEAD, architecture_of
 from packmul.models.language.header import Header
-from packmul.models.loading.sources import Source
 from packmul.models.slots import Slot, find_tied_slots
+from packmul.models.sources import Source
 
 _EXPERTS = re.compile(r"layers\.(\d+)\.mlp\.experts\.(gate_up|down)_proj$")
 _ROTATED = re.compile(r"\.attn_([qk])\.(?:weight|bias)$")
-
-
-def is_transformers_model(model: nn.Module) -> bool:
-    # A model can be one only if its base class is loaded, so there is no need to import it.
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    return base is not None and isinstance(model, base)
 
 
 def name_table(model: Any, tensors: Checkpoint) -> Callable[[str], str]:

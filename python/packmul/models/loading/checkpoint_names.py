@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from importlib import import_module
 from typing import Any
 
-from packmul.models.loading.sources import Source
+from packmul.models.sources import Source
 
 # ComfyUI's CLIP files hold these beside the encoder, and a CLIPTextModel does without them.
 _CLIP_HEAD = r"^(text_projection(\.weight)?|logit_scale)$"

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from packmul import Error, fallbacks
 from packmul.models.loading.joining import joinable
-from packmul.models.loading.sources import Source
+from packmul.models.sources import Source
 
 # Old checkpoints hold these tables, which today's models compute.
 _COMPUTED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$"

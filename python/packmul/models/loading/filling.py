@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from packmul import Error
 from packmul.models.loading import buffers
 from packmul.models.loading.fitting import fit, shapes_agree
-from packmul.models.loading.sources import Source, have_same_values
 from packmul.models.progress import Progress
 from packmul.models.report import merge_numbered
 from packmul.models.slots import Slot, find_tied_buffers, find_tied_slots
+from packmul.models.sources import Source, have_same_values
 
 Conversion = Callable[[Tensor, Slot], Tensor]
 

@@ -12,12 +12,13 @@ from torch import nn
 from packmul import Error
 from packmul.checkpoints import Checkpoint, load
 from packmul.checkpoints.published.reading import PublishedCheckpoint
-from packmul.integrations import mark_packed
+from packmul.checkpoints.resuming import mark_packed
+from packmul.models.hub import is_transformers_model
 from packmul.models.language import names as language_names
 from packmul.models.language.configs import EMBEDDING
 from packmul.models.loading import checkpoint_names, converting, original_names, published
 from packmul.models.loading.filling import Conversion, LoadReport, fill
-from packmul.models.loading.sources import file_sources
+from packmul.models.sources import file_sources
 
 
 def load_into(
@@ -68,7 +69,7 @@ def load_tensors(
     )
     wanted = {name for name, _ in held}
     sources = file_sources(tensors, wanted)
-    is_transformers = language_names.is_transformers_model(model)
+    is_transformers = is_transformers_model(model)
     stored_name: Callable[[str], str] = str
     if is_transformers and EMBEDDING in sources.keys() - wanted:
         stored_name = language_names.name_table(model, tensors)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from packmul import Error
-from packmul.models.loading.sources import DIFFUSION_PREFIX, Source
+from packmul.models.sources import DIFFUSION_PREFIX, Source
 
 
 def renamed_if_needed(model: nn.Module, sources: dict[str, Source]) -> dict[str, Source]:

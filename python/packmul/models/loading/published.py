@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.published.settings import CONFIG_KEYS
-from packmul.models.loading.sources import Source
 from packmul.models.slots import find_tied_slots
+from packmul.models.sources import Source
 
 # These store GPT-2's Conv1D, which is [in, out], as a linear layer.
 _TRANSPOSING_SCHEMES = ("awq", "bitsandbytes", "gptq")

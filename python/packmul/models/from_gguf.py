@@ -1,4 +1,4 @@
-"""Builds the model that a file describes, and fills it."""
+"""`from_pretrained` for a GGUF: builds the model that the file describes, and fills it."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from packmul.checkpoints import Checkpoint
 from packmul.models import empty, hub
 from packmul.models.language.configs import build_config
 from packmul.models.language.header import Header
-from packmul.models.language.repacking import Repacker
 from packmul.models.language.tokenizer import stop_tokens
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
+from packmul.models.repacking import Repacker
 
 
 def load_model(

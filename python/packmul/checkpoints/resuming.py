@@ -1,0 +1,28 @@
+"""Lets a model load the plain tensors that stand for its packed ones in a safetensors file."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def mark_packed(model: nn.Module) -> None:
+    """Lets a model's `load_state_dict` take the tensors that its `save_pretrained` writes.
+
+    That is how Trainer resumes. Any other module is left as it is.
+    """
+    hooks = (getattr(it, "hook", it) for it in model._load_state_dict_pre_hooks.values())
+    if hasattr(model, "save_pretrained") and unflatten_in_place not in hooks:
+        model._register_load_state_dict_pre_hook(unflatten_in_place)
+
+
+def unflatten_in_place(state_dict: dict[str, Any], *details: object) -> None:
+    """Pickled models name this hook, so it must keep its module and name."""
+    from packmul.checkpoints.safetensors import flat, layout
+
+    if any(map(layout.is_reserved, state_dict)):
+        tensors = flat.unflatten(state_dict)
+        state_dict.clear()
+        state_dict.update(tensors)
