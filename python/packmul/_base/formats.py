@@ -6,11 +6,12 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from packmul import _native
-from packmul._native import Error, Format
+from packmul._native import Error, Format, layouts
 
 if TYPE_CHECKING:
     import torch
 
+_INT8 = Format("int8")
 _SCALINGS = ("row", "tensor", "block")
 _SCALE_DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 
@@ -37,6 +38,16 @@ def format_info(
 def has_own_rows(format: Format) -> bool:
     """Whether its scales start anew in each row, so rows have any length and cannot be recut."""
     return format.has_row_scales or format.is_grouped
+
+
+def dense_format(format: Format) -> Format:
+    """The one with the same values whose rows all have one size."""
+    return _INT8 if format.is_sparse else format
+
+
+def is_codebook(format: Format) -> bool:
+    """Whether a code stands for several values."""
+    return layouts.records(format).layout.family == layouts.Family.codebook
 
 
 def full_name(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul._base.formats import has_own_rows
+from packmul._base.formats import dense_format, has_own_rows
 from packmul._base.tensors import has_values
 from packmul._native import Error, Format, Weight
 from packmul._storage import input_orders, input_scales
@@ -22,7 +22,6 @@ from packmul.devices.kernels import Kernels
 from packmul.devices.weight import DeviceWeight
 
 _TILE_ALIGNMENT = 64
-_INT8 = Format("int8")
 _CPU = torch.device("cpu")
 
 #: What tiles do not say about themselves: format, rows, columns and scale.
@@ -115,7 +114,7 @@ class Storage:
     def of_rows(blocks: Tensor, header: Header, device: torch.device = _CPU) -> "Storage":
         format, rows, columns, scale = header
         flat = blocks.cpu().contiguous().view(-1).numpy()
-        weight = cpu.from_blocks(flat, _INT8 if format.is_sparse else format, rows, columns)
+        weight = cpu.from_blocks(flat, dense_format(format), rows, columns)
         return Storage.of_weight(cpu.converted(weight, format).scaled(scale), None, device)
 
     @staticmethod
@@ -339,7 +338,7 @@ class Storage:
         return blocks.as_strided(*inner.in_bytes(size)).flatten(-2).contiguous()
 
     def _own_rows(self, weight: Weight, geometry: Geometry) -> Tensor:
-        format = _INT8 if self.format.is_sparse else self.format
+        format = dense_format(self.format)
         place = geometry.in_rows(self.columns)
         assert place is not None
         column, columns = geometry.offset % max(1, self.columns), (geometry.shape or (1,))[-1]

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from math import lcm, prod
 
 from packmul._base.formats import has_own_rows
-from packmul._native import Format
+from packmul._native import Format, layouts
 
-_TILE_ROWS = 16
-_STEP_COLUMNS = 32
+TILE_ROWS = layouts.tile_rows
+_STEP_COLUMNS = layouts.step_columns
 _NEGLIGIBLE_PADDING = 4096  # values
 _PADDING_FOR_THE_KERNEL = 65536  # values: a router or a classifier has few rows, but runs often
 _WIDEST_STRIP = 1024
@@ -24,11 +24,11 @@ def stored_shape(shape: Sequence[int], format: Format) -> tuple[int, int]:
         return prod(shape[:-1]), _round_up(shape[-1], block)
 
     def padding(columns: int) -> int:
-        return _round_up(values // columns, _TILE_ROWS) * _round_up(columns, _STEP_COLUMNS) - values
+        return _round_up(values // columns, TILE_ROWS) * _round_up(columns, _STEP_COLUMNS) - values
 
     row = _row_length(shape)
     is_small_matrix = len(shape) == 2 and padding(row) <= _PADDING_FOR_THE_KERNEL
-    has_rows = is_small_matrix or values // row > _TILE_ROWS // 2
+    has_rows = is_small_matrix or values // row > TILE_ROWS // 2
     if row % lcm(block, _STEP_COLUMNS) == 0 and has_rows:
         return values // row, row
     # A stored row of several of the tensor's rows still suits the kernels.

@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 
 from packmul import Error, format_info
-from packmul.calibration.methods import Method, is_codebook
+from packmul._base.formats import is_codebook
+from packmul._native import Format
+from packmul.calibration.methods import Method
 
 _LONG_BLOCKS = (
     *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "q2_k", "iq3_xxs", "iq3_s", "q3_k"),
@@ -56,7 +58,9 @@ class Budget:
                 )
             raise Error(message)
         scalar = {
-            name: {format: size for format, size in sizes.items() if not is_codebook(format)}
+            name: {
+                format: size for format, size in sizes.items() if not is_codebook(Format(format))
+            }
             for name, sizes in self._sizes.items()
         }
         has_room = bits >= _LEAST_BITS_WITHOUT_CODEBOOKS and _least(scalar) <= self._spare

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from packmul import Error, format_info
+from packmul.conversion.feedback import can_refine
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,8 @@ def is_rounded(format: str) -> bool:
     return info.bits < 16 and not info.is_sparse
 
 
-def is_codebook(format: str) -> bool:
-    return format.startswith(("iq1", "iq2", "iq3"))
-
-
 def takes_feedback(format: str) -> bool:
-    return is_rounded(format) and not is_codebook(format)
+    return can_refine(format_info(format))
 
 
 def takes_clipping(format: str) -> bool:

@@ -11,7 +11,8 @@ from pathlib import Path
 from torch import Tensor
 
 from packmul import Error, quantize
-from packmul.calibration.methods import is_codebook
+from packmul._base.formats import is_codebook
+from packmul._native import Format
 from packmul.calibration.statistics import DEAD_CHANNELS
 from packmul.converter.plan import Decision
 
@@ -61,6 +62,6 @@ def quantized_rows(decision: Decision, rows: Tensor, first_row: int) -> list[Ten
 
 def codebook_note(decisions: list[Decision]) -> list[str]:
     """For a conversion that has no statistics at all."""
-    if not any(decision.is_rounded and is_codebook(decision.format) for decision in decisions):
+    if not any(it.is_rounded and is_codebook(Format(it.format)) for it in decisions):
         return []
     return ["IQ1 to IQ3 lose much more without --calibration or --imatrix."]

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from packmul._base.formats import has_own_rows
+from packmul._base.formats import dense_format, has_own_rows
 from packmul._native import Error, Format, Weight
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Header, Storage
+from packmul._storage.tiling import TILE_ROWS
 from packmul.devices.weight import DeviceWeight
 from packmul.distributed import checkpoint, pieces
 from packmul.distributed.lease import Lease, padded
@@ -22,7 +23,6 @@ from packmul.distributed.replicas import broadcast
 from packmul.ops.table import intercepts
 from packmul.tensor import PackedTensor
 
-_TILE_ROWS = 16
 _FSDP2 = "torch.distributed.fsdp._fully_shard."
 
 
@@ -124,13 +124,13 @@ def before_gather(shard: PackedTensor, mesh: Any, shape: Sequence[int]) -> tuple
         first = broadcast(pieces.zeros_like(shard, (0, *shape[1:])), mesh.get_group(), 0)
         like = shard if len(shard) else first
     _check_can_be_sharded(like, share)
-    format, additions = pieces.dense_format(like._storage.format), like._storage.additions
+    format, additions = dense_format(like._storage.format), like._storage.additions
     rows, columns = pieces.stored_sizes(like, share)
     # Tiles can follow one another as they are, if no rank but the last has a partly filled one.
-    sends_tiles = pieces.row_length(like, share) is not None and rows % _TILE_ROWS == 0
+    sends_tiles = pieces.row_length(like, share) is not None and rows % TILE_ROWS == 0
     if sends_tiles:
         data = _tiles(shard, format, columns)
-        size = rows // _TILE_ROWS * _tile_size(format, columns)
+        size = rows // TILE_ROWS * _tile_size(format, columns)
     else:
         data, size = _public_bytes(shard), rows * format.row_bytes(columns)
     header = format, *pieces.stored_sizes(like, shape), like.scale
@@ -150,7 +150,7 @@ def after_gather(
         )
     # Copies, since FSDP2 frees its buffer.
     if has_tiles:
-        size = -(-rows // _TILE_ROWS) * _tile_size(format, columns)
+        size = -(-rows // TILE_ROWS) * _tile_size(format, columns)
         whole = Storage.of_tiles(data[:size].clone(), header)
     else:
         whole = Storage.of_rows(data[: rows * format.row_bytes(columns)].clone(), header)
@@ -204,7 +204,7 @@ def _tiles(shard: PackedTensor, format: Format, columns: int) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _tile_size(format: Format, columns: int) -> int:
-    return len(Storage.of_zeros((format, _TILE_ROWS, columns, 1.0), torch.device("cpu")).tiles)
+    return len(Storage.of_zeros((format, TILE_ROWS, columns, 1.0), torch.device("cpu")).tiles)
 
 
 def _checksum(header: Header, additions: Additions | None) -> Tensor:

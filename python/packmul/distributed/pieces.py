@@ -6,8 +6,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from packmul._base.formats import has_own_rows
-from packmul._native import Error, Format
+from packmul._base.formats import dense_format, has_own_rows
+from packmul._native import Error
 from packmul._storage import input_scales
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
@@ -16,7 +16,6 @@ from packmul._storage.tiling import stored_shape
 from packmul.devices import cpu
 from packmul.tensor import PackedTensor
 
-_INT8 = Format("int8")
 _ROW_SCALE_BYTES = 4
 
 
@@ -45,11 +44,6 @@ class CutStorage(Storage):
             return False
         self.write("copy_", own._storage)
         return True
-
-
-def dense_format(format: Format) -> Format:
-    """The one with the same values whose rows all have one size."""
-    return _INT8 if format.is_sparse else format
 
 
 def describe(tensor: PackedTensor) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packmul._base.formats import dense_format
 from packmul._base.tensors import is_plain, mixed_devices_error
 from packmul._storage import input_orders
 from packmul._storage.additions import Adapters, Additions
@@ -61,8 +62,7 @@ def index_select(tensor: Tensor, dim: int, indices: Tensor) -> Any:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     parts = [part for part in tensors if isinstance(part, PackedTensor) and _is_readable(part)]
     kinds = {
-        (part._storage.format.name.removeprefix("sparse_"), part.scale, part.dtype, part.ndim)
-        for part in parts
+        (dense_format(part._storage.format), part.scale, part.dtype, part.ndim) for part in parts
     }
     if len(parts) != len(tensors) or len(kinds) != 1:
         return NotImplemented

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packmul._base.formats import dense_format
 from packmul._base.tensors import DTYPES, cpu_values, has_values
 from packmul._base.warnings import DeltaWarning, is_loading_state_dict, user_call
 from packmul._native import Error
@@ -165,7 +166,7 @@ def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:
     storage, format = target._storage, target._storage.format
     if not isinstance(source, PackedTensor) or source.scale != storage.scale:
         return None
-    if source._storage.format.name.removeprefix("sparse_") != format.name.removeprefix("sparse_"):
+    if dense_format(source._storage.format) != dense_format(format):
         return None
     order = target._geometry.memory_order()
     place, size = _place_of_blocks(storage, target._geometry.permuted(order))

@@ -13,11 +13,6 @@ from packmul.codes import from_codes
 from packmul.conversion import from_blocks
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_FLOAT_CODES = {
-    "fp8": torch.float8_e4m3fn,
-    "mxfp8": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
 
 
 class PublishedCheckpoint(SafetensorsCheckpoint):
@@ -58,7 +53,7 @@ class PublishedCheckpoint(SafetensorsCheckpoint):
 def _packed(unpacked: Codes | Blocks, format: str, dtype: torch.dtype) -> Tensor:
     if isinstance(unpacked, Blocks):
         return from_blocks(unpacked.blocks, format, unpacked.shape, dtype, unpacked.scale)
-    codes = torch.from_numpy(unpacked.codes).view(_FLOAT_CODES.get(format, torch.uint8))
+    codes = torch.from_numpy(unpacked.codes)
     scales = torch.from_numpy(unpacked.scales).to(_DTYPES[unpacked.scale_kind])
     zeros = None if unpacked.zero_points is None else torch.from_numpy(unpacked.zero_points)
     weight = from_codes(codes, format, scales, zeros, dtype=dtype, **unpacked.options)
