@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from packmul._base.formats import format_info, names_scale_type, takes_options
-from packmul._base.tensors import DTYPES, check_dtype, cpu_values
+from packmul._base.tensors import DTYPES, as_numbers, check_dtype
 from packmul._native import Error, Format
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
@@ -48,7 +48,7 @@ def from_codes(
             default, and must hold them exactly.
     """
     check_dtype("from_codes", "the dtype", dtype)
-    scales = _numbers("the scales", scales)
+    scales = as_numbers("from_codes", "the scales", scales)
     info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=scale_dtype)
     is_open = scale_dtype is None and not names_scale_type(format)
     if is_open and takes_options(info):
@@ -102,16 +102,8 @@ def to_codes(weight: PackedTensor) -> tuple[Tensor, Tensor, Tensor | None]:
     )
 
 
-def _numbers(what: str, given: object) -> Tensor:
-    try:
-        tensor = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
-    except (TypeError, ValueError, RuntimeError):
-        raise Error(f"from_codes: {what} must be numbers, not {type(given).__name__}.") from None
-    return cpu_values("from_codes", what, tensor)
-
-
 def _checked_codes(given: object, format: Format) -> Tensor:
-    codes = _numbers("the codes", given)
+    codes = as_numbers("from_codes", "the codes", given)
     allowed = dict.fromkeys([torch.uint8, _CODE_TYPES.get(format.base_name, torch.uint8)])
     if codes.dtype not in allowed:
         types = " or ".join(map(str, allowed))
@@ -134,7 +126,7 @@ def _checked_zero_points(given: object, format: Format) -> Tensor | None:
         raise Error(f"from_codes: {format.name} {verb} zero points.")
     if given is None:
         return None
-    zeros = _numbers("the zero points", given)
+    zeros = as_numbers("from_codes", "the zero points", given)
     if zeros.is_floating_point() or zeros.is_complex():
         raise Error(f"from_codes: the zero points must be integers, not {zeros.dtype}.")
     wide = zeros.long()

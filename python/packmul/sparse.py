@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from packmul._base.tensors import cpu_values
+from packmul._base.tensors import as_numbers
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
@@ -102,8 +102,4 @@ def _checked_scales(scale: Scale, rows: int) -> Tensor | None:
 
 
 def _vector(what: str, numbers: object) -> Tensor:
-    try:
-        tensor = torch.as_tensor(numbers, device="cpu")
-    except (TypeError, ValueError, RuntimeError):
-        raise Error(f"sparsify: {what} must be numbers, not {type(numbers).__name__}.") from None
-    return cpu_values("sparsify", what, tensor).float().reshape(-1)
+    return as_numbers("sparsify", what, numbers).float().reshape(-1)

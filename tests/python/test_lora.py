@@ -487,7 +487,7 @@ class TestRefusals:
         refused("adapter.type", gguf_models.write_case(tmp_path / "model.gguf", "llama"))
         (tmp_path / "adapter_model.safetensors").write_bytes(whole)
         (tmp_path / "adapter_config.json").write_text("{")
-        refused("adapter_config.json is not valid JSON", tmp_path)
+        refused("adapter_config.json: not valid JSON", tmp_path)
 
     def test_layers_without_a_plain_weight(self):
         model = nn.Sequential(

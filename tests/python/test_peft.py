@@ -17,6 +17,7 @@ import tiny_models
 from gguf_models import error
 from lora_models import all_blocks, lora_config, output, packed_weights, pair, randomize, with_peft
 from packmul import DeltaWarning, PackedTensor
+from packmul._base.text import size_text
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -239,7 +240,7 @@ class TestMerging:
             model.merge_adapter(safe_merge=safe_merge)
         assert len(caught) == 1
         first = next(w for w in packed_weights(model) if w.delta is not None)
-        assert f"{first.delta.nbytes} bytes" in str(caught[0].message)
+        assert size_text(first.delta.nbytes) in str(caught[0].message)
         assert first.format == "q4_0"
         with packmul.fallbacks("error"):
             assert error(output(model, family), output(dense, family)) < TOLERANCE[dtype]
@@ -295,7 +296,7 @@ class TestMerging:
         step = base.abs().view(-1, 32).amax(1).mean() / 8
         layer.scaling["default"] *= (step / 12 / layer.get_delta_weight("default").std()).item()
         delta = layer.get_delta_weight("default").detach()
-        with pytest.warns(DeltaWarning, match=f"{delta.numel() * dtype.itemsize} bytes"):
+        with pytest.warns(DeltaWarning, match=size_text(delta.numel() * dtype.itemsize)):
             weight = model.merge_and_unload(safe_merge=safe_merge)[0].weight
         assert error(weight.dequantize(torch.float32) - base, delta) < 0.01
         x = torch.randn(16, 256)

@@ -50,7 +50,7 @@ ADDING = {
 @pytest.mark.parametrize("write", ADDING)
 def test_a_change_is_kept_beside_the_blocks(weight, write, grad_mode):
     dense, blocks, change = weight.dequantize(), weight.to_blocks(), torch.randn(48, 512) / 50
-    with grad_mode(), pytest.warns(DeltaWarning, match="98304 bytes"):
+    with grad_mode(), pytest.warns(DeltaWarning, match="98.3 kB"):
         ADDING[write](weight, change)
     ADDING[write](dense, change)
     assert_holds(weight, dense)
@@ -82,7 +82,7 @@ def test_any_other_write_takes_effect_in_a_float_format(weight, write, grad_mode
         REWRITING[write](weight)
     assert weight.format == "q4_k"
     torch.manual_seed(1)
-    with grad_mode(), pytest.warns(DeltaWarning, match="q4_k .48, 512. into f32 of 98304 bytes"):
+    with grad_mode(), pytest.warns(DeltaWarning, match="q4_k .48, 512. into f32 of 98.3 kB"):
         REWRITING[write](weight)
     torch.manual_seed(1)
     REWRITING[write](dense)
@@ -253,7 +253,7 @@ def test_one_call_warns_once():
         for weight in weights * 2:
             weight += 1
     assert [(one.category, one.filename) for one in caught] == [(DeltaWarning, __file__)]
-    assert "0.5 MB" in str(caught[0].message)
+    assert "524.3 kB" in str(caught[0].message)
 
 
 def test_assigning_data_frees_the_old_tiles(weight):

@@ -1,12 +1,25 @@
-"""Acts once another library is imported, so that importing packmul need not import it."""
+"""Reaches other libraries late, so that importing packmul need not import them."""
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
+
+from packmul._native import Error
 
 Action = Callable[[ModuleType], object]
+
+
+def import_optional(module: str, purpose: str) -> Any:
+    package = module.partition(".")[0]
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise Error(f"{purpose} needs {package} (pip install -U {package}): {error}") from error
 
 
 def after_import(name: str, action: Action) -> None:
@@ -17,6 +30,18 @@ def after_import(name: str, action: Action) -> None:
     _WATCHER.waiting[name] = action
     if _WATCHER not in sys.meta_path:
         sys.meta_path.insert(0, _WATCHER)
+
+
+def plug(name: str, plug_into: Action) -> None:
+    """Extends a module once it is imported. A release that lacks what we extend still imports."""
+
+    def try_to(module: ModuleType) -> None:
+        try:
+            plug_into(module)
+        except (AttributeError, ImportError) as error:
+            warnings.warn(f"packmul cannot plug into this {name}: {error}", stacklevel=2)
+
+    after_import(name, try_to)
 
 
 class _Watcher:

@@ -10,6 +10,8 @@ DTYPES = {
     torch.bfloat16: DType.bfloat16,
     torch.float16: DType.float16,
 }
+#: The format that holds each of those types as it is.
+FLOAT_FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 #: As the extensions take them: the address, sizes, type and strides.
@@ -54,6 +56,15 @@ def dense_values(operation: str, what: str, tensor: Tensor) -> Tensor:
         )
         raise Error(f"{operation}: {what} must be an ordinary dense tensor, not {kind}.")
     return tensor
+
+
+def as_numbers(operation: str, what: str, given: object) -> Tensor:
+    """A tensor, an array, a list or a number, as a plain tensor on the CPU."""
+    try:
+        tensor = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise Error(f"{operation}: {what} must be numbers, not {type(given).__name__}.") from None
+    return cpu_values(operation, what, tensor)
 
 
 def check_dtype(operation: str, what: str, dtype: torch.dtype) -> None:

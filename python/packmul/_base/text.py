@@ -1,6 +1,7 @@
 """Text for people. What comes from models, files and users must not act on the terminal."""
 
 import re
+from collections.abc import Iterator, Sequence
 
 # Control codes but for tab and newline, line separators, marks and overrides of text direction,
 # and undecodable bytes.
@@ -28,3 +29,16 @@ def size_text(size: int) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size} B"
+
+
+def cause_of(error: BaseException) -> str:
+    """Another library's error, for the end of one of ours."""
+    return one_line(str(error)) or type(error).__name__
+
+
+def table_lines(rows: Sequence[Sequence[str]], aligns: str, widest: int) -> Iterator[str]:
+    """`aligns` has a < or > for each column. A cell beyond `widest` shifts only its own row."""
+    widths = [min(widest, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, aligns, widths, strict=True)
+        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip()

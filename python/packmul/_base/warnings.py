@@ -55,9 +55,5 @@ def warn_of_growth(message: str, memory: object) -> None:
     _latest_growth[file, line] = memory
 
 
-def describe_size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 100_000 else f"{count} bytes"
-
-
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]

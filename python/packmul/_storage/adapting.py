@@ -18,7 +18,7 @@ def add(
         raise Error(f"add_adapter: the weight already has an adapter named {name!r}.")
     if len(view.shape) < 2 or any(size != 1 for size in view.shape[2:]):
         raise Error(f"add_adapter: the weight must be a matrix, not {list(view.shape)}.")
-    matrix = Geometry(view.shape[:2], view.strides[:2], view.offset)
+    matrix = view.without_window()
     new = _checked(storage, matrix, name, down, up, checked_scale("add_adapter", scale))
     if matrix.shape[1] > 1 and matrix.strides[1] != 1:
         matrix, new = matrix.transposed(), new.transposed()

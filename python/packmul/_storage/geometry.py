@@ -87,6 +87,11 @@ class Geometry(NamedTuple):
         steps = zip(self.shape, self.strides, Geometry.contiguous(self.shape).strides, strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in steps)
 
+    def is_transposed(self) -> bool:
+        """Whether the blocks run along the last dimension but one."""
+        shape, strides, _ = self
+        return len(shape) > 1 and strides[-2] == 1 and strides[-1] != 1 and shape[-1] > 1
+
     def in_blocks(self, block: int) -> "Geometry | None":
         """The same place counted in blocks, if each row is a run of whole blocks."""
         *leading, columns = self.shape or (1,)

@@ -6,7 +6,7 @@ Like the other additions it counts the stored values in row order: value i has e
 import torch
 from torch import Tensor
 
-from packmul._base.tensors import cpu_values
+from packmul._base.tensors import as_numbers
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 
@@ -18,17 +18,13 @@ def checked(operation: str, scale: object, columns: int) -> Tensor:
     """A float32 copy with a value for each column."""
     if isinstance(scale, Tensor) and scale.is_meta:
         raise Error(f"{operation}: the input scale is on the meta device, and so has no values.")
-    try:
-        given = torch.as_tensor(scale, device="cpu")
-    except (TypeError, ValueError, RuntimeError):
-        kind = type(scale).__name__
-        raise Error(f"{operation}: the input scale must be numbers, not {kind}.") from None
+    given = as_numbers(operation, "the input scale", scale)
     if given.is_complex() or given.numel() not in (1, columns) or given.shape[:-1].numel() > 1:
         raise Error(
             f"{operation}: the input scale is one real number, or one for each of the {columns} "
             f"input channels, not {given.dtype} of shape {list(given.shape)}."
         )
-    values = cpu_values(operation, "the input scale", given).float().reshape(-1).expand(columns)
+    values = given.float().reshape(-1).expand(columns)
     if not (is_usable := (values >= _LEAST) & (values <= _MOST)).all():
         channel = int(is_usable.int().argmin())
         raise Error(

@@ -73,8 +73,12 @@ def _compact(values: Tensor) -> Tensor:
     return values if values.nbytes == values.untyped_storage().nbytes() else values.clone()
 
 
+def as_arguments(storage: Storage, view: Geometry) -> tuple[list[Tensor], str, list[int]]:
+    return list(storage.parts().values()), Layout.of(storage).text(), view.numbers()
+
+
 def _call(name: str, storage: Storage, geometry: Geometry, *arguments: object) -> Tensor:
-    weight = list(storage.parts().values()), Layout.of(storage).text(), geometry.numbers()
+    weight = as_arguments(storage, geometry)
     result: Tensor = getattr(torch.ops.packmul, name).default(*weight, *arguments)
     return result
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint, save
-from packmul.checkpoints.source import PathLike, checked_path
+from packmul.checkpoints.source import PathLike, checked_path, starts_as_gguf
 
 _SUMS = ".in_sum2"
 _COUNTS = ".counts"
@@ -29,9 +29,7 @@ def load_importance(path: PathLike) -> dict[str, Tensor]:
     file = checked_path("load_importance", path)
     if not file.is_file():
         raise Error(f"{file}: there is no such importance matrix")
-    with file.open("rb") as stream:
-        is_gguf = stream.read(4) == b"GGUF"
-    importance = _read_gguf(file) if is_gguf else _read_dat(file)
+    importance = _read_gguf(file) if starts_as_gguf(file) else _read_dat(file)
     if not importance:
         raise Error(f"{file}: the importance matrix is empty")
     for name, values in importance.items():

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from packmul import Error
 from packmul.calibration.batches import checked_batches
 from packmul.calibration.budget import Budget, checked_bits, has_candidates, packed_bytes
 from packmul.calibration.methods import Method, is_rounded
@@ -19,7 +18,7 @@ from packmul.calibration.sensitivity import measure_sensitivities
 from packmul.calibration.statistics import UNREACHED, Statistics
 from packmul.models.plan import Decision
 from packmul.models.pruning import SPARSE
-from packmul.models.slots import Slot, find_tied_slots
+from packmul.models.slots import Slot, check_is_module, find_tied_slots
 
 
 def measure_importance(
@@ -29,8 +28,7 @@ def measure_importance(
 
     The result suits `quantize_model(importance=)` and `save_importance`.
     """
-    if not isinstance(model, nn.Module):
-        raise Error(f"measure_importance needs a torch.nn.Module, not {type(model).__name__}")
+    check_is_module("measure_importance", model)
     weights = float_weights(model)
     matrices = {name: slots[0].matrix for name, slots in weights.items()}
     survey = Survey(model, matrices, checked_batches(calibration), progress=progress)

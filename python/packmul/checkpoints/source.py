@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from packmul._base.text import cause_of
 from packmul._native import Error
 from packmul.checkpoints.published.settings import CONFIG, METHODS_BY_FILE
 from packmul.checkpoints.shards import (
@@ -20,8 +21,8 @@ from packmul.checkpoints.shards import (
 
 PathLike = str | os.PathLike[str]
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _MOST_LISTED = 40
 
 
@@ -33,7 +34,7 @@ def checked_path(operation: str, path: object) -> Path:
 
 def locate(source: PathLike, filename: PathLike | None = None, **hub_options: Any) -> Path:
     """A file on this machine. What exists here, or can only be a path, never goes to the Hub."""
-    if unknown := hub_options.keys() - _HUB_OPTIONS:
+    if unknown := hub_options.keys() - HUB_OPTIONS:
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     path = checked_path("load", source)
     name = None if filename is None else checked_path("load", filename).as_posix()
@@ -48,9 +49,14 @@ def locate(source: PathLike, filename: PathLike | None = None, **hub_options: An
         if re.match(r"https?://", source):
             raise Error(f"load: {source!r} is a link. Give a Hub repository and a file's name.")
         is_file = name is None and source.lower().endswith((".gguf", ".safetensors"))
-        if _REPOSITORY.fullmatch(source) and not is_file:
+        if REPOSITORY.fullmatch(source) and not is_file:
             return _download(source, name, hub_options)
     raise Error(f"cannot read {str(path)!r}: there is no such file or folder.")
+
+
+def starts_as_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def is_safetensors(path: Path) -> bool:
@@ -148,8 +154,8 @@ def _download(repository: str, filename: str | None, options: dict[str, Any]) ->
     except Error:
         raise
     except Exception as error:  # each layer below raises its own types
-        cause = " ".join(str(error).split()) or type(error).__name__
         raise Error(
-            f"there is no folder {repository!r}, and {place} did not give {wanted}: {cause}"
+            f"there is no folder {repository!r}, and {place} did not give {wanted}: "
+            f"{cause_of(error)}"
         ) from error
     return path.with_name(names[0])

@@ -17,8 +17,8 @@ SUFFIX = ".packmul.T"
 
 
 def as_stored(name: str, tensor: Tensor) -> tuple[str, Tensor]:
-    is_matrix = isinstance(tensor, PackedTensor) and tensor.ndim > 1 and isinstance(name, str)
-    if is_matrix and tensor.stride(-2) == 1 and tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
+    is_transposed = isinstance(tensor, PackedTensor) and tensor._geometry.is_transposed()
+    if is_transposed and isinstance(name, str):
         return name + SUFFIX, tensor.mT
     return name, tensor
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from packmul._base.text import printable_name, size_text
+from packmul._base.text import printable_name, size_text, table_lines
 from packmul.checkpoints import Header, Part, TensorInfo, type_name
 from packmul.checkpoints.shards import shards_of
 from packmul.checkpoints.source import is_safetensors, locate
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 _JSON_VERSION = 1
 _SHOWN_ITEMS = 6
 _SHOWN_CHARACTERS = 80
-# One long name must not push every row of a table to the right.
 _WIDEST_COLUMN = 48
 
 _EXAMPLES = """examples:
@@ -222,9 +221,5 @@ def _value_text(value: Any, is_full: bool, items: int = _SHOWN_ITEMS) -> str:
 
 
 def _table(heading: Sequence[str], aligns: str, rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    table = [heading, *rows]
-    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*table, strict=True)]
     yield ""
-    for row in table:
-        cells = zip(row, aligns, widths, strict=True)
-        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip()
+    yield from table_lines([heading, *rows], aligns, _WIDEST_COLUMN)

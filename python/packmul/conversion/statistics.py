@@ -2,10 +2,9 @@
 
 from math import prod
 
-import torch
 from torch import Tensor
 
-from packmul._base.tensors import cpu_values
+from packmul._base.tensors import as_numbers
 from packmul._native import Error
 
 
@@ -22,10 +21,7 @@ def checked_hessians(hessian: object, shape: tuple[int, ...]) -> Tensor:
 
 
 def _checked(what: str, given: object, shape: tuple[int, ...], each: tuple[int, ...]) -> Tensor:
-    try:
-        tensor = torch.as_tensor(given, device="cpu")
-    except (TypeError, ValueError, RuntimeError):
-        raise Error(f"quantize: {what} must be numbers, not {type(given).__name__}.") from None
+    tensor = as_numbers("quantize", what, given)
     allowed = dict.fromkeys([each, (*shape[:-2], *each)])
     if tensor.is_complex() or tuple(tensor.shape) not in (*allowed, (1, *each)):
         shapes = " or ".join(str(list(it)) for it in allowed)
@@ -34,4 +30,4 @@ def _checked(what: str, given: object, shape: tuple[int, ...], each: tuple[int, 
             f"not {tensor.dtype} of shape {list(tensor.shape)}."
         )
     count = prod(tensor.shape[: -len(each)])
-    return cpu_values("quantize", what, tensor).float().reshape(count, *each)
+    return tensor.float().reshape(count, *each)

@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from packmul import Error, PackedTensor
+from packmul import Error
 from packmul.calibration.model import float_weights
 from packmul.checkpoints import Checkpoint
 from packmul.converter.llama_layout import current_name
 from packmul.converter.source import Source
 from packmul.models import from_pretrained, hub
 from packmul.models.language.names import name_table
-from packmul.models.slots import Slot, find_tied_slots
+from packmul.models.slots import Slot, unpack_weights
 
 # Most processors are much faster in float32, but a larger model keeps its stored type to fit.
 _MOST_VALUES_IN_FLOAT32 = 2 * 10**9
@@ -41,11 +40,7 @@ def load_float_model(path: Path, source: Source) -> Any:
         model = from_pretrained(
             path, dtype=torch.float32 if is_small else large_type, progress=False
         )
-    for slots in find_tied_slots(model):
-        if isinstance(packed := slots[0].parameter, PackedTensor):
-            values = nn.Parameter(packed.dequantize().contiguous(), requires_grad=False)
-            for slot in slots:
-                setattr(slot.module, slot.attribute, values)
+    unpack_weights(model)
     return model
 
 

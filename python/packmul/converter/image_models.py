@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 
 from packmul.converter.source import SourceTensor
+from packmul.models.sources import DIFFUSION_PREFIX
 
 FLAT_ROW = 256
 
-_PREFIX = "model.diffusion_model."
 _SMALL = 1024
 
 # The first architecture with all the tensors of one of its rows.
@@ -43,18 +43,13 @@ _OUTER_LAYER = re.compile(
 
 
 def detect_architecture(names: Iterable[str]) -> str | None:
-    present = {name.removeprefix(_PREFIX) for name in names}
+    present = {name.removeprefix(DIFFUSION_PREFIX) for name in names}
     return next((found for found, *needed in _SIGNATURES if present.issuperset(needed)), None)
 
 
-def has_prefix(names: Iterable[str]) -> bool:
-    """Whether this is a whole checkpoint, with the diffusion model as one part."""
-    return any(name.startswith(_PREFIX) for name in names)
-
-
 def reason_to_keep(tensor: SourceTensor, *, prefixed: bool) -> str | None:
-    if prefixed and not tensor.name.startswith(_PREFIX):
+    if prefixed and not tensor.name.startswith(DIFFUSION_PREFIX):
         return "not part of the diffusion model"
-    if _OUTER_LAYER.match(tensor.name.removeprefix(_PREFIX)):
+    if _OUTER_LAYER.match(tensor.name.removeprefix(DIFFUSION_PREFIX)):
         return "an input or output layer"
     return f"at most {_SMALL} values" if tensor.size <= _SMALL else None

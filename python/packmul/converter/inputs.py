@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from packmul import Error
-from packmul.checkpoints.source import PathLike, checked_path, locate
+from packmul.checkpoints.source import PathLike, checked_path, locate, starts_as_gguf
 from packmul.converter import image_models
 from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import download, is_hub_name, read_config, weight_files
@@ -40,8 +40,7 @@ def is_gguf(path: Path) -> bool:
         return False
     if not path.is_file():
         raise Error(f"{path}: not a regular file")
-    with path.open("rb") as file:
-        return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+    return starts_as_gguf(path) or path.suffix.lower() == ".gguf"
 
 
 def safetensors_source(

@@ -15,10 +15,9 @@ from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors.table import natural_order
 from packmul.converter.families import FAMILIES, Description
 from packmul.converter.source import NoLayout, Source, SourceTensor
-from packmul.models.hub import import_optional, import_transformers, load_config, loading
-
-_EMBEDDING = "token_embd.weight"
-_HEAD = "output.weight"
+from packmul.models.hub import import_transformers, load_config, loading
+from packmul.models.language.configs import EMBEDDING, HEAD
+from packmul.models.language.names import tensor_name_map
 
 _GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|T5EncoderModel)$")
 _RECOMPUTED = re.compile(r"(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")
@@ -49,7 +48,7 @@ def llama_cpp_source(folder: Path, model_type: object, stored: list[SourceTensor
         shape, read = tuple(factors.shape), lambda start, stop: factors[None]
         source.tensors.append(SourceTensor("rope_freqs.weight", shape, "f32", 0, read))
 
-    keys = {"vocab_size": named[_EMBEDDING].shape[0], **description.keys}
+    keys = {"vocab_size": named[EMBEDDING].shape[0], **description.keys}
     source.metadata["general.architecture"] = architecture
     source.metadata.update({f"{architecture}.{key}": value for key, value in keys.items()})
     source.notes += description.notes
@@ -108,13 +107,11 @@ def current_name(name: str) -> str:
 def _named_for_llama_cpp(
     tensors: dict[str, SourceTensor], description: Description
 ) -> dict[str, SourceTensor]:
-    gguf = import_optional("gguf", "writing a model for llama.cpp")
-    known = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     layers = max(description.keys["block_count"], description.keys.get("decoder_block_count", 0))
-    names = gguf.get_tensor_name_map(known[description.architecture], layers)
+    names = tensor_name_map(description.architecture, layers, "writing a model for llama.cpp")
     named = {}
     for old, tensor in tensors.items():
-        new = _HEAD if old == "lm_head.weight" else names.get_name(old, (".weight", ".bias"))
+        new = HEAD if old == "lm_head.weight" else names.get_name(old, (".weight", ".bias"))
         if new is None:
             raise NoLayout(f"llama.cpp has no place for tensor {old!r}")
         named[new] = replace(tensor, name=new, origin=old)
@@ -123,17 +120,17 @@ def _named_for_llama_cpp(
 
 def _settle_head(named: dict[str, SourceTensor], config: Any, architecture: str) -> None:
     """llama.cpp reads the embedding where there is no head, so a copy is wasted space."""
-    if _HEAD not in named:
+    if HEAD not in named:
         return
-    pairs = zip(named[_HEAD].slabs(), named[_EMBEDDING].slabs(), strict=True)
+    pairs = zip(named[HEAD].slabs(), named[EMBEDDING].slabs(), strict=True)
     if config.tie_word_embeddings and all(torch.equal(a.float(), b.float()) for a, b in pairs):
-        del named[_HEAD]
+        del named[HEAD]
     elif architecture in ("gemma", "gemma2"):
         raise NoLayout("llama.cpp's version of this architecture has no separate output head")
 
 
 def _order(name: str) -> tuple[bool, list[tuple[int, str]]]:
-    return name != _EMBEDDING, natural_order(name)
+    return name != EMBEDDING, natural_order(name)
 
 
 def _rearranged(tensor: SourceTensor, description: Description) -> SourceTensor:

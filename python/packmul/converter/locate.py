@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from packmul import Error
+from packmul._base.imports import import_optional
 from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.shards import INDEX_NAMES, INDEX_SUFFIX, USUAL_NAMES, listed_in
 from packmul.converter.safetensors import refuse_quantized_config
-from packmul.models.hub import import_optional, loading
+from packmul.models.hub import loading
 
 _PIPELINE = "is a pipeline of several models; name one, as in --file transformer"
 _TOKENIZER_FILES = (

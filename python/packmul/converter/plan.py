@@ -23,6 +23,7 @@ from packmul.converter.source import (
 )
 from packmul.models.patterns import matches, nearest_names
 from packmul.models.plan import nearest_format
+from packmul.models.sources import has_diffusion_prefix
 
 VECTOR = "a vector"
 
@@ -111,7 +112,7 @@ class Planner:
         self._overrides = overrides
         self._is_image_model = source.architecture in image_models.ARCHITECTURES
         self._flattens = source.architecture in image_models.FLATTENED_ARCHITECTURES
-        self._prefixed = image_models.has_prefix(tensor.name for tensor in source.tensors)
+        self._prefixed = has_diffusion_prefix(tensor.name for tensor in source.tensors)
         self._places = _places(source)
 
     def plan(self) -> list[Decision]:

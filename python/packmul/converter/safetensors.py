@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packmul import Error
 from packmul.checkpoints.reading import PLAIN_DTYPES
+from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import read_rows
 from packmul.checkpoints.safetensors.table import Entry
@@ -56,7 +57,7 @@ def read_safetensors(paths: Sequence[Path]) -> list[SourceTensor]:
 def refuse_quantized_config(config: dict[str, Any], where: str) -> None:
     scheme = config.get("quantization_config") or config.get("quantization")
     method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-    if scheme and method != "packmul":
+    if scheme and method != layout.METHOD:
         named = f" ({method})" if method else ""
         raise Error(f"{where}: the model is already quantized{named}; {_FLOAT_MODEL_NEEDED}")
 

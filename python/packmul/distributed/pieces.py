@@ -137,7 +137,7 @@ def check_holds(storage: Storage, view: Geometry, piece: PackedTensor) -> None:
 
 
 def is_transposed(view: Geometry) -> bool:
-    """Whether the blocks run along the last dimension but one."""
+    """As `Geometry.is_transposed`, but also for a shard of one column or none."""
     return len(view.shape) > 1 and view.strides[-2] == 1 and view.strides[-1] != 1
 
 

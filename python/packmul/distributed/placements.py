@@ -21,6 +21,7 @@ from packmul._storage.storage import Storage
 from packmul.distributed import pieces
 from packmul.distributed.replicas import broadcast
 from packmul.ops.fallback import fall_back
+from packmul.ops.views import swapped
 from packmul.tensor import PackedTensor
 
 
@@ -152,9 +153,9 @@ def _joined(parts: list[PackedTensor], dim: int) -> PackedTensor:
     if pieces.is_transposed(first._geometry):
         last = first.ndim - 1
         upright = _joined(
-            [_swapped(p) for p in parts], {last: last - 1, last - 1: last}.get(dim, dim)
+            [swapped(p) for p in parts], {last: last - 1, last - 1: last}.get(dim, dim)
         )
-        return _swapped(upright)
+        return swapped(upright)
     shape = [*first.shape]
     shape[dim] = sum(part.shape[dim] for part in parts)
     view, format = Geometry.contiguous(shape), first._storage.format
@@ -174,7 +175,3 @@ def _joined(parts: list[PackedTensor], dim: int) -> PackedTensor:
     for place, part in zip(places, parts, strict=True):
         pieces.check_holds(storage, place, part)
     return PackedTensor._wrap(storage, view, first.dtype)
-
-
-def _swapped(tensor: PackedTensor) -> PackedTensor:
-    return PackedTensor._wrap(tensor._storage, tensor._geometry.swapped(), tensor.dtype)

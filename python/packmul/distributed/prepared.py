@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packmul._base.imports import plug
 from packmul._native import Error
 from packmul.distributed.lease import Lease
-from packmul.distributed.plugging import plug
 from packmul.distributed.shares import Rounding, Share
 from packmul.distributed.stand_in import StandIn
 from packmul.distributed.transfer import Transfer

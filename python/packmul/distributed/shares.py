@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packmul._base.counting import divided_up
 from packmul.distributed.lease import padded
 from packmul.training.operands import Operand, quantize_operand
 from packmul.training.schemes import code_columns, scheme_of
@@ -33,12 +34,12 @@ class Share:
         self.block = self.scheme.block(*shape, along_rows)
         self.scale_columns = self.scheme.scales_shape(*shape, along_rows)[1]
         rows, height = shape[0], self.block[0]
-        starts = [min(rows, other * _divided_up(rows, ranks)) for other in range(ranks + 1)]
+        starts = [min(rows, other * divided_up(rows, ranks)) for other in range(ranks + 1)]
         self.start, self.stop = starts[rank : rank + 2]
         #: The rows of scales whose blocks lie on more than one rank.
         self.straddling = sorted({row // height for row in starts if row % height and row < rows})
         self.row_counts = _differences(starts)
-        self.scale_row_counts = _differences([_divided_up(row, height) for row in starts])
+        self.scale_row_counts = _differences([divided_up(row, height) for row in starts])
         self.code_row_bytes = code_columns(self.scheme.element, shape[1])
         self.scale_row_bytes = self.scale_columns * self.scheme.scale_dtype.itemsize
         self.code_bytes = max(self.row_counts) * self.code_row_bytes
@@ -112,10 +113,6 @@ class Share:
             return []
         edges = self.start // self.block[0], (self.stop - 1) // self.block[0]
         return [(place, row) for place, row in enumerate(self.straddling) if row in edges]
-
-
-def _divided_up(count: int, divisor: int) -> int:
-    return -(-count // divisor)
 
 
 def _differences(starts: list[int]) -> list[int]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from functools import partial, wraps
 from importlib import import_module
 from inspect import signature
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from packmul._base.imports import after_import
+from packmul._base.imports import after_import, plug
 from packmul.checkpoints.resuming import mark_packed, unflatten_in_place
 
 if TYPE_CHECKING:
@@ -29,23 +28,17 @@ _LIBRARIES = {
 
 def register_on_import() -> None:
     for library, (quantizers, models, base) in _LIBRARIES.items():
-        after_import(f"{library}.{quantizers}", partial(_register, library))
+        plug(f"{library}.{quantizers}", partial(_register, library))
         after_import(f"{library}.{models}", partial(_wrap_saving, library, base))
-    after_import("peft", _plug_into_peft)
+    plug("peft", partial(_extend, "peft"))
 
 
-def _plug_into_peft(peft: ModuleType) -> None:
-    try:
-        import_module(f"{__name__}.for_peft").plug_into(peft)
-    except AttributeError as error:
-        warnings.warn(f"packmul cannot plug into this peft: {error}", stacklevel=2)
+def _register(library: str, _: ModuleType) -> None:
+    import_module(f"{__name__}.for_{library}")
 
 
-def _register(library: str, quantizers: ModuleType) -> None:
-    try:
-        import_module(f"{__name__}.for_{library}")
-    except ImportError as error:  # the library must still import for those who need no packmul
-        warnings.warn(f"packmul cannot plug into this {library}: {error}", stacklevel=2)
+def _extend(library: str, module: ModuleType) -> None:
+    import_module(f"{__name__}.for_{library}").plug_into(module)
 
 
 def _wrap_saving(library: str, base: str, models: ModuleType) -> None:

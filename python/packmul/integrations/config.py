@@ -12,20 +12,19 @@ import torch
 from packmul import Error
 from packmul._base.formats import full_name_if_any
 from packmul.checkpoints.safetensors import layout
-from packmul.models.plan import LayerFilter, LayerFormats, Recipe
+from packmul.models.patterns import LayerFilter
+from packmul.models.plan import LayerFormats, Recipe
 
 try:
     from transformers.utils.quantization_config import QuantizationConfigMixin
 except ImportError:  # diffusers works without transformers, and asks for no base class
     QuantizationConfigMixin = object  # type: ignore[assignment, misc]
 
-METHOD = "packmul"
-
 
 class _Method(str, Enum):
     """diffusers reads a method's `value`."""
 
-    PACKMUL = METHOD
+    PACKMUL = layout.METHOD
 
 
 @dataclass(repr=False)
@@ -65,7 +64,7 @@ class PackmulConfig(QuantizationConfigMixin):
         return PackmulConfig(self.format, layer_formats=self.layer_formats)
 
     def to_dict(self) -> dict[str, Any]:
-        settings = {"quant_method": METHOD, "version": layout.VERSION, "format": self.format}
+        settings = {"quant_method": layout.METHOD, "version": layout.VERSION, "format": self.format}
         # The first match counts, and config.json has its keys sorted.
         patterns = [list(pair) for pair in (self.layer_formats or {}).items()]
         return settings | ({"layer_formats": patterns} if patterns else {})

@@ -17,9 +17,10 @@ from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.integrations import weights
-from packmul.integrations.config import METHOD, PackmulConfig
+from packmul.integrations.config import PackmulConfig
 from packmul.integrations.packer import Packer
 from packmul.models.placing import ValueSize, check_device_map
+from packmul.models.slots import unpack_weights
 
 
 class PackmulQuantizer(DiffusersQuantizer):
@@ -126,7 +127,7 @@ class PackmulQuantizer(DiffusersQuantizer):
         return model
 
     def _dequantize(self, model: Any) -> Any:
-        weights.unpack_weights(model)
+        unpack_weights(model)
         return model
 
     # Saving
@@ -153,5 +154,5 @@ def ready_to_save(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = PackmulConfig
-AUTO_QUANTIZER_MAPPING[METHOD] = PackmulQuantizer
+AUTO_QUANTIZATION_CONFIG_MAPPING[layout.METHOD] = PackmulConfig
+AUTO_QUANTIZER_MAPPING[layout.METHOD] = PackmulQuantizer

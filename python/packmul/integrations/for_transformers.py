@@ -17,9 +17,10 @@ from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.integrations import weights
-from packmul.integrations.config import METHOD, PackmulConfig
+from packmul.integrations.config import PackmulConfig
 from packmul.integrations.packer import Packer
 from packmul.models.placing import check_device_map
+from packmul.models.slots import unpack_weights
 
 
 class PackmulQuantizer(HfQuantizer):
@@ -116,7 +117,7 @@ class PackmulQuantizer(HfQuantizer):
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        weights.unpack_weights(model, dtype)
+        unpack_weights(model, dtype)
         return model
 
     # Saving
@@ -167,5 +168,5 @@ def _drop_declared_ties(tensors: dict[str, Tensor], ties: Mapping[str, str]) -> 
             del tensors[target]
 
 
-register_quantization_config(METHOD)(PackmulConfig)
-register_quantizer(METHOD)(PackmulQuantizer)
+register_quantization_config(layout.METHOD)(PackmulConfig)
+register_quantizer(layout.METHOD)(PackmulQuantizer)

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 
-import torch
 from torch import nn
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints.resuming import mark_packed
-from packmul.integrations.config import METHOD, PackmulConfig
+from packmul.checkpoints.safetensors import layout
+from packmul.integrations.config import PackmulConfig
 from packmul.models.pretrained import release_checkpoint
-from packmul.models.slots import find_tied_slots
 
 
 def has_packed_weights(model: nn.Module) -> bool:
@@ -22,11 +21,11 @@ def has_packed_weights(model: nn.Module) -> bool:
 
 def is_marked(model: nn.Module) -> bool:
     """Whether its configuration says that it is packed."""
-    return _method_of(model) == METHOD
+    return _method_of(model) == layout.METHOD
 
 
 def config_to_save(model: nn.Module) -> PackmulConfig:
-    if (method := _method_of(model)) not in (None, METHOD):
+    if (method := _method_of(model)) not in (None, layout.METHOD):
         name = getattr(method, "value", method)
         raise Error(f"cannot save a model with both packed weights and the quantizer {name!r}")
     config = _config_of(model)
@@ -52,16 +51,6 @@ def finish_loading(model: nn.Module) -> None:
     model.is_quantized = False  # type: ignore[assignment]
     release_checkpoint(model)
     mark_packed(model)
-
-
-def unpack_weights(model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    for slots in find_tied_slots(model):
-        made: dict[tuple[int, ...], nn.Parameter] = {}
-        for slot in slots:
-            if isinstance(weight := slot.parameter, PackedTensor):
-                if weight.stride() not in made:
-                    made[weight.stride()] = nn.Parameter(weight.dequantize(dtype).contiguous())
-                setattr(slot.module, slot.attribute, made[weight.stride()])
 
 
 def _config_of(model: nn.Module) -> object:

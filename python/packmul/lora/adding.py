@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints.resuming import mark_packed
-from packmul.checkpoints.source import PathLike
+from packmul.checkpoints.source import HUB_OPTIONS, PathLike, starts_as_gguf
 from packmul.lora import files, llama_cpp, origins
 from packmul.lora.components import models_of
 from packmul.lora.files import Contents
@@ -20,8 +20,6 @@ from packmul.lora.layers import Layers
 from packmul.lora.plan import plan
 from packmul.lora.problems import finite_number
 from packmul.lora.weights import with_adapter
-
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
 def add_lora(
@@ -54,7 +52,7 @@ def add_lora(
     Raises:
         packmul.Error: names all that cannot be applied, and why. The model is then unchanged.
     """
-    if unknown := hub_options.keys() - _HUB_OPTIONS:
+    if unknown := hub_options.keys() - HUB_OPTIONS:
         raise TypeError(f"add_lora() got an unexpected keyword argument {min(unknown)!r}")
     models = models_of(model)
     if not isinstance(source, str | os.PathLike | Mapping):
@@ -138,7 +136,7 @@ def _contents(source: Any, filename: Any, options: dict[str, Any], only: Layers 
             raise Error(f"a state dict holds no file {filename!r}; a LoRA's name is given as name=")
         return Contents(source, {})
     path = files.locate(source, filename, options)
-    return llama_cpp.read_adapter(path, only) if files.is_gguf(path) else files.read(path)
+    return llama_cpp.read_adapter(path, only) if starts_as_gguf(path) else files.read(path)
 
 
 def _fields(config: Any) -> Mapping[str, Any]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,10 +12,11 @@ from typing import Any
 import torch
 
 from packmul import Error
-from packmul._base.text import one_line
-from packmul.checkpoints.source import PathLike, checked_path
+from packmul._base.imports import import_optional
+from packmul._base.text import cause_of
+from packmul.checkpoints.json_files import parse_json
+from packmul.checkpoints.source import REPOSITORY, PathLike, checked_path
 from packmul.lora.problems import some
-from packmul.models.hub import import_optional
 
 PEFT_CONFIG = "adapter_config.json"
 _PEFT_STEM = "adapter_model"
@@ -25,7 +24,6 @@ _USUAL_STEMS = (_PEFT_STEM, "pytorch_lora_weights")
 _USUAL_NAMES = [stem + suffix for suffix in (".safetensors", ".bin") for stem in _USUAL_STEMS]
 _SUFFIXES = (".safetensors", ".gguf")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _DIFFUSERS_SETTINGS = "lora_adapter_metadata"
 
 
@@ -48,14 +46,14 @@ def locate(source: PathLike, filename: PathLike | None, hub_options: dict[str, A
             raise Error(f"it is no folder, so it cannot hold {name!r}")
         return path
     is_file = name is None and path.suffix.lower() in _SUFFIXES + _PICKLE_SUFFIXES
-    if not isinstance(source, str) or is_file or not _REPOSITORY.fullmatch(source):
+    if not isinstance(source, str) or is_file or not REPOSITORY.fullmatch(source):
         raise Error("there is no such file or folder")
     try:
         return _download(source, name, hub_options)
     except Error:
         raise
     except Exception as error:  # each layer of the client raises its own types
-        raise Error(f"it is no folder, and the Hub did not give it: {_cause(error)}") from error
+        raise Error(f"it is no folder, and the Hub did not give it: {cause_of(error)}") from error
 
 
 def default_name(source: PathLike, filename: PathLike | None) -> str:
@@ -67,17 +65,12 @@ def default_name(source: PathLike, filename: PathLike | None) -> str:
     return path.parent.name if path.stem in _USUAL_STEMS else path.stem
 
 
-def is_gguf(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
-
-
 def read(path: Path) -> Contents:
     is_pickle = path.suffix.lower() in _PICKLE_SUFFIXES
     contents = _read_pickle(path) if is_pickle else _read_safetensors(path)
     config = path.with_name(PEFT_CONFIG)
     if path.stem == _PEFT_STEM and config.exists():
-        return Contents(contents.tensors, _json_object(PEFT_CONFIG, config.read_bytes()))
+        return Contents(contents.tensors, parse_json(config.read_bytes(), PEFT_CONFIG))
     return contents
 
 
@@ -124,8 +117,8 @@ def _read_safetensors(path: Path) -> Contents:
             tensors = {name: file.get_tensor(name) for name in names}
             settings = (file.metadata() or {}).get(_DIFFUSERS_SETTINGS)
     except safetensors.SafetensorError as error:
-        raise Error(f"{path.name!r} is no whole safetensors file: {_cause(error)}") from error
-    return Contents(tensors, _json_object(_DIFFUSERS_SETTINGS, settings) if settings else {})
+        raise Error(f"{path.name!r} is no whole safetensors file: {cause_of(error)}") from error
+    return Contents(tensors, parse_json(settings, _DIFFUSERS_SETTINGS) if settings else {})
 
 
 def _read_pickle(path: Path) -> Contents:
@@ -137,17 +130,3 @@ def _read_pickle(path: Path) -> Contents:
     if not isinstance(tensors, Mapping):
         raise Error(f"{path.name!r} holds a {type(tensors).__name__}, not a state dict")
     return Contents(tensors, {})
-
-
-def _json_object(what: str, text: str | bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{what} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise Error(f"{what} holds a {type(value).__name__}, not settings")
-    return value
-
-
-def _cause(error: Exception) -> str:
-    return one_line(str(error)) or type(error).__name__

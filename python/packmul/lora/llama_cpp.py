@@ -14,7 +14,7 @@ from packmul.lora.files import Contents
 from packmul.lora.layers import Layers
 from packmul.models.hub import is_transformers_model
 from packmul.models.language.configs import EMBEDDING
-from packmul.models.language.names import name_table
+from packmul.models.language.names import halves_from_pairs, name_table
 
 _FACTOR = re.compile(r"(.+\.weight)\.lora_([ab])")
 _HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
@@ -54,9 +54,8 @@ def read_adapter(path: Path, layers: Layers | None) -> Contents:
 
 
 def _in_transformers_order(weight: str, up: Tensor, config: Any) -> Tensor:
-    """llama.cpp interleaves the two halves of each head of the queries and keys."""
+    """Only the rows of queries and keys are in another."""
     setting = _HEADS.get(weight.split(".")[-2])
     if setting is None or len(up) % (2 * getattr(config, setting)):
         return up
-    pairs = up.reshape(getattr(config, setting), -1, 2, up.shape[1])
-    return pairs.transpose(1, 2).flatten(0, 2)
+    return halves_from_pairs(getattr(config, setting), up)

@@ -19,6 +19,7 @@ from packmul.lora.files import Contents
 from packmul.lora.layers import Layers, has_swapped_halves
 from packmul.lora.problems import LoraWarning, Refusals
 from packmul.lora.settings import Settings, by_component
+from packmul.models.loading.fitting import shapes_agree
 from packmul.models.slots import Slot
 
 _MOST_HINTS = 4  # each costs a pass over the model's names
@@ -164,5 +165,4 @@ class _Planner:
 
 def _takes_columns(slot: Slot, down: Tensor) -> bool:
     """A 1 x 1 convolution and a Linear take each other's factors."""
-    ours, theirs = ([size for size in it.shape[1:] if size != 1] for it in (slot.matrix, down))
-    return ours == theirs
+    return shapes_agree(slot.matrix.shape[1:], down.shape[1:])

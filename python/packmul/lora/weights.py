@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, quantize
+from packmul._base.tensors import FLOAT_FORMATS
 from packmul.models.layers import weight_names
 from packmul.models.slots import Slot
 
-LOSSLESS_FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _VALUES_AT_ONCE = 1 << 22
 
@@ -31,7 +31,7 @@ def obstacle(module: nn.Module) -> str | None:
         return f"the weight is a {type(weight).__name__}"
     if weight.is_meta:
         return "the weight has no values here; add a LoRA before offloading"
-    if not isinstance(weight, PackedTensor) and weight.dtype not in LOSSLESS_FORMATS:
+    if not isinstance(weight, PackedTensor) and weight.dtype not in FLOAT_FORMATS:
         return f"the weight is {weight.dtype}"
     return None
 
@@ -53,7 +53,7 @@ def with_adapter(slot: Slot, name: str, down: Tensor, up: Tensor, scale: float) 
     if isinstance(matrix, PackedTensor):
         adapted = matrix.scaled(1)
     else:
-        adapted = quantize(matrix.flatten(1), LOSSLESS_FORMATS[matrix.dtype])
+        adapted = quantize(matrix.flatten(1), FLOAT_FORMATS[matrix.dtype])
     rows = adapted.flatten(1)
     assert isinstance(rows, PackedTensor)
     rows.add_adapter(name, down, up, scale)

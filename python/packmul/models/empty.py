@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from packmul import Error
+from packmul._base.tensors import DTYPES
 from packmul.models import hub
-from packmul.models.slots import PACKABLE_DTYPES
 
 _MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
@@ -45,6 +45,6 @@ def _compute_type(dtype: object, default: torch.dtype) -> torch.dtype:
     if dtype in (None, "auto"):
         return default
     named = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if not isinstance(named, torch.dtype) or named not in PACKABLE_DTYPES:
+    if not isinstance(named, torch.dtype) or named not in DTYPES:
         raise Error(f"dtype must be float32, bfloat16 or float16, not {dtype!r}")
     return named

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from collections.abc import Iterator
@@ -13,29 +12,13 @@ from typing import Any
 from torch import nn
 
 from packmul import Error
+from packmul._base.imports import import_optional
+from packmul._base.text import cause_of
 from packmul.checkpoints.published import settings
+from packmul.checkpoints.source import HUB_OPTIONS, starts_as_gguf
 from packmul.models.encodings import in_utf8
 
-DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
-_HUB_OPTIONS = (
-    "cache_dir",
-    "code_revision",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
-)
-
-
-def import_optional(module: str, purpose: str) -> Any:
-    package = module.partition(".")[0]
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise Error(f"{purpose} needs {package} (pip install -U {package}): {error}") from error
+_CONFIG_OPTIONS = (*HUB_OPTIONS, "code_revision", "proxies", "subfolder", "trust_remote_code")
 
 
 def import_transformers() -> Any:
@@ -55,8 +38,7 @@ def is_gguf(name_or_path: object, gguf_file: str | None = None) -> bool:
         return ".gguf" in suffixes and not is_checkpoint
     if os.path.isfile(path) and path.suffix.lower() != ".gguf":
         # Ollama keeps its models under their hashes.
-        with path.open("rb") as file:
-            return file.read(4) == b"GGUF"
+        return starts_as_gguf(path)
     # By custom, a repository of such files ends in -GGUF.
     return path.name.lower().endswith((".gguf", "-gguf"))
 
@@ -84,8 +66,7 @@ def loading(what: str, source: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise Error(f"cannot load {what} {source!r}: {cause}") from error
+        raise Error(f"cannot load {what} {source!r}: {cause_of(error)}") from error
 
 
 @contextmanager
@@ -121,7 +102,7 @@ def load_config(source: str, **options: Any) -> Any:
     if needs_file:
         # transformers' own errors for a damaged file name neither the place nor the setting.
         settings.in_config(settings.read_config(folder))
-    hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    hub_options = {key: options[key] for key in _CONFIG_OPTIONS if key in options}
     # Left unset, transformers stops to ask on stdin.
     hub_options.setdefault("trust_remote_code", False)
     what = "the model" if folder.is_dir() else "a folder or hub model named"

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from packmul import Error
 from packmul._base.formats import full_name_if_any
 from packmul.checkpoints.resuming import mark_packed
-from packmul.models.plan import Decision, LayerFilter, LayerFormats, Recipe
+from packmul.models.patterns import LayerFilter
+from packmul.models.plan import Decision, LayerFormats, Recipe
 from packmul.models.progress import Progress
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import QuantizationReport
-from packmul.models.slots import Slot, stored_bytes
+from packmul.models.slots import Slot, check_is_module, stored_bytes
 
 if TYPE_CHECKING:
     from packmul.calibration.model import Calibration, Guidance
@@ -74,8 +75,7 @@ def quantize_model(
     Raises:
         packmul.Error: names the layer and the cause. The model is then unchanged.
     """
-    if not isinstance(model, nn.Module):
-        raise Error(f"quantize_model needs a torch.nn.Module, not {type(model).__name__}")
+    check_is_module("quantize_model", model)
     if (format is None) == (bits is None):
         raise Error("quantize_model needs either a format or bits")
     if bits is not None and sparsity:

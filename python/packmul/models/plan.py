@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul.models.layers import is_supported_layer
-from packmul.models.patterns import matches, nearest_names
+from packmul.models.patterns import LayerFilter, check_filter, matches, nearest_names, passes_filter
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import WeightReport
 from packmul.models.slots import Slot, find_tied_slots, stored_bytes
 
-LayerFilter = Callable[[str, nn.Module], bool]
 LayerFormats = Mapping[str, str | None]
 
 # Formats with short blocks that suit any model. The ternary, 1-bit, 2-bit and FP4 ones are meant
@@ -76,8 +75,7 @@ class Recipe:
             raise Error(
                 f"importance must map layers' names to tensors, not {type(importance).__name__}"
             )
-        if filter is not None and not callable(filter):
-            raise Error(f"filter must be a function of (name, module), not {filter!r}")
+        check_filter(filter)
         if layer_formats is not None and not isinstance(layer_formats, Mapping):
             raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
         self._format = format_info(format).name
@@ -161,7 +159,7 @@ class Recipe:
         return Decision(slots, fallback, requested, misfit)
 
     def _exclusion(self, slot: Slot) -> str | None:
-        if not self._passes_filter(slot):
+        if not passes_filter(self._filter, slot.layer, slot.module):
             return "excluded by the filter"
         pattern = self._first_pattern(slot)
         if pattern is not None and self._layer_formats[pattern] is None:
@@ -170,12 +168,6 @@ class Recipe:
             kind = type(slot.module).__name__
             return f"{kind} has its own forward; name it in layer_formats to pack it"
         return None
-
-    def _passes_filter(self, slot: Slot) -> bool:
-        try:
-            return self._filter is None or bool(self._filter(slot.layer, slot.module))
-        except Exception as error:
-            raise Error(f"the filter raised {error!r} on layer {slot.layer!r}") from error
 
     def _first_pattern(self, slot: Slot) -> str | None:
         return next((p for p in self._layer_formats if matches(slot.layer, p)), None)

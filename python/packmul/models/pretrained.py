@@ -12,6 +12,7 @@ from torch import nn
 from packmul import Error
 from packmul._base.formats import full_name_if_any
 from packmul.checkpoints import Checkpoint, load
+from packmul.checkpoints.source import HUB_OPTIONS
 from packmul.models import hub, published
 from packmul.models.encodings import in_utf8
 from packmul.models.from_gguf import load_model
@@ -19,7 +20,8 @@ from packmul.models.language.header import Header
 from packmul.models.language.tokenizer import build_tokenizer
 from packmul.models.loading.into import naming_file
 from packmul.models.packing import apply_recipe
-from packmul.models.plan import LayerFilter, LayerFormats, Recipe
+from packmul.models.patterns import LayerFilter
+from packmul.models.plan import LayerFormats, Recipe
 
 
 def from_pretrained(
@@ -132,7 +134,7 @@ def open_gguf(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> 
     filename, folder = options.pop("gguf_file", None), options.pop("subfolder", None)
     if filename is not None and folder:
         filename = Path(folder, filename)
-    download = {name: options.pop(name) for name in hub.DOWNLOAD_OPTIONS if name in options}
+    download = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     return load(name_or_path, filename, **download)
 
 

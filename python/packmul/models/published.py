@@ -9,19 +9,20 @@ from typing import Any
 import torch
 
 from packmul import Error
+from packmul._base.tensors import DTYPES
 from packmul.checkpoints import load
 from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.published import schemes, settings
 from packmul.checkpoints.published.header import PublishedHeader
 from packmul.checkpoints.published.reading import PublishedCheckpoint
+from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, listed_in, shards_of
-from packmul.checkpoints.source import fetch_if_there
+from packmul.checkpoints.source import HUB_OPTIONS, fetch_if_there
 from packmul.models import empty, hub
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
 from packmul.models.repacking import Repacker
-from packmul.models.slots import PACKABLE_DTYPES
 
 _NEEDLESS_OPTIONS = ("config", "use_safetensors", "weights_only")
 
@@ -30,7 +31,7 @@ def is_published(source: str, config: Any, options: dict[str, Any]) -> bool:
     """Refuses an unknown scheme before any weight is fetched."""
     place = _Place(source, options)
     named = settings.in_config(settings.Settings(place.name(settings.CONFIG), config.to_dict()))
-    if named is not None and named.get("quant_method") == schemes.OWN_METHOD:
+    if named is not None and named.get("quant_method") == layout.METHOD:
         return False
     if named is not None:
         schemes.named_by(named)
@@ -47,13 +48,13 @@ def load_model(
 ) -> Any:
     """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
     place = _Place(source, options)
-    for name in (*hub.DOWNLOAD_OPTIONS, "subfolder", *_NEEDLESS_OPTIONS):
+    for name in (*HUB_OPTIONS, "subfolder", *_NEEDLESS_OPTIONS):
         options.pop(name, None)
     if options.pop("quantization_config", None) is not None:
         raise Error(f"{source!r} is already quantized, so it takes no quantization_config")
     generation = options.pop("generation_config", None)
     is_trusted = bool(options.pop("trust_remote_code", False))
-    stored_type = config.dtype if config.dtype in PACKABLE_DTYPES else torch.float32
+    stored_type = next((it for it in DTYPES if it == config.dtype), torch.float32)
     building = empty.take_options(options, stored_type)
     placement = Placement.taken_from(options)
     config = _changed(config, options)
@@ -94,7 +95,7 @@ class _Place:
 
     def __init__(self, source: str, options: dict[str, Any]) -> None:
         self._source, self._folder = source, Path(options.get("subfolder") or "")
-        self._download = {it: options[it] for it in hub.DOWNLOAD_OPTIONS if it in options}
+        self._download = {it: options[it] for it in HUB_OPTIONS if it in options}
         self.is_local = Path(source).is_dir()
 
     def name(self, file: str) -> str:

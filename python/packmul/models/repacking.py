@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from packmul import PackedTensor, format_info
-from packmul.models.loading.fitting import HALF_FORMATS
+from packmul._base.tensors import FLOAT_FORMATS
 from packmul.models.plan import Decision, Recipe
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot, find_tied_slots, stored_bytes
@@ -53,4 +53,4 @@ class Repacker:
 def _format_of(tensor: Tensor) -> str:
     if isinstance(tensor, PackedTensor):
         return tensor._storage.format.name
-    return HALF_FORMATS.get(tensor.dtype, "f32")
+    return FLOAT_FORMATS.get(tensor.dtype, "f32")

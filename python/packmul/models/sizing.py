@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from packmul import Error, PackedTensor
-from packmul.models.slots import find_tied_buffers, find_tied_slots
+from packmul import PackedTensor
+from packmul.models.slots import check_is_module, find_tied_buffers, find_tied_slots
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -20,8 +20,7 @@ def skeleton(model: Model) -> Model:
     `compute_module_sizes`, `get_balanced_memory` and `infer_auto_device_map` give true figures
     for the skeleton, and they hold for the model. A skeleton has no values and cannot run.
     """
-    if not isinstance(model, nn.Module):
-        raise Error(f"skeleton needs a torch.nn.Module, not {type(model).__name__}")
+    check_is_module("skeleton", model)
     twins = {id(module): _shallow_copy(module) for module in model.modules()}
     for twin in twins.values():
         twin._modules.update({n: twins[id(m)] for n, m in twin._modules.items() if m is not None})

@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from packmul import PackedTensor
+from packmul._base.tensors import DTYPES
+from packmul._native import Error
 from packmul.models import layers
-
-PACKABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Slot:
             return f"a tensor subclass ({type(parameter).__name__})"
         if parameter.is_meta and needs_values:
             return "on the meta device, with no values"
-        if parameter.dtype not in PACKABLE_DTYPES:
+        if parameter.dtype not in DTYPES:
             return f"{parameter.dtype} is not float32, bfloat16 or float16"
         if parameter.layout != torch.strided or parameter.dim() != layers.weight_dimensions(module):
             return "not a dense matrix"
@@ -104,6 +104,11 @@ class Slot:
         return None
 
 
+def check_is_module(operation: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise Error(f"{operation} needs a torch.nn.Module, not {type(model).__name__}")
+
+
 def find_tied_slots(model: nn.Module) -> list[list[Slot]]:
     """Every parameter of the model, as the list of slots that share its values."""
     return _find_tied(model, nn.Module.named_parameters)
@@ -111,6 +116,16 @@ def find_tied_slots(model: nn.Module) -> list[list[Slot]]:
 
 def find_tied_buffers(model: nn.Module) -> list[list[Slot]]:
     return _find_tied(model, nn.Module.named_buffers)
+
+
+def unpack_weights(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    for slots in find_tied_slots(model):
+        made: dict[tuple[int, ...], nn.Parameter] = {}
+        for slot in slots:
+            if isinstance(weight := slot.parameter, PackedTensor):
+                if weight.stride() not in made:
+                    made[weight.stride()] = nn.Parameter(weight.dequantize(dtype).contiguous())
+                setattr(slot.module, slot.attribute, made[weight.stride()])
 
 
 def stored_bytes(parameter: torch.Tensor) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -36,7 +36,7 @@ def file_sources(tensors: Checkpoint, wanted: Collection[str]) -> dict[str, Sour
         name: Source(name, tuple(tensors.info(name).shape), partial(tensors.__getitem__, name))
         for name in tensors
     }
-    if _has_diffusion_prefix(sources) and not _has_diffusion_prefix(wanted):
+    if has_diffusion_prefix(sources) and not has_diffusion_prefix(wanted):
         # The others belong to text encoders and autoencoders that share the file.
         sources = {
             name.removeprefix(DIFFUSION_PREFIX): source
@@ -70,7 +70,8 @@ def have_same_values(first: Tensor, second: Tensor) -> bool:
     return all(torch.equal(part, other_parts[name]) for name, part in parts.items())
 
 
-def _has_diffusion_prefix(names: Collection[str]) -> bool:
+def has_diffusion_prefix(names: Iterable[str]) -> bool:
+    """Whether they are of a whole checkpoint, with the diffusion model as one part."""
     return any(name.startswith(DIFFUSION_PREFIX) for name in names)
 
 

@@ -37,7 +37,7 @@ def convolution(
         return NotImplemented
     check_operand("convolution", "the input", x, weight)
     pixels = torch.constant_pad_nd(x, _margins(x, padding)) if any(padding) else x
-    y = _mix_channels(pixels[_samples(x, stride)], weight, _matrix(weight), bias)
+    y = _mix_channels(pixels[_samples(x, stride)], weight, weight._geometry.without_window(), bias)
     return y.contiguous(memory_format=suggest_memory_format(x))
 
 
@@ -61,7 +61,7 @@ def convolution_backward(
         return NotImplemented
     of_x = None
     if needed[0]:
-        of_x = _mix_channels(gradient, weight, _matrix(weight).transposed(), None)
+        of_x = _mix_channels(gradient, weight, weight._geometry.without_window().transposed(), None)
         if any(padding) or max(stride) > 1:
             margins = _margins(x, padding)
             padded = torch.constant_pad_nd(torch.zeros_like(x), margins)
@@ -81,11 +81,6 @@ def _fits(x: Tensor, weight: Tensor, stride: Sizes, padding: Sizes) -> bool:
         and min(stride) > 0
         and min(padding) >= 0
     )
-
-
-def _matrix(weight: PackedTensor) -> Geometry:
-    shape, strides, offset = weight._geometry
-    return Geometry(shape[:2], strides[:2], offset)
 
 
 def _mix_channels(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | None) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from packmul._base.tensors import DTYPES, dense_values, mixed_devices_error
-from packmul._base.warnings import describe_size, warn_of_growth
+from packmul._base.text import size_text
+from packmul._base.warnings import warn_of_growth
 from packmul._native import Error
 from packmul._storage.additions import Additions
 from packmul._storage.storage import Storage
@@ -111,7 +112,7 @@ def _install(tensor: PackedTensor, storage: Storage, additions: Additions) -> No
 def _notice(tensor: PackedTensor, delta: Tensor) -> str:
     return (
         f"A {tensor.format} {list(tensor.shape)} now holds a dense delta of "
-        f"{describe_size(delta.nbytes)} beside its blocks, since quantizing again would erase the "
+        f"{size_text(delta.nbytes)} beside its blocks, since quantizing again would erase the "
         "change. So does each other weight that this call changes. Unmerging frees it, and "
         "packmul.add_lora needs none."
     )

@@ -10,8 +10,9 @@ from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packmul._base.fallbacks import report_fallback
-from packmul._base.tensors import check_dtype
-from packmul._base.warnings import describe_size, warn_of_growth
+from packmul._base.tensors import FLOAT_FORMATS, check_dtype
+from packmul._base.text import size_text
+from packmul._base.warnings import warn_of_growth
 from packmul._native import Error, Format
 from packmul._storage import operators
 from packmul._storage.geometry import Geometry
@@ -19,7 +20,6 @@ from packmul._storage.storage import Storage
 from packmul.tensor import PackedTensor
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "addmm", "lerp"}
-_FLOAT_FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def fall_back(operation: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -98,14 +98,14 @@ def _keep(operation: str, storage: Storage, values: Tensor) -> None:
         return
     if torch.equal(values, storage.values(operation, Geometry.of(values), values.dtype)):
         return
-    format, (rows, columns) = Format(_FLOAT_FORMATS[values.dtype]), values.shape
+    format, (rows, columns) = Format(FLOAT_FORMATS[values.dtype]), values.shape
     data = values.view(-1).view(torch.uint8)
     changed = Storage.of_rows(data, (format, rows, columns, 1.0), storage.device)
     if format != storage.format or storage.additions is not None:
         storage.check_is_private(operation)
         warn_of_growth(
             f"{operation} has turned a {storage.format.name} {list(values.shape)} into "
-            f"{format.name} of {describe_size(values.nbytes)}, since blocks cannot hold its "
+            f"{format.name} of {size_text(values.nbytes)}, since blocks cannot hold its "
             "result. packmul.quantize packs it again.",
             changed.tiles,
         )

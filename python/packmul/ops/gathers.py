@@ -19,6 +19,7 @@ from packmul._storage.picks import PickedStorage
 from packmul._storage.storage import Storage
 from packmul.ops.embedding import decode_rows
 from packmul.ops.table import are_ordinary, implements
+from packmul.ops.views import swapped
 from packmul.tensor import PackedTensor
 
 aten = torch.ops.aten
@@ -88,10 +89,10 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
             result._storage.additions = additions.or_none()
             result._is_concatenation = len(parts) > 1
             return result
-    if all(_is_transposed(part) for part in parts):
+    if all(part._geometry.is_transposed() for part in parts):
         last = parts[0].ndim - 1
         result = cat([part.mT for part in parts], {last: last - 1, last - 1: last}.get(dim, dim))
-        return result if result is NotImplemented else _transposed(result)
+        return result if result is NotImplemented else swapped(result)
     return NotImplemented
 
 
@@ -111,7 +112,7 @@ def unsafe_view(tensor: PackedTensor, shape: Sequence[int]) -> PackedTensor:
 
 def in_order(tensor: PackedTensor) -> PackedTensor | None:
     """A contiguous packed copy, unless that would cut through a block."""
-    result = cat([tensor]) if not _is_transposed(tensor) else NotImplemented
+    result = cat([tensor]) if not tensor._geometry.is_transposed() else NotImplemented
     return None if result is NotImplemented else result
 
 
@@ -213,7 +214,7 @@ def _chosen_rows(blocks: Tensor, source: PackedTensor) -> PackedTensor:
 def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
     storage, geometry = tensor._storage, tensor._geometry
     if tensor.ndim == 3 and rows.numel() != 0:
-        upright = geometry.swapped() if _is_transposed(tensor) else geometry
+        upright = geometry.swapped() if tensor._geometry.is_transposed() else geometry
         if PickedStorage.can_pick_from(storage, upright):
             picked = PickedStorage(storage.duplicate(), upright, rows.flatten())
             view = Geometry.contiguous((*rows.shape, *upright.shape[1:]))
@@ -233,17 +234,6 @@ def _take_rows(tensor: PackedTensor, rows: Tensor) -> Tensor:
     result = _chosen_rows(blocks, tensor)
     result._storage.is_lookup = tensor.ndim == 2
     return result
-
-
-def _is_transposed(tensor: PackedTensor) -> bool:
-    """Whether the blocks run along the last dimension but one."""
-    shape, strides, _ = tensor._geometry
-    return len(shape) > 1 and strides[-2] == 1 and strides[-1] != 1 and shape[-1] > 1
-
-
-def _transposed(tensor: PackedTensor) -> PackedTensor:
-    """As `mT`, but no view in autograd's eyes."""
-    return PackedTensor._wrap(tensor._storage, tensor._geometry.swapped(), tensor.dtype)
 
 
 def _is_readable(tensor: PackedTensor, *indices: Tensor | None) -> bool:

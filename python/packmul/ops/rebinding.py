@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packmul._base.warnings import describe_size, user_call, warn_of_growth
+from packmul._base.text import size_text
+from packmul._base.warnings import user_call, warn_of_growth
 from packmul._native import Error
 from packmul._storage.operators import can_use_kernels
 from packmul.ops import deltas
@@ -83,7 +84,7 @@ def _unpack(tensor: PackedTensor, data: Tensor) -> None:
     if data.numel() and not data.is_meta:
         warn_of_growth(
             f"A {tensor.format} {list(tensor.shape)} is no longer packed: its .data is now a dense "
-            f"{list(data.shape)} of {describe_size(data.nbytes)}.",
+            f"{list(data.shape)} of {size_text(data.nbytes)}.",
             data.untyped_storage(),
         )
     _become(tensor, data)

@@ -40,6 +40,11 @@ def view(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return PackedTensor._wrap(storage, found, dtype)
 
 
+def swapped(tensor: PackedTensor) -> PackedTensor:
+    """As `mT`, but no view in autograd's eyes."""
+    return PackedTensor._wrap(tensor._storage, tensor._geometry.swapped(), tensor.dtype)
+
+
 def _geometry_of(
     operator: OpOverload,
     values: int,

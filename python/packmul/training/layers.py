@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from packmul._native import Error
 from packmul.models.layers import is_transposed
+from packmul.models.slots import check_is_module
 from packmul.training.copies import ReusedCopies
 from packmul.training.products import draw_seeds, linear
 from packmul.training.recipe import ROLES, Recipe
@@ -64,8 +65,7 @@ def set_recipe(layer: nn.Module, recipe: Recipe) -> None:
 
 
 def training_layers(operation: str, model: nn.Module) -> dict[str, TrainingLayer]:
-    if not isinstance(model, nn.Module):
-        raise Error(f"{operation} needs a torch.nn.Module, not {type(model).__name__}")
+    check_is_module(operation, model)
     layers = {name: it for name, it in model.named_modules() if isinstance(it, TrainingLayer)}
     if not layers:
         raise Error(f"{operation}: the model has no prepared layer. Call prepare_training first.")

@@ -12,13 +12,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul.devices import is_torch_forced
 from packmul.devices.arithmetic import has_quick_bfloat16
 from packmul.training import cuda, emulation, kernels, tensor_cores
 from packmul.training.schemes import SCALE_RULES, Scheme, code_columns, scheme_of
-
-FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +132,7 @@ def multiply(
         raise Error(f"multiply: {rows} x {depth} and {depth_of_b} x {columns} do not fit.")
     if bias is not None and bias.shape != (columns,):
         raise Error(f"multiply: the bias needs the shape [{columns}], not {list(bias.shape)}.")
-    if dtype not in FLOAT_TYPES:
+    if dtype not in DTYPES:
         raise Error(f"multiply: the result is float32, bfloat16 or float16, not {dtype}.")
     device = _device_of(a)
     for other in (b, bias):
@@ -159,7 +158,7 @@ def _device_of(matrix: Operand | Tensor) -> torch.device:
 def _check_matrix(operation: str, values: Tensor) -> None:
     if not isinstance(values, Tensor):
         raise Error(f"{operation}: it takes a matrix, not {type(values).__name__}.")
-    if values.ndim != 2 or values.dtype not in FLOAT_TYPES:
+    if values.ndim != 2 or values.dtype not in DTYPES:
         raise Error(
             f"{operation}: it takes a matrix of float32, bfloat16 or float16, not {values.dtype} "
             f"of shape {list(values.shape)}."
@@ -255,7 +254,7 @@ def _dequantize(
 ) -> Tensor:
     if not element:
         return parts[0].to(dtype)
-    if dtype in FLOAT_TYPES and (native := _kernels_for(*parts)):
+    if dtype in DTYPES and (native := _kernels_for(*parts)):
         return cast(Tensor, native.dequantize(parts, element, sizes, dtype))
     rows, columns, height, width = sizes
     scale = parts[2] if len(parts) > 2 else None

@@ -9,10 +9,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from packmul import Error, PackedTensor
+from packmul._base.tensors import DTYPES
 from packmul.models.layers import is_experts, is_transposed
-from packmul.models.plan import LayerFilter
+from packmul.models.patterns import LayerFilter, check_filter, passes_filter
+from packmul.models.slots import check_is_module
 from packmul.training.layers import TrainingLayer, set_recipe
-from packmul.training.operands import FLOAT_TYPES
 from packmul.training.recipe import RecipeLike, as_recipe
 
 
@@ -38,10 +39,8 @@ def prepare_training(
     Raises:
         packmul.Error: names the cause. The model is then unchanged.
     """
-    if not isinstance(model, nn.Module):
-        raise Error(f"prepare_training needs a torch.nn.Module, not {type(model).__name__}")
-    if filter is not None and not callable(filter):
-        raise Error(f"filter must be a function of (name, module), not {filter!r}")
+    check_is_module("prepare_training", model)
+    check_filter(filter)
     recipe = as_recipe(recipe)
     if scale_rule is not None:
         recipe = replace(recipe, scale_rule=scale_rule)
@@ -77,7 +76,8 @@ def _select(
     chosen: list[nn.Module] = []
     left_out: dict[str, list[str]] = {}
     for name, module in model.named_modules():
-        if not _is_candidate(module) or module in never_called or not _passes(filter, name, module):
+        is_candidate = _is_candidate(module) and module not in never_called
+        if not is_candidate or not passes_filter(filter, name, module):
             continue
         if reason := _obstacle(module):
             left_out.setdefault(reason, []).append(name or "the model")
@@ -89,13 +89,6 @@ def _select(
 def _is_candidate(module: nn.Module) -> bool:
     is_linear = isinstance(module, nn.Linear | nn.MultiheadAttention)
     return is_linear or is_transposed(module) or is_experts(module)
-
-
-def _passes(filter: LayerFilter | None, name: str, layer: nn.Module) -> bool:
-    try:
-        return filter is None or bool(filter(name, layer))
-    except Exception as error:
-        raise Error(f"the filter raised {error!r} on layer {name!r}") from error
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -112,7 +105,7 @@ def _obstacle(layer: Any) -> str | None:
         return "it is not initialized yet"
     if isinstance(getattr(layer.weight, "_local_tensor", layer.weight), PackedTensor):
         return "its weight is packed already"
-    if layer.weight.dtype not in FLOAT_TYPES:
+    if layer.weight.dtype not in DTYPES:
         return f"{layer.weight.dtype} is not float32, bfloat16 or float16"
     return None
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from packmul._base.tensors import DTYPES
 from packmul._native import Error
-from packmul.training.operands import FLOAT_TYPES, Operand, multiply, quantize_operand
+from packmul.training.operands import Operand, multiply, quantize_operand
 from packmul.training.recipe import ROLES, Recipe
 
 Matrix = Operand | Tensor
@@ -83,7 +84,7 @@ def _check_call(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
         )
     if x.is_nested or x.layout != torch.strided:
         raise Error("A quantized layer takes no nested or sparse input.")
-    if x.dtype not in FLOAT_TYPES:
+    if x.dtype not in DTYPES:
         raise Error(f"A quantized layer takes float32, bfloat16 or float16, not {x.dtype}.")
     inputs = weight.shape[0 if transposed else 1]
     if x.ndim == 0 or x.shape[-1] != inputs:

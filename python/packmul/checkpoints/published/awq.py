@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from packmul._base.counting import divided_up
 from packmul.checkpoints.published import fields, integers
 from packmul.checkpoints.published.layer import (
     FLOATS,
@@ -13,7 +14,6 @@ from packmul.checkpoints.published.layer import (
     Entries,
     Layer,
     Parts,
-    count_of,
     layers_with,
     read_bytes,
     read_floats,
@@ -38,8 +38,8 @@ def _layer(parts: Parts, group_size: int) -> Layer:
     codes = parts.take("qweight", WORDS, (None, None))
     columns, words = codes.shape
     length = integers.group_length(group_size, columns)
-    scales = parts.take("scales", FLOATS, (count_of(columns, length), 8 * words))
-    zeros = parts.take("qzeros", WORDS, (count_of(columns, length), words))
+    scales = parts.take("scales", FLOATS, (divided_up(columns, length), 8 * words))
+    zeros = parts.take("qzeros", WORDS, (divided_up(columns, length), words))
 
     def unpack() -> Codes:
         factors = read_floats(scales).T

@@ -6,6 +6,7 @@ from math import lcm, prod
 
 import numpy as np
 
+from packmul._base.counting import divided_up
 from packmul._native import Error
 from packmul.checkpoints.json_files import parse_json
 from packmul.checkpoints.published import fields, integers
@@ -16,7 +17,6 @@ from packmul.checkpoints.published.layer import (
     Floats,
     Layer,
     Parts,
-    count_of,
     layers_with,
     read_bytes,
     read_floats,
@@ -60,19 +60,19 @@ def _four_bit_layer(parts: Parts) -> Layer:
     state = Settings(text.where, parse_json(read_bytes(text).tobytes(), text.where))
     shape, block = state.sizes("shape"), state.choice("blocksize", among=_BLOCK_SIZES)
     values = prod(shape)
-    if codes.nbytes != count_of(values, 2):
+    if codes.nbytes != divided_up(values, 2):
         raise Error(
             f"{codes.where} has {codes.nbytes} bytes, and the shape {list(shape)} needs "
-            f"{count_of(values, 2)}"
+            f"{divided_up(values, 2)}"
         )
-    read_scales = _scale_reader(parts, state, count_of(values, block))
+    read_scales = _scale_reader(parts, state, divided_up(values, block))
 
     def unpack() -> Codes:
         if not np.allclose(read_floats(table), _TABLES[_STATES[role]], atol=0.004):
             raise Error(f"{table.where} is not the table of {_STATES[role]}")
         # Blocks may span the weight's rows, but not these.
         columns = lcm(shape[-1], block)
-        rows = count_of(values, columns)
+        rows = divided_up(values, columns)
         pairs, scales = read_bytes(codes).reshape(-1), read_scales()
         flat = np.zeros(rows * columns, np.uint8)
         for slab in fields.slabs(len(pairs), 2):
@@ -94,7 +94,7 @@ def _scale_reader(parts: Parts, state: Settings, blocks: int) -> Callable[[], Fl
         raise state.refusal(("nested_offset",), "it must be a number")
     codes = parts.take("weight.absmax", ["U8"], (blocks,))
     table = parts.take("weight.nested_quant_map", FLOATS, (256,))
-    scales = parts.take("weight.nested_absmax", FLOATS, (count_of(blocks, length),))
+    scales = parts.take("weight.nested_absmax", FLOATS, (divided_up(blocks, length),))
 
     def read() -> Floats:
         factors = read_floats(scales).repeat(length)[:blocks]

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from packmul._base.counting import divided_up
 from packmul._native import Error
 from packmul.checkpoints.published import fields, fp4, fp8, integers
 from packmul.checkpoints.published.layer import (
@@ -17,7 +18,6 @@ from packmul.checkpoints.published.layer import (
     Entries,
     Layer,
     Parts,
-    count_of,
     layers_with,
     read_bytes,
     read_floats,
@@ -145,12 +145,12 @@ def _integer_layer(parts: Parts, weights: Settings) -> Layer:
     if is_packed := "weight" not in parts:
         codes = parts.take("weight_packed", WORDS, (None, None))
         rows, columns = read_indices(parts.take("weight_shape", INDICES, (2,))).tolist()
-        parts.take("weight_packed", WORDS, (rows, count_of(columns * bits, 32)))
+        parts.take("weight_packed", WORDS, (rows, divided_up(columns * bits, 32)))
     else:
         codes = parts.take("weight", ["I8"], (None, None))
         rows, columns = codes.shape
     height, width = _tile(weights, rows, columns)
-    grid = count_of(rows, height), count_of(columns, width)
+    grid = divided_up(rows, height), divided_up(columns, width)
     shapes = [grid, (1,), ()] if grid == (1, 1) else [grid]
     scales = parts.take("weight_scale", FLOATS, *shapes)
     is_reordered = weights.get("actorder") in ("group", "dynamic", True) and width < columns
@@ -162,7 +162,7 @@ def _integer_layer(parts: Parts, weights: Settings) -> Layer:
     elif (zeros := parts.take("weight_zero_point", ["I8", *WORDS])).kind == "I8":
         parts.take("weight_zero_point", ["I8"], *shapes)
     else:
-        parts.take("weight_zero_point", WORDS, (count_of(grid[0] * bits, 32), grid[1]))
+        parts.take("weight_zero_point", WORDS, (divided_up(grid[0] * bits, 32), grid[1]))
     middle = np.uint8(1 << (bits - 1))
 
     def read_zero_points() -> Bytes:

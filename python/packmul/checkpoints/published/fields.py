@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from packmul.checkpoints.published.layer import Bytes, count_of
+from packmul._base.counting import divided_up
+from packmul.checkpoints.published.layer import Bytes
 
 _SLAB_VALUES = 1 << 18
 _BAND_ROWS = 64
@@ -45,7 +46,7 @@ def transposed_words(matrix: Bytes) -> Bytes:
 def _spread(stream: Bytes, bits: int) -> Bytes:
     """Eight fields fill `bits` bytes. Three halvings move each to its own byte of a 64-bit word."""
     rows, length = stream.shape
-    words = np.zeros((rows, count_of(length, bits)), "<u8")
+    words = np.zeros((rows, divided_up(length, bits)), "<u8")
     for byte in range(bits):
         column = stream[:, byte::bits]
         words.view(np.uint8)[:, byte::8][:, : column.shape[1]] = column

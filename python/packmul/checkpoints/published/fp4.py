@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from packmul._base.counting import divided_up
 from packmul._native import Error
 from packmul.checkpoints.published import fields
-from packmul.checkpoints.published.layer import Blocks, Bytes, count_of, read_bytes
+from packmul.checkpoints.published.layer import Blocks, Bytes, read_bytes
 from packmul.checkpoints.safetensors.table import Entry
 
 _E8M0_NAN = 255
@@ -28,7 +29,7 @@ def nvfp4(codes: Entry, scales: Entry, factor: float) -> Blocks:
         raise Error(f"{scales.where} holds NaN or a negative scale")
     rows, groups = factors.shape
     if rows * groups % _GROUPS_IN_NVFP4_BLOCK:
-        padding = count_of(rows, _GROUPS_IN_NVFP4_BLOCK) * _GROUPS_IN_NVFP4_BLOCK - rows
+        padding = divided_up(rows, _GROUPS_IN_NVFP4_BLOCK) * _GROUPS_IN_NVFP4_BLOCK - rows
         factors, pairs = (np.pad(it, ((0, padding), (0, 0))) for it in (factors, pairs))
     halves = _split_halves(pairs.reshape(-1, 8))
     blocks = np.hstack([factors.reshape(-1, 4), halves.reshape(-1, 32)])

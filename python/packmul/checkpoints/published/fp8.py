@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from packmul._base.counting import divided_up
 from packmul._native import Error
 from packmul.checkpoints.published.layer import (
     FLOATS,
@@ -13,7 +14,6 @@ from packmul.checkpoints.published.layer import (
     Entries,
     Layer,
     Parts,
-    count_of,
     layers_with,
     read_bytes,
     read_floats,
@@ -62,7 +62,7 @@ def layer(
     tiles = {(*stack, rows, 1): (1, columns), (*stack, rows): (1, columns)}
     tiles |= {stack + ones: (rows, columns) for ones in ((), (1,), (1, 1))}
     if tile is not None:
-        tiles[(*stack, count_of(rows, tile[0]), count_of(columns, tile[1]))] = tile[0], tile[1]
+        tiles[(*stack, divided_up(rows, tile[0]), divided_up(columns, tile[1]))] = tile[0], tile[1]
     if prod(scales.shape) == 1 == prod(stack) and len(scales.shape) > 2:
         tiles[scales.shape] = rows, columns
     height, width = tiles[parts.take(scale_role, _SCALES, *tiles).shape]
@@ -70,7 +70,7 @@ def layer(
     is_mx = format == "fp8" and scales.kind not in FLOATS and (height, width) == (1, 32)
 
     def unpack() -> Codes:
-        factors = read_floats(scales).reshape(prod(stack), count_of(rows, height), -1)
+        factors = read_floats(scales).reshape(prod(stack), divided_up(rows, height), -1)
         by_row = factors[:, np.arange(rows) // height].reshape(prod(stack) * rows, -1)
         kind = scales.kind if scales.kind in FLOATS else "F32"
         options = {} if is_mx else _options(width, columns)

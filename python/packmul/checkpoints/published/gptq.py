@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from packmul._base.counting import divided_up
 from packmul.checkpoints.published import fields, integers
 from packmul.checkpoints.published.layer import (
     FLOATS,
@@ -14,7 +15,6 @@ from packmul.checkpoints.published.layer import (
     Entries,
     Layer,
     Parts,
-    count_of,
     layers_with,
     read_bytes,
     read_floats,
@@ -52,10 +52,10 @@ def _layer(parts: Parts, settings: Settings, zero_offset: int) -> Layer:
     find = parts.take if settings.get("desc_act") and not _is_ordered(settings) else parts.optional
     groups = find("g_idx", INDICES, (None,))
     columns = 32 * words // bits if groups is None else groups.shape[0]
-    parts.take("qweight", WORDS, (count_of(columns * bits, 32), rows))
+    parts.take("qweight", WORDS, (divided_up(columns * bits, 32), rows))
     length = integers.group_length(settings.size("group_size", default=-1), columns)
-    scales = parts.take("scales", FLOATS, (count_of(columns, length), rows))
-    zeros = parts.take("qzeros", WORDS, (count_of(columns, length), count_of(rows * bits, 32)))
+    scales = parts.take("scales", FLOATS, (divided_up(columns, length), rows))
+    zeros = parts.take("qzeros", WORDS, (divided_up(columns, length), divided_up(rows * bits, 32)))
     # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next one.
     has_borrows = bits != 3 and "gptqmodel" in str(settings.section("meta").get("quantizer"))
 

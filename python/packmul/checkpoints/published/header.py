@@ -9,6 +9,7 @@ from packmul.checkpoints.header import TensorInfo
 from packmul.checkpoints.published import schemes
 from packmul.checkpoints.published.layer import FLOATS, Layer
 from packmul.checkpoints.published.settings import read_config, read_quantization
+from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.table import natural_order
 
@@ -41,7 +42,7 @@ class PublishedHeader(SafetensorsHeader):
     def _find_layers(self, path: Path) -> None:
         config = read_config(path.parent)
         settings = read_quantization(path.parent, config)
-        if settings is None or settings.get("quant_method") == schemes.OWN_METHOD:
+        if settings is None or settings.get("quant_method") == layout.METHOD:
             scheme = schemes.shown_by(self.entries, self.metadata, str(path))
         else:
             scheme = schemes.named_by(settings)

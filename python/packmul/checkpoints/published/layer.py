@@ -133,11 +133,6 @@ def read_floats(entry: Entry) -> Floats:
     return values.reshape(entry.shape)
 
 
-def count_of(size: int, step: int) -> int:
-    """How many steps cover the size."""
-    return -(-size // step)
-
-
 def _fits(shape: Shape, wanted: Sequence[int | None]) -> bool:
     pairs = zip(shape, wanted, strict=False)
     return len(shape) == len(wanted) and all(it in (None, size) for size, it in pairs)

@@ -5,6 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from packmul._base.tensors import FLOAT_FORMATS
 from packmul._native import Error
 from packmul.checkpoints.published.header import PublishedHeader
 from packmul.checkpoints.published.layer import Blocks, Codes, Layer
@@ -12,7 +13,7 @@ from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.codes import from_codes
 from packmul.conversion import from_blocks
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {name.upper(): dtype for dtype, name in FLOAT_FORMATS.items()}
 
 
 class PublishedCheckpoint(SafetensorsCheckpoint):

@@ -18,8 +18,6 @@ from packmul.checkpoints.published import (
 from packmul.checkpoints.published.layer import FLOATS, Entries, Layer, layers_with
 from packmul.checkpoints.published.settings import Settings
 
-OWN_METHOD = "packmul"
-
 _Finder = Callable[[Entries, Settings], Iterable[Layer]]
 #: By `quant_method`. A finder checks the settings also where there are no tensors.
 _FINDERS: dict[str, _Finder] = {

@@ -12,6 +12,8 @@ from typing import Any
 from packmul import _unpickling
 from packmul._native import Error
 
+#: The `quant_method` in a saved model's configuration.
+METHOD = "packmul"
 VERSION = 1
 VERSION_KEY = "packmul.version"
 #: Lists the metadata's keys whose values are not strings, and so are stored as JSON.

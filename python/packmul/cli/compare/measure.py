@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from packmul import Error, PackedTensor
-from packmul.cli.compare.report import Comparison, Difference, Shape
+from packmul.cli.compare.report import Comparison, Difference
 from packmul.cli.compare.sides import Side
 from packmul.converter.progress import progress_bar
 from packmul.converter.source import SourceTensor
+from packmul.models.loading.fitting import shapes_agree
 
 # PyTorch does not wake its threads for so few, and in float64 they stay in the cache.
 _PIECE_VALUES = 1 << 15
@@ -26,7 +27,7 @@ def compare(a: Side, b: Side, *, progress: bool) -> Comparison:
         raise Error(f"the models have no tensor name in common: {_example(a)}, and {_example(b)}")
     names = []
     for name in (name for name in a.tensors if name in b.tensors):
-        if _without_ones(a.shape(name)) == _without_ones(b.shape(name)):
+        if shapes_agree(a.shape(name), b.shape(name)):
             names.append(name)
         else:
             result.different_shapes[name] = a.shape(name), b.shape(name)
@@ -73,11 +74,6 @@ def _add(total: Difference, a: Tensor, b: Tensor) -> None:
     total.max_difference = max(total.max_difference, largest)
     total.squared_difference += difference.square().sum().item()
     total.squared_reference += a.square().sum().item()
-
-
-def _without_ones(shape: Shape) -> list[int]:
-    """ggml's writer drops leading ones, and stable-diffusion.cpp adds trailing ones."""
-    return [size for size in shape if size != 1]
 
 
 def _example(side: Side) -> str:

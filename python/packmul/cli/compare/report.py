@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from packmul._base.text import printable_name
+from packmul._base.text import printable_name, table_lines
 
 Shape = tuple[int, ...]
 _JSON_VERSION = 1
@@ -135,10 +135,7 @@ def _table(tensors: list[Difference]) -> Iterator[str]:
         formats = tensor.format_a, tensor.format_b
         shape = " x ".join(map(str, tensor.shape))
         rows.append((*numbers, printable_name(tensor.name), *formats, shape, tensor.note or ""))
-    widths = [min(_WIDEST_NAME, max(map(len, column))) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, ">><<<<<", widths, strict=True)
-        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
+    return table_lines(rows, ">><<<<<", _WIDEST_NAME)
 
 
 def _relative(squared_difference: float, squared_reference: float) -> float:

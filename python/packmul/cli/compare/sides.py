@@ -17,13 +17,11 @@ from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.source import NoLayout, SourceTensor
-from packmul.models.sources import DIFFUSION_PREFIX
+from packmul.models.language.configs import EMBEDDING, HEAD
+from packmul.models.sources import DIFFUSION_PREFIX, has_diffusion_prefix
 
 #: What the user named, and a file or subfolder of that.
 Named = tuple[str, str | None]
-
-_EMBEDDING = "token_embd.weight"
-_HEAD = "output.weight"
 
 
 @dataclass
@@ -71,7 +69,7 @@ def _open(source: str, filename: str | None, option: str, files: ExitStack) -> S
 
 def _has_llama_cpp_names(side: Side, unlike: Side) -> bool:
     is_gguf_file = side.checkpoint is not None
-    return is_gguf_file and _EMBEDDING in side.tensors and _EMBEDDING not in unlike.tensors
+    return is_gguf_file and EMBEDDING in side.tensors and EMBEDDING not in unlike.tensors
 
 
 def _lay_out_for_llama_cpp(side: Side, other: Side) -> None:
@@ -87,13 +85,13 @@ def _lay_out_for_llama_cpp(side: Side, other: Side) -> None:
             f"{cause}. Compare with the model's f16 or bf16 GGUF instead."
         ) from cause
     side.tensors = {tensor.name: tensor for tensor in tensors}
-    if _HEAD in other.tensors:
+    if HEAD in other.tensors:
         # Some files hold a tied head a second time.
-        side.tensors.setdefault(_HEAD, side.tensors[_EMBEDDING])
+        side.tensors.setdefault(HEAD, side.tensors[EMBEDDING])
 
 
 def _drop_diffusion_prefix(side: Side, other: Side) -> None:
-    if not any(name.startswith(DIFFUSION_PREFIX) for name in other.tensors):
+    if not has_diffusion_prefix(other.tensors):
         short = {name.removeprefix(DIFFUSION_PREFIX): t for name, t in side.tensors.items()}
         side.tensors = short if len(short) == len(side.tensors) else side.tensors
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from packmul._base.counting import divided_up
+from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul._storage.geometry import Geometry, Rectangle
 
 EXPONENT_TYPES = (torch.uint8, torch.float8_e8m0fnu)
-_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MX_BLOCK = 32
 _FP8_BLOCK = 128
 
@@ -71,7 +72,7 @@ class Scales(NamedTuple):
         """Each likely way in which the scales cover a weight of this shape."""
         rows, columns = matrix_shape(shape)
         is_exponent = scales.dtype in EXPONENT_TYPES
-        if not is_exponent and scales.dtype not in _FLOAT_TYPES:
+        if not is_exponent and scales.dtype not in DTYPES:
             return []
         if block is None and scales.shape == shape:
             return [Scales(scales.reshape(rows, columns), (1, 1))]
@@ -79,7 +80,9 @@ class Scales(NamedTuple):
             return [Scales(scales.reshape(1, 1), (max(1, rows), max(1, columns)))]
         if len(shape) == 2 and scales.ndim < 2 and (block or not is_exponent):
             blocks = [block] if block else [(1, max(1, columns)), (max(1, rows), 1)]
-            grids = [(_count(rows, height), _count(columns, width)) for height, width in blocks]
+            grids = [
+                (divided_up(rows, height), divided_up(columns, width)) for height, width in blocks
+            ]
             return [
                 Scales(scales.reshape(grid), one)
                 for grid, one in zip(grids, blocks, strict=True)
@@ -98,7 +101,7 @@ class Scales(NamedTuple):
         return [
             Scales(scales.reshape(matrix_shape(tuple(scales.shape))), (height, width))
             for height, width in blocks
-            if (_count(sizes[0], height), _count(sizes[1], width)) == counts
+            if (divided_up(sizes[0], height), divided_up(sizes[1], width)) == counts
             and not (len(shape) > 2 and sizes[0] % height)
         ]
 
@@ -143,10 +146,6 @@ def matrix_shape(shape: tuple[int, ...]) -> Pair:
     return prod(leading), columns
 
 
-def _count(size: int, length: int) -> int:
-    return -(-size // length)
-
-
 def _likely_blocks(sizes: tuple[int, ...], counts: tuple[int, ...]) -> list[Pair]:
     """FP8's standard length if it fits wherever there are blocks, or else all that might."""
     sides = list(zip(sizes, counts, strict=True))
@@ -160,12 +159,12 @@ def _likely_lengths(size: int, count: int) -> list[int]:
     """An even division, and a power of two that leaves the last block short."""
     if not 1 < count < size:
         return [max(1, size // max(1, count))]
-    shortest = _count(size, count)
+    shortest = divided_up(size, count)
     lengths = {1 << (shortest - 1).bit_length(), *([] if size % count else [shortest])}
-    return sorted(length for length in lengths if _count(size, length) == count)
+    return sorted(length for length in lengths if divided_up(size, length) == count)
 
 
 def _span(first: int, count: int, length: int) -> slice | None:
     if first % length and first % length + count > length:
         return None
-    return slice(first // length, first // length + _count(count, length))
+    return slice(first // length, first // length + divided_up(count, length))

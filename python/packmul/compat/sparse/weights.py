@@ -6,6 +6,7 @@ from torch import Tensor
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.layout import Layout
+from packmul._storage.operators import as_arguments
 from packmul.compat.sparse import checks
 from packmul.conversion import from_blocks
 from packmul.integer import int8_codes
@@ -71,5 +72,4 @@ def tensor_of(weight: list[Tensor], layout: str, view: list[int]) -> PackedTenso
 
 
 def _parts_of(weight: PackedTensor) -> Parts:
-    storage = weight._storage
-    return list(storage.parts().values()), Layout.of(storage).text(), weight._geometry.numbers()
+    return as_arguments(weight._storage, weight._geometry)

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packmul._base.tensors import FLOAT_FORMATS
 from packmul._native import Format, layouts
 from packmul.devices.plain.bits import Unpacker, less, look_up, table
 from packmul.devices.plain.values import Levels
 from packmul.devices.plain.window import LANES, Window, by_rows
 
-_SCALE_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+_SCALE_TYPES = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 
 
 class Grouped:

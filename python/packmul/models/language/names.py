@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from packmul import Error, PackedTensor
+from packmul._base.imports import import_optional
 from packmul.checkpoints import Checkpoint
-from packmul.models import hub
 from packmul.models.language import rope
 from packmul.models.language.configs import HEAD, architecture_of
 from packmul.models.language.header import Header
@@ -24,16 +24,20 @@ _EXPERTS = re.compile(r"layers\.(\d+)\.mlp\.experts\.(gate_up|down)_proj$")
 _ROTATED = re.compile(r"\.attn_([qk])\.(?:weight|bias)$")
 
 
+def tensor_name_map(architecture: str, layers: int, purpose: str) -> Any:
+    gguf = import_optional("gguf", purpose)
+    known = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(known[architecture], layers)
+
+
 def name_table(model: Any, tensors: Checkpoint) -> Callable[[str], str]:
     """From a parameter's name to llama.cpp's, by the table that transformers uses too."""
     header = Header(tensors)
     if model.config.model_type not in architecture_of(header).model_types:
         raise Error(f"it holds a {header.architecture} model, not a {type(model).__name__}")
-    gguf = hub.import_optional("gguf", "reading llama.cpp's tensor names")
     config = model.config
     layers = max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0))
-    known = {name: value for value, name in gguf.MODEL_ARCH_NAMES.items()}
-    table = gguf.get_tensor_name_map(known[header.architecture], layers)
+    table = tensor_name_map(header.architecture, layers, "reading llama.cpp's tensor names")
 
     def stored_name(name: str) -> str:
         if match := _EXPERTS.search(name):
@@ -91,11 +95,11 @@ def _undone(name: str, source: Source, slot: Slot, architecture: str, config: An
         return source.then(lambda offset_by_one: offset_by_one.float() - 1)
     if architecture == "llama" and (match := _ROTATED.search(name)):
         heads = config.num_attention_heads if match[1] == "q" else config.num_key_value_heads
-        return source.then(partial(_halves_from_pairs, heads))
+        return source.then(partial(halves_from_pairs, heads))
     return source
 
 
-def _halves_from_pairs(heads: int, tensor: Tensor) -> Tensor:
+def halves_from_pairs(heads: int, tensor: Tensor) -> Tensor:
     """llama.cpp rotates neighbouring rows of a head, and transformers one row from each half."""
     order = torch.arange(len(tensor), device="cpu").view(heads, -1, 2).transpose(1, 2)
     return tensor[order.reshape(-1)]

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from packmul import Error
+from packmul._base.imports import import_optional
 from packmul.models import hub
 from packmul.models.language.header import Header
 
@@ -40,7 +41,7 @@ def build_tokenizer(header: Header, **settings: Any) -> Any:
     if not tokens or not isinstance(tokens, list):
         raise Error("it holds no tokenizer")
     transformers = hub.import_transformers()
-    builders = hub.import_optional(
+    builders = import_optional(
         "transformers.integrations.gguf.gguf_tokenizer_mapping", "a GGUF file's tokenizer"
     )
     described, options = (

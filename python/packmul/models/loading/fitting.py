@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from packmul import PackedTensor, from_blocks, from_codes
-from packmul.models.slots import PACKABLE_DTYPES, Slot
+from packmul._base.tensors import DTYPES, FLOAT_FORMATS
+from packmul.models.slots import Slot
 
-HALF_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_HALF_TYPES = {torch.float16, torch.bfloat16}
 _BYTE_FORMATS = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
 
 # Of these only 1 x 1 convolutions have a fused kernel. Any other weight would be expanded on
@@ -37,7 +38,7 @@ def fit(value: Tensor, slot: Slot) -> Tensor:
     old = slot.parameter
     device = torch.device("cpu") if old.is_meta else old.device
     if _can_stay_packed(slot):
-        if not isinstance(value, PackedTensor) and value.dtype in HALF_FORMATS.keys() - {old.dtype}:
+        if not isinstance(value, PackedTensor) and value.dtype in _HALF_TYPES - {old.dtype}:
             value = slot.from_matrix(_pack_halves(slot.as_matrix(value)))
         elif value.dtype in _BYTE_FORMATS:
             value = slot.from_matrix(_pack_bytes(slot.as_matrix(value)))
@@ -55,7 +56,7 @@ def fit(value: Tensor, slot: Slot) -> Tensor:
 def _can_stay_packed(slot: Slot) -> bool:
     """Matrices and stacks of them can. A module may write to its buffers, so they cannot."""
     old, module = slot.parameter, slot.module
-    if slot.is_buffer or old.dtype not in PACKABLE_DTYPES:
+    if slot.is_buffer or old.dtype not in DTYPES:
         return False
     if isinstance(module, _DENSE_LAYERS):
         return slot.is_layer_weight and not slot.has_custom_forward and old.numel() > 1
@@ -70,4 +71,4 @@ def _pack_bytes(value: Tensor) -> PackedTensor:
 
 def _pack_halves(value: Tensor) -> PackedTensor:
     blocks = value.contiguous().view(torch.uint8)
-    return from_blocks(blocks, HALF_FORMATS[value.dtype], value.shape)
+    return from_blocks(blocks, FLOAT_FORMATS[value.dtype], value.shape)

@@ -18,6 +18,7 @@ from packmul.models.language import names as language_names
 from packmul.models.language.configs import EMBEDDING
 from packmul.models.loading import checkpoint_names, converting, original_names, published
 from packmul.models.loading.filling import Conversion, LoadReport, fill
+from packmul.models.slots import check_is_module
 from packmul.models.sources import file_sources
 
 
@@ -49,8 +50,7 @@ def load_into(
     Raises:
         packmul.Error: names the file, the tensor and the cause. The model is then unchanged.
     """
-    if not isinstance(model, nn.Module):
-        raise Error(f"load_into needs a torch.nn.Module, not {type(model).__name__}")
+    check_is_module("load_into", model)
     with load(path, filename, **hub_options) as tensors, naming_file(tensors):
         return load_tensors(model, tensors, strict=strict, progress=progress)
 
