@@ -8,6 +8,7 @@ from packmul.ops import (  # noqa: F401
     copies,
     embedding,
     gathers,
+    joins,
     linear,
     memory,
     products,

@@ -11,7 +11,7 @@ from packmul._storage import operators
 from packmul._storage.operators import can_use_kernels
 from packmul._storage.storage import Storage
 from packmul.devices import cpu
-from packmul.ops.gathers import in_order
+from packmul.ops.joins import in_order
 from packmul.ops.table import implements
 from packmul.tensor import COMPUTE_TYPES, PackedTensor
 

@@ -18,7 +18,7 @@ from packmul._storage.storage import Storage
 from packmul.devices import cpu
 from packmul.ops import deltas
 from packmul.ops.fallback import check_is_not_traced, fall_back, run_densely
-from packmul.ops.gathers import in_order
+from packmul.ops.joins import in_order
 from packmul.ops.table import implements
 from packmul.tensor import PackedTensor
 
