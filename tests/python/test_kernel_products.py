@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import packmul
+from packmul._base.tensors import native_matrix
+from packmul._native import Precision
 from packmul.devices import cpu
 
 ROWS, COLUMNS = 147, 512
@@ -64,18 +66,22 @@ def test_results_have_the_dtype_of_the_input(dtype):
     assert error(y, x.double() @ values) < BOUNDS["fast"]
 
 
-@pytest.mark.parametrize("product", [cpu.linear, cpu.transposed_linear])
-def test_out_is_filled_in_its_own_dtype_and_strides(product, exact):
+@pytest.mark.parametrize("name", ["linear", "transposed_linear"])
+def test_the_output_is_filled_in_its_own_dtype_and_strides(name):
     weight, values = weight_and_values("q4_k")
-    values = values.T if product is cpu.linear else values
-    x = torch.randn(2, 10, len(values)).bfloat16()
+    values = values.T if name == "linear" else values
+    x = torch.randn(20, len(values)).bfloat16()
     whole = torch.zeros(values.shape[1], 40)
     out = whole[:, ::2].T
-    assert product(x, weight, None, out=out) is out
-    assert error(out, x.flatten(0, 1).double() @ values) < BOUNDS["exact"]
+
+    def fill(out):
+        getattr(weight, name)(native_matrix(x), None, native_matrix(out), Precision.exact, 1)
+
+    fill(out)
+    assert error(out, x.double() @ values) < BOUNDS["exact"]
     assert not whole[:, 1::2].any()
     with pytest.raises(packmul.Error, match="the output must be 20 x"):
-        product(x, weight, None, out=out[1:])
+        fill(out[1:])
 
 
 def test_no_rows():

@@ -23,18 +23,19 @@ _SLAB_VALUES = 1 << 19
 
 def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
     """`x @ matrix.T + bias` in x's dtype, for x of any rank and a bias with a value an output."""
+    # The usual cases take no detour: at one row, each step here would cost a percent.
+    columns = storage.columns
+    is_whole = matrix == ((storage.rows, columns), (columns, 1), 0)
     if (additions := storage.additions) is None:
+        if is_whole and (weight := storage.weight) is not None:
+            return storage.kernels.linear(x, weight, bias)
         return _tile_linear(x, storage, matrix, bias)
     delta, adapters, _, scale, order = additions
-    if delta is None and adapters is None:
-        # The usual case takes no detour: at one row, each step here would cost a percent.
-        columns = storage.columns
-        is_whole = matrix == ((storage.rows, columns), (columns, 1), 0)
-        if is_whole and additions.input_channels == columns:
-            if order is not None:
-                x = input_orders.gathered(x, order)
-                scale = None if scale is None else scale.index_select(0, order)
-            return storage.kernels.linear(x, storage.operand("linear"), bias, scale)
+    if is_whole and delta is None and adapters is None and additions.input_channels == columns:
+        if order is not None:
+            x = input_orders.gathered(x, order)
+            scale = None if scale is None else scale.index_select(0, order)
+        return storage.kernels.linear(x, storage.operand("linear"), bias, scale)
     return _linear_with_additions(x, storage, additions, matrix, bias)
 
 

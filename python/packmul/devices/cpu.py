@@ -130,14 +130,11 @@ def linear(
     weight: Weight,
     bias: Tensor | None,
     scale: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
 ) -> Tensor:
-    """x * weight^T + bias, in x's dtype or in `out`, which has a row for each of x's rows.
+    """x * weight^T + bias, in x's dtype.
     All tensors are plain and of a supported dtype, and the bias is 1-D. A `scale` divides x,
     and is float32."""
-    if out is not None:
-        return _product(weight.linear, x, bias, weight.rows, out, None, scale)
+    # `_product` written out, since each call shows in the time of a small product.
     *batch, columns = x.shape
     rows = prod(batch)
     if x.is_contiguous():
@@ -164,11 +161,9 @@ def linear(
     return y
 
 
-def transposed_linear(
-    x: Tensor, weight: Weight, bias: Tensor | None, *, out: Tensor | None = None
-) -> Tensor:
+def transposed_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """As `linear`, but x * weight + bias."""
-    return _product(weight.transposed_linear, x, bias, weight.columns, out)
+    return _product(weight.transposed_linear, x, bias, weight.columns)
 
 
 def low_rank_linear(
@@ -179,15 +174,14 @@ def low_rank_linear(
     up: Tensor,
     gains: Tensor,
     *,
-    out: Tensor | None = None,
     scale: Tensor | None = None,
     transposed: bool = False,
 ) -> Tensor:
     """As `linear` or `transposed_linear`, with weight + (up * gains) @ down."""
     term = native_matrix(down), native_matrix(up), native_vector(gains)
     if transposed:
-        return _product(weight.transposed_linear, x, bias, weight.columns, out, term)
-    return _product(weight.linear, x, bias, weight.rows, out, term, scale)
+        return _product(weight.transposed_linear, x, bias, weight.columns, term)
+    return _product(weight.linear, x, bias, weight.rows, term, scale)
 
 
 transposed_low_rank_linear = partial(low_rank_linear, transposed=True)
@@ -244,17 +238,13 @@ def _product(
     x: Tensor,
     bias: Tensor | None,
     outputs: int,
-    out: Tensor | None,
     low_rank: _LowRank | None = None,
     scale: Tensor | None = None,
 ) -> Tensor:
     *batch, columns = x.shape
     rows = prod(batch)
-    if out is None:
-        out = x.new_empty(*batch, outputs)
-        y = out.data_ptr(), rows, outputs, DTYPES[x.dtype], outputs, 1
-    else:
-        y = native_matrix(out)
+    out = x.new_empty(*batch, outputs)
+    y = out.data_ptr(), rows, outputs, DTYPES[x.dtype], outputs, 1
     if x.ndim != 2:
         x = x.reshape(rows, columns)
     biases = None if bias is None else native_vector(bias)
