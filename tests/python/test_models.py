@@ -1,6 +1,7 @@
 """quantize_model and from_pretrained, judged by the dense model with dequantized weights."""
 
 import copy
+import fnmatch
 import json
 import subprocess
 import sys
@@ -423,3 +424,19 @@ class TestFromPretrained:
         file.write_bytes(file.read_bytes()[:5000])
         with pytest.raises(packmul.Error, match=f"{tmp_path.name}.* is cut off"):
             packmul.from_pretrained(tmp_path, "q8_0")
+
+
+def test_a_format_for_each_layer_is_looked_up_and_the_first_match_counts(monkeypatch):
+    model = nn.ModuleDict({"blocks": nn.Sequential(*(nn.Linear(32, 2) for _ in range(30)))})
+    formats = {"blocks.1": "q4_1", "blocks.?": "q5_0"} | {str(n): "q8_0" for n in range(29)}
+    tried = set()
+
+    def fnmatchcase(name, pattern):
+        tried.add(pattern)
+        return fnmatch.fnmatchcase(name, pattern)
+
+    monkeypatch.setattr("packmul.models.patterns.fnmatchcase", fnmatchcase)
+    report = packmul.quantize_model(model, "q4_0", layer_formats=formats, progress=False)
+    chosen = [report[f"blocks.{n}"].format for n in (1, 2, 11, 29)]
+    assert chosen == ["q4_1", "q5_0", "q8_0", "q4_0"]
+    assert tried == {"blocks.?", "*.blocks.?"}

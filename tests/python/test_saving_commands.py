@@ -97,3 +97,13 @@ def test_a_saved_model_compares_with_llama_cpps_layout(make, tmp_path, capsys, m
     again = make()
     packmul.load_into(again, file, progress=False)
     assert_same_tensors(dense(again.state_dict()), dense(model.state_dict()))
+
+
+def test_convert_does_not_open_the_whole_file_for_each_weight(tmp_path, monkeypatch):
+    weights = {f"{n}.weight": packmul.quantize(torch.randn(4, 64), "q4_0") for n in range(5)}
+    packmul.save(weights, tmp_path / "in.safetensors")
+    monkeypatch.setattr("safetensors.safe_open", lambda *_, **__: pytest.fail("it was opened"))
+    packmul.convert(tmp_path / "in.safetensors", tmp_path / "out.gguf", "q4_0", progress=False)
+    with packmul.load(tmp_path / "out.gguf") as converted:
+        for name, weight in weights.items():
+            assert torch.equal(converted[name].to_blocks(), weight.to_blocks())

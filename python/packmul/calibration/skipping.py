@@ -7,9 +7,11 @@ checks what it sees.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from torch import nn
@@ -21,10 +23,13 @@ class Skipper:
     def __init__(self, model: nn.Module, weights: Collection[str]) -> None:
         self._weights_in: dict[nn.Module, set[str]] = {}
         self._list_of: dict[nn.Module, str] = {}
+        within: dict[str, set[str]] = defaultdict(set)
+        for name in weights:
+            for prefix in accumulate((f"{part}." for part in name.split(".")[:-1]), initial=""):
+                within[prefix].add(name)
         for prefix, blocks in _block_lists(model, ""):
-            inside = [name for name in weights if name.startswith(prefix)]
-            for key, block in blocks.named_children() if inside else ():
-                self._weights_in[block] = {n for n in inside if n.startswith(f"{prefix}{key}.")}
+            for key, block in blocks.named_children() if within[prefix] else ():
+                self._weights_in[block] = within[f"{prefix}{key}."]
                 self._list_of[block] = prefix
         self._done: set[tuple[Batch, nn.Module]] = set()
         self._outputs: dict[tuple[Batch, str], Any] = {}

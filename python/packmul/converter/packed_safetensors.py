@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from math import prod
 
 import torch
 from torch import Tensor
 
 from packmul import format_info
 from packmul._base.formats import has_own_rows
+from packmul._native import Error
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.safetensors.flat import assemble
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
-from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint, as_matrix
+from packmul.checkpoints.safetensors.reading import as_matrix, read_rows
+from packmul.checkpoints.safetensors.table import Entry
 from packmul.checkpoints.writing import scale_of
 from packmul.converter.source import SourceTensor, dense
 
@@ -50,5 +53,16 @@ class PackedWeights:
         return scale_of(empty) == 1 and empty.is_contiguous() and not empty.storage_offset()
 
     def _read(self, name: str) -> Tensor:
-        with SafetensorsCheckpoint(self._header, torch.float32) as checkpoint:
-            return as_matrix(checkpoint[name])
+        # Not through a checkpoint, which would go through all of the model's names each time.
+        stored, entries = self._header.stored[name], self._header.entries
+        parts = {part: _read_whole(entries[key]) for part, key in stored.keys.items()}
+        try:
+            weight = assemble(name, stored, parts)
+        except Error as error:
+            raise Error(f"{self._header.first_entry(name).path}: {error}") from error
+        return as_matrix(weight.to(torch.float32))
+
+
+def _read_whole(entry: Entry) -> Tensor:
+    rows = read_rows(entry, 0, prod(entry.shape[:-1]))
+    return rows.view(*entry.shape[:-1], rows.shape[1])

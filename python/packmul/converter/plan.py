@@ -21,7 +21,7 @@ from packmul.converter.source import (
     SourceTensor,
     is_quantized,
 )
-from packmul.models.patterns import matches, nearest_names
+from packmul.models.patterns import Patterns, nearest_names
 from packmul.models.plan import nearest_format
 from packmul.models.sources import has_diffusion_prefix
 
@@ -110,6 +110,7 @@ class Planner:
         self._source = source
         self._mixture = mixture
         self._overrides = overrides
+        self._patterns = Patterns(overrides)
         self._is_image_model = source.architecture in image_models.ARCHITECTURES
         self._flattens = source.architecture in image_models.FLATTENED_ARCHITECTURES
         self._prefixed = has_diffusion_prefix(tensor.name for tensor in source.tensors)
@@ -121,20 +122,18 @@ class Planner:
 
     def _check_overrides_match(self) -> None:
         names = [tensor.name for tensor in self._source.tensors if _is_float_matrix(tensor)]
-        for pattern in self._overrides:
-            if not any(_matches(name, pattern) for name in names):
-                raise Error(
-                    f"the pattern {pattern!r} matches no matrix of the output"
-                    + nearest_names(pattern, names)
-                )
+        for pattern in self._patterns.unused(it for name in names for it in _spellings(name)):
+            raise Error(
+                f"the pattern {pattern!r} matches no matrix of the output"
+                + nearest_names(pattern, names)
+            )
 
     def _decide(self, tensor: SourceTensor) -> Decision:
         if not _is_float_matrix(tensor):
             reason = "integers" if tensor.format in INTEGER_FORMATS else VECTOR
             return Decision(tensor, tensor.format, None, reason)
-        for pattern, format in self._overrides.items():
-            if _matches(tensor.name, pattern):
-                return replace(self._fit(tensor, format), is_named=True)
+        if (pattern := self._patterns.first(*_spellings(tensor.name))) is not None:
+            return replace(self._fit(tensor, self._overrides[pattern]), is_named=True)
         if obstacle := self._obstacle(tensor):
             return Decision(tensor, self._unquantized_format(tensor), None, obstacle)
         place = self._places.get(tensor.name)
@@ -206,6 +205,6 @@ def _is_float_matrix(tensor: SourceTensor) -> bool:
     return tensor.format not in INTEGER_FORMATS and tensor.size > tensor.shape[-1]
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """As in `quantize_model`: the whole name or its end, with or without ".weight"."""
-    return matches(name, pattern) or matches(name.removesuffix(".weight"), pattern)
+def _spellings(name: str) -> tuple[str, str]:
+    """A pattern may name the layer, as in `quantize_model`."""
+    return name, name.removesuffix(".weight")

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul.models.layers import is_supported_layer
-from packmul.models.patterns import LayerFilter, check_filter, matches, nearest_names, passes_filter
+from packmul.models.patterns import (
+    LayerFilter,
+    Patterns,
+    check_filter,
+    nearest_names,
+    passes_filter,
+)
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import WeightReport
 from packmul.models.slots import Slot, find_tied_slots, stored_bytes
@@ -84,6 +90,7 @@ class Recipe:
             pattern: _checked_layer_format(pattern, name)
             for pattern, name in (layer_formats or {}).items()
         }
+        self._patterns = Patterns(self._layer_formats)
         self._importance = dict(importance or {})
         self._pruning = pruning
         if pruning.is_asked_for and SPARSE not in (self._format, *self._layer_formats.values()):
@@ -120,12 +127,11 @@ class Recipe:
     def _check_patterns_match(self, model: nn.Module) -> None:
         modules = model.named_modules(remove_duplicate=False)
         layers = [name for name, module in modules if is_supported_layer(module)]
-        for pattern in self._layer_formats:
-            if not any(matches(layer, pattern) for layer in layers):
-                raise Error(
-                    f"layer_formats: {pattern!r} matches no layer that can be packed"
-                    + nearest_names(pattern, layers)
-                )
+        for pattern in self._patterns.unused(layers):
+            raise Error(
+                f"layer_formats: {pattern!r} matches no layer that can be packed"
+                + nearest_names(pattern, layers)
+            )
 
     def _decide(self, slots: list[Slot], before_loading: bool) -> Decision:
         first = slots[0]
@@ -170,7 +176,7 @@ class Recipe:
         return None
 
     def _first_pattern(self, slot: Slot) -> str | None:
-        return next((p for p in self._layer_formats if matches(slot.layer, p)), None)
+        return self._patterns.first(slot.layer)
 
     def _requested_format(self, slots: list[Slot]) -> str:
         named = {

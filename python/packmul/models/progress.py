@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from itertools import accumulate
 
 _SECONDS_BETWEEN_LOG_LINES = 5.0
 
@@ -13,7 +14,8 @@ class Progress:
 
     def __init__(self, sizes: list[int], *, enabled: bool, action: str = "Packing") -> None:
         self._action = action
-        self._sizes = sizes
+        self._sums = [0, *accumulate(sizes)]
+        self._count = len(sizes)
         self._done = 0
         self._stream = sys.stderr if enabled and sizes else None
         self._in_place = self._stream is not None and self._stream.isatty()
@@ -31,14 +33,14 @@ class Progress:
     def advance(self) -> None:
         self._done += 1
         is_due = time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_LOG_LINES
-        if self._in_place or is_due or self._done == len(self._sizes):
+        if self._in_place or is_due or self._done == self._count:
             self._show()
 
     def _show(self) -> None:
         if self._stream is None:
             return
-        share = sum(self._sizes[: self._done]) / max(1, sum(self._sizes))
-        line = f"{self._action} weights: {share:4.0%} ({self._done} of {len(self._sizes)})"
+        share = self._sums[min(self._done, self._count)] / max(1, self._sums[-1])
+        line = f"{self._action} weights: {share:4.0%} ({self._done} of {self._count})"
         self._stream.write(f"\r{line}" if self._in_place else f"{line}\n")
         self._stream.flush()
         self._shown_at = time.monotonic()

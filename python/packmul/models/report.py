@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 from packmul._base.text import size_text
@@ -63,10 +64,12 @@ class QuantizationReport:
 
     def __getitem__(self, name: str) -> WeightReport:
         """The weight with this parameter name or layer name."""
-        for weight in self.weights:
-            if not {name, f"{name}.weight"}.isdisjoint((weight.name, *weight.tied)):
-                return weight
-        raise KeyError(name)
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, WeightReport]:
+        named = ((name, it) for it in self.weights[::-1] for name in (it.name, *it.tied))
+        return {key: it for name, it in named for key in (name, name.removesuffix(".weight"))}
 
     def __iter__(self) -> Iterator[WeightReport]:
         return iter(self.weights)

@@ -49,10 +49,10 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     groups = [listed.section(name) for name in listed.values]
     for owner in (settings, *groups):
         owner.choice("format", among=_LAYOUTS, default="dense")
-    groups = [group for group in groups if group.get("weights")]
+    targets = _Targets([group for group in groups if group.get("weights")])
     # The layers under `ignore` are those with a float weight and nothing else.
     return (
-        _layer(parts, _groups_of(parts.module, groups), settings)
+        _layer(parts, targets.groups_of(parts.module), settings)
         for parts in layers_with(entries, "weight", "weight_packed", "weight_scale")
         if "weight_packed" in parts
         or "weight_scale" in parts
@@ -60,20 +60,27 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     )
 
 
-def _groups_of(module: str, groups: list[Settings]) -> list[Settings]:
-    """A name counts before a pattern, and that before a class, which a file does not tell."""
-    ranked = []
-    for group in groups:
-        if not isinstance(targets := group.get("targets"), list):
-            raise group.refusal(("targets",), "it must be a list")
-        for target in map(str, targets):
-            if target == module:
-                ranked.append((0, group))
-            elif target.startswith("re:") and group.matches(target[3:], module):
-                ranked.append((1, group))
-            elif target.isidentifier() and target[0].isupper():
-                ranked.append((2, group))
-    return [group for _, group in sorted(ranked, key=lambda it: it[0])]
+class _Targets:
+    """The layers that each group is for. A file may list every one by its name."""
+
+    def __init__(self, groups: list[Settings]) -> None:
+        self._by_name: dict[str, list[Settings]] = {}
+        self._by_pattern: list[tuple[str, Settings]] = []
+        self._by_class: list[Settings] = []
+        for group in groups:
+            if not isinstance(targets := group.get("targets"), list):
+                raise group.refusal(("targets",), "it must be a list")
+            for target in map(str, targets):
+                self._by_name.setdefault(target, []).append(group)
+                if target.startswith("re:"):
+                    self._by_pattern.append((target[3:], group))
+                elif target.isidentifier() and target[0].isupper():
+                    self._by_class.append(group)
+
+    def groups_of(self, module: str) -> list[Settings]:
+        """A name counts before a pattern, and that before a class, which a file does not tell."""
+        matching = (group for pattern, group in self._by_pattern if group.matches(pattern, module))
+        return [*self._by_name.get(module, ()), *matching, *self._by_class]
 
 
 def _layer(parts: Parts, groups: list[Settings], settings: Settings) -> Layer:
