@@ -96,6 +96,25 @@ def test_a_view_that_follows_the_input_leaves_it_dynamic(name):
     assert len(graphs) == 1
 
 
+AT_A_TENSOR = {
+    "expert": lambda w, x, index: F.linear(x, w[index]),
+    "transposed expert": lambda w, x, index: x @ w.mT[index][:, 8:],
+    "row": lambda w, x, index: x * w[0][index].dequantize(),
+}
+
+
+@pytest.mark.parametrize("name", AT_A_TENSOR)
+def test_a_graph_serves_other_values_of_a_0d_index(name, monkeypatch):
+    weight, call, graphs = packed(3, 48, 64), AT_A_TENSOR[name], []
+    run, x = compiled(call, graphs), torch.randn(5, 64, requires_grad=True)
+    monkeypatch.setattr("packmul.devices.cpu.to_blocks", lambda _: pytest.fail("it was copied"))
+    for index in torch.tensor([1, 0, 2, -1, -3]):
+        ys = run(weight, x, index.clone()), call(weight.dequantize(), x, index)
+        assert_close(*ys)
+        assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in ys), atol=1e-4, rtol=1e-4)
+    assert len(graphs) <= 2  # PyTorch tells negative indices from the others
+
+
 def test_the_default_compiler_with_gradients():
     weight, bias = packed(48, 64), torch.randn(48, requires_grad=True)
     x = torch.randn(2, 5, 64, requires_grad=True)

@@ -19,6 +19,7 @@ from packmul._native import Error
 from packmul._storage import products
 from packmul._storage.geometry import Geometry
 from packmul._storage.layout import Layout
+from packmul._storage.picks import unpicked
 from packmul._storage.storage import Storage, are_aligned
 
 _library = torch.library.Library("packmul", "DEF")
@@ -148,7 +149,7 @@ def _define_product(signature: str, run: Callable[..., Tensor]) -> None:
 
 _define_product(
     "linear(Tensor input, Tensor? bias)",
-    lambda storage, matrix, x, bias: products.linear(x, storage, matrix, bias),
+    lambda storage, matrix, x, bias: products.linear(x, *unpicked(storage, matrix), bias),
 )
 _define_product(
     "batched_linear(Tensor input)",

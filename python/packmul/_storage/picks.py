@@ -112,3 +112,12 @@ def batch_of(storage: Storage, batch: Geometry) -> tuple[Storage, list[Geometry]
         if batch == storage.geometry.swapped():
             return storage.stack, [matrix.swapped() for matrix in storage.matrices()]
     return storage, [batch.selected(index) for index in range(batch.shape[0])]
+
+
+def unpicked(storage: Storage, view: Geometry) -> tuple[Storage, Geometry]:
+    """A view of a single pick as the same view of its stack, which spares the copy."""
+    if type(storage) is not PickedStorage or storage.stack is None or storage.additions is not None:
+        return storage, view
+    if len(storage.picks) != 1 or not (matrix := storage.matrices()[0]).is_run():
+        return storage, view
+    return storage.stack, view._replace(offset=matrix.offset + view.offset)

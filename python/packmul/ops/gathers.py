@@ -42,6 +42,18 @@ def index(tensor: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return _chosen_rows(aten.index.Tensor(blocks, on_host), tensor)
 
 
+@implements(aten.select.int)
+def select(tensor: PackedTensor, dim: int, place: int | torch.SymInt) -> Any:
+    """A graph learns the value of a 0-d index only as it runs, so it can take no view there."""
+    if not isinstance(place, torch.SymInt) or place.node.has_hint() or tensor.ndim < 2:
+        return NotImplemented
+    dim = positive_dim(dim, tensor)
+    moved = tensor._geometry.permuted([dim, *(it for it in range(tensor.ndim) if it != dim)])
+    places = torch.arange(tensor.shape[dim], device=tensor.device)
+    chosen = places[places.new_full((1,), place)].squeeze(0)
+    return _take_rows(PackedTensor._wrap(tensor._storage, moved, tensor.dtype), chosen)
+
+
 @implements(aten.index_select.default)
 def index_select(tensor: Tensor, dim: int, indices: Tensor) -> Any:
     if not isinstance(tensor, PackedTensor) or not 0 <= positive_dim(dim, tensor) < tensor.ndim - 1:
