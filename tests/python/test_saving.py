@@ -373,3 +373,28 @@ class TestGGUF:
         packmul.save(packmul.load(tmp_path / "a.gguf"), path)
         assert_same_tensors(round_trip(packmul.load(path), tmp_path / "b.gguf"), tensors)
         assert packmul.load(tmp_path / "b.gguf").metadata == {"general.name": "x", "sizes": [1, 2]}
+
+
+def tied_model(format):
+    model = nn.Sequential(nn.Embedding(48, 64), nn.Linear(64, 64), nn.Linear(64, 48))
+    model[2].weight = model[0].weight
+    if format is not None:
+        packmul.quantize_model(model, format, progress=False)
+    return model
+
+
+@pytest.mark.parametrize("format", ["q4_0", None])
+def test_accelerate_saves_and_resumes_with_its_defaults(format, tmp_path):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    model = accelerator.prepare(tied_model(format))
+    saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    accelerator.save_state(tmp_path / "state")
+    accelerator.save_model(model, tmp_path / "model", max_shard_size=2000)
+    model.load_state_dict(tied_model(format).state_dict())
+    accelerator.load_state(tmp_path / "state")
+    other = tied_model(None)
+    packmul.load_into(other, tmp_path / "model", progress=False)
+    assert (tmp_path / "state" / "model.safetensors").is_file()
+    for loaded in (model, other):
+        assert_same_tensors(loaded.state_dict(), saved)
+        assert loaded[2].weight is loaded[0].weight

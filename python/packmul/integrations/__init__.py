@@ -1,4 +1,4 @@
-"""Teaches transformers and diffusers to pack, save and load weights, once they are imported."""
+"""Teaches Hugging Face's libraries to pack, save and load weights, once they are imported."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def register_on_import() -> None:
     for library, (quantizers, models, base) in _LIBRARIES.items():
         plug(f"{library}.{quantizers}", partial(_register, library))
         after_import(f"{library}.{models}", partial(_wrap_saving, library, base))
-    plug("peft", partial(_extend, "peft"))
+    for library in ("accelerate", "peft"):
+        plug(library, partial(_extend, library))
 
 
 def _register(library: str, _: ModuleType) -> None:

@@ -27,8 +27,8 @@ COMPUTE_TYPES = (*DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 _NO_DENSE_MEMORY = (
     "packmul: a packed tensor has no dense memory. Call dequantize() for its values. To save it, "
-    "use packmul.save, save_pretrained or torch.save (accelerate's safe_serialization=False). To "
-    "give a layer a packed weight, replace the parameter instead of assigning to its .data."
+    "use packmul.save, save_pretrained or torch.save. To give a layer a packed weight, replace the "
+    "parameter instead of assigning to its .data."
 )
 
 #: What `packmul.ops` answers itself before PyTorch's dispatcher sees the call.
