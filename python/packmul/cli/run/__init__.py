@@ -89,7 +89,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object at the end, and nothing else"
     )
-    parser.set_defaults(handler=_handle)
+    parser.set_defaults(handler=_handle, default_format=DEFAULT_FORMAT)
 
 
 def _handle(arguments: argparse.Namespace) -> int:

@@ -16,7 +16,7 @@ import torch
 import packmul
 from packmul import Error
 from packmul._base.text import one_line, printable, size_text
-from packmul.cli.run import DEFAULT_FORMAT, answer
+from packmul.cli.run import answer
 from packmul.cli.run.compare import comparison
 from packmul.models import from_pretrained, hub, load_tokenizer, published
 from packmul.models.language.configs import build_config
@@ -93,7 +93,7 @@ def _format(arguments: argparse.Namespace, is_quantized: bool) -> str | None:
         return packmul.format_info(arguments.format).name
     if is_quantized and arguments.layer_format:
         raise Error("with a GGUF or a quantized checkpoint, --layer-format needs --format")
-    return None if is_quantized else DEFAULT_FORMAT
+    return None if is_quantized else arguments.default_format
 
 
 def _as_stored(model: Any) -> str:

@@ -1,0 +1,116 @@
+"""Imports point one way: down this list of the package's parts. Those in functions count too."""
+
+import ast
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import pytest
+
+import packmul
+
+#: Parts on one line do not import each other.
+LAYERS = [
+    "__main__",
+    "cli",
+    "bench converter compat",
+    "distributed",
+    "calibration integrations lora training",
+    "models",
+    "checkpoints",
+    "sparse",
+    "codes integer",
+    "conversion",
+    "ops",
+    "tensor",
+    "_storage _backends _unpickling",
+    "devices",
+    "_base",
+    "_native",
+]
+DEPTHS = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
+
+NAMED_BY_FILES = "files name its functions, which must exist before PyTorch is imported"
+#: From the importer to what it imports against the order, and why.
+EXCEPTIONS = {
+    ("_unpickling", "tensor.state"): NAMED_BY_FILES,
+    ("_unpickling", "compat.activation_scale"): NAMED_BY_FILES,
+    ("_unpickling", "compat.post_quant.weight"): NAMED_BY_FILES,
+    ("tensor", "tensor.state"): "the class pickles itself as a state, which rebuilds the class",
+    ("tensor", "ops"): "the class dispatches to handlers, which need the class",
+    ("tensor", "distributed.checkpoint"): "torch.distributed looks for its hooks on the class",
+    ("tensor", "distributed.frozen"): "FSDP2 looks for its hooks on the class",
+    ("ops", "distributed.packed"): "whoever has a packed tensor may shard it",
+    ("training", "distributed.prepared"): "whoever has a prepared layer may shard it",
+    ("conversion", "training.packing"): "quantize(scale_rule=) rounds as training does",
+    ("models.packing", "calibration.model"): "quantize_model(calibration=) runs it",
+    ("models.pretrained", "integrations.config"): "from_pretrained packs through transformers",
+}
+
+ROOT = Path(packmul.__file__).parent
+FILES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
+MODULES = {*FILES, "packmul._native"}
+
+
+def dotted_names(node):
+    """All that is imported, or reached as an attribute of the package."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert node.level == 0, "imports are absolute"
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Attribute | ast.Name):
+        yield ast.unparse(node)
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from dotted_names(child)
+
+
+def parsed_names(module):
+    names = dotted_names(ast.parse(FILES[module].read_text(encoding="utf-8")))
+    return [name for name in names if name.startswith("packmul.")]
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """Pairs of modules. A name from the package's root counts for the module that it is from."""
+    exported = {name.rpartition(".")[2]: name for name in parsed_names("packmul")}
+    pairs = set()
+    for module in FILES.keys() - {"packmul"}:
+        for name in parsed_names(module):
+            if (first := name.split(".")[1]) in packmul.__all__:
+                name = exported[first]
+            while name not in MODULES:
+                name = name.rpartition(".")[0]
+            if name not in ("packmul", module):
+                pairs.add((module.removeprefix("packmul."), name.removeprefix("packmul.")))
+    return pairs
+
+
+def part_of(module):
+    return module.partition(".")[0]
+
+
+def test_each_part_has_a_layer():
+    assert {name.split(".")[1] for name in MODULES - {"packmul"}} == DEPTHS.keys()
+
+
+def test_imports_point_down(imports):
+    def is_allowed(importer, imported):
+        return importer == imported or DEPTHS[importer] < DEPTHS[imported]
+
+    assert [it for it in imports - EXCEPTIONS.keys() if not is_allowed(*map(part_of, it))] == []
+
+
+def test_modules_form_no_cycle(imports):
+    needs = defaultdict(set)
+    for importer, imported in imports - EXCEPTIONS.keys():
+        needs[importer].add(imported)
+    assert set(TopologicalSorter(needs).static_order()) >= needs.keys()  # it raises on a cycle
+
+
+def test_each_exception_is_still_made(imports):
+    assert EXCEPTIONS.keys() <= imports
