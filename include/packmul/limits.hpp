@@ -19,6 +19,12 @@ struct Limits {
 /// Takes about two seconds and 1 GiB of memory.
 Limits measure_limits(const Executor& executor = Threads(), Backend backend = Backend());
 
+enum class Peak : std::uint8_t { Int8, BFloat16, Float32 };
+
+/// Only multiplies, for some milliseconds, and returns the operations that it did. Like bandwidth,
+/// the peak drifts on a shared machine.
+double spin(Peak peak, const Executor& executor = Threads(), Backend backend = Backend());
+
 /// Processors differ in which order of loads and prefetches reads memory fastest.
 inline constexpr int read_patterns = 5;
 

@@ -70,7 +70,7 @@ PACKMUL_INLINE const std::uint8_t* step_at(const std::uint8_t* span, int step) {
 }
 
 /// How far ahead to prefetch in a kernel that takes a step from each of `Tiles` tiles in turn.
-/// Memory serves four such streams up to half again as fast as one. A kernel on a single tile
+/// Memory serves a few such streams up to half again as fast as one. A kernel on a single tile
 /// fetches the span that it will need next. The hardware lags behind the bursts of wide groups.
 template <Layout L, int Tiles>
 inline constexpr int prefetch_distance = Tiles == 1
@@ -79,16 +79,12 @@ inline constexpr int prefetch_distance = Tiles == 1
                                                     ? 1024
                                                     : stream_prefetch);
 
-/// On Zen 4, streams that are fetched into the first cache run up to a third slower.
-template <int Tiles>
-inline constexpr Cache prefetch_cache = Tiles == 1 ? Cache::First : Cache::Second;
-
 /// Asks for as many bytes as a step takes.
 template <Layout L, int Tiles>
 PACKMUL_INLINE void prefetch_step(const std::uint8_t* span, int step) {
   constexpr int share = span_bytes<L> / span_steps;
   if constexpr (constexpr int ahead = prefetch_distance<L, Tiles>; ahead != 0)
-    prefetch<share, prefetch_cache<Tiles>>(span, geometry<L>.steps_at + ahead + step * share);
+    prefetch<share>(span, geometry<L>.steps_at + ahead + step * share);
 }
 
 template <int Bits, int Quads>
@@ -294,18 +290,21 @@ PACKMUL_INLINE void for_each_value(Quads quads, const Affine* groups, Visit visi
   }
 }
 
-/// The same for a step as a tile holds it.
+/// With its sign moved up, a 6-bit float is an 8-bit one with a smaller exponent.
+template <Layout L>
+PACKMUL_INLINE Words widen_six_bits(const std::uint8_t* lines, int quad) {
+  const Words codes = read_codes<L>(lines, quad);
+  return (codes & 0x1F * each_byte) | (codes & 0x20 * each_byte) << 2;
+}
+
+/// As `for_each_value`, for a step as a tile holds it.
 template <Layout L, class Visit>
 PACKMUL_INLINE void for_each_coded(const std::uint8_t* lines, const Affine* groups, Visit visit) {
   if constexpr (has_small_floats<L>) {
-    // With its sign moved up, a 6-bit float is an 8-bit one with a smaller exponent.
     Words bytes[L.code_bits == 6 ? step_quads : 1];
     if constexpr (L.code_bits == 6) {
       PACKMUL_UNROLL
-      for (int quad = 0; quad < step_quads; ++quad) {
-        const Words codes = read_codes<L>(lines, quad);
-        bytes[quad] = (codes & 0x1F * each_byte) | (codes & 0x20 * each_byte) << 2;
-      }
+      for (int quad = 0; quad < step_quads; ++quad) bytes[quad] = widen_six_bits<L>(lines, quad);
       lines = reinterpret_cast<const std::uint8_t*>(bytes);
       forget(lines);
     }
@@ -321,13 +320,13 @@ PACKMUL_INLINE void for_each_coded(const std::uint8_t* lines, const Affine* grou
 }
 
 /// The same for a step of a float format. It prefetches `Ahead` bytes ahead, unless that is 0.
-template <Layout L, int Ahead, Cache Into = Cache::First, class Visit>
+template <Layout L, int Ahead, class Visit>
 PACKMUL_INLINE void for_each_float(const std::uint8_t* lines, Visit visit) {
   constexpr int line_columns = L.family == Family::Float32 ? 1 : 2;
   PACKMUL_UNROLL
   for (int column = 0; column < step_columns; column += line_columns) {
     const std::uint8_t* line = lines + column / line_columns * line_bytes;
-    if constexpr (Ahead != 0) prefetch<line_bytes, Into>(line, Ahead);
+    if constexpr (Ahead != 0) prefetch<line_bytes>(line, Ahead);
     if constexpr (L.family == Family::Float32) {
       visit(column, read_line<F32>(line));
     } else if constexpr (L.family == Family::Float16) {
@@ -358,8 +357,22 @@ class SpanColumns {
       prefetch_step<L, Tiles>(span_, step);
       for_each_coded<L>(lines, groups_ + step * step_groups<L>, visit);
     } else {
-      for_each_float<L, prefetch_distance<L, Tiles>, prefetch_cache<Tiles>>(lines, visit);
+      for_each_float<L, prefetch_distance<L, Tiles>>(lines, visit);
     }
+  }
+
+  /// The same without the groups' scales, for a format that has no offsets.
+  template <int Tiles, class Visit>
+  PACKMUL_INLINE void for_each_level(int step, Visit visit) const {
+    Affine ones[step_groups<L>];
+    PACKMUL_UNROLL
+    for (Affine& one : ones) one = {filled(splat(1.0F)), {}};
+    prefetch_step<L, Tiles>(span_, step);
+    for_each_coded<L>(step_at<L>(span_, step), ones, visit);
+  }
+
+  [[nodiscard]] PACKMUL_INLINE const Floats& scale(int step, int column) const {
+    return groups_[step * step_groups<L> + column / group_columns<L>].scale;
   }
 
  private:

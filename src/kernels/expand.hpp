@@ -109,6 +109,13 @@ PACKMUL_INLINE Floats read_column(Span<L> span, int column) {
     const Floats code =
         byte_to_floats(open.codes(open.template entries_from<1>(quad).entries[0], quad), column);
     return (code - float{zero_code<L>}) * each<to_floats>(sub + sub + 1U) * read_scale<L>(span, 0);
+  } else if constexpr (has_small_floats<L>) {
+    const std::uint8_t* lines = step_at<L>(span, step);
+    std::uint8_t bytes[line_bytes];
+    write_line(bytes,
+               L.code_bits == 6 ? widen_six_bits<L>(lines, quad) : read_codes<L>(lines, quad));
+    return read_small_floats<L>(bytes + column % 4 * tile_rows) *
+           read_affine<L>(span, column / group_columns<L>).scale;
   } else {
     const Affine group = read_affine<L>(span, column / group_columns<L>);
     const Words codes = read_codes<L>(step_at<L>(span, step), quad);

@@ -35,7 +35,8 @@ template <Layout L, int Rows, class Codes>
   for (int first = 0, run = 0; first < steps; first += run_steps, ++run) {
     const int end = smaller(steps, first + run_steps);
 #pragma GCC unroll 1
-    for (int tile = 0; tile < Codes::tiles; ++tile) {
+    for (int turn = 0; turn < Codes::tiles; ++turn) {
+      const int tile = stream_in_turn(turn);
       const auto* x_codes = reinterpret_cast<const std::int8_t*>(x) + first * step_columns;
       WideDots<Rows, has_vnni || rounding_for<L>().limit_pairs> dots;
       int step = first;

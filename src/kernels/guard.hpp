@@ -20,10 +20,12 @@ class Guard {
         spans_(span_count(row.steps)),
         limit_pairs_(rounding.limit_pairs),
         shared_spans_(rounding.shared_spans) {
+    Floats energy{};
     for (std::int64_t span = 0; span < spans_; ++span) {
-      energy_ += measure(span);
+      energy = energy + measure(span);
       add_logarithms(span);
     }
+    energy_ = sum_of_lanes(energy);
     share_reaches();
     Floats peaks{};
     for (std::int64_t span = 0; span < spans_; ++span) {
@@ -75,7 +77,7 @@ class Guard {
   }
 
   /// Notes the span's reach and peaks, and returns its energy.
-  float measure(std::int64_t span) {
+  Floats measure(std::int64_t span) {
     const float* values = row_.values + span * span_columns;
     Floats peaks{};
     Floats pair_peaks{};
@@ -92,7 +94,7 @@ class Guard {
     }
     write_line(set_peaks() + span * tile_rows, peaks);
     reach(span) = largest_lane(each<larger<F32>>(peaks, pair_peaks));
-    return sum_of_lanes(energy);
+    return energy;
   }
 
   void share_reaches() {
@@ -114,17 +116,20 @@ class Guard {
       logarithms = logarithms + (bits >> logarithm_shift);
       zeros = zeros + ((bits - 1U) >> 31);
     }
-    logarithms_ += sum_of_lanes(each<to_floats>(logarithms));
-    nonzero_ += static_cast<float>(columns_in(span)) - sum_of_lanes(each<to_floats>(zeros));
+    logarithms_ = logarithms_ + each<to_floats>(logarithms);
+    zeros_ = zeros_ + zeros;
   }
 
   /// What the row's shape allows, whatever its ranks say. Its root mean square is 1.9 times its
   /// geometric mean if it is Gaussian, and 7 times if it is gated. Far above that, it is a crowd of
   /// outliers too large for ranks to find, over values that may be all that counts.
   [[nodiscard]] float most_noise() const {
-    if (nonzero_ == 0) return 0;
-    const auto typical = as<float>(static_cast<int>(logarithms_ / nonzero_) << logarithm_shift);
-    const auto count = static_cast<float>(nonzero_);
+    std::int64_t nonzero = columns();
+    for (int i = 0; i < tile_rows; ++i) nonzero -= zeros_.part[i / lanes][i % lanes];
+    if (nonzero == 0) return 0;
+    const auto count = static_cast<float>(nonzero);
+    const auto mean = static_cast<int>(sum_of_lanes(logarithms_) / count);
+    const auto typical = as<float>(mean << logarithm_shift);
     const float typical_energy = count * typical * typical;
     const bool is_gaussian = count > 0.9F * static_cast<float>(columns()) &&
                              energy_ < 2.6F * 2.6F * typical_energy &&
@@ -210,14 +215,14 @@ class Guard {
     return count;
   }
 
+  Floats logarithms_{};
+  Words zeros_{};
   RowToPrepare row_;
   std::int64_t spans_;
   bool limit_pairs_;
   int shared_spans_;
   float energy_ = 0;
   float peak_ = 0;
-  double logarithms_ = 0;
-  double nonzero_ = 0;
 };
 
 }  // namespace packmul::PACKMUL_ISA

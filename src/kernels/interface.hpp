@@ -21,6 +21,9 @@ inline constexpr int task_tiles = 4;
 inline constexpr int task_outputs = task_tiles * tile_rows;
 inline constexpr int task_steps = task_outputs / step_columns;
 
+/// From this many rows on, a row's result does not depend on how many share its block.
+inline constexpr int many_rows = 48;
+
 /// One span of one row of activations, rounded to 8 bits.
 struct alignas(line_bytes) Int8Span {
   std::int8_t codes[span_columns];
@@ -148,6 +151,8 @@ struct FormatKernels {
   /// Quickest when the outliers of a column are together.
   void (*add_outliers)(const Task&, const Outlier* outliers, std::int64_t count) = nullptr;
   Rounding rounding;
+  /// Fewer rows are quicker in floats.
+  int least_int8_rows = 0;
 };
 
 /// A row in float32, padded with zeros to whole steps, and the place for its prepared spans.
@@ -156,6 +161,9 @@ struct RowToPrepare {
   std::int64_t steps;
   void* first_span;
   std::int64_t span_stride;  // in spans
+  /// The caller's next row, which int8 prefetches, and the bytes of a span of that.
+  const void* upcoming = nullptr;
+  int upcoming_bytes = 0;
 };
 
 /// Consecutive outputs of one row.

@@ -43,6 +43,11 @@ consteval FormatKernels kernels_for() {
     table.multiply_int8 = multiply_int8<integers>;
     table.add_outliers = add_outliers<L>;
     table.rounding = rounding_for<integers>();
+  } else if constexpr (L.family == Family::Codes && has_vnni) {
+    table.multiply_int8 = multiply_rounded<L>;
+    table.add_outliers = add_outliers<L>;
+    table.rounding = {.group = step_columns};
+    table.least_int8_rows = 32;
   }
 #endif
   return table;

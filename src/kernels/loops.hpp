@@ -52,6 +52,10 @@ PACKMUL_INLINE void forget(T& value) {
   __asm__ volatile("" : "+r"(value));
 }
 
+/// The order in which a loop takes streams: 0, 1, 3, 2. At even strides a prefetcher would guess
+/// further ones, and on Zen 5 spend half of the bandwidth on them.
+PACKMUL_INLINE int stream_in_turn(int turn) { return turn ^ (turn >> 1); }
+
 /// As `__builtin_prefetch` numbers them.
 enum class Cache : std::uint8_t { Second = 2, First = 3 };
 

@@ -62,6 +62,8 @@ inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, Outli
       __builtin_memset(&span, 0, sizeof span);
       continue;
     }
+    for (int byte = 0; byte < row.upcoming_bytes; byte += 4 * line_bytes)
+      prefetch<4 * line_bytes, Cache::Second>(row.upcoming, index * row.upcoming_bytes + byte);
     round_span(row.values + index * span_columns, steps_in_span(row.steps, index) * step_columns,
                span);
     sum_codes(rounding, span);

@@ -55,9 +55,7 @@ void multiply_int8_expanding(const Task& task) {
   if constexpr (L.family == Family::Codebook) {
     if (task.rows == 1) return multiply_one_row_by_codebook<L>(task);
   } else if (task.rows <= direct_int8_rows) {
-    for (std::int64_t span = 0; span < span_count(task.steps); ++span)
-      add_streamed_span<L>(task, span);
-    return;
+    return multiply_streamed<L>(task);
   }
   multiply_expanded<L, multiply_expanded_span<expanded<L>>, sizeof(Int8Span)>(task);
 }

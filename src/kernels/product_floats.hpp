@@ -7,12 +7,48 @@
 
 namespace packmul::PACKMUL_ISA {
 
+/// Adds a step to `Chains` sums for each row.
+template <Layout L, int Rows, int Tiles, int Chains>
+PACKMUL_INLINE void add_float_step(const SpanColumns<L>& columns, int step, const float* x,
+                                   Floats* dots) {
+  const auto add_column = [x](Floats* sums, int column,
+                              const Floats& weights) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      Floats& sum = sums[row * Chains + column % Chains];
+      sum = each<multiply_add_shared>(weights, shared_float(x[row * span_columns + column]), sum);
+      pin_line(sum);
+    }
+  };
+  if constexpr (L.element == Element::Integers) {
+    columns.template for_each<Tiles>(
+        step, [&](int column, const Floats& weights)
+                  PACKMUL_INLINE_LAMBDA { add_column(dots, column, weights); });
+  } else {
+    // Scaling a group's sums, and not each level, halves the multiplications.
+    Floats sums[Rows * Chains];
+    columns.template for_each_level<Tiles>(
+        step, [&](int column, const Floats& levels) PACKMUL_INLINE_LAMBDA {
+          PACKMUL_UNROLL
+          for (int i = 0; i < Rows * Chains; ++i) {
+            if (column % group_columns<L> == 0) sums[i] = {};
+          }
+          add_column(sums, column, levels);
+          if ((column + 1) % group_columns<L> != 0) return;
+          PACKMUL_UNROLL
+          for (int i = 0; i < Rows * Chains; ++i)
+            dots[i] = each<multiply_add>(sums[i], columns.scale(step, column), dots[i]);
+        });
+  }
+}
+
 /// For few rows: decodes in registers.
 template <Layout L, int Rows, int Tiles>
 [[gnu::noinline]] void add_float_span(const Task& task, int first_row, int first_tile,
                                       std::int64_t span) {
   // Enough independent sums to hide the latency of a multiply-add.
-  constexpr int chains = Tiles > 1 ? 1 : (4 / line_parts + Rows - 1) / Rows;
+  constexpr int in_flight = L.element == Element::Integers ? 4 : 2;
+  constexpr int chains = Tiles > 2 ? 1 : (larger(1, in_flight / line_parts) + Rows - 1) / Rows;
   const int steps = steps_in_span(task.steps, span);
   SpanColumns<L> columns[Tiles];
   Floats dots[Tiles * Rows * chains];
@@ -28,16 +64,7 @@ template <Layout L, int Rows, int Tiles>
     PACKMUL_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
       if (Tiles > 1) forget(x);
-      columns[tile].template for_each<Tiles>(
-          step, [&](int column, const Floats& weights) PACKMUL_INLINE_LAMBDA {
-            PACKMUL_UNROLL
-            for (int row = 0; row < Rows; ++row) {
-              Floats& dot = dots[(tile * Rows + row) * chains + column % chains];
-              dot = each<multiply_add_shared>(weights, shared_float(x[row * span_columns + column]),
-                                              dot);
-              pin_line(dot);
-            }
-          });
+      add_float_step<L, Rows, Tiles, chains>(columns[tile], step, x, dots + tile * Rows * chains);
     }
   }
   PACKMUL_UNROLL
@@ -49,12 +76,13 @@ template <Layout L, int Rows, int Tiles>
 template <Layout L, int Rows>
 void multiply_few_floats(const Task& task) {
   // Only float formats decode fast enough to wait for memory.
-  constexpr bool is_quick = L.family != Family::Codes || (has_small_floats<L> && L.code_bits == 8);
-  constexpr int tiles = is_quick && Rows * line_parts <= 4 ? task_tiles : 1;
-  for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
-    for (int tile = 0; tile < task.tile_count; tile += tiles) {
+  constexpr bool is_quick = L.family != Family::Codes ||
+                            (has_small_floats<L> && L.code_bits == 8) ||
+                            (stream_tiles == 2 && L.element != Element::Integers);
+  constexpr int tiles = is_quick && Rows * line_parts <= 4 ? stream_tiles : 1;
+  for (int tile = 0; tile < task.tile_count; tile += tiles) {
+    for (std::int64_t span = 0; span < span_count(task.steps); ++span)
       add_float_span<L, Rows, tiles>(task, 0, tile, span);
-    }
   }
 }
 

@@ -13,7 +13,7 @@ namespace packmul::PACKMUL_ISA {
 /// From this many rows on, unpacking or rounding a span once costs less than it saves.
 PACKMUL_INLINE int panel_rows(const Task& task) {
   if (PACKMUL_HAS_NEON || task.use_amx) return 20;
-  return has_vnni ? 48 : 9;
+  return has_vnni ? many_rows : 9;
 }
 
 PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
@@ -32,16 +32,23 @@ PACKMUL_INLINE void add_rows(Codes codes, const OpenSpan<L>* spans, int steps, c
   }
 }
 
-/// Rows that fit one pass wait mostly for memory, so they take a step from each tile in turn.
+/// Rows that fit one pass wait mostly for memory, so they take a step from a few tiles in turn.
 template <Layout L>
-void add_streamed_span(const Task& task, std::int64_t span) {
-  OpenSpan<L> spans[task_tiles];
-  const int steps = steps_in_span(task.steps, span);
-  for (int tile = 0; tile < task_tiles; ++tile)
-    spans[tile].open(span_at<L>(task, tile, span), steps);
-  for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int /*row*/) {
-    add_rows<L, Rows>(PackedCodes<L, task_tiles>{}, spans, steps, int8_span(task, span), task.sums);
-  });
+void multiply_streamed(const Task& task) {
+  OpenSpan<L> spans[stream_tiles];
+  for (int first = 0; first < task.tile_count; first += stream_tiles) {
+    for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
+      const int steps = steps_in_span(task.steps, span);
+      for (int turn = 0; turn < stream_tiles; ++turn) {
+        const int tile = stream_in_turn(turn);
+        spans[tile].open(span_at<L>(task, first + tile, span), steps);
+      }
+      for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int /*row*/) {
+        add_rows<L, Rows>(PackedCodes<L, stream_tiles>{}, spans, steps, int8_span(task, span),
+                          sums_at(task, 0, first));
+      });
+    }
+  }
 }
 
 template <Layout L>
@@ -92,11 +99,24 @@ void add_unpacked_span(const Task& task, std::int64_t span) {
   add_unpacked<L>(task, span, {quads[0], quads[1], quads[2], quads[3]});
 }
 
+/// Rounds the span's exact values. Where that loses too much, a second pass adds what it lost.
+template <Layout L>
+void add_decoded(const Task& task, std::int64_t span) {
+  RoundedPanel panel;
+  for (int pass = 0; pass < 2; ++pass) {
+    const bool suffices = panel.fill_decoded<L>(task, span, pass == 1);
+    panel.multiply(task, int8_span(task, span));
+    if (suffices) return;
+  }
+}
+
 /// False if it left the span undone.
 template <Layout L>
 bool add_panel(const Task& task, std::int64_t span) {
   if constexpr (is_grouped<L> && L.code_bits == 8) {
-    return false;  // their codes may fill half of the range, or lie off its middle
+    // Their codes may fill half of the range, or lie off its middle. Decoding them costs more.
+    if (!has_vnni || task.rows < many_rows) return false;
+    add_decoded<L>(task, span);
   } else if constexpr (has_vnni) {
     RoundedPanel panel;
     if (!panel.fill<L>(task, span)) return false;
@@ -109,13 +129,16 @@ bool add_panel(const Task& task, std::int64_t span) {
 
 template <Layout L>
 void multiply_int8(const Task& task) {
+  if (task.rows <= direct_int8_rows) return multiply_streamed<L>(task);
   for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
-    if (task.rows <= direct_int8_rows) {
-      add_streamed_span<L>(task, span);
-    } else if (task.rows < panel_rows(task) || !add_panel<L>(task, span)) {
-      add_packed_span<L>(task, span);
-    }
+    if (task.rows < panel_rows(task) || !add_panel<L>(task, span)) add_packed_span<L>(task, span);
   }
+}
+
+/// For many rows, and levels that no byte holds.
+template <Layout L>
+void multiply_rounded(const Task& task) {
+  for (std::int64_t span = 0; span < span_count(task.steps); ++span) add_decoded<L>(task, span);
 }
 
 /// Outliers meet the exact weights: a rounded weight's error would be multiplied by their size.

@@ -15,31 +15,30 @@ class RoundedPanel {
     // Weights beside a view would set the scales, and hide the error of those within it.
     if (span == 0 && task.columns_before > 0) return false;
     if (span == span_count(task.steps) - 1 && task.columns_after > 0) return false;
-    steps_ = steps_in_span(task.steps, span);
-    tiles_ = task.tile_count;
-    Floats noise{};
-    Floats energy{};
-    Floats shares{};
-    for (int tile = 0; tile < tiles_; ++tile) {
+    return fill_tiles(task, span, [&](int tile) PACKMUL_INLINE_LAMBDA {
       if constexpr (L.group == span_columns) {
         copy_tile<L>(span_at<L>(task, tile, span), tile);
-        continue;
+        return Loss{};
+      } else {
+        return round_tile<L>(span_at<L>(task, tile, span), tile);
       }
-      const auto [squares, rounded] = round_tile<L>(span_at<L>(task, tile, span), tile);
-      const Floats unit = scales_[tile] * scales_[tile];
-      noise = each<multiply_add>(unit, rounded, noise);
-      energy = each<multiply_add>(unit, squares, energy);
-      shares = each<multiply_add>(each<noise_share>(scales_[tile], squares), rounded, shares);
-    }
-    for (int tile = tiles_; tile % rounded_tile.tiles != 0; ++tile) {
-      scales_[tile] = {};
-      for (auto& quad : quads_) quad[tile] = {};
-    }
-    if constexpr (L.group == span_columns) return true;
-    // Judge the outputs both together and each for itself, so that large ones hide no small ones.
-    const float allowed = most_error * most_error * 12 / static_cast<float>(steps_ * step_columns);
-    return sum_of_lanes(noise) <= allowed * sum_of_lanes(energy) &&
-           sum_of_lanes(shares) <= allowed * static_cast<float>(tiles_ * tile_rows);
+    });
+  }
+
+  /// The same from the exact values, in any format and view, or from what rounding leaves of them.
+  template <Layout L>
+  bool fill_decoded(const Task& task, std::int64_t span, bool of_the_rest) {
+    Floats values[span_columns];
+    return fill_tiles(task, span, [&](int tile) PACKMUL_INLINE_LAMBDA {
+      for_each_column<L>(span_at<L>(task, tile, span), steps_,
+                         [&](int step, int column, const Floats& weights) PACKMUL_INLINE_LAMBDA {
+                           values[step * step_columns + column] = weights;
+                         });
+      for (int i = 0; span == 0 && i < task.columns_before; ++i) values[i] = {};
+      for (int i = 1; span == span_count(task.steps) - 1 && i <= task.columns_after; ++i)
+        values[steps_ * step_columns - i] = {};
+      return round_values(values, tile, of_the_rest);
+    });
   }
 
   /// Once for each `fill`.
@@ -59,6 +58,35 @@ class RoundedPanel {
  private:
   /// With the guard's 1.5% for activations, this stays within the contract's 2%.
   static constexpr float most_error = 0.0115F;
+
+  struct Loss {
+    Floats squares;  // of the levels
+    Floats rounded;  // the share of the weights that may have changed
+  };
+
+  template <class FillTile>
+  PACKMUL_INLINE bool fill_tiles(const Task& task, std::int64_t span, FillTile fill_tile) {
+    steps_ = steps_in_span(task.steps, span);
+    tiles_ = task.tile_count;
+    Floats noise{};
+    Floats energy{};
+    Floats shares{};
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const auto [squares, rounded] = fill_tile(tile);
+      const Floats unit = scales_[tile] * scales_[tile];
+      noise = each<multiply_add>(unit, rounded, noise);
+      energy = each<multiply_add>(unit, squares, energy);
+      shares = each<multiply_add>(each<noise_share>(scales_[tile], squares), rounded, shares);
+    }
+    for (int tile = tiles_; tile % rounded_tile.tiles != 0; ++tile) {
+      scales_[tile] = {};
+      for (auto& quad : quads_) quad[tile] = {};
+    }
+    // Judge the outputs both together and each for itself, so that large ones hide no small ones.
+    const float allowed = most_error * most_error * 12 / static_cast<float>(steps_ * step_columns);
+    return sum_of_lanes(noise) <= allowed * sum_of_lanes(energy) &&
+           sum_of_lanes(shares) <= allowed * static_cast<float>(tiles_ * tile_rows);
+  }
 
   PACKMUL_INLINE static F32 noise_share(F32 scale, F32 squares) {
     return scale == 0 ? F32{} : 1 / larger(squares, splat(1.0F));
@@ -102,11 +130,6 @@ class RoundedPanel {
       }
     }
   }
-
-  struct Loss {
-    Floats squares;  // of the levels
-    Floats rounded;  // the share of the weights that may have changed
-  };
 
   template <Layout L>
   [[gnu::noinline]] Loss round_tile(Span<L> span, int tile) {
@@ -156,6 +179,46 @@ class RoundedPanel {
     }
     return {each<to_floats>(squares),
             may_be_exact ? inexact * (1.0F / static_cast<float>(steps)) : filled(splat(1.0F))};
+  }
+
+  PACKMUL_INLINE static F32 to_levels_factor(F32 peak) {
+    return peak > 0x1p-120F ? 127 / peak : F32{};
+  }
+
+  [[gnu::noinline]] Loss round_values(Floats* values, int tile, bool of_the_rest) {
+    // Adding this leaves a whole number, 128 above the level, in the lowest byte.
+    constexpr float rounder = 0x1.8p23F + 128;
+    constexpr std::uint32_t other_bytes = __builtin_bit_cast(std::uint32_t, 0x1.8p23F) * each_byte;
+    const int columns = steps_ * step_columns;
+    Floats peaks[2] = {};
+    for (int i = 0; i < columns; i += 2) {
+      peaks[0] = each<raise_peak>(peaks[0], values[i]);
+      peaks[1] = each<raise_peak>(peaks[1], values[i + 1]);
+    }
+    const Floats peak = each<raise_peak>(peaks[0], peaks[1]);
+    Floats factor = each<to_levels_factor>(peak);
+    scales_[tile] = peak * (1.0F / 127);
+    if (of_the_rest) {
+      for (int i = 0; i < columns; ++i) {
+        const Floats level = each<multiply_add>(values[i], factor, splat(rounder)) - rounder;
+        values[i] = values[i] * factor - level;
+      }
+      factor = filled(splat(254.0F));
+      scales_[tile] = scales_[tile] * (1.0F / 254);
+    }
+    Words squares{};
+    for (int quad = 0; quad < columns / 4; ++quad) {
+      Words codes = filled(splat(0U - other_bytes));
+      PACKMUL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Floats sum = each<multiply_add>(values[4 * quad + i], factor, splat(rounder));
+        codes = codes + (each<as<U32, F32>>(sum) << (8 * i));
+      }
+      quads_[quad][tile] = to_dot_bytes(codes);
+      const Words levels = each<byte_magnitudes>(codes ^ 0x80808080U);
+      squares = each<add_dot_bytes>(squares, levels, levels);
+    }
+    return {each<to_floats>(squares), filled(splat(1.0F))};
   }
 
   template <int Rows>

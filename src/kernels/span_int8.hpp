@@ -269,7 +269,8 @@ template <Layout L, int Rows, class Codes>
   for (int i = 0; i < tiles * Rows; ++i) span_sums[i / Rows][i % Rows] = {};
   for (int step = 0; step < steps; ++step) {
 #pragma GCC unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
+    for (int turn = 0; turn < tiles; ++turn) {
+      const int tile = stream_in_turn(turn);
       auto lines = codes.begin(spans[tile].bytes, step);
       const auto* x_step = reinterpret_cast<const std::int8_t*>(x) + step * step_columns;
       if (tiles > 1) forget(x_step);

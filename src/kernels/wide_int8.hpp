@@ -54,12 +54,13 @@ template <Layout L, int Rows, class Codes>
   constexpr int run_steps = rounding_for<L>().group / step_columns;
   for (int first = 0; first < steps; first += run_steps) {
 #pragma GCC unroll 1
-    for (int tile = 0; tile < Codes::tiles; ++tile) {
+    for (int turn = 0; turn < Codes::tiles; ++turn) {
+      const int tile = stream_in_turn(turn);
       const std::uint8_t* span = spans[tile].bytes;
       const auto* x_codes = reinterpret_cast<const std::int8_t*>(x);
       WideDots<Rows, has_vnni || rounding_for<L>().limit_pairs> dots;
       if constexpr (L.family == Family::BaseThree) {
-        prefetch<span_bytes<L>, prefetch_cache<Codes::tiles>>(span, span_bytes<L>);
+        prefetch<span_bytes<L>>(span, span_bytes<L>);
         for_each_base_three_quad(
             span, [&](std::ptrdiff_t quad, int digit, const Words& digits)
                       PACKMUL_INLINE_LAMBDA { dots.add(digits, x_codes + 4 * quad, digit); });

@@ -8,8 +8,8 @@
 namespace packmul {
 
 /// How a pass is cut up. Rows form blocks, `task_tiles` tiles of outputs form a group, and a task
-/// is a block times some groups. Where a block's size picks its kernel, the cuts depend on the
-/// shapes alone, never on the threads.
+/// is a block times some groups. More threads get smaller blocks, but only where all blocks keep
+/// `many_rows`, so that no result changes.
 struct Cuts {
   Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes);
 

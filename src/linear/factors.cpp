@@ -9,15 +9,13 @@ namespace {
 
 using Method = Factors::Method;
 
-/// From this many rows on, rounding the factors to int16 costs less than it saves.
-constexpr int least_short_rows = 48;
-
 Method choose_method(const Call& call, bool guarded, std::int64_t block_rows) {
   if (block_rows <= most_dot_rows) return Method::Dots;
   if (call.options.precision == Precision::Fast && call.kernels.prepare_bfloats != nullptr)
     return Method::BFloats;
   const bool has_shorts = call.kernels.round_to_shorts != nullptr;
-  return has_shorts && guarded && block_rows >= least_short_rows ? Method::Shorts : Method::Floats;
+  // For fewer rows, rounding the factors to int16 costs more than it saves.
+  return has_shorts && guarded && block_rows >= many_rows ? Method::Shorts : Method::Floats;
 }
 
 const PanelKernels& kernels_for(const Call& call, Method method) {

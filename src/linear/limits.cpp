@@ -12,7 +12,7 @@
 namespace packmul {
 namespace {
 
-constexpr int trials = 9;
+constexpr int peak_trials = 45;
 constexpr std::int64_t worth_a_thread = 1'000'000;
 
 constexpr std::array<ReadPattern, read_patterns> patterns{
@@ -47,17 +47,22 @@ double read_rate(const Executor& executor, Backend backend) {
   });
 }
 
-double peak_rate(const Executor& executor, PeakProbe probe) {
-  if (probe == nullptr) return 0;
-  const std::int64_t pieces = std::int64_t{128} * executor.threads();
-  return best_rate(trials, [&](int /*trial*/) {
-    std::atomic<double> each{0};
-    parallel_for(executor, pieces, worth_a_thread, [&](std::int64_t) { each = probe(50'000); });
-    return each * static_cast<double>(pieces);
-  });
+double peak_rate(Peak peak, const Executor& executor, Backend backend) {
+  return best_rate(peak_trials, [&](int /*trial*/) { return spin(peak, executor, backend); });
 }
 
 }  // namespace
+
+double spin(Peak peak, const Executor& executor, Backend backend) {
+  const BackendKernels& kernels = backend.kernels();
+  const std::array probes{kernels.spin_int8, kernels.spin_bfloats, kernels.spin_floats};
+  const PeakProbe probe = probes.at(static_cast<std::size_t>(peak));
+  if (probe == nullptr) return 0;
+  const std::int64_t pieces = std::int64_t{128} * executor.threads();
+  std::atomic<double> each{0};
+  parallel_for(executor, pieces, worth_a_thread, [&](std::int64_t) { each = probe(10'000); });
+  return each * static_cast<double>(pieces);
+}
 
 std::uint32_t read_memory(std::span<const std::uint8_t> bytes, int pattern,
                           const Executor& executor, Backend backend) {
@@ -79,11 +84,10 @@ std::uint32_t read_memory(std::span<const std::uint8_t> bytes, int pattern,
 }
 
 Limits measure_limits(const Executor& executor, Backend backend) {
-  const BackendKernels& kernels = backend.kernels();
   return {.read_gb_s = read_rate(executor, backend),
-          .int8_gop_s = peak_rate(executor, kernels.spin_int8),
-          .bf16_gop_s = peak_rate(executor, kernels.spin_bfloats),
-          .f32_gop_s = peak_rate(executor, kernels.spin_floats)};
+          .int8_gop_s = peak_rate(Peak::Int8, executor, backend),
+          .bf16_gop_s = peak_rate(Peak::BFloat16, executor, backend),
+          .f32_gop_s = peak_rate(Peak::Float32, executor, backend)};
 }
 
 }  // namespace packmul

@@ -13,7 +13,9 @@ Arithmetic choose_arithmetic(const Call& call) {
   const bool fast = call.options.precision == Precision::Fast;
   if (call.is_sparse && (!fast || call.x.rows <= most_sparse_float_rows))
     return Arithmetic::Float32;
-  if (fast && !call.transposed && call.rounding.group > 0) return Arithmetic::Int8;
+  const bool suits_int8 =
+      call.rounding.group > 0 && call.x.rows >= call.format_kernels.least_int8_rows;
+  if (fast && !call.transposed && suits_int8) return Arithmetic::Int8;
   // A dense bfloat16 product rounds its weights to bfloat16 too.
   const bool may_round = fast || (call.x.type == DType::BFloat16 && call.y.type == DType::BFloat16);
   if (!may_round || call.kernels.prepare_bfloats == nullptr) return Arithmetic::Float32;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "runtime/arithmetic.hpp"
+#include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
 
 namespace packmul {
@@ -40,23 +41,37 @@ std::span<const Outlier> BatchOutliers::of_row(std::int64_t row) const {
   return {place_for(row), static_cast<std::size_t>(std::max(0, counts_[row]))};
 }
 
-void BatchOutliers::collect(std::int64_t count) const {
+void BatchOutliers::collect(std::int64_t count, const Executor& executor) const {
   std::int64_t total = 0;
-  for (std::int64_t row = 0; row < count; ++row) total += std::ssize(of_row(row));
-  auto* sorted = memory().sorted.take<Outlier>(total);
-  for (std::int64_t first = 0; first < count; first += block_rows_) {
-    const auto rows = static_cast<int>(std::min(block_rows_, count - first));
-    const std::size_t found = total == 0 ? 0 : sort(first, rows, sorted);
-    blocks_[first / block_rows_] = {
-        {sorted, found},
-        std::all_of(counts_ + first, counts_ + first + rows, [](int it) { return it < 0; })};
-    sorted += found;
+  for (std::int64_t row = 0; row < count; ++row) total += std::max(0, counts_[row]);
+  auto* const sorted = memory().sorted.take<Outlier>(total);
+  const std::int64_t blocks = divide_up(count, block_rows_);
+  const auto rows_in = [&](std::int64_t block) {
+    return static_cast<int>(std::min(block_rows_, count - block * block_rows_));
+  };
+  const Outlier* place = sorted;
+  for (std::int64_t block = 0; block < blocks; ++block) {
+    std::size_t found = 0;
+    bool all_refused = true;
+    for (const int in_row : std::span(counts_ + block * block_rows_, rows_in(block))) {
+      found += std::max(0, in_row);
+      all_refused = all_refused && in_row < 0;
+    }
+    blocks_[block] = {{place, found}, all_refused};
+    place += found;
   }
+  if (total == 0) return;
+  parallel_for(executor, blocks, 2 * columns_ + 8 * total / blocks, [&](std::int64_t block) {
+    sort(block * block_rows_, rows_in(block), sorted + (blocks_[block].outliers.data() - sorted));
+  });
 }
 
-/// By column, so that rows share the decoding of weights. Returns their number.
-std::size_t BatchOutliers::sort(std::int64_t first, int rows, Outlier* sorted) const {
-  if (rows == 1) return std::ranges::copy(of_row(first), sorted).out - sorted;
+/// By column, so that rows share the decoding of weights.
+void BatchOutliers::sort(std::int64_t first, int rows, Outlier* sorted) const {
+  if (rows == 1) {
+    std::ranges::copy(of_row(first), sorted);
+    return;
+  }
   auto* starts = memory().column_starts.take<std::uint32_t>(columns_ + 1);
   std::fill_n(starts, columns_ + 1, 0);
   for (int row = 0; row < rows; ++row) {
@@ -68,7 +83,6 @@ std::size_t BatchOutliers::sort(std::int64_t first, int rows, Outlier* sorted) c
       sorted[starts[outlier.column]++] = {row, outlier.column, outlier.value};
     }
   }
-  return starts[columns_];
 }
 
 }  // namespace packmul

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "kernels/interface.hpp"
+#include "packmul/executor.hpp"
 
 namespace packmul {
 
@@ -27,11 +28,11 @@ class BatchOutliers {
   [[nodiscard]] std::span<const Outlier> of_row(std::int64_t row) const;
 
   /// Gathers the first `count` rows into blocks.
-  void collect(std::int64_t count) const;
+  void collect(std::int64_t count, const Executor& executor) const;
   [[nodiscard]] const Block& block(std::int64_t index) const { return blocks_[index]; }
 
  private:
-  std::size_t sort(std::int64_t first, int rows, Outlier* sorted) const;
+  void sort(std::int64_t first, int rows, Outlier* sorted) const;
 
   std::int64_t columns_;
   std::int64_t block_rows_;

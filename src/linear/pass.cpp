@@ -103,7 +103,7 @@ class Pass {
         parallel_for(call_.executor, count_, row_cycles,
                      [&](std::int64_t row) { prepare(row, widen(row)); });
       }
-      outliers_.collect(count_);
+      outliers_.collect(count_, call_.executor);
       if (groups_) groups_->fill(prepared_, count_);
       for (std::int64_t row = 0; row < count_; ++row) {
         if (outliers_.is_refused(row)) refused.push_back(rows_[first_ + row]);
@@ -155,6 +155,10 @@ class Pass {
       job = {values, call_.steps, prepared_ + row * row_bytes_, 1};
     if (arithmetic_ == Arithmetic::Int8) {
       gains_[row] = 1;
+      if (row + 1 < count_ && call_.x.column_stride == 1) {
+        job.upcoming = part_of_row(call_.x, rows_[first_ + row + 1], 0, 0).data;
+        job.upcoming_bytes = static_cast<int>(span_columns * size_of(call_.x.type));
+      }
       outliers_.set_count(
           row, kernels.prepare_int8(job, rounding_, outliers_.place_for(row), outliers_.room()));
     } else {

@@ -6,12 +6,42 @@
 #include <exception>
 #include <limits>
 #include <mutex>
+#include <utility>
 
 #include "packmul/executor.hpp"
 
 namespace packmul {
 
 inline constexpr std::int64_t any_run = std::numeric_limits<std::int64_t>::max();
+
+/// Deals out items in rounds of one run for each thread: long runs first, which keep prefetching
+/// going, then short ones, which even out the finish. A run follows from its ticket, so taking one
+/// is a single atomic addition, which no number of threads can make retry.
+class Runs {
+ public:
+  Runs(std::int64_t count, int threads, std::int64_t longest)
+      : count_(count), threads_(threads), longest_(longest) {}
+
+  /// Tickets must come in rising order. Past the last run, the range is empty.
+  std::pair<std::int64_t, std::int64_t> of(std::int64_t ticket) {
+    for (; ticket >= first_ticket_ + threads_ && start_ < count_; first_ticket_ += threads_)
+      start_ += length() * threads_;
+    const std::int64_t begin = start_ + (ticket - first_ticket_) * length();
+    return {begin, std::min(count_, begin + length())};
+  }
+
+ private:
+  [[nodiscard]] std::int64_t length() const {
+    return std::clamp<std::int64_t>((count_ - start_) / (2 * threads_), 1, longest_);
+  }
+
+  std::int64_t count_;
+  std::int64_t threads_;
+  std::int64_t longest_;
+  // Of the present round.
+  std::int64_t first_ticket_ = 0;
+  std::int64_t start_ = 0;
+};
 
 /// Calls `body(i)` for each i below `count`; a call takes roughly `cycles`. If calls throw, the
 /// caller gets the exception of the lowest i, whatever the number of threads.
@@ -28,25 +58,22 @@ void parallel_for(const Executor& executor, std::int64_t count, std::int64_t cyc
     return;
   }
 
-  std::atomic<std::int64_t> next{0};
+  std::atomic<std::int64_t> next_ticket{0};
   std::mutex mutex;
   std::exception_ptr failure;
   std::int64_t failed_at = count;
   auto work = [&] {
-    // Long runs first, which keep prefetching going, then short ones, which even out the finish.
-    for (std::int64_t begin = next.load(); begin < count;) {
-      const std::int64_t end =
-          begin + std::clamp<std::int64_t>((count - begin) / (2 * threads), 1, longest_run);
-      if (!next.compare_exchange_weak(begin, end)) continue;
+    for (Runs runs(count, threads, longest_run);;) {
+      auto [i, end] = runs.of(next_ticket++);
+      if (i >= end) return;
       try {
-        for (; begin < end; ++begin) body(begin);
+        for (; i < end; ++i) body(i);
       } catch (...) {
-        next = count;
+        next_ticket += count;
         const std::scoped_lock lock(mutex);
-        if (begin < failed_at) failure = std::current_exception();
-        failed_at = std::min(failed_at, begin);
+        if (i < failed_at) failure = std::current_exception();
+        failed_at = std::min(failed_at, i);
       }
-      begin = next.load();
     }
   };
   executor.run(

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -34,7 +35,7 @@ class Pool {
     wake_.notify_all();
     task(context);
     // The work is all taken, so helpers that have not started need not.
-    const int started = helpers - places_.exchange(0);
+    const int started = helpers - std::max(0, places_.exchange(0));
     while (finished_ != started) std::this_thread::yield();
     finished_ = 0;
     in_use_ = false;
@@ -51,10 +52,9 @@ class Pool {
 
   [[noreturn]] void help() {
     for (;;) {
-      int places = places_;
-      if (places == 0) {
+      if (places_ <= 0) {
         wait_for_work();
-      } else if (places_.compare_exchange_weak(places, places - 1)) {
+      } else if (places_-- > 0) {
         task_(context_);
         ++finished_;
       }
@@ -76,8 +76,9 @@ class Pool {
   int helpers_ = 0;
   Executor::Task task_ = nullptr;
   void* context_ = nullptr;
-  std::atomic<int> places_{0};
-  std::atomic<int> finished_{0};
+  std::atomic<int> places_{0};  // below zero if helpers came too late
+  /// On a line of its own, since all idle helpers read the one above.
+  alignas(64) std::atomic<int> finished_{0};
   std::mutex mutex_;
   std::condition_variable wake_;
 };

@@ -75,6 +75,9 @@ TEST_P(ThreadedLinear, IsTheSameOnAnyExecutor) {
     problems.push_back(threaded_problem(random, weight.slice_rows(3, 200), 7, DType::Float16));
     problems.push_back(threaded_problem(random, weight.slice_rows(0, 135), 35, DType::BFloat16));
     problems.push_back(threaded_problem(random, weight.slice_rows(0, 17), 100, DType::Float32));
+    // Two blocks for one thread, and three for more.
+    problems.push_back(threaded_problem(random, weight.slice_rows(0, 260).slice_columns(0, 256),
+                                        193, DType::BFloat16));
   });
   for (const Problem& problem : all) {
     for (const Precision precision : precisions) {
@@ -101,6 +104,8 @@ TEST_P(ThreadedVariants, AreTheSameOnAnyExecutor) {
     add(wide, 11, true, 0);
     add(wide.slice_columns(5, 70), 300, true, 0);
     for (const int rows : {1, 7, 19, 51}) add(wide, rows, false, 70);
+    // Even blocks for many threads would leave the last with 3 rows.
+    add(wide.slice_rows(0, 20).slice_columns(0, 256), 64 * 63 + 1, false, 8);
   });
   for (const Problem& problem : all) {
     for (const Precision precision : precisions) {

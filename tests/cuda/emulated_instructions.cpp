@@ -49,9 +49,10 @@ std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t
 
 int add_dot(int sum, std::uint32_t first, std::uint32_t second, std::uint32_t bytes) {
   const std::uint64_t shorts = std::uint64_t{second} << 32 | first;
-  for (int i = 0; i < 4; ++i)
+  for (int i = 0; i < 4; ++i) {
     sum +=
         static_cast<std::int16_t>(shorts >> (16 * i)) * static_cast<std::uint8_t>(bytes >> (8 * i));
+  }
   return sum;
 }
 

@@ -17,7 +17,7 @@ struct Extras {
 
 Array multiplied(const Array& x, const Weight& weight, Precision precision, const Extras& extras) {
   const OnDevice tiles(weight);
-  Bytes scratch(cuda::scratch_bytes(*tiles, x.rows(), x.type(), precision, 0).value(), 0xFF);
+  Bytes scratch(cuda::scratch_bytes(*tiles, x.rows(), x.type(), precision, 0).value_or(0), 0xFF);
   Array y(x.rows(), weight.rows(), x.type(), extras.output);
   const auto divisors = extras.input_scale ? extras.input_scale->values() : std::vector<float>();
   cuda::Product product{x.input(), y.output(), {}, divisors.data(), precision, scratch.data()};
@@ -116,9 +116,10 @@ TEST_P(CudaProduct, ExtremeCodesDoNotOverflow) {
 
 TEST_P(CudaProduct, HugeAndTinyRows) {
   const Weight weight = gaussian_weight(random, format, 9, 256);
-  for (const float size : {1e37F, 1e-36F})
+  for (const float size : {1e37F, 1e-36F}) {
     expect_each_path(weight,
                      [&](auto row, auto) { return (row == 1 ? 1 : size) * random.gaussian(); });
+  }
 }
 
 TEST_P(CudaProduct, NanOrInfShowsInItsRowAlone) {

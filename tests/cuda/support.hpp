@@ -34,9 +34,10 @@ inline testing::AssertionResult are_same(const Array& found, const Array& expect
   const std::vector<float> theirs = expected.values();
   for (std::size_t i = 0; i < ours.size(); ++i) {
     if (std::isnan(ours[i]) && std::isnan(theirs[i])) continue;
-    if (std::bit_cast<std::uint32_t>(ours[i]) != std::bit_cast<std::uint32_t>(theirs[i]))
+    if (std::bit_cast<std::uint32_t>(ours[i]) != std::bit_cast<std::uint32_t>(theirs[i])) {
       return testing::AssertionFailure()
              << "value " << i << " is " << ours[i] << ", not " << theirs[i];
+    }
   }
   return testing::AssertionSuccess();
 }

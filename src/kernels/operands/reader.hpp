@@ -99,9 +99,10 @@ class PieceReader {
         __builtin_memcpy(last, bytes, scale_count_);
         bytes = last;
       }
-      for (int i = 0; i < scale_count_; i += lanes)
+      for (int i = 0; i < scale_count_; i += lanes) {
         write(distinct + i,
               CodeRounding<F32, I32, U32>::scale_values(operand.scale_type, read_bytes(bytes + i)));
+      }
     }
     if (width == 1) return;
     std::int64_t end = (first_scale_ + 1) * width - first_column_;

@@ -18,7 +18,9 @@ inline constexpr bool has_vnni = true;
 inline constexpr bool has_vnni = false;
 #endif
 
-/// Bytes to prefetch ahead in each of four streams. On Zen 3 that only hinders the hardware.
+/// Few rows read so many tiles side by side, and prefetch so many bytes ahead in each. On Zen 3
+/// that only hinders the hardware.
+inline constexpr int stream_tiles = 4;
 inline constexpr int stream_prefetch = 0;
 inline constexpr int direct_int8_rows = 4;
 inline constexpr int direct_float_rows = 4;

@@ -19,6 +19,7 @@ inline constexpr bool has_vnni = true;
 inline constexpr int byte_bias = 0;
 
 inline constexpr int vector_registers = 32;
+inline constexpr int stream_tiles = 4;
 inline constexpr int stream_prefetch = 0;
 inline constexpr int direct_int8_rows = PACKMUL_HAS_SDOT ? 4 : 3;
 inline constexpr int direct_float_rows = 4;

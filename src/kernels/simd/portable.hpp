@@ -11,6 +11,7 @@
 
 namespace packmul::PACKMUL_ISA {
 
+inline constexpr int stream_tiles = 4;
 inline constexpr int stream_prefetch = 0;
 inline constexpr int direct_float_rows = 1;
 inline constexpr RegisterTile float_tile{.rows = 2, .tiles = 1};

@@ -74,7 +74,8 @@ class BaseThreeStep {
   PACKMUL_DEVICE static Digit later_digit(unsigned code, Digit earlier) {
     constexpr DigitRun run = digit_runs[Run];
     const unsigned within = code - run.first_code;
-    if (within >= run.bytes * run.digits) return earlier;
+    constexpr unsigned codes = run.bytes * run.digits;
+    if (within >= codes) return earlier;
     return {run.first_byte + within % run.bytes, within / run.bytes};
   }
 

@@ -112,9 +112,9 @@ class ChosenQuad {
     } else {
       std::uint32_t numbers = 0;
       PACKMUL_UNROLLED
-      for (int quad = First; quad < First + Count; ++quad) {
+      for (unsigned quad = First; quad < unsigned{First + Count}; ++quad) {
         const auto one = join_pieces<Bits, Quads>(quad, [&](int i) { return lines_[i][row]; });
-        numbers = quad == First || quad_ == static_cast<unsigned>(quad) ? one : numbers;
+        numbers = quad == unsigned{First} || quad_ == quad ? one : numbers;
       }
       return numbers;
     }

@@ -50,11 +50,11 @@ class SparseRow {
   }
 
  private:
-  template <int Index = 0>
+  template <unsigned Index = 0>
   PACKMUL_DEVICE static StripShape shape_of(std::uint64_t index) {
     constexpr StripShape shape = strip_shapes[Index];
     static_assert(shape.quads == 1 << (shape.quads / 2));
-    if constexpr (Index + 1 < strip_shape_count) {
+    if constexpr (Index + 1 < unsigned{strip_shape_count}) {
       if (index != Index) return shape_of<Index + 1>(index);
     }
     return shape;
