@@ -47,7 +47,7 @@ consteval FormatKernels kernels_for() {
     table.multiply_int8 = multiply_rounded<L>;
     table.add_outliers = add_outliers<L>;
     table.rounding = {.group = step_columns};
-    table.least_int8_rows = 32;
+    table.least_int8_rows = 24;
   }
 #endif
   return table;

@@ -40,7 +40,7 @@ void multiply_one_row_by_codebook(const Task& task) {
 template <Layout L>
 void multiply_expanded_span(const Task& task) {
   if constexpr (has_vnni) {
-    if (task.rows >= panel_rows(task) && add_panel<L>(task, 0)) return;
+    if (task.rows >= panel_rows<L>(task) && add_panel<L>(task, 0)) return;
   }
   const auto quads = [&](int tile) {
     return reinterpret_cast<const Words*>(step_at<L>(span_at<L>(task, tile, 0), 0));

@@ -11,9 +11,10 @@
 namespace packmul::PACKMUL_ISA {
 
 /// From this many rows on, unpacking or rounding a span once costs less than it saves.
+template <Layout L>
 PACKMUL_INLINE int panel_rows(const Task& task) {
   if (PACKMUL_HAS_NEON || task.use_amx) return 20;
-  return has_vnni ? many_rows : 9;
+  return has_vnni ? many_rows / step_groups<L> : 9;
 }
 
 PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
@@ -131,7 +132,8 @@ template <Layout L>
 void multiply_int8(const Task& task) {
   if (task.rows <= direct_int8_rows) return multiply_streamed<L>(task);
   for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
-    if (task.rows < panel_rows(task) || !add_panel<L>(task, span)) add_packed_span<L>(task, span);
+    if (task.rows < panel_rows<L>(task) || !add_panel<L>(task, span))
+      add_packed_span<L>(task, span);
   }
 }
 

@@ -51,3 +51,9 @@ class Layout(NamedTuple):
         if not self.stack:
             return storage
         return PickedStorage(storage, Geometry.of_numbers(self.stack), parts["picks"])
+
+
+@lru_cache(maxsize=4096)
+def plain_context(header: Header, view: Geometry) -> tuple[str, tuple[int, ...]]:
+    """The layout's text and the view's numbers, for tiles without additions."""
+    return Layout(("tiles",), header, (), ()).text(), tuple(view.numbers())

@@ -15,12 +15,13 @@ from torch._C import _len_torch_dispatch_stack
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from packmul._base.tensors import DTYPES, check_dtype, dense_values, mixed_devices_error
-from packmul._native import Error
+from packmul._native import Error, Weight
 from packmul._storage import products
 from packmul._storage.geometry import Geometry
 from packmul._storage.layout import Layout
 from packmul._storage.picks import unpicked
-from packmul._storage.storage import Storage, are_aligned
+from packmul._storage.storage import Storage, are_aligned, is_aligned
+from packmul.devices import cpu
 
 _library = torch.library.Library("packmul", "DEF")
 
@@ -94,6 +95,38 @@ def _borrowed(text: str, address: int, size: int, owner: StorageWeakRef | None) 
     return Layout.parse(text).storage([tiles])
 
 
+@lru_cache(maxsize=4096)
+def _whole_weight(text: str, address: int, size: int, *view: int) -> Weight | None:
+    """What the CPU's kernel takes as it is, if the view is all of some dense tiles."""
+    format, rows, columns, _ = Layout.parse(text).header
+    if format.is_sparse or not is_aligned(address) or view != (rows, columns, columns, 1, 0):
+        return None
+    weight = _borrowed(text, address, size, None).weight
+    return weight if isinstance(weight, Weight) else None
+
+
+def _with_shortcut(on_data: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """At one row the weights evict Python from the caches, and each step takes a microsecond."""
+
+    def linear_on_data(
+        weight: list[Tensor], text: str, view: list[int], x: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        tiles = weight[0]
+        if (
+            len(weight) == 1
+            and tiles.is_cpu
+            and tiles.dtype is torch.uint8
+            and tiles.is_contiguous()
+            and x.is_cpu
+            and (bias is None or bias.is_cpu)
+            and (whole := _whole_weight(text, tiles.data_ptr(), tiles.numel(), *view)) is not None
+        ):
+            return cpu.linear(x, whole, bias)
+        return on_data(weight, text, view, x, bias)
+
+    return linear_on_data
+
+
 def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., Tensor]) -> str:
     name, _, arguments = signature.partition("(")
 
@@ -117,7 +150,8 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
     schema = f"{name}(Tensor[] weight, str layout, SymInt[] view, {arguments} -> Tensor"
     waits = [torch.Tag.cudagraph_unsafe] if name == "grouped_linear" else []  # for its offsets
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *waits))
-    _library.impl(name, on_data, "CompositeExplicitAutograd")
+    kernel = _with_shortcut(on_data) if name == "linear" else on_data
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"packmul::{name}", on_shapes, lib=_library)
     return name
 

@@ -377,8 +377,11 @@ class Storage:
 def are_aligned(tiles: Tensor) -> bool:
     if not (tiles.is_cpu or tiles.is_cuda):  # other devices have no addresses to speak of
         return tiles.is_contiguous() and int(tiles.storage_offset()) % _TILE_ALIGNMENT == 0
-    address = tiles.data_ptr()
-    return tiles.is_contiguous() and address != 0 and address % _TILE_ALIGNMENT == 0
+    return tiles.is_contiguous() and is_aligned(tiles.data_ptr())
+
+
+def is_aligned(address: int) -> bool:
+    return address != 0 and address % _TILE_ALIGNMENT == 0
 
 
 def checked_scale(operation: str, scale: Any) -> float:

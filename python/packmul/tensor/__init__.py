@@ -18,7 +18,7 @@ from packmul._native import Error
 from packmul._storage import adapting, input_orders, input_scales, operators
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
-from packmul._storage.layout import Layout
+from packmul._storage.layout import Layout, plain_context
 from packmul._storage.storage import Storage, checked_scale
 from packmul.tensor.swapping import HiddenFromSwap
 
@@ -323,7 +323,11 @@ class PackedTensor(Tensor):
 
     @HiddenFromSwap
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        layout = Layout.of(self._storage)
+        storage = self._storage
+        if type(storage) is Storage and storage.additions is None and storage.weight is not None:
+            # A compiled model asks this of each weight twice a call.
+            return ["_tiles"], (*plain_context(storage.header, self._geometry), self._dtype)
+        layout = Layout.of(storage)
         view = tuple(n if type(n) is int else None for n in self._geometry.numbers())
         return [f"_{name}" for name in layout.parts], (layout.text(), view, self.dtype)
 
