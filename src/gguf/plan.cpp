@@ -75,24 +75,25 @@ Metadata revise(const Metadata& given, const std::vector<Tensor>& tensors) {
 }
 
 /// Without ".gguf", and without the numbers if it is the path of a part.
-std::string without_suffix(std::filesystem::path path) {
-  constexpr std::string_view numbers = "-00000-of-00000";
-  std::string stem = path.extension() == ".gguf" ? path.replace_extension() : path;
-  std::string pattern = stem;
+std::u8string without_suffix(std::filesystem::path path) {
+  constexpr std::u8string_view numbers = u8"-00000-of-00000";
+  std::u8string stem = (path.extension() == ".gguf" ? path.replace_extension() : path).u8string();
+  std::u8string pattern = stem;
   std::ranges::replace_if(
-      pattern, [](char it) { return it >= '0' && it <= '9'; }, '0');
+      pattern, [](char8_t it) { return it >= '0' && it <= '9'; }, u8'0');
   if (pattern.ends_with(numbers)) stem.resize(stem.size() - numbers.size());
   return stem;
 }
 
 void mark_as_parts(std::vector<Header>& headers, std::size_t tensors) {
   check_limit("the model", headers.size(), "parts", max_parts);
-  const std::string stem = without_suffix(headers[0].part.path);
+  const std::u8string stem = without_suffix(headers[0].part.path);
   const bool is_aligned = headers[0].metadata.find(alignment_key) != nullptr;
   for (std::size_t number = 0; number < headers.size(); ++number) {
     Part& part = headers[number].part;
     Metadata& metadata = headers[number].metadata;
-    part.path = stem + part_suffix(number, headers.size());
+    part.path = stem;
+    part.path += part_suffix(number, headers.size());
     if (is_aligned) metadata.set(std::string(alignment_key), part.alignment);
     metadata.set(std::string(split_number_key), static_cast<std::uint16_t>(number));
     metadata.set(std::string(split_count_key), static_cast<std::uint16_t>(headers.size()));

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -28,6 +29,8 @@ bool has_arm_i8mm() noexcept;
 int process_id() noexcept;
 /// How many forks lie between the process that first called this and the present one.
 int fork_depth() noexcept;
+
+void keep_until_thread_ends(std::shared_ptr<void> object);
 
 // What follows throws std::system_error, unless it is noexcept.
 

@@ -8,7 +8,7 @@
 namespace packmul {
 
 /// Moves columns `begin` up to `end` of one row into or out of its tile; `lane` is the row's place
-/// there. Both are multiples of the format's block, and `bytes` and `values` start at `begin`.
+/// there. Both are multiples of the format's block, and `bytes` starts at `begin`.
 struct RowCodec {
   using Index = std::int64_t;
 
@@ -19,15 +19,6 @@ struct RowCodec {
                Index end) = nullptr;
   void (*unpack)(const std::uint8_t* tile, int lane, Index begin, Index end,
                  std::uint8_t* bytes) = nullptr;
-  /// The values are finite. False when they are too large for the format. `weights`
-  /// are those of `quantize_block`.
-  bool (*encode)(const float* values, const float* weights, std::uint8_t* tile, int lane,
-                 Index begin, Index end) = nullptr;
-  // These are for formats with `group_values()`. `round` takes the scales from `source`.
-  void (*grids)(const std::uint8_t* tile, int lane, Index begin, Index end, float* steps,
-                float* origins) = nullptr;
-  void (*round)(const float* values, const std::uint8_t* source, std::uint8_t* tile, int lane,
-                Index begin, Index end) = nullptr;
 };
 
 const RowCodec& row_codec(Format format) noexcept;

@@ -56,9 +56,9 @@ class Gguf : public testing::Test {
     return {fs::directory_iterator(folder), fs::directory_iterator()};
   }
 
-  const fs::path folder =
-      fs::temp_directory_path() / ("packmul тест " + std::to_string(std::random_device()()));
-  const fs::path path = folder / "模型.gguf";
+  const fs::path folder = (fs::temp_directory_path() / u8"packmul тест ")
+                              .concat(std::to_string(std::random_device()()));
+  const fs::path path = folder / u8"模型.gguf";
 };
 
 TEST_F(Gguf, KeepsEveryTypeInEveryLayout) {
@@ -138,7 +138,7 @@ TEST_F(Gguf, AnyPartOpensAllOfThem) {
   const std::vector<Tensor> tensors{{"a", "f32", {16}}, {"b", "f32", {90}}, {"c", "f32", {8}}};
   const std::vector<fs::path> parts = save(tensors, {}, {.split_bytes = 100});
   ASSERT_EQ(parts.size(), 3);
-  EXPECT_EQ(parts[1].filename(), "模型-00002-of-00003.gguf");
+  EXPECT_EQ(parts[1].filename(), u8"模型-00002-of-00003.gguf");
   for (const fs::path& part : parts) {
     const Reader reader(part);
     EXPECT_THAT(reader.tensors(), ElementsAreArray(tensors));

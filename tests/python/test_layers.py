@@ -1,6 +1,7 @@
 """Imports point one way: down this list of the package's parts. Those in functions count too."""
 
 import ast
+import re
 from collections import defaultdict
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -114,3 +115,20 @@ def test_modules_form_no_cycle(imports):
 
 def test_each_exception_is_still_made(imports):
     assert EXCEPTIONS.keys() <= imports
+
+
+#: The folders of the C++ core. Each may include only those on later lines.
+CPP_LAYERS = ["cuda", "operands linear gguf", "kernels", "weight", "quantize", "tiles", "formats"]
+
+
+def test_includes_of_the_core_point_one_way():
+    lines = [*CPP_LAYERS, "runtime", "packmul"]
+    depths = {folder: depth for depth, line in enumerate(lines) for folder in line.split()}
+    source = Path(__file__).parents[2] / "src"
+    includes = {
+        (path.relative_to(source).parts[0], included)
+        for path in source.rglob("*.*")
+        for included in re.findall(r'#include "(\w+)/', path.read_text("utf-8"))
+    }
+    assert ("linear", "kernels") in includes
+    assert not {(a, b) for a, b in includes if a != b and depths[a] >= depths[b]}

@@ -19,6 +19,7 @@
 #include <system_error>
 #include <thread>
 #include <tuple>
+#include <vector>
 
 #include "runtime/system.hpp"
 
@@ -99,6 +100,11 @@ int process_id() noexcept { return getpid(); }
 int fork_depth() noexcept {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
   return forks.load(std::memory_order_relaxed);
+}
+
+void keep_until_thread_ends(std::shared_ptr<void> object) {
+  thread_local std::vector<std::shared_ptr<void>> kept;
+  kept.push_back(std::move(object));
 }
 
 File::~File() {

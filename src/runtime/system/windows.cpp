@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <system_error>
+#include <tuple>
+#include <vector>
 
 #include "runtime/system.hpp"
 
@@ -57,6 +59,17 @@ bool has_arm_i8mm() noexcept { return false; }
 
 int process_id() noexcept { return static_cast<int>(GetCurrentProcessId()); }
 int fork_depth() noexcept { return 0; }
+
+void keep_until_thread_ends(std::shared_ptr<void> object) {
+  using Kept = std::vector<std::shared_ptr<void>>;
+  static const DWORD slot = FlsAlloc([](void* kept) { delete static_cast<Kept*>(kept); });
+  if (FlsGetValue(slot) == nullptr) {
+    auto kept = std::make_unique<Kept>();
+    check(FlsSetValue(slot, kept.get()));
+    std::ignore = kept.release();
+  }
+  static_cast<Kept*>(FlsGetValue(slot))->push_back(std::move(object));
+}
 
 File::~File() {
   if (*this) CloseHandle(as_handle(handle_));

@@ -8,6 +8,7 @@
 
 #include "quantize/grouped.hpp"
 #include "quantize/int8.hpp"
+#include "quantize/row_quantizer.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/message.hpp"
@@ -137,7 +138,7 @@ Weight Weight::quantize(ConstMatrix values, Format format,
   const Importance weights(importance, values.rows, values.columns);
   if (format.has_row_scales()) return quantize_int8(values, format, weights, executor);
   if (format.is_grouped()) return quantize_grouped(values, format, weights, executor);
-  const RowCodec& codec = row_codec(format);
+  const RowQuantizer& quantizer = row_quantizer(format);
   weight.fill(executor, search_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
     Values buffer;
     for (std::int64_t begin = 0; begin < values.columns; begin += piece_columns) {
@@ -146,7 +147,7 @@ Weight Weight::quantize(ConstMatrix values, Format format,
       read_values(part_of_row(values, row, begin, count), buffer.data());
       const float* counts = importance ? weights.of_row(row) + begin : nullptr;
       if (!all_finite(piece) ||
-          !codec.encode(piece.data(), counts, tile, lane, begin, begin + count)) {
+          !quantizer.encode(piece.data(), counts, tile, lane, begin, begin + count)) {
         fail_to_quantize(piece, format, row, begin);
       }
     }
@@ -212,7 +213,7 @@ void Weight::grids(Matrix steps, Matrix origins, const Executor& executor) const
       const std::int64_t end = std::min(columns_, begin + piece_columns);
       Values some_steps;
       Values some_origins;
-      row_codec(format_).grids(tile, lane, begin, end, some_steps.data(), some_origins.data());
+      row_quantizer(format_).grids(tile, lane, begin, end, some_steps.data(), some_origins.data());
       write_values(std::span(some_steps).first((end - begin) / group), steps, row, begin / group);
       write_values(std::span(some_origins).first((end - begin) / group), origins, row,
                    begin / group);
@@ -232,8 +233,8 @@ Weight Weight::rounded_from(ConstMatrix values, const Executor& executor) const 
       const std::span<const float> piece(buffer.data(), count);
       read_values(part_of_row(values, row, begin, count), buffer.data());
       if (!all_finite(piece)) fail_to_quantize(piece, format_, row, begin);
-      row_codec(format_).round(piece.data(), locate(*this, row).first, tile, lane, begin,
-                               begin + count);
+      row_quantizer(format_).round(piece.data(), locate(*this, row).first, tile, lane, begin,
+                                   begin + count);
     }
   });
   return weight;
