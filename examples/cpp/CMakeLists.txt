@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.21)
-project(packmul_example LANGUAGES CXX)
+project(packmul_examples LANGUAGES CXX)
 
 find_package(packmul REQUIRED)
 
-add_executable(linear linear.cpp)
-target_link_libraries(linear PRIVATE packmul::packmul)
+foreach(name linear gguf_linear)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE packmul::packmul)
+endforeach()

@@ -42,7 +42,7 @@ packmul_leave_unsanitized(packmul_tests)
 # Shards hold whole suites, so that back ends share their references. The last takes all the rest.
 function(packmul_add_shard name filter)
   add_test(NAME ${name} COMMAND packmul_tests --gtest_brief=1 --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 1500)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 set(taken "")
 foreach(suites LinearShapes LinearContract LinearLayout LinearExtremes LinearOutliers Quantize)
@@ -60,7 +60,9 @@ if(PACKMUL_SANITIZE)
   return()
 endif()
 
-include(qemu.cmake)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  include(qemu.cmake)
+endif()
 
 foreach(isa IN LISTS PACKMUL_ISAS)
   add_test(NAME ${isa}_symbols COMMAND ${CMAKE_COMMAND}
@@ -69,6 +71,6 @@ foreach(isa IN LISTS PACKMUL_ISAS)
 endforeach()
 
 add_test(NAME installed_example COMMAND ${CMAKE_COMMAND}
-  -DBUILD=${PROJECT_BINARY_DIR} -DSOURCE=${PROJECT_SOURCE_DIR}/examples/cpp
+  -DBUILD=${PROJECT_BINARY_DIR} -DSOURCE=${PROJECT_SOURCE_DIR}
   -DGENERATOR=${CMAKE_GENERATOR} -DMAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
   -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_install.cmake)
