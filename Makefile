@@ -1,4 +1,4 @@
-# Each target sets up what it needs. docs/development.md describes them.
+# Each target sets up what it needs. CONTRIBUTING.md describes them.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -8,6 +8,8 @@ CUDA ?= AUTO
 QEMU_ALL ?= OFF
 FILTER ?= *_amx*:*_avx512*:*_avxvnni*
 CLANG ?= clang++
+CLANG_CXX ?= clang++-16
+TORCH ?= torch
 FUZZ ?= -seed=1 -runs=50000
 
 bin := $(abspath $(VENV))/bin
@@ -34,10 +36,13 @@ ctest = $(bin)/ctest --parallel $(cores) --output-on-failure --no-tests=error --
 pytest = OMP_NUM_THREADS=1 $(bin)/pytest -n auto --maxprocesses 4 --dist loadfile
 install_alone = $(pip) install --quiet --no-compile --no-deps --only-binary :all:
 install_writers = $(install_alone) --python-version 3.11 --target $(VENV)/checkpoint-writers
+mingw_headers = $(wildcard $(addprefix /usr/lib/gcc/x86_64-w64-mingw32/*-posix/include/, \
+  c++ c++/x86_64-w64-mingw32))
 tidy = xargs -n 1 -P $(cores) $(bin)/clang-tidy --quiet -p
 
 .PHONY: help demo bench test test-cpp test-sanitized test-python test-devices test-fuzz
-.PHONY: test-arm test-old-x86 test-emulated gpu-check lint format
+.PHONY: test-arm test-old-x86 test-emulated test-clang test-windows gpu-check lint format
+.PHONY: campaign dist test-package test-wheel
 # Steps share the virtual environment, and each build is parallel in itself.
 .NOTPARALLEL:
 
@@ -49,6 +54,10 @@ help:
 	@echo 'make lint, make format                           check or format the code'
 	@echo 'make test-emulated [FILTER=...]                  AMX, AVX-512 and AVX-VNNI on any x86-64'
 	@echo 'make test-arm, make test-old-x86                 the C++ tests under qemu'
+	@echo 'make test-clang, make test-windows               the C++ tests with Clang, and with MinGW and Wine'
+	@echo 'make campaign                                    time every cell, and redraw the docs'
+	@echo 'make dist, make test-package                     build an sdist and a wheel; try installing them'
+	@echo 'make test-wheel [TORCH=torch==2.11.*]            the Python tests on that wheel'
 	@echo 'make gpu-check [ARGS=...]                        build, test and time on this GPU, offline'
 
 demo: $(package)-models
@@ -56,6 +65,26 @@ demo: $(package)-models
 
 bench: $(package)-models $(stamps)/ggml
 	$(bin)/packmul bench $(ARGS)
+
+campaign: $(package)-test $(stamps)/ggml
+	$(bin)/python benchmarks/campaign.py measure $(BUILD)/campaign.json $(ARGS)
+	scripts/install-ggml $(bin)/python "$(CXX)" $(VENV)/ggml-avx2
+	PACKMUL_BACKEND=avx2 PYTHONPATH=$(VENV)/ggml-avx2 \
+	  $(bin)/python benchmarks/campaign.py measure $(BUILD)/avx2.json --ggml-only $(ARGS)
+	$(bin)/python benchmarks/campaign.py draw $(BUILD)/campaign.json --avx2 $(BUILD)/avx2.json
+
+dist: $(stamps)/build-tools
+	$(pip) install --quiet build
+	rm -rf dist
+	SKBUILD_BUILD_DIR=build/python SKBUILD_CMAKE_DEFINE=PACKMUL_CUDA=$(CUDA) $(bin)/python -m build
+
+test-package:
+	SKBUILD_CMAKE_DEFINE=PACKMUL_CUDA=$(CUDA) scripts/check-package $(PYTHON) dist $(ARGS)
+
+test-wheel: $(stamps)/ggml $(stamps)/oracles $(stamps)/checkpoint-writers
+	rm -f $(package)-* && $(pip) uninstall --quiet --yes packmul
+	$(pip) install --quiet --no-compile "$$(echo dist/*.whl)[test]" '$(TORCH)'
+	$(pytest) -k 'not cuda' $(ARGS)
 
 test: if_possible = --if-possible
 test: test-cpp test-sanitized test-python test-devices test-fuzz
@@ -91,6 +120,21 @@ test-old-x86: $(stamps)/build-tools
 	$(bin)/cmake --build $(BUILD)/release
 	$(ctest) $(BUILD)/release -C qemu -R '^qemu_'
 
+test-clang: $(stamps)/build-tools
+	$(configure) -B $(BUILD)/clang -DCMAKE_CXX_COMPILER=$(CLANG_CXX) -DPACKMUL_WERROR=ON
+	$(bin)/cmake --build $(BUILD)/clang
+	$(ctest) $(BUILD)/clang
+
+test-windows: export WINEPREFIX := $(abspath $(BUILD))/wine
+test-windows: export WINEDEBUG := -all
+test-windows: export LC_ALL := C.UTF-8
+test-windows: $(stamps)/build-tools
+	$(configure) -B $(BUILD)/windows --toolchain cmake/x86_64-w64-mingw32.cmake \
+	  -DPACKMUL_STATIC_TESTS=ON -DPACKMUL_WERROR=ON
+	$(bin)/cmake --build $(BUILD)/windows
+	wineboot --init
+	$(ctest) $(BUILD)/windows -E '_symbols$$|installed'
+
 # With the Python that has the GPU's PyTorch, and not with a new environment.
 gpu-check:
 	scripts/gpu-check $(PYTHON) $(BUILD)/gpu $(ARGS)
@@ -107,7 +151,9 @@ lint: $(stamps)/linters $(package)-test
 	$(bin)/ruff check
 	$(bin)/mypy
 	$(configure) -B $(BUILD)/release
-	find src tests examples -name '*.cpp' | $(tidy) $(BUILD)/release
+	find src tests examples -name '*.cpp' ! -name windows.cpp | $(tidy) $(BUILD)/release
+	echo src/runtime/system/windows.cpp | $(tidy) $(BUILD)/release \
+	  --extra-arg=--target=x86_64-w64-mingw32 $(addprefix --extra-arg=-isystem,$(mingw_headers))
 	printf '%s\n' $(BUILD)/release/emulated/*.cpp | $(tidy) $(BUILD)/release --config-file=.clang-tidy
 	find python -name '*.cpp' | $(tidy) $(BUILD)/python
 

@@ -1,7 +1,7 @@
-"""Measures each of packmul's speed targets and prints the figures beside them, as Markdown.
+"""Measures the speed targets that campaign.py does not, and prints the figures as Markdown.
 
 python benchmarks/targets.py                        everything
-python benchmarks/targets.py grid exact --formats q4_k,q8_0
+python benchmarks/targets.py small exact --formats q4_k,q8_0
 """
 
 import argparse
@@ -17,7 +17,6 @@ from packmul.bench import machine, report
 from packmul.cli import bench as arguments_of_bench
 
 SECTIONS: dict[str, Callable[[Options], Iterable[Table]]] = {
-    "grid": calls.against_peers,
     "activations": activations.against_gaussian,
     "exact": calls.exact,
     "small": calls.small_weight,
@@ -25,7 +24,7 @@ SECTIONS: dict[str, Callable[[Options], Iterable[Table]]] = {
     "adapters": adapting.adapters,
     "input_scale": input_scale.added_time,
     "operators": operators.against_diffusers,
-    "model": model.against_bf16,
+    "model": model.against_llama_cpp,
 }
 
 

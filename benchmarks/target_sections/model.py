@@ -1,16 +1,19 @@
-"""A Llama-shaped model in transformers, packed against bf16."""
+"""A Llama-shaped model in transformers, against the same blocks in llama.cpp."""
 
-import copy
+import contextlib
 import functools
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import packmul
-from packmul.bench.contenders import gaussian, on_huge_pages
+from packmul.bench.contenders import pack_like, random_weight
 from packmul.bench.report import figure
-from packmul.bench.timing import Contender, Timing, race
+from packmul.bench.timing import Contender, race
 from target_sections.section import Options, Table, Target
 
 _FORMAT = "q4_k"
@@ -30,105 +33,122 @@ _TINY_LLAMA = {
     "num_key_value_heads": 2,
     "vocab_size": 1024,
 }
-_NEW_TOKENS = 16
+_NEW_TOKENS = 32
 _PROMPT_TOKENS = 512
-# A prime, so that rows cut from the repeated values differ.
-_RANDOM_VALUES = 4_194_301
+_DISTINCT_ROWS = 509
 # Rounding adds up over the layers. Unrelated logits would differ by 1.4.
 _TOLERANCE = 0.2
-_SECONDS_MULTIPLE = 20
-_GENERATION = Target("x bf16", "at least", 3.5)
-_PROMPT = Target("x bf16", "at least", 1.4)
+_SECONDS_MULTIPLE = 10
+_GENERATION = Target("x llama.cpp", "at least", 1)
+_PROMPT = Target("x llama.cpp", "at least", 2)
+
+Runs = dict[str, Callable[[], Tensor]]
 
 
-def against_bf16(options: Options) -> Iterator[Table]:
-    dense = _random_llama(_TINY_LLAMA if options.tiny_llama else _LLAMA_1B)
-    packed = copy.deepcopy(dense)
-    packmul.quantize_model(packed, _FORMAT, progress=False)
-    _take_values(dense, packed)
+def against_llama_cpp(options: Options) -> Iterator[Table]:
+    from target_sections import llama_cpp_peer
+
+    model = _random_llama(_TINY_LLAMA if options.tiny_llama else _LLAMA_1B)
     table = Table(
         f"A Llama-shaped model in {_FORMAT}",
-        f"{dense.num_parameters() / 1e6:,.0f} million random parameters in transformers, with "
-        f"bfloat16 activations. Generation is `generate`, greedy, for {_NEW_TOKENS} tokens from a "
-        "prompt of one.",
-        ["Case", f"{_FORMAT}, tokens/s", "bf16, tokens/s", "x bf16", "Target", "Runs of each"],
+        f"{model.num_parameters() / 1e6:,.0f} million random parameters. Generation is greedy, for "
+        f"{_NEW_TOKENS} tokens from a prompt of one. llama.cpp's time is the better of those with "
+        "and without flash attention.",
+        ["Case", "How", "Tokens/s", "llama.cpp, tokens/s", "x llama.cpp", "Target"],
     )
-    cases = [
-        ("Generation", _generate, _NEW_TOKENS, _GENERATION),
-        (f"A {_PROMPT_TOKENS}-token prompt", _read_prompt, _PROMPT_TOKENS, _PROMPT),
-    ]
-    for name, case, tokens, target in cases:
-        ours, theirs = _timings(case, packed, dense, options.seconds * _SECONDS_MULTIPLE)
-        table.add(
-            name,
-            figure(tokens / ours.seconds),
-            figure(tokens / theirs.seconds),
-            target.judge(theirs.seconds / ours.seconds),
-            f"{target.relation} {target.bound}",
-            f"{ours.samples}, {theirs.samples}",
-        )
+    prompt = torch.arange(1, _PROMPT_TOKENS + 1).unsqueeze(0)
+    with contextlib.ExitStack() as stack, torch.inference_mode():
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.gguf"
+        llama_cpp_peer.save(model, path)
+        peers = stack.enter_context(llama_cpp_peer.opened(path, _PROMPT_TOKENS))
+        cases = [
+            ("Generation", _generating(model), [1], _NEW_TOKENS, _GENERATION),
+            ("A prompt", _reading(model, prompt), prompt[0].tolist(), 1, _PROMPT),
+        ]
+        for case, ours, first, steps, target in cases:
+            theirs = {name: functools.partial(it, first, steps) for name, it in peers.items()}
+            reference = next(iter(theirs.values()))()
+            for run in ours.values():
+                run()  # compiles
+            runs = ours | theirs
+            timings = race(
+                [Contender(name, run, reference, _TOLERANCE) for name, run in runs.items()],
+                options.seconds * _SECONDS_MULTIPLE,
+            )
+            rates = {name: len(first) * steps / it.seconds for name, it in timings.items()}
+            best = max(rates[name] for name in theirs)
+            for name in ours:
+                verdict, bound = target.judge(rates[name] / best), str(target.bound)
+                table.add(case, name, figure(rates[name]), figure(best), verdict, bound)
     yield table
 
 
 def _random_llama(sizes: dict[str, Any]) -> Any:
+    """Rows are drawn from a few, since quantizing a billion values would outlast the timing."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(**sizes, tie_word_embeddings=True, pad_token_id=0)
-    # transformers' own initialization would draw every one of a billion values.
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    values = (gaussian(1, _RANDOM_VALUES)[0] * 0.02).bfloat16()
-    for index, parameter in enumerate(model.parameters()):
-        if parameter.ndim == 1:
-            filled = torch.ones(parameter.shape, dtype=torch.bfloat16)
-        else:
-            repeated = values.roll(index * 7919).repeat(parameter.numel() // len(values) + 1)
-            (filled,) = on_huge_pages(repeated[: parameter.numel()].view(parameter.shape))
-        torch.utils.swap_tensors(parameter, torch.nn.Parameter(filled, requires_grad=False))
+    generator = torch.Generator().manual_seed(0)
+
+    @functools.cache
+    def few_rows(columns: int) -> Tensor:
+        return pack_like(random_weight((_DISTINCT_ROWS, columns)), _FORMAT).to_blocks()
+
+    def filled(shape: torch.Size) -> Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=torch.bfloat16)
+        blocks = few_rows(shape[1])[torch.randint(_DISTINCT_ROWS, shape[:1], generator=generator)]
+        return packmul.from_blocks(blocks, _FORMAT, shape, dtype=torch.bfloat16)
+
+    values = {name: filled(it.shape) for name, it in model.named_parameters()}
+    model.requires_grad_(False).load_state_dict(values, strict=False, assign=True)
+    model.tie_weights()
     return model.eval()
 
 
-def _take_values(dense: Any, packed: Any) -> None:
-    """Gives the dense model the dequantized weights, so that it can check the packed one."""
-    for name, parameter in dense.named_parameters():
-        if parameter.ndim == 2:
-            weight = packed.get_parameter(name)
-            if not isinstance(weight, packmul.PackedTensor) or weight.format != _FORMAT:
-                raise packmul.Error(f"quantize_model did not pack {name} as {_FORMAT}")
-            parameter.copy_(weight.dequantize())
+def _generating(model: Any) -> Runs:
+    """Each returns the first logits: later ones depend on which tokens were chosen."""
+    from transformers import StaticCache
+
+    start = torch.tensor([[1]])
+    cache = StaticCache(model.config, max_cache_len=_NEW_TOKENS)
+
+    def by_generate() -> Tensor:
+        output = model.generate(
+            start,
+            attention_mask=torch.ones_like(start),
+            do_sample=False,
+            min_new_tokens=_NEW_TOKENS,
+            max_new_tokens=_NEW_TOKENS,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        logits: Tensor = output.logits[0][0]
+        return logits
+
+    def step(token: Tensor) -> tuple[Tensor, Tensor]:
+        logits = model(token, past_key_values=cache).logits[0, -1]
+        return logits, logits.argmax().view(1, 1)
+
+    step(start)  # The cache allocates on its first use.
+    # Checking that nothing has changed takes a tenth of a step.
+    unchecked = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe, "size_asserts": False}
+    compiled = torch.compile(step, fullgraph=True, dynamic=False, options=unchecked)
+
+    def by_steps() -> Tensor:
+        cache.reset()
+        first, token = compiled(start)
+        for _ in range(_NEW_TOKENS - 1):
+            _, token = compiled(token)
+        return first
+
+    return {"`generate`": by_generate, "compiled steps, no guards": by_steps}
 
 
-def _timings(
-    case: Callable[[Any], torch.Tensor], packed: Any, dense: Any, seconds: float
-) -> list[Timing]:
-    with torch.no_grad():
-        reference = case(dense)
-    contenders = [
-        Contender(name, functools.partial(case, model), reference, _TOLERANCE, torch.no_grad)
-        for name, model in (("the packed model", packed), ("the bf16 model", dense))
-    ]
-    return list(race(contenders, seconds).values())
+def _reading(model: Any, prompt: Tensor) -> Runs:
+    """Fills a cache and gives the last token's logits, as `generate`'s first step does."""
 
-
-def _generate(model: Any) -> torch.Tensor:
-    """Generates, and returns the first logits: later ones depend on which tokens were chosen."""
-    prompt = torch.tensor([[1]])
-    output = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        do_sample=False,
-        min_new_tokens=_NEW_TOKENS,
-        max_new_tokens=_NEW_TOKENS,
-        return_dict_in_generate=True,
-        output_logits=True,
-    )
-    logits: torch.Tensor = output.logits[0]
-    return logits
-
-
-def _read_prompt(model: Any) -> torch.Tensor:
-    """Fills the cache and gives the last token's logits, as the first step of `generate` does."""
-    prompt = torch.arange(1, _PROMPT_TOKENS + 1).unsqueeze(0)
-    logits: torch.Tensor = model(prompt, use_cache=True, logits_to_keep=1).logits
-    return logits
+    return {"eager": lambda: model(prompt, use_cache=True, logits_to_keep=1).logits[0, -1]}

@@ -7,7 +7,7 @@ import torch
 
 from packmul.bench.contenders import gaussian
 from packmul.bench.device import grid, peers
-from packmul.bench.device.weights import Quantized, Repeated
+from packmul.bench.device.weights import OnDevice, Quantized
 from target_sections.section import Options, Table, Target, milliseconds
 
 _SPEED = Target("Speed over diffusers", "at least", 1)
@@ -21,7 +21,7 @@ def against_diffusers(options: Options) -> Iterator[Table]:
         ["Format", "Input", "Rows", "packmul, ms", "diffusers, ms", _SPEED.heading],
     )
     cpu = torch.device("cpu")
-    source = Repeated(options.shape, cpu, options.machine.last_level_cache_bytes)
+    source = OnDevice(options.shape, cpu, options.machine.last_level_cache_bytes)
     for name in filter(peers.has_format, options.formats):
         weight = Quantized(source, name)
         for dtype, rows in itertools.product(("bfloat16", "float32"), (1, 512)):

@@ -14,6 +14,7 @@
 #include <optional>
 #include <tuple>
 
+#include "benchmark.hpp"
 #include "fields.hpp"
 #include "gguf.hpp"
 #include "host_threads.hpp"
@@ -150,24 +151,6 @@ void multiply_codes(const Weight& weight, const CodeFields& x,
                {.bias = to_vector(bias), .relu = relu}, HostThreads(threads));
 }
 
-nb::dict limits(int threads) {
-  Limits measured;
-  {
-    const nb::gil_scoped_release release;
-    measured = measure_limits(HostThreads(threads));
-  }
-  nb::dict result;
-  result["read_gb_s"] = measured.read_gb_s;
-  result["int8_gop_s"] = measured.int8_gop_s;
-  result["bf16_gop_s"] = measured.bf16_gop_s;
-  result["f32_gop_s"] = measured.f32_gop_s;
-  return result;
-}
-
-std::uint32_t read_bytes(const Array<const std::uint8_t>& bytes, int pattern, int threads) {
-  return read_memory({bytes.data(), bytes.size()}, pattern, HostThreads(threads));
-}
-
 std::vector<std::string_view> backend_names() {
   std::vector<std::string_view> names;
   for (const Backend& backend : backends()) names.push_back(backend.name());
@@ -260,9 +243,6 @@ void bind_runtime(nb::module_& module) {
   module.def("backend", [] { return Backend().name(); });
   module.def("backends", &backend_names);
   module.def("backend_statuses", &backend_needs);
-  module.def("measure_limits", &limits, nb::arg("threads"));
-  module.def("read_memory", &read_bytes, WithoutGil());
-  module.attr("read_patterns") = read_patterns;
   module.def("borrow_threads", &HostThreads::borrow_from);
   module.def("dismiss_threads", &HostThreads::dismiss_team);
 }
@@ -282,6 +262,7 @@ NB_MODULE(_native, module) {
   packmul::python::bind_formats(module);
   packmul::python::bind_weight(module);
   packmul::python::bind_runtime(module);
+  packmul::python::bind_benchmark(module);
   packmul::python::bind_gguf(module);
   packmul::python::bind_operands(module);
   packmul::python::bind_layouts(module);

@@ -280,9 +280,10 @@ def test_targets_prints_a_table_for_each_target(monkeypatch, capsys):
     }
     monkeypatch.setattr(activations, "_record", lambda name: recorded)
     options = ["--formats", "q4_k", "--shape", "64x256", "--seconds", "0.001", "--tiny-llama"]
-    assert targets.main([*options, "--threads", "1"]) == 0
+    with torch.compiler.set_stance("force_eager"):
+        assert targets.main([*options, "--threads", "1"]) == 0
     _, *sections = capsys.readouterr().out.split("### ")
-    assert len(sections) == 13
+    assert len(sections) == 9
     for section in sections:
         rows = [line for line in section.splitlines() if line.startswith("|")]
         assert len(rows) >= 3

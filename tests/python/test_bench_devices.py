@@ -87,7 +87,7 @@ def test_a_wrong_decoder_is_not_timed(monkeypatch, capsys, without_diffusers):
 
 
 def test_copies_lie_apart_and_exceed_the_cache(device):
-    source = weights.Repeated((64, 256), device, 1 << 16)
+    source = weights.OnDevice((64, 256), device, 1 << 16)
     copies = source.copies(packmul.quantize(source.few, "q4_0"))
     assert len({it._tiles.data_ptr() for it in copies}) * 64 * 144 >= 4 << 16
     assert {it.device for it in copies} == {device}

@@ -8,7 +8,6 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import functional
 
 import packmul
@@ -22,7 +21,7 @@ Precision = Literal["fast", "exact"]
 FEW_ROWS = 32
 """Up to this many rows, reading the weight is much of a call, so it has to come from memory."""
 
-_INT8_TOLERANCE = 0.02
+FAST_TOLERANCE = 0.02
 _FLOAT32_TOLERANCE = 1e-5
 _SLOW_CALL_SECONDS = 0.5
 
@@ -112,19 +111,19 @@ class QuantizedWeight:
             f"packmul {self.format} {precision}",
             self.packmul_call(x),
             reference,
-            _INT8_TOLERANCE if precision == "fast" else exact_tolerance(x.dtype),
+            FAST_TOLERANCE if precision == "fast" else exact_tolerance(x.dtype),
             functools.partial(packmul.precision, precision),
         )
 
     def read_contenders(self) -> list[Contender]:
         """The physical limit: each only reads the tiles, in the same rotation, in its own order."""
-        tiles = {id(packed): _tiles_of(packed) for packed in self._packed}
-        words = _tiles_of(self._packed[0]).view(np.uint32)
+        weights = {id(packed): [_weight_of(packed)] for packed in self._packed}
+        words = _weight_of(self.packed).tiles().view(np.uint32)
         checksum = torch.tensor(int(np.bitwise_xor.reduce(words)))
         threads = torch.get_num_threads()
 
         def read(pattern: int) -> int:
-            return _native.read_memory(tiles[id(next(self._rotation))], pattern, threads)
+            return _native.read_each(weights[id(next(self._rotation))], pattern, threads)
 
         return [
             Contender(f"read pattern {pattern}", functools.partial(read, pattern), checksum, 0)
@@ -139,7 +138,7 @@ class QuantizedWeight:
                 f"ggml {self.format} {weights.path}",
                 ggml.Linear(weights, x.numpy(), torch.get_num_threads(), len(x) <= FEW_ROWS),
                 reference,
-                _INT8_TOLERANCE,
+                FAST_TOLERANCE,
                 contextlib.nullcontext if shared else apart_from_other_threads,
             )
             for weights in self._ggml_weights
@@ -194,8 +193,8 @@ class DensePeer:
         )
 
 
-def _tiles_of(packed: torch.Tensor) -> NDArray[np.uint8]:
-    return cast(packmul.PackedTensor, packed)._tiles.numpy()
+def _weight_of(packed: torch.Tensor) -> _native.Weight:
+    return cast(_native.Weight, cast(packmul.PackedTensor, packed)._storage.weight)
 
 
 def _linear(x: torch.Tensor, weights: Iterator[torch.Tensor]) -> Callable[[], torch.Tensor]:

@@ -27,7 +27,7 @@ _TYPE_IDS = {
     "tq2_0": 35, "mxfp4": 39, "nvfp4": 40, "q1_0": 41, "q2_0": 42, "f32": _F32,
 }  # fmt: skip
 _ALIGNMENT = 64
-_GRAPH_NODES = 4
+_GRAPH_NODES = 64
 
 
 def has_format(fmt: str) -> bool:
@@ -105,35 +105,50 @@ class Weights:
 class Linear:
     """`x @ weight.T` from float32 to float32, with graphs, plan and threads made ahead.
 
-    With `rotate`, each call takes the next copy of the weight. The copies share their input, output
-    and work memory, which therefore stay in the cache.
+    With `rotate`, each product takes the next copy of the weight. The copies share their input,
+    output and work memory, which therefore stay in the cache. A call is a graph of `products`.
     """
 
     def __init__(
-        self, weights: Weights, x: NDArray[np.float32], threads: int, rotate: bool = True
+        self,
+        weights: Weights,
+        x: NDArray[np.float32],
+        threads: int,
+        rotate: bool = True,
+        products: int = 1,
+        output: NDArray[np.float32] | None = None,
     ) -> None:
         outputs, inputs = weights.shape
         if x.ndim != 2 or x.shape[0] < 1 or x.shape[1] != inputs:
             raise Error(f"ggml needs activations of shape (rows, {inputs}), not {x.shape}")
         if threads < 1:
             raise Error(f"ggml needs at least one thread, not {threads}")
+        if (
+            not 0
+            < products
+            < min(_GRAPH_NODES, len(weights.tensors) + 1 if rotate else _GRAPH_NODES)
+        ):
+            raise Error(f"ggml's graph cannot hold {products} products")
 
         library = ggml_library.load()
         cleanup = _cleanup_of(self)
-        copies = len(weights.tensors) if rotate else 1
-        context = _new_context(cleanup, tensors=1 + copies, graphs=copies)
+        tensors = weights.tensors if rotate else weights.tensors[:1] * products
+        context = _new_context(cleanup, tensors=1 + len(tensors), graphs=len(tensors))
         self._weights = weights
-        self._input, input_buffer = _float_buffer(cleanup, len(x), inputs)
-        self.output, output_buffer = _float_buffer(cleanup, len(x), outputs)
+        self._input = _floats(len(x), inputs)
         self._input[:] = x
+        self.output = _floats(len(x), outputs) if output is None else output
         activations = library.ggml_new_tensor_2d(context, _F32, inputs, len(x))
-        library.ggml_backend_tensor_alloc(input_buffer, activations, self._input.ctypes.data)
+        library.ggml_backend_tensor_alloc(
+            _buffer_over(cleanup, self._input), activations, self._input.ctypes.data
+        )
 
-        graphs = []
-        for weight in weights.tensors[:copies]:
+        output_buffer, graphs = _buffer_over(cleanup, self.output), []
+        for index, weight in enumerate(tensors[: len(tensors) // products * products]):
+            if index % products == 0:
+                graphs.append(library.ggml_new_graph_custom(context, _GRAPH_NODES, False))
             product = library.ggml_mul_mat(context, weight, activations)
             library.ggml_backend_tensor_alloc(output_buffer, product, self.output.ctypes.data)
-            graphs.append(library.ggml_new_graph_custom(context, _GRAPH_NODES, False))
             library.ggml_build_forward_expand(graphs[-1], product)
         self._graphs = itertools.cycle(graphs)
 
@@ -197,14 +212,15 @@ def _allocate(
     return tensors, address, stride * copies
 
 
-def _float_buffer(
-    cleanup: contextlib.ExitStack, rows: int, columns: int
-) -> tuple[NDArray[np.float32], int]:
+def _floats(rows: int, columns: int) -> NDArray[np.float32]:
+    return huge_page_bytes(rows * columns * 4).view(np.float32).reshape(rows, columns)
+
+
+def _buffer_over(cleanup: contextlib.ExitStack, array: NDArray[np.float32]) -> int:
     library = ggml_library.load()
-    array = huge_page_bytes(rows * columns * 4).view(np.float32).reshape(rows, columns)
     buffer = library.ggml_backend_cpu_buffer_from_ptr(array.ctypes.data, array.nbytes)
     cleanup.callback(library.ggml_backend_buffer_free, buffer)
-    return array, buffer
+    return int(buffer)
 
 
 def _new_context(cleanup: contextlib.ExitStack, tensors: int, graphs: int = 0) -> int:

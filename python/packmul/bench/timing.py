@@ -16,7 +16,6 @@ from packmul import Error
 _ROUNDS = 30
 _FEWEST_SAMPLES = 3
 _SHORTEST_SAMPLE_SECONDS = 100e-6
-_LONGEST_WAIT_SECONDS = 30.0
 
 
 class WrongResultError(Error):
@@ -36,6 +35,8 @@ class Contender:
     """Entered around each turn, outside the timed calls."""
     values: Callable[[Any], torch.Tensor] = torch.as_tensor
     """What a result stands for."""
+    products: float = 1
+    """How many a call does. Its time is that of one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +48,11 @@ class Timing:
     error: float
 
 
-def race(contenders: Sequence[Contender], seconds: float) -> dict[str, Timing]:
-    """Times each contender for about `seconds`, or longer if it needs that for a few calls."""
-    runners = [_Runner(contender) for contender in contenders]
+def race(
+    contenders: Sequence[Contender], seconds: float, patience: float = 30
+) -> dict[str, Timing]:
+    """Times each contender for about `seconds`, or up to `patience` if a few calls need that."""
+    runners = [_Runner(contender, patience) for contender in contenders]
     order = list(runners)
     with _without_garbage_collection():
         for _ in range(_ROUNDS):
@@ -87,19 +90,19 @@ def apart_from_other_threads() -> Iterator[None]:
 class _Runner:
     """A contender that has passed its check, and its samples so far."""
 
-    def __init__(self, contender: Contender) -> None:
-        self.contender = contender
+    def __init__(self, contender: Contender, patience: float) -> None:
+        self.contender, self._patience = contender, patience
         with contender.context():
             start = time.perf_counter()
             result = contender.run()
             self._latest = time.perf_counter() - start
         self._error = check(contender, result)
         # A call this long gains nothing from a warm-up, and is too dear to throw away.
-        self._samples = [self._latest] if self._latest > _LONGEST_WAIT_SECONDS else []
+        self._samples = [self._latest] if self._latest > patience else []
         self._spent = sum(self._samples)
 
     def has_had_enough(self, seconds: float) -> bool:
-        if self._spent > max(_LONGEST_WAIT_SECONDS, 2 * seconds):
+        if self._spent > max(self._patience, 2 * seconds):
             return True
         return self._spent > 2 * seconds and len(self._samples) >= _FEWEST_SAMPLES
 
@@ -123,7 +126,8 @@ class _Runner:
         self._spent += end - began
 
     def timing(self) -> Timing:
-        return Timing(statistics.median(self._samples), len(self._samples), self._error)
+        seconds = statistics.median(self._samples) / self.contender.products
+        return Timing(seconds, len(self._samples), self._error)
 
 
 @contextlib.contextmanager

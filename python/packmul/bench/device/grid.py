@@ -8,7 +8,7 @@ import torch
 from packmul.bench.contenders import gaussian
 from packmul.bench.device import clock
 from packmul.bench.device.hardware import Hardware
-from packmul.bench.device.weights import Dense, Entry, Quantized, Repeated
+from packmul.bench.device.weights import Dense, Entry, OnDevice, Quantized
 from packmul.bench.grid import Settings
 from packmul.bench.timing import Timing
 
@@ -61,7 +61,7 @@ def missed_targets(hardware: Hardware, settings: Settings, cell: Cell) -> list[s
 def measure(hardware: Hardware, settings: Settings) -> Iterator[Cell]:
     """Yields the cells as they are measured, one format after another."""
     device = torch.device(hardware.device)
-    source = Repeated(settings.shape, device, hardware.cache_bytes)
+    source = OnDevice(settings.shape, device, hardware.cache_bytes)
     dense = Dense(source)
     inputs = [gaussian(rows, settings.shape[1]).bfloat16().to(device) for rows in settings.rows]
     for name in settings.formats:

@@ -1,6 +1,7 @@
-"""Large weights on a device, made quickly from a few rows, and the ways to multiply by them."""
+"""Large weights on a device, and the ways to multiply by them."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -12,29 +13,27 @@ from torch.nn import functional
 
 import packmul
 from packmul.bench import memory
-from packmul.bench.contenders import FEW_ROWS, Precision, exact_tolerance, pack_like, random_weight
+from packmul.bench.contenders import (
+    FAST_TOLERANCE,
+    FEW_ROWS,
+    Precision,
+    exact_tolerance,
+)
 from packmul.bench.device import peers
+from packmul.bench.repeated import DrawnWeight, Repeated
 from packmul.bench.timing import Contender
 from packmul.devices import plain
 from packmul.devices.products import DeviceKernels
 from packmul.devices.weight import DeviceWeight
 
-_DISTINCT_ROWS = 64
-_CHECKED_ROWS = 8
-_TOLERANCE = 0.02
-
 Entry = tuple[Contender, int]
 """A contender, and the copies of the weight that it rotates through."""
 
 
-class Repeated:
-    """A weight whose rows are drawn from a few. To quantize all would outlast the timing."""
-
+class OnDevice(Repeated):
     def __init__(self, shape: tuple[int, int], device: torch.device, cache_bytes: int) -> None:
-        self.shape, self.device, self._cache_bytes = shape, device, cache_bytes
-        self.few = random_weight((_DISTINCT_ROWS, shape[1]))
-        generator = torch.Generator().manual_seed(0)
-        self.order = torch.randint(_DISTINCT_ROWS, shape[:1], generator=generator)
+        super().__init__(shape)
+        self.device, self._cache_bytes = device, cache_bytes
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
         """On the device, and enough to fill its cache several times."""
@@ -49,27 +48,17 @@ class Repeated:
         x: Tensor,
         copies: list[Any],
         few: Tensor,
-        tolerance: float = _TOLERANCE,
+        tolerance: float = FAST_TOLERANCE,
         context: Callable[[], Any] = contextlib.nullcontext,
     ) -> Entry:
-        """All outputs of some rows of x are checked against `few`, the distinct rows' values."""
         copies = copies if len(x) <= FEW_ROWS else copies[:1]
         rotation = itertools.cycle(copies)
-        checked = slice(None, None, -(-len(x) // _CHECKED_ROWS))
-        reference = (x[checked].cpu().double() @ few.double().T)[:, self.order]
-        contender = Contender(
-            name,
-            lambda: multiply(x, next(rotation)),
-            reference,
-            tolerance,
-            context,
-            lambda y: y[checked].cpu(),
-        )
-        return contender, len(copies)
+        contender = self.contender(name, lambda: multiply(x, next(rotation)), x, few)
+        return dataclasses.replace(contender, tolerance=tolerance, context=context), len(copies)
 
 
 class Dense:
-    def __init__(self, source: Repeated) -> None:
+    def __init__(self, source: OnDevice) -> None:
         self._source, self._few = source, source.few.bfloat16()
         self._copies = source.copies(self._few[source.order])
 
@@ -78,16 +67,10 @@ class Dense:
 
 
 class Quantized:
-    def __init__(self, source: Repeated, name: str) -> None:
+    def __init__(self, source: OnDevice, name: str) -> None:
         self._source, self.format = source, name
-        few = pack_like(source.few, name)
-        self._few = few.dequantize()
-        is_sparse = packmul.format_info(name).is_sparse
-        if is_sparse:
-            few = packmul.quantize(self._few, "int8")
-        self._blocks = few.to_blocks()[source.order]
-        whole = packmul.from_blocks(self._blocks, "int8" if is_sparse else name, source.shape)
-        self._whole = packmul.sparsify(whole) if is_sparse else whole
+        drawn = DrawnWeight(source, name)
+        self._few, self._blocks, self._whole = drawn.few, drawn.blocks, drawn.packed
         self.nbytes = self._whole._tiles.nbytes
         self._copies: dict[torch.dtype, list[Tensor]] = {}
 
@@ -98,7 +81,7 @@ class Quantized:
             x,
             self._packed(x.dtype),
             self._few,
-            _TOLERANCE if precision == "fast" else exact_tolerance(x.dtype),
+            FAST_TOLERANCE if precision == "fast" else exact_tolerance(x.dtype),
             functools.partial(packmul.precision, precision),
         )
 

@@ -1,1 +1,1 @@
-"""Packed weights in safetensors files. docs/saving.md describes the layout."""
+"""Packed weights in safetensors files. docs/files.md describes the layout."""
