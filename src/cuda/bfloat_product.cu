@@ -111,16 +111,15 @@ struct BfloatProduct {
                        weight.step<layout>(index), weight.head, shared.table.words});
       PACKMUL_UNROLLED
       for (int eight = 0; eight < 4; ++eight) {
-        const FourWords* inputs = &plan.piece(first_band, run).eights[eight][lane];
-        const auto first = load<FourWords>(inputs);
+        const Piece* pieces = &plan.piece(first_band, run);
+        const auto first = load<FourWords>(&pieces->eights[eight][lane]);
         FourWords weights[4];
         decode(step, eight, weight, weight.column_of(index) + 8 * eight, weights);
         add_eight(weights, first, sums[0]);
         PACKMUL_UNROLLED
         for (int band = 1; band < layer_bands; ++band) {
           if (band < bands)
-            add_eight(weights, load<FourWords>(inputs + band * sizeof(Piece) / sizeof first),
-                      sums[band]);
+            add_eight(weights, load<FourWords>(&pieces[band].eights[eight][lane]), sums[band]);
         }
       }
     }
