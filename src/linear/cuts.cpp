@@ -20,6 +20,8 @@ constexpr std::int64_t batch_bytes = std::int64_t{16} << 20;
 std::int64_t choose_block_rows(const Call& call, std::int64_t rows, std::int64_t wanted_blocks,
                                std::int64_t fitting) {
   const std::int64_t least = call.is_sparse ? least_sparse_rows : least_block_rows;
+  // Threads wait for each other after each batch, so each batch needs that many.
+  if (!call.is_sparse) wanted_blocks *= divide_up(rows, fitting);
   const std::int64_t blocks = std::max(divide_up(rows, std::min(most_block_rows, fitting)),
                                        std::min(wanted_blocks, rows / least));
   std::int64_t size = divide_up(rows, blocks);

@@ -67,18 +67,25 @@ void read_scales(const Side& side, std::int64_t first, int count, std::int64_t d
   }
 }
 
+/// Each block decodes the second factor again, so blocks shrink only if threads would lack tasks.
+int block_height(const Matrix& y, const Executor& executor) {
+  const std::int64_t strips = divide_up(y.columns, task_outputs);
+  const std::int64_t blocks =
+      std::max(divide_up(y.rows, block_rows), divide_up(executor.threads(), strips));
+  return static_cast<int>(round_up(divide_up(y.rows, blocks), task_outputs));
+}
+
 class OperandProduct {
  public:
   OperandProduct(const ProductPlan& plan, std::int64_t depth, const Matrix& y,
-                 const ProductOptions& options)
+                 const ProductOptions& options, const Executor& executor)
       : plan_(plan),
         y_(y),
         options_(options),
         kernels_(options.backend.kernels()),
         depth_(depth),
         spans_(divide_up(depth, plan.span_depth)),
-        height_(static_cast<int>(
-            round_up(divide_up(y.rows, divide_up(y.rows, block_rows)), task_outputs))),
+        height_(block_height(y, executor)),
         span_bytes_(std::int64_t{height_} * plan.arithmetic->span_bytes) {}
 
   void run(const Executor& executor) const {
@@ -195,7 +202,7 @@ void multiply(const ProductFactor& a, const ProductFactor& b, Matrix y,
   if (y.column_stride == 1 && y.row_stride == columns)
     prefer_huge_pages(y.data, rows * columns * size_of(y.type));
   const ProductPlan plan = plan_product(first, second, depth, options.backend.kernels());
-  OperandProduct(plan, depth, y, options).run(executor);
+  OperandProduct(plan, depth, y, options, executor).run(executor);
 }
 
 }  // namespace packmul

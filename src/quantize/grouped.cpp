@@ -269,12 +269,16 @@ Weight quantize_grouped(const ConstMatrix& values, Format format, const Importan
 void grouped_grids(const Weight& weight, const Matrix& steps, const Matrix& origins,
                    const Executor& executor) {
   const std::vector<Grid> grids = grids_of(weight, executor);
-  for (Index i = 0; i < std::ssize(grids); ++i) {
-    const float step = scale_from_bits(weight.format().groups().scale_type, grids[i].scale_bits);
-    const float origin = static_cast<float>(-grids[i].zero_point) * step;
-    write_values({&step, 1}, steps, i / steps.columns, i % steps.columns);
-    write_values({&origin, 1}, origins, i / steps.columns, i % steps.columns);
-  }
+  const ScaleType scale_type = weight.format().groups().scale_type;
+  parallel_for(executor, steps.rows, steps.columns, [&](Index row) {
+    for (Index group = 0; group < steps.columns; ++group) {
+      const Grid& grid = grids[row * steps.columns + group];
+      const float step = scale_from_bits(scale_type, grid.scale_bits);
+      const float origin = static_cast<float>(-grid.zero_point) * step;
+      write_values({&step, 1}, steps, row, group);
+      write_values({&origin, 1}, origins, row, group);
+    }
+  });
 }
 
 Weight round_to_groups(const Weight& weight, const ConstMatrix& values, const Executor& executor) {
