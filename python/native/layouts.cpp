@@ -121,7 +121,6 @@ void bind_arithmetic(nb::module_& module) {
       .def_ro("family", &Layout::family)
       .def_ro("block", &Layout::block)
       .def_ro("group", &Layout::group)
-      .def_ro("code_bits", &Layout::code_bits)
       .def_ro("code_zero", &Layout::code_zero)
       .def_ro("level_step", &Layout::level_step)
       .def_ro("scale_divisor", &Layout::scale_divisor)

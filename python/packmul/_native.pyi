@@ -247,7 +247,6 @@ class layouts:  # a submodule
         family: layouts.Family
         block: int
         group: int
-        code_bits: int
         code_zero: int
         level_step: int
         scale_divisor: int

@@ -48,9 +48,9 @@ Weight read_matrix(const Reader& reader, const Tensor& tensor, std::int64_t colu
     fail("tensor ", quote(tensor.name), " is ", rows, " x ", columns, ", and a weight has at most ",
          max_dimension, " rows and columns.");
   }
-  const std::int64_t row_bytes = columns / format.block_values() * format.block_bytes();
+  const std::int64_t row_bytes = format.row_bytes(columns);
   const std::int64_t step = slab_rows(row_bytes, read_slab_bytes);
-  const std::size_t stride = Weight::from_blocks({}, format, 0, columns, executor).tile_stride();
+  const std::size_t stride = tile_bytes(format, columns);
   const std::size_t size = divide_up(rows, tile_rows) * stride;
   const std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(size);
   const std::int64_t slabs = columns == 0 ? 0 : divide_up(rows, step);

@@ -7,6 +7,7 @@
 #include "runtime/arithmetic.hpp"
 #include "tiles/grouped_rows.hpp"
 #include "tiles/int8_rows.hpp"
+#include "tiles/row_place.hpp"
 #include "tiles/steps/plain_machine.hpp"
 #include "tiles/steps/values.hpp"
 #include "tiles/values.hpp"
@@ -43,9 +44,9 @@ void decode_row(const Weight& weight, std::int64_t row, const Matrix& values, st
   const Format format = weight.format();
   const GroupedHead head =
       format.is_grouped() ? grouped_head(format, weight.stored_columns()) : GroupedHead{};
-  const std::int64_t stored_row = weight.first_row() + row;
-  const std::uint8_t* tile = weight.tiles().data() + stored_row / tile_rows * weight.tile_stride();
-  const auto lane = static_cast<unsigned>(stored_row % tile_rows);
+  const RowPlace stored = locate(weight, row);
+  const std::uint8_t* tile = stored.tile;
+  const auto lane = static_cast<unsigned>(stored.lane);
   const std::int64_t first = weight.first_column();
   const std::int64_t last = first + weight.columns();
   for (std::int64_t begin = first - first % step_columns; begin < last; begin += piece_columns) {

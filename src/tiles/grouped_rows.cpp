@@ -8,6 +8,7 @@
 #include "runtime/memory.hpp"
 #include "runtime/parallel.hpp"
 #include "tiles/row_codec.hpp"
+#include "tiles/row_place.hpp"
 #include "tiles/row_words.hpp"
 
 namespace packmul {
@@ -126,9 +127,7 @@ Weight pack_grouped(Format format, std::int64_t rows, std::int64_t columns, std:
 GroupedRow read_grouped_row(const Weight& weight, std::int64_t row) {
   const Format format = weight.format();
   const GroupedHead head = grouped_head(format, weight.stored_columns());
-  row += weight.first_row();
-  const std::uint8_t* tile = weight.tiles().data() + row / tile_rows * weight.tile_stride();
-  const auto lane = static_cast<int>(row % tile_rows);
+  const auto [tile, lane] = locate(weight, row);
   const Index first = weight.first_column();
   GroupedRow numbers(format, first % head.group + weight.columns());
 

@@ -11,6 +11,7 @@
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "tiles/row_codec.hpp"
+#include "tiles/row_place.hpp"
 #include "tiles/row_words.hpp"
 
 namespace packmul {
@@ -94,9 +95,7 @@ Weight pack_int8(Format format, std::int64_t rows, std::int64_t columns, const R
 float read_int8_row(const Weight& weight, std::int64_t row, std::int64_t column, std::int64_t count,
                     std::int8_t* codes) {
   column += weight.first_column();
-  row += weight.first_row();
-  const std::uint8_t* tile = weight.tiles().data() + row / tile_rows * weight.tile_stride();
-  const auto lane = static_cast<int>(row % tile_rows);
+  const auto [tile, lane] = locate(weight, row);
   for (const std::int64_t end = column + count; column < end;) {
     const std::int64_t chunk = column / chunk_columns;
     const int columns = columns_in_chunk(weight, chunk);

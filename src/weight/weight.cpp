@@ -20,6 +20,7 @@
 #include "tiles/int8_blocks.hpp"
 #include "tiles/int8_rows.hpp"
 #include "tiles/row_codec.hpp"
+#include "tiles/row_place.hpp"
 #include "tiles/values.hpp"
 
 namespace packmul {
@@ -80,13 +81,6 @@ std::int64_t checked_groups(const char* operation, const Weight& weight) {
 
 std::int64_t public_row_bytes(const Weight& weight) {
   return weight.format().row_bytes(weight.columns());
-}
-
-/// The tile that holds a row of the view, and the row's lane there.
-std::pair<const std::uint8_t*, int> locate(const Weight& weight, std::int64_t row) {
-  row += weight.first_row();
-  return {weight.tiles().data() + row / tile_rows * weight.tile_stride(),
-          static_cast<int>(row % tile_rows)};
 }
 
 template <class RowAt>
@@ -233,7 +227,7 @@ Weight Weight::rounded_from(ConstMatrix values, const Executor& executor) const 
       const std::span<const float> piece(buffer.data(), count);
       read_values(part_of_row(values, row, begin, count), buffer.data());
       if (!all_finite(piece)) fail_to_quantize(piece, format_, row, begin);
-      row_quantizer(format_).round(piece.data(), locate(*this, row).first, tile, lane, begin,
+      row_quantizer(format_).round(piece.data(), locate(*this, row).tile, tile, lane, begin,
                                    begin + count);
     }
   });
