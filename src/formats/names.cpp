@@ -46,8 +46,10 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
     if (edit_distance(wanted, spec.name) == nearest) add_to_list(near, spec.name);
     add_to_list(all, spec.name);
   }
+  const bool is_mixture = wanted.find("_k_") != std::string::npos;
   fail("unknown format ", quoted_name(name), ".", near.empty() ? "" : " Did you mean " + near + "?",
-       " The formats are ", all, ".");
+       is_mixture ? " Only `packmul convert` makes mixtures of formats." : "", " The formats are ",
+       all, ".");
 }
 
 /// Takes the last part off a name if it is one of these, and returns its place.

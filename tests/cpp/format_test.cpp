@@ -46,7 +46,7 @@ TEST(Formats, HaveGgmlsSizes) {
 
 TEST(Formats, AnUnknownNameSuggestsOnlyNearOnes) {
   EXPECT_THAT(ERROR_OF(Format("Q4K")), StartsWith("unknown format 'Q4K'. Did you mean q4_k? The"));
-  EXPECT_THAT(ERROR_OF(Format("q4_k_m")), HasSubstr("Did you mean q4_k?"));
+  EXPECT_THAT(ERROR_OF(Format("q4_k_m")), HasSubstr("Did you mean q4_k? Only `packmul convert`"));
   EXPECT_THAT(ERROR_OF(Format("something else")), Not(HasSubstr("Did you mean")));
   EXPECT_THAT(ERROR_OF(Format("zz")), Not(HasSubstr("Did you mean")));
   EXPECT_THAT(ERROR_OF(Format("")), StartsWith("unknown format ''."));

@@ -110,6 +110,13 @@ def test_mixtures_overrides_and_pure():
         chosen("q4_k", layer_formats={"v_prog": "q8_0"})
 
 
+@pytest.mark.parametrize("pattern", ["output", "lm_head", "output.weight"])
+def test_a_tied_head_answers_to_a_heads_names(pattern):
+    tensors = {f"{name}.weight": torch.randn(4, 256) for name in ("embed_tokens", "0.q_proj")}
+    convert(tensors, layer_formats={pattern: "q8_0"})
+    assert formats_in() == {"embed_tokens.weight": "q8_0", "0.q_proj.weight": "q4_k"}
+
+
 def test_a_unet_follows_comfyui():
     prefix = "model.diffusion_model."
     tensors = {

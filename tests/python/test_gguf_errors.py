@@ -195,6 +195,18 @@ def test_a_refused_save_leaves_the_old_file(path, arguments, cause):
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], b"old")
 
 
+@pytest.mark.parametrize("name", ["m.pt", "m.PTH", "m.safetensor"])
+def test_a_gguf_is_not_saved_under_another_kinds_name(tmp_path, name):
+    with pytest.raises(packmul.Error, match="would hold a GGUF"):
+        packmul.save(ONE, tmp_path / name)
+    assert not any(tmp_path.iterdir())
+
+
+def test_swapped_arguments_of_save_print_no_tensors(path):
+    with pytest.raises(packmul.Error, match=r"^save: expected a path, not dict\.$"):
+        packmul.save(path, ONE)
+
+
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [

@@ -173,7 +173,18 @@ class TestErrorsAreOneLine:
     def test_missing_tokenizer(self, folder, capsys):
         for file in folder.glob("tokenizer*"):
             file.unlink()
-        assert "tokenizer" in error_line(capsys, "run", folder)
+        assert "has no tokenizer files" in error_line(capsys, "run", folder)
+
+    def test_an_option_of_quantize_model(self, folder):
+        with pytest.raises(packmul.Error, match="calibration= is for quantize_model"):
+            packmul.from_pretrained(folder, "q4_k", calibration=[])
+
+    @pytest.mark.parametrize("place", [0, 2])
+    def test_traceback_before_or_after_the_command(self, tmp_path, place):
+        words = ["inspect", str(tmp_path / "missing.gguf")]
+        words.insert(place, "--traceback")
+        with pytest.raises(packmul.Error, match=r"missing\.gguf"):
+            main(words)
 
     def test_missing_weight(self, folder, capsys):
         weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())

@@ -23,6 +23,8 @@ from packmul.checkpoints.writing import (
     writing,
 )
 
+_MISLEADING_SUFFIXES = ".pt", ".pth", ".ckpt", ".safetensor"
+
 
 def save(
     state_dict: Mapping[str, Tensor],
@@ -45,6 +47,11 @@ def save(
         "split_bytes": split_bytes,
     }
     target = checked_path("save", path)
+    if target.suffix.lower() in _MISLEADING_SUFFIXES:
+        raise Error(
+            f"save: {target.name!r} would hold a GGUF. End the name in .gguf or .safetensors, "
+            "or use torch.save."
+        )
     if metadata is None:
         metadata = state_dict.metadata if isinstance(state_dict, Checkpoint) else {}
     is_gguf = target.suffix.lower() != ".safetensors"

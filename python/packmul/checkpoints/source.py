@@ -28,7 +28,8 @@ _MOST_LISTED = 40
 
 def checked_path(operation: str, path: object) -> Path:
     if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
-        raise Error(f"{operation}: expected a path, not {path!r}.")
+        shown = repr(path) if isinstance(path, str | int | None) else type(path).__name__
+        raise Error(f"{operation}: expected a path, not {shown}.")
     return Path(os.path.expanduser(os.fsdecode(path)))
 
 

@@ -38,6 +38,7 @@ _ROLES: dict[Role, str] = {
     "attention_output": r"attn_output|o_proj",
     "down": r"ffn_down\w*|down_proj|ff\w*\.net\.2|(img|txt)_mlp\.2|ffn\.2|fc2|w2",
 }
+_HEAD_NAMES = "output.weight", "lm_head.weight"
 _ROLE_PATTERNS = {role: re.compile(rf"(^|\.)({end})\.weight$") for role, end in _ROLES.items()}
 
 # Matrices that are added or looked up rather than multiplied, and routers, whose small errors
@@ -122,17 +123,23 @@ class Planner:
 
     def _check_overrides_match(self) -> None:
         names = [tensor.name for tensor in self._source.tensors if _is_float_matrix(tensor)]
-        for pattern in self._patterns.unused(it for name in names for it in _spellings(name)):
+        for pattern in self._patterns.unused(it for name in names for it in self._spellings(name)):
             raise Error(
                 f"the pattern {pattern!r} matches no matrix of the output"
                 + nearest_names(pattern, names)
             )
 
+    def _spellings(self, name: str) -> list[str]:
+        """A pattern may name the layer, as in `quantize_model`, and a tied head as a head."""
+        place = self._places.get(name)
+        names = [name, *(_HEAD_NAMES if place and place.role == "head" else ())]
+        return [*names, *(it.removesuffix(".weight") for it in names)]
+
     def _decide(self, tensor: SourceTensor) -> Decision:
         if not _is_float_matrix(tensor):
             reason = "integers" if tensor.format in INTEGER_FORMATS else VECTOR
             return Decision(tensor, tensor.format, None, reason)
-        if (pattern := self._patterns.first(*_spellings(tensor.name))) is not None:
+        if (pattern := self._patterns.first(*self._spellings(tensor.name))) is not None:
             return replace(self._fit(tensor, self._overrides[pattern]), is_named=True)
         if obstacle := self._obstacle(tensor):
             return Decision(tensor, self._unquantized_format(tensor), None, obstacle)
@@ -203,8 +210,3 @@ def _places(source: Source) -> dict[str, Place]:
 
 def _is_float_matrix(tensor: SourceTensor) -> bool:
     return tensor.format not in INTEGER_FORMATS and tensor.size > tensor.shape[-1]
-
-
-def _spellings(name: str) -> tuple[str, str]:
-    """A pattern may name the layer, as in `quantize_model`."""
-    return name, name.removesuffix(".weight")

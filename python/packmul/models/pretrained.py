@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,9 @@ from packmul.models.loading.into import naming_file
 from packmul.models.packing import apply_recipe
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import LayerFormats, Recipe
+
+_ONLY_FOR_FLOAT_MODELS = {"bits", "calibration", "importance", "method", "sparsity"}
+_TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.(model|spm)$")
 
 
 def from_pretrained(
@@ -62,6 +66,8 @@ def from_pretrained(
         raise Error(f"the second argument is a format; name the file as gguf_file={format!r}")
     if format is None and (filter is not None or layer_formats is not None):
         raise Error("filter and layer_formats need a format")
+    if misplaced := kwargs.keys() & _ONLY_FOR_FLOAT_MODELS:
+        raise Error(f"{min(misplaced)}= is for quantize_model: load the model with no format first")
     format = full_name_if_any(format, group_size, scaling, scale_dtype)
     recipe = None if format is None else Recipe(format, filter, layer_formats)
     if hub.is_gguf(name_or_path, kwargs.get("gguf_file")):
@@ -119,6 +125,9 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
         with open_gguf(name_or_path, kwargs) as tensors, naming_file(tensors):
             return build_tokenizer(Header(tensors), **kwargs)
     source = hub.checked_source(name_or_path)
+    folder = Path(source, kwargs.get("subfolder") or "")
+    if folder.is_dir() and not any(map(_TOKENIZER_FILE.search, os.listdir(folder))):
+        raise Error(f"{source!r} has no tokenizer files; tokenizer.save_pretrained writes them")
     auto_tokenizer = hub.import_transformers().AutoTokenizer
     with hub.loading("the tokenizer of", source), in_utf8(source, kwargs.get("subfolder")) as place:
         tokenizer = auto_tokenizer.from_pretrained(place, **{"trust_remote_code": False} | kwargs)
