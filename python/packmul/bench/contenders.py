@@ -117,8 +117,8 @@ class QuantizedWeight:
 
     def read_contenders(self) -> list[Contender]:
         """The physical limit: each only reads the tiles, in the same rotation, in its own order."""
-        weights = {id(packed): [_weight_of(packed)] for packed in self._packed}
-        words = _weight_of(self.packed).tiles().view(np.uint32)
+        weights = {id(packed): [_weight_of(packed, self.format)] for packed in self._packed}
+        words = _weight_of(self.packed, self.format).tiles().view(np.uint32)
         checksum = torch.tensor(int(np.bitwise_xor.reduce(words)))
         threads = torch.get_num_threads()
 
@@ -193,8 +193,10 @@ class DensePeer:
         )
 
 
-def _weight_of(packed: torch.Tensor) -> _native.Weight:
-    return cast(_native.Weight, cast(packmul.PackedTensor, packed)._storage.weight)
+def _weight_of(packed: torch.Tensor, format: str) -> _native.Weight:
+    """The tensor's own tiles, also where PyTorch's operators multiply them."""
+    tiles = cast(packmul.PackedTensor, packed)._tiles.numpy()
+    return _native.Weight.from_tiles(tiles, packmul.format_info(format), *packed.shape)
 
 
 def _linear(x: torch.Tensor, weights: Iterator[torch.Tensor]) -> Callable[[], torch.Tensor]:
