@@ -183,7 +183,8 @@ class TestDiffusers:
     @pytest.mark.filterwarnings("ignore:TypedStorage")
     def test_group_offloading_to_disk_is_refused_and_loses_nothing(self, tmp_path):
         case = Case("flux")
-        with pytest.raises(RuntimeError, match="no dense memory"):
+        # Newer releases of diffusers refuse first.
+        with pytest.raises((RuntimeError, ValueError), match=r"no dense memory|PackedTensor"):
             diffusers.hooks.apply_group_offloading(
                 case.model, CPU, CPU, "leaf_level", offload_to_disk_path=str(tmp_path)
             )
