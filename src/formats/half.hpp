@@ -7,8 +7,6 @@
 
 namespace packmul {
 
-inline constexpr float max_half = 65504.0F;
-
 inline float half_to_float(std::uint16_t half) {
   const std::uint32_t sign = (half & 0x8000U) << 16;
   const std::uint32_t magnitude = half & 0x7FFFU;
