@@ -113,6 +113,13 @@ class RoundedPanel {
     return high_bytes(as<U32>(even), as<U32>(odd));
   }
 
+  /// 1 in each byte whose 2-bit code is not `Code`.
+  template <std::uint32_t Code>
+  PACKMUL_INLINE static U32 differ_from(U32 codes) {
+    const U32 bits = codes ^ (Code * each_byte);
+    return (bits | bits >> 1) & each_byte;
+  }
+
   PACKMUL_INLINE static Floats value_of(int code, const Affine& group) {
     return each<multiply_add>(group.scale, splat(static_cast<float>(code)), group.offset);
   }
@@ -151,7 +158,10 @@ class RoundedPanel {
 
     // The line is exact at the middle code, so a weight of zero stays zero.
     constexpr std::uint32_t middle = (zero_code<L> != 0) ? zero_code<L> : (highest_code<L> + 1) / 2;
+    // Of four levels, zero is so common that it must not count as rounded.
+    constexpr bool counts_zeros = L.code_bits == 2 && L.offset == Offset::None && !is_grouped<L>;
     Words squares{};
+    Words nonzero{};  // counts in each byte
     Floats inexact{};
     for (int step = 0; step < steps; ++step) {
       prefetch_step<L, 1>(span, step);
@@ -168,14 +178,20 @@ class RoundedPanel {
         Words group_squares{};
         PACKMUL_UNROLL
         for (int quad = part * group_quads<L>; quad < (part + 1) * group_quads<L>; ++quad) {
-          const Words codes =
-              each<map_codes>(read_codes<L>(step_at<L>(span, step), quad), slopes, starts);
+          const Words own = read_codes<L>(step_at<L>(span, step), quad);
+          if constexpr (counts_zeros) nonzero = nonzero + each<differ_from<middle>>(own);
+          const Words codes = each<map_codes>(own, slopes, starts);
           quads_[step * step_quads + quad][tile] = to_dot_bytes(codes);
           const Words levels = each<byte_magnitudes>(codes ^ 0x80808080U);
           group_squares = each<add_dot_bytes>(group_squares, levels, levels);
         }
         squares = squares + group_squares;
       }
+    }
+    if constexpr (counts_zeros) {
+      const Words count = each<add_dot_bytes>(Words{}, nonzero, filled(splat(each_byte)));
+      return {each<to_floats>(squares),
+              each<to_floats>(count) * (1.0F / static_cast<float>(steps * step_columns))};
     }
     return {each<to_floats>(squares),
             may_be_exact ? inexact * (1.0F / static_cast<float>(steps)) : filled(splat(1.0F))};

@@ -35,14 +35,17 @@ std::int64_t choose_block_rows(const Call& call, std::int64_t rows, std::int64_t
 
 Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
     : groups(divide_up(call.tile_count, task_tiles)) {
-  const std::int64_t tasks = call.is_sparse
-                                 ? enough_sparse_tasks
-                                 : enough_tasks_a_thread * std::max(1, call.executor.threads());
+  const std::int64_t even_tasks = enough_tasks_a_thread * std::max(1, call.executor.threads());
+  const std::int64_t tasks = call.is_sparse ? enough_sparse_tasks : even_tasks;
   const std::int64_t fitting =
       std::max<std::int64_t>(1, batch_bytes / std::max<std::int64_t>(row_bytes, line_bytes));
   block_rows = choose_block_rows(call, rows, divide_up(tasks, groups), fitting);
   batch_rows = std::min(rows, std::max<std::int64_t>(1, fitting / block_rows) * block_rows);
-  if (call.is_sparse) longest_run = block_rows <= few_rows ? 4 : 1;
+  if (call.is_sparse) {
+    longest_run = block_rows <= few_rows ? 4 : 1;
+    // Its rows are laid out twice. No more blocks than the threads need lets both stay in the cache.
+    batch_rows = std::min(batch_rows, divide_up(std::max(tasks, even_tasks), groups) * block_rows);
+  }
   // Up to a span of outputs: tiles are then read in whole records, and activations less often.
   const std::int64_t blocks = divide_up(batch_rows, block_rows);
   while (call.transposed && task_groups < span_steps / task_steps &&
