@@ -1,11 +1,11 @@
 """A campaign's results as Markdown: each target beside its figures, and a row for each format."""
 
 import itertools
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import packmul
 from campaign_steps.results import Cell, Results, is_of_floats, is_quantized
 
 SHOWN_ROWS = 1, 8, 32, 128, 512, 4096
@@ -80,8 +80,9 @@ def formats_table(results: Results) -> list[str]:
 
 
 def _read(cells: Iterable[Cell]) -> Figures:
+    """By the bits that are stored, which in a sparse weight depend on its zeros."""
     large = (it for it in cells if it.weight_bytes >= _LARGE_BYTES)
-    return over("read", (it for it in large if packmul.format_info(it.format).bits >= 4))
+    return over("read", (it for it in large if 8 * it.weight_bytes >= 4 * math.prod(it.shape)))
 
 
 def _probe_scaling(cell: Cell) -> float | None:
