@@ -95,8 +95,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--shapes", nargs="+", type=options.parse_shape, default=shapes, metavar="NxK")
     add("--rows", type=options.parse_rows, default=_ROWS, metavar="M,...")
     add("--threads", type=options.parse_threads, default=2)
-    add("--seconds", type=options.parse_seconds, default=0.02, help="for each contender and cell")
-    add("--patience", type=options.parse_seconds, default=0.2, help="a longer call is timed once")
+    add("--seconds", type=options.parse_seconds, default=0.012, help="for each contender and cell")
+    add("--patience", type=options.parse_seconds, default=0.1, help="a longer call is timed once")
     add("--ggml-only", action="store_true", help="only its quantized formats, and no dense peer")
 
     draw = commands.add_parser("draw", help="rewrite the tables and the chart of performance.md")
