@@ -43,7 +43,7 @@ Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
   batch_rows = std::min(rows, std::max<std::int64_t>(1, fitting / block_rows) * block_rows);
   if (call.is_sparse) {
     longest_run = block_rows <= few_rows ? 4 : 1;
-    // Its rows are laid out twice. No more blocks than the threads need lets both stay in the cache.
+    // Its rows are laid out twice. In batches as small as the threads allow, both stay cached.
     batch_rows = std::min(batch_rows, divide_up(std::max(tasks, even_tasks), groups) * block_rows);
   }
   // Up to a span of outputs: tiles are then read in whole records, and activations less often.
