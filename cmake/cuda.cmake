@@ -21,6 +21,10 @@ if(SKBUILD AND PACKMUL_CUDA)
 
   if(nvcc_version VERSION_GREATER_EQUAL packmul_least_nvcc)
     enable_language(CUDA)
+    if(CMAKE_VERSION VERSION_LESS 3.25.2)  # as in Debian 12; these do not know nvcc's flag
+      set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+      set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+    endif()
     add_library(packmul_cuda STATIC ${packmul_cuda_sources})
     target_include_directories(packmul_cuda PUBLIC src)
     target_link_libraries(packmul_cuda PUBLIC packmul)
