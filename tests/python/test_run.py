@@ -273,7 +273,8 @@ class TestDemoModel:
     def test_fast_perplexity_is_within_half_a_percent_of_exact(self):
         model = packmul.from_pretrained(DEFAULT_MODEL, "q4_k", dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-        tokens = measure.english_tokens(tokenizer, 1025)
+        # Chance moves the ratio by 0.2% over 1,024 tokens, and by 0.06% over these.
+        tokens = measure.english_tokens(tokenizer, 12289)
         with packmul.precision("exact"):
             exact = measure.perplexity(model, tokens)
         with packmul.precision("fast"):
