@@ -7,6 +7,7 @@ import torch
 
 import packmul
 from gguf_models import error
+from older_pytorch import skip_before
 from packmul import PackedTensor
 from tiny_models import dense_twin, formats, inputs, output, packed
 
@@ -24,6 +25,8 @@ def model(family, exact):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compiles_as_one_graph(family, model):
+    if family in ("t5", "whisper"):
+        skip_before("2.13", "cannot trace the deepcopy in transformers' cache")
     is_dynamic = family in DYNAMIC
     compiled = torch.compile(model, fullgraph=True, dynamic=is_dynamic, backend="aot_eager")
     dense = dense_twin(model)

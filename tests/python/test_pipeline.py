@@ -108,6 +108,9 @@ def pipeline(dense, files):
 
 def draw(pipeline, precision="exact"):
     pipeline.set_progress_bar_config(disable=True)
+    # Given, since an older PyTorch draws other noise for each dtype.
+    shape = 1, (8 // pipeline.vae_scale_factor) ** 2, pipeline.transformer.config.in_channels
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     with packmul.precision(precision):
         return pipeline(
             "a cat on the moon </s>",
@@ -115,7 +118,7 @@ def draw(pipeline, precision="exact"):
             width=16,
             num_inference_steps=4,
             max_sequence_length=8,
-            generator=torch.Generator().manual_seed(0),
+            latents=noise,
             output_type="pt",
         ).images.float()
 

@@ -40,14 +40,14 @@ def packed(model, format="q8_0", **options):
     return model
 
 
-def reloaded(model, folder, **options):
+def reloaded(model, folder, tolerance=0, **options):
     model.save_pretrained(folder, **options)
     loaded, info = type(model).from_pretrained(
         folder, output_loading_info=True, variant=options.get("variant")
     )
     assert not any(info.values()), info
     assert_same_weights(loaded, model)
-    assert torch.equal(output(loaded), output(model))
+    torch.testing.assert_close(output(loaded), output(model), rtol=0, atol=tolerance)
     return loaded
 
 
@@ -115,7 +115,8 @@ class TestLoadedModel:
     def test_dequantize_gives_an_ordinary_model(self, open_model, tmp_path):
         model = open_model().dequantize()
         assert {type(it) for it in model.parameters()} == {nn.Parameter}
-        assert "quantization_config" not in reloaded(model, tmp_path / "dense").config
+        # An older PyTorch's dense results change in the last bits when a model is reloaded.
+        assert "quantization_config" not in reloaded(model, tmp_path / "dense", 1e-5).config
 
     @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
     def test_leaves_no_file_mapped(self, open_model, tmp_path):

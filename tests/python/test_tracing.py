@@ -11,6 +11,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.testing import assert_close
 
 import packmul
+from older_pytorch import skip_before
 from packmul import Error, PackedTensor
 from packmul._storage.layout import Layout
 from test_fused import CALLS, packed
@@ -105,6 +106,7 @@ AT_A_TENSOR = {
 
 @pytest.mark.parametrize("name", AT_A_TENSOR)
 def test_a_graph_serves_other_values_of_a_0d_index(name, monkeypatch):
+    skip_before("2.16", "may not trace this for dense tensors either")
     weight, call, graphs = packed(3, 48, 64), AT_A_TENSOR[name], []
     run, x = compiled(call, graphs), torch.randn(5, 64, requires_grad=True)
     monkeypatch.setattr("packmul.devices.cpu.to_blocks", lambda _: pytest.fail("it was copied"))
@@ -186,6 +188,8 @@ def test_a_write_in_a_graph_raises(write):
 
 @pytest.mark.parametrize(("strict", "decomposed"), [(False, False), (False, True), (True, False)])
 def test_an_exported_program_is_saved_packed(strict, decomposed):
+    if decomposed:
+        skip_before("2.13", "decomposes matmul only for fixed sizes")
     model, sizes = Model(), {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     program = torch.export.export(model, (tokens(2, 5),), dynamic_shapes=(sizes,), strict=strict)
     file = io.BytesIO()

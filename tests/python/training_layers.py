@@ -24,7 +24,7 @@ def error(result, reference):
 def products(layer, x, gradient, call=None):
     """The output, and the gradients of the input, the weight and any bias."""
     x = x.detach().requires_grad_()
-    y = (call or layer)(x)
+    y = (layer if call is None else call)(x)
     layer.zero_grad()
     y.backward(gradient.to(y.dtype))
     return y.detach(), x.grad, *(parameter.grad for parameter in layer.parameters())

@@ -3,6 +3,7 @@
 It stands for `original_weight_tensor / scale`, with the scale along the input channels.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -78,6 +79,13 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"{_NAME}({self.original_weight_tensor!r}, scale={self.scale!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Scaled:
+        """Older PyTorch's own asks for the dense memory."""
+        state = copy.deepcopy(self.__dict__, memo)
+        result = self._wrap(state["original_weight_tensor"], state["scale"], self._is_transposed)
+        result.__dict__.update(state)
+        return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _unpickling.rebuild_scaled, (_STATE_VERSION, dict(self.__dict__))

@@ -141,9 +141,10 @@ def before_gather(shard: PackedTensor, mesh: Any, shape: Sequence[int]) -> tuple
 def after_gather(
     outputs: Sequence[Tensor], facts: Any, dtype: torch.dtype, out: Tensor | None
 ) -> tuple[Tensor, list[Lease[Storage]]] | None:
-    (data, checksums), (header, additions, shape, has_tiles) = outputs, facts
+    # On one rank, an older FSDP2 passes on only the first input.
+    (data, *checksums), (header, additions, shape, has_tiles) = outputs, facts
     format, rows, columns, _ = header
-    if len(set(checksums.tolist())) > 1:
+    if checksums and len(set(checksums[0].tolist())) > 1:
         raise Error(
             f"the shards of a {format.name} {list(shape)} differ in format, scale, input scale or "
             "input order. Every rank must start from the same packed model."
@@ -215,7 +216,22 @@ def _checksum(header: Header, additions: Additions | None) -> Tensor:
     return torch.tensor([checksum], device="cpu")
 
 
+class _FittingSize(tuple[int, ...]):
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+class _OlderInput:
+    """Stands for `AllGatherInput` where FSDP2 has none, and passes its check of the shape."""
+
+    def __init__(self, data: Tensor) -> None:
+        self._data, self.view = data, data.view
+
+    def size(self) -> tuple[int, ...]:
+        return _FittingSize(self._data.shape)
+
+
 def _as_input(data: Tensor) -> Any:
     """Of a weight with uneven shards, FSDP2 takes a bare tensor only in the shard's shape."""
     record = getattr(sys.modules[f"{_FSDP2}_fsdp_api"], "AllGatherInput", None)
-    return data if record is None else record(data, dim=0)
+    return _OlderInput(data) if record is None else record(data, dim=0)

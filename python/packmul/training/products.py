@@ -64,7 +64,8 @@ def linear(
     _check_call(x, weight, bias, transposed)
     rows = x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2)
     device = x.device.type
-    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # Older compilers cannot trace is_autocast_available.
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if is_cast else x.dtype
     settings = recipe, seeds, transposed, dtype, reused
     if torch.is_grad_enabled() and (

@@ -235,9 +235,10 @@ def check_fsdp_options(mesh):
         shard_blocks(model, mesh, offload_policy=CPUOffloadPolicy(False)), reference, mesh
     )
 
-    model, reference = pair()
-    shard_blocks(model, mesh, shard_placement_fn=lambda p: Shard(int(p.shape == (200, 70))))
-    assert_same_steps(model, reference, mesh)
+    if torch.__version__ >= "2.16":  # an older one refuses uneven columns, for floats too
+        model, reference = pair()
+        shard_blocks(model, mesh, shard_placement_fn=lambda p: Shard(int(p.shape == (200, 70))))
+        assert_same_steps(model, reference, mesh)
 
     model, reference = pair()
     shard_blocks(model, mesh, reshard_after_forward=True)
