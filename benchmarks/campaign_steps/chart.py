@@ -29,7 +29,7 @@ def draw(results: Results) -> str:
             axes.minorticks_off()
             axes.grid(alpha=0.25)
             axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(frameon=False)
+            axes.legend(edgecolor="none", framealpha=1)
         picture = io.StringIO()
         figure.savefig(picture, format="svg", metadata={"Date": None})
     return picture.getvalue()
