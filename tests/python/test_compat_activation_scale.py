@@ -160,3 +160,11 @@ def test_as_a_parameter(inner, tmp_path):
     assert (type(layer.weight), layer.weight.original_weight_tensor.dtype) == (Scaled, y.dtype)
     assert (y - expected).norm() < 0.01 * expected.norm()
     assert layer.to("meta").weight.scale.is_meta
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_deep_copy_of_a_parameter_is_one_too(requires_grad):
+    weight = Scaled(torch.randn(4, 8), torch.rand(8) + 0.5)
+    copied = copy.deepcopy(nn.Parameter(weight, requires_grad))
+    assert isinstance(copied, nn.Parameter)
+    assert copied.requires_grad == requires_grad

@@ -85,6 +85,7 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
         state = copy.deepcopy(self.__dict__, memo)
         result = self._wrap(state["original_weight_tensor"], state["scale"], self._is_transposed)
         result.__dict__.update(state)
+        result.requires_grad = self.requires_grad
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
