@@ -139,12 +139,17 @@ def _rearranged(tensor: SourceTensor, description: Description) -> SourceTensor:
         # llama.cpp's element-wise operators take float32 only. Gemma's norms scale by 1 + weight.
         shift = float(architecture.startswith("gemma") and name.endswith("norm.weight"))
         tensor = replace(_then(tensor, lambda rows: rows.float() + shift), format="f32")
-    if architecture == "llama" and re.search(r"\.attn_[qk]\.", name):
-        return _interleaved(tensor, description.keys["attention.key_length"])
     if architecture == "gpt2" and name.startswith("blk.") and len(tensor.shape) == 2:
         inputs, outputs = tensor.shape
         whole = replace(tensor, shape=(outputs, inputs), row_group=outputs)
         return replace(whole, read=lambda start, stop: tensor.read(0, inputs).t().contiguous())
+    return in_rotary_order(tensor, description)
+
+
+def in_rotary_order(tensor: SourceTensor, description: Description) -> SourceTensor:
+    """For a tensor with a row or a value for each output: a weight, a bias or a LoRA's factor."""
+    if description.architecture == "llama" and re.search(r"\.attn_[qk]\.", tensor.name):
+        return _interleaved(tensor, description.keys["attention.key_length"])
     return tensor
 
 
