@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,6 +18,7 @@ from packmul.checkpoints.shards import (
     numbered_parts,
     shard_names,
 )
+from packmul.checkpoints.side_files import fetch_if_there, import_hub
 
 PathLike = str | os.PathLike[str]
 
@@ -33,25 +34,34 @@ def checked_path(operation: str, path: object) -> Path:
     return Path(os.path.expanduser(os.fsdecode(path)))
 
 
-def locate(source: PathLike, filename: PathLike | None = None, **hub_options: Any) -> Path:
+def locate(
+    source: PathLike,
+    filename: PathLike | None = None,
+    subfolder: PathLike | None = None,
+    **hub_options: Any,
+) -> Path:
     """A file on this machine. What exists here, or can only be a path, never goes to the Hub."""
     if unknown := hub_options.keys() - HUB_OPTIONS:
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     path = checked_path("load", source)
     name = None if filename is None else checked_path("load", filename).as_posix()
+    inside = checked_path("load", subfolder).as_posix() if subfolder else ""
+    if os.path.lexists(path):
+        check_no_revision(path, hub_options)
     if os.path.isdir(path):
+        path /= inside
         file = path / (name or _only_model(f"the folder {str(path)!r}", _files_in(path)))
         return file.with_name(listed_in(file)[0]) if file.name in INDEX_NAMES else file
     if os.path.lexists(path):
-        if name is not None:
-            raise Error(f"load: {str(path)!r} is no folder, so it cannot hold {name!r}.")
+        if name or inside:
+            raise Error(f"load: {str(path)!r} is no folder, so it cannot hold {name or inside!r}.")
         return path
     if isinstance(source, str):
         if re.match(r"https?://", source):
             raise Error(f"load: {source!r} is a link. Give a Hub repository and a file's name.")
-        is_file = name is None and source.lower().endswith((".gguf", ".safetensors"))
+        is_file = not (name or inside) and source.lower().endswith((".gguf", ".safetensors"))
         if REPOSITORY.fullmatch(source) and not is_file:
-            return _download(source, name, hub_options)
+            return _download(source, PurePosixPath(inside), name, hub_options)
     raise Error(f"cannot read {str(path)!r}: there is no such file or folder.")
 
 
@@ -69,16 +79,11 @@ def is_safetensors(path: Path) -> bool:
     return not start.startswith(b"GGUF") and (suffix == ".safetensors" or start[8:] == b"{")
 
 
-def fetch_if_there(repository: str, names: Iterable[str], options: dict[str, Any]) -> list[Path]:
-    """Those of a repository's files that it has."""
-    import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError
-
-    paths = []
-    for name in names:
-        with suppress(EntryNotFoundError):
-            paths.append(Path(str(huggingface_hub.hf_hub_download(repository, name, **options))))
-    return paths
+def check_no_revision(path: PathLike, options: Mapping[str, Any]) -> None:
+    """A folder may shadow a repository of its name. One in the Hub's cache is named by a commit."""
+    revision = options.get("revision")
+    if revision not in (None, "main", *Path(os.path.abspath(path)).parts):
+        raise Error(f"{os.fspath(path)!r} is on this machine, so it has no revision {revision!r}")
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -114,14 +119,13 @@ def _models(names: Iterable[str], ending: str) -> list[str]:
     return list(models.values())
 
 
-def _download(repository: str, filename: str | None, options: dict[str, Any]) -> Path:
+def _download(
+    repository: str, inside: PurePosixPath, filename: str | None, options: dict[str, Any]
+) -> Path:
     try:
-        import huggingface_hub
-    except ImportError as error:
-        raise Error(
-            f"there is no file or folder {repository!r}, and loading from the Hub needs "
-            "huggingface_hub (pip install huggingface_hub)."
-        ) from error
+        huggingface_hub = import_hub()
+    except Error as error:
+        raise Error(f"there is no file or folder {repository!r}, and {error}") from error
 
     place = f"the Hub repository {repository!r}"
     if filename is None and options.get("local_files_only"):
@@ -130,8 +134,12 @@ def _download(repository: str, filename: str | None, options: dict[str, Any]) ->
     try:
         if filename is None:
             asked = {key: options.get(key) for key in ("revision", "token")}
-            filename = _only_model(place, huggingface_hub.list_repo_files(repository, **asked))
-        folder = PurePosixPath(filename).parent
+            files = map(PurePosixPath, huggingface_hub.list_repo_files(repository, **asked))
+            filename = _only_model(
+                f"the folder {str(inside)!r} of {place}" if inside.parts else place,
+                (str(it.relative_to(inside)) for it in files if inside in it.parents),
+            )
+        folder = (inside / filename).parent
 
         def fetch(name: str) -> Path:
             nonlocal wanted

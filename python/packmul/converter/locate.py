@@ -7,21 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from packmul import Error
-from packmul._base.imports import import_optional
 from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.shards import INDEX_NAMES, INDEX_SUFFIX, USUAL_NAMES, listed_in
+from packmul.checkpoints.side_files import import_hub
 from packmul.converter.safetensors import refuse_quantized_config
-from packmul.models.hub import loading
+from packmul.models.counts import check_counts
+from packmul.models.hub import MODEL_SETTINGS, TOKENIZER_FILES, loading, side_files
 
 _PIPELINE = "is a pipeline of several models; name one, as in --file transformer"
-_TOKENIZER_FILES = (
-    "tokenizer*",
-    "spiece.model",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "*chat_template*",
+_VOCABULARIES = ("tokenizer*", "spiece.model", "vocab.*", "merges.txt", "*chat_template*")
+# The last three are sentence-transformers'.
+_SETTINGS = (
+    *MODEL_SETTINGS,
+    *TOKENIZER_FILES,
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
 )
 
 
@@ -31,6 +32,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
         return None
     config = read_json(path)
     refuse_quantized_config(config, str(path))
+    check_counts(config, str(path))
     return config
 
 
@@ -44,7 +46,7 @@ def is_hub_name(source: str | os.PathLike[str]) -> bool:
 
 def download(repository: str, inside: str, revision: str | None) -> Path:
     """Fetches one safetensors file, or the model in one folder of a repository."""
-    hub = import_optional("huggingface_hub", "downloading a model")
+    hub = import_hub()
 
     def fetch(*names: str) -> Path:
         # Patterns, unlike a listing, are also answered from the cache when offline.
@@ -64,7 +66,9 @@ def download(repository: str, inside: str, revision: str | None) -> Path:
     weights = next((listed_in(index) for index in sharded if index.is_file()), list(USUAL_NAMES))
     if (folder / "model_index.json").is_file():
         raise Error(f"{repository} {_PIPELINE}")
-    fetch(*weights, *_TOKENIZER_FILES)
+    fetch(*weights, *_VOCABULARIES)
+    # In an outage, patterns give whatever the cache happens to hold.
+    side_files(repository, _SETTINGS, {"revision": revision, "subfolder": inside})
     if not any((folder / name).is_file() for name in weights):
         raise Error(f"{repository} has no {Path(inside, weights[0])}; name a file with --file")
     return folder

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from packmul import Error
 from packmul._base.imports import import_optional
 from packmul._base.text import cause_of
 from packmul.checkpoints.json_files import parse_json
-from packmul.checkpoints.source import REPOSITORY, PathLike, checked_path
+from packmul.checkpoints.side_files import cache_says_exists, fetch_if_there, import_hub
+from packmul.checkpoints.source import REPOSITORY, PathLike, check_no_revision, checked_path
 from packmul.lora.problems import some
 
 PEFT_CONFIG = "adapter_config.json"
@@ -38,6 +38,8 @@ def locate(source: PathLike, filename: PathLike | None, hub_options: dict[str, A
     """The file of weights. What exists here, or can only be a path, never goes to the Hub."""
     path = checked_path("the source", source)
     name = None if filename is None else checked_path("filename", filename).as_posix()
+    if os.path.exists(path):
+        check_no_revision(path, hub_options)
     if os.path.isdir(path):
         path /= name or "."
         return path / _only_lora(os.listdir(path)) if os.path.isdir(path) else path
@@ -87,32 +89,36 @@ def _only_lora(names: Iterable[str]) -> str:
 
 
 def _download(repository: str, name: str | None, options: dict[str, Any]) -> Path:
-    hub = import_optional("huggingface_hub", "loading a LoRA from the Hub")
+    is_file = name is not None and name.lower().endswith(_SUFFIXES + _PICKLE_SUFFIXES)
+    name = name if name and is_file else _choose(repository, PurePosixPath(name or ""), options)
+    path = Path(import_hub().hf_hub_download(repository, name, **options))
+    if path.stem == _PEFT_STEM:
+        config = str(PurePosixPath(name).with_name(PEFT_CONFIG))
+        is_fetched = fetch_if_there(repository, [config], options)
+        # PEFT writes one for every adapter, so a cache without it is incomplete.
+        if not is_fetched and cache_says_exists(repository, config, options) is None:
+            raise Error(f"{config!r}, which sets its strength, is not in the Hub's cache")
+    return path
 
-    def fetch(name: str) -> Path:
-        return Path(hub.hf_hub_download(repository, name, **options))
 
-    def choose() -> str:
-        # Unlike a list of files, these are also answered from the cache.
-        for usual in _USUAL_NAMES:
-            with suppress(hub.errors.EntryNotFoundError):
-                return fetch(usual).name
-        if options.get("local_files_only"):
-            raise Error("it is no folder, and the Hub's cache has no file of a usual name for it")
-        asked = {key: options.get(key) for key in ("revision", "token")}
-        return _only_lora(hub.list_repo_files(repository, **asked))
-
-    chosen = PurePath(name or choose())
-    if chosen.stem == _PEFT_STEM:
-        with suppress(hub.errors.EntryNotFoundError):
-            fetch(chosen.with_name(PEFT_CONFIG).as_posix())
-    return fetch(chosen.as_posix())
+def _choose(repository: str, folder: PurePosixPath, options: dict[str, Any]) -> str:
+    # Unlike a list of files, these are also answered from the cache.
+    for usual in _USUAL_NAMES:
+        if fetch_if_there(repository, [name := str(folder / usual)], options):
+            return name
+    if options.get("local_files_only"):
+        raise Error("it is no folder, and the Hub's cache has no file of a usual name for it")
+    asked = {key: options.get(key) for key in ("revision", "token")}
+    names = import_hub().list_repo_files(repository, **asked)
+    if str(folder) in names:  # a file with another ending
+        return str(folder)
+    return _only_lora(name for name in names if folder in PurePosixPath(name).parents)
 
 
 def _read_safetensors(path: Path) -> Contents:
     safetensors = import_optional("safetensors", "reading a LoRA")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "pt", backend="pread") as file:
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
             settings = (file.metadata() or {}).get(_DIFFUSERS_SETTINGS)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,24 @@ from torch import nn
 from packmul import Error
 from packmul._base.imports import import_optional
 from packmul._base.text import cause_of
+from packmul.checkpoints import Checkpoint, load
+from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.published import settings
-from packmul.checkpoints.source import HUB_OPTIONS, starts_as_gguf
+from packmul.checkpoints.side_files import fetch_if_there
+from packmul.checkpoints.source import HUB_OPTIONS, check_no_revision, starts_as_gguf
+from packmul.models.counts import check_counts
 from packmul.models.encodings import in_utf8
 
+#: transformers does without these if the Hub does not answer for them, so they are fetched first.
+MODEL_SETTINGS = ("generation_config.json", "adapter_config.json")
+TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.(model|spm)$")
 _CONFIG_OPTIONS = (*HUB_OPTIONS, "code_revision", "proxies", "subfolder", "trust_remote_code")
 
 
@@ -25,14 +40,17 @@ def import_transformers() -> Any:
     return import_optional("transformers", "loading a model")
 
 
-def is_gguf(name_or_path: object, gguf_file: str | None = None) -> bool:
+def is_gguf(
+    name_or_path: object, gguf_file: str | None = None, subfolder: str | None = None
+) -> bool:
     """Whether it is a GGUF file, or a folder or repository whose only weights are such files."""
     if gguf_file is not None:
         return True
     if not isinstance(name_or_path, str | os.PathLike) or name_or_path == "":
         return False
     path = Path(os.path.expanduser(name_or_path))
-    if os.path.isdir(path):
+    if os.path.isdir(path / (subfolder or "")):
+        path /= subfolder or ""
         suffixes = {file.suffix.lower() for file in path.iterdir()}
         is_checkpoint = (path / "config.json").is_file() and suffixes & {".safetensors", ".bin"}
         return ".gguf" in suffixes and not is_checkpoint
@@ -41,6 +59,21 @@ def is_gguf(name_or_path: object, gguf_file: str | None = None) -> bool:
         return starts_as_gguf(path)
     # By custom, a repository of such files ends in -GGUF.
     return path.name.lower().endswith((".gguf", "-gguf"))
+
+
+def open_gguf(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Checkpoint:
+    """Opens the file, and removes from `options` those that say where it is."""
+    import_transformers()  # before a download that would be of no use without it
+    place = {name: options.pop(name) for name in (*HUB_OPTIONS, "subfolder") if name in options}
+    if isinstance(config := options.get("config"), str | os.PathLike):
+        # Another repository has other revisions and folders.
+        own = ("subfolder",) if config == name_or_path else ("subfolder", "revision")
+        shared = {name: value for name, value in place.items() if name not in own}
+        is_trusted = bool(options.get("trust_remote_code"))
+        options["config"] = load_config(
+            checked_source(config), trust_remote_code=is_trusted, **shared
+        )
+    return load(name_or_path, options.pop("gguf_file", None), **place)
 
 
 def checked_source(name_or_path: str | os.PathLike[str]) -> str:
@@ -89,19 +122,48 @@ def without_loading_bar(*, when: bool) -> Iterator[None]:
         set_hook(previous)
 
 
+def side_files(source: str, names: Iterable[str], options: Mapping[str, Any]) -> list[Path]:
+    """Those of the files that a model's folder has, on this machine or on the Hub."""
+    inside = Path(options.get("subfolder") or "")
+    if not os.path.isdir(source):
+        download = {key: options[key] for key in HUB_OPTIONS if key in options}
+        with loading("a folder or hub model named", source):
+            return fetch_if_there(source, [(inside / it).as_posix() for it in names], download)
+    check_no_revision(source, options)
+    if not (folder := source / inside).is_dir():
+        raise Error(f"the folder {str(folder)!r} does not exist")
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def prepare_tokenizer(source: str, options: Mapping[str, Any]) -> None:
+    """Checks and fetches the files that transformers is about to read."""
+    for path in side_files(source, [settings.CONFIG], options):
+        check_counts(read_json(path), str(path))
+    side_files(source, TOKENIZER_FILES, options)
+    folder = Path(source, options.get("subfolder") or "")
+    if folder.is_dir() and not any(map(_TOKENIZER_FILE.search, os.listdir(folder))):
+        raise Error(f"{source!r} has no tokenizer files; tokenizer.save_pretrained writes them")
+
+
 def load_config(source: str, **options: Any) -> Any:
-    """The model's configuration, fetched without its weights."""
+    """The model's configuration, fetched with its other settings and without its weights."""
     transformers = import_transformers()
+    check_counts(options, "the options")
     given = options.get("config")
+    owner = os.fspath(given) if isinstance(given, str | os.PathLike) else source
+    is_file = os.path.isfile(owner)
+    files = [Path(owner)] if is_file else side_files(owner, [settings.CONFIG], options)
+    side_files(source, MODEL_SETTINGS, options)
     if isinstance(given, transformers.PretrainedConfig):
         return given
     folder = Path(source, options.get("subfolder") or "")
-    needs_file = folder.is_dir() and given is None
-    if needs_file and not (folder / "config.json").is_file():
+    if folder.is_dir() and given is None and not files:
         raise Error(f"the folder {str(folder)!r} holds no config.json, so it is not a model")
-    if needs_file:
+    for path in files:
         # transformers' own errors for a damaged file name neither the place nor the setting.
-        settings.in_config(settings.read_config(folder))
+        stored = settings.Settings(str(path), read_json(path))
+        settings.in_config(stored)
+        check_counts(stored.values, stored.where)
     hub_options = {key: options[key] for key in _CONFIG_OPTIONS if key in options}
     # Left unset, transformers stops to ask on stdin.
     hub_options.setdefault("trust_remote_code", False)
