@@ -50,22 +50,25 @@ def fill(
     absent = [slots for slots in groups if not any(slot.name in sources for slot in slots)]
     _check_shapes((slot for slots in found for slot in slots), sources)
 
-    lost = [s for slots in absent for s in slots if buffers.is_computed(s) and s.parameter.is_meta]
-    replacements = buffers.recompute(model, lost)
-    lost = [slot for slot in lost if slot not in replacements]
+    lost = buffers.find_lost(model, (slot for slots in absent for slot in slots))
+    computed = buffers.recompute(model, lost)
+    still_lost = [place.name for place in lost if place not in computed]
     names = {slot.name for slots in found for slot in slots}
     missing = [slots[0].name for slots in absent if not buffers.is_computed(slots[0])]
     unexpected = [source.stored_name for name, source in sources.items() if name not in names]
     if strict:
-        _refuse_differences([*map(stored_name, missing)], unexpected, [slot.name for slot in lost])
+        _refuse_differences([*map(stored_name, missing)], unexpected, still_lost)
 
     sizes = [prod(slots[0].parameter.shape) for slots in found]
+    replacements: dict[Slot, Tensor] = {}
     with Progress(sizes, enabled=progress, action="Loading") as shown:
         for slots in found:
             replacements |= _load(slots, sources, convert)
             shown.advance()
     _install(replacements)
-    return LoadReport(missing + [slot.name for slot in lost], unexpected)
+    for place, value in computed.items():
+        setattr(place.module, place.attribute, value)
+    return LoadReport(missing + still_lost, unexpected)
 
 
 def _tied_groups(model: nn.Module) -> list[list[Slot]]:
@@ -101,7 +104,7 @@ def _refuse_differences(missing: list[str], unexpected: list[str], lost: list[st
         )
     if lost:
         causes.append(
-            f"the model computes buffers that the meta device has lost ({_some(lost)}), so build "
+            f"the model computes tensors that the meta device has lost ({_some(lost)}), so build "
             "it under accelerate.init_empty_weights(), which keeps them"
         )
     if causes:
