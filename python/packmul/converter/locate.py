@@ -11,11 +11,19 @@ from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.shards import INDEX_NAMES, INDEX_SUFFIX, USUAL_NAMES, listed_in
 from packmul.checkpoints.side_files import import_hub
 from packmul.converter.safetensors import refuse_quantized_config
+from packmul.lora.files import PEFT_CONFIG, PEFT_WEIGHTS
 from packmul.models.counts import check_counts
 from packmul.models.hub import MODEL_SETTINGS, TOKENIZER_FILES, loading, side_files
 
 _PIPELINE = "is a pipeline of several models; name one, as in --file transformer"
-_VOCABULARIES = ("tokenizer*", "spiece.model", "vocab.*", "merges.txt", "*chat_template*")
+_PATTERNS = (
+    "tokenizer*",
+    "spiece.model",
+    "vocab.*",
+    "merges.txt",
+    "*chat_template*",
+    "*Pooling/*.json",
+)
 # The last three are sentence-transformers'.
 _SETTINGS = (
     *MODEL_SETTINGS,
@@ -66,10 +74,13 @@ def download(repository: str, inside: str, revision: str | None) -> Path:
     weights = next((listed_in(index) for index in sharded if index.is_file()), list(USUAL_NAMES))
     if (folder / "model_index.json").is_file():
         raise Error(f"{repository} {_PIPELINE}")
-    fetch(*weights, *_VOCABULARIES)
+    fetch(*weights, *_PATTERNS)
     # In an outage, patterns give whatever the cache happens to hold.
     side_files(repository, _SETTINGS, {"revision": revision, "subfolder": inside})
     if not any((folder / name).is_file() for name in weights):
+        if (folder / PEFT_CONFIG).is_file():
+            fetch(*PEFT_WEIGHTS)
+            return folder
         raise Error(f"{repository} has no {Path(inside, weights[0])}; name a file with --file")
     return folder
 

@@ -20,6 +20,7 @@ from packmul.lora.problems import some
 
 PEFT_CONFIG = "adapter_config.json"
 _PEFT_STEM = "adapter_model"
+PEFT_WEIGHTS = (f"{_PEFT_STEM}.safetensors", f"{_PEFT_STEM}.bin")
 _USUAL_STEMS = (_PEFT_STEM, "pytorch_lora_weights")
 _USUAL_NAMES = [stem + suffix for suffix in (".safetensors", ".bin") for stem in _USUAL_STEMS]
 _SUFFIXES = (".safetensors", ".gguf")
