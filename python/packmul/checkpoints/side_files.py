@@ -1,6 +1,7 @@
 """Files that a Hub repository may lack, such as settings. An outage must not pass for that."""
 
 from collections.abc import Iterable, Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ def import_hub() -> Any:
     return import_optional("huggingface_hub", "loading from the Hub")
 
 
+def is_offline(options: Mapping[str, Any]) -> bool:
+    return bool(options.get("local_files_only") or import_hub().is_offline_mode())
+
+
 def fetch_if_there(repository: str, names: Iterable[str], options: Mapping[str, Any]) -> list[Path]:
     """Those of the files that it has. Offline by choice, a cache that cannot tell is complete."""
     hub, paths = import_hub(), []
-    is_offline = options.get("local_files_only") or hub.is_offline_mode()
     for name in names:
         is_there = cache_says_exists(repository, name, options)
         # Without a network, the client would retry each absent file for half a minute.
@@ -25,7 +29,9 @@ def fetch_if_there(repository: str, names: Iterable[str], options: Mapping[str, 
         try:
             paths.append(Path(hub.hf_hub_download(repository, name, **options)))
         except hub.errors.LocalEntryNotFoundError as error:
-            if is_there or not is_offline:
+            # A mirror's 404 may lack the header by which the client knows it.
+            answer = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if answer != HTTPStatus.NOT_FOUND and (is_there or not is_offline(options)):
                 raise Error(
                     f"{name!r} of {repository!r} is not in the cache, and the Hub was not reached "
                     f"for it: {cause_of(error.__cause__ or error)}"

@@ -14,7 +14,7 @@ from packmul import Error
 from packmul._base.imports import import_optional
 from packmul._base.text import cause_of
 from packmul.checkpoints.json_files import parse_json
-from packmul.checkpoints.side_files import cache_says_exists, fetch_if_there, import_hub
+from packmul.checkpoints.side_files import cache_says_exists, fetch_if_there, import_hub, is_offline
 from packmul.checkpoints.source import REPOSITORY, PathLike, check_no_revision, checked_path
 from packmul.lora.problems import some
 
@@ -95,9 +95,9 @@ def _download(repository: str, name: str | None, options: dict[str, Any]) -> Pat
     path = Path(import_hub().hf_hub_download(repository, name, **options))
     if path.stem == _PEFT_STEM:
         config = str(PurePosixPath(name).with_name(PEFT_CONFIG))
-        is_fetched = fetch_if_there(repository, [config], options)
+        fetch_if_there(repository, [config], options)
         # PEFT writes one for every adapter, so a cache without it is incomplete.
-        if not is_fetched and cache_says_exists(repository, config, options) is None:
+        if is_offline(options) and cache_says_exists(repository, config, options) is None:
             raise Error(f"{config!r}, which sets its strength, is not in the Hub's cache")
     return path
 
