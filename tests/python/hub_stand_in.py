@@ -10,8 +10,11 @@ _COMMIT = "1" * 40
 
 
 @contextmanager
-def serving(files, scratch):
-    """Serves the branch "v1" of org/model. Gives the variables that lead a new process there."""
+def serving(files, scratch, failing=()):
+    """Serves the branch "v1" of org/model. Gives the variables that lead a new process there.
+
+    An address that ends in one of `failing`, which may change meanwhile, has an outage.
+    """
     tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
     pages = {}
     for revision in ("v1", _COMMIT):
@@ -23,12 +26,17 @@ def serving(files, scratch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            body = pages.get(self.path.partition("?")[0], b"")
+            address = self.path.partition("?")[0]
+            if address.endswith(tuple(failing)):
+                self.send_error(503)
+                return b""
+            body = pages.get(address, b"")
             self.send_response(200 if body else 404)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
             self.send_header("X-Repo-Commit", _COMMIT)
-            if not body:
+            # Under mirror/ it answers as some mirrors do.
+            if not body and "/mirror/" not in address:
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             return body

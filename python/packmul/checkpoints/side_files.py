@@ -34,7 +34,8 @@ def fetch_if_there(repository: str, names: Iterable[str], options: Mapping[str, 
             if answer != HTTPStatus.NOT_FOUND and (is_there or not is_offline(options)):
                 raise Error(
                     f"{name!r} of {repository!r} is not in the cache, and the Hub was not reached "
-                    f"for it: {cause_of(error.__cause__ or error)}"
+                    f"for it (HF_HUB_OFFLINE=1 takes the cache as it is): "
+                    f"{cause_of(error.__cause__ or error)}"
                 ) from error
         except hub.errors.EntryNotFoundError:
             continue

@@ -9,7 +9,7 @@ from typing import Any
 
 from packmul._base.text import cause_of
 from packmul._native import Error
-from packmul.checkpoints.published.settings import CONFIG, METHODS_BY_FILE
+from packmul.checkpoints.published.settings import FILES as SETTINGS_FILES
 from packmul.checkpoints.shards import (
     INDEX_NAMES,
     PART,
@@ -154,7 +154,7 @@ def _download(
         names = numbered_parts(path.name)
         if is_safetensors(path):
             wanted = "its settings"
-            beside = (CONFIG, *METHODS_BY_FILE, *(() if path.name in USUAL_NAMES else INDEX_NAMES))
+            beside = (*SETTINGS_FILES, *(() if path.name in USUAL_NAMES else INDEX_NAMES))
             fetch_if_there(repository, (str(folder / name) for name in beside), options)
             names = shard_names(path)
         for name in names:

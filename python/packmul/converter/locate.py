@@ -8,6 +8,7 @@ from typing import Any
 
 from packmul import Error
 from packmul.checkpoints.json_files import read_json
+from packmul.checkpoints.published.settings import ROTATIONS, check_not_rotated
 from packmul.checkpoints.shards import INDEX_NAMES, INDEX_SUFFIX, USUAL_NAMES, listed_in
 from packmul.checkpoints.side_files import import_hub
 from packmul.converter.safetensors import refuse_quantized_config
@@ -35,6 +36,7 @@ _SETTINGS = (
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
+    check_not_rotated(folder)
     path = folder / "config.json"
     if not path.is_file():
         return None
@@ -65,10 +67,13 @@ def download(repository: str, inside: str, revision: str | None) -> Path:
             )
 
     if inside.endswith(".safetensors"):
+        side_files(
+            repository, [ROTATIONS], {"revision": revision, "subfolder": Path(inside).parent}
+        )
         with loading(f"{inside!r} from", repository):
             return Path(hub.hf_hub_download(repository, inside, revision=revision))
     # A quantized model is refused before its weights are fetched.
-    folder = fetch("config.json", "model_index.json", *INDEX_NAMES) / inside
+    folder = fetch("config.json", "model_index.json", ROTATIONS, *INDEX_NAMES) / inside
     read_config(folder)
     sharded = [folder / name for name in INDEX_NAMES]
     weights = next((listed_in(index) for index in sharded if index.is_file()), list(USUAL_NAMES))

@@ -23,8 +23,8 @@ from packmul.checkpoints.source import HUB_OPTIONS, check_no_revision, starts_as
 from packmul.models.counts import check_counts
 from packmul.models.encodings import in_utf8
 
-#: transformers does without these if the Hub does not answer for them, so they are fetched first.
-MODEL_SETTINGS = ("generation_config.json", "adapter_config.json")
+#: These are fetched first, since transformers does without a file that the Hub fails to give.
+MODEL_SETTINGS = ("generation_config.json", "adapter_config.json", settings.ROTATIONS)
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -153,7 +153,8 @@ def load_config(source: str, **options: Any) -> Any:
     owner = os.fspath(given) if isinstance(given, str | os.PathLike) else source
     is_file = os.path.isfile(owner)
     files = [Path(owner)] if is_file else side_files(owner, [settings.CONFIG], options)
-    side_files(source, MODEL_SETTINGS, options)
+    for path in side_files(source, MODEL_SETTINGS, options):
+        settings.check_not_rotated(path.parent)
     if isinstance(given, transformers.PretrainedConfig):
         return given
     folder = Path(source, options.get("subfolder") or "")

@@ -44,11 +44,11 @@ def file_sources(tensors: Checkpoint, wanted: Collection[str]) -> dict[str, Sour
             if name.startswith(DIFFUSION_PREFIX)
         }
     for layer in [name.removesuffix("weight") for name in sources if _is_weight(name)]:
-        if f"{layer}input_scale" not in wanted:
+        weight, scale = sources[f"{layer}weight"], sources.get(f"{layer}scale")
+        hint = sources.get(name := f"{layer}input_scale")
+        if hint is not None and name not in wanted and _is_scale_of(hint, weight):
             # It tells a GPU how to round activations, and is no part of the product.
-            sources.pop(f"{layer}input_scale", None)
-        scale = sources.get(f"{layer}scale")
-        weight = sources[f"{layer}weight"]
+            del sources[name]
         if scale is not None and f"{layer}scale" not in wanted and _is_scale_of(scale, weight):
             sources[f"{layer}weight"] = weight.then(partial(_scaled, sources.pop(f"{layer}scale")))
     return sources

@@ -25,13 +25,19 @@ _OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
+    _group_size(settings)
+    layers = layers_with(entries, "qweight", "qzeros")
+    return (_layer(parts, _group_size(settings.of_module(parts.module))) for parts in layers)
+
+
+def _group_size(settings: Settings) -> int:
+    """It is all that may vary."""
     settings.choice("version", "format", "checkpoint_format", among=["gemm"], default="gemm")
     settings.choice("bits", "w_bit", among=[4], default=4)
     settings.choice("zero_point", among=[True], default=True)
     if settings.get("backend") == "llm-awq":
         raise settings.refusal(("backend",), "packmul reads only AutoAWQ's layout")
-    group_size = settings.size("group_size", "q_group_size", default=128)
-    return (_layer(parts, group_size) for parts in layers_with(entries, "qweight", "qzeros"))
+    return settings.size("group_size", "q_group_size", default=128)
 
 
 def _layer(parts: Parts, group_size: int) -> Layer:

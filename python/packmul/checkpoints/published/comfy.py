@@ -31,6 +31,9 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
         if "comfy_quant" in parts:
             text = parts.anew().take("comfy_quant", ["U8"])
             own = Settings(text.where, parse_json(read_bytes(text).tobytes(), text.where))
+        if own is not None:
+            own.check_is_plain_product()
+            own.section("params").check_is_plain_product()
         format = None if own is None else _FORMATS[own.choice("format", among=_FORMATS)]
         scale = "scale_weight" if "scale_weight" in parts else "weight_scale"
         if format or scale in parts:

@@ -45,6 +45,8 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
         raise sparsity.refusal(("format",), "packmul reads no sparse compressed-tensors layout")
     if settings.section("transform_config").get("config_groups"):
         raise Error(f"{settings.where}: packmul cannot apply the rotations of a transform_config")
+    if settings.get("moe_sparsity_config"):
+        raise settings.refusal(("moe_sparsity_config",), "packmul builds every layer's experts")
     listed = settings.section("config_groups")
     groups = [listed.section(name) for name in listed.values]
     for owner in (settings, *groups):

@@ -1,6 +1,6 @@
 """8-bit floats with a scale for the tensor, for each row or for each tile."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
@@ -12,6 +12,7 @@ from packmul.checkpoints.published.layer import (
     FLOATS,
     Codes,
     Entries,
+    Floats,
     Layer,
     Parts,
     layers_with,
@@ -19,26 +20,60 @@ from packmul.checkpoints.published.layer import (
     read_floats,
 )
 from packmul.checkpoints.published.settings import Settings
+from packmul.checkpoints.safetensors.table import Entry
 
 FORMATS = {"F8_E4M3": "fp8", "F8_E5M2": "fp8_e5m2"}
 _SCALES = (*FLOATS, "U8", "F8_E8M0")
 _USUAL_TILE = (128, 128)
-_WEIGHTS = ("weight", "gate_up_proj", "down_proj")
-# Despite its name, the first multiplies too.
+_WEIGHTS = ("weight", "gate_up_proj", "up_proj", "down_proj")
+# Despite its name, the first multiplies too, except in GPTQModel's files.
 _SUFFIXES = ("_scale_inv", "_scale")
 MARKS = tuple(weight + suffix for weight in _WEIGHTS for suffix in _SUFFIXES)
 
 
 def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
-    is_tiled = settings.get("weight_block_size") is not None
-    tile = settings.sizes("weight_block_size", 2) if is_tiled else _USUAL_TILE
+    settings.choice("weight_scale_semantics", among=["inverse"], default="inverse")
+    settings.choice("expert_dtype", among=["fp8"], default="fp8")
     for weight in _WEIGHTS:
         roles = [weight + suffix for suffix in _SUFFIXES]
         for parts in layers_with(entries, weight, *roles):
             scale = next((role for role in roles if role in parts), None)
             # Without settings, 8-bit floats that have no scale are a plain cast.
             if scale is not None or (settings.values and parts.witness.kind.startswith("F8")):
-                yield layer(parts, scale or roles[0], tile, weight)
+                own = settings.of_module(parts.module)
+                is_tiled = own.get("weight_block_size") is not None
+                tile = own.sizes("weight_block_size", 2) if is_tiled else _USUAL_TILE
+                read = _factor_reader(own, is_inverse=scale == roles[0])
+                yield layer(parts, scale or roles[0], tile, weight, read_factors=read)
+
+
+def is_from_gptqmodel(settings: Settings) -> bool:
+    """Its scales divide, also where it does not say so."""
+    return settings.get("weight_scale_semantics", "weight_scale_method") is not None
+
+
+def _factor_reader(settings: Settings, *, is_inverse: bool) -> Callable[[Entry], Floats]:
+    if is_inverse and is_from_gptqmodel(settings):
+        return _reciprocals
+    return _not_divisors if is_inverse and not settings.values else read_floats
+
+
+def _reciprocals(scales: Entry) -> Floats:
+    divisors = read_floats(scales)
+    if divisors.min() < np.finfo(np.float32).tiny:
+        raise Error(f"{scales.where} divides the weight, and must be positive")
+    return np.asarray(1 / divisors)
+
+
+def _not_divisors(scales: Entry) -> Floats:
+    """As factors, GPTQModel's would put a weight above 448 in every row."""
+    factors = read_floats(scales)
+    if factors.min() >= 1 and factors.max() > 1:
+        raise Error(
+            f"{scales.where} is large enough to be a divisor, and no config.json beside the file "
+            "says whether it is one"
+        )
+    return factors
 
 
 def layer(
@@ -47,6 +82,7 @@ def layer(
     tile: tuple[int, ...] | None = None,
     role: str = "weight",
     format: str | None = None,
+    read_factors: Callable[[Entry], Floats] = read_floats,
 ) -> Layer:
     """The scales' shape tells what each covers. With a `format`, the codes may be plain bytes."""
     codes = parts.take(role, [*FORMATS, "U8"] if format else FORMATS)
@@ -70,9 +106,9 @@ def layer(
     is_mx = format == "fp8" and scales.kind not in FLOATS and (height, width) == (1, 32)
 
     def unpack() -> Codes:
-        factors = read_floats(scales).reshape(prod(stack), divided_up(rows, height), -1)
+        factors = read_factors(scales).reshape(prod(stack), divided_up(rows, height), -1)
         by_row = factors[:, np.arange(rows) // height].reshape(prod(stack) * rows, -1)
-        kind = scales.kind if scales.kind in FLOATS else "F32"
+        kind = scales.kind if scales.kind in FLOATS and read_factors is not _reciprocals else "F32"
         options = {} if is_mx else _options(width, columns)
         return Codes(read_bytes(codes).reshape(-1, columns), by_row, kind, options)
 

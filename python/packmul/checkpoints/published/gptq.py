@@ -28,21 +28,10 @@ _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     layout = settings.choice("checkpoint_format", "format", among=_ZERO_OFFSETS, default="gptq")
     settings.choice("is_marlin_format", among=[False], default=False)
-    if settings.get("rotation"):
-        raise settings.refusal(("rotation",), "packmul does not rotate activations")
     return (
-        _layer(parts, _of_module(settings, parts.module), _ZERO_OFFSETS[layout])
+        _layer(parts, settings.of_module(parts.module), _ZERO_OFFSETS[layout])
         for parts in layers_with(entries, "qweight", "qzeros", "g_idx")
     )
-
-
-def _of_module(settings: Settings, module: str) -> Settings:
-    """GPTQModel's `dynamic` gives some layers other settings."""
-    rules = settings.section("dynamic")
-    for pattern in rules.values:
-        if not pattern.startswith("-:") and rules.matches(pattern.removeprefix("+:"), module):
-            return Settings(settings.where, {**settings.values, **rules.section(pattern).values})
-    return settings
 
 
 def _layer(parts: Parts, settings: Settings, zero_offset: int) -> Layer:

@@ -53,6 +53,8 @@ class Layer:
     unpack: Callable[[], Codes | Blocks]
     #: Whether the weight is the transpose of what is unpacked.
     is_transposed: bool = False
+    #: A factor on each input.
+    input_scale: Entry | None = None
 
 
 class Parts:

@@ -1,6 +1,7 @@
 """A published checkpoint's tensors. A quantized layer is packed when it is asked for."""
 
 from math import prod
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -8,10 +9,11 @@ from torch import Tensor
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._native import Error
 from packmul.checkpoints.published.header import PublishedHeader
-from packmul.checkpoints.published.layer import Blocks, Codes, Layer
+from packmul.checkpoints.published.layer import Blocks, Codes, Layer, read_floats
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.codes import from_codes
 from packmul.conversion import from_blocks
+from packmul.tensor import PackedTensor
 
 _DTYPES = {name.upper(): dtype for dtype, name in FLOAT_FORMATS.items()}
 
@@ -25,6 +27,7 @@ class PublishedCheckpoint(SafetensorsCheckpoint):
         super().__init__(header, self._compute_type)
         #: Its `quant_method`, or "ComfyUI".
         self.scheme = header.scheme
+        self.transposes_conv1d = header.transposes_conv1d
         #: The names of the static scales for activations and caches, which nothing here uses.
         self.set_aside = tuple(header.set_aside)
 
@@ -41,7 +44,11 @@ class PublishedCheckpoint(SafetensorsCheckpoint):
         layer = self._header.layers[name]
         unpacked = layer.unpack()
         try:
-            return _as_weight(_packed(unpacked, layer.format, self._compute_type), layer)
+            weight = _as_weight(_packed(unpacked, layer.format, self._compute_type), layer)
+            if layer.input_scale is None:
+                return weight
+            factors = torch.from_numpy(read_floats(layer.input_scale)).flatten()
+            return cast(PackedTensor, weight).with_input_scale(1 / factors)
         except Error as error:
             raise Error(f"{layer.parts[0].where} cannot be packed: {error}") from error
 

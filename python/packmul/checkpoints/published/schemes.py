@@ -1,7 +1,8 @@
 """Tells which scheme a checkpoint has, by its settings or else by its tensors."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packmul._native import Error
@@ -15,7 +16,7 @@ from packmul.checkpoints.published import (
     gpt_oss,
     gptq,
 )
-from packmul.checkpoints.published.layer import FLOATS, Entries, Layer, layers_with
+from packmul.checkpoints.published.layer import FLOATS, Entries, Layer, Parts, layers_with
 from packmul.checkpoints.published.settings import Settings
 
 _Finder = Callable[[Entries, Settings], Iterable[Layer]]
@@ -32,6 +33,8 @@ _FINDERS: dict[str, _Finder] = {
 _COMFY = "ComfyUI"
 #: These tensors have several meanings, of which only settings tell the right one.
 _AMBIGUOUS = ("qweight", "weight_packed", "weight_scale_2")
+#: Beside a quantized weight, such a tensor is part of its arithmetic. `scale` is read as a factor.
+_PART = re.compile(r"(?!scale$)\w*(weight|scale|zero|smooth|rot|had|perm|codebook|g_idx)\w*")
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,15 @@ class Scheme:
     name: str
     settings: Settings
 
+    @property
+    def transposes_conv1d(self) -> bool:
+        """Whether it stores GPT-2's layers, which are [in, out], as linear ones."""
+        return self.name in ("awq", "bitsandbytes", "gptq") or fp8.is_from_gptqmodel(self.settings)
+
     def find_layers(self, entries: Entries) -> list[Layer]:
+        self.settings.check_is_plain_product()
         find = comfy.find_layers if self.name == _COMFY else _FINDERS[self.name]
-        return list(find(entries, self.settings))
+        return [_with_smoothing(layer, entries) for layer in find(entries, self.settings)]
 
 
 def named_by(settings: Settings) -> Scheme:
@@ -72,14 +81,31 @@ def shown_by(entries: Entries, metadata: Mapping[str, Any], where: str) -> Schem
     return None
 
 
-def check_all_are_read(left: Entries, scheme: Scheme) -> None:
+def check_all_are_read(left: Entries, layers: Mapping[str, Layer], scheme: Scheme) -> None:
     """Codes that stayed apart from their scales would load without complaint, as noise."""
     marks = (*_AMBIGUOUS, *fp8.MARKS, *gpt_oss.MARKS, *bitsandbytes.MARKS, "weight_zero_point")
     strays = [parts.witness for parts in layers_with(left, *marks)]
     weights = (parts.witness for parts in layers_with(left, "weight"))
     strays += [it for it in weights if it.kind in ("I8", "U8", "I32", "U32")]
+    for key, entry in left.items():
+        role = key.rpartition(".")[2]
+        if (
+            f"{key.removesuffix(role)}weight" in layers
+            and role != "weight"
+            and _PART.fullmatch(role)
+        ):
+            strays.append(entry)
     if strays:
         raise Error(f"{strays[0].where} ({strays[0].kind}) has no place in {scheme.name}'s layout")
+
+
+def _with_smoothing(layer: Layer, entries: Entries) -> Layer:
+    """ModelOpt and ComfyUI may multiply a linear layer's inputs by a vector first."""
+    parts = Parts(entries, layer.name.removesuffix("weight"), layer.parts[0])
+    if len(layer.shape) != 2 or "pre_quant_scale" not in parts:
+        return layer
+    scale = parts.take("pre_quant_scale", FLOATS, layer.shape[1:], (1, layer.shape[1]))
+    return replace(layer, parts=(*layer.parts, scale), input_scale=scale)
 
 
 def _unexplained(where: str) -> Error:

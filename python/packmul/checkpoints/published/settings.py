@@ -13,6 +13,14 @@ CONFIG = "config.json"
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 #: Early AutoGPTQ and AutoAWQ wrote files of their own, which name no method.
 METHODS_BY_FILE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+#: PrismML's, beside weights that need their inputs rotated.
+ROTATIONS = "hadamard_packing.json"
+#: All that may say how to read the weights.
+FILES = (CONFIG, *METHODS_BY_FILE, ROTATIONS)
+
+_LAYOUT_KEYS = ("checkpoint_format", "format", "weight_scale_semantics")
+# As GPTQModel, AutoRound and ComfyUI name it.
+_ROTATION = re.compile("rotation|hadamard|spinquant|quarot|convrot")
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,10 @@ class Settings:
         return next((self.values[it] for it in keys if self.values.get(it) is not None), default)
 
     def choice(self, *keys: str, among: Collection[Any], default: Any = None) -> Any:
-        value = self.get(*keys, default=default)
-        value = value.lower() if isinstance(value, str) else value
+        given = {it: self.get(it) for it in keys if self.get(it) is not None} or {keys[0]: default}
+        value, *others = (it.lower() if isinstance(it, str) else it for it in given.values())
+        if any(it != value for it in others):  # libraries differ on which spelling counts
+            raise Error(f"{self.where}: the settings {given} contradict each other")
         for allowed in among:
             if allowed == value:
                 return allowed
@@ -60,6 +70,22 @@ class Settings:
         except re.error as error:
             raise Error(f"{self.where}: {pattern!r} is no regular expression: {error}") from None
 
+    def of_module(self, module: str) -> "Settings":
+        """GPTQModel's `dynamic` gives some layers other settings."""
+        rules = self.section("dynamic")
+        for pattern in rules.values:
+            if not pattern.startswith("-:") and rules.matches(pattern.removeprefix("+:"), module):
+                return Settings(self.where, {**self.values, **rules.section(pattern).values})
+        return self
+
+    def check_is_plain_product(self) -> None:
+        """Refuses what any scheme may put around its weights."""
+        for key, value in self.values.items():
+            if value and _ROTATION.search(key):
+                raise self.refusal((key,), "packmul does not rotate activations")
+        if self.get("adapter"):
+            raise self.refusal(("adapter",), "packmul adds one only through add_lora; remove it")
+
     def refusal(self, keys: tuple[str, ...], cause: str) -> Error:
         key = next((it for it in keys if self.get(it) is not None), None)
         found = f"{keys[0]} is missing" if key is None else f"{key} is {self.get(key)!r}"
@@ -79,6 +105,11 @@ def in_config(config: Settings) -> Settings | None:
     return None
 
 
+def check_not_rotated(folder: Path) -> None:
+    if (path := folder / ROTATIONS).is_file():
+        raise Error(f"{path}: the weights need rotated activations, and packmul rotates none")
+
+
 def read_config(folder: Path) -> Settings:
     path = folder / CONFIG
     return Settings(str(path), read_json(path) if path.is_file() else {})
@@ -87,9 +118,16 @@ def read_config(folder: Path) -> Settings:
 def read_quantization(folder: Path, config: Settings) -> Settings | None:
     found = in_config(config)
     for name, method in METHODS_BY_FILE.items():
-        path = folder / name
-        if path.is_file() and (found is None or found.get("quant_method") == method):
-            # Only the tool's own file may say which layout it wrote.
-            values = {"quant_method": method, **read_json(path), **(found.values if found else {})}
-            return Settings(f"{config.where} or {name}" if found else str(path), values)
+        if not (path := folder / name).is_file():
+            continue
+        own = Settings(str(path), {"quant_method": method, **read_json(path)})
+        if found is None:
+            return own
+        if found.get("quant_method") in (method, own.get("quant_method")):
+            # Often only the tool's own file says which layout it wrote.
+            both = Settings(f"{config.where} or {name}", {**own.values, **found.values})
+            for key in _LAYOUT_KEYS:
+                if None not in (stated := own.get(key), found.get(key)) and stated != both.get(key):
+                    raise both.refusal((key,), f"{name} says {stated!r}")
+            return both
     return found

@@ -12,9 +12,6 @@ from packmul.checkpoints.published.settings import CONFIG_KEYS
 from packmul.models.slots import find_tied_slots
 from packmul.models.sources import Source
 
-# These store GPT-2's Conv1D, which is [in, out], as a linear layer.
-_TRANSPOSING_SCHEMES = ("awq", "bitsandbytes", "gptq")
-
 
 def adapted(
     model: nn.Module, sources: Mapping[str, Source], tensors: PublishedCheckpoint
@@ -26,7 +23,7 @@ def adapted(
         if slot is None and _is_zero_bias(source, tensors):
             continue
         is_linear = len(source.shape) == 2 and tensors.is_quantized(source.stored_name)
-        if slot and slot.transposed and is_linear and tensors.scheme in _TRANSPOSING_SCHEMES:
+        if slot and slot.transposed and is_linear and tensors.transposes_conv1d:
             source = source.then(Tensor.t, source.shape[::-1])
         result[name] = source
     return result
