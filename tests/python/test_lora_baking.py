@@ -48,16 +48,58 @@ def test_the_report_is_what_happened(format, steps):
     assert report.survived == pytest.approx(survived.item(), abs=1e-4)
     kind = gguf.GGMLQuantizationType[format.upper()]
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize((base + delta).numpy(), kind), kind))
-    assert report.error < 1.05 * error(theirs - base, delta)
+    if ((theirs - base) * delta).sum() > 0.9 * delta.square().sum():
+        assert report.error < 1.05 * error(theirs - base, delta)
+    assert report.survived == pytest.approx(1, abs=0.1)
 
 
-def test_a_twelfth_of_a_step_is_never_lost_in_silence():
+@pytest.mark.parametrize("format", ["q4_0", "q4_k", "q6_k", "iq2_s", "int4", "nf4", "fp8", "q8_0"])
+def test_the_default_keeps_a_twelfth_of_a_step(format):
+    model, base, delta = with_small_lora(format)
+    report = bake_lora(model)
+    assert (model[0].weight.format, report["0"].has_more_bits) == ("q8_0", format != "q8_0")
+    assert ("More bits, to keep it: 1 in q8_0" in str(report)) == (format != "q8_0")
+    change = model[0].weight.dequantize() - base
+    assert (change * delta).sum() / delta.square().sum() == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [(3, "q4_k"), (0.6, "q5_k"), (0.3, "q6_k"), (0.01, "q8_0"), (5e-4, "f16")],
+)
+def test_the_default_spends_no_more_bits_than_the_delta_needs(steps, expected):
+    model, _, _ = with_small_lora("q4_k", steps)
+    report = bake_lora(model)
+    assert (model[0].weight.format, report.lossy) == (expected, ())
+
+
+def test_noise_at_the_size_asked_for_is_never_added_in_silence():
     model, _, _ = with_small_lora("q4_k")
     before = held(model)
-    with pytest.raises(LoraWarning, match=r"1 of 1 weights: in all, \d?\d% of its delta survives"):
-        bake_lora(model)
+    with pytest.raises(LoraWarning, match=r"1 of 1 weights: in all, (9|10)\d% of its delta surv"):
+        bake_lora(model, "q4_k")
     assert held(model) == before
     assert bake_lora(model, "q8_0").survived == pytest.approx(1, abs=0.01)
+
+
+def test_a_codebook_that_is_asked_for_says_what_it_loses():
+    model, _, _ = with_small_lora("iq3_s")
+    with pytest.warns(LoraWarning, match=r"in all, \d?\d% of its delta survives"):
+        assert bake_lora(model, "iq3_s").survived < 0.5
+
+
+def test_an_input_scale_and_order_stay():
+    model, order = nn.Sequential(nn.Linear(256, 96, bias=False)), torch.randperm(256)
+    weight = packmul.quantize(model[0].weight, "q4_0").with_input_order(order)
+    weight = weight.with_input_scale(scale := torch.rand(256) + 0.5)
+    model[0].weight = nn.Parameter(weight, requires_grad=False)
+    add_lora(model, factors("0", 96, 256, size=0.02))
+    with pytest.warns(LoraWarning):
+        report = bake_lora(model, "q4_0")
+    assert report.survived == pytest.approx(1, abs=0.1)
+    assert report.error < 3.5
+    assert torch.equal(model[0].weight.input_order, order)
+    assert torch.equal(model[0].weight.input_scale, scale)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "flux"])
@@ -101,7 +143,9 @@ def test_rounding_to_bfloat16_is_a_loss_too():
     model = nn.Sequential(nn.Linear(64, 64, dtype=torch.bfloat16))
     add_lora(model, factors("0"), scale=1e-3)
     with pytest.warns(LoraWarning):
-        assert bake_lora(model).error > 0.5
+        report = bake_lora(model)
+    assert report.error > 0.5
+    assert report.survived == pytest.approx(1, abs=0.1)
 
 
 def test_a_scale_of_zero_keeps_the_bytes():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from packmul._native import Error, Format, Weight
-from packmul.devices import cpu
+from packmul.conversion import grids
 
 _BATCH_COLUMNS = 128
 #: Added to the diagonal, as shares of its mean. The last outweighs any rounding of a true Hessian.
@@ -20,29 +20,17 @@ _DAMPINGS = 0.01, 0.1, 1.0
 
 
 def can_refine(format: Format) -> bool:
-    """Codebooks round several columns at once, and feedback would fill a sparse weight's zeros."""
-    return bool(format.levels) and not format.is_sparse
+    return grids.has_grids(format)
 
 
 def refined(weight: Weight, values: Tensor, hessians: Tensor) -> Weight:
     """The same scales with better codes. Each Hessian serves an equal part of the rows."""
-    steps, origins = _grids(weight)
     nearest = _rounder(weight.format.levels)
-    group = weight.columns if weight.format.has_row_scales else weight.format.group_values
-    round_part = partial(_rounded, group_values=group, nearest=nearest)
-    parts = (it.chunk(len(hessians)) for it in (values, steps, origins))
+    round_part = partial(_rounded, group_values=grids.group_values(weight), nearest=nearest)
+    parts = (it.chunk(len(hessians)) for it in (values, *grids.steps_and_origins(weight)))
     with torch._C._DisableAutocast():
         rounded = torch.cat(list(map(round_part, *parts, hessians)))
-    if weight.format.has_row_scales:
-        return cpu.converted(cpu.sparsify(rounded, scales=steps[:, 0]), weight.format)
-    return cpu.rounded_from(weight, rounded)
-
-
-def _grids(weight: Weight) -> tuple[Tensor, Tensor]:
-    if not weight.format.has_row_scales:
-        return cpu.grids(weight)
-    scales = cpu.to_blocks(weight.slice(0, weight.rows, 0, 0)).view(torch.float32)[:, None]
-    return scales, torch.zeros_like(scales)
+    return grids.with_values(weight, rounded)
 
 
 def _rounder(codes: Sequence[float]) -> Callable[[Tensor], Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 
 import torch
@@ -17,6 +17,7 @@ from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import as_matrix, read_rows
 from packmul.checkpoints.safetensors.table import Entry
 from packmul.checkpoints.writing import scale_of
+from packmul.conversion.fine_tunes import FineTune
 from packmul.converter.source import SourceTensor, dense
 
 
@@ -42,7 +43,16 @@ class PackedWeights:
 
         if keeps_blocks:
             return SourceTensor(name, shape, info.format, info.nbytes, read)
-        return SourceTensor(name, shape, "f32", info.nbytes, read, decoded_from=info.format)
+        sample = partial(self._fine_tune, name)
+        return SourceTensor(
+            name, shape, "f32", info.nbytes, read, decoded_from=info.format, fine_tune=sample
+        )
+
+    def _fine_tune(self, name: str, row_length: int) -> FineTune | None:
+        weight = self._weight(name)
+        # GPT-2's layers hold the transpose of what is packed, and llama.cpp's layout undoes that.
+        is_turned = not weight.is_contiguous() and len(weight) == row_length
+        return FineTune.carried_by(weight.t() if is_turned else weight)
 
     def _is_only_blocks(self, name: str) -> bool:
         """Whether its rows of blocks are all there is to it, by its description."""

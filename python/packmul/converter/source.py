@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from packmul import PackedTensor
+from packmul.conversion.fine_tunes import FineTune
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")
 INTEGER_FORMATS = ("i8", "i16", "i32", "i64")
@@ -44,6 +45,8 @@ class SourceTensor:
     """The format in the file, where `read` has to return float values."""
     origin: str | None = None
     """Its name in the transformers model, if it has been given another."""
+    fine_tune: Callable[[int], FineTune | None] | None = None
+    """For a weight with a delta or adapters: samples it, in rows of this length if it has such."""
 
     @property
     def stored_format(self) -> str:
@@ -80,6 +83,10 @@ class Source:
     @property
     def is_for_llama_cpp(self) -> bool:
         return f"{self.architecture}.block_count" in self.metadata
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.metadata.get("general.type") == "adapter"
 
     def count(self, key: str) -> int:
         """One of the architecture's counts: the first layer's if they differ, 0 if absent."""

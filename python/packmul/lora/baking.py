@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from math import sqrt
+from math import isfinite, sqrt
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from packmul import Error, PackedTensor, format_info, quantize
+from packmul._base.tensors import FLOAT_FORMATS
 from packmul._storage import input_orders
+from packmul.conversion import stochastic
+from packmul.conversion.fine_tunes import FineTune, Rounding, Survival, float32, has_changes
 from packmul.lora import origins
 from packmul.lora.components import models_of
 from packmul.lora.problems import LoraWarning
 from packmul.lora.report import BakedLayer, BakeReport
-from packmul.lora.weights import float32, row_ranges
+from packmul.lora.weights import row_ranges
 from packmul.models.plan import nearest_format
 from packmul.models.slots import Slot, stored_bytes
 
@@ -23,12 +25,11 @@ from packmul.models.slots import Slot, stored_bytes
 def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -> BakeReport:
     """Quantizes a model's LoRAs into its weights for good, with any delta that PEFT has merged.
 
-    Rounding back to a narrow format erases a small change. If much is lost, this warns.
-
     Args:
         model: a module or a diffusers pipeline.
-        format: a wider format for the changed weights, such as "q8_0". By default each keeps its
-            own, as does one that already has more bits. Float layers stay in float.
+        format: for the changed weights that have no more bits already. Too few bits add noise,
+            and then this warns. By default each gets the smallest format from its own on that
+            keeps the change, which is mostly q8_0. Float layers stay in float.
         dry_run: only measures, and leaves the model as it is.
 
     Returns:
@@ -42,7 +43,7 @@ def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -
         format = _checked_format(format)
     slots: dict[int, tuple[str, Slot]] = {}
     for component, part in models.items():
-        for slot in filter(_has_additions, origins.slots_of([part])):
+        for slot in (it for it in origins.slots_of([part]) if has_changes(it.parameter)):
             slots.setdefault(id(slot.parameter), (f"{component}.{slot.name}".lstrip("."), slot))
     if not slots:
         raise Error("the model has no LoRA to bake; add one with add_lora, or merge one with PEFT")
@@ -51,7 +52,7 @@ def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -
     baked, layers = {}, []
     for key, (name, slot) in slots.items():
         try:
-            weight, layer = _baked(name, slot, formats[key])
+            weight, layer = _baked(name, slot, formats[key], may_grow=format is None)
         except Error as error:
             raise Error(f"cannot bake {name!r} (the model is unchanged): {error}") from error
         layers.append(layer)
@@ -72,11 +73,6 @@ def _checked_format(format: str) -> str:
         raise Error(f"bake_lora takes a format, and bakes what add_lora added: {error}") from error
 
 
-def _has_additions(slot: Slot) -> bool:
-    weight = slot.parameter
-    return isinstance(weight, PackedTensor) and weight.nbytes > weight.base().nbytes
-
-
 def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:
     weight = slot.parameter
     assert isinstance(weight, PackedTensor)
@@ -93,35 +89,58 @@ def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:
     return nearest_format(requested, length) or "f32"
 
 
-def _baked(name: str, slot: Slot, format: str | None) -> tuple[Tensor, BakedLayer]:
+def _baked(name: str, slot: Slot, asked: str | None, may_grow: bool) -> tuple[Tensor, BakedLayer]:
     wanted = slot.matrix
     assert isinstance(wanted, PackedTensor)
     base = wanted.base()
-    result = wanted.dequantize() if format is None else _quantized_again(wanted, format)
-    sums = torch.zeros(3, dtype=torch.float64)
-    for rows in row_ranges(wanted):
-        before = float32(base[rows])
-        delta, change = ((float32(it[rows]) - before).double() for it in (wanted, result))
-        products = delta * delta, delta * change, (change - delta) ** 2
-        sums += torch.stack([product.sum() for product in products])
-    if not sums.isfinite().all():
-        raise Error(f"its values are not finite in {format or wanted.dtype}")
-    size, kept, off = sums.tolist()
-    if size == 0 and format is not None:  # quantizing again could only do harm
-        result, format = base, base._storage.format.name
-    survived, error = (kept / size, sqrt(off / size)) if size else (1.0, 0.0)
-    sizes = wanted.nbytes, stored_bytes(result)
-    return slot.from_matrix(result), BakedLayer(name, format, sqrt(size), survived, error, *sizes)
+    if asked is None:
+        rows = cast(PackedTensor, wanted.flatten(1))
+        result = _quantized_again(rows, FLOAT_FORMATS[wanted.dtype], may_grow=False).dequantize()
+        result = result.view(wanted.shape)
+    else:
+        result = _quantized_again(wanted, asked, may_grow)
+    parts = (
+        Survival.of(*(float32(it[part]) for it in (base, wanted, result)))
+        for part in row_ranges(wanted)
+    )
+    outcome = Survival(*map(sum, zip(*parts, strict=True)))
+    if not all(map(isfinite, outcome)):
+        raise Error(f"its values are not finite in {asked or wanted.dtype}")
+    if outcome.delta_squared == 0 and asked is not None:  # quantizing again could only do harm
+        result, asked = base, base._storage.format.name
+    format = result._storage.format.name if isinstance(result, PackedTensor) else None
+    layer = BakedLayer(
+        name,
+        format,
+        sqrt(outcome.delta_squared),
+        outcome.survived,
+        outcome.error,
+        wanted.nbytes,
+        stored_bytes(result),
+        is_lossy=outcome.is_lossy(format),
+        has_more_bits=format != asked,
+    )
+    return slot.from_matrix(result), layer
 
 
-def _quantized_again(weight: PackedTensor, format: str) -> PackedTensor:
+def _quantized_again(weight: PackedTensor, format: str, may_grow: bool) -> PackedTensor:
     """With its input scale and order, so that each block keeps the values that suited it."""
     scale, order = weight.input_scale, weight._storage.input_order
-    if order is None or (order := input_orders.of_columns(order, weight._geometry)) is None:
-        return quantize(weight, format, input_scale=scale)
-    stored = input_orders.gathered(weight.dequantize(torch.float32), order)
-    packed = quantize(stored, format, input_scale=None if scale is None else scale[order])
-    return cast(PackedTensor, packed.with_input_order(order).to(weight.dtype))
+    order = None if order is None else input_orders.of_columns(order, weight._geometry)
+
+    def as_stored(values: Tensor) -> Tensor:
+        values = values if scale is None else values * scale.cpu()
+        return values if order is None else input_orders.gathered(values, order.cpu())
+
+    rounding = Rounding(format)
+    if (tune := FineTune.carried_by(weight)) is not None:
+        rounding = tune.mapped(as_stored).rounding(format, may_grow=may_grow)
+    values = as_stored(float32(weight))
+    packed = quantize(values, rounding.format)
+    packed = stochastic.redrawn(packed, values) if rounding.is_stochastic else packed
+    packed = cast(PackedTensor, packed.to(weight.device, weight.dtype))
+    packed = packed if order is None else packed.with_input_order(order)
+    return packed if scale is None else packed.with_input_scale(scale)
 
 
 def _warn_of_loss(report: BakeReport) -> None:
@@ -129,8 +148,8 @@ def _warn_of_loss(report: BakeReport) -> None:
         warnings.warn(
             f"Baking loses much of the LoRA in {len(report.lossy)} of {len(report.layers)} "
             f"weights: in all, {report.survived:.0%} of its delta survives, with an error of "
-            f"{report.error:.0%} of its size. A wider format= loses less, and leaving the LoRA "
-            "beside the weights nothing. dry_run=True measures without baking.",
+            f"{report.error:.0%} of its size. Without format=, a packed weight gets the bits "
+            "that it needs. dry_run=True measures without baking.",
             LoraWarning,
             stacklevel=3,
         )

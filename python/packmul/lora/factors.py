@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from packmul.conversion.fine_tunes import float32
 from packmul.lora.problems import Refusals, finite_number
-from packmul.lora.weights import float32
 
 # PEFT's own state dicts have the adapter's name after lora_A.
 _ROLES = {
@@ -50,6 +50,10 @@ class Factors:
     """Whether `in` counts the rows of a table."""
     base: Tensor | None
     """The weight that it was trained on, which PEFT saves for embeddings."""
+
+
+def has_lora_role(key: str) -> bool:
+    return "lora" in key and _KEY.fullmatch(key) is not None
 
 
 def group_by_layer(tensors: Mapping[str, Any], refusals: Refusals) -> dict[str, dict[str, Any]]:

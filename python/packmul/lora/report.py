@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import sqrt
 
 from packmul._base.text import printable_name, size_text
 
-_LEAST_SURVIVED = 0.9
-_MOST_ERROR = 1.0  # beyond it, the weight is further from its target than with no LoRA at all
 _MOST_SHOWN = 10
 
 
@@ -27,10 +26,10 @@ class BakedLayer:
     """The norm of what the new weight is off by, as a share of the delta's."""
     bytes_before: int
     bytes_after: int
-
-    @property
-    def is_lossy(self) -> bool:
-        return self.survived < _LEAST_SURVIVED or self.error > _MOST_ERROR
+    is_lossy: bool
+    """Whether rounding took much of the delta away, or buried it in noise."""
+    has_more_bits: bool
+    """Whether it got a wider format than its own, so as to keep the delta."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +75,9 @@ class BakeReport:
             f"error of {self.error:.1%} of its size",
             f"{'survived':>10}{'error':>10}  {'format':<8}weight",
         ]
+        if wider := Counter(layer.format for layer in self.layers if layer.has_more_bits):
+            counts = ", ".join(f"{count} in {format}" for format, count in wider.most_common())
+            lines[0] += f". More bits, to keep it: {counts}"
         for layer in sorted(self.layers, key=lambda it: -it.error)[:_MOST_SHOWN]:
             figures = f"{layer.survived:>10.1%}{layer.error:>10.1%}"
             lines.append(f"{figures}  {layer.format or 'float':<7} {printable_name(layer.name)}")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, quantize
 from packmul._base.tensors import FLOAT_FORMATS
+from packmul.conversion.fine_tunes import float32
 from packmul.models.layers import weight_names
 from packmul.models.slots import Slot
 
@@ -16,7 +17,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _VALUES_AT_ONCE = 1 << 22
 
 
-def obstacle(module: nn.Module) -> str | None:
+def obstacle(module: nn.Module, *, needs_values: bool = True) -> str | None:
     """Why the layer cannot take an adapter, if it cannot."""
     weight = module._parameters.get("weight")
     if isinstance(module, _CONVOLUTIONS):
@@ -29,15 +30,15 @@ def obstacle(module: nn.Module) -> str | None:
         return "the layer computes or rewrites its weight on each call"
     if type(weight) not in (nn.Parameter, PackedTensor):
         return f"the weight is a {type(weight).__name__}"
-    if weight.is_meta:
+    if weight.is_meta and needs_values:
         return "the weight has no values here; add a LoRA before offloading"
     if not isinstance(weight, PackedTensor) and weight.dtype not in FLOAT_FORMATS:
         return f"the weight is {weight.dtype}"
     return None
 
 
-def slot_of(layer: str, module: nn.Module) -> Slot:
-    if (cause := obstacle(module)) is not None:
+def slot_of(layer: str, module: nn.Module, *, needs_values: bool = True) -> Slot:
+    if (cause := obstacle(module, needs_values=needs_values)) is not None:
         raise Error(f"{cause}: {layer!r}")
     return Slot(layer, module, "weight", module.get_parameter("weight"))
 
@@ -63,8 +64,8 @@ def with_adapter(slot: Slot, name: str, down: Tensor, up: Tensor, scale: float) 
 def stands_for(slot: Slot, values: Tensor) -> bool:
     """Whether the slot's own weight is these values, or what quantizing them may have given."""
     weight, tolerance = slot.parameter.detach(), 0.02
-    if weight.shape != values.shape:
-        return False
+    if weight.shape != values.shape or weight.is_meta:
+        return weight.shape == values.shape
     if isinstance(weight, PackedTensor):
         # Somewhat more than the error of a row whose blocks each have one outlier.
         weight, tolerance = (
@@ -84,10 +85,3 @@ def row_ranges(weight: Tensor) -> list[slice]:
     """Parts that are small enough to expand."""
     step = max(1, _VALUES_AT_ONCE // max(1, prod(weight.shape[1:])))
     return [slice(start, start + step) for start in range(0, len(weight), step)]
-
-
-def float32(values: Tensor) -> Tensor:
-    """On the CPU, which can sum them in float64."""
-    if isinstance(values, PackedTensor):
-        values = values.dequantize(torch.float32)
-    return values.detach().to("cpu", torch.float32)

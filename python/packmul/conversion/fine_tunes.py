@@ -1,0 +1,197 @@
+"""Keeps a fine-tune when the weight that it changed is quantized again.
+
+The base lies on its format's grid and the delta is a fraction of a step, so rounding to nearest
+gives the base back. Stochastic rounding keeps the delta on average, but at 4 or 5 bits its noise
+takes much of the gain. So a weight gets more bits where it may, and either way is rounded
+stochastically if a trial on some of its rows shows that rounding to nearest is biased.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import inf, sqrt
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from packmul._native import Error, Format
+from packmul._storage.geometry import Geometry
+from packmul.conversion import stochastic
+from packmul.devices import cpu
+from packmul.tensor import PackedTensor
+
+MORE_BITS = "fewer bits would lose its fine-tune"
+SAMPLE_ROWS = 256
+
+_GLANCE_ROWS = 4
+_LEAST_GROUP = 16
+_Q8_0 = Format("q8_0")
+_WIDER_FORMATS = tuple(map(Format, ("q5_k", "q5_1", "q6_k", "q8_0", "f16")))
+# The error that a format may leave, as a share of the delta. Noise with a tenth of the delta's
+# energy costs a tenth of the gain at worst. The widest formats' noise costs little beside any
+# fine-tune, since a delta of the same size is aimed at the loss.
+_MOST_ERROR = sqrt(0.1)
+_MOST_ERRORS = {"q8_0": 10.0, "f16": inf}
+_MOST_BIAS = 0.05
+# Values lie near a grid if they have less than this share of the error of values off it.
+_NEAR_GRID = 0.75
+# As a share of the weight. Less is no fine-tune, but may be the trace of some arithmetic.
+_LEAST_DELTA = 1e-4
+_ABOVE_NOISE = 1.1
+
+
+class Survival(NamedTuple):
+    """What rounding did to a delta. Those of a weight's parts add up."""
+
+    delta_squared: float
+    error_squared: float
+    error_along_delta: float
+    variance_along_delta: float
+
+    @staticmethod
+    def of(base: Tensor, wanted: Tensor, result: Tensor) -> Survival:
+        delta, error = (wanted - base).double(), (result - wanted).double()
+        along = delta * error
+        return Survival(*(float(it.sum()) for it in (delta**2, error**2, along, along**2)))
+
+    @property
+    def survived(self) -> float:
+        return 1 + self.error_along_delta / (self.delta_squared or 1)
+
+    @property
+    def error(self) -> float:
+        return sqrt(self.error_squared / self.delta_squared) if self.delta_squared else 0.0
+
+    def is_off_by(self, share: float) -> bool:
+        """Whether `survived` is further from 1 than this share, beyond what chance explains."""
+        chance = 3 * sqrt(self.variance_along_delta)
+        return abs(self.error_along_delta) > share * self.delta_squared + chance
+
+    def is_lossy(self, format: str | None) -> bool:
+        """With an error above 1, a weight is further from its target than with no delta at all."""
+        most_error = _MOST_ERRORS.get(format or "", 1)
+        return self.error > most_error or (self.survived < 1 and self.is_off_by(0.1))
+
+
+class Rounding(NamedTuple):
+    format: str
+    is_stochastic: bool = False
+    is_lost: bool = False
+    """Whether rounding to nearest is biased, and the format allows no other."""
+
+
+@dataclass(frozen=True)
+class FineTune:
+    """Some rows of a weight in float32, with its delta and without."""
+
+    values: Tensor
+    base: Tensor
+    base_bits: float
+
+    @staticmethod
+    def carried_by(weight: Tensor) -> FineTune | None:
+        """A packed weight's delta and adapters, unless they change nothing."""
+        if not has_changes(weight) or not weight.numel():
+            return None
+        assert isinstance(weight, PackedTensor)
+        length = Geometry.contiguous(weight.shape).without_window().shape[-1]
+        values, base = (float32(it).reshape(-1, length) for it in (weight, weight.base()))
+        changed = (values != base).any(1).nonzero()[:, 0]
+        rows = changed[:: max(1, len(changed) // SAMPLE_ROWS)]
+        bits = weight._storage.format.bits
+        return FineTune(values[rows], base[rows], bits) if len(rows) else None
+
+    @staticmethod
+    def merged_into(weight: Tensor, format: str) -> FineTune | None:
+        """What is left to see of one in a weight that was packed in this format and then expanded.
+
+        Its values lie near the format's grid, and what sets them off it has a low rank.
+        """
+        info, matrix = Format(format), weight[(0,) * (weight.ndim - 2)].detach()
+        if info.bits > _Q8_0.bits or info.is_sparse or min(matrix.shape) < _LEAST_GROUP:
+            return None
+        rows = matrix[max(0, len(matrix) - SAMPLE_ROWS) // 2 :][:SAMPLE_ROWS]
+        try:
+            if not _is_near_grid(float32(rows[:_GLANCE_ROWS]), info):
+                return None
+            values = float32(rows)
+            base = _rounded(values, info)
+        except Error:  # quantizing the whole weight will name the row
+            return None
+        delta = _beyond_scales(values - base, base)
+        is_delta = delta.norm() > _LEAST_DELTA * values.norm() and _has_low_rank(delta)
+        return FineTune(values, base, info.bits) if is_delta else None
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> FineTune:
+        return replace(self, values=change(self.values), base=change(self.base))
+
+    def rounding(self, format: str, *, may_grow: bool) -> Rounding:
+        """In this format, or with `may_grow` in the smallest from it on that keeps the gain."""
+        formats = [asked := Format(format)]
+        # Who asks for fewer bits than the base has accepts that loss, with or without a delta.
+        if may_grow and asked.bits >= self.base_bits:
+            length = self.values.shape[1]
+            fitting = (it for it in _WIDER_FORMATS if length % it.block_values == 0)
+            formats += [it for it in fitting if it.bits > asked.bits]
+        for info in formats:
+            try:
+                nearest = Survival.of(self.base, self.values, _rounded(self.values, info))
+            except Error:  # as above
+                return Rounding(format)
+            if nearest.error <= _MOST_ERRORS.get(info.name, _MOST_ERROR):
+                break
+        is_biased, can_redraw = nearest.is_off_by(_MOST_BIAS), stochastic.can_redraw(info)
+        return Rounding(info.name, is_biased and can_redraw, is_biased and not can_redraw)
+
+
+def has_changes(weight: Tensor) -> bool:
+    additions = weight._storage.additions if isinstance(weight, PackedTensor) else None
+    return additions is not None and additions.has_changes
+
+
+def keeping_changes(weight: Tensor, packed: PackedTensor) -> PackedTensor:
+    """`packed` is the weight rounded to nearest. It is rounded again if that lost a delta."""
+    if (tune := FineTune.carried_by(weight)) is None:
+        return packed
+    assert isinstance(weight, PackedTensor)
+    if (scale := packed._storage.input_scale) is not None:
+        tune = tune.mapped(scale.cpu().mul)
+    if not tune.rounding(packed._storage.format.name, may_grow=False).is_stochastic:
+        return packed
+    return stochastic.redrawn(packed, weight.dequantize(torch.float32))
+
+
+def float32(values: Tensor) -> Tensor:
+    """On the CPU, which can sum them in float64."""
+    if isinstance(values, PackedTensor):
+        values = values.dequantize(torch.float32)
+    return values.detach().to("cpu", torch.float32)
+
+
+def _rounded(values: Tensor, format: Format) -> Tensor:
+    weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format)
+    return cpu.dequantize(weight, torch.float32)
+
+
+def _is_near_grid(values: Tensor, format: Format) -> bool:
+    generator = torch.Generator("cpu").manual_seed(0)
+    shaken = values * torch.empty_like(values).uniform_(0.75, 1.25, generator=generator)
+    error, usual = ((it - _rounded(it, format)).norm() for it in (values, shaken))
+    return bool(error < _NEAR_GRID * usual)
+
+
+def _beyond_scales(error: Tensor, base: Tensor) -> Tensor:
+    """Less what another scale and offset would mend: a quantizer may not find the old ones."""
+    error, base = (it.unfold(1, _LEAST_GROUP, _LEAST_GROUP) for it in (error, base))
+    error, base = (it - it.mean(2, keepdim=True) for it in (error, base))
+    slope = (error * base).sum(2, keepdim=True) / base.square().sum(2, keepdim=True)
+    return (error - slope.nan_to_num(0, 0, 0) * base).flatten(1)
+
+
+def _has_low_rank(delta: Tensor) -> bool:
+    """Whether its signs have a singular value well above the largest of random signs."""
+    signs = delta.sign().double()
+    of_noise = sum(map(sqrt, signs.shape))
+    return bool(torch.linalg.eigvalsh(signs @ signs.t())[-1] > (_ABOVE_NOISE * of_noise) ** 2)

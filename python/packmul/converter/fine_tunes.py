@@ -1,0 +1,60 @@
+"""Settles the format and the rounding of tensors that hold a fine-tune."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from torch import Tensor
+
+from packmul.conversion.fine_tunes import MORE_BITS, SAMPLE_ROWS, FineTune
+from packmul.converter.plan import Decision
+from packmul.converter.source import Source, SourceTensor, dense
+
+
+def keeping_fine_tunes(
+    decisions: list[Decision], source: Source, *, may_grow: bool
+) -> list[Decision]:
+    """A tensor whose format a pattern has named never grows."""
+    settled, lost = [], []
+    for decision in decisions:
+        if (tune := _fine_tune(decision)) is not None:
+            rounding = tune.rounding(decision.format, may_grow=may_grow and not decision.is_named)
+            decision = replace(decision, is_stochastic=rounding.is_stochastic)
+            if (wider := rounding.format) != decision.format:
+                decision = replace(
+                    decision, format=wider, requested=wider, reason=None, more_bits=MORE_BITS
+                )
+            lost += [decision.format] if rounding.is_lost else []
+        settled.append(decision)
+    if lost:
+        source.notes.append(
+            f"The fine-tune of {len(lost)} tensors is lost in {lost[0]}, which can only round to "
+            "nearest. Give them another format, or convert the adapter on its own."
+        )
+    return settled
+
+
+def _fine_tune(decision: Decision) -> FineTune | None:
+    tensor, length = decision.tensor, decision.stored_shape[-1]
+    if not decision.is_changed or not tensor.size:
+        return None
+    if tensor.fine_tune is not None and (tune := tensor.fine_tune(tensor.shape[-1])) is not None:
+        return tune.mapped(partial(_recut, length=length))
+    if not decision.is_rounded:
+        return None
+    return FineTune.merged_into(_recut(_middle_rows(tensor), length), decision.format)
+
+
+def _middle_rows(tensor: SourceTensor) -> Tensor:
+    """The first rows of an embedding are those of special tokens."""
+    rows, group = prod(tensor.shape[:-1]), tensor.row_group
+    count = min(rows, -(-SAMPLE_ROWS // group) * group)
+    start = (rows - count) // 2 // group * group
+    return dense(tensor.read(start, start + count)[:SAMPLE_ROWS])
+
+
+def _recut(rows: Tensor, length: int) -> Tensor:
+    """As the output has them, which for an image model may be in rows of another length."""
+    return rows.flatten()[: rows.numel() // length * length].view(-1, length)
