@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from packmul import Error
+from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES
 from packmul.checkpoints.source import PathLike, checked_path, locate, starts_as_gguf
 from packmul.converter import image_models
 from packmul.converter.llama_layout import llama_cpp_source
@@ -14,6 +15,8 @@ from packmul.converter.locate import download, is_hub_name, read_config, weight_
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.source import NoLayout, Source, SourceTensor
 from packmul.converter.vocabulary import describe_vocabulary
+from packmul.lora import files
+from packmul.lora.factors import has_lora_role
 
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.safetensors$")
 
@@ -22,6 +25,8 @@ def find_input(source: PathLike, filename: str | None, revision: str | None) -> 
     """A GGUF, a safetensors file or a model's folder on this machine."""
     path = checked_path("convert", source)
     if is_hub_name(source):
+        if filename and Path(filename).name in files.PEFT_WEIGHTS:
+            return files.locate(source, filename, {"revision": revision})
         if filename and filename.lower().endswith(".gguf"):
             return locate(source, filename, revision=revision)
         return download(str(source), (filename or "").strip("/"), revision)
@@ -31,7 +36,15 @@ def find_input(source: PathLike, filename: str | None, revision: str | None) -> 
     if not os.path.exists(path):
         raise Error(f"{path}: there is no such file or folder")
     holds_only_gguf = any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
-    return locate(path, None) if holds_only_gguf else path
+    return locate(path, None) if holds_only_gguf and not is_peft_adapter(path) else path
+
+
+def is_peft_adapter(path: Path) -> bool:
+    """An adapter's file of weights, or a folder that holds one and no model."""
+    if not path.is_dir():
+        return path.name in files.PEFT_WEIGHTS and path.with_name(files.PEFT_CONFIG).is_file()
+    has_model = any((path / name).is_file() for name in (*USUAL_NAMES, *INDEX_NAMES))
+    return not has_model and any(is_peft_adapter(it) for it in path.iterdir() if it.is_file())
 
 
 def is_gguf(path: Path) -> bool:
@@ -51,6 +64,15 @@ def safetensors_source(
     config = read_config(path) if path.is_dir() else None
     tensors = read_safetensors(weight_files(path) if path.is_dir() else [path])
     source = Source(tensors)
+    if not keep_names and _is_lora(tensors):
+        raise Error(
+            f"{path} holds a LoRA's factors. A LoRA GGUF needs PEFT's folder, with its "
+            f"{files.PEFT_CONFIG}; add_lora takes any other LoRA as it is"
+        )
+    if path.is_dir() and (path / files.PEFT_CONFIG).is_file():
+        source.notes.append(
+            f"The folder's adapter is left out. --file {files.PEFT_WEIGHTS[0]} converts that."
+        )
     model_type = (config or {}).get("model_type")
     if model_type and (masks := sum(map(_is_causal_mask, tensors))):
         source.tensors = [tensor for tensor in tensors if not _is_causal_mask(tensor)]
@@ -72,7 +94,14 @@ def safetensors_source(
     architecture = architecture or image_models.detect_architecture(t.name for t in tensors)
     if architecture:
         source.metadata["general.architecture"] = architecture
+    source.notes += image_models.notes_on(architecture)
     return source
+
+
+def _is_lora(tensors: list[SourceTensor]) -> bool:
+    """Some models have low-rank layers of their own, beside their other matrices."""
+    matrices = [tensor.name for tensor in tensors if len(tensor.shape) > 1]
+    return bool(matrices) and all(map(has_lora_role, matrices))
 
 
 def _is_causal_mask(tensor: SourceTensor) -> bool:

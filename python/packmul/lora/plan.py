@@ -43,8 +43,17 @@ class Change:
         return torch.cat(self.downs), torch.cat(self.ups, dim=1)
 
 
-def plan(contents: Contents, models: Mapping[str, Layers], component: str | None) -> list[Change]:
-    """Raises an error that names all that cannot be applied."""
+def plan(
+    contents: Contents,
+    models: Mapping[str, Layers],
+    component: str | None,
+    *,
+    needs_values: bool = True,
+) -> list[Change]:
+    """Raises an error that names all that cannot be applied.
+
+    Without `needs_values`, the models may be on the meta device.
+    """
     refusals = Refusals()
     known = [name for name in (*models, component) if name]
     tensors = {
@@ -66,7 +75,7 @@ def plan(contents: Contents, models: Mapping[str, Layers], component: str | None
     settings = {it: Settings(fields[""] | fields.get(it, {})) for it in {*prefixes, ""}}
     refusals.check()
 
-    planner = _Planner(refusals)
+    planner = _Planner(refusals, needs_values)
     for layer, (prefix, name) in routes.items():
         model = models.get("") or models.get(prefix or component or denoiser_of(models))
         if model is None:
@@ -103,9 +112,10 @@ def _lacks_peft_alpha(layer: str, values: Mapping[str, Any]) -> bool:
 
 
 class _Planner:
-    def __init__(self, refusals: Refusals) -> None:
+    def __init__(self, refusals: Refusals, needs_values: bool) -> None:
         self.changes: dict[nn.Module, Change] = {}
         self._refusals = refusals
+        self._needs_values = needs_values
         self._named: set[nn.Module] = set()
         self._hints_left = _MOST_HINTS
 
@@ -141,7 +151,7 @@ class _Planner:
             hint = self._hint(model, name)
             self._refusals.add("the model has no such layer", factors.layer, hint)
         for module in (model.modules[layer] for layer in found):
-            cause = weights.obstacle(module)
+            cause = weights.obstacle(module, needs_values=self._needs_values)
             if factors.is_embedding and not isinstance(module, nn.Embedding):
                 cause = "an embedding's factors are for a layer of another kind"
             if module in self._named:
@@ -150,7 +160,10 @@ class _Planner:
             if cause is not None:
                 self._refusals.add(cause, factors.layer)
                 return []
-        return [weights.slot_of(layer, model.modules[layer]) for layer in found]
+        return [
+            weights.slot_of(layer, model.modules[layer], needs_values=self._needs_values)
+            for layer in found
+        ]
 
     def _change(self, slot: Slot) -> Change:
         return self.changes.setdefault(slot.module, Change(slot))
