@@ -231,6 +231,8 @@ def write(path, architecture, tensors, keys=None, format="q8_0", **writer_option
     for key, value in (keys or {}).items():
         if type(value) is int:
             writer.add_uint32(key, value)
+        elif isinstance(value, bytearray):
+            writer.add_array(key, bytes(value))
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():

@@ -97,6 +97,11 @@ def tokenize(model, text):
     return model.tokenize(text.encode(), add_bos=True, special=True)
 
 
+def stop_tokens(model):
+    ids = range(model.n_vocab())
+    return {index for index in ids if llama_cpp.llama_vocab_is_eog(model.vocab, index)}
+
+
 @contextmanager
 def _context(path):
     parameters = llama_cpp.llama_model_default_params()
@@ -139,6 +144,13 @@ def logits(path, tokens, encoder_tokens=None, adapter=None):
         size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         values = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(tokens), size))
         return torch.tensor(values)
+
+
+def embedding(path, text):
+    """Pooled as the file says."""
+    options = {"n_ctx": 128, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
+    with closing(llama_cpp.Llama(str(path), embedding=True, **options)) as model:
+        return torch.tensor(model.embed(text))
 
 
 def quantize(source, output, file_type, importance=None, *, dry_run=False):

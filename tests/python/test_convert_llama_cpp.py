@@ -14,7 +14,7 @@ import packmul
 from llama_cpp_oracle import SIZES, TEXTS
 from packmul.cli.run import DEFAULT_MODEL
 from packmul.converter import source
-from packmul.converter.pre_tokenizers import RULES
+from packmul.models.language.splitting import RULES
 
 TOKENS = [(37 * position + 5) % 640 for position in range(40)]
 GEMMA = SIZES | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
@@ -134,7 +134,8 @@ def test_a_checkpoint_that_contradicts_its_configuration(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     for change, message in [
         ({"num_hidden_layers": 3}, "lacks tensor 'model.layers.2"),
-        ({"num_hidden_layers": 10**6}, "more layers"),
+        ({"num_hidden_layers": 10**3}, "more layers"),
+        ({"num_hidden_layers": 10**6}, "at most 1,024"),
         ({"num_key_value_heads": 4}, r"k_proj.weight' has the shape \[32, 64\].*\[64, 64\]"),
     ]:
         (tmp_path / "config.json").write_text(json.dumps(config | change))
@@ -148,16 +149,21 @@ def assert_tokenizes_like(encode, path, texts=TEXTS):
             assert oracle.tokenize(vocabulary, text) == encode(text), text
 
 
-@pytest.mark.parametrize("rule", RULES)
+FIRST_NAMES = {rule: name for name, rule in reversed(RULES.items()) if rule.is_byte_level}
+
+
+@pytest.mark.parametrize("rule", sorted(FIRST_NAMES.values()))
 def test_each_pre_tokenizer_splits_as_llama_cpp_does(tmp_path, rule):
-    patterns, ignore_merges = RULES[rule]
+    patterns, ignore_merges = RULES[rule].patterns, RULES[rule].ignores_merges
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
     tokenizer = oracle.byte_level_tokenizer(splits, ignore_merges=ignore_merges)
     tokenizer.add_tokens(["<think>"])
     tokenizer.save_pretrained(tmp_path)
     oracle.save_llama(tmp_path)
     convert(tmp_path)
-    assert packmul.load(tmp_path / "out.gguf").metadata["tokenizer.ggml.pre"] == rule
+    # GLM's rule is Llama 3's, but for the default that the file's own key replaces.
+    written = packmul.load(tmp_path / "out.gguf").metadata["tokenizer.ggml.pre"]
+    assert written == {"glm4": "llama-bpe"}.get(rule, rule)
     texts = [*TEXTS, "<s>a<think> b</s>", *oracle.CORPUS[:100]]
     assert_tokenizes_like(tokenizer.encode, tmp_path / "out.gguf", texts)
 

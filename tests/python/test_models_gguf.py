@@ -285,7 +285,7 @@ class TestOptions:
         ("llama", {}, {"llama.embedding_length": None}, "lacks the key 'llama.embedding_length'"),
         ("llama", {}, {"llama.attention.head_count": 0}, "head_count' must be a whole number"),
         ("llama", {}, {"llama.attention.head_count_kv": 3}, "a divisor of 4, not 3"),
-        ("llama", {}, {"llama.attention.scale": 0.5}, "scale' must be 0"),
+        ("llama", {}, {"llama.attention.scale": 0.5}, "scale' must be 0.25"),
         ("gemma2", {}, {"gemma2.attention.scale": 0.3}, "root of a whole number"),
         ("llama", {}, {"llama.attention.causal": False}, "causal' must be True"),
         ("llama", {}, {"llama.rope.dimension_count": 8}, "the size of a head"),

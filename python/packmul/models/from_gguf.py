@@ -11,9 +11,9 @@ import torch
 from packmul import Error
 from packmul.checkpoints import Checkpoint
 from packmul.models import empty, hub
-from packmul.models.language.configs import build_config
+from packmul.models.language.configs import build_config, check_config
+from packmul.models.language.generation import generation_settings
 from packmul.models.language.header import Header
-from packmul.models.language.tokenizer import stop_tokens
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
@@ -30,15 +30,16 @@ def load_model(
         placement = Placement.taken_from(options)
         options.pop("trust_remote_code", None)
         model = empty.build(_config(header, options), building)
+        generation = generation_settings(header)
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
     model.quantization_report = repacker.report()
     placement.apply(model)
-    if model.can_generate() and (stops := stop_tokens(header)):
-        generation = model.generation_config
-        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
-        if generation.pad_token_id is None:
-            generation.pad_token_id = stops[0]
+    if model.can_generate():
+        for name, value in generation.items():
+            setattr(model.generation_config, name, value)
+        if model.generation_config.pad_token_id is None and (stops := header.vocabulary.stops()):
+            model.generation_config.pad_token_id = stops[0]
     return model.eval()
 
 
@@ -48,8 +49,10 @@ def _config(header: Header, options: dict[str, Any]) -> Any:
         config = build_config(header, options)
     elif options:
         raise Error(f"with a config, give {next(iter(options))!r} as one of its settings")
-    elif isinstance(config, str | os.PathLike):
-        config = hub.load_config(hub.checked_source(config))
+    else:
+        if isinstance(config, str | os.PathLike):
+            config = hub.load_config(hub.checked_source(config))
+        check_config(header, config)
     config = copy.deepcopy(config)
     config.name_or_path = os.fspath(header.tensors.path)
     return config

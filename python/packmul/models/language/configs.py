@@ -15,8 +15,10 @@ from typing import Any
 
 from packmul import Error
 from packmul.models import hub
+from packmul.models.counts import MOST_EXPERTS
 from packmul.models.language import rope
 from packmul.models.language.header import Header
+from packmul.models.language.keys import check_keys, windowed_layers
 from packmul.models.sources import have_same_values
 
 EMBEDDING = "token_embd.weight"
@@ -24,14 +26,7 @@ HEAD = "output.weight"
 
 Settings = dict[str, Any]
 
-# Keys that these models have no setting for, and the values at which they change nothing.
-_NEUTRAL_VALUES = {
-    "attention.causal": (True,),
-    "expert_gating_func": (0, 1),
-    "expert_weights_scale": (0, 1),
-    "rope.scaling.attn_factor": (1,),
-    "rope.scaling.yarn_log_multiplier": (0,),
-}
+_LARGEST_HEAD = 1 << 16
 _SCALE = "attention.scale"
 _SCALAR = "query_pre_attn_scalar"
 _SPECIAL_TOKENS = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
@@ -60,31 +55,43 @@ def architecture_of(header: Header) -> Architecture:
 def build_config(header: Header, overrides: Settings) -> Any:
     """The configuration, in which `architectures` names the model's class."""
     architecture = architecture_of(header)
-    for key, neutral in _NEUTRAL_VALUES.items():
-        if header.get(key, neutral[0]) not in neutral:
-            raise header.bad_value(key, f"{neutral[-1]} for this model")
     settings = {
         "model_type": architecture.model_types[0],
         "vocab_size": header.rows(EMBEDDING),
-        **{name: header.token_id(role) for name, role in _SPECIAL_TOKENS.items()},
-        **architecture.settings(header),
+        **{name: header.vocabulary.token_id(role) for name, role in _SPECIAL_TOKENS.items()},
         "tie_word_embeddings": not _has_own_head(header),
+        **architecture.settings(header),
     }
-    if header.get(_SCALE) and _SCALAR not in settings:
-        raise header.bad_value(_SCALE, "0 for this model")
-    transformers = hub.import_transformers()
-    try:
-        config = transformers.AutoConfig.for_model(**settings)
-        if unknown := [name for name in overrides if not hasattr(config, name)]:
-            raise TypeError(f"{unknown[0]!r} is no option for a GGUF file")
-        if overrides:
-            config = transformers.AutoConfig.for_model(**settings | overrides)
-    except Exception as error:
-        raise Error(" ".join(str(error).split())) from error
+    config = _configured(settings)
+    # The caller's own settings win over the file's.
+    check_keys(header, config)
+    if unknown := [name for name in overrides if not hasattr(config, name)]:
+        raise Error(f"{unknown[0]!r} is no option for a GGUF file")
+    if overrides:
+        config = _configured(settings | overrides)
     config.architectures = config.architectures or [hub.model_class(config).__name__]
     if hasattr(config, _SCALAR) and _SCALAR not in settings | overrides:
         _warn_of_unknown_scale(header, config)
     return config
+
+
+def check_config(header: Header, config: Any) -> None:
+    """Refuses a configuration from elsewhere that computes something else than the file says."""
+    check_model_type(header, config)
+    check_keys(header, config)
+
+
+def check_model_type(header: Header, config: Any) -> None:
+    if config.model_type not in architecture_of(header).model_types:
+        raise Error(f"it holds a {header.architecture} model, not a {config.model_type} model")
+
+
+def _configured(settings: Settings) -> Any:
+    transformers = hub.import_transformers()
+    try:
+        return transformers.AutoConfig.for_model(**settings)
+    except Exception as error:
+        raise Error(" ".join(str(error).split())) from error
 
 
 def _warn_of_unknown_scale(header: Header, config: Any) -> None:
@@ -129,6 +136,8 @@ def _decoder(header: Header) -> Settings:
     heads = settings["num_attention_heads"]
     width = _attention_width(header) or settings["hidden_size"]
     head_size = header.count("attention.key_length", width // heads)
+    # The rotary embedding's table is made before any tensor is compared with the model.
+    header.limited("attention.key_length", head_size, _LARGEST_HEAD)
     for key in ("attention.value_length", "rope.dimension_count"):
         if header.count(key, head_size) != head_size:
             raise header.bad_value(key, f"the size of a head, {head_size}")
@@ -149,9 +158,10 @@ def _biases(header: Header) -> Settings:
 
 def _experts(header: Header, count_name: str) -> Settings:
     count, used = header.count("expert_count"), header.count("expert_used_count")
-    if used > count:
-        raise header.bad_value("expert_used_count", f"at most {count}")
-    return {count_name: count, "num_experts_per_tok": used}
+    return {
+        count_name: header.limited("expert_count", count, MOST_EXPERTS),
+        "num_experts_per_tok": header.limited("expert_used_count", used, count),
+    }
 
 
 def _llama(header: Header) -> Settings:
@@ -177,13 +187,17 @@ def _qwen_experts(header: Header) -> Settings:
     return _experts(header, "num_experts") | {"moe_intermediate_size": width}
 
 
+def _normalized(header: Header, default: bool) -> Settings:
+    return {"norm_topk_prob": bool(header.get("expert_weights_norm", default))}
+
+
 def _qwen2_moe(header: Header) -> Settings:
     shared = {"shared_expert_intermediate_size": header.rows("blk.0.ffn_up_shexp.weight")}
-    return _decoder(header) | _qwen_experts(header) | shared | {"norm_topk_prob": False}
+    return _decoder(header) | _qwen_experts(header) | shared | _normalized(header, False)
 
 
 def _qwen3_moe(header: Header) -> Settings:
-    return _qwen3(header) | _qwen_experts(header) | {"norm_topk_prob": True}
+    return _qwen3(header) | _qwen_experts(header) | _normalized(header, True)
 
 
 def _window(header: Header) -> int | None:
@@ -198,7 +212,7 @@ def _windowed_gemma(
     layers, key = settings["num_hidden_layers"], "attention.sliding_window_pattern"
     pattern = header.get(key)
     if not isinstance(pattern, list):
-        pattern = [(layer + 1) % header.count(key, period) for layer in range(layers)]
+        pattern = windowed_layers(layers, 0 if pattern == 0 else header.count(key, period))
     if header.get(_SCALE):
         settings[_SCALAR] = _query_scalar(header)
     elif layers == layers_of_27b:
@@ -255,6 +269,9 @@ def _t5(header: Header) -> Settings:
     # UMT5 has a position bias in every layer, and T5 only in the first.
     family = "UMT5" if "enc.blk.1.attn_rel_b.weight" in header.tensors else "T5"
     head = "EncoderModel" if header.architecture == "t5encoder" else "ForConditionalGeneration"
+    # By this setting transformers tells the first T5, which scales its logits, from the later ones.
+    if header.get("logit_scale"):
+        settings["tie_word_embeddings"] = header.number("logit_scale") != 1
     return settings | {
         "model_type": family.lower(),
         "architectures": [family + head],

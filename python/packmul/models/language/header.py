@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint
+from packmul.models.counts import MOST_LAYERS
+from packmul.models.language.vocabulary import Vocabulary
 
 
 class Header:
@@ -18,6 +21,10 @@ class Header:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.tensors.metadata.get(f"{self.architecture}.{key}", default)
+
+    def own_keys(self) -> list[str]:
+        start = f"{self.architecture}."
+        return [key.removeprefix(start) for key in self.tensors.metadata if key.startswith(start)]
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
@@ -38,6 +45,11 @@ class Header:
         count = self.count(key, default)
         if count > len(self.tensors):
             raise Error(f"it has {count} layers, but only {len(self.tensors)} tensors")
+        return self.limited(key, count, MOST_LAYERS)
+
+    def limited(self, key: str, count: int, most: int) -> int:
+        if count > most:
+            raise self.bad_value(key, f"at most {most:,}")
         return count
 
     def rows(self, name: str) -> int:
@@ -46,12 +58,9 @@ class Header:
             raise Error(f"it lacks the tensor {name!r}")
         return int((1, 1, *self.tensors.info(name).shape)[-2])
 
-    def token_id(self, role: str) -> int | None:
-        """Files mark a token that they lack by an id outside the vocabulary."""
-        value = self.tensors.metadata.get(f"tokenizer.ggml.{role}_token_id")
-        tokens = self.tensors.metadata.get("tokenizer.ggml.tokens")
-        size = len(tokens) if isinstance(tokens, list) else self.rows("token_embd.weight")
-        return int(value) if isinstance(value, int) and 0 <= value < size else None
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tensors.metadata, self.rows("token_embd.weight"))
 
     def bad_value(self, key: str, needed: str) -> Error:
         name, value = f"{self.architecture}.{key}", self.get(key)

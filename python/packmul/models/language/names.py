@@ -14,8 +14,9 @@ from torch import Tensor
 from packmul import Error, PackedTensor
 from packmul._base.imports import import_optional
 from packmul.checkpoints import Checkpoint
+from packmul.models.hub import is_transformers_model
 from packmul.models.language import rope
-from packmul.models.language.configs import HEAD, architecture_of
+from packmul.models.language.configs import EMBEDDING, HEAD, check_config, check_model_type
 from packmul.models.language.header import Header
 from packmul.models.slots import Slot, find_tied_slots
 from packmul.models.sources import Source
@@ -30,12 +31,17 @@ def tensor_name_map(architecture: str, layers: int, purpose: str) -> Any:
     return gguf.get_tensor_name_map(known[architecture], layers)
 
 
+def check_model(model: Any, tensors: Checkpoint) -> None:
+    """Holds a transformers model that the caller has built to a file in llama.cpp's layout."""
+    if is_transformers_model(model) and EMBEDDING in tensors and not hasattr(model, "token_embd"):
+        check_config(Header(tensors), model.config)
+
+
 def name_table(model: Any, tensors: Checkpoint) -> Callable[[str], str]:
     """From a parameter's name to llama.cpp's, by the table that transformers uses too."""
     header = Header(tensors)
-    if model.config.model_type not in architecture_of(header).model_types:
-        raise Error(f"it holds a {header.architecture} model, not a {type(model).__name__}")
     config = model.config
+    check_model_type(header, config)
     layers = max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0))
     table = tensor_name_map(header.architecture, layers, "reading llama.cpp's tensor names")
 

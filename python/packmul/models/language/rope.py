@@ -26,6 +26,18 @@ _YARN_KEYS = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "attention_factor": "rope.scaling.yarn_attn_factor",
 }
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+#: Those that `parameters` applies and `check_scaling` compares.
+SCALING_KEYS = (
+    *(f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length")),
+    *("rope.scale_linear", "rope.scaling.yarn_truncate", *_YARN_KEYS.values()),
+)
+
+
+def of_layers(config: Any, kind: str) -> dict[str, Any]:
+    """The parameters of the layers with "full" or "sliding" attention."""
+    found: dict[str, Any] = config.rope_parameters.get(f"{kind}_attention", config.rope_parameters)
+    return found
 
 
 def parameters(header: Header, head_size: int) -> dict[str, Any]:
@@ -52,12 +64,32 @@ def check_factors(header: Header, config: Any) -> None:
         )
 
 
+def check_scaling(header: Header, config: Any) -> None:
+    """A file without scaling may be given some, as Qwen's are for long texts."""
+    stated = _scaling(header)
+    if stated["rope_type"] == "default":
+        return
+    own = _YARN_DEFAULTS | {k: v for k, v in of_layers(config, "full").items() if v is not None}
+    if "attn_factor" in own:
+        stated.pop("attention_factor", None)
+    for name, value in stated.items():
+        is_number = isinstance(value, float) and name in own
+        if not (
+            math.isclose(value, own[name], rel_tol=1e-5) if is_number else own.get(name) == value
+        ):
+            raise Error(
+                "its keys scale the rotary embedding in a way that the model's configuration does "
+                f"not; it needs rope_parameters with {stated}"
+            )
+
+
 def _scaling(header: Header) -> dict[str, Any]:
     kind = header.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
         raise header.bad_value("rope.scaling.type", "'none', 'linear' or 'yarn'")
     key = "rope.scaling.factor" if header.get("rope.scaling.factor") else "rope.scale_linear"
-    if kind == "none" or header.get(key) in (None, 0, 1):
+    is_amplified = kind == "yarn" and header.get(_YARN_KEYS["attention_factor"])
+    if kind == "none" or (header.get(key) in (None, 0, 1) and not is_amplified):
         return {"rope_type": "default"}
     scaling: dict[str, Any] = {"rope_type": kind, "factor": header.number(key)}
     if kind == "yarn":
@@ -66,6 +98,10 @@ def _scaling(header: Header) -> dict[str, Any]:
         scaling["original_max_position_embeddings"] = original
         scaling["truncate"] = bool(header.get("rope.scaling.yarn_truncate", True))
         scaling |= {name: header.number(key) for name, key in _YARN_KEYS.items() if header.get(key)}
+        # The converter also stores vLLM's attn_factor here, which is set to cancel YaRN's own.
+        own = 1 + 0.1 * math.log(scaling["factor"])
+        if math.isclose(scaling.get("attention_factor", 0) * own, 1, rel_tol=1e-5):
+            scaling["attention_factor"] = 1.0
     return scaling
 
 

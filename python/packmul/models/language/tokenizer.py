@@ -1,108 +1,151 @@
-"""The tokenizer that a file describes, and the tokens that end an answer."""
+"""The transformers tokenizer that a file describes."""
 
 from __future__ import annotations
 
-import warnings
+import re
 from typing import Any
 
 from packmul import Error
-from packmul._base.imports import import_optional
 from packmul.models import hub
 from packmul.models.language.header import Header
+from packmul.models.language.vocabulary import PREFIX, TokenType, Vocabulary
 
-_SPECIAL_TOKENS = {
+_TEMPLATE = "tokenizer.chat_template"
+_ROLES = {
     "bos_token": "bos",
     "eos_token": "eos",
     "unk_token": "unknown",
     "pad_token": "padding",
+    "sep_token": "seperator",
+    "mask_token": "mask",
 }
-# A file names one end of text, and chat models often end their turn with another token.
-_ENDS_OF_TURN = {
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<eos>",
-}
-
-# Values of `tokenizer.ggml.pre`, by what transformers' table leaves out for them.
-_SPLIT_AS_GPT2 = (None, "default", "gpt-2", "phi-2")
-_SPLIT_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
-_LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
-_COMPOSE_ACCENTS = ("qwen2",)
+_TAKEN_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
 def build_tokenizer(header: Header, **settings: Any) -> Any:
-    metadata = header.tensors.metadata
-    kind, tokens = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.tokens")
-    if not tokens or not isinstance(tokens, list):
-        raise Error("it holds no tokenizer")
+    """`settings` are transformers', and `pre_tokenizer` stands in for `tokenizer.ggml.pre`."""
     transformers = hub.import_transformers()
-    builders = import_optional(
-        "transformers.integrations.gguf.gguf_tokenizer_mapping", "a GGUF file's tokenizer"
+    settings.pop("trust_remote_code", None)
+    # transformers' releases differ in what they make of these, so they replace the file's keys.
+    keys = {"add_bos_token": "add_bos_token", "add_eos_token": "add_eos_token"}
+    keys |= {"add_prefix_space": "add_space_prefix", "pre_tokenizer": "pre"}
+    given = {PREFIX + key: settings.pop(name, None) for name, key in keys.items()}
+    vocabulary = Vocabulary(
+        header.tensors.metadata | {key: it for key, it in given.items() if it is not None}
     )
-    described, options = (
-        {
-            name: metadata[f"tokenizer.{key}"]
-            for key, name in builders.GGUF_TOKENIZER_MAPPING[group].items()
-            if f"tokenizer.{key}" in metadata
-        }
-        for group in ("tokenizer", "tokenizer_config")
-    )
-    splitter = described.get("pre_tokenizer_type")
-    options.setdefault("add_bos_token", kind == "llama" or splitter in _LIKE_LLAMA3)
-    options.setdefault("add_eos_token", kind == "t5")
-    for name, role in _SPECIAL_TOKENS.items():
-        index = header.token_id(role)
-        options[name] = None if index is None else tokens[index]
+    if not vocabulary.tokens:
+        raise Error("it holds no tokenizer")
+    vocabulary.check_tokens()
+    backend, start, end = _backend(vocabulary)
+
+    roles = _special_ids(vocabulary)
+    whole = {name: at for name, at in roles.items() if vocabulary.types[at] in _TAKEN_WHOLE}
+    # Saved as None, a role is not filled by the default of another class.
+    options = dict.fromkeys(_ROLES) | {name: vocabulary.tokens[at] for name, at in whole.items()}
     try:
-        backend, _ = builders.convert_gguf_tokenizer(header.architecture, described)
-        if kind == "gpt2":
-            _correct_byte_level(backend, splitter, builders.GGUF_PRE_TOKENIZER_SPLITS)
-        else:
-            _correct_sentencepiece(backend, described)
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options | settings)
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend, **options | _options(header, vocabulary) | settings
+        )
     except Exception as error:
-        raise Error(f"its tokenizer cannot be built: {error!r}") from error
+        raise Error(f"its tokenizer cannot be built: {hub.cause_of(error)}") from error
+    # Given above, an ordinary token would be cut out of every word that holds it.
+    for name in roles.keys() - whole.keys() - settings.keys():
+        setattr(tokenizer, name, vocabulary.tokens[roles[name]])
+    # Their public setters would replace the template.
+    tokenizer._add_bos_token, tokenizer._add_eos_token = start is not None, end is not None
+    return tokenizer
 
 
-def stop_tokens(header: Header) -> list[int]:
-    """The ids that end generation, as llama.cpp finds them."""
-    named = [header.token_id(role) for role in ("eos", "eot", "eom")]
-    tokens = header.tensors.metadata.get("tokenizer.ggml.tokens")
-    if isinstance(tokens, list):
-        named += [index for index, token in enumerate(tokens) if str(token) in _ENDS_OF_TURN]
-    return [index for index in dict.fromkeys(named) if index is not None]
+def load_saved(place: str, **options: Any) -> Any:
+    """As AutoTokenizer, which for models such as Qwen2 would rebuild ours in their own way."""
+    transformers = hub.import_transformers()
+    saved = transformers.models.auto.tokenization_auto.get_tokenizer_config(place, **options)
+    plain = transformers.PreTrainedTokenizerFast
+    is_plain = saved.get("tokenizer_class") == plain.__name__
+    loader = plain if is_plain else transformers.AutoTokenizer
+    return loader.from_pretrained(place, **{"trust_remote_code": False} | options)
 
 
-def _correct_byte_level(backend: Any, splitter: str | None, known: dict[str, str]) -> None:
-    from tokenizers import normalizers, pre_tokenizers
+def _backend(vocabulary: Vocabulary) -> tuple[Any, int | None, int | None]:
+    """With the ids that it puts before and after a text."""
+    from packmul.models.language.algorithms import build_backend, splitting_rule
 
-    if splitter in _SPLIT_DIGITS:
-        digits = pre_tokenizers.Digits(individual_digits=True)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    elif splitter not in (*known, *_SPLIT_AS_GPT2):
-        warnings.warn(
-            f"packmul does not know how {splitter!r} splits text, and splits it as GPT-2 does. "
-            "The model's own tokenizer may give other tokens.",
-            stacklevel=4,
+    rule, is_bert = splitting_rule(vocabulary), vocabulary.model == "bert"
+    adds_bos = rule.adds_bos if rule else vocabulary.model == "llama"
+    # BERT's two are there whatever the keys say.
+    start = end = None
+    if is_bert or vocabulary.get("add_bos_token", adds_bos):
+        start = _needed_id(vocabulary, "bos")
+    if is_bert or vocabulary.get("add_eos_token", vocabulary.model == "t5"):
+        end = _needed_id(vocabulary, "seperator" if is_bert else "eos")
+    try:
+        backend = build_backend(vocabulary)
+        backend.post_processor = _template(vocabulary, start, end)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"its tokenizer cannot be built: {hub.cause_of(error)}") from error
+    if backend.get_vocab() != vocabulary.ids:
+        raise Error("its tokenizer cannot be built with the file's ids")
+    return backend, start, end
+
+
+def _needed_id(vocabulary: Vocabulary, role: str) -> int:
+    if (index := vocabulary.token_id(role)) is None:
+        raise vocabulary.bad_key(f"{role}_token_id", "must name the token that every text gets")
+    return index
+
+
+def _template(vocabulary: Vocabulary, start: int | None, end: int | None) -> Any:
+    from tokenizers.processors import TemplateProcessing
+
+    is_bert = vocabulary.model == "bert"
+    separator = vocabulary.token_id("seperator") if vocabulary.get("add_sep_token", False) else None
+    between = None if is_bert else start if separator is None else separator
+    ids = {"start": start, "end": end, "between": between}
+    present = {name: index for name, index in ids.items() if index is not None}
+    first, second = (
+        [piece for piece in pieces if piece in present or piece not in ids]
+        for pieces in (("start", "$A", "end"), ("between", "$B", "end"))
+    )
+    return TemplateProcessing(
+        single=first,
+        pair=first + [f"{piece}:{int(is_bert)}" for piece in second],
+        special_tokens=[
+            {"id": name, "ids": [index], "tokens": [vocabulary.tokens[index]]}
+            for name, index in present.items()
+        ],
+    )
+
+
+def _special_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    ids = {name: vocabulary.token_id(role) for name, role in _ROLES.items()}
+    if vocabulary.model == "bert":
+        ids["cls_token"] = ids["bos_token"]
+    # Some files pad with "!", which transformers would take whole once it is saved and loaded.
+    if (pad := ids["pad_token"]) is not None and vocabulary.types[pad] == TokenType.NORMAL:
+        eos = ids["eos_token"]
+        if eos is not None and vocabulary.types[eos] == TokenType.CONTROL:
+            ids["pad_token"] = eos
+    return {name: index for name, index in ids.items() if index is not None}
+
+
+def _options(header: Header, vocabulary: Vocabulary) -> dict[str, Any]:
+    type_ids = ["token_type_ids"] if vocabulary.model == "bert" else []
+    options = {
+        "clean_up_tokenization_spaces": vocabulary.get("clean_spaces", False),
+        "model_input_names": ["input_ids", *type_ids, "attention_mask"],
+    }
+    if header.get("context_length"):
+        options["model_max_length"] = header.count("context_length")
+    # `save_pretrained` makes file names of the templates' names.
+    templates = {
+        re.sub(r"\W", "_", key[len(_TEMPLATE) + 1 :]) or "default": text
+        for key, text in vocabulary.metadata.items()
+        if f"{key}.".startswith(f"{_TEMPLATE}.") and isinstance(text, str)
+    }
+    if templates:
+        options["chat_template"] = (
+            templates["default"] if [*templates] == ["default"] else templates
         )
-    backend.model.ignore_merges = splitter in _LIKE_LLAMA3
-    if splitter in _COMPOSE_ACCENTS:
-        backend.normalizer = normalizers.NFC()
-
-
-def _correct_sentencepiece(backend: Any, described: dict[str, Any]) -> None:
-    from tokenizers import decoders, normalizers, pre_tokenizers
-
-    if table := described.get("precompiled_charsmap"):
-        backend.normalizer = normalizers.Precompiled(bytes(value % 256 for value in table))
-    is_prefixed = isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace)
-    if is_prefixed and not described.get("add_prefix_space", True):
-        backend.pre_tokenizer.prepend_scheme = "never"
-        backend.decoder = decoders.Sequence(
-            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        )
+    return options

@@ -1,0 +1,140 @@
+"""Holds a configuration to a file's keys: each one is in effect, or the file is refused."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from packmul import Error
+from packmul.models.language import rope
+from packmul.models.language.header import Header
+
+# Sizes that the tensors are checked for, and what does not enter the forward pass.
+_NO_ARITHMETIC = {
+    *("vocab_size", "context_length", "embedding_length", "embedding_length_out", "block_count"),
+    *("decoder_block_count", "feed_forward_length", "expert_feed_forward_length", "expert_count"),
+    *("expert_shared_feed_forward_length", "attention.key_length", "attention.value_length"),
+    *("attention.relative_buckets_count", "decoder_start_token_id", "pooling_type"),
+    *("tensor_data_layout", "rope.scaling.finetuned", "rope.dimension_sections"),
+}
+# Parts that have tensors of their own, for which a model has a place or not.
+_OTHER_PARTS = ("vision.", "mm.", "classifier.", "dense_")
+_ACTIVATIONS = {"silu": ("silu", "swiglu"), "gelu": ("gelu", "geglu"), "relu": ("relu", "reglu")}
+
+Values = dict[str, tuple[Any, ...]]
+
+
+def check_keys(header: Header, config: Any) -> None:
+    """A key that is not known here passes only as zero, which turns llama.cpp's features off."""
+    has_rope = hasattr(config, "rope_parameters")
+    values = _attention(header, config) | _layers(header, config)
+    if has_rope:
+        rope.check_scaling(header, config)
+        values |= _rope(config)
+    for key in header.own_keys():
+        is_rope = key in rope.SCALING_KEYS or (key.startswith("rope.") and not has_rope)
+        if is_rope or key in _NO_ARITHMETIC or key.startswith(_OTHER_PARTS):
+            continue
+        stated = header.get(key)
+        if key in values and not any(_is_same(stated, value) for value in values[key]):
+            raise header.bad_value(key, f"{values[key][0]!r:.60} for this model")
+        if key not in values and (stated is False or not _is_same(stated, 0)):
+            raise Error(
+                f"its key {f'{header.architecture}.{key}'!r} may change the model's arithmetic, "
+                "and packmul cannot apply it"
+            )
+
+
+def _is_same(stated: Any, value: Any) -> bool:
+    """Numbers are stored in float32, and some writers repeat one for each layer."""
+    if isinstance(stated, list) and not isinstance(value, list):
+        return all(_is_same(item, value) for item in stated)
+    if isinstance(stated, int | float) and isinstance(value, int | float):
+        return math.isclose(stated, value, rel_tol=1e-5)
+    return bool(stated == value)
+
+
+def _head_size(config: Any) -> int:
+    size: int = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
+    return size
+
+
+def _attention(header: Header, config: Any) -> Values:
+    heads, is_t5 = config.num_attention_heads, header.architecture.startswith("t5")
+    scale = 1.0 if is_t5 else getattr(config, "query_pre_attn_scalar", _head_size(config)) ** -0.5
+    is_causal = getattr(config, "is_causal", True)
+    is_causal = is_causal and not getattr(config, "use_bidirectional_attention", False)
+    # Gemma 3 has the setting too, and does not use it.
+    cap = config.attn_logit_softcapping if config.model_type == "gemma2" else None
+    return _windows(header, config) | {
+        "attention.head_count": (heads,),
+        "attention.head_count_kv": (getattr(config, "num_key_value_heads", heads),),
+        "attention.scale": (scale, 0),
+        "attention.causal": (True, False) if is_t5 else (is_causal,),
+        "attention.rope_pattern": (True,),
+        "attn_logit_softcapping": (cap or 0,),
+    }
+
+
+def _windows(header: Header, config: Any) -> Values:
+    window, layers = getattr(config, "sliding_window", None), config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    windowed = [bool(window) and kind == "sliding_attention" for kind in kinds]
+    sizes = [window] if any(windowed) else [0]
+    # A window that holds the whole context is none.
+    context, stated = header.get("context_length"), header.get("attention.sliding_window")
+    if not any(windowed) and isinstance(context, int) and isinstance(stated, int):
+        sizes.append(max(context, stated))
+    patterns: list[Any] = [windowed]
+    period = header.get("attention.sliding_window_pattern")
+    if isinstance(period, int) and windowed == windowed_layers(layers, period):
+        patterns.append(period)
+    return {
+        "attention.sliding_window": (*sizes, 0),
+        "attention.sliding_window_pattern": tuple(patterns),
+    }
+
+
+def windowed_layers(layers: int, period: int) -> list[bool]:
+    """The last layer of each period sees the whole context."""
+    return [not period or (layer + 1) % period != 0 for layer in range(layers)]
+
+
+def _layers(header: Header, config: Any) -> Values:
+    epsilon = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
+    own, other = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+    if header.architecture == "gpt2":
+        own, other = other, own
+    names = ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn")
+    activation = next(filter(None, (getattr(config, name, None) for name in names)))
+    is_scaled = header.architecture == "t5" and getattr(
+        config, "scale_decoder_outputs", config.tie_word_embeddings
+    )
+    is_gemma = header.architecture.startswith("gemma")
+    return {
+        own: (epsilon,),
+        other: (epsilon,) if header.get(own) is None else (header.get(other),),
+        "hidden_activation": (activation, *_ACTIVATIONS.get(activation.split("_")[0], ())),
+        "embedding_scale": (config.hidden_size**0.5 if is_gemma else 1, 0),
+        "residual_scale": (1, 0),
+        "logit_scale": (config.hidden_size**-0.5 if is_scaled else 1, 0),
+        "final_logit_softcapping": (getattr(config, "final_logit_softcapping", None) or 0,),
+        "expert_used_count": (getattr(config, "num_experts_per_tok", 0),),
+        "expert_shared_count": (int(config.model_type == "qwen2_moe"), 0),
+        "expert_weights_norm": (getattr(config, "norm_topk_prob", True),),
+        "expert_weights_scale": (1, 0),
+        "expert_gating_func": (1, 0),
+        "expert_group_count": (1, 0),
+        "expert_group_used_count": (1, 0),
+    }
+
+
+def _rope(config: Any) -> Values:
+    full, local = (rope.of_layers(config, kind) for kind in ("full", "sliding"))
+    return {
+        "rope.freq_base": (full["rope_theta"],),
+        "rope.freq_base_swa": (local["rope_theta"],),
+        "rope.dimension_count": (_head_size(config) * full.get("partial_rotary_factor", 1),),
+        "rope.scaling.attn_factor": (1,),
+        "rope.scaling.yarn_ext_factor": (1, -1),
+    }
