@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from packmul.converter.source import NoLayout
+from packmul.models.language.keys import windowed_layers
+from packmul.models.language.rope import of_layers
 
 _TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
@@ -35,6 +37,7 @@ def _decoder(architecture: str, config: Any, activations: tuple[str, ...]) -> De
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     _require(activation in activations, f"the activation {activation}")
     _require(not getattr(config, "use_bidirectional_attention", False), "bidirectional attention")
+    _require(getattr(config, "is_causal", True), "bidirectional attention")
     heads = config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     description = Description(
@@ -57,7 +60,7 @@ def _decoder(architecture: str, config: Any, activations: tuple[str, ...]) -> De
 
 
 def _describe_rope(description: Description, config: Any, head_size: int) -> None:
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    rope = of_layers(config, "full")
     kind, keys = rope.get("rope_type", "default"), description.keys
     _require(rope.get("partial_rotary_factor", 1) == 1, "partial rotary embeddings")
     keys["rope.freq_base"] = float(rope["rope_theta"])
@@ -82,10 +85,12 @@ def _describe_rope(description: Description, config: Any, head_size: int) -> Non
 
 def _llama(config: Any) -> Description:
     description = _decoder("llama", config, ("silu",))
-    window = getattr(config, "sliding_window", None)
+    window = config.sliding_window if config.model_type == "mistral" else None
     if window and window < config.max_position_embeddings:
+        # llama.cpp does not read the window, so the context ends where it would begin to count.
+        description.keys |= {"attention.sliding_window": window, "context_length": window}
         description.notes.append(
-            f"llama.cpp ignores this model's sliding window: results differ past {window} tokens."
+            f"llama.cpp lacks this model's sliding window, so its context is {window} tokens."
         )
     return description
 
@@ -102,7 +107,7 @@ def _qwen(config: Any) -> Description:
 def _gemma(config: Any, architecture: str = "gemma") -> Description:
     _require(not config.attention_bias, "attention biases")
     # The first Gemma's configuration says "gelu" for the tanh form that it was trained with.
-    return _decoder(architecture, config, (*_TANH_GELU, "gelu"))
+    return _decoder(architecture, config, _TANH_GELU + ("gelu",) * (architecture == "gemma"))
 
 
 def _windowed_gemma(config: Any, architecture: str, period: int, layers_of_27b: int) -> Description:
@@ -115,7 +120,7 @@ def _windowed_gemma(config: Any, architecture: str, period: int, layers_of_27b: 
     keys["attention.scale"] = assumed**-0.5
     keys["attention.sliding_window"] = config.sliding_window
     windowed = [kind == "sliding_attention" for kind in config.layer_types]
-    if windowed != [(layer + 1) % period != 0 for layer in range(len(windowed))]:
+    if windowed != windowed_layers(len(windowed), period):
         keys["attention.sliding_window_pattern"] = windowed
     if config.final_logit_softcapping:
         keys["final_logit_softcapping"] = float(config.final_logit_softcapping)
@@ -141,6 +146,7 @@ def _gpt2(config: Any) -> Description:
     activation = config.activation_function
     _require(activation in _TANH_GELU, f"the activation {activation}")
     is_plain = config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx
+    is_plain = is_plain and getattr(config, "is_causal", True)
     _require(is_plain and not config.add_cross_attention, "this kind of attention")
     keys = {
         "context_length": config.n_positions,
@@ -156,6 +162,9 @@ def _gpt2(config: Any) -> Description:
 def _t5(config: Any) -> Description:
     activation = config.feed_forward_proj
     _require(activation in ("relu", "gated-gelu"), f"the activation {activation}")
+    # config.json has the function once more, and that one counts.
+    functions = _TANH_GELU if activation == "gated-gelu" else ("relu",)
+    _require(config.dense_act_fn in functions, f"the activation {config.dense_act_fn}")
     _require(config.relative_attention_max_distance == 128, "this relative_attention_max_distance")
     keys = {
         "context_length": getattr(config, "n_positions", 512),
@@ -174,6 +183,7 @@ def _t5(config: Any) -> Description:
     _require(config.num_decoder_layers <= config.num_layers, "a decoder deeper than the encoder")
     keys["decoder_block_count"] = config.num_decoder_layers
     keys["decoder_start_token_id"] = getattr(config, "decoder_start_token_id", None) or 0
+    keys["logit_scale"] = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
     description = Description("t5", keys)
     if config.scale_decoder_outputs:
         description.notes.append(

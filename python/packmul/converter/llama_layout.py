@@ -13,6 +13,7 @@ from torch import Tensor
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors.table import natural_order
+from packmul.converter.defaults import pooling_type
 from packmul.converter.families import FAMILIES, Description
 from packmul.converter.source import NoLayout, Source, SourceTensor
 from packmul.models.hub import import_transformers, load_config, loading
@@ -20,7 +21,10 @@ from packmul.models.language.configs import EMBEDDING, HEAD
 from packmul.models.language.names import tensor_name_map
 
 _GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|T5EncoderModel)$")
-_RECOMPUTED = re.compile(r"(rotary_emb\.inv_freq|attn\.(masked_)?bias)$")
+_UNREAD = re.compile(
+    r"(rotary_emb\.\w+|\.attn\.(masked_)?bias|EncDecAttention\.relative_attention_bias\.weight)$"
+)
+_BLOCK = re.compile(r".*?\.\d+\.")
 _RENAMES = (
     (re.compile(r"^(language_model\.model|model\.language_model)\."), "model."),
     (re.compile(r"^language_model\."), ""),
@@ -33,14 +37,19 @@ def llama_cpp_source(folder: Path, model_type: object, stored: list[SourceTensor
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise NoLayout(f"packmul has no llama.cpp layout for {model_type or 'this'} models")
     whole = load_config(str(folder))
-    for name in whole.architectures or ():
-        if not _GENERATES.search(name):
-            raise NoLayout(f"packmul has no llama.cpp layout for {name}")
+    notes: list[str] = []
+    pooling = pooling_type(folder, notes)
+    _check_class(whole, is_pooled=pooling is not None)
     config = whole.text_config if model_type == "gemma3" else whole
+    if max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0)) > len(stored):
+        raise Error(f"{folder}: config.json names more layers than the checkpoint has tensors")
     description = FAMILIES[model_type](config)
     architecture = description.architecture
 
     tensors, unused = _model_tensors(folder, config, architecture, stored)
+    has_head = "lm_head.weight" in tensors or config.tie_word_embeddings
+    if not has_head and pooling is None and architecture != "t5encoder":
+        raise NoLayout("the checkpoint has no output head")
     named = _named_for_llama_cpp(tensors, description)
     _settle_head(named, config, architecture)
     source = Source([_rearranged(named[name], description) for name in sorted(named, key=_order)])
@@ -49,13 +58,25 @@ def llama_cpp_source(folder: Path, model_type: object, stored: list[SourceTensor
         source.tensors.append(SourceTensor("rope_freqs.weight", shape, "f32", 0, read))
 
     keys = {"vocab_size": named[EMBEDDING].shape[0], **description.keys}
+    if pooling is not None:
+        keys["pooling_type"] = pooling
     source.metadata["general.architecture"] = architecture
     source.metadata.update({f"{architecture}.{key}": value for key, value in keys.items()})
-    source.notes += description.notes
+    source.notes += description.notes + notes
     if unused:
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         source.notes.append(f"Left out, as no part of the language model: {unused[0]}{more}.")
     return source
+
+
+def _check_class(config: Any, *, is_pooled: bool) -> None:
+    """An embedding model needs no head."""
+    for name in config.architectures or ():
+        is_known = hasattr(import_transformers(), name)
+        is_bare = is_pooled and is_known and name.endswith("Model") and name != "T5Model"
+        has_own_code = not is_known and getattr(config, "auto_map", None)
+        if has_own_code or not (is_bare or _GENERATES.search(name)):
+            raise NoLayout(f"packmul has no llama.cpp layout for {name}")
 
 
 def _model_tensors(
@@ -63,8 +84,6 @@ def _model_tensors(
 ) -> tuple[dict[str, SourceTensor], list[str]]:
     """The checkpoint checked against the model that its configuration builds; and what is over."""
     transformers = import_transformers()
-    if max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0)) > len(stored):
-        raise Error(f"{folder}: config.json names more layers than the checkpoint has tensors")
     builders = {"t5": "AutoModelForSeq2SeqLM", "t5encoder": "AutoModelForTextEncoding"}
     builder = getattr(transformers, builders.get(architecture, "AutoModelForCausalLM"))
     with loading("the model", str(folder)), torch.device("meta"):
@@ -73,11 +92,16 @@ def _model_tensors(
 
     found: dict[str, SourceTensor] = {}
     unused = []
+    blocks = tuple({match[0] for name in shapes if (match := _BLOCK.match(name))})
     for tensor in stored:
-        name = current_name(tensor.name)
-        name = name if name in shapes else f"{model.base_model_prefix}.{name}"
+        own = current_name(tensor.name)
+        name = own if own in shapes else f"{model.base_model_prefix}.{own}"
         if name not in shapes:
-            unused += [] if _RECOMPUTED.search(name) else [tensor.name]
+            if _UNREAD.search(name):
+                continue
+            if own.startswith(blocks) or name.startswith(blocks):
+                raise NoLayout(f"llama.cpp has no place for tensor {tensor.name!r}")
+            unused.append(tensor.name)
         elif tensor.shape == shapes[name]:
             found[name] = tensor
         else:
@@ -91,9 +115,7 @@ def _model_tensors(
         if embedding not in found and "lm_head.weight" in found:
             found[embedding] = found.pop("lm_head.weight")
         del shapes["lm_head.weight"]
-    if missing := [name for name in shapes if name not in found]:
-        if missing == ["lm_head.weight"]:
-            raise NoLayout("the checkpoint has no output head")
+    if missing := [name for name in shapes if name not in found and name != "lm_head.weight"]:
         raise Error(f"{folder}: the checkpoint lacks tensor {missing[0]!r} ({len(missing)} in all)")
     return found, unused
 

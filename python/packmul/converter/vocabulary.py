@@ -6,7 +6,6 @@ import base64
 import importlib.util
 import json
 import re
-from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +13,36 @@ import numpy as np
 
 from packmul import Error
 from packmul.checkpoints.json_files import read_json
+from packmul.converter.defaults import describe_generation
 from packmul.converter.pre_tokenizers import rule_name, steps
 from packmul.converter.source import Source
 from packmul.models.encodings import in_utf8
-from packmul.models.hub import import_transformers, load_config, loading
+from packmul.models.hub import load_config, loading
+from packmul.models.language.tokenizer import load_saved
+from packmul.models.language.vocabulary import PREFIX, SPACE, TokenType
 
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
-_SPACE = "\u2581"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
-class _Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
-
 def describe_vocabulary(source: Source, folder: Path, pre_tokenizer: str | None) -> None:
-    """Adds the keys for the folder's tokenizer, or a note on why there are none."""
+    """Adds the keys for the folder's tokenizer and for generating with it."""
+    config = load_config(str(folder))
+    _describe_tokenizer(source, folder, config, pre_tokenizer)
+    describe_generation(source, folder, config)
+
+
+def _describe_tokenizer(
+    source: Source, folder: Path, config: Any, pre_tokenizer: str | None
+) -> None:
+    """Or notes why there is none."""
     source.metadata["tokenizer.ggml.model"] = "none"
     if not any((folder / name).is_file() for name in _FILES):
         source.notes.append("The model has no tokenizer, so llama.cpp will take only token ids.")
         return
     with loading("the tokenizer of", str(folder)), in_utf8(str(folder)) as place:
-        auto = import_transformers().AutoTokenizer
-        tokenizer = auto.from_pretrained(place, trust_remote_code=False)
+        tokenizer = load_saved(place)
         # transformers may swap the file's pre-tokenizer for that of the tokenizer's class.
         file = folder / "tokenizer.json"
         saved = read_json(file) if file.is_file() else _contents(tokenizer)
@@ -68,9 +68,11 @@ def describe_vocabulary(source: Source, folder: Path, pre_tokenizer: str | None)
         scores = dict(saved["model"]["vocab"]) if scheme == "t5" else _merge_scores(folder, saved)
         lowest = min(scores.values(), default=0) - 1
         keys["scores"] = np.array([scores.get(token, lowest) for token in tokens], np.float32)
-    keys |= {"tokens": tokens, "token_type": np.array(kinds, np.int32)}
-    keys |= _special_tokens(tokenizer, load_config(str(folder)), size)
-    source.metadata.update({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    keys |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
+    keys |= _special_tokens(tokenizer, config, size)
+    if any(step["type"] == "NFC" for step in steps(saved.get("normalizer"))):
+        keys["normalizer.nfc"] = True
+    source.metadata.update({PREFIX + key: value for key, value in keys.items()})
     source.metadata.update(_chat_templates(tokenizer.chat_template))
 
 
@@ -98,7 +100,7 @@ def _merges(saved: dict[str, Any]) -> list[list[str]]:
 
 def _tokens(
     tokenizer: Any, saved: dict[str, Any], scheme: str, size: int
-) -> tuple[list[str], list[_Kind]]:
+) -> tuple[list[str], list[TokenType]]:
     """One token for each row of the embedding, which is often padded, and now and then short."""
     vocabulary = saved["model"]["vocab"]
     if scheme == "t5":
@@ -117,18 +119,18 @@ def _tokens(
         text = texts.get(index)
         # llama.cpp aborts on a token that occurs twice.
         if text is None or text in seen:
-            text, kind = f"[PAD{index}]", _Kind.UNUSED
+            text, kind = f"[PAD{index}]", TokenType.UNUSED
         elif scheme != "gpt2" and index == tokenizer.unk_token_id:
-            kind = _Kind.UNKNOWN
+            kind = TokenType.UNKNOWN
         elif scheme != "gpt2" and _BYTE.fullmatch(text):
-            kind = _Kind.BYTE
+            kind = TokenType.BYTE
         elif index in added and added[index].special:
-            kind = _Kind.CONTROL
+            kind = TokenType.CONTROL
         # llama.cpp prints user-defined tokens as they are, so Gemma's runs of spaces cannot be.
-        elif index in added and (scheme == "gpt2" or text.strip(_SPACE)):
-            kind = _Kind.USER_DEFINED
+        elif index in added and (scheme == "gpt2" or text.strip(SPACE)):
+            kind = TokenType.USER_DEFINED
         else:
-            kind = _Kind.NORMAL
+            kind = TokenType.NORMAL
         seen.add(text)
         tokens.append(text)
         kinds.append(kind)
@@ -136,7 +138,7 @@ def _tokens(
 
 
 def _sentencepiece_keys(tokenizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    keys: dict[str, Any] = {"add_space_prefix": tokenizer.tokenize("a")[0].startswith(_SPACE)}
+    keys: dict[str, Any] = {"add_space_prefix": tokenizer.tokenize("a")[0].startswith(SPACE)}
     if isinstance(saved["model"]["vocab"], list):
         keys["remove_extra_whitespaces"] = tokenizer.tokenize("a  a") == tokenizer.tokenize("a a")
     for step in steps(saved.get("normalizer")):
