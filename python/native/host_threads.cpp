@@ -41,15 +41,31 @@ void take_part(void* context) {
   if (job.places.fetch_sub(1, std::memory_order_relaxed) > 0) job.task(job.context);
 }
 
+/// The definition that the dynamic linker gives to a library's own calls.
+void* bound_symbol(void* library, const char* name) {
+#ifndef __APPLE__  // where a call names the library that it goes to
+  // What is preloaded or global comes before what the library links to.
+  if (void* global = dlsym(RTLD_DEFAULT, name)) return global;
+#endif
+  return dlsym(library, name);
+}
+
 }  // namespace
 
 bool HostThreads::borrow_from(const char* library) noexcept {
-  // A lookup through the handle also searches what the library links to.
   void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
   if (handle == nullptr) return false;
-  start_team = reinterpret_cast<Parallel>(dlsym(handle, "GOMP_parallel"));
-  pause_team = reinterpret_cast<Pause>(dlsym(handle, "omp_pause_resource_all"));
-  return start_team != nullptr;
+  void* parallel = bound_symbol(handle, "GOMP_parallel");
+  Dl_info home{};
+  if (parallel == nullptr || dladdr(parallel, &home) == 0) return false;
+  // Several runtimes may be loaded, so ask this one. A pause of LLVM's or Intel's ends no thread,
+  // and Intel's hangs in a child once scikit-learn has set KMP_INIT_AT_FORK.
+  void* runtime = dlopen(home.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  if (runtime != nullptr && dlsym(runtime, "__kmpc_fork_call") == nullptr) {
+    pause_team = reinterpret_cast<Pause>(dlsym(runtime, "omp_pause_resource_all"));
+  }
+  start_team = reinterpret_cast<Parallel>(parallel);
+  return true;
 }
 
 void HostThreads::dismiss_team() noexcept {

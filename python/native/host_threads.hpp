@@ -10,12 +10,12 @@ class HostThreads final : public Executor {
  public:
   explicit HostThreads(int count) : own_(count) {}
 
-  /// Looks for the OpenMP runtime of a library that is already loaded. Returns whether it has one.
+  /// Looks for the OpenMP runtime that a loaded library calls. Returns whether there is one.
   static bool borrow_from(const char* library) noexcept;
 
   /// Ends the calling thread's team; the next parallel region starts a new one. Call it before
   /// `fork`, or libgomp in the child waits for ever for threads that were not copied. A child
-  /// forked without it uses packmul's own pool.
+  /// forked without it, or under another runtime, uses packmul's own pool.
   static void dismiss_team() noexcept;
 
   [[nodiscard]] int threads() const noexcept override { return own_.threads(); }

@@ -4,6 +4,8 @@ import linecache
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import files
+from platform import machine
 
 import pytest
 import torch
@@ -98,23 +100,43 @@ def test_the_gil_is_released_while_a_kernel_runs(weight, kernel):
     assert seen.is_set()
 
 
+COUNTING = """
+    import ctypes, os, signal, packmul, torch
+    def started_by(action):
+        before = set(os.listdir("/proc/self/task"))
+        action()
+        return len(set(os.listdir("/proc/self/task")) - before)
+    def kernels():
+        torch.nn.functional.linear(values, packmul.quantize(values, "q8_0"))
+    if late := os.environ.get("LOADED_LATE"):
+        ctypes.CDLL(late, os.RTLD_GLOBAL)
+    torch.set_num_threads(1)
+    values = torch.randn(512, 1024)
+    alone = started_by(kernels)
+    torch.set_num_threads(3)
+    print(alone, started_by(kernels), started_by(values.exp), started_by(kernels), flush=True)
+    if os.fork() == 0:
+        signal.alarm(60)
+        kernels()
+        print("the child computes", flush=True)
+        os._exit(0)
+    os.wait()
+"""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_kernels_borrow_pytorchs_threads(run_python):
-    code = """
-        import os, packmul, torch
-        def started_by(action):
-            before = set(os.listdir("/proc/self/task"))
-            action()
-            return len(set(os.listdir("/proc/self/task")) - before)
-        def kernels():
-            torch.nn.functional.linear(values, packmul.quantize(values, "q8_0"))
-        torch.set_num_threads(1)
-        values = torch.randn(512, 1024)
-        alone = started_by(kernels)
-        torch.set_num_threads(3)
-        print(alone, started_by(kernels), started_by(values.exp), started_by(kernels))
-    """
-    assert run_python(code) == "0 2 0 0"
+    assert run_python(COUNTING) == "0 2 0 0\nthe child computes"
+
+
+@pytest.mark.skipif((sys.platform, machine()) != ("linux", "x86_64"), reason="Intel's is for those")
+@pytest.mark.parametrize("variable", ["LD_PRELOAD", "LOADED_LATE"])
+def test_beside_intels_openmp_there_is_still_one_team(variable, run_python):
+    """PyTorch's operators call it if it is preloaded, and not if it comes after their own."""
+    (runtime,) = (it.locate() for it in files("intel-openmp") if it.name == "libiomp5.so")
+    # scikit-learn sets the second, and transformers imports scikit-learn.
+    environment = {variable: str(runtime), "KMP_INIT_AT_FORK": "FALSE"}
+    assert run_python(COUNTING, **environment) == "0 2 0 0\nthe child computes"
 
 
 def test_a_forked_child_and_its_parent_both_compute(run_python):
