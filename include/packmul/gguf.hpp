@@ -122,9 +122,10 @@ struct Part {
 
 /// Checks a whole header on opening, and reads tensors when asked. It maps nothing, and holds its
 /// files open until it and its copies are closed or destroyed. Threads may share one to read.
+/// Once a file has been overwritten in place, reading from it throws an Error.
 class Reader {
  public:
-  /// Any part of a split model opens all of them.
+  /// Any part of a split model opens all of them. Parts of two of a Writer's saves are refused.
   explicit Reader(const std::filesystem::path& path);
 
   [[nodiscard]] std::span<const Part> parts() const noexcept;

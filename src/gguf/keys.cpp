@@ -58,6 +58,11 @@ std::uint64_t count_parts(const Metadata& metadata) {
                                  integer_at(metadata, split_count_key, 0, max_parts).value_or(1));
 }
 
+bool has_shared_save_id(const Metadata& first) {
+  const auto count = std::ranges::find(first, split_count_key, &Metadata::Entry::first);
+  return std::ranges::find(count, first.end(), save_id_key, &Metadata::Entry::first) != first.end();
+}
+
 std::string part_suffix(std::uint64_t number, std::uint64_t count) {
   char suffix[64];
   std::snprintf(suffix, sizeof suffix, "-%05" PRIu64 "-of-%05" PRIu64 ".gguf", number + 1, count);

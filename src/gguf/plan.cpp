@@ -4,6 +4,7 @@
 
 #include "gguf/keys.hpp"
 #include "gguf/types.hpp"
+#include "runtime/digest.hpp"
 
 namespace packmul::gguf {
 namespace {
@@ -55,6 +56,7 @@ Metadata revise(const Metadata& given, const std::vector<Tensor>& tensors) {
     }
   }
   const auto is_stale = [&, was_split = count_parts(given) > 1](std::string_view key) {
+    if (key == save_id_key) return true;
     if (!key.starts_with(orig_shape_prefix)) return was_split && is_split_key(key);
     const auto found = by_name.find(key.substr(orig_shape_prefix.size()));
     return found == by_name.end() || !has_orig_shape(given, *found->second);
@@ -98,6 +100,7 @@ void mark_as_parts(std::vector<Header>& headers, std::size_t tensors) {
     metadata.set(std::string(split_number_key), static_cast<std::uint16_t>(number));
     metadata.set(std::string(split_count_key), static_cast<std::uint16_t>(headers.size()));
     metadata.set(std::string(split_tensors_key), static_cast<std::int32_t>(tensors));
+    metadata.set(std::string(save_id_key), Digest().text());  // keeps its room until the commit
   }
 }
 

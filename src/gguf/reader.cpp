@@ -111,10 +111,21 @@ struct Reader::State {
     });
   }
 
+  void check_same_save(const Header& later) const {
+    const Value* expected = metadata.find(save_id_key);
+    const Value* found = later.metadata.find(save_id_key);
+    if (found == nullptr ? has_shared_save_id(metadata)
+                         : expected == nullptr || *found != *expected) {
+      fail_to_read(later.part.path, "it comes from another save than ", quote_path(parts[0].path),
+                   ". Copy or download all the parts again.");
+    }
+  }
+
   void add(InputFile file, Header header) {
     if (parts.empty()) {
       metadata = std::move(header.metadata);
     } else {
+      check_same_save(header);
       for (const auto& [key, value] : header.metadata) {
         if (key != alignment_key && metadata.find(key) == nullptr) metadata.set(key, value);
       }

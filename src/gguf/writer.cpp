@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gguf/keys.hpp"
 #include "gguf/plan.hpp"
 #include "gguf/types.hpp"
 #include "runtime/arithmetic.hpp"
@@ -32,21 +33,24 @@ Writer::Writer(const std::filesystem::path& path, const Metadata& metadata,
   it.path = path;
   it.byte_order = options.byte_order;
   writing(path, [&] {
-    for (Header& header : plan_parts(path, metadata, std::move(tensors), options)) {
+    std::vector<Header> headers = plan_parts(path, metadata, std::move(tensors), options);
+    for (const Header& header : headers) {
       const std::vector<std::uint8_t> bytes = encode_header(header);
       OutputFile& file = it.files.emplace_back(header.part.path);
       file.write(0, bytes);
+      it.digest.add(bytes);
       const std::uint64_t data_start = padded(bytes.size(), header.part.alignment);
       std::uint64_t end = data_start;
       for (std::size_t i = 0; i < header.tensors.size(); ++i) {
         const std::uint64_t start = data_start + header.offsets[i];
         const std::uint64_t size = header.tensors[i].size();
         it.indices.emplace(header.tensors[i].name, it.slots.size());
-        it.slots.push_back({std::move(header.tensors[i]), &file, start, size});
+        it.slots.push_back({header.tensors[i], &file, start, size});
         end = start + padded(size, header.part.alignment);
       }
       it.file_sizes.push_back(end);
     }
+    if (headers.size() > 1) it.part_headers = std::move(headers);
   });
   it.skip_complete();
 }
@@ -88,6 +92,7 @@ void Writer::write(std::string_view name, std::span<const std::uint8_t> bytes) {
   } else {
     slot.file->write(slot.start + slot.written, bytes);
   }
+  if (!it.part_headers.empty()) it.digest.add(bytes);
   slot.written += bytes.size();
   it.skip_complete();
 }
@@ -100,12 +105,17 @@ std::vector<std::filesystem::path> Writer::commit() {
   }
   // After a failed fsync, a second one may succeed without the data, so there is no second try.
   const std::unique_ptr<State> it = std::move(state_);
+  for (std::size_t i = 0; i < it->part_headers.size(); ++i) {
+    it->part_headers[i].metadata.set(std::string(save_id_key), it->digest.text());
+    it->files[i].write(0, encode_header(it->part_headers[i]));
+  }
   for (std::size_t i = 0; i < it->files.size(); ++i) it->files[i].finish(it->file_sizes[i]);
   std::vector<std::filesystem::path> paths;
   for (OutputFile& file : it->files) {
-    file.put_in_place();
+    file.take_temporary_name();
     paths.push_back(file.path());
   }
+  for (OutputFile& file : it->files) file.put_in_place();
   return paths;
 }
 

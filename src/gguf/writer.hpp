@@ -2,7 +2,9 @@
 
 #include <deque>
 
+#include "gguf/header.hpp"
 #include "packmul/gguf.hpp"
+#include "runtime/digest.hpp"
 #include "runtime/file.hpp"
 
 namespace packmul::gguf {
@@ -20,6 +22,9 @@ struct Writer::State {
   std::endian byte_order = std::endian::little;
   std::deque<OutputFile> files;
   std::vector<std::uint64_t> file_sizes;
+  /// Only of a split model: the headers, which `commit` writes again with the digest in them.
+  std::vector<Header> part_headers;
+  Digest digest;
   std::vector<Slot> slots;
   std::map<std::string, std::size_t, std::less<>> indices;
   /// The first tensor that still lacks bytes.

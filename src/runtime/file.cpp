@@ -39,9 +39,11 @@ fs::path follow_links(const fs::path& path) {
 fs::path claim_name_beside(const fs::path& target, auto create) {
   static std::atomic<unsigned> serial{0};
   for (;;) {
-    // Not made from the target's name, which may be as long as a name can be.
-    fs::path name = target.parent_path() / (".packmul-" + std::to_string(system::process_id()) +
-                                            "-" + std::to_string(serial++) + ".tmp");
+    // Not made from the target's name, which may be as long as a name can be. Not hidden, so
+    // that its owner finds what a killed process has left.
+    fs::path name =
+        target.parent_path() / ("packmul-unfinished-" + std::to_string(system::process_id()) + "-" +
+                                std::to_string(serial++) + ".tmp");
     try {
       create(name);
       return name;
@@ -65,9 +67,9 @@ InputFile::InputFile(fs::path path) : path_(std::move(path)) {
   reading(path_, [&] {
     regular_status(path_);
     file_ = system::File::open(path_);
-    const std::optional<std::uint64_t> size = file_.size();
-    if (!size) fail(not_regular);
-    size_ = *size;
+    const std::optional<system::Stamp> stamp = file_.stamp();
+    if (!stamp) fail(not_regular);
+    stamp_ = *stamp;
   });
 }
 
@@ -79,7 +81,15 @@ bool InputFile::read(std::uint64_t offset, std::span<std::uint8_t> bytes) const 
       offset += count;
       bytes = bytes.subspan(count);
     }
+    // Afterwards, since a write sets the file's time before it changes any byte.
+    require_unchanged();
     return true;
+  });
+}
+
+void InputFile::require_unchanged() const {
+  reading(path_, [&] {
+    if (file_.stamp() != stamp_) fail("it was overwritten after it was opened. Open it again.");
   });
 }
 
@@ -123,10 +133,16 @@ void OutputFile::finish(std::uint64_t size) {
   writing(path_, [&] { file_.resize_and_sync(size); });
 }
 
+void OutputFile::take_temporary_name() {
+  if (!temporary_.empty()) return;
+  temporary_ = writing(path_, [&] {
+    return claim_name_beside(target_, [&](const fs::path& name) { file_.give_name(name); });
+  });
+}
+
 void OutputFile::put_in_place() {
+  take_temporary_name();
   writing(path_, [&] {
-    if (temporary_.empty())
-      temporary_ = claim_name_beside(target_, [&](const fs::path& name) { file_.give_name(name); });
     file_ = {};
     system::replace(target_, temporary_);
     temporary_.clear();

@@ -61,15 +61,17 @@ class InputFile {
 
   [[nodiscard]] const std::filesystem::path& path() const noexcept { return path_; }
   /// As it was on opening.
-  [[nodiscard]] std::uint64_t size() const noexcept { return size_; }
+  [[nodiscard]] std::uint64_t size() const noexcept { return stamp_.size; }
 
-  /// False if the file ends first.
+  /// False if the file ends first. Bytes of a file that was written to since it was opened are
+  /// refused. One that was renamed, deleted or replaced by another still gives its own.
   [[nodiscard]] bool read(std::uint64_t offset, std::span<std::uint8_t> bytes) const;
+  void require_unchanged() const;
 
  private:
   std::filesystem::path path_;
   system::File file_;
-  std::uint64_t size_ = 0;
+  system::Stamp stamp_;
 };
 
 /// A file that takes the place of `path` only when it is complete. As a plain write would, it
@@ -87,6 +89,8 @@ class OutputFile {
   void write(std::uint64_t offset, std::span<const std::uint8_t> bytes);
   /// Sets the size and waits for the disk.
   void finish(std::uint64_t size);
+  /// The step of `put_in_place` that needs room. Files that belong together all take it first.
+  void take_temporary_name();
   void put_in_place();
 
  private:

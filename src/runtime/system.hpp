@@ -36,6 +36,15 @@ void keep_until_thread_ends(std::shared_ptr<void> object);
 
 using Path = std::filesystem::path;
 
+/// What a write to a file changes, and a new name, link or owner does not.
+struct Stamp {
+  std::uint64_t size = 0;
+  /// Of the last write, in the system's own unit.
+  std::uint64_t time = 0;
+
+  bool operator==(const Stamp&) const = default;
+};
+
 /// Owns an open file, or none.
 class File {
  public:
@@ -58,7 +67,7 @@ class File {
   explicit operator bool() const noexcept { return handle_ != none; }
 
   /// Only a regular file has one.
-  [[nodiscard]] std::optional<std::uint64_t> size() const;
+  [[nodiscard]] std::optional<Stamp> stamp() const;
   /// Any thread may call these two. They return the bytes moved, which is 0 at the end.
   [[nodiscard]] std::size_t read_some(std::uint64_t offset, std::span<std::uint8_t> bytes) const;
   [[nodiscard]] std::size_t write_some(std::uint64_t offset,

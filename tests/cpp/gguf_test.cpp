@@ -3,9 +3,13 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <chrono>
+#include <fstream>
+#include <iterator>
 #include <optional>
 #include <packmul/packmul.hpp>
 #include <random>
+#include <set>
 
 #include "support/errors.hpp"
 
@@ -38,6 +42,15 @@ Bytes blocks_of(const Weight& weight) {
   Bytes blocks(weight.blocks_size());
   weight.to_blocks(blocks);
   return blocks;
+}
+
+std::string contents_of(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+void overwrite(const fs::path& path, const std::string& contents) {
+  std::ofstream(path, std::ios::binary) << contents;
 }
 
 class Gguf : public testing::Test {
@@ -146,6 +159,54 @@ TEST_F(Gguf, AnyPartOpensAllOfThem) {
   }
   fs::remove(parts[1]);
   EXPECT_THAT(ERROR_OF(Reader(parts[2])), HasSubstr("模型-00002-of-00003.gguf', is missing."));
+}
+
+TEST_F(Gguf, PartsOfTwoSavesDoNotOpenAsOne) {
+  const std::vector<Tensor> tensors{{"a", "i8", {21}}, {"b", "i8", {21}}};
+  const auto save_in_pieces = [&](const Bytes& a, std::size_t piece) {
+    Writer writer(path, {}, tensors, {.split_bytes = 1});
+    for (std::size_t i = 0; i < a.size(); i += piece) {
+      writer.write("a", std::span(a).subspan(i, std::min(piece, a.size() - i)));
+    }
+    writer.write("b", noise(21));
+    return writer.commit();
+  };
+  const std::vector<fs::path> parts = save_in_pieces(noise(21), 21);
+  const std::string second = contents_of(parts[1]);
+  for (const std::size_t piece : {1, 3, 8, 13}) {
+    EXPECT_EQ(contents_of(save_in_pieces(noise(21), piece)[1]), second);
+  }
+
+  std::set<std::string> seconds{second};
+  for (std::size_t bit = 0; bit < 168; bit += 5) {
+    Bytes changed = noise(21);
+    changed[bit / 8] ^= 1U << bit % 8;
+    EXPECT_TRUE(seconds.insert(contents_of(save_in_pieces(changed, 21)[1])).second);
+  }
+  overwrite(parts[1], second);
+  for (const fs::path& part : parts) {
+    EXPECT_THAT(ERROR_OF(Reader(part)), HasSubstr("00002-of-00002.gguf': it comes from another"));
+  }
+}
+
+TEST_F(Gguf, AFileThatIsOverwrittenWhileOpenIsRefused) {
+  save({{"w", "q4_0", {4, 32}}});
+  // The clock may not tick during this test.
+  fs::last_write_time(path, fs::last_write_time(path) - std::chrono::hours(1));
+  const Reader reader(path);
+  std::string contents = contents_of(path);
+  contents[contents.size() - 32] ^= 1;
+  overwrite(path, contents);
+  const auto says_so = HasSubstr("模型.gguf': it was overwritten after it was opened.");
+  EXPECT_THAT(ERROR_OF(reader.weight("w")), says_so);
+  EXPECT_THAT(ERROR_OF(bytes_of(reader, reader.tensors()[0])), says_so);
+}
+
+TEST_F(Gguf, AFileThatIsReplacedWhileOpenKeepsItsBytes) {
+  save({{"w", "f32", {8}}});
+  const Reader reader(path);
+  save({{"w", "f32", {9}}});
+  EXPECT_EQ(bytes_of(reader, reader.tensors()[0]), noise(32));
 }
 
 TEST_F(Gguf, EveryShorterFileIsRefused) {

@@ -129,11 +129,17 @@ File File::create_unnamed([[maybe_unused]] const Path& folder) noexcept {
   return {};
 }
 
-std::optional<std::uint64_t> File::size() const {
+std::optional<Stamp> File::stamp() const {
   struct stat status = {};
   checked([&] { return fstat(handle_, &status); });
   if (!S_ISREG(status.st_mode)) return std::nullopt;
-  return status.st_size;
+#ifdef __APPLE__
+  const timespec time = status.st_mtimespec;
+#else
+  const timespec time = status.st_mtim;
+#endif
+  return Stamp{static_cast<std::uint64_t>(status.st_size),
+               static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec};
 }
 
 std::size_t File::read_some(std::uint64_t offset, std::span<std::uint8_t> bytes) const {

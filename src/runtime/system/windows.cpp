@@ -83,11 +83,13 @@ File File::create(const Path& path, std::filesystem::perms /*permissions*/) {
 
 File File::create_unnamed(const Path& /*folder*/) noexcept { return {}; }
 
-std::optional<std::uint64_t> File::size() const {
+std::optional<Stamp> File::stamp() const {
   if (GetFileType(as_handle(handle_)) != FILE_TYPE_DISK) return std::nullopt;
-  LARGE_INTEGER size{};
-  check(GetFileSizeEx(as_handle(handle_), &size));
-  return size.QuadPart;
+  BY_HANDLE_FILE_INFORMATION it{};
+  check(GetFileInformationByHandle(as_handle(handle_), &it));
+  const auto joined = [](std::uint64_t high, std::uint64_t low) { return high << 32 | low; };
+  return Stamp{joined(it.nFileSizeHigh, it.nFileSizeLow),
+               joined(it.ftLastWriteTime.dwHighDateTime, it.ftLastWriteTime.dwLowDateTime)};
 }
 
 std::size_t File::read_some(std::uint64_t offset, std::span<std::uint8_t> bytes) const {
