@@ -1,5 +1,5 @@
-// Binds the GGUF reader and writer. Paths cross as bytes. Text crosses with "surrogateescape", so
-// that strings which are not UTF-8 come back unchanged.
+// Binds the GGUF reader and writer. Text crosses with "surrogateescape", so that strings which are
+// not UTF-8 come back unchanged.
 
 #include "gguf.hpp"
 
@@ -15,6 +15,7 @@
 #include <optional>
 #include <type_traits>
 
+#include "files.hpp"
 #include "host_threads.hpp"
 #include "packmul/packmul.hpp"
 
@@ -23,8 +24,6 @@ namespace nb = nanobind;
 namespace packmul::python {
 namespace {
 
-template <class T>
-using Bytes = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Shape = std::vector<std::int64_t>;
 using Entry = std::tuple<nb::str, std::size_t, nb::object>;
 using TensorFields = std::tuple<nb::str, std::string, Shape, Shape>;
@@ -37,10 +36,6 @@ nb::object owned(PyObject* object) {
 std::string bytes_of(nb::handle text) {
   const nb::bytes bytes(owned(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogateescape")));
   return {bytes.c_str(), bytes.size()};
-}
-
-std::filesystem::path path_of(const nb::bytes& path) {
-  return std::string(path.c_str(), path.size());
 }
 
 nb::bytes name_of(const std::filesystem::path& path) {
@@ -205,6 +200,7 @@ class OpenWriter {
 }  // namespace
 
 void bind_gguf(nb::module_& module) {
+  bind_files(module);
   nb::class_<OpenReader>(module, "GGUFReader")
       .def(nb::init<const nb::bytes&>())
       .def("parts", &OpenReader::parts)

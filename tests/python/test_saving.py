@@ -244,12 +244,12 @@ class TestWriting:
         assert (os.listdir(path.parent), path.read_bytes()) == ([path.name], b"old")
 
     def test_an_interrupted_write_leaves_the_old_file(self, path, monkeypatch):
-        def write_half(tensors, file, metadata):
-            Path(file).write_bytes(b"half")
+        def write_half(size, format):
+            yield 0, size // 2
             raise KeyboardInterrupt
 
         path.write_bytes(b"old")
-        monkeypatch.setattr(safetensors.torch, "save_file", write_half)
+        monkeypatch.setattr("packmul.checkpoints.safetensors.writing.pieces", write_half)
         with pytest.raises(KeyboardInterrupt):
             packmul.save({"w": torch.ones(1)}, path)
         assert (os.listdir(path.parent), path.read_bytes()) == ([path.name], b"old")

@@ -17,6 +17,7 @@ from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul._storage.tiling import stored_shape
 from packmul.checkpoints.header import Header, Part, TensorInfo
+from packmul.checkpoints.rotations import refuse_rotated
 from packmul.checkpoints.source import PathLike
 from packmul.conversion import from_blocks
 from packmul.tensor import PackedTensor
@@ -63,6 +64,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         info = self._readable(name)
+        refuse_rotated(info, self.metadata, self.path)
         if info.format in PLAIN_DTYPES or info.numel == 0:
             return self._read(info, info.shape, 0)
         _, columns = stored_shape(info.shape, format_info(info.format))

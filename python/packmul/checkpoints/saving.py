@@ -60,11 +60,12 @@ def save(
     with writing(target):
         if not isinstance(state_dict, Mapping):
             raise Error(f"expected a mapping of names to tensors, not {type(state_dict).__name__}.")
-        if not is_gguf:
-            if (version, byte_order, split_bytes) != (3, "little", None):
-                raise Error("version, byte_order and split_bytes are for GGUF files.")
-            write_safetensors(state_dict, target, metadata)
-            return [target]
+        if not is_gguf and (version, byte_order, split_bytes) != (3, "little", None):
+            raise Error("version, byte_order and split_bytes are for GGUF files.")
+    if not is_gguf:
+        write_safetensors(state_dict, target, metadata)
+        return [target]
+    with writing(target):
         tensors = dict(as_stored(*item) for item in _with_scales(state_dict).items())
         formats = {name: format_of(name, tensor) for name, tensor in tensors.items()}
     plan = {name: (tensors[name].shape, format) for name, format in formats.items()}

@@ -38,6 +38,11 @@ def listed_in(index: Path) -> list[str]:
     return sorted(set(names))
 
 
+def set_name(name: str) -> str | None:
+    """What the numbered parts of one model have in common, or None for any other file."""
+    return match.expand(r"\1-of-\3\4") if (match := PART.fullmatch(name)) else None
+
+
 def numbered_parts(name: str) -> list[str]:
     """The names of all the parts that `name` is one of."""
     match = PART.fullmatch(name)

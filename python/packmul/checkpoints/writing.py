@@ -116,9 +116,7 @@ class GGUFWriter:
                 raise Error("it is on meta, and has no data.")
             if isinstance(tensor, PackedTensor):
                 return to_blocks(cast(PackedTensor, tensor.cpu())).reshape(-1)
-            values = cpu_values("save", "it", tensor.cpu()).contiguous()
-            # A contiguous tensor of one value may have any stride.
-            return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+            return bytes_of(tensor)
         except Error as error:
             raise Error(f"tensor {name!r}: {error}") from error
 
@@ -129,6 +127,13 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except Error as error:
         raise Error(f"cannot write {str(path)!r}: {error}") from error.__cause__
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A plain tensor's values on the CPU, as flat uint8."""
+    values = cpu_values("save", "it", tensor.cpu()).resolve_conj().contiguous()
+    # A contiguous tensor of one value may have any stride.
+    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
 
 
 def pieces(size: int, format: str) -> Iterator[tuple[int, int]]:

@@ -31,6 +31,10 @@ def flatten(state_dict: Mapping[str, Tensor], *, share: bool = True) -> dict[str
     return flattener.tensors
 
 
+def has_packed(state_dict: Mapping[str, object]) -> bool:
+    return any(isinstance(value, PackedTensor) for value in state_dict.values())
+
+
 def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Undoes `flatten`. No packed weight keeps memory of `tensors`, which may be a mapped file."""
     found = layout.find_tensors(tensors, lambda key: tensors[key].cpu().numpy().tobytes())

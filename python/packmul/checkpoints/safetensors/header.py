@@ -1,6 +1,7 @@
 """What a safetensors file, or a model's shards, hold. Nothing here imports PyTorch."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +12,16 @@ from packmul._native import Error
 from packmul.checkpoints.header import Part, TensorInfo
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.table import Entry, Table, are_sizes, natural_order, read_table
+from packmul.checkpoints.shards import set_name
 
 
 class SafetensorsHeader:
-    """Reads the files' tables and the weights' descriptions, and keeps no file open."""
+    """Reads the files' tables and the weights' descriptions, and holds the files open."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         tables = [read_table(path) for path in paths]
+        _check_same_save(tables)
+        self._files = [it.file for it in tables]
         self.parts = tuple(Part(it.path, it.nbytes, None, "little", None) for it in tables)
         self.metadata: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
@@ -31,6 +35,10 @@ class SafetensorsHeader:
             self.stored = layout.find_tensors(self.entries, self._description)
             names = sorted(self.stored, key=natural_order)
             self.tensors = {name: self._info(name) for name in names}
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
 
     def is_packed(self, name: str) -> bool:
         return self.stored[name].header is not None
@@ -63,6 +71,11 @@ class SafetensorsHeader:
         return TensorInfo(name, format, shape, shape, nbytes, owner)
 
 
+def has_descriptions(path: str | os.PathLike[str]) -> bool:
+    """Whether it holds packed or tied tensors, which other loaders would not put together."""
+    return any(layout.is_reserved(entry.key) for entry in read_table(Path(path)).entries)
+
+
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
@@ -71,9 +84,22 @@ def _naming(path: Path) -> Iterator[None]:
         raise Error(f"{path}: {error}") from None
 
 
+def _check_same_save(tables: Sequence[Table]) -> None:
+    """Of shards that are numbered as one set. An index may list further files beside them."""
+    firsts: dict[str, Table] = {}
+    for table in tables:
+        first = firsts.setdefault(set_name(table.path.name) or table.path.name, table)
+        if table.metadata.get(layout.SAVE_ID) != first.metadata.get(layout.SAVE_ID):
+            raise Error(
+                f"{table.path}: it comes from another save than {first.path.name!r}. Copy or "
+                "download all the shards again."
+            )
+
+
 def _metadata(table: Table) -> dict[str, Any]:
     metadata: dict[str, Any] = dict(table.metadata)
     layout.check_version(metadata.pop(layout.VERSION_KEY, layout.VERSION))
+    metadata.pop(layout.SAVE_ID, None)
     try:
         for key in json.loads(metadata.pop(layout.JSON_KEYS, "[]")):
             metadata[key] = json.loads(metadata[key])

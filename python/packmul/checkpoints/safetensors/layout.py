@@ -18,6 +18,8 @@ VERSION = 1
 VERSION_KEY = "packmul.version"
 #: Lists the metadata's keys whose values are not strings, and so are stored as JSON.
 JSON_KEYS = "packmul.json_keys"
+#: The same in all shards of one save: a digest of their contents.
+SAVE_ID = "packmul.save_id"
 
 SUFFIX = ".packmul"
 #: What each part of a packed weight adds to its name. The blocks have the name itself, so that a

@@ -2,21 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
 from functools import partial
 from math import prod
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from packmul._base.text import cause_of
 from packmul._native import Error
 from packmul.checkpoints.header import TensorInfo
 from packmul.checkpoints.reading import Checkpoint
 from packmul.checkpoints.safetensors.flat import assemble
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
-from packmul.checkpoints.safetensors.library import import_safetensors
 from packmul.checkpoints.safetensors.table import TYPES, Entry
 from packmul.tensor import PackedTensor
 
@@ -27,7 +24,6 @@ class SafetensorsCheckpoint(Checkpoint):
     _header: SafetensorsHeader  # type: ignore[assignment]
 
     def __init__(self, header: SafetensorsHeader, dtype: torch.dtype | None = None) -> None:
-        self._library = import_safetensors()
         self._header = header
         self.dtype = dtype
         self._tensors, self._parts = _Shared(), _Shared()
@@ -36,25 +32,17 @@ class SafetensorsCheckpoint(Checkpoint):
             for key in stored.keys.values():
                 self._parts.users[key].add(id(stored))
         self._last_matrix: tuple[str, Tensor] | None = None
-        with ExitStack() as files:
-            self._files = {it.path: files.enter_context(self._open(it.path)) for it in self.parts}
-            self._closer = files.pop_all()
+        self._is_closed = False
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors.get(id(self._header.stored[name]), name, partial(self._make, name))
 
     def close(self) -> None:
-        self._closer.close()
-        self._files.clear()
+        self._header.close()
+        self._is_closed = True
         self._tensors.held.clear()
         self._parts.held.clear()
         self._last_matrix = None
-
-    def _open(self, path: Path) -> Any:
-        try:
-            return self._library.safe_open(path, "pt", backend="pread")
-        except (self._library.SafetensorError, OSError) as error:
-            raise Error(f"{path}: the safetensors package refuses it: {str(error)!r}") from error
 
     def _make(self, name: str) -> Tensor:
         stored = self._header.stored[name]
@@ -72,13 +60,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _read_part(self, name: str, key: str) -> Tensor:
         self._readable(name)
-        entry = self._header.entries[key]
-        try:
-            with torch.device("cpu"):
-                tensor: Tensor = self._files[entry.path].get_tensor(key)
-        except (self._library.SafetensorError, RuntimeError, OSError) as error:
-            raise Error(f"{entry.where} cannot be read: {str(error)!r}") from error
-        return tensor
+        return read_whole(self._header.entries[key])
 
     def _rows(self, info: TensorInfo, start: int, stop: int) -> Tensor:
         if not self._header.is_packed(info.name):
@@ -97,7 +79,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return tensor
 
     def _readable(self, name: str) -> TensorInfo:
-        if not self._files:
+        if self._is_closed:
             raise self._error(name, "was asked for after the file was closed.")
         return self.info(name)
 
@@ -110,6 +92,17 @@ def read_rows(entry: Entry, start: int, stop: int) -> Tensor:
     if rows.numel():
         entry.read_into(rows.view(torch.uint8).numpy().data, start * size)
     return rows
+
+
+def read_whole(entry: Entry) -> Tensor:
+    *leading, columns = entry.shape or (1,)
+    if columns * TYPES[entry.kind][1] % 8:
+        raise Error(f"{entry.where} has rows of {columns} values, which are not whole bytes")
+    try:
+        rows = read_rows(entry, 0, prod(leading))
+        return rows.view((*leading, rows.shape[1]) if entry.shape else ())
+    except (RuntimeError, TypeError) as error:  # no memory, or no values in sizes that overflow
+        raise Error(f"{entry.where} cannot be read: {cause_of(error)}") from error
 
 
 def as_matrix(weight: Tensor) -> Tensor:

@@ -1,24 +1,21 @@
 """A safetensors file's table of tensors. Nothing here imports PyTorch.
 
-The safetensors package does not say which tensor is damaged, and cannot read a part of one without
-mapping the file.
+The safetensors package does not say which tensor is damaged, cannot read a part of one without
+mapping the file, and does not notice when the file is overwritten.
 """
 
 import json
 import os
 import re
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from packmul._native import Error
+from packmul._native import Error, InputFile
 
-_HEADER_LIMIT = 100_000_000  # The format's own.
+HEADER_LIMIT = 100_000_000  # The format's own.
 _MOST_DIMENSIONS = 64
 
 #: For each of the format's types, PyTorch's name and the bits of a value.
@@ -48,16 +45,15 @@ class Entry:
     shape: tuple[int, ...]
     offset: int
     nbytes: int
+    file: InputFile = field(compare=False, repr=False)
 
     @property
     def where(self) -> str:
         return f"{self.path}: tensor {self.key!r}"
 
     def read_into(self, memory: memoryview, start: int = 0) -> None:
-        with _opened(self.path) as file:
-            file.seek(self.offset + start)
-            if file.readinto(memory) != memory.nbytes:  # type: ignore[attr-defined]
-                raise Error(f"{self.where}: the file became shorter while it was read")
+        if memory.nbytes and not self.file.read(self.offset + start, memory.cast("B")):
+            raise Error(f"{self.where} cannot be read: the file was cut off after it was opened")
 
 
 @dataclass(frozen=True)
@@ -66,27 +62,30 @@ class Table:
     nbytes: int
     metadata: dict[str, str]
     entries: list[Entry]
+    #: Open until it is closed, or the table and its entries are gone.
+    file: InputFile
 
 
 def read_table(path: Path) -> Table:
-    with _opened(path) as file:
-        file_size = os.fstat(file.fileno()).st_size
-        start = file.read(9)
-        length = int.from_bytes(start[:8], "little")
-        if start[8:] != b"{" or not 2 <= length <= _HEADER_LIMIT:
-            raise Error(f"{path}: {_describe_foreign(start + file.read(64))}")
-        if 8 + length > file_size:
-            raise Error(f"{path}: cut off in its header: {file_size} of {8 + length} bytes")
-        try:
-            header = json.loads(b"{" + file.read(length - 1))
-        except (ValueError, RecursionError) as error:
-            raise Error(f"{path}: the safetensors header is not valid JSON: {error}") from None
+    file = InputFile(os.fsencode(path))
+    file_size, start = file.size(), _read(file, 0, 80)
+    length = int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or not 2 <= length <= HEADER_LIMIT:
+        raise Error(f"{path}: {_describe_foreign(start)}")
+    if 8 + length > file_size:
+        raise Error(f"{path}: cut off in its header: {file_size} of {8 + length} bytes")
+    try:
+        header = json.loads(_read(file, 8, length))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path}: the safetensors header is not valid JSON: {error}") from None
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(type(it) is str for it in metadata.values()):
         raise Error(f"{path}: the metadata does not map names to strings")
-    entries = [_entry(path, key, fields, 8 + length) for key, fields in header.items()]
+    entries = [_entry(path, key, fields, 8 + length, file) for key, fields in header.items()]
     _check_places(sorted(entries, key=lambda it: (it.offset, it.nbytes)), file_size)
-    return Table(path, file_size, metadata, entries)
+    if extra := file_size - 8 - length - sum(it.nbytes for it in entries):
+        raise Error(f"{path}: {extra} of its bytes belong to no tensor. Download it again.")
+    return Table(path, file_size, metadata, entries, file)
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
@@ -94,15 +93,11 @@ def natural_order(name: str) -> list[tuple[int, str]]:
     return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", name)]
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait
-            raise Error(f"{path}: not a regular file")
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise Error(f"cannot read {str(path)!r}: {error.strerror}.") from error
+def _read(file: InputFile, offset: int, most: int) -> bytes:
+    data = bytearray(min(most, file.size() - offset))
+    if not file.read(offset, memoryview(data)):
+        file.require_unchanged()
+    return bytes(data)
 
 
 def _describe_foreign(start: bytes) -> str:
@@ -115,7 +110,7 @@ def _describe_foreign(start: bytes) -> str:
     return "neither a safetensors nor a GGUF file" if start else "the file is empty"
 
 
-def _entry(path: Path, key: str, fields: Any, data_start: int) -> Entry:
+def _entry(path: Path, key: str, fields: Any, data_start: int, file: InputFile) -> Entry:
     where = f"{path}: tensor {key!r}"
     try:
         kind, shape = str(fields["dtype"]), (*fields["shape"],)
@@ -129,7 +124,7 @@ def _entry(path: Path, key: str, fields: Any, data_start: int) -> Entry:
     nbytes = prod(shape) * TYPES[kind][1] // 8
     if end - begin != nbytes:
         raise Error(f"{where} takes {end - begin} bytes, but {kind} {list(shape)} needs {nbytes}")
-    return Entry(path, key, kind, shape, data_start + begin, nbytes)
+    return Entry(path, key, kind, shape, data_start + begin, nbytes, file)
 
 
 def are_sizes(numbers: object) -> bool:
