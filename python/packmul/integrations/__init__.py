@@ -2,58 +2,71 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial, wraps
 from importlib import import_module
 from inspect import signature
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from packmul._base.imports import after_import, plug
+from packmul._base.imports import plug
 from packmul.checkpoints.resuming import mark_packed, unflatten_in_place
-
-if TYPE_CHECKING:
-    from torch import nn
 
 __all__ = ["mark_packed"]
 
 # Some pickled models name the hook so.
 _unflatten_in_place = unflatten_in_place
 
-# Each library's module of quantizers, and its module and base class of models.
-_LIBRARIES = {
-    "transformers": ("quantizers.auto", "modeling_utils", "PreTrainedModel"),
-    "diffusers": ("quantizers.auto", "models.modeling_utils", "ModelMixin"),
+# Each module's class that saves a model into a folder, the method, and its name for the folder.
+_SAVERS = {
+    "transformers.modeling_utils": ("PreTrainedModel", "save_pretrained", "save_directory"),
+    "diffusers.models.modeling_utils": ("ModelMixin", "save_pretrained", "save_directory"),
+    "diffusers.pipelines.pipeline_utils": (
+        "DiffusionPipeline",
+        "save_pretrained",
+        "save_directory",
+    ),
+    "accelerate.accelerator": ("Accelerator", "save_model", "save_directory"),
+    "sentence_transformers": ("SentenceTransformer", "save", "path"),
 }
 
 
 def register_on_import() -> None:
-    for library, (quantizers, models, base) in _LIBRARIES.items():
-        plug(f"{library}.{quantizers}", partial(_register, library))
-        after_import(f"{library}.{models}", partial(_wrap_saving, library, base))
-    for library in ("accelerate", "peft"):
-        plug(library, partial(_extend, library))
+    for library in ("transformers", "diffusers"):
+        plug(f"{library}.quantizers.auto", partial(_register, library))
+    for module, saver in _SAVERS.items():
+        plug(module, partial(_wrap_saving, *saver))
+    for module in ("accelerate", "peft", "sentence_transformers.base.modules.module"):
+        plug(module, _extend)
 
 
 def _register(library: str, _: ModuleType) -> None:
     import_module(f"{__name__}.for_{library}")
 
 
-def _extend(library: str, module: ModuleType) -> None:
-    import_module(f"{__name__}.for_{library}").plug_into(module)
+def _integration_of(module: ModuleType) -> ModuleType:
+    return import_module(f"{__name__}.for_{module.__name__.partition('.')[0]}")
 
 
-def _wrap_saving(library: str, base: str, models: ModuleType) -> None:
+def _extend(module: ModuleType) -> None:
+    _integration_of(module).plug_into(module)
+
+
+def _wrap_saving(name: str, method: str, folder_argument: str, module: ModuleType) -> None:
     """A library asks a quantizer only if it loaded the model with one. Here the weights decide."""
-    original = getattr(models, base).save_pretrained
+    original = getattr(getattr(module, name), method)
+    # Where it is inherited, the class's siblings need it too.
+    owner = next(it for it in getattr(module, name).__mro__ if method in vars(it))
 
     @wraps(original)
-    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        from packmul.integrations.weights import has_packed_weights, is_marked
+    def save(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from packmul.integrations.saving import holds_packed_model, save_staged
 
-        if not has_packed_weights(self) and not is_marked(self):
+        call = signature(original).bind(self, *args, **kwargs)
+        if not holds_packed_model(call.arguments.get("model", self)):
             return original(self, *args, **kwargs)
-        given = signature(original).bind(self, *args, **kwargs).arguments
-        with import_module(f"{__name__}.for_{library}").ready_to_save(self, given):
-            return original(self, *args, **kwargs)
+        prepare = getattr(_integration_of(module), "ready_to_save", None)
+        with prepare(self, dict(call.arguments)) if prepare else nullcontext():
+            return save_staged(original, call, folder_argument)
 
-    getattr(models, base).save_pretrained = save_pretrained
+    setattr(owner, method, save)

@@ -13,11 +13,9 @@ from typing import Any
 
 from torch import nn
 
-from packmul import PackedTensor
-from packmul.checkpoints.safetensors import flat, layout
-from packmul.checkpoints.safetensors.header import SafetensorsHeader
+from packmul.checkpoints.safetensors import flat
+from packmul.checkpoints.safetensors.header import SafetensorsHeader, has_descriptions
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
-from packmul.checkpoints.safetensors.table import read_table
 
 StateDict = dict[str, Any]
 
@@ -32,8 +30,7 @@ def plug_into(accelerate: Any) -> None:
 def _flattening(clean: Callable[[StateDict], StateDict]) -> Callable[[StateDict], StateDict]:
     @wraps(clean)
     def clean_or_flatten(state_dict: StateDict) -> StateDict:
-        is_packed = any(isinstance(value, PackedTensor) for value in state_dict.values())
-        return flat.flatten(state_dict) if is_packed else clean(state_dict)
+        return flat.flatten(state_dict) if flat.has_packed(state_dict) else clean(state_dict)
 
     return clean_or_flatten
 
@@ -43,10 +40,9 @@ def _unflattening(load_model: Callable[..., Any]) -> Callable[..., Any]:
     def load_any_model(
         model: nn.Module, filename: str | os.PathLike[str], strict: bool = True, **options: Any
     ) -> Any:
-        path = Path(filename)
-        if not any(layout.is_reserved(entry.key) for entry in read_table(path).entries):
+        if not has_descriptions(filename):
             return load_model(model, filename, strict, **options)
-        with SafetensorsCheckpoint(SafetensorsHeader([path])) as tensors:
+        with SafetensorsCheckpoint(SafetensorsHeader([Path(filename)])) as tensors:
             return model.load_state_dict(dict(tensors), strict)
 
     return load_any_model

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,14 @@ from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
+from packmul._native import InputFile
 from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.packer import Packer
+from packmul.integrations.saving import postponed
 from packmul.models.placing import ValueSize, check_device_map
 from packmul.models.slots import unpack_weights
 
@@ -39,6 +43,7 @@ class PackmulQuantizer(DiffusersQuantizer):
         self._packer: Packer | None = None
         self._value_bytes: dict[str, float] = {}
         self._checkpoint: SafetensorsCheckpoint | None = None
+        self._files: list[InputFile] = []
         self._names: dict[str, str] = {}  # by the one key that stands for each tensor
         # Tied names give one stored tensor, and get one parameter.
         self._parameters: dict[object, tuple[Tensor, nn.Parameter]] = {}
@@ -56,6 +61,8 @@ class PackmulQuantizer(DiffusersQuantizer):
     def maybe_update_loaded_keys(
         self, loaded_keys: list[str], checkpoint_files: list[str]
     ) -> list[str]:
+        # diffusers maps them, and would not notice a write.
+        self._files = [InputFile(os.fsencode(file)) for file in checkpoint_files]
         if not any(map(layout.is_reserved, loaded_keys)):
             return loaded_keys
         header = SafetensorsHeader([Path(file) for file in checkpoint_files])
@@ -120,10 +127,13 @@ class PackmulQuantizer(DiffusersQuantizer):
             self._checkpoint.close()
         if self._packer is not None:
             model.quantization_report = self._packer.finish(model)
+        files = self._files
         self._forget_load()
         self.quantization_config = self.quantization_config.to_keep()
         model.register_to_config(quantization_config=self.quantization_config)
         weights.finish_loading(model)
+        for file in files:
+            file.require_unchanged()
         return model
 
     def _dequantize(self, model: Any) -> Any:
@@ -141,7 +151,21 @@ class PackmulQuantizer(DiffusersQuantizer):
 
 
 @contextmanager
-def ready_to_save(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+def ready_to_save(owner: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Around the staged save of a model or a pipeline."""
+    with ExitStack() as stack:
+        if arguments.get("push_to_hub"):
+            upload = partial(owner._upload_folder, arguments["save_directory"])
+            stack.enter_context(
+                postponed(owner, "_upload_folder", lambda _, *rest, **more: upload(*rest, **more))
+            )
+        if isinstance(owner, nn.Module):
+            stack.enter_context(_as_its_weights(owner, arguments))
+        yield
+
+
+@contextmanager
+def _as_its_weights(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
     """Within the block, the model's quantizer and configuration agree with its weights."""
     settings = {key: value for key, value in model.config.items() if key != "quantization_config"}
     quantizer = None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,18 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 
 from packmul import Error, PackedTensor
+from packmul._native import InputFile
 from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.packer import Packer
+from packmul.integrations.saving import postponed
 from packmul.models.placing import check_device_map
 from packmul.models.slots import unpack_weights
+
+# Where other ranks wait for the one that writes.
+_BARRIER = "barrier_after_gathered_checkpoint_save"
 
 
 class PackmulQuantizer(HfQuantizer):
@@ -45,6 +51,7 @@ class PackmulQuantizer(HfQuantizer):
         # transformers would replace an operation's error with one that names no cause.
         self._errors: list[Error] = []
         self._file: Path | None = None
+        self._files: list[InputFile] = []
 
     def is_serializable(self) -> bool:
         return True
@@ -61,6 +68,8 @@ class PackmulQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         files, sizes = [Path(file) for file in options.get("checkpoint_files") or ()], {}
+        # transformers maps them, and would not notice a write.
+        self._files = [InputFile(os.fsencode(file)) for file in files]
         if not self.pre_quantized:
             ties = model.all_tied_weights_keys
             self._packer = Packer(model, self.quantization_config, {*ties, *ties.values()})
@@ -110,10 +119,13 @@ class PackmulQuantizer(HfQuantizer):
             model.quantization_report = self._packer.finish(model)
         if self._own_names:
             model._weight_conversions = None
+        files = self._files
         self._forget_load()
         self.quantization_config = self.quantization_config.to_keep()
         model.config.quantization_config = self.quantization_config
         weights.finish_loading(model)
+        for file in files:
+            file.require_unchanged()
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -135,6 +147,26 @@ class PackmulQuantizer(HfQuantizer):
 
 @contextmanager
 def ready_to_save(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Around the staged save of a model."""
+    with ExitStack() as stack:
+        if (barrier := getattr(model, _BARRIER, None)) is not None:
+            stack.enter_context(postponed(model, _BARRIER, barrier))
+        if arguments.get("push_to_hub"):
+            upload = _uploader(model, arguments["save_directory"])
+            stack.enter_context(postponed(model, "_upload_modified_files", upload))
+        stack.enter_context(_as_its_weights(model, arguments))
+        yield
+
+
+def _uploader(model: Any, folder: str | os.PathLike[str]) -> Callable[..., object]:
+    """Uploads what changes in the real folder from now on, whichever folder it is given."""
+    upload = model._upload_modified_files
+    before = model._get_files_timestamps(folder) if os.path.isdir(folder) else {}
+    return lambda _, repository, __, **options: upload(folder, repository, before, **options)
+
+
+@contextmanager
+def _as_its_weights(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
     """Within the block, the model's quantizer and configuration agree with its weights."""
     config, attributes = None, dict[str, object](hf_quantizer=None)
     if weights.has_packed_weights(model):
