@@ -52,6 +52,7 @@ def load_into(
     """
     check_is_module("load_into", model)
     with load(path, filename, **hub_options) as tensors, naming_file(tensors):
+        language_names.check_model(model, tensors)
         return load_tensors(model, tensors, strict=strict, progress=progress)
 
 
