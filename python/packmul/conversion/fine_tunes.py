@@ -22,7 +22,7 @@ from packmul.conversion import stochastic
 from packmul.devices import cpu
 from packmul.tensor import PackedTensor
 
-MORE_BITS = "fewer bits would lose its fine-tune"
+MORE_BITS = "fine-tuned weights, whose change fewer bits would lose"
 SAMPLE_ROWS = 256
 
 _GLANCE_ROWS = 4

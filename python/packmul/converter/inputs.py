@@ -10,6 +10,7 @@ from packmul import Error
 from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES
 from packmul.checkpoints.source import PathLike, checked_path, locate, starts_as_gguf
 from packmul.converter import image_models
+from packmul.converter.adapters import adapter_source
 from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import download, is_hub_name, read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
@@ -57,8 +58,17 @@ def is_gguf(path: Path) -> bool:
 
 
 def safetensors_source(
-    path: Path, *, keep_names: bool, architecture: str | None, pre_tokenizer: str | None
+    path: Path,
+    *,
+    keep_names: bool,
+    architecture: str | None,
+    pre_tokenizer: str | None,
+    base: PathLike | None = None,
 ) -> Source:
+    if is_peft_adapter(path) and not keep_names:
+        if architecture or pre_tokenizer:
+            raise Error(f"{path} is an adapter, whose architecture and tokenizer are its base's")
+        return adapter_source(path, base)
     if _SHARD.search(path.name):
         raise Error(f"{path} is one shard of a model; give the folder that holds them all")
     config = read_config(path) if path.is_dir() else None
