@@ -104,6 +104,10 @@ def check_tensor(left):
         assert torch.equal(weight.to_blocks(), left.w.to_blocks())
 
 
+def check_tokenizers(left):
+    assert packmul.load_tokenizer("my-tokenizer").decode(left.ids) == "Gravity pulls things down."
+
+
 def check_precision(left):
     expected = left.x.double() @ left.w.dequantize().double().T
     assert error(left.exact, expected) < 1e-5
@@ -122,6 +126,7 @@ CHECKS = {
     "precision.md": check_precision,
     "sparsity.md": check_sparsity,
     "tensor.md": check_tensor,
+    "tokenizers.md": check_tokenizers,
     "training.md": check_training,
 }
 
