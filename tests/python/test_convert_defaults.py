@@ -91,6 +91,12 @@ def test_a_bad_sampling_default_is_named(folder):
         convert(folder)
 
 
+def test_a_start_token_that_only_the_tokenizers_settings_ask_for(folder):
+    change(folder / "tokenizer_config.json", add_bos_token=True)
+    convert(folder)
+    assert packmul.load_tokenizer(folder / "out.gguf").encode("") == [0]
+
+
 def test_composing_accents_is_kept(folder):
     change(folder / "tokenizer.json", normalizer={"type": "NFC"})
     convert(folder)

@@ -69,7 +69,7 @@ def _describe_tokenizer(
         lowest = min(scores.values(), default=0) - 1
         keys["scores"] = np.array([scores.get(token, lowest) for token in tokens], np.float32)
     keys |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
-    keys |= _special_tokens(tokenizer, config, size)
+    keys |= _special_tokens(tokenizer, config, folder, size)
     if any(step["type"] == "NFC" for step in steps(saved.get("normalizer"))):
         keys["normalizer.nfc"] = True
     source.metadata.update({PREFIX + key: value for key, value in keys.items()})
@@ -161,19 +161,22 @@ def _merge_scores(folder: Path, saved: dict[str, Any]) -> dict[str, float]:
     return {piece: -rank for rank, piece in enumerate(ranked)}
 
 
-def _special_tokens(tokenizer: Any, config: Any, size: int) -> dict[str, Any]:
+def _special_tokens(tokenizer: Any, config: Any, folder: Path, size: int) -> dict[str, Any]:
     ids = {}
     for role, key in _SPECIAL_KEYS.items():
         candidates = (getattr(owner, f"{role}_token_id", None) for owner in (tokenizer, config))
         usable = [index for index in candidates if isinstance(index, int) and 0 <= index < size]
         if usable:
             ids[f"{key}_token_id"] = usable[0]
-    # What the tokenizer does counts: its configuration often says nothing.
+    # Some tokenizers add them unasked, and some releases of transformers ignore the request.
+    path = folder / "tokenizer_config.json"
+    asked = read_json(path) if path.is_file() else {}
     bare, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    return ids | {
-        "add_bos_token": full[0] != bare[0] and full[0] == ids.get("bos_token_id"),
-        "add_eos_token": full[-1] != bare[-1] and full[-1] == ids.get("eos_token_id"),
-    }
+    for role, end in (("bos", 0), ("eos", -1)):
+        index, key = ids.get(f"{role}_token_id"), f"add_{role}_token"
+        is_added = full[end] != bare[end] and full[end] == index
+        ids[key] = is_added or (asked.get(key) is True and index is not None)
+    return ids
 
 
 def _chat_templates(templates: str | dict[str, str] | None) -> dict[str, Any]:

@@ -199,7 +199,11 @@ def _unigram(vocabulary: Vocabulary) -> Any:
     if table := bytes(value % 256 for value in vocabulary.items("precompiled_charsmap", int)):
         if not 1024 <= int.from_bytes(table[:4], "little") < len(table) - 4:
             raise vocabulary.bad_key("precompiled_charsmap", "is damaged")
-        normalizing.append(normalizers.Precompiled(table))
+        mapping = normalizers.Precompiled(table)
+        # `tokenizers` would map the two as one character.
+        if mapping.normalize_str("\r") == mapping.normalize_str("\n"):
+            normalizing.append(normalizers.Replace("\r", "\n"))
+        normalizing.append(mapping)
     has_prefix = vocabulary.get("add_space_prefix", True)
     normalizing += _space_normalizers(vocabulary, has_prefix)
     return _assembled(model, normalizing, [], _piece_decoders(has_prefix=has_prefix))
