@@ -69,6 +69,17 @@ def safetensors_source(
         if architecture or pre_tokenizer:
             raise Error(f"{path} is an adapter, whose architecture and tokenizer are its base's")
         return adapter_source(path, base)
+    source = _model_source(path, keep_names, architecture, pre_tokenizer)
+    if path.is_dir() and (path / files.PEFT_CONFIG).is_file() and not is_peft_adapter(path):
+        source.notes.append(
+            f"The folder's adapter is left out. --file {files.PEFT_WEIGHTS[0]} converts that."
+        )
+    return source
+
+
+def _model_source(
+    path: Path, keep_names: bool, architecture: str | None, pre_tokenizer: str | None
+) -> Source:
     if _SHARD.search(path.name):
         raise Error(f"{path} is one shard of a model; give the folder that holds them all")
     config = read_config(path) if path.is_dir() else None
@@ -78,10 +89,6 @@ def safetensors_source(
         raise Error(
             f"{path} holds a LoRA's factors. A LoRA GGUF needs PEFT's folder, with its "
             f"{files.PEFT_CONFIG}; add_lora takes any other LoRA as it is"
-        )
-    if path.is_dir() and (path / files.PEFT_CONFIG).is_file():
-        source.notes.append(
-            f"The folder's adapter is left out. --file {files.PEFT_WEIGHTS[0]} converts that."
         )
     model_type = (config or {}).get("model_type")
     if model_type and (masks := sum(map(_is_causal_mask, tensors))):
