@@ -26,7 +26,7 @@ TARGETS = {
 def pair(family, format="q4_0", dtype=torch.float32, **options):
     """A packed model, and a dense one with its values."""
     model = tiny_models.build(family)
-    packmul.quantize_model(model, format, progress=False, **options)
+    packmul.quantize_model(model, format, pure=True, progress=False, **options)
     return model.to(dtype), tiny_models.dense_twin(model)
 
 

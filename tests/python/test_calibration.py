@@ -26,9 +26,9 @@ def activations(rows, seed=0):
     return (noise[:, :16] @ mixing / 4 + noise[:, 16:] / 4) * sizes
 
 
-def packed(model, format=None, **options):
+def packed(model, format=None, pure=True, **options):
     model = copy.deepcopy(model)
-    return model, packmul.quantize_model(model, format, progress=False, **options)
+    return model, packmul.quantize_model(model, format, pure=pure, progress=False, **options)
 
 
 @torch.no_grad()
@@ -254,7 +254,12 @@ def test_bits_count_named_layers_and_leave_gradients_alone():
     weight = model.transformer.h[0].mlp.c_fc.weight
     weight.grad = gradient = torch.ones_like(weight)
     report = packmul.quantize_model(
-        model, bits=5.5, calibration=batches, layer_formats={"lm_head": "q8_0"}, progress=False
+        model,
+        pure=True,
+        bits=5.5,
+        calibration=batches,
+        layer_formats={"lm_head": "q8_0"},
+        progress=False,
     )
     assert report["lm_head"].format == "q8_0"
     values = {it.name: it.shape[0] * it.shape[1] for it in report}
@@ -290,7 +295,7 @@ def test_bad_input_is_refused_and_changes_nothing(options, message):
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Linear(64, 8))
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(Error, match=message):
-        packmul.quantize_model(model, **{"format": "q4_0", "progress": False} | options)
+        packmul.quantize_model(model, **{"format": "q4_0", "pure": True} | options)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(module.training for module in model.modules())
 
@@ -305,11 +310,13 @@ def test_an_interruption_between_passes_changes_nothing():
 
     model[0].register_forward_hook(interrupt)
     with pytest.raises(Error, match="interrupted"):
-        packmul.quantize_model(model, "q4_0", calibration=GOOD, method="gptq", progress=False)
+        packmul.quantize_model(
+            model, "q4_0", pure=True, calibration=GOOD, method="gptq", progress=False
+        )
     assert not tiny_models.formats(model)
     assert "forward" not in vars(model[0])
 
 
 def test_progress(capsys):
-    packmul.quantize_model(nn.Linear(64, 8), "q4_0", calibration=[GOOD, GOOD])
+    packmul.quantize_model(nn.Linear(64, 8), "q4_0", pure=True, calibration=[GOOD, GOOD])
     assert "Calibrating weights: 100% (2 of 2)" in capsys.readouterr().err

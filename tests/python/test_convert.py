@@ -41,7 +41,7 @@ def values_in(path="out.gguf"):
 @pytest.mark.parametrize("name", writable_formats())
 def test_slabs_give_what_the_whole_tensor_would(name):
     weight = torch.randn(3, 19, 512, dtype=torch.bfloat16)
-    convert({"w": weight}, name.upper())
+    convert({"w": weight}, name.upper(), pure=True)
     written = packmul.load("out.gguf")
     assert written.info("w").format == name
     assert torch.equal(written["w"].float(), packmul.quantize(weight.float(), name).dequantize())
@@ -58,7 +58,7 @@ def test_the_report_names_every_fallback_and_all_that_is_left(capsys):
         "pos_embed": torch.randn(1, 9, 256),
     }
     save_file(tensors, "модель 1.safetensors")
-    command = ["convert", "модель 1.safetensors", "出 力.gguf", "--format", "q4_k"]
+    command = ["convert", "модель 1.safetensors", "出 力.gguf", "--format", "q4_k", "--pure"]
     assert main(command) == 0
     text = capsys.readouterr().out
     assert "q5_0: rows of 96 do not fit q4_k's blocks of 256 (1.1 kB):\n  layers.{0-1}" in text
@@ -102,10 +102,10 @@ def test_mixtures_overrides_and_pure():
         convert({f"{name}.weight": torch.randn(4, 256) for name in names}, format, **options)
         return [formats_in()[f"{name}.weight"] for name in names]
 
-    assert chosen("q4_k") == chosen("q4_k_m", pure=True) == ["q4_k"] * 5
-    assert chosen("Q4_K_M") == ["q6_k", "q4_k", "q6_k", "q4_k", "q6_k"]
+    assert chosen("q4_k", pure=True) == chosen("q4_k_m", pure=True) == ["q4_k"] * 5
+    assert chosen("q4_k") == chosen("Q4_K_M") == ["q6_k", "q4_k", "q6_k", "q4_k", "q6_k"]
     overrides = {"v_proj": "F16", "0.*": "q8_0"}
-    assert chosen("q4_k", layer_formats=overrides) == ["q4_k", "q4_k", "f16", "q8_0", "q8_0"]
+    assert chosen("q4_k", layer_formats=overrides) == ["q6_k", "q4_k", "f16", "q8_0", "q8_0"]
     with pytest.raises(Error, match=r"'v_prog' matches no matrix.*v_proj"):
         chosen("q4_k", layer_formats={"v_prog": "q8_0"})
 
@@ -126,9 +126,9 @@ def test_a_unet_follows_comfyui():
         f"{prefix}time_embed.0.weight": torch.randn(8, 256),
         "first_stage_model.weight": torch.randn(8, 256),
     }
-    convert(tensors, "q6_k")
+    convert(tensors, "q6_k", pure=True)
     assert [formats_in()[name] for name in tensors] == ["q6_k", "q6_k", "f32", "f32", "f32"]
-    packmul.convert("out.gguf", "again.gguf", "q5_k", progress=False)
+    packmul.convert("out.gguf", "again.gguf", "q5_k", pure=True, progress=False)
     for path in ("out.gguf", "again.gguf"):
         fields, values = gguf.GGUFReader(path).fields, values_in(path)
         assert fields["general.architecture"].contents() == "sd1"
@@ -147,10 +147,11 @@ def test_a_diffusers_pipeline_part_loads_into_its_model(tmp_path):
     (tmp_path / "pipeline/model_index.json").write_text("{}")
     with pytest.raises(Error, match="--file transformer"):
         packmul.convert("pipeline", "out.gguf")
-    assert packmul.convert("pipeline", "out.gguf", filename="transformer").architecture == "flux"
+    report = packmul.convert("pipeline", "out.gguf", filename="transformer")
+    assert report.architecture == "flux-diffusers"
     expected = values_in()
     packmul.load_into(model, "out.gguf")
-    assert model.transformer_blocks[0].attn.to_q.weight.format == "q5_0"
+    assert model.transformer_blocks[0].attn.to_q.weight.format == "q8_0"
     assert all(torch.equal(value, expected[name]) for name, value in model.state_dict().items())
 
 
@@ -184,7 +185,7 @@ def test_a_gguf_is_requantized_in_place_with_its_metadata():
     tensors = {"a": packmul.quantize(torch.randn(40, 256), "q8_0"), "b": kept}
     metadata = {"general.file_type": 7, "general.alignment": 64, "own": np.array([1], np.uint16)}
     packmul.save(tensors, "m.gguf", metadata)
-    report = packmul.convert("m.gguf", "m.gguf", "q5_k")
+    report = packmul.convert("m.gguf", "m.gguf", "q5_k", pure=True)
     assert "1 q8_0" in report.notes[0]
     written, fields = packmul.load("m.gguf"), gguf.GGUFReader("m.gguf").fields
     assert torch.equal(written["b"].to_blocks(), kept.to_blocks())
@@ -197,7 +198,7 @@ def test_a_gguf_is_requantized_in_place_with_its_metadata():
 def test_a_split_gguf_becomes_one_file():
     tensors = {name: torch.randn(8, 32) for name in "abc"}
     first, *_ = packmul.save(tensors, "m.gguf", split_bytes=1024)
-    packmul.convert(first.parent, "out.gguf", "q8_0")
+    packmul.convert(first.parent, "out.gguf", "q8_0", pure=True)
     assert formats_in() == dict.fromkeys("abc", "q8_0")
     assert "split.count" not in gguf.GGUFReader("out.gguf").fields
 
@@ -302,7 +303,7 @@ def test_a_failure_leaves_the_old_file(tmp_path, format, value):
     tensors = {"a": torch.randn(40, 256), "b": torch.randn(40, 256)}
     tensors["b"][30, 7] = value
     with pytest.raises(Error, match=r"in\.safetensors: tensor 'b'"):
-        convert(tensors, format)
+        convert(tensors, format, pure=True)
     assert (tmp_path / "out.gguf").read_bytes() == b"old"
     assert len(list(tmp_path.iterdir())) == 2
 
@@ -317,7 +318,7 @@ def test_ctrl_c_leaves_the_old_file(tmp_path, monkeypatch):
         return packmul.quantize(values, format)
 
     monkeypatch.setattr(importance, "quantize", interrupt_the_second)
-    assert main(["convert", "m.gguf", "m.gguf"]) == 130
+    assert main(["convert", "m.gguf", "m.gguf", "--pure"]) == 130
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
 
 

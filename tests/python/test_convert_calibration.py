@@ -214,7 +214,7 @@ def test_each_expert_is_rounded_by_its_own_importance(tmp_path, monkeypatch, fil
     sums = {"experts.weight": means * torch.tensor(counts["experts.weight"])[:, None]}
     write_gguf_matrix("matrix.gguf", sums, counts)
     (tmp_path / "matrix.dat").write_bytes(dat_matrix({"experts.weight": means}, calls=8))
-    report = convert("q4_k", "in.gguf", calibration=None, imatrix=file)
+    report = convert("q4_k", "in.gguf", calibration=None, imatrix=file, pure=True)
     expected = packmul.quantize(stack, "q4_k", importance=means)
     assert torch.equal(packmul.load("out.gguf")["experts.weight"].to_blocks(), expected.to_blocks())
     assert [tensor.notes for tensor in report.tensors] == [(), (NOT_IN_MATRIX,)]
@@ -248,7 +248,7 @@ def test_each_expert_is_rounded_by_its_own_importance(tmp_path, monkeypatch, fil
 )
 def test_a_mistake_is_one_line(tmp_path, monkeypatch, capsys, options, message):
     monkeypatch.chdir(tmp_path)
-    packmul.save({"w.weight": torch.randn(4, 256)}, "in.gguf")
+    packmul.save({"w.weight": torch.randn(16, 256)}, "in.gguf")
     save_importance({"w.weight": torch.ones(256)}, "good.gguf")
     save_importance({"v.weight": torch.ones(256)}, "names.gguf")
     save_importance({"w.weight": torch.ones(32)}, "sizes.gguf")

@@ -10,7 +10,7 @@ import torch
 import llama_cpp_oracle as oracle
 import packmul
 from packmul.calibration import save_importance
-from packmul.converter.mixtures import mixture_names
+from packmul.recipe.mixtures import mixture_names
 
 # llama-quantize makes most of these only with an importance matrix; it changes the last three.
 GUIDED_NAMES = [
@@ -31,13 +31,19 @@ MODELS = {
 }
 
 
-def save_outline(path, layers, key_heads, experts, length, has_head, more_roles=()):
+def ternary(*shape):
+    return torch.randint(-1, 2, shape) * 0.37
+
+
+def save_outline(
+    path, layers, key_heads, experts, length, has_head, more_roles=(), values=torch.randn
+):
     """A Llama's names and keys on tensors of two rows, which is all that a quantizer reads."""
     down = "ffn_down_exps" if experts else "ffn_down"
     roles = ("attn_q", "attn_k", "attn_v", "attn_output", down, *more_roles)
     names = [f"blk.{layer}.{role}" for layer in range(layers) for role in roles]
     names += ["token_embd", "output"] if has_head else ["token_embd"]
-    tensors = {f"{name}.weight": torch.randn(2, length) for name in names}
+    tensors = {f"{name}.weight": values(2, length) for name in names}
     tensors["output_norm.weight"] = torch.randn(length)
     keys = {
         "block_count": layers,
@@ -64,7 +70,8 @@ def save_outline(path, layers, key_heads, experts, length, has_head, more_roles=
 )
 def test_the_same_sizes_as_llama_quantize_and_no_more_error(tmp_path, model, name):
     source, *outputs = (tmp_path / f"{whose}.gguf" for whose in ("source", "ours", "theirs"))
-    tensors = save_outline(source, *MODELS[model])
+    values = ternary if name == "tq2_0" else torch.randn
+    tensors = save_outline(source, *MODELS[model], values=values)
     packmul.convert(source, outputs[0], name, progress=False)
     oracle.quantize(source, outputs[1], gguf.LlamaFileType[f"MOSTLY_{name.upper()}"])
     ours, theirs = map(packmul.load, outputs)

@@ -342,7 +342,7 @@ class TestModels:
             packmul.from_pretrained(tmp_path / "float", "int4", **options, progress=False),
             packmul.from_pretrained(tmp_path / "packed"),
         ):
-            assert other.lm_head.weight.format_options == options
+            assert other.model.layers[0].mlp.up_proj.weight.format_options == options
             saved_models.assert_same_weights(other, model)
         with pytest.raises(Error, match="need a format"):
             packmul.from_pretrained(tmp_path / "float", **options)

@@ -19,7 +19,7 @@ LAYERS = [
     "calibration integrations lora training",
     "models",
     "checkpoints",
-    "sparse",
+    "recipe sparse",
     "codes integer",
     "conversion",
     "ops",

@@ -83,8 +83,9 @@ def stack(*widths):
     return nn.Sequential(*(nn.Linear(width, 16) for width in widths))
 
 
-def pack(model, format="q8_0", **options):
-    return packmul.quantize_model(model, format, progress=False, **options)
+def pack(model, format="q8_0", pure=True, **options):
+    """test_recipe.py has the rules that `pure` turns off."""
+    return packmul.quantize_model(model, format, pure=pure, progress=False, **options)
 
 
 def pack_with_dense_twin(model, format="q8_0", **options):
@@ -200,9 +201,9 @@ class TestTies:
 
 class TestChoiceOfFormat:
     @pytest.mark.parametrize(
-        ("requested", "bits"), [("q2_k", 4.5), ("Q4_K", 4.5), ("q5_k", 5.5), ("q6_k", 8.5)]
+        ("requested", "bits"), [("q2_k", 4.5), ("Q4_K", 5.5), ("q5_k", 6), ("q6_k", 8.5)]
     )
-    def test_falls_back_to_the_smallest_with_no_fewer_bits(self, requested, bits):
+    def test_falls_back_to_llama_quantizes_size(self, requested, bits):
         model = stack(576, 256)
         report = pack(model, requested)
         assert packmul.format_info(model[0].weight.format).bits == bits
@@ -210,8 +211,8 @@ class TestChoiceOfFormat:
         assert report.fallbacks == (report["0"],)
         assert f"Fell back to {model[0].weight.format}: rows of 576" in str(report)
 
-    @pytest.mark.parametrize(("requested", "nearest"), [("iq4_xs", "iq4_nl"), ("q4_k", "q4_0")])
-    def test_falls_back_within_the_family(self, requested, nearest):
+    @pytest.mark.parametrize(("requested", "nearest"), [("iq4_xs", "iq4_nl"), ("q3_k", "iq4_nl")])
+    def test_falls_back_to_uneven_levels(self, requested, nearest):
         model = torch.nn.Sequential(torch.nn.Linear(576, 16))
         packmul.quantize_model(model, requested, progress=False)
         assert model[0].weight.format == nearest
@@ -220,9 +221,8 @@ class TestChoiceOfFormat:
     def test_falls_back_to_nothing_exotic(self, format, row_length):
         model = stack(row_length)
         fits = row_length % packmul.format_info(format).block_values == 0
-        allowed = (
-            {format.removeprefix("sparse_")} if fits else {"q4_0", "iq4_nl", "q5_0", "q8_0", "f16"}
-        )
+        usual = {"q4_0", "iq4_nl", "q5_0", "q5_1", "q8_0", "f16"}
+        allowed = {format.removeprefix("sparse_")} if fits else usual
         assert pack(model, format)["0"].format in allowed
 
     def test_falls_back_to_16_bits_only_to_save_memory(self):
@@ -341,14 +341,14 @@ class TestFailureLeavesTheModelUnchanged:
 def test_progress_goes_to_stderr(capsys):
     pack(stack(32))
     assert capsys.readouterr() == ("", "")
-    packmul.quantize_model(stack(32, 32), "q8_0")
+    packmul.quantize_model(stack(32, 32), "q8_0", pure=True)
     assert capsys.readouterr() == ("", "Packing weights: 100% (2 of 2)\n")
 
 
 def test_only_from_pretrained_needs_transformers():
     script = """
 import sys, torch, packmul
-assert packmul.quantize_model(torch.nn.Linear(32, 4), "q8_0").packed
+assert packmul.quantize_model(torch.nn.Linear(32, 16), "q8_0").packed
 assert "transformers" not in sys.modules
 sys.modules["transformers"] = None
 packmul.from_pretrained("some/model")
@@ -364,7 +364,7 @@ class TestFromPretrained:
         original.save_pretrained(tmp_path)
         model = packmul.from_pretrained(tmp_path, "q4_k")
         assert type(model) is type(original)
-        assert model.quantization_report == pack(original, "q4_k")
+        assert model.quantization_report == pack(original, "q4_k", pure=False)
         with torch.no_grad():
             assert torch.equal(logits(model), logits(original))
 
@@ -436,7 +436,7 @@ def test_a_format_for_each_layer_is_looked_up_and_the_first_match_counts(monkeyp
         return fnmatch.fnmatchcase(name, pattern)
 
     monkeypatch.setattr("packmul.models.patterns.fnmatchcase", fnmatchcase)
-    report = packmul.quantize_model(model, "q4_0", layer_formats=formats, progress=False)
+    report = pack(model, "q4_0", layer_formats=formats)
     chosen = [report[f"blocks.{n}"].format for n in (1, 2, 11, 29)]
     assert chosen == ["q4_1", "q5_0", "q8_0", "q4_0"]
     assert tried == {"blocks.?", "*.blocks.?"}

@@ -75,7 +75,7 @@ def test_blocks_run_along_each_experts_inputs(family, is_transposed):
     )
     assert "rows of 96" in report["model.layers.0.mlp.experts.down_proj"].reason
     for matrix, stored in zip(matrices, experts.down_proj.dequantize(), strict=True):
-        expected = packmul.quantize(matrix, "q4_0").dequantize()
+        expected = packmul.quantize(matrix, "q5_0").dequantize()
         assert torch.equal(stored.t() if is_transposed else stored, expected)
 
 
@@ -114,7 +114,7 @@ class TestConvolutions:
     def test_run_fused(self, kind, options, grad_mode, exact):
         layer = kind(64, 24, 1, **options)
         matrix = layer.weight.detach().flatten(1)
-        packmul.quantize_model(layer, "q4_0", progress=False)
+        packmul.quantize_model(layer, "q4_0", pure=True, progress=False)
         values = packmul.quantize(matrix, "q4_0").dequantize()
         assert torch.equal(layer.weight.dequantize().flatten(1), values)
         x, dense = torch.randn(2, 64, *[5] * len(layer.kernel_size)), dense_twin(layer)
@@ -129,7 +129,7 @@ class TestConvolutions:
         model = transformers.ResNetModel(config).eval()
         if is_converted_first:
             model.to(memory_format=torch.channels_last)
-        packmul.quantize_model(model, "q8_0", progress=False)
+        packmul.quantize_model(model, "q8_0", pure=True, progress=False)
         dense, pixels = dense_twin(model), torch.randn(1, 3, 32, 32)
         model.to(memory_format=torch.channels_last)
         pointwise = {name for name, p in model.named_parameters() if p.shape[2:] == (1, 1)}

@@ -120,8 +120,11 @@ def test_weighted_error_is_no_larger_than_ggmls(fmt):
             values, importance = sample(kind)[:48], rng.lognormal(0, spread, COLUMNS)
             ours = packmul.quantize(torch.from_numpy(values), fmt, importance=importance)
             errors = [
-                (np.square(decode(blocks, fmt) - values) * importance).sum()
-                for blocks in (ours.to_blocks().numpy(), ggml.quantize(values, fmt, importance))
+                (np.square(decoded - values) * importance).sum()
+                for decoded in (
+                    decode(ours.to_blocks().numpy(), fmt) * ours.scale,
+                    decode(ggml.quantize(values, fmt, importance), fmt),
+                )
             ]
             assert errors[0] <= errors[1] * (1 + 1e-6), (kind, spread)
 
@@ -129,7 +132,8 @@ def test_weighted_error_is_no_larger_than_ggmls(fmt):
 @pytest.mark.parametrize("kind", [kind for kind in INPUTS if kind != "large"])
 def test_no_row_of_nvfp4_is_further_off_than_in_ggml(kind):
     values = sample(kind)
-    ours = row_errors(values, quantize(values, "nvfp4"), "nvfp4")
+    scale = packmul.quantize(torch.from_numpy(values), "nvfp4").scale
+    ours = row_errors(values / scale, quantize(values, "nvfp4"), "nvfp4") * scale**2
     theirs = row_errors(values, ggml.quantize(values, "nvfp4"), "nvfp4")
     assert (ours <= theirs * (1 + 1e-6)).all()
 

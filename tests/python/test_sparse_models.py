@@ -40,7 +40,7 @@ def test_a_pruned_model_runs_fused_and_saves(family, exact, tmp_path):
 
 @pytest.fixture
 def model():
-    return nn.Sequential(nn.Linear(256, 128), nn.Linear(128, 128), nn.Linear(128, 64))
+    return nn.Sequential(nn.Linear(256, 384), nn.Linear(384, 384), nn.Linear(384, 256))
 
 
 def test_options_reach_the_layers_that_they_name(model):
@@ -69,7 +69,7 @@ def test_zeros_that_are_there_are_kept_and_too_few_are_reported(model):
         ({"format": "q8_0"}, "pruning needs the format sparse_int8"),
         ({"sparsity": 2}, "share from 0 to 1"),
         ({"importance": {"9": torch.ones(256)}}, "the model has no '9'"),
-        ({"importance": {"1": torch.ones(256)}}, "cannot pack 1.weight.*128 columns"),
+        ({"importance": {"1": torch.ones(256)}}, "cannot pack 1.weight.*384 columns"),
     ],
 )
 def test_bad_options_change_nothing(model, options, message):

@@ -103,7 +103,7 @@ def output(model, family, **sizes):
 
 def packed(family, format="q8_0"):
     model = build(family)
-    packmul.quantize_model(model, format, progress=False)
+    packmul.quantize_model(model, format, pure=True, progress=False)
     return model
 
 

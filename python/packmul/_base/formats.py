@@ -80,16 +80,6 @@ def full_name(
     return Format("_".join([format.base_name, *groups, *types])).name
 
 
-def full_name_if_any(
-    name: str | None, group_size: int | None, scaling: str | None, scale_dtype: torch.dtype | None
-) -> str | None:
-    if name is not None:
-        return full_name(name, group_size, scaling, scale_dtype)
-    if (group_size, scaling, scale_dtype) != (None, None, None):
-        raise Error("group_size, scaling and scale_dtype need a format.")
-    return None
-
-
 def takes_options(format: Format) -> bool:
     return format.scale_type in _SCALE_DTYPES or format.name == "int8"
 

@@ -16,7 +16,7 @@ from packmul.calibration.rounding import calibrated
 from packmul.calibration.scales import choose_scale
 from packmul.calibration.sensitivity import measure_sensitivities
 from packmul.calibration.statistics import UNREACHED, Statistics
-from packmul.models.plan import Decision
+from packmul.models.plan import Decision, is_table
 from packmul.models.pruning import SPARSE
 from packmul.models.slots import Slot, check_is_module, find_tied_slots
 
@@ -42,10 +42,6 @@ def float_weights(model: nn.Module) -> dict[str, list[Slot]]:
     return {slots[0].name: slots for slots in find_tied_slots(model) if not slots[0].obstacle()}
 
 
-def is_table(slots: Sequence[Slot]) -> bool:
-    return any(isinstance(slot.module, nn.Embedding) for slot in slots)
-
-
 def unreached_notes(slots: Sequence[Slot]) -> tuple[str, ...]:
     """An embedding multiplies nothing, so there is nothing to miss."""
     return () if all(isinstance(slot.module, nn.Embedding) for slot in slots) else (UNREACHED,)
@@ -61,6 +57,7 @@ class Guidance:
 
     def pack(self, decision: Decision, matrix: Tensor) -> Tensor:
         format, statistics = str(decision.format), self.statistics
+        decision.check_values(matrix)
         if format == SPARSE:
             return decision.pruning.apply(matrix, statistics.importance)
         looked_up = is_table(decision.slots)

@@ -9,7 +9,8 @@ import textwrap
 from typing import Any
 
 from packmul._base.text import printable_name
-from packmul.converter.mixtures import Mixture, mixture_names, writable_format, writable_formats
+from packmul.converter.mixtures import writable_format, writable_formats, writable_mixture
+from packmul.recipe.mixtures import mixture_names
 
 _EXAMPLES = """\
 examples:
@@ -55,7 +56,7 @@ def add_parser(subparsers: Any) -> None:
         "as attn_v=q8_0; may be repeated, and the first match counts",
     )
     parser.add_argument(
-        "--pure", action="store_true", help="give no matrix more bits, not even the output head"
+        "--pure", action="store_true", help="give every matrix the named format, even the head"
     )
     parser.add_argument(
         "--keep-names",
@@ -111,7 +112,7 @@ def _add_calibration_options(group: Any) -> None:
 def _handle(arguments: argparse.Namespace) -> int:
     # A mistyped format should not wait for PyTorch to load.
     if arguments.format is not None:
-        Mixture.named(arguments.format)
+        writable_mixture(arguments.format)
     overrides: dict[str, str] = {}
     for pattern, format in arguments.layer_format:
         overrides.setdefault(pattern, writable_format(format))

@@ -12,7 +12,7 @@ from torch import Tensor
 from packmul._base.formats import format_info, has_own_rows
 from packmul._base.tensors import check_dtype, cpu_values
 from packmul._native import Error
-from packmul._storage import input_scales
+from packmul._storage import input_scales, tensor_scales
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage, checked_scale
@@ -41,7 +41,8 @@ def quantize(
     """Packs a float32, bfloat16 or float16 tensor in blocks along its last dimension.
 
     The result has the same shape, dtype and device. A packed weight is quantized anew from its
-    values. A 1 x 1 convolution's blocks run along its input channels.
+    values. A 1 x 1 convolution's blocks run along its input channels. nvfp4 takes a `scale` for the
+    whole tensor if its values are too small or too large without.
 
     Args:
         group_size: how many values of a row share a scale in a grouped format such as "int4": a
@@ -75,14 +76,18 @@ def quantize(
         matrix, additions = matrix * scale, Additions(input_scale=scale) if len(scale) else None
         importance = None if importance is None else importance / scale / scale
         hessians = None if hessians is None else hessians / scale / scale[:, None]
+    tensor_scale = 1.0
     if has_rule:
         from packmul.training.packing import pack_by_rule  # it builds on this module
 
         packed = pack_by_rule(matrix, info, scale_rule, seed)._storage.readable("quantize")
     else:
+        matrix, tensor_scale = tensor_scales.split_off(matrix, info)
         packed = cpu.quantize(matrix, info, importance)
     if hessians is not None and matrix.numel() and feedback.can_refine(info):
         packed = feedback.refined(packed, matrix, hessians)
+    if tensor_scale != 1:
+        packed = packed.scaled(tensor_scale)
     additions = additions and additions.mapped(lambda part: part.to(weight.device))
     storage = Storage.of_weight(packed, additions, weight.device)
     return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), weight.dtype)

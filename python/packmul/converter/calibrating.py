@@ -14,7 +14,7 @@ from packmul.calibration.batches import checked_batches
 from packmul.calibration.budget import Budget, checked_bits, has_candidates
 from packmul.calibration.imatrix import save_importance
 from packmul.calibration.methods import Method
-from packmul.calibration.model import choose_formats, is_table, unreached_notes
+from packmul.calibration.model import choose_formats, unreached_notes
 from packmul.calibration.passes import Survey
 from packmul.calibration.rounding import calibrated
 from packmul.calibration.scales import choose_scale
@@ -27,6 +27,7 @@ from packmul.converter.progress import progress_bar
 from packmul.converter.source import Source, SourceTensor, dense
 from packmul.converter.text import read_text, text_batches
 from packmul.models import load_tokenizer
+from packmul.models.plan import is_table
 from packmul.models.slots import Slot
 
 NO_PLACE = "no scale, since no layer before it could take one"

@@ -34,7 +34,7 @@ def with_importance(
 
 def _with_its_part(decision: Decision, importance: Mapping[str, Tensor], path: Path) -> Decision:
     name, (*experts, _, length) = decision.tensor.name, decision.tensor.shape
-    if name not in importance or decision.flatten:
+    if name not in importance or decision.stored_row:
         return decision if _TABLE.search(name) else replace(decision, notes=(NOT_IN_MATRIX,))
     values = importance[name]
     if values.numel() not in (length, prod(experts) * length):

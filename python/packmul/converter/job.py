@@ -24,16 +24,19 @@ from packmul.converter.calibrating import TextCalibration
 from packmul.converter.gguf_source import fold_scales, gguf_source, requantization_note
 from packmul.converter.importance import codebook_note, quantized_rows, with_importance
 from packmul.converter.inputs import find_input, is_gguf, safetensors_source
-from packmul.converter.mixtures import Mixture, writable_format
+from packmul.converter.mixtures import file_type, writable_format, writable_mixture
+from packmul.converter.overwriting import check_distinct, check_spared
 from packmul.converter.plan import Decision, Planner
 from packmul.converter.progress import progress_bar
 from packmul.converter.report import ConversionReport, TensorReport
 from packmul.converter.source import Source, dense
+from packmul.converter.tensor_scales import with_tensor_scales, without_own_scale
+from packmul.recipe.mixtures import Mixture
 
 _QUANTIZATION_VERSION = 2
 _DEFAULT_FORMAT = "q4_k"
 # Under a size budget, the plan starts from this: it fits every row that a smaller format does.
-_BEFORE_BUDGET = Mixture("q8_0", "q8_0")
+_BEFORE_BUDGET = "q8_0"
 
 
 def convert(
@@ -60,11 +63,12 @@ def convert(
 
     Args:
         source: a Hub name, a model's folder, a safetensors file or a GGUF.
-        output: the file to write. It may be `source`, and stays whole if the conversion fails.
+        output: the file to write. It may be `source` if that is one file, and stays whole if the
+            conversion fails.
         format: a format, or one of llama.cpp's mixtures such as "q4_k_m". The default is q4_k.
         layer_formats: maps glob patterns to formats. A pattern matches the whole or the end of a
             tensor's name in the output, and the first match counts.
-        pure: gives no matrix more bits than `format`.
+        pure: gives every matrix the named format, even one that would destroy the model.
         keep_names: keeps the checkpoint's tensor names even if llama.cpp could run the model.
         filename: a file or subfolder of `source`.
         revision: of a Hub repository.
@@ -83,7 +87,9 @@ def convert(
     """
     if format is not None and bits is not None:
         raise Error("give either a format or bits")
-    mixture = Mixture.named(_DEFAULT_FORMAT if format is None else format)
+    if format is None:
+        format = _DEFAULT_FORMAT if bits is None else _BEFORE_BUDGET
+    mixture = writable_mixture(format, pure=pure)
     overrides = _checked_overrides(layer_formats or {})
     target = _checked_output(output)
     with _printable_errors(), ExitStack() as files:
@@ -93,10 +99,11 @@ def convert(
             method = None
         text = _checked_calibration(calibration, calibration_tokens, method, bits, save_imatrix)
         importance = None if imatrix is None else load_importance(imatrix)
-        _check_distinct(target, calibration, imatrix, save_imatrix)
+        check_distinct(target, calibration, imatrix, save_imatrix)
         path = find_input(source, filename, revision)
-        _check_distinct(path, save_imatrix)
+        check_distinct(path, save_imatrix)
         checkpoint = files.enter_context(Checkpoint(path)) if is_gguf(path) else None
+        check_spared(path, checkpoint, target, save_imatrix)
         if checkpoint is None:
             model = safetensors_source(
                 path, keep_names=keep_names, architecture=architecture, pre_tokenizer=pre_tokenizer
@@ -109,11 +116,11 @@ def convert(
         if not model.tensors:
             raise Error(f"{path}: there are no tensors to convert")
 
-        mixture = mixture.for_model(is_for_llama_cpp=model.is_for_llama_cpp, pure=pure)
         mixture = replace(mixture, has_statistics=bool(text or importance))
-        decisions = Planner(model, mixture if bits is None else _BEFORE_BUDGET, overrides).plan()
+        decisions = Planner(model, mixture, overrides).plan()
         if checkpoint is not None:
             decisions = fold_scales(decisions, checkpoint)
+        decisions = list(with_tensor_scales(decisions, model))
         if importance is not None:
             decisions = with_importance(decisions, importance, checked_path("convert", imatrix))
         model.notes += requantization_note(decisions)
@@ -130,7 +137,7 @@ def convert(
             with progress_bar("Converting", weights, progress) as bar:
                 for decision in decisions:
                     for rows in _converted_slabs(decision, path):
-                        writer.write(decision.tensor.name, rows)
+                        writer.write(decision.tensor.name, without_own_scale(rows))
                         bar.update(rows.numel())
             # Windows does not replace a file that is open.
             files.close()
@@ -176,12 +183,6 @@ def _checked_calibration(
     return None
 
 
-def _check_distinct(*paths: PathLike | None) -> None:
-    counts = Counter(os.path.realpath(path) for path in paths if path is not None)
-    for path in (path for path, count in counts.items() if count > 1):
-        raise Error(f"{path} is named for two purposes, and one would overwrite the other")
-
-
 def _budgeted_mixture(bits: float, decisions: list[Decision]) -> Mixture:
     """The file's type is that of most of its weights."""
     weights = Counter[str]()
@@ -197,7 +198,7 @@ def _model_name(source: PathLike) -> str:
 
 def _metadata(model: Source, mixture: Mixture) -> dict[str, Any]:
     metadata = {**model.metadata, "general.quantization_version": _QUANTIZATION_VERSION}
-    metadata["general.file_type"] = mixture.file_type
+    metadata["general.file_type"] = file_type(mixture)
     return {key: value for key, value in metadata.items() if value is not None}
 
 
@@ -230,12 +231,13 @@ def _narrowed(values: Tensor, format: str) -> Tensor:
 def _report(
     output: Path, model: Source, mixture: Mixture, decisions: list[Decision], method: str | None
 ) -> ConversionReport:
-    tensors = []
-    for d in decisions:
-        name, before = d.tensor.name, d.tensor.stored_format
-        tensors.append(
-            TensorReport(name, d.shape, before, d.format, d.requested, d.reason, d.nbytes, d.notes)
+    tensors = [
+        TensorReport(
+            *(d.tensor.name, d.shape, d.tensor.stored_format, d.format, d.requested, d.reason),
+            *(d.nbytes, d.notes, d.more_bits),
         )
+        for d in decisions
+    ]
     return ConversionReport(
         str(output),
         mixture.name,

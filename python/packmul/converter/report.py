@@ -10,7 +10,7 @@ from typing import Any
 from packmul._base.text import printable_name, size_text
 from packmul.converter.plan import VECTOR
 from packmul.converter.source import is_quantized
-from packmul.models.report import merge_numbered
+from packmul.models.report import merge_numbered, more_bits_lines
 
 _JSON_VERSION = 1
 
@@ -28,6 +28,8 @@ class TensorReport:
     nbytes: int
     notes: tuple[str, ...] = ()
     """What calibration found amiss."""
+    more_bits: str | None = None
+    """Why the recipe requested more bits than the format that was named."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +80,7 @@ class ConversionReport:
             f"{self.output}: {recipe}, {size_text(self.bytes_before)} -> "
             f"{size_text(self.bytes_after)}, {self.bits_per_weight:.2f} bits a weight",
             "Tensors: " + ", ".join(f"{count} {format}" for format, count in counts),
+            *more_bits_lines((it.more_bits, it.format, it.nbytes) for it in self.tensors),
         ]
         groups: dict[str, list[TensorReport]] = defaultdict(list)
         for tensor in sorted(self.tensors, key=lambda t: (t.requested is None, t.reason == VECTOR)):

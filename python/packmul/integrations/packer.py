@@ -20,7 +20,10 @@ _BYTES_BETWEEN_TRIMS = 32 << 20
 
 
 class Packer:
-    """For a model on meta. `maybe_tied` wait until the end, which shows whether they are."""
+    """For a model on meta. `maybe_tied` wait until the end, which shows whether they are.
+
+    So does a head, for the norm that guides it.
+    """
 
     def __init__(
         self, model: nn.Module, config: PackmulConfig, maybe_tied: Collection[str] = ()
@@ -28,6 +31,7 @@ class Packer:
         self._recipe = config.recipe()
         self._maybe_tied = maybe_tied
         plan = self._recipe.plan(model, before_loading=True)
+        self._recipe.check(plan)
         self._expected = {slot.name: it for it in plan if it.format for slot in it.slots}
         #: The bytes that a value will take, for each weight that is to be packed.
         self.value_bytes = {
@@ -48,7 +52,7 @@ class Packer:
         if decision is None or values.shape != decision.slots[0].parameter.shape:
             return values
         self._arrived.add(name)
-        if name in self._maybe_tied or len(decision.slots) > 1:
+        if name in self._maybe_tied or len(decision.slots) > 1 or decision.norm:
             return values
         if self._freed_bytes > _BYTES_BETWEEN_TRIMS:
             _trim_heap()

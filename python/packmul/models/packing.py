@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from packmul import Error
-from packmul._base.formats import full_name_if_any
 from packmul.checkpoints.resuming import mark_packed
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import Decision, LayerFormats, Recipe
@@ -18,6 +17,7 @@ from packmul.models.progress import Progress
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot, check_is_module, stored_bytes
+from packmul.recipe.mixtures import name_with_options
 
 if TYPE_CHECKING:
     from packmul.calibration.model import Calibration, Guidance
@@ -34,6 +34,7 @@ def quantize_model(
     model: nn.Module,
     format: str | None = None,
     *,
+    pure: bool = False,
     group_size: int | None = None,
     scaling: str | None = None,
     scale_dtype: torch.dtype | None = None,
@@ -49,12 +50,14 @@ def quantize_model(
 ) -> QuantizationReport:
     """Packs a model's linear, embedding, attention, expert and 1 x 1 convolution weights in place.
 
-    Tied weights stay one copy. Where a format does not fit a layer's row length, the layer gets
-    the smallest one that fits and has no fewer bits.
+    Most matrices get the format. The head, convolutions, the layers that a mixture favours and
+    those whose rows the format does not fit get more bits, and small layers stay in float.
+    Tied weights stay one copy.
 
     Args:
         model: any module; its layers keep their classes.
-        format: a name from `packmul.formats()`.
+        format: a name from `packmul.formats()`, or a mixture such as "q4_k_m".
+        pure: gives every matrix the named format, even one that would destroy the model.
         group_size, scaling, scale_dtype: its options, as in `quantize`. In `layer_formats` they
             are part of a name: "int4_g32".
         filter: called with a layer's name and module; a false result leaves the layer in float.
@@ -80,8 +83,11 @@ def quantize_model(
         raise Error("quantize_model needs either a format or bits")
     if bits is not None and sparsity:
         raise Error(f"pruning needs the format {SPARSE}, not bits")
-    start = full_name_if_any(format, group_size, scaling, scale_dtype) or _BEFORE_BUDGET
-    recipe = Recipe(start, filter, layer_formats, Pruning(sparsity, block), importance)
+    start = name_with_options(format, group_size, scaling, scale_dtype) or _BEFORE_BUDGET
+    pruning, is_calibrated = Pruning(sparsity, block), calibration is not None
+    recipe = Recipe(
+        start, filter, layer_formats, pruning, importance, pure=pure, is_calibrated=is_calibrated
+    )
     if calibration is None:
         if method is not None or bits is not None:
             raise Error(f"{'bits' if method is None else 'method'} needs calibration data")
@@ -98,6 +104,7 @@ def apply_recipe(
 ) -> QuantizationReport:
     decisions = {decision.slots[0]: decision for decision in recipe.plan(model)}
     chosen = [decision for decision in decisions.values() if decision.format is not None]
+    recipe.check(chosen)
     replacements: dict[Slot, nn.Parameter] = {}
     work: Iterable[tuple[Decision, Guidance | None]] = ((decision, None) for decision in chosen)
     try:
@@ -156,13 +163,13 @@ def _install(replacements: dict[Slot, nn.Parameter]) -> None:
 
 
 def report(decisions: list[Decision], replacements: dict[Slot, nn.Parameter]) -> QuantizationReport:
-    weights, vector_bytes = [], 0
+    weights, vectors = [], []
     for decision in decisions:
         first = decision.slots[0]
         if first.is_vector:
-            vector_bytes += stored_bytes(first.parameter)
+            vectors.append(first.parameter)
             continue
         result = replacements.get(first, first.parameter)
         before = stored_bytes(first.parameter)
         weights.append(decision.report(result, before))
-    return QuantizationReport(tuple(weights), vector_bytes)
+    return QuantizationReport.of(weights, vectors)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, quantize
-from packmul.models.layers import is_supported_layer
+from packmul.conversion import values_to_pack
+from packmul.models.layers import is_pointwise, is_supported_layer
 from packmul.models.patterns import (
     LayerFilter,
     Patterns,
@@ -19,12 +20,13 @@ from packmul.models.patterns import (
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import WeightReport
 from packmul.models.slots import Slot, find_tied_slots, stored_bytes
+from packmul.recipe import heads, refusals
+from packmul.recipe.mixtures import Mixture
+from packmul.recipe.places import Matrix, Place, find_places
+from packmul.recipe.rules import Choice, choose, fitting_format, misfit_reason
 
 LayerFormats = Mapping[str, str | None]
 
-# Formats with short blocks that suit any model. The ternary, 1-bit, 2-bit and FP4 ones are meant
-# for models trained for them, and lose far more than their size suggests.
-_FALLBACKS = ("q4_0", "iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0", "f16")
 _NO_PRUNING = Pruning()
 
 
@@ -41,10 +43,29 @@ class Decision:
     is_named: bool = False
     """Whether `layer_formats` chose its format."""
     notes: tuple[str, ...] = ()
+    more_bits: str | None = None
+    """Why the recipe asks for more bits than the format that was named."""
+    is_forced: bool = False
+    """Whether the caller insists on the format, whatever it does to the model."""
+    norm: tuple[str, ...] = ()
+    """For a head: the names of the last norm's parameters, which guide its rounding."""
+
+    def check_values(self, matrix: Tensor) -> None:
+        if not self.is_forced and refusals.has_few_levels(str(self.format)):
+            rows = matrix[(0,) * (matrix.dim() - 2)][: refusals.SAMPLE_ROWS]
+            refusals.check_levels(str(self.format), values_to_pack("quantize", rows).float())
+
+    def guided_by_norm(self, model: nn.Module) -> Decision:
+        """Once the model has its values."""
+        vectors = [model.get_parameter(name) for name in self.norm]
+        if self.importance is not None or not vectors or any(it.is_meta for it in vectors):
+            return self
+        return replace(self, importance=heads.head_importance(*vectors))
 
     def pack(self, slot: Slot, values: Tensor) -> Tensor:
         """Values with the slot's shape, in blocks along the layer's inputs."""
         matrix = slot.as_matrix(values)
+        self.check_values(matrix)
         if self.format == SPARSE:
             return slot.from_matrix(self.pruning.apply(matrix, self.importance))
         return slot.from_matrix(quantize(matrix, str(self.format), importance=self.importance))
@@ -63,6 +84,7 @@ class Decision:
             bytes_before=bytes_before,
             bytes_after=stored_bytes(result),
             notes=self.notes,
+            more_bits=self.more_bits,
         )
 
 
@@ -76,6 +98,9 @@ class Recipe:
         layer_formats: LayerFormats | None,
         pruning: Pruning = _NO_PRUNING,
         importance: Mapping[str, Tensor] | None = None,
+        *,
+        pure: bool = False,
+        is_calibrated: bool = False,
     ) -> None:
         if importance is not None and not isinstance(importance, Mapping):
             raise Error(
@@ -84,7 +109,7 @@ class Recipe:
         check_filter(filter)
         if layer_formats is not None and not isinstance(layer_formats, Mapping):
             raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
-        self._format = format_info(format).name
+        mixture = Mixture.named(format, pure=pure)
         self._filter = filter
         self._layer_formats = {
             pattern: _checked_layer_format(pattern, name)
@@ -93,10 +118,11 @@ class Recipe:
         self._patterns = Patterns(self._layer_formats)
         self._importance = dict(importance or {})
         self._pruning = pruning
-        if pruning.is_asked_for and SPARSE not in (self._format, *self._layer_formats.values()):
-            if self._format != "int8":
-                raise Error(f"pruning needs the format {SPARSE}, not {self._format}")
-            self._format = SPARSE
+        if pruning.is_asked_for and SPARSE not in (mixture.format, *self._layer_formats.values()):
+            if mixture.format != "int8":
+                raise Error(f"pruning needs the format {SPARSE}, not {mixture.format}")
+            mixture = Mixture.named(SPARSE, pure=pure)
+        self._mixture = replace(mixture, has_statistics=is_calibrated or bool(importance))
 
     def plan(self, model: nn.Module, *, before_loading: bool = False) -> list[Decision]:
         """A decision for each of the model's parameters; tied ones share theirs.
@@ -105,14 +131,29 @@ class Recipe:
         """
         self._check_patterns_match(model)
         self._check_importance_names(model)
-        return [
-            replace(
-                self._decide(slots, before_loading),
-                importance=self._importance_of(slots),
-                is_named=any(map(self._first_pattern, slots)),
-            )
-            for slots in find_tied_slots(model)
-        ]
+        groups = find_tied_slots(model)
+        matrices = {slots[0]: _outline(slots) for slots in groups if _is_matrix(slots[0])}
+        places = find_places(list(matrices.values()))
+        decisions = []
+        for slots in groups:
+            if reason := self._reason_to_keep(slots, before_loading):
+                decisions.append(Decision(slots, reason=reason))
+                continue
+            matrix = matrices[slots[0]]
+            decision = self._decide(slots, matrix, places[matrix])
+            if places[matrix].role == "head" and self._guides_head(decision):
+                decision = replace(decision, norm=_last_norm(groups, matrix))
+            decisions.append(decision if before_loading else decision.guided_by_norm(model))
+        return decisions
+
+    def check(self, decisions: Iterable[Decision]) -> None:
+        """Refuses a format that would destroy the model, as far as that needs no values."""
+        for decision in decisions:
+            if decision.format is not None and not decision.is_forced:
+                refusals.check_statistics(self._mixture, decision.format)
+
+    def _guides_head(self, decision: Decision) -> bool:
+        return not self._mixture.is_pure and decision.format not in (None, SPARSE)
 
     def _check_importance_names(self, model: nn.Module) -> None:
         layers = [name for name, _ in model.named_modules(remove_duplicate=False)]
@@ -133,36 +174,45 @@ class Recipe:
                 + nearest_names(pattern, layers)
             )
 
-    def _decide(self, slots: list[Slot], before_loading: bool) -> Decision:
+    def _reason_to_keep(self, slots: list[Slot], before_loading: bool) -> str | None:
         first = slots[0]
         if isinstance(first.parameter, PackedTensor):
-            return Decision(slots, reason="already packed")
+            return "already packed"
         if first.is_vector:
-            return Decision(slots, reason="a vector")
+            return "a vector"
         # One slot left in float keeps the others there: packing them would make a second copy.
         for slot in slots:
             if reason := slot.obstacle(needs_values=not before_loading) or self._exclusion(slot):
-                tie = "" if slot is first else f"tied to {slot.name}: "
-                return Decision(slots, reason=tie + reason)
+                return reason if slot is first else f"tied to {slot.name}: {reason}"
         for slot in slots[1:]:
             if slot.matrix.stride() != first.matrix.stride():
-                return Decision(slots, reason=f"tied to {slot.name}, which reads it transposed")
+                return f"tied to {slot.name}, which reads it transposed"
+        return None
 
-        requested = self._requested_format(slots)
-        is_table = any(isinstance(slot.module, nn.Embedding) for slot in slots)
-        if requested == SPARSE and is_table and not any(map(self._first_pattern, slots)):
-            return Decision(
-                slots, "int8", requested, "an embedding, which pruning would not speed up"
-            )
-        row_length = first.matrix.shape[-1]
-        block = format_info(requested).block_values
-        if row_length % block == 0:
-            return Decision(slots, requested, requested, pruning=self._pruning)
-        misfit = f"rows of {row_length} do not fit {requested}'s blocks of {block}"
-        fallback = nearest_format(requested, row_length)
-        if fallback is None or format_info(fallback).bits >= 8 * first.parameter.element_size():
+    def _decide(self, slots: list[Slot], matrix: Matrix, place: Place) -> Decision:
+        named = self._named_format(slots)
+        choice = Choice(named) if named else choose(self._mixture, matrix, place)
+        if (requested := choice.format) is None:
+            return Decision(slots, reason=choice.reason)
+        decision = Decision(
+            slots,
+            requested,
+            requested,
+            pruning=self._pruning,
+            importance=self._importance_of(slots),
+            is_named=bool(named),
+            more_bits=choice.reason,
+            is_forced=bool(named) or self._mixture.is_pure,
+        )
+        if requested == SPARSE and is_table(slots) and not named:
+            reason = "an embedding, which pruning would not speed up"
+            return replace(decision, format="int8", reason=reason)
+        if (format := fitting_format(requested, matrix.shape[-1])) == requested:
+            return decision
+        misfit = misfit_reason(requested, matrix.shape[-1])
+        if format_info(format).bits >= 8 * slots[0].parameter.element_size():
             return Decision(slots, None, requested, f"{misfit}, nor a format that saves memory")
-        return Decision(slots, fallback, requested, misfit)
+        return replace(decision, format=format, reason=misfit)
 
     def _exclusion(self, slot: Slot) -> str | None:
         if not passes_filter(self._filter, slot.layer, slot.module):
@@ -178,7 +228,7 @@ class Recipe:
     def _first_pattern(self, slot: Slot) -> str | None:
         return self._patterns.first(slot.layer)
 
-    def _requested_format(self, slots: list[Slot]) -> str:
+    def _named_format(self, slots: list[Slot]) -> str | None:
         named = {
             slot.layer: self._layer_formats[pattern]
             for slot in slots
@@ -187,21 +237,37 @@ class Recipe:
         if len(set(named.values())) > 1:
             choices = ", ".join(f"{layer} as {name}" for layer, name in named.items())
             raise Error(f"layer_formats: tied layers need one format, but got {choices}")
-        return next(iter(named.values()), None) or self._format
+        return next(iter(named.values()), None)
+
+
+def is_table(slots: Sequence[Slot]) -> bool:
+    return any(isinstance(slot.module, nn.Embedding) for slot in slots)
+
+
+def _is_matrix(slot: Slot) -> bool:
+    """Those that stay as they are count too, so that each of the others keeps its place."""
+    return not (slot.is_vector or nn.parameter.is_lazy(slot.parameter))
+
+
+def _outline(slots: list[Slot]) -> Matrix:
+    first = slots[0]
+    shape = tuple(first.parameter.shape)
+    if is_pointwise(first.module):
+        shape = shape[:2]
+    elif first.transposed:
+        shape = (*shape[:-2], shape[-1], shape[-2])
+    is_multiplied = any(isinstance(slot.module, nn.Linear) for slot in slots)
+    names = tuple(slot.name for slot in slots)
+    return Matrix(names, shape, is_pointwise(first.module), is_table(slots) and is_multiplied)
+
+
+def _last_norm(groups: list[list[Slot]], head: Matrix) -> tuple[str, ...]:
+    plain = (slot for slot, *_ in groups if type(slot.parameter) is nn.Parameter)
+    return heads.last_norm({it.name: tuple(it.parameter.shape) for it in plain}, head.shape[-1])
 
 
 def nearest_format(requested: str, row_length: int) -> str | None:
-    """The smallest fallback that fits the rows and has no fewer bits than the requested format."""
-    bits = format_info(requested).bits
-    candidates = [
-        info
-        for info in map(format_info, _FALLBACKS)
-        if info.bits >= bits and row_length % info.block_values == 0
-    ]
-    # Of two that are the same size, the one of the same family: iq4_nl for iq4_xs.
-    family = requested.partition("_")[0]
-    candidates.sort(key=lambda info: (info.bits, not info.name.startswith(family)))
-    return candidates[0].name if candidates else None
+    return fitting_format(requested, row_length)
 
 
 def _checked_layer_format(pattern: object, format: str | None) -> str | None:

@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import os
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from packmul import Error
-from packmul._base.formats import full_name_if_any
-from packmul.checkpoints import Checkpoint, load
-from packmul.checkpoints.source import HUB_OPTIONS
 from packmul.models import hub, published
 from packmul.models.encodings import in_utf8
 from packmul.models.from_gguf import load_model
 from packmul.models.language.header import Header
-from packmul.models.language.tokenizer import build_tokenizer
+from packmul.models.language.tokenizer import build_tokenizer, load_saved
 from packmul.models.loading.into import naming_file
 from packmul.models.packing import apply_recipe
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import LayerFormats, Recipe
+from packmul.recipe.mixtures import name_with_options
 
 _ONLY_FOR_FLOAT_MODELS = {"bits", "calibration", "importance", "method", "sparsity"}
-_TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.(model|spm)$")
 
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     format: str | None = None,
     *,
+    pure: bool = False,
     group_size: int | None = None,
     scaling: str | None = None,
     scale_dtype: torch.dtype | None = None,
@@ -50,9 +46,11 @@ def from_pretrained(
     Args:
         name_or_path: a Hugging Face name, a folder or a GGUF file. `gguf_file=` picks a GGUF in a
             repository or a folder.
-        format: a name from `packmul.formats()`, or None to leave the weights as stored. Of a
-            GGUF's or another tool's weights, only those in more bits are quantized.
-        group_size, scaling, scale_dtype, filter, layer_formats, progress: as in `quantize_model`.
+        format: a name from `packmul.formats()`, a mixture such as "q4_k_m", or None to leave the
+            weights as stored. Of a GGUF's or another tool's weights, only those in more bits are
+            quantized.
+        pure, group_size, scaling, scale_dtype, filter, layer_formats, progress: as in
+            `quantize_model`.
         **kwargs: passed to transformers' `from_pretrained`, such as `dtype` or `device_map`.
 
     Returns:
@@ -64,15 +62,15 @@ def from_pretrained(
     """
     if isinstance(format, str) and format.lower().endswith(".gguf"):
         raise Error(f"the second argument is a format; name the file as gguf_file={format!r}")
-    if format is None and (filter is not None or layer_formats is not None):
-        raise Error("filter and layer_formats need a format")
+    if format is None and (pure or filter is not None or layer_formats is not None):
+        raise Error("pure, filter and layer_formats need a format")
     if misplaced := kwargs.keys() & _ONLY_FOR_FLOAT_MODELS:
         raise Error(f"{min(misplaced)}= is for quantize_model: load the model with no format first")
-    format = full_name_if_any(format, group_size, scaling, scale_dtype)
-    recipe = None if format is None else Recipe(format, filter, layer_formats)
-    if hub.is_gguf(name_or_path, kwargs.get("gguf_file")):
+    format = name_with_options(format, group_size, scaling, scale_dtype)
+    recipe = None if format is None else Recipe(format, filter, layer_formats, pure=pure)
+    if hub.is_gguf(name_or_path, kwargs.get("gguf_file"), kwargs.get("subfolder")):
         wants_info = kwargs.pop("output_loading_info", False)
-        with open_gguf(name_or_path, kwargs) as tensors:
+        with hub.open_gguf(name_or_path, kwargs) as tensors:
             model = load_model(tensors, recipe, progress=progress, **kwargs)
         return (model, _faultless_info()) if wants_info else model
 
@@ -93,7 +91,7 @@ def from_pretrained(
         from packmul.integrations.config import PackmulConfig
 
         kwargs["quantization_config"] = PackmulConfig(
-            format, filter=filter, layer_formats=layer_formats, progress=progress
+            format, pure=pure, filter=filter, layer_formats=layer_formats, progress=progress
         )
     with hub.loading("the model", source), hub.without_loading_bar(when=packs_on_load):
         loader = hub.model_class(config, trust_remote_code=bool(kwargs.get("trust_remote_code")))
@@ -121,30 +119,17 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
         **kwargs: `gguf_file`, Hub options such as `revision`, and settings of the tokenizer such
             as `padding_side`.
     """
-    if hub.is_gguf(name_or_path, kwargs.get("gguf_file")):
-        with open_gguf(name_or_path, kwargs) as tensors, naming_file(tensors):
+    if hub.is_gguf(name_or_path, kwargs.get("gguf_file"), kwargs.get("subfolder")):
+        with hub.open_gguf(name_or_path, kwargs) as tensors, naming_file(tensors):
             return build_tokenizer(Header(tensors), **kwargs)
     source = hub.checked_source(name_or_path)
-    folder = Path(source, kwargs.get("subfolder") or "")
-    if folder.is_dir() and not any(map(_TOKENIZER_FILE.search, os.listdir(folder))):
-        raise Error(f"{source!r} has no tokenizer files; tokenizer.save_pretrained writes them")
-    auto_tokenizer = hub.import_transformers().AutoTokenizer
+    hub.prepare_tokenizer(source, kwargs)
     with hub.loading("the tokenizer of", source), in_utf8(source, kwargs.get("subfolder")) as place:
-        tokenizer = auto_tokenizer.from_pretrained(place, **{"trust_remote_code": False} | kwargs)
+        tokenizer = load_saved(place, **kwargs)
     # Without its files, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise Error(f"{source!r} has no tokenizer files")
     return tokenizer
-
-
-def open_gguf(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Checkpoint:
-    """Opens the file, and removes from `options` those that say where it is."""
-    hub.import_transformers()  # before a download that would be of no use without it
-    filename, folder = options.pop("gguf_file", None), options.pop("subfolder", None)
-    if filename is not None and folder:
-        filename = Path(folder, filename)
-    download = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-    return load(name_or_path, filename, **download)
 
 
 def _faultless_info() -> dict[str, Any]:

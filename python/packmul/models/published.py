@@ -17,7 +17,7 @@ from packmul.checkpoints.published.header import PublishedHeader
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, listed_in, shards_of
-from packmul.checkpoints.source import HUB_OPTIONS, fetch_if_there
+from packmul.checkpoints.source import HUB_OPTIONS
 from packmul.models import empty, hub
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.placing import Placement
@@ -39,7 +39,8 @@ def is_published(source: str, config: Any, options: dict[str, Any]) -> bool:
     if any(map(place.find, settings.METHODS_BY_FILE)):
         return True
     # Some schemes show in the tensors alone.
-    path = place.weights() if place.is_local else None
+    reads_others = options.get("variant") or options.get("use_safetensors") is False
+    path = None if reads_others else place.weights()
     return path is not None and PublishedHeader(shards_of(path)).scheme is not None
 
 
@@ -95,18 +96,13 @@ class _Place:
 
     def __init__(self, source: str, options: dict[str, Any]) -> None:
         self._source, self._folder = source, Path(options.get("subfolder") or "")
-        self._download = {it: options[it] for it in HUB_OPTIONS if it in options}
-        self.is_local = Path(source).is_dir()
+        self._options = dict(options)
 
     def name(self, file: str) -> str:
         return str(self._source / self._folder / file)
 
     def find(self, file: str) -> Path | None:
-        if self.is_local:
-            return path if (path := Path(self.name(file))).is_file() else None
-        with hub.loading(f"{file} of", self._source):
-            names = [(self._folder / file).as_posix()]
-            return next(iter(fetch_if_there(self._source, names, self._download)), None)
+        return next(iter(hub.side_files(self._source, [file], self._options)), None)
 
     def weights(self) -> Path | None:
         """The file, or the first shard, with the others and the settings beside it."""

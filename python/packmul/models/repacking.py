@@ -18,7 +18,7 @@ class Repacker:
 
     def __init__(self, model: nn.Module, recipe: Recipe | None) -> None:
         decisions = [] if recipe is None else recipe.plan(model, before_loading=True)
-        self._model = model
+        self._model, self._recipe = model, recipe
         self._decisions = {slot.name: d for d in decisions for slot in d.slots}
         self._outcomes: dict[str, tuple[Decision, int]] = {}
 
@@ -30,24 +30,35 @@ class Repacker:
         elif decision.format and format_info(decision.format).bits >= format_info(stored).bits:
             decision = Decision([slot], reason=f"{decision.format} would not be smaller")
         self._outcomes[slot.name] = decision, stored_bytes(value)
-        if decision.format is None:
+        if decision.format is None or self._recipe is None:
             return value
-        matrix = value if isinstance(value, PackedTensor) or stored != "f32" else value.float()
-        return decision.pack(slot, matrix)
+        self._recipe.check([decision])
+        # A head waits for the norm that guides it.
+        return value if decision.norm else _packed(decision, slot, value)
 
     def report(self) -> QuantizationReport:
-        """Sizes before are those in the file."""
-        weights, vector_bytes = [], 0
+        """Packs what waited. Sizes before are those in the file."""
+        weights, vectors = [], []
         for slots in find_tied_slots(self._model):
             weight = slots[0].parameter
             if slots[0].is_vector:
-                vector_bytes += stored_bytes(weight)
+                vectors.append(weight)
                 continue
             decision, size = next(self._outcomes[s.name] for s in slots if s.name in self._outcomes)
+            if decision.format and decision.norm:
+                packed = _packed(decision.guided_by_norm(self._model), slots[0], weight.detach())
+                weight = nn.Parameter(packed.to(weight.dtype), requires_grad=False)
+                for slot in slots:
+                    setattr(slot.module, slot.attribute, weight)
             if decision.reason is None and not isinstance(weight, PackedTensor):
                 decision = replace(decision, reason="not quantized in the file")
             weights.append(replace(decision, slots=slots).report(weight, size))
-        return QuantizationReport(tuple(weights), vector_bytes)
+        return QuantizationReport.of(weights, vectors)
+
+
+def _packed(decision: Decision, slot: Slot, value: Tensor) -> Tensor:
+    is_as_it_is = isinstance(value, PackedTensor) or _format_of(value) != "f32"
+    return decision.pack(slot, value if is_as_it_is else value.float())
 
 
 def _format_of(tensor: Tensor) -> str:

@@ -8,8 +8,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from math import prod
 
-from packmul._base.text import size_text
+from torch import Tensor, nn
+
+from packmul._base.text import printable_name, size_text
+from packmul.models.slots import stored_bytes
 
 _LAYER_INDEX = re.compile(r"(?<![^.])(?:0|[1-9][0-9]*)(?=\.)")
 
@@ -32,6 +36,8 @@ class WeightReport:
     bytes_after: int
     notes: tuple[str, ...] = ()
     """What calibration found amiss."""
+    more_bits: str | None = None
+    """Why the recipe requested more bits than the format that was named."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +47,13 @@ class QuantizationReport:
     weights: tuple[WeightReport, ...]
     vector_bytes: int
     """Biases, norm weights and other vectors, which always stay in float."""
+    vector_values: int = 0
+
+    @staticmethod
+    def of(weights: Iterable[WeightReport], vectors: Iterable[Tensor]) -> QuantizationReport:
+        known = [vector for vector in vectors if not nn.parameter.is_lazy(vector)]
+        sizes = sum(map(stored_bytes, known)), sum(vector.numel() for vector in known)
+        return QuantizationReport(tuple(weights), *sizes)
 
     @property
     def packed(self) -> tuple[WeightReport, ...]:
@@ -62,6 +75,12 @@ class QuantizationReport:
     def bytes_after(self) -> int:
         return self.vector_bytes + sum(weight.bytes_after for weight in self.weights)
 
+    @property
+    def bits_per_weight(self) -> float:
+        """Over all parameters, packed or not."""
+        values = self.vector_values + sum(prod(it.shape) for it in self.weights if it.shape)
+        return 8 * self.bytes_after / max(1, values)
+
     def __getitem__(self, name: str) -> WeightReport:
         """The weight with this parameter name or layer name."""
         return self._by_name[name]
@@ -81,6 +100,8 @@ class QuantizationReport:
             f"Packed {len(self.packed)} of {len(self.weights)} weights"
             + (f" ({formats})" if formats else "")
             + f": {size_text(self.bytes_before)} -> {size_text(self.bytes_after)}"
+            + f", {self.bits_per_weight:.2f} bits a weight",
+            *more_bits_lines((it.more_bits, it.format, it.bytes_after) for it in self.packed),
         ]
         groups: dict[str, list[WeightReport]] = defaultdict(list)
         for weight in self.weights:
@@ -96,7 +117,19 @@ class QuantizationReport:
             lines.append(
                 f"Left in float: biases and other vectors ({size_text(self.vector_bytes)})"
             )
-        return "\n".join(lines)
+        return "\n".join(map(printable_name, lines))
+
+
+def more_bits_lines(weights: Iterable[tuple[str | None, str | None, int]]) -> Iterator[str]:
+    """A line for each reason, from each weight's reason, format and size."""
+    groups: dict[str, list[tuple[str | None, int]]] = defaultdict(list)
+    for reason, format, size in weights:
+        if reason is not None:
+            groups[reason].append((format, size))
+    for reason, members in groups.items():
+        counts = Counter(format for format, _ in members).most_common()
+        formats = ", ".join(f"{count} {name}" for name, count in counts)
+        yield f"More bits for {reason}: {formats} ({size_text(sum(size for _, size in members))})"
 
 
 def _heading(weight: WeightReport) -> str:

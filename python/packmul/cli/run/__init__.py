@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 import packmul
+from packmul.recipe.mixtures import Mixture
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_FORMAT = "q5_k"
@@ -95,7 +96,7 @@ def add_parser(subparsers: Any) -> None:
 def _handle(arguments: argparse.Namespace) -> int:
     # A mistyped format or PACKMUL_BACKEND should not wait for torch and transformers to load.
     if arguments.format is not None:
-        packmul.format_info(arguments.format)
+        Mixture.named(arguments.format)
     packmul.backend()
     from packmul.cli.run.demo import run_demo
 

@@ -23,7 +23,7 @@ from packmul.models.language.configs import build_config
 from packmul.models.language.header import Header
 from packmul.models.loading.into import naming_file
 from packmul.models.placing import checked_device
-from packmul.models.pretrained import open_gguf, release_checkpoint
+from packmul.models.pretrained import release_checkpoint
 
 # Above this, a float32 copy (4 GB) is not worth the risk of running out of memory.
 _MOST_PARAMETERS_IN_FLOAT32 = 10**9
@@ -90,7 +90,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
 
 def _format(arguments: argparse.Namespace, is_quantized: bool) -> str | None:
     if arguments.format is not None:
-        return packmul.format_info(arguments.format).name
+        return str(arguments.format)
     if is_quantized and arguments.layer_format:
         raise Error("with a GGUF or a quantized checkpoint, --layer-format needs --format")
     return None if is_quantized else arguments.default_format
@@ -130,7 +130,7 @@ def _quiet_transformers() -> Iterator[None]:
 
 def _open_gguf(arguments: argparse.Namespace) -> tuple[str, Any]:
     """The file's path on this machine, and its configuration."""
-    with open_gguf(arguments.model, {"gguf_file": arguments.gguf_file}) as tensors:
+    with hub.open_gguf(arguments.model, {"gguf_file": arguments.gguf_file}) as tensors:
         with naming_file(tensors):
             config = build_config(Header(tensors), {})
         source = str(tensors.path)

@@ -1,0 +1,41 @@
+"""The scale of a whole nvfp4 tensor, which brings its groups' scales into E4M3's range."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from packmul._native import Format
+
+FORMAT = "nvfp4"
+
+_LARGEST = 448 * 6
+# In a row that peaks lower, groups have subnormal scales, which are coarse or zero.
+_LEAST_ROW_PEAK = 0.125
+# The largest value goes below 2^9, which leaves room for calibration to scale channels.
+_PEAK_EXPONENT = 9
+_LEAST_EXPONENT = -100
+
+
+def row_peaks(matrix: Tensor) -> Tensor:
+    return torch.maximum(matrix.amax(-1), -matrix.amin(-1)).float()
+
+
+def scale_for_peaks(peaks: Tensor) -> float:
+    """A power of two, so that dividing by it rounds nothing; 1 where ggml's blocks suffice."""
+    if not peaks.isfinite().all():
+        return 1.0  # the quantizer names the value
+    largest = float(peaks.max())
+    scale = 2.0 ** max(math.frexp(largest)[1] - _PEAK_EXPONENT, _LEAST_EXPONENT)
+    has_small_rows = bool(((peaks > 0) & (peaks < _LEAST_ROW_PEAK)).any())
+    return scale if largest > _LARGEST or (has_small_rows and scale < 1) else 1.0
+
+
+def split_off(matrix: Tensor, format: Format) -> tuple[Tensor, float]:
+    """The values to quantize, and the scale that the result takes."""
+    if format.name != FORMAT or not matrix.numel():
+        return matrix, 1.0
+    scale = scale_for_peaks(row_peaks(matrix))
+    return (matrix if scale == 1 else matrix.float() / scale), scale

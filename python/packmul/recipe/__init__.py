@@ -1,0 +1,1 @@
+"""The format that each matrix of a model gets, in memory and in a file. It needs no PyTorch."""
