@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import accelerate
 import diffusers
+import peft
 import pytest
 import tokenizers
 import torch
@@ -145,10 +146,30 @@ class TestModels:
         assert_same_weights(type(model).from_pretrained(tmp_path / "mine"), model)
 
 
+def test_over_another_tools_checkpoint(tmp_path):
+    """Its settings stay in the folder, and must no longer count."""
+    (model := llama()).save_pretrained(tmp_path)
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 128}')
+    packed(model).save_pretrained(tmp_path)
+    assert_same_weights(packmul.from_pretrained(tmp_path), model)
+    assert packmul.load(tmp_path).keys() <= model.state_dict().keys()
+
+
 def test_old_safetensors_do_not_win_over_a_new_pickle(tmp_path):
     (model := unet()).save_pretrained(tmp_path, **SHARDED)
     packed(model).save_pretrained(tmp_path, safe_serialization=False)
     assert_same_weights(type(model).from_pretrained(tmp_path), model)
+
+
+@pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")
+def test_a_merged_model_is_not_saved_beside_its_adapter(tmp_path):
+    """transformers would add the adapter a second time."""
+    tuned = peft.get_peft_model(packed(llama()), peft.LoraConfig(init_lora_weights=False))
+    tuned.save_pretrained(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(Error, match=r"adapter_config\.json.*another folder"):
+        tuned.merge_and_unload().save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_an_interrupt_among_the_renames_still_gives_the_new_model(tmp_path, monkeypatch):

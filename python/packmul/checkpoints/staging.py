@@ -107,6 +107,7 @@ def _move(source: Path, target: Path, prefix: str) -> None:
             moves[place] = place.with_name(prefix + place.name)
             on_error.callback(moves[place].unlink, missing_ok=True)
             _prepare(new, moves[place], place)
+        _refuse_old_adapter(set(moves))
         stale = _stale_weights(set(moves))
         on_error.pop_all()
 
@@ -134,6 +135,16 @@ def _prepare(new: Path, temporary: Path, place: Path) -> None:
         if not place.is_file() or not os.access(place, os.W_OK):
             raise Error(f"cannot write {str(place)!r}: it is read-only, or no regular file.")
         shutil.copymode(place, temporary)
+
+
+def _refuse_old_adapter(new: set[Path]) -> None:
+    """It may be merged into the new weights, and is not ours to delete."""
+    for config in (it for it in new if it.name == "config.json"):
+        if (adapter := config.with_name("adapter_config.json")) not in new and adapter.exists():
+            raise Error(
+                f"cannot write {str(config.parent)!r}: it holds an {adapter.name}, and "
+                "transformers would add that adapter to the saved model. Save to another folder."
+            )
 
 
 def _stale_weights(new: set[Path]) -> list[Path]:
