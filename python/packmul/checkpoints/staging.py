@@ -128,7 +128,7 @@ def _move(source: Path, target: Path, prefix: str) -> None:
 
 def _prepare(new: Path, temporary: Path, place: Path) -> None:
     shutil.move(new, temporary)  # a subfolder may lie on another disk
-    with temporary.open("rb+") as file:
+    with temporary.open("rb") as file:
         os.fsync(file.fileno())
     # A link is replaced and not followed: it may lead into the Hub's cache.
     if place.exists() and not place.is_symlink():
