@@ -16,6 +16,7 @@ _EXAMPLES = """\
 examples:
   packmul convert HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --format q4_k_m
   packmul convert ./my-llama out.gguf --format q3_k_m --layer-format output=q8_0
+  packmul convert ./my-lora lora.gguf
   packmul convert flux1-dev.safetensors flux.gguf --format q4_k
   packmul convert model-f16.gguf model-q5.gguf --format q5_k_m --json
   packmul convert ./my-llama out.gguf --format q3_k_m --calibration wiki.txt --method gptq
@@ -37,7 +38,9 @@ def add_parser(subparsers: Any) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "source", metavar="IN", help="a Hub name, a model's folder, a .safetensors or a .gguf"
+        "source",
+        metavar="IN",
+        help="a Hub name, a model's or a PEFT adapter's folder, a .safetensors or a .gguf",
     )
     parser.add_argument("output", metavar="OUT", help="the GGUF to write; may be IN")
     parser.add_argument(
@@ -72,6 +75,9 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument(
         "--pre-tokenizer", metavar="NAME", help="tokenizer.ggml.pre, if it is not recognized"
+    )
+    parser.add_argument(
+        "--base", metavar="MODEL", help="for an adapter: its model, in place of the one it names"
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
@@ -131,6 +137,7 @@ def _handle(arguments: argparse.Namespace) -> int:
         revision=arguments.revision,
         architecture=arguments.architecture,
         pre_tokenizer=arguments.pre_tokenizer,
+        base=arguments.base,
         calibration=arguments.calibration,
         calibration_tokens=arguments.calibration_tokens,
         method=arguments.method,

@@ -17,7 +17,7 @@ from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage, checked_scale
 from packmul._storage.tiling import stored_shape
-from packmul.conversion import feedback
+from packmul.conversion import feedback, fine_tunes
 from packmul.conversion.statistics import checked_hessians, checked_importance
 from packmul.devices import cpu
 from packmul.tensor import PackedTensor
@@ -41,8 +41,9 @@ def quantize(
     """Packs a float32, bfloat16 or float16 tensor in blocks along its last dimension.
 
     The result has the same shape, dtype and device. A packed weight is quantized anew from its
-    values. A 1 x 1 convolution's blocks run along its input channels. nvfp4 takes a `scale` for the
-    whole tensor if its values are too small or too large without.
+    values, and stochastically if rounding to nearest would lose its delta or adapters. A 1 x 1
+    convolution's blocks run along its input channels. nvfp4 takes a `scale` for the whole tensor if
+    its values are too small or too large without.
 
     Args:
         group_size: how many values of a row share a scale in a grouped format such as "int4": a
@@ -90,7 +91,9 @@ def quantize(
         packed = packed.scaled(tensor_scale)
     additions = additions and additions.mapped(lambda part: part.to(weight.device))
     storage = Storage.of_weight(packed, additions, weight.device)
-    return PackedTensor._wrap(storage, Geometry.contiguous(values.shape), weight.dtype)
+    result = PackedTensor._wrap(storage, Geometry.contiguous(values.shape), weight.dtype)
+    is_nearest = hessians is None and not has_rule
+    return fine_tunes.keeping_changes(weight, result) if is_nearest else result
 
 
 def values_to_pack(operation: str, weight: Tensor) -> Tensor:

@@ -10,17 +10,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from math import lcm
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
-from packmul import Error
+from packmul import Error, PackedTensor, quantize
 from packmul._base.text import printable_name
 from packmul.calibration.imatrix import checked_imatrix_output, load_importance
 from packmul.checkpoints import Checkpoint, GGUFWriter
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
+from packmul.conversion import stochastic
+from packmul.converter.adapters import adapter_format
 from packmul.converter.calibrating import TextCalibration
+from packmul.converter.fine_tunes import keeping_fine_tunes
 from packmul.converter.gguf_source import fold_scales, gguf_source, requantization_note
 from packmul.converter.importance import codebook_note, quantized_rows, with_importance
 from packmul.converter.inputs import find_input, is_gguf, safetensors_source
@@ -51,6 +54,7 @@ def convert(
     revision: str | None = None,
     architecture: str | None = None,
     pre_tokenizer: str | None = None,
+    base: PathLike | None = None,
     calibration: PathLike | None = None,
     calibration_tokens: int = 65536,
     method: str | None = None,
@@ -62,7 +66,8 @@ def convert(
     """Quantizes a model into a GGUF file, a few rows at a time.
 
     Args:
-        source: a Hub name, a model's folder, a safetensors file or a GGUF.
+        source: a Hub name, a model's folder, a safetensors file or a GGUF. A PEFT adapter becomes
+            a LoRA GGUF, by default in f32.
         output: the file to write. It may be `source` if that is one file, and stays whole if the
             conversion fails.
         format: a format, or one of llama.cpp's mixtures such as "q4_k_m". The default is q4_k.
@@ -74,6 +79,7 @@ def convert(
         revision: of a Hub repository.
         architecture: `general.architecture` for a checkpoint whose names are kept.
         pre_tokenizer: `tokenizer.ggml.pre` for a byte-level tokenizer.
+        base: an adapter's model, in place of the one that it names. Its weights are not read.
         calibration: a text file to run the model on. The float model is then loaded whole.
         calibration_tokens: how much of the text to use.
         method: as in `quantize_model`. Scales are folded into the layers before.
@@ -87,6 +93,7 @@ def convert(
     """
     if format is not None and bits is not None:
         raise Error("give either a format or bits")
+    has_format = format is not None
     if format is None:
         format = _DEFAULT_FORMAT if bits is None else _BEFORE_BUDGET
     mixture = writable_mixture(format, pure=pure)
@@ -106,7 +113,11 @@ def convert(
         check_spared(path, checkpoint, target, save_imatrix)
         if checkpoint is None:
             model = safetensors_source(
-                path, keep_names=keep_names, architecture=architecture, pre_tokenizer=pre_tokenizer
+                path,
+                keep_names=keep_names,
+                architecture=architecture,
+                pre_tokenizer=pre_tokenizer,
+                base=base,
             )
             model.metadata["general.name"] = _model_name(source)
         else:
@@ -115,11 +126,18 @@ def convert(
             model.metadata.update({key: value for key, value in given.items() if value})
         if not model.tensors:
             raise Error(f"{path}: there are no tensors to convert")
+        if model.is_adapter:
+            asked = mixture.format if has_format else None
+            mixture = Mixture.named(adapter_format(model, asked), pure=True)
+        elif base is not None:
+            raise Error(f"{path} is no adapter, so it has no base")
 
         mixture = replace(mixture, has_statistics=bool(text or importance))
         decisions = Planner(model, mixture, overrides).plan()
         if checkpoint is not None:
             decisions = fold_scales(decisions, checkpoint)
+        if bits is None:
+            decisions = keeping_fine_tunes(decisions, model, may_grow=not pure)
         decisions = list(with_tensor_scales(decisions, model))
         if importance is not None:
             decisions = with_importance(decisions, importance, checked_path("convert", imatrix))
@@ -130,6 +148,7 @@ def convert(
         if text is not None:
             decisions = text.apply(path, checkpoint, model, decisions, progress=progress)
         if bits is not None:
+            decisions = keeping_fine_tunes(decisions, model, may_grow=False)
             mixture = _budgeted_mixture(bits, decisions)
         plan = {d.tensor.name: (d.shape, d.format, d.stored_shape) for d in decisions}
         with GGUFWriter(target, plan, _metadata(model, mixture)) as writer:
@@ -210,7 +229,10 @@ def _converted_slabs(decision: Decision, path: Path) -> Iterator[Tensor]:
     for slab in tensor.slabs():
         rows = slab if row_length == tensor.shape[-1] else dense(slab).reshape(-1, row_length)
         try:
-            if decision.is_rounded:
+            if decision.is_stochastic and decision.is_changed:
+                nearest = without_own_scale(quantize(values := dense(rows), decision.format))
+                yield stochastic.redrawn(cast(PackedTensor, nearest), values)
+            elif decision.is_rounded:
                 yield from quantized_rows(decision, dense(rows), first_row)
             else:
                 yield _narrowed(dense(rows), decision.format) if decision.is_changed else rows
@@ -242,7 +264,7 @@ def _report(
         str(output),
         mixture.name,
         model.architecture,
-        "llama.cpp" if model.is_for_llama_cpp else "state_dict",
+        "llama.cpp" if model.is_for_llama_cpp or model.is_adapter else "state_dict",
         tuple(tensors),
         tuple(model.notes),
         sum(tensor.nbytes for tensor in model.tensors),

@@ -53,6 +53,8 @@ class Decision:
     """What calibration found amiss."""
     more_bits: str | None = None
     """Why the recipe asks for more bits than the format that was named."""
+    is_stochastic: bool = False
+    """Whether rounding to nearest would lose its fine-tune."""
 
     @property
     def is_changed(self) -> bool:

@@ -58,6 +58,7 @@ class Packer:
             _trim_heap()
             self._freed_bytes = 0
         self._freed_bytes += values.nbytes
+        decision = decision.keeping_fine_tune(decision.slots[0].as_matrix(values))
         try:
             packed = decision.pack(decision.slots[0], values)
         except Error as error:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul.conversion import values_to_pack
+from packmul.conversion.fine_tunes import MORE_BITS, FineTune, float32
+from packmul.conversion.stochastic import redrawn
 from packmul.models.layers import is_pointwise, is_supported_layer
 from packmul.models.patterns import (
     LayerFilter,
@@ -49,6 +51,18 @@ class Decision:
     """Whether the caller insists on the format, whatever it does to the model."""
     norm: tuple[str, ...] = ()
     """For a head: the names of the last norm's parameters, which guide its rounding."""
+    is_stochastic: bool = False
+    """Whether rounding to nearest would lose a fine-tune."""
+
+    def keeping_fine_tune(self, matrix: Tensor) -> Decision:
+        """For values that a packed model had before it was fine-tuned and expanded."""
+        if self.format is None or (tune := FineTune.merged_into(matrix, self.format)) is None:
+            return self
+        format, is_stochastic, _ = tune.rounding(self.format, may_grow=not self.is_forced)
+        decision = replace(self, is_stochastic=is_stochastic)
+        if format == self.format:
+            return decision
+        return replace(decision, format=format, requested=format, reason=None, more_bits=MORE_BITS)
 
     def check_values(self, matrix: Tensor) -> None:
         if not self.is_forced and refusals.has_few_levels(str(self.format)):
@@ -68,6 +82,8 @@ class Decision:
         self.check_values(matrix)
         if self.format == SPARSE:
             return slot.from_matrix(self.pruning.apply(matrix, self.importance))
+        if self.is_stochastic:
+            return slot.from_matrix(redrawn(quantize(matrix, str(self.format)), float32(matrix)))
         return slot.from_matrix(quantize(matrix, str(self.format), importance=self.importance))
 
     def report(self, result: Tensor, bytes_before: int) -> WeightReport:
@@ -143,7 +159,9 @@ class Recipe:
             decision = self._decide(slots, matrix, places[matrix])
             if places[matrix].role == "head" and self._guides_head(decision):
                 decision = replace(decision, norm=_last_norm(groups, matrix))
-            decisions.append(decision if before_loading else decision.guided_by_norm(model))
+            if not before_loading:
+                decision = decision.guided_by_norm(model).keeping_fine_tune(slots[0].matrix)
+            decisions.append(decision)
         return decisions
 
     def check(self, decisions: Iterable[Decision]) -> None:
