@@ -112,7 +112,9 @@ def build(case):
     _, name, settings = CASES[case]
     kind = getattr(transformers, name)
     torch.manual_seed(0)
-    model = kind(kind.config_class(**settings)).eval()
+    # SDPA has no soft cap.
+    attention = {"attn_implementation": "eager"} if "Gemma2" in name else {}
+    model = kind(kind.config_class(**settings, **attention)).eval()
     if settings.get("tie_word_embeddings") is False:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for layer_name, parameter in model.named_parameters():

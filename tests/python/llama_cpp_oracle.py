@@ -22,6 +22,13 @@ TEXTS = [
     "trailing spaces   ",
 ]
 CORPUS = [*topics["specialnames"].splitlines()[:400], *TEXTS * 20]
+#: How Llama's SentencePiece model was trained.
+LIKE_LLAMA = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
 SIZES = {
     "vocab_size": 640,
     "hidden_size": 64,

@@ -196,11 +196,8 @@ def test_special_tokens_and_chat_templates(tmp_path):
 def test_sentencepiece_bpe(tmp_path):
     processor = oracle.train_sentencepiece(
         tmp_path / "tokenizer.model",
-        model_type="bpe",
         vocab_size=600,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
+        **oracle.LIKE_LLAMA,
     )
     options = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(options))

@@ -28,6 +28,13 @@ def load(path, *arguments, **options):
     return packmul.from_pretrained(path, *arguments, progress=False, **options)
 
 
+def transformers_own_load(model, file):
+    attention = model.config._attn_implementation
+    return type(model).from_pretrained(
+        file.parent, gguf_file=file.name, attn_implementation=attention
+    )
+
+
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "tiny model.gguf"
@@ -52,7 +59,7 @@ def test_runs_fused_and_equals_the_original(case, file, forbid_dequantize):
 )
 def test_equals_transformers_own_load(case, file):
     model = load(write_case(file, case, format="q4_1"))
-    reference = type(model).from_pretrained(file.parent, gguf_file=file.name)
+    reference = transformers_own_load(model, file)
     assert error(outputs(model), outputs(reference)) < 2e-5
 
 
@@ -65,7 +72,7 @@ def test_an_unknown_attention_scale_is_that_of_transformers(architecture, file, 
     assert not recwarn.list
     with pytest.warns(UserWarning, match=r"scalar=256, as transformers does; llama\.cpp takes 32"):
         model = load(file)
-    reference = type(model).from_pretrained(file.parent, gguf_file=file.name)
+    reference = transformers_own_load(model, file)
     assert error(outputs(model), outputs(reference)) < 2e-5
 
 
@@ -82,7 +89,7 @@ def test_an_unknown_attention_scale_is_that_of_transformers(architecture, file, 
 def test_needs_no_key_that_transformers_does_without(case, absent, file):
     keys = {f"{CASES[case][0]}.{key}": None for key in absent.split()}
     model = load(write_case(file, case, keys=keys))
-    reference = type(model).from_pretrained(file.parent, gguf_file=file.name)
+    reference = transformers_own_load(model, file)
     assert error(outputs(model), outputs(reference)) < 2e-5
 
 

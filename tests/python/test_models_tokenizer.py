@@ -202,11 +202,8 @@ def sentencepiece_keys(path, **options):
 def test_sentencepiece(file, tmp_path, prefix):
     original, keys = sentencepiece_keys(
         tmp_path / "model",
-        model_type="bpe",
         vocab_size=700,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
+        **oracle.LIKE_LLAMA,
         allow_whitespace_only_pieces=True,
         add_dummy_prefix=prefix,
     )

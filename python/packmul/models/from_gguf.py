@@ -10,7 +10,7 @@ import torch
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint
-from packmul.models import empty, hub
+from packmul.models import empty
 from packmul.models.language.configs import build_config, check_config
 from packmul.models.language.generation import generation_settings
 from packmul.models.language.header import Header
@@ -29,7 +29,11 @@ def load_model(
         building = empty.take_options(options, torch.float32)
         placement = Placement.taken_from(options)
         options.pop("trust_remote_code", None)
-        model = empty.build(_config(header, options), building)
+        config = _config(header, options)
+        if config.model_type == "gemma2" and config.attn_logit_softcapping:
+            # Older releases of transformers choose SDPA, which has no soft cap.
+            building.setdefault("attn_implementation", "eager")
+        model = empty.build(config, building)
         generation = generation_settings(header)
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
@@ -50,8 +54,6 @@ def _config(header: Header, options: dict[str, Any]) -> Any:
     elif options:
         raise Error(f"with a config, give {next(iter(options))!r} as one of its settings")
     else:
-        if isinstance(config, str | os.PathLike):
-            config = hub.load_config(hub.checked_source(config))
         check_config(header, config)
     config = copy.deepcopy(config)
     config.name_or_path = os.fspath(header.tensors.path)

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from packmul import Error
+from packmul._base.text import cause_of
 from packmul.models import hub
 from packmul.models.language.header import Header
 from packmul.models.language.vocabulary import PREFIX, TokenType, Vocabulary
@@ -47,7 +48,7 @@ def build_tokenizer(header: Header, **settings: Any) -> Any:
             tokenizer_object=backend, **options | _options(header, vocabulary) | settings
         )
     except Exception as error:
-        raise Error(f"its tokenizer cannot be built: {hub.cause_of(error)}") from error
+        raise Error(f"its tokenizer cannot be built: {cause_of(error)}") from error
     # Given above, an ordinary token would be cut out of every word that holds it.
     for name in roles.keys() - whole.keys() - settings.keys():
         setattr(tokenizer, name, vocabulary.tokens[roles[name]])
@@ -84,7 +85,7 @@ def _backend(vocabulary: Vocabulary) -> tuple[Any, int | None, int | None]:
     except Error:
         raise
     except Exception as error:
-        raise Error(f"its tokenizer cannot be built: {hub.cause_of(error)}") from error
+        raise Error(f"its tokenizer cannot be built: {cause_of(error)}") from error
     if backend.get_vocab() != vocabulary.ids:
         raise Error("its tokenizer cannot be built with the file's ids")
     return backend, start, end
