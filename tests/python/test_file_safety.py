@@ -14,7 +14,7 @@ import torch
 
 import packmul
 from packmul import Error
-from saved_models import assert_same_tensors, llama
+from saved_models import assert_same_tensors, llama, output
 
 
 def aged(path):
@@ -90,6 +90,16 @@ def test_another_tools_checkpoint_while_open(tmp_path):
         shutil.copyfile(save(tmp_path / "new"), old)
         with pytest.raises(Error, match=r"model\.safetensors.* overwritten"):
             tensors["a.weight"]
+
+
+@pytest.mark.parametrize("format", [None, "q8_0"])
+def test_a_loaded_model_does_not_change_with_its_file(format, tmp_path):
+    llama().save_pretrained(tmp_path)
+    model = packmul.from_pretrained(tmp_path, format, progress=False)
+    expected = output(model)
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(bytes(path.stat().st_size))
+    assert torch.equal(output(model), expected)
 
 
 def test_bytes_that_belong_to_no_tensor(tmp_path):

@@ -101,6 +101,8 @@ def from_pretrained(
     if place != source:
         model.name_or_path = model.config.name_or_path = source
     if recipe is None:
+        if os.path.isdir(source):  # its files may be overwritten, unlike those in the Hub's cache
+            release_checkpoint(model)
         return loaded
 
     if not packs_on_load:
