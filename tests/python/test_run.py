@@ -89,7 +89,7 @@ def test_runs_a_folder(folder, capsys):
 def test_json_has_the_comparison(folder, capsys):
     assert main(["run", str(folder), "--json", "--perplexity-tokens", "50"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["formats"] == {"q5_0": 9}
+    assert result["formats"] == {"q5_0": 6, "q8_0": 3}
     assert result["answer"]["text"].startswith(WORDS[0])
     assert result["comparison"]["perplexity"]["packed"] == pytest.approx(len(WORDS))
     assert result["comparison"]["bytes"]["packed"] == result["bytes"]
@@ -102,7 +102,16 @@ def test_prompt_and_answer_stay_text(folder, capsys):
     # The answer stops where the context is full.
     assert output.count(r"\x1b[2Jfirst") == 22
     assert "\x1b" not in output
-    assert "perplexity" not in output
+    assert "perplexity" not in output.lower()
+
+
+def test_options_for_the_packed_model_alone(folder, capsys):
+    options = ["--no-compare", "--json", "--pure", "--perplexity-tokens", "50"]
+    twice = ["--layer-format", "lm_head=q4_0", "--layer-format", "lm_head=q4_1"]
+    assert main(["run", str(folder), *options, *twice]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["formats"] == {"q5_0": 8, "q4_0": 1}
+    assert result["perplexity"] == pytest.approx(len(WORDS))
 
 
 def test_printable_spares_ordinary_text():
@@ -247,6 +256,15 @@ class TestGguf:
         reply = self.run(capsys, file.parent, "--gguf-file", file.name, "--prompt", "a")["answer"]
         assert (reply["prompt_tokens"], reply["new_tokens"], reply["text"]) == (3, 1, "")
 
+    def test_scores_the_text_when_asked(self, file, capsys):
+        result = self.run(
+            capsys, write_case(file, "llama"), "--perplexity-tokens", 20, "--max-new-tokens", 1
+        )
+        text = measure.text_to_score(packmul.load_tokenizer(file), 20)
+        with packmul.precision("exact"):
+            expected = measure.perplexity(packmul.from_pretrained(file), *text)
+        assert result["perplexity"] == pytest.approx(expected)
+
     def test_format(self, file, capsys):
         options = ["--format", "q4_0", "--layer-format", "lm_head=q5_0", "--max-new-tokens", 1]
         result = self.run(capsys, write_case(file, "llama"), *options)
@@ -259,6 +277,8 @@ class TestGguf:
             ("llama", {"tokenizer.ggml.tokens": None}, [], "a model.gguf': it holds no tokenizer"),
             ("llama", {"tokenizer.chat_template": "{% if"}, [], "chat template fails"),
             ("llama", {}, ["--layer-format", "lm_head=q4_0"], "needs --format"),
+            ("llama", {}, ["--pure"], "--pure needs --format"),
+            ("flan-t5", {}, ["--perplexity-tokens", "9"], "needs a causal language model"),
         ],
     )
     def test_errors(self, case, keys, options, message, file, capsys):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from packmul._base.errors import printable_errors
 from packmul.calibration.batches import checked_batches
 from packmul.calibration.budget import Budget, checked_bits, has_candidates, packed_bytes
 from packmul.calibration.methods import Method, is_rounded
@@ -21,6 +22,7 @@ from packmul.models.pruning import SPARSE
 from packmul.models.slots import Slot, check_is_module, find_tied_slots
 
 
+@printable_errors()
 def measure_importance(
     model: nn.Module, calibration: Iterable[Any], *, progress: bool = True
 ) -> dict[str, Tensor]:

@@ -97,9 +97,8 @@ def _add_calibration_options(group: Any) -> None:
     group.add_argument(
         "--calibration-tokens",
         type=int,
-        default=65536,
         metavar="N",
-        help="how much of the text to use (default: %(default)s)",
+        help="how much of the text to use (default: 65536)",
     )
     group.add_argument(
         "--bits",

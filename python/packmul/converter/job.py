@@ -6,7 +6,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from math import lcm
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from packmul import Error, PackedTensor, quantize
+from packmul._base.errors import printable_errors
 from packmul._base.text import printable_name
 from packmul.calibration.imatrix import checked_imatrix_output, load_importance
 from packmul.checkpoints import Checkpoint, GGUFWriter
@@ -38,6 +39,7 @@ from packmul.recipe.mixtures import Mixture
 
 _QUANTIZATION_VERSION = 2
 _DEFAULT_FORMAT = "q4_k"
+_DEFAULT_TOKENS = 65536
 # Under a size budget, the plan starts from this: it fits every row that a smaller format does.
 _BEFORE_BUDGET = "q8_0"
 
@@ -56,7 +58,7 @@ def convert(
     pre_tokenizer: str | None = None,
     base: PathLike | None = None,
     calibration: PathLike | None = None,
-    calibration_tokens: int = 65536,
+    calibration_tokens: int | None = None,
     method: str | None = None,
     bits: float | None = None,
     imatrix: PathLike | None = None,
@@ -81,7 +83,7 @@ def convert(
         pre_tokenizer: `tokenizer.ggml.pre` for a byte-level tokenizer.
         base: an adapter's model, in place of the one that it names. Its weights are not read.
         calibration: a text file to run the model on. The float model is then loaded whole.
-        calibration_tokens: how much of the text to use.
+        calibration_tokens: how much of the text to use; 65,536 by default.
         method: as in `quantize_model`. Scales are folded into the layers before.
         bits: in place of `format`, the most bits a weight may take on average in the file.
         imatrix: an importance matrix to round by, in place of `calibration`.
@@ -99,7 +101,7 @@ def convert(
     mixture = writable_mixture(format, pure=pure)
     overrides = _checked_overrides(layer_formats or {})
     target = _checked_output(output)
-    with _printable_errors(), ExitStack() as files:
+    with printable_errors(), ExitStack() as files:
         if calibration is not None and imatrix is not None:
             raise Error("give either an importance matrix or calibration text, which measures one")
         if imatrix is not None and method == "importance":
@@ -111,6 +113,9 @@ def convert(
         check_distinct(path, save_imatrix)
         checkpoint = files.enter_context(Checkpoint(path)) if is_gguf(path) else None
         check_spared(path, checkpoint, target, save_imatrix)
+        if base is not None and os.path.exists(base):
+            check_distinct(target, base)
+            check_spared(Path(base), None, target)
         if checkpoint is None:
             model = safetensors_source(
                 path,
@@ -126,6 +131,8 @@ def convert(
             model.metadata.update({key: value for key, value in given.items() if value})
         if not model.tensors:
             raise Error(f"{path}: there are no tensors to convert")
+        if pre_tokenizer and model.metadata.get("tokenizer.ggml.pre") != pre_tokenizer:
+            raise Error(f"{path}: the output has no byte-level tokenizer, so no pre-tokenizer")
         if model.is_adapter:
             asked = mixture.format if has_format else None
             mixture = Mixture.named(adapter_format(model, asked), pure=True)
@@ -139,6 +146,8 @@ def convert(
         if bits is None:
             decisions = keeping_fine_tunes(decisions, model, may_grow=not pure)
         decisions = list(with_tensor_scales(decisions, model))
+        if mixture.has_statistics and not (save_imatrix or any(d.is_rounded for d in decisions)):
+            model.notes.append("No tensor is rounded, so the calibration has no effect.")
         if importance is not None:
             decisions = with_importance(decisions, importance, checked_path("convert", imatrix))
         model.notes += requantization_note(decisions)
@@ -164,16 +173,6 @@ def convert(
     return _report(target, model, mixture, decisions, used)
 
 
-@contextmanager
-def _printable_errors() -> Iterator[None]:
-    """Messages quote the input's names, and a traceback would print them as they are."""
-    try:
-        yield
-    except Error as error:
-        error.args = (printable_name(str(error)),)
-        raise
-
-
 def _checked_overrides(layer_formats: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(layer_formats, Mapping) or not all(type(p) is str for p in layer_formats):
         raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
@@ -191,12 +190,18 @@ def _checked_output(output: PathLike) -> Path:
 
 
 def _checked_calibration(
-    text: PathLike | None, tokens: int, method: str | None, bits: float | None, to: PathLike | None
+    text: PathLike | None,
+    tokens: int | None,
+    method: str | None,
+    bits: float | None,
+    to: PathLike | None,
 ) -> TextCalibration | None:
     if text is not None:
         save_to = None if to is None else checked_imatrix_output(_checked_output(to))
-        return TextCalibration(checked_path("convert", text), tokens, method, bits, save_to)
-    for option, value in {"a method": method, "bits": bits, "saving an imatrix": to}.items():
+        count = _DEFAULT_TOKENS if tokens is None else tokens
+        return TextCalibration(checked_path("convert", text), count, method, bits, save_to)
+    given = {"a method": method, "bits": bits, "saving an imatrix": to, "a token count": tokens}
+    for option, value in given.items():
         if value is not None:
             raise Error(f"{option} needs calibration text")
     return None

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from torch import Tensor, nn
 
 from packmul import Error, format_info
+from packmul._base.errors import printable_errors
 from packmul.integrations.config import PackmulConfig
 from packmul.models import packing
 from packmul.models.plan import Decision
@@ -46,6 +47,7 @@ class Packer:
     def expects(self, name: str) -> bool:
         return name in self._expected
 
+    @printable_errors()
     def receive(self, name: str, values: Tensor) -> Tensor:
         """What to put in the model: a packed parameter, or the values as they are."""
         decision = self._expected.pop(name, None)
@@ -67,6 +69,7 @@ class Packer:
         self._progress.advance()
         return nn.Parameter(packed, requires_grad=False)
 
+    @printable_errors()
     def finish(self, model: nn.Module) -> QuantizationReport:
         """Packs the weights that waited."""
         decisions, results = [], dict[Slot, nn.Parameter]()

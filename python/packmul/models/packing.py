@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from packmul import Error
+from packmul._base.errors import printable_errors
 from packmul.checkpoints.resuming import mark_packed
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import Decision, LayerFormats, Recipe
@@ -30,6 +31,7 @@ class Interrupted(Error, KeyboardInterrupt):
     """Ctrl-C while packing. Handlers of either base class catch it."""
 
 
+@printable_errors()
 def quantize_model(
     model: nn.Module,
     format: str | None = None,
@@ -41,7 +43,7 @@ def quantize_model(
     filter: LayerFilter | None = None,
     layer_formats: LayerFormats | None = None,
     sparsity: float | None = None,
-    block: Sequence[int] = (1, 4),
+    block: Sequence[int] | None = None,
     importance: Mapping[str, Tensor] | None = None,
     calibration: Iterable[Any] | None = None,
     method: str | None = None,

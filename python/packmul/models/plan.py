@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, quantize
+from packmul._base.errors import printable_errors
 from packmul.conversion import values_to_pack
 from packmul.conversion.fine_tunes import MORE_BITS, FineTune, float32
 from packmul.conversion.stochastic import redrawn
@@ -138,8 +139,14 @@ class Recipe:
             if mixture.format != "int8":
                 raise Error(f"pruning needs the format {SPARSE}, not {mixture.format}")
             mixture = Mixture.named(SPARSE, pure=pure)
+        if pruning.has_block and not {SPARSE, "int8"} & {
+            mixture.format,
+            *self._layer_formats.values(),
+        }:
+            raise Error(f"block is for pruning, which needs the format {SPARSE}")
         self._mixture = replace(mixture, has_statistics=is_calibrated or bool(importance))
 
+    @printable_errors()
     def plan(self, model: nn.Module, *, before_loading: bool = False) -> list[Decision]:
         """A decision for each of the model's parameters; tied ones share theirs.
 

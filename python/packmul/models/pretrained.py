@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from packmul import Error
+from packmul._base.errors import printable_errors
 from packmul.models import hub, published
 from packmul.models.encodings import in_utf8
 from packmul.models.from_gguf import load_model
@@ -23,6 +24,7 @@ from packmul.recipe.mixtures import name_with_options
 _ONLY_FOR_FLOAT_MODELS = {"bits", "calibration", "importance", "method", "sparsity"}
 
 
+@printable_errors()
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     format: str | None = None,

@@ -12,9 +12,10 @@ SPARSE = "sparse_int8"
 
 
 class Pruning:
-    def __init__(self, sparsity: float | None = None, block: Sequence[int] = (1, 4)) -> None:
+    def __init__(self, sparsity: float | None = None, block: Sequence[int] | None = None) -> None:
         self.sparsity = checked_sparsity(sparsity)
-        self.block = checked_block(block)
+        self.block = checked_block((1, 4) if block is None else block)
+        self.has_block = block is not None
 
     @property
     def is_asked_for(self) -> bool:

@@ -9,7 +9,8 @@ import packmul
 from packmul.recipe.mixtures import Mixture
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_FORMAT = "q5_k"
+DEFAULT_FORMAT = "q4_k"
+DEFAULT_PERPLEXITY_TOKENS = 1024
 
 _DESCRIPTION = """\
 Answers a prompt, through the model's chat template if it has one.
@@ -47,7 +48,11 @@ def add_parser(subparsers: Any) -> None:
         "--gguf-file", metavar="NAME", help="which GGUF to take from a repository or a folder"
     )
     parser.add_argument(
-        "--format", help=f"weight format (default: {DEFAULT_FORMAT}; if quantized, as stored)"
+        "--format",
+        help=f"a format, or a mixture such as q3_k_m (default: {DEFAULT_FORMAT}; if quantized, as stored)",
+    )
+    parser.add_argument(
+        "--pure", action="store_true", help="give every matrix the named format, even the head"
     )
     parser.add_argument(
         "--layer-format",
@@ -55,7 +60,8 @@ def add_parser(subparsers: Any) -> None:
         action="append",
         default=[],
         metavar="PATTERN=FORMAT",
-        help="another format for some layers, such as lm_head=q8_0; may be repeated",
+        help="another format for some layers, such as lm_head=q8_0; may be repeated, and the "
+        "first match counts",
     )
     parser.add_argument("--prompt", metavar="TEXT", help="what to answer, or to continue")
     parser.add_argument(
@@ -68,9 +74,9 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--perplexity-tokens",
         type=_positive,
-        default=1024,
         metavar="N",
-        help="how much text to score (default: %(default)s)",
+        help=f"how much text to score (default: {DEFAULT_PERPLEXITY_TOKENS} beside a float model, "
+        "and otherwise none)",
     )
     parser.add_argument(
         "--device", default="cpu", help="where to compute, such as cuda (default: %(default)s)"
@@ -84,13 +90,13 @@ def add_parser(subparsers: Any) -> None:
         default="fast",
         help="of the packed products (default: %(default)s)",
     )
-    parser.add_argument(
-        "--no-compare", action="store_true", help="only answer; do not load the float model"
-    )
+    parser.add_argument("--no-compare", action="store_true", help="do not load the float model")
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object at the end, and nothing else"
     )
-    parser.set_defaults(handler=_handle, default_format=DEFAULT_FORMAT)
+    parser.set_defaults(
+        handler=_handle, default_format=DEFAULT_FORMAT, default_tokens=DEFAULT_PERPLEXITY_TOKENS
+    )
 
 
 def _handle(arguments: argparse.Namespace) -> int:

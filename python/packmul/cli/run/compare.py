@@ -13,7 +13,7 @@ from packmul._base.text import size_text
 from packmul.cli.run import measure
 from packmul.models.slots import stored_bytes
 
-_FEWEST_TOKENS_TO_TIME = 128
+_TOKENS_TO_TIME = 128
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,8 @@ def comparison(
     packed: Any, floats: Mapping[str, Any], tokenizer: Any, scored_tokens: int
 ) -> Comparison:
     """Measures both. `floats` holds the float model under each dtype's name."""
-    tokens = measure.english_tokens(tokenizer, max(scored_tokens + 1, _FEWEST_TOKENS_TO_TIME))
-    scored = tokens[: scored_tokens + 1]
-    start_token = tokenizer.bos_token_id if int(tokens[0]) == tokenizer.bos_token_id else None
+    tokens = measure.english_tokens(tokenizer, _TOKENS_TO_TIME)
+    scored, start_token = measure.text_to_score(tokenizer, scored_tokens)
     size = Figure(_size(packed), *min((_size(model), dtype) for dtype, model in floats.items()))
     generation, prompt = _speeds(packed, floats, tokens)
     perplexity = _perplexity(packed, floats, scored, start_token)

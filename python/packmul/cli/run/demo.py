@@ -16,7 +16,7 @@ import torch
 import packmul
 from packmul import Error
 from packmul._base.text import one_line, printable, size_text
-from packmul.cli.run import answer
+from packmul.cli.run import answer, measure
 from packmul.cli.run.compare import comparison
 from packmul.models import from_pretrained, hub, load_tokenizer, published
 from packmul.models.language.configs import build_config
@@ -50,26 +50,34 @@ def run_demo(arguments: argparse.Namespace) -> None:
         source, config = _open_gguf(arguments) if is_gguf else _open_checkpoint(arguments)
         is_quantized = is_gguf or published.is_published(source, config, {})
         format = _format(arguments, is_quantized)
+        if arguments.perplexity_tokens and config.is_encoder_decoder:
+            raise Error("--perplexity-tokens needs a causal language model")
         tokenizer = load_tokenizer(source)
         prompt = arguments.prompt or answer.default_prompt(tokenizer)
         prompt_tokens = answer.encode_prompt(tokenizer, prompt)
         new_tokens = answer.answer_length(config, prompt_tokens, arguments.max_new_tokens)
 
         show(f"Model: {one_line(source)}")
-        packed = _load_packed(source, format, dict(arguments.layer_format) or None).to(device)
+        packed = _load_packed(source, format, arguments).to(device)
         report = packed.quantization_report
         show(f"{report if format else _as_stored(packed)}\n\n> {prompt}\n")
         reply = answer.generate(
             packed, tokenizer, prompt_tokens, new_tokens, printing=not arguments.json
         )
-        figures = None
-        if is_quantized:
+        figures, scored = None, None
+        if is_quantized or arguments.no_compare:
             show(f"\n{reply.summary()}")
-        elif not arguments.no_compare:
+            if arguments.perplexity_tokens:
+                tokens, start = measure.text_to_score(tokenizer, arguments.perplexity_tokens)
+                scored = measure.perplexity(packed, tokens, start)
+                show(f"Perplexity: {scored:.2f} over {len(tokens) - 1} tokens of Python's manual.")
+        else:
             print("\nMeasuring beside the float model...", file=sys.stderr)
             floats = _load_floats(source, packed.num_parameters())
             floats = {name: model.to(device) for name, model in floats.items()}
-            figures = comparison(packed, floats, tokenizer, arguments.perplexity_tokens)
+            count = arguments.perplexity_tokens or arguments.default_tokens
+            figures = comparison(packed, floats, tokenizer, count)
+            scored = figures.perplexity.packed
             show(f"\n{figures}")
 
     if arguments.json:
@@ -77,12 +85,14 @@ def run_demo(arguments: argparse.Namespace) -> None:
             "version": _JSON_VERSION,
             "model": source,
             "bytes": report.bytes_after,
+            "bits_per_weight": report.bits_per_weight,
             "formats": Counter(weight.format for weight in report.packed),
             "device": str(device),
             "backend": packmul.backend(device),
             "threads": torch.get_num_threads(),
             "prompt": prompt,
             "answer": asdict(reply),
+            "perplexity": scored,
             "comparison": None if figures is None else asdict(figures),
         }
         print(json.dumps(result, indent=2))
@@ -91,8 +101,9 @@ def run_demo(arguments: argparse.Namespace) -> None:
 def _format(arguments: argparse.Namespace, is_quantized: bool) -> str | None:
     if arguments.format is not None:
         return str(arguments.format)
-    if is_quantized and arguments.layer_format:
-        raise Error("with a GGUF or a quantized checkpoint, --layer-format needs --format")
+    if is_quantized and (arguments.layer_format or arguments.pure):
+        option = "--pure" if arguments.pure else "--layer-format"
+        raise Error(f"with a GGUF or a quantized checkpoint, {option} needs --format")
     return None if is_quantized else arguments.default_format
 
 
@@ -150,10 +161,18 @@ def _open_checkpoint(arguments: argparse.Namespace) -> tuple[str, Any]:
     return source, config
 
 
-def _load_packed(source: str, format: str | None, layer_formats: dict[str, str] | None) -> Any:
+def _load_packed(source: str, format: str | None, arguments: argparse.Namespace) -> Any:
+    layer_formats: dict[str, str] = {}
+    for pattern, name in arguments.layer_format:
+        layer_formats.setdefault(pattern, name)
     # Every processor is quick at float32, and packed weights are no larger for it.
     model, info = from_pretrained(
-        source, format, layer_formats=layer_formats, dtype=torch.float32, output_loading_info=True
+        source,
+        format,
+        pure=arguments.pure,
+        layer_formats=layer_formats or None,
+        dtype=torch.float32,
+        output_loading_info=True,
     )
     if missing := sorted(info["missing_keys"]):
         raise Error(f"{source!r} lacks {len(missing)} of its weights, such as {missing[0]}")

@@ -43,6 +43,12 @@ def english_tokens(tokenizer: Any, count: int) -> torch.Tensor:
     return torch.tensor(tokens[:count])
 
 
+def text_to_score(tokenizer: Any, count: int) -> tuple[torch.Tensor, int | None]:
+    """The arguments of `perplexity`, for so many tokens."""
+    tokens = english_tokens(tokenizer, count + 1)
+    return tokens, tokenizer.bos_token_id if int(tokens[0]) == tokenizer.bos_token_id else None
+
+
 def context_length(config: Any) -> int | None:
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
