@@ -15,7 +15,7 @@ import packmul
 from packmul import Error, PackedTensor, PackmulConfig
 from saved_models import TOKENS, assert_same_weights, file_bytes, weight_bytes
 
-Q8 = PackmulConfig("q8_0")
+Q8 = PackmulConfig("q8_0", pure=True)
 
 
 def unet():
@@ -36,7 +36,7 @@ def output(model):
 
 
 def packed(model, format="q8_0", **options):
-    packmul.quantize_model(model, format, progress=False, **options)
+    packmul.quantize_model(model, format, pure=True, progress=False, **options)
     return model
 
 
@@ -175,7 +175,7 @@ def image(pipe):
         {"quant_mapping": {"unet": Q8, "text_encoder": Q8}},
         {
             "quant_backend": "packmul",
-            "quant_kwargs": {"format": "q8_0"},
+            "quant_kwargs": {"format": "q8_0", "pure": True},
             "components_to_quantize": ["unet", "text_encoder"],
         },
     ],

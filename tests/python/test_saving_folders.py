@@ -29,8 +29,8 @@ SHARDED = {"max_shard_size": "60KB"}
 TEXTS = ["a b c", "c c a b a"]
 
 
-def packed(model):
-    packmul.quantize_model(model, "q8_0", progress=False)
+def packed(model, **options):
+    packmul.quantize_model(model, "q8_0", progress=False, **options)
     return model
 
 
@@ -267,7 +267,7 @@ class TestSentenceTransformers:
             first = [modules.Transformer(str(tmp_path / "bert")), modules.Pooling(width)]
         model = SentenceTransformer(modules=[*first, modules.Dense(width, 4096)], device="cpu")
         model.save(str(tmp_path / "saved"), create_model_card=False)
-        assert isinstance(packed(model)[-1].linear.weight, PackedTensor)
+        assert isinstance(packed(model, pure=True)[-1].linear.weight, PackedTensor)
         return model
 
     @pytest.mark.parametrize("folder", ["saved", "new"])

@@ -117,7 +117,7 @@ class TestPackingOnLoad:
 
     def test_a_new_or_resized_head_stays_trainable(self, floats):
         loader = transformers.AutoModelForSequenceClassification
-        model = loader.from_pretrained(floats, quantization_config=Q8)
+        model = loader.from_pretrained(floats, quantization_config=PackmulConfig("q8_0", pure=True))
         assert "not in the checkpoint" in model.quantization_report["score"].reason
         assert model.score.weight.requires_grad
         loader.from_pretrained(floats).save_pretrained(floats / "two")
@@ -257,7 +257,7 @@ class TestRoundTrip:
         assert isinstance(reloaded(model, tmp_path / "b").lm_head.weight, PackedTensor)
 
     def test_a_packed_weight_that_the_model_would_leave_out(self, tmp_path):
-        model = packed(gpt2())
+        model = packed(gpt2(), pure=True)
         model._keys_to_ignore_on_save = ["transformer.wpe.weight"]
         reloaded(model, tmp_path)
 
