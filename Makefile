@@ -11,6 +11,8 @@ CLANG ?= clang++
 CLANG_CXX ?= clang++-16
 TORCH ?= torch
 FUZZ ?= -seed=1 -runs=50000
+OLDEST_TESTS ?= $(patsubst %,tests/python/test_%.py,compare hub load_into_meta lora_diffusers models_gguf \
+  saving_diffusers saving_folders saving_transformers)
 
 bin := $(abspath $(VENV))/bin
 stamps := $(VENV)/stamps
@@ -42,13 +44,14 @@ tidy = xargs -n 1 -P $(cores) $(bin)/clang-tidy --quiet -p
 
 .PHONY: help demo bench test test-cpp test-sanitized test-python test-devices test-fuzz
 .PHONY: test-arm test-old-x86 test-emulated test-clang test-windows gpu-check lint format
-.PHONY: campaign dist test-package test-wheel
+.PHONY: campaign dist test-package test-wheel test-oldest
 # Steps share the virtual environment, and each build is parallel in itself.
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo [MODEL=name-or-folder] [FORMAT=name]   pack a language model and run it'
 	@echo 'make test                                        C++, sanitized C++, Python, device and fuzz tests'
+	@echo 'make test-oldest [OLDEST_TESTS=...]              with the oldest transformers, diffusers and the like'
 	@echo 'make test-fuzz [FUZZ=-max_total_time=600]        fuzz the GGUF reader'
 	@echo 'make bench [ARGS=...]                            speed beside PyTorch and ggml'
 	@echo 'make lint, make format                           check or format the code'
@@ -101,6 +104,10 @@ test-sanitized: $(stamps)/build-tools
 
 test-python: $(package)-test $(stamps)/ggml $(stamps)/oracles $(stamps)/checkpoint-writers
 	$(pytest) $(ARGS)
+
+test-oldest: $(package)-test $(stamps)/ggml $(stamps)/oracles
+	OMP_NUM_THREADS=1 scripts/check-oldest $(bin)/python $(VENV)/oldest \
+	  -n auto --maxprocesses 4 --dist loadfile $(OLDEST_TESTS) $(ARGS)
 
 test-devices: $(package)-test
 	PACKMUL_BACKEND=torch $(pytest) tests/python/devices $(ARGS)

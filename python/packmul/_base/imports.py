@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -16,10 +17,48 @@ Action = Callable[[ModuleType], object]
 
 def import_optional(module: str, purpose: str) -> Any:
     package = module.partition(".")[0]
+    if complaint := _too_old(package):
+        raise Error(f"{purpose} needs {complaint}")
     try:
         return import_module(module)
     except ImportError as error:
         raise Error(f"{purpose} needs {package} (pip install -U {package}): {error}") from error
+
+
+@cache
+def oldest_versions() -> dict[str, str]:
+    """As pyproject.toml's extras declare them. Empty where packmul runs without being installed."""
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+
+    try:
+        requirements = map(Requirement, metadata.requires("packmul") or ())
+    except metadata.PackageNotFoundError:
+        return {}
+    optional = (it for it in requirements if "extra" in str(it.marker))
+    return {
+        it.name: bound.version
+        for it in optional
+        for bound in it.specifier
+        if bound.operator == ">="
+    }
+
+
+def _too_old(package: str) -> str | None:
+    from importlib import metadata
+
+    from packaging.version import Version
+
+    if (oldest := oldest_versions().get(package.replace("_", "-"))) is None:
+        return None
+    try:
+        found = metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+    if Version(Version(found).base_version) >= Version(oldest):
+        return None
+    return f"{package} {oldest} or later (pip install -U {package}), and {found} is installed"
 
 
 def after_import(name: str, action: Action) -> None:
@@ -36,6 +75,8 @@ def plug(name: str, plug_into: Action) -> None:
     """Extends a module once it is imported. A release that lacks what we extend still imports."""
 
     def try_to(module: ModuleType) -> None:
+        if complaint := _too_old(name.partition(".")[0]):
+            warnings.warn(f"packmul needs {complaint}", stacklevel=1)
         try:
             plug_into(module)
         except (AttributeError, ImportError) as error:

@@ -137,6 +137,7 @@ def side_files(source: str, names: Iterable[str], options: Mapping[str, Any]) ->
 
 def prepare_tokenizer(source: str, options: Mapping[str, Any]) -> None:
     """Checks and fetches the files that transformers is about to read."""
+    import_transformers()
     for path in side_files(source, [settings.CONFIG], options):
         check_counts(read_json(path), str(path))
     side_files(source, TOKENIZER_FILES, options)

@@ -13,7 +13,7 @@ from packmul import Error
 from packmul.checkpoints import Checkpoint, load
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.resuming import mark_packed
-from packmul.models.hub import is_transformers_model
+from packmul.models.hub import import_transformers, is_transformers_model
 from packmul.models.language import names as language_names
 from packmul.models.language.configs import EMBEDDING
 from packmul.models.loading import checkpoint_names, converting, original_names, published
@@ -51,6 +51,8 @@ def load_into(
         packmul.Error: names the file, the tensor and the cause. The model is then unchanged.
     """
     check_is_module("load_into", model)
+    if is_transformers_model(model):
+        import_transformers()  # which names one that is too old
     with load(path, filename, **hub_options) as tensors, naming_file(tensors):
         language_names.check_model(model, tensors)
         return load_tensors(model, tensors, strict=strict, progress=progress)
