@@ -2,16 +2,20 @@
 
     python examples/finetune_lora.py --output my-lora   # then packmul.add_lora(model, "my-lora")
     python examples/finetune_lora.py --compare          # also in float32, for its peak memory
+    python examples/finetune_lora.py --bake             # how much of the gain baking keeps
 
 The text is Python's language reference. Needs `pip install 'packmul[models]' peft`.
 """
 
 import argparse
+import copy
 import multiprocessing
 import resource
 import sys
 import tempfile
 import time
+import warnings
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -88,19 +92,19 @@ def finetune(options: argparse.Namespace, format: str) -> Result:
     model = peft.get_peft_model(model, peft.LoraConfig(r=options.rank, lora_alpha=2 * options.rank))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], options.rate)
 
-    def loss_of(tokens: torch.Tensor) -> Any:
+    def loss_of(model: Any, tokens: torch.Tensor) -> Any:
         return model(tokens, labels=tokens, use_cache=False).loss
 
     @torch.no_grad()
-    def held_out_loss() -> float:
+    def held_out_loss(model: Any) -> float:
         model.eval()
-        return sum(float(loss_of(tokens)) for tokens in held_out) / len(held_out)
+        return sum(float(loss_of(model, tokens)) for tokens in held_out) / len(held_out)
 
-    loss_before = held_out_loss()
+    loss_before = held_out_loss(model)
     model.train()
     start = time.perf_counter()
     for step, tokens in enumerate(batches, 1):
-        loss = loss_of(tokens)
+        loss = loss_of(model, tokens)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -108,7 +112,26 @@ def finetune(options: argparse.Namespace, format: str) -> Result:
     seconds = time.perf_counter() - start
     if options.output and format == options.format:
         model.save_pretrained(options.output, save_embedding_layers=False)
-    return Result(loss_before, held_out_loss(), seconds, imports_mb, peak_mb())
+    result = Result(loss_before, held_out_loss(model), seconds, imports_mb, peak_mb())
+    if options.bake and format != "float32":
+        print_baked(model, format, result, held_out_loss)
+    return result
+
+
+def print_baked(model: Any, own: str, result: Result, loss_of: Callable[[Any], float]) -> None:
+    import packmul
+
+    gain = result.loss_before - result.loss_after
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", packmul.DeltaWarning)
+        warnings.simplefilter("ignore", packmul.LoraWarning)
+        merged = model.merge_and_unload()
+        for format in (None, own):
+            baked = copy.deepcopy(merged)
+            report = packmul.bake_lora(baked, format)
+            kept = (result.loss_before - loss_of(baked)) / gain
+            print(f"bake_lora(model, {format!r}) keeps {kept:.0%} of the gain")
+            print(f"  {str(report).splitlines()[0]}")
 
 
 def in_new_process(options: argparse.Namespace, format: str) -> Result:
@@ -129,6 +152,7 @@ def parse_options() -> argparse.Namespace:
     add("--rate", type=float, default=1e-3, help="the learning rate")
     add("--output", help="a folder for the adapter")
     add("--compare", action="store_true", help="repeat the run in float32")
+    add("--bake", action="store_true", help="bake the adapter in, by default and into --format")
     options = parser.parse_args()
     if min(options.steps, options.tokens - 1, options.rank) < 1:
         parser.error("--steps and --rank must be at least 1, and --tokens at least 2")

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.filterwarnings("erro
 def with_small_lora(format="q4_0", steps=1 / 12):
     """A layer with an adapter of this many 4-bit steps, its base values, and the delta."""
     model = nn.Sequential(nn.Linear(256, 96, bias=False))
-    packmul.quantize_model(model, format, progress=False)
+    packmul.quantize_model(model, format, pure=True, progress=False)
     base, lora = model[0].weight.dequantize(), factors("0", 96, 256)
     down, up = lora.values()
     up *= steps * base.abs().view(-1, 32).amax(1).mean() / 8 / (up @ down).std()

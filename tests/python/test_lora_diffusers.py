@@ -41,7 +41,7 @@ def pipelines(dtype=torch.float32):
             **tiny_models.ENCODER, **tiny_models.FIRST_TOKENS, vocab_size=10
         )
     )
-    packmul.quantize_model(clip.eval().to(dtype), "q8_0", progress=False)
+    packmul.quantize_model(clip.eval().to(dtype), "q8_0", pure=True, progress=False)
     clips = clip, tiny_models.dense_twin(clip)
     return map(flux_pipeline, pair("flux", dtype=dtype), clips)
 
@@ -260,7 +260,7 @@ class TestUNet:
             layers_per_block=1,
             cross_attention_dim=32,
         )
-        packmul.quantize_model(model.eval(), "q8_0", progress=False)
+        packmul.quantize_model(model.eval(), "q8_0", pure=True, progress=False)
         return model, tiny_models.dense_twin(model)
 
     def assert_same(self, model, dense, lora):

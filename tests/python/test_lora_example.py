@@ -20,7 +20,7 @@ def test_the_loss_falls_and_the_adapter_loads(tmp_path, monkeypatch, capsys):
     llama_cpp_oracle.byte_level_tokenizer(use_regex=True).save_pretrained(folder)
     # A new process for each run would import PyTorch twice more.
     monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    options = ["--steps", "12", "--rate", "0.01", "--compare", "--output", str(adapter)]
+    options = ["--steps", "12", "--rate", "0.01", "--compare", "--bake", "--output", str(adapter)]
     monkeypatch.setattr(sys, "argv", [EXAMPLE, "--model", str(folder), *options])
     runpy.run_path(EXAMPLE, run_name="__main__")
 
@@ -29,6 +29,7 @@ def test_the_loss_falls_and_the_adapter_loads(tmp_path, monkeypatch, capsys):
     assert [format for format, _, _ in rows] == ["q4_0", "float32"]
     assert all(float(after) < float(before) - 0.1 for _, before, after in rows)
     assert re.search(r"peak memory is \d+% of float32's", printed)
+    assert int(re.search(r"bake_lora\(model, None\) keeps (\d+)% of the gain", printed)[1]) >= 90
 
     model = packmul.from_pretrained(folder, "q4_0", progress=False)
     tokenizer = packmul.load_tokenizer(folder)

@@ -87,7 +87,9 @@ def check_sparsity(left):
 def check_lora(left):
     assert left.lora == "my-lora"
     assert not packmul.list_loras(left.model)
-    assert set(formats(left.model).values()) == {"q4_0", "q8_0"}
+    assert set(formats(left.model).values()) == {"q4_0", "q6_k", "q8_0"}
+    assert set(formats_in("my-lora.gguf").values()) == {"f32"}
+    assert formats_in("my-model.gguf")["blk.0.attn_q.weight"] == "q8_0"
 
 
 def check_training(left):

@@ -18,16 +18,12 @@ from torch import Tensor
 
 from packmul._native import Error, Format
 from packmul._storage.geometry import Geometry
+from packmul._storage.near_grid import SAMPLE_ROWS, holds_fine_tune, middle_rows, rounded
 from packmul.conversion import stochastic
-from packmul.devices import cpu
 from packmul.tensor import PackedTensor
 
 MORE_BITS = "fine-tuned weights, whose change fewer bits would lose"
-SAMPLE_ROWS = 256
 
-_GLANCE_ROWS = 4
-_LEAST_GROUP = 16
-_Q8_0 = Format("q8_0")
 _WIDER_FORMATS = tuple(map(Format, ("q5_k", "q5_1", "q6_k", "q8_0", "f16")))
 # The error that a format may leave, as a share of the delta. Noise with a tenth of the delta's
 # energy costs a tenth of the gain at worst. The widest formats' noise costs little beside any
@@ -35,11 +31,6 @@ _WIDER_FORMATS = tuple(map(Format, ("q5_k", "q5_1", "q6_k", "q8_0", "f16")))
 _MOST_ERROR = sqrt(0.1)
 _MOST_ERRORS = {"q8_0": 10.0, "f16": inf}
 _MOST_BIAS = 0.05
-# Values lie near a grid if they have less than this share of the error of values off it.
-_NEAR_GRID = 0.75
-# As a share of the weight. Less is no fine-tune, but may be the trace of some arithmetic.
-_LEAST_DELTA = 1e-4
-_ABOVE_NOISE = 1.1
 
 
 class Survival(NamedTuple):
@@ -105,24 +96,11 @@ class FineTune:
 
     @staticmethod
     def merged_into(weight: Tensor, format: str) -> FineTune | None:
-        """What is left to see of one in a weight that was packed in this format and then expanded.
-
-        Its values lie near the format's grid, and what sets them off it has a low rank.
-        """
-        info, matrix = Format(format), weight[(0,) * (weight.ndim - 2)].detach()
-        if info.bits > _Q8_0.bits or info.is_sparse or min(matrix.shape) < _LEAST_GROUP:
+        """What is left to see of one in a weight that was packed in this format and expanded."""
+        info, rows = Format(format), float32(middle_rows(weight))
+        if not holds_fine_tune(rows, info):
             return None
-        rows = matrix[max(0, len(matrix) - SAMPLE_ROWS) // 2 :][:SAMPLE_ROWS]
-        try:
-            if not _is_near_grid(float32(rows[:_GLANCE_ROWS]), info):
-                return None
-            values = float32(rows)
-            base = _rounded(values, info)
-        except Error:  # quantizing the whole weight will name the row
-            return None
-        delta = _beyond_scales(values - base, base)
-        is_delta = delta.norm() > _LEAST_DELTA * values.norm() and _has_low_rank(delta)
-        return FineTune(values, base, info.bits) if is_delta else None
+        return FineTune(rows, rounded(rows, info), info.bits)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> FineTune:
         return replace(self, values=change(self.values), base=change(self.base))
@@ -137,8 +115,8 @@ class FineTune:
             formats += [it for it in fitting if it.bits > asked.bits]
         for info in formats:
             try:
-                nearest = Survival.of(self.base, self.values, _rounded(self.values, info))
-            except Error:  # as above
+                nearest = Survival.of(self.base, self.values, rounded(self.values, info))
+            except Error:  # quantizing the whole weight will name the row
                 return Rounding(format)
             if nearest.error <= _MOST_ERRORS.get(info.name, _MOST_ERROR):
                 break
@@ -168,30 +146,3 @@ def float32(values: Tensor) -> Tensor:
     if isinstance(values, PackedTensor):
         values = values.dequantize(torch.float32)
     return values.detach().to("cpu", torch.float32)
-
-
-def _rounded(values: Tensor, format: Format) -> Tensor:
-    weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format)
-    return cpu.dequantize(weight, torch.float32)
-
-
-def _is_near_grid(values: Tensor, format: Format) -> bool:
-    generator = torch.Generator("cpu").manual_seed(0)
-    shaken = values * torch.empty_like(values).uniform_(0.75, 1.25, generator=generator)
-    error, usual = ((it - _rounded(it, format)).norm() for it in (values, shaken))
-    return bool(error < _NEAR_GRID * usual)
-
-
-def _beyond_scales(error: Tensor, base: Tensor) -> Tensor:
-    """Less what another scale and offset would mend: a quantizer may not find the old ones."""
-    error, base = (it.unfold(1, _LEAST_GROUP, _LEAST_GROUP) for it in (error, base))
-    error, base = (it - it.mean(2, keepdim=True) for it in (error, base))
-    slope = (error * base).sum(2, keepdim=True) / base.square().sum(2, keepdim=True)
-    return (error - slope.nan_to_num(0, 0, 0) * base).flatten(1)
-
-
-def _has_low_rank(delta: Tensor) -> bool:
-    """Whether its signs have a singular value well above the largest of random signs."""
-    signs = delta.sign().double()
-    of_noise = sum(map(sqrt, signs.shape))
-    return bool(torch.linalg.eigvalsh(signs @ signs.t())[-1] > (_ABOVE_NOISE * of_noise) ** 2)

@@ -8,7 +8,8 @@ from math import prod
 
 from torch import Tensor
 
-from packmul.conversion.fine_tunes import MORE_BITS, SAMPLE_ROWS, FineTune
+from packmul._storage.near_grid import SAMPLE_ROWS
+from packmul.conversion.fine_tunes import MORE_BITS, FineTune
 from packmul.converter.plan import Decision
 from packmul.converter.source import Source, SourceTensor, dense
 
@@ -48,7 +49,6 @@ def _fine_tune(decision: Decision) -> FineTune | None:
 
 
 def _middle_rows(tensor: SourceTensor) -> Tensor:
-    """The first rows of an embedding are those of special tokens."""
     rows, group = prod(tensor.shape[:-1]), tensor.row_group
     count = min(rows, -(-SAMPLE_ROWS // group) * group)
     start = (rows - count) // 2 // group * group

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint, transposed
+from packmul.conversion.fine_tunes import MORE_BITS
 from packmul.converter.plan import Decision
 from packmul.converter.source import Source, SourceTensor, dense, is_quantized
 
@@ -48,12 +49,15 @@ def untransposed(tensor: SourceTensor) -> SourceTensor:
 
 
 def requantization_note(decisions: list[Decision]) -> list[str]:
+    """A model that was fine-tuned while packed has no float one to be converted instead."""
     twice = Counter(
         decision.tensor.stored_format
         for decision in decisions
         if decision.is_changed
         and is_quantized(decision.tensor.stored_format)
         and is_quantized(decision.format)
+        and decision.tensor.fine_tune is None
+        and decision.more_bits != MORE_BITS
     )
     if not twice:
         return []

@@ -43,7 +43,8 @@ class PackedWeights:
 
         if keeps_blocks:
             return SourceTensor(name, shape, info.format, info.nbytes, read)
-        sample = partial(self._fine_tune, name)
+        has_changes = not self._header.stored[name].keys.keys().isdisjoint(("delta", "down"))
+        sample = partial(self._fine_tune, name) if has_changes else None
         return SourceTensor(
             name, shape, "f32", info.nbytes, read, decoded_from=info.format, fine_tune=sample
         )

@@ -18,8 +18,8 @@ from packmul.lora.components import models_of
 from packmul.lora.problems import LoraWarning
 from packmul.lora.report import BakedLayer, BakeReport
 from packmul.lora.weights import row_ranges
-from packmul.models.plan import nearest_format
 from packmul.models.slots import Slot, stored_bytes
+from packmul.recipe.rules import fitting_format
 
 
 def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -> BakeReport:
@@ -83,10 +83,7 @@ def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:
     own = weight._storage.format
     if requested is None or own.bits > format_info(requested).bits:
         requested = "int8" if own.is_sparse else own.name  # a LoRA leaves no zeros
-    length = slot.matrix.shape[-1]
-    if length % format_info(requested).block_values == 0:
-        return requested
-    return nearest_format(requested, length) or "f32"
+    return fitting_format(requested, slot.matrix.shape[-1])
 
 
 def _baked(name: str, slot: Slot, asked: str | None, may_grow: bool) -> tuple[Tensor, BakedLayer]:

@@ -10,7 +10,7 @@ from packmul._base.formats import dense_format
 from packmul._base.tensors import DTYPES, cpu_values, has_values
 from packmul._base.warnings import DeltaWarning, is_loading_state_dict, user_call
 from packmul._native import Error
-from packmul._storage import input_orders, tensor_scales
+from packmul._storage import input_orders, near_grid, tensor_scales
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.operators import can_use_kernels
@@ -63,7 +63,7 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
         if (spliced := _spliced(target, source)) is None:
             return NotImplemented
         storage.write("copy_", spliced)
-    elif not is_packed and _is_merge(target):
+    elif not is_packed and (_is_merge(target) or _is_loading_fine_tune(target, source)):
         storage.check_is_private("copy_")
         deltas.assign(
             target, deltas.checked_change("copy_", target, source.to(target.device, target.dtype))
@@ -111,6 +111,15 @@ def _is_same_view(source: Tensor, target: PackedTensor) -> bool:
 def _is_merge(target: PackedTensor) -> bool:
     """PEFT merges by `w.data.copy_(f(w.data))`. OFT's f is a product, which leaves no mark."""
     return target._is_data and (target._storage.was_computed_with or user_call().package == "peft")
+
+
+def _is_loading_fine_tune(target: PackedTensor, values: Tensor) -> bool:
+    """`load_state_dict` with the floats of a model that was fine-tuned in this weight's format."""
+    storage = target._storage
+    if target.ndim < 2 or not (is_loading_state_dict() and has_values(values)):
+        return False
+    rows = near_grid.middle_rows(values.permute(target._geometry.memory_order()).flatten(0, -2))
+    return near_grid.holds_fine_tune(rows.detach().to("cpu", torch.float32), storage.format)
 
 
 def _warn_of_small_change(target: PackedTensor, values: Tensor) -> None:
