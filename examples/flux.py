@@ -48,7 +48,7 @@ def settings_of(path: Path) -> dict[str, Any]:
 def write_small_model(path: Path) -> Path:
     model = FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=2)
     packmul.quantize_model(model, "q4_k", progress=False)
-    packmul.save(model.state_dict(), path, metadata={"general.architecture": "flux"})
+    packmul.save(model.state_dict(), path, metadata={"general.architecture": "flux-diffusers"})
     return path
 
 

@@ -3,10 +3,12 @@
 import diffusers
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import packmul
+from tiny_models import DECODER
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 1}
 AXES = {"axes_dims_rope": (4, 6, 6)}
@@ -75,6 +77,16 @@ def test_qwen_image_runs_inside_another_module(dtype, tmp_path):
         "img_shapes": [(1, 4, 4)],
     }
     assert torch.equal(model[0](**inputs).sample, original[0](**inputs).sample)
+
+
+def test_a_transformers_model_gets_its_attributes_back(tmp_path):
+    class WithTable(transformers.LlamaModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.norm.table = torch.arange(4.0)
+
+    _, model = reloaded(lambda: WithTable(transformers.LlamaConfig(**DECODER)), tmp_path)
+    assert model.norm.table.tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("hold", [lambda it: it, lambda it: {"of": [it]}])

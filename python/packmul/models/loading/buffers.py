@@ -115,7 +115,7 @@ def _without_weights(model: Any) -> nn.Module | None:
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     build = type(model) if is_transformers_model(model) else model.from_config
-    hook = register_module_parameter_registration_hook(to_meta)
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
     with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]), suppress(Exception):
         twin = build(copy.deepcopy(model.config))
     return twin
