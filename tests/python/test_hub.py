@@ -21,7 +21,7 @@ STEPS = {
     "tokenizer": (TEMPLATE, "chat_template.jinja"),
     "load": (0.25, "config.json"),
     "scaled": ("fp8", "generation_config.json"),
-    "convert": (TEMPLATE, "chat_template.jinja"),
+    "convert": (TEMPLATE, ""),  # the list of files may be the first to fail
 }
 
 
@@ -72,6 +72,7 @@ def results(tmp_path_factory):
 def test_an_outage_is_not_an_absent_file(step, results):
     assert str(results[step]["outage"]).startswith("Error: ")
     assert STEPS[step][1] in results[step]["outage"]
+    assert "503 Service Unavailable" in results[step]["outage"]
 
 
 @pytest.mark.parametrize("step", STEPS)
