@@ -154,6 +154,17 @@ def test_float_weights_with_a_folded_rotation_are_refused(tmp_path):
             use(tmp_path)
 
 
+def test_convert_refuses_a_lone_file_with_any_scale_or_rotation(tmp_path):
+    file = (
+        write(tmp_path, {"a.weight": CODES, "a.qscale_weight": torch.ones(1)}) / "model.safetensors"
+    )
+    with pytest.raises(packmul.Error, match="already quantized"):
+        packmul.convert(file, tmp_path / "m.gguf")
+    (write(tmp_path, {"a.weight": CODES.float()}) / "hadamard_packing.json").write_text("{}")
+    with pytest.raises(packmul.Error, match="rotated"):
+        packmul.convert(file, tmp_path / "m.gguf")
+
+
 @pytest.mark.parametrize(
     "change",
     [

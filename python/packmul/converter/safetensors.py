@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from packmul import Error
+from packmul.checkpoints.published.settings import check_not_rotated
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
@@ -41,6 +42,7 @@ _FLOAT_MODEL_NEEDED = "convert the float model that it was made from"
 
 def read_safetensors(paths: Sequence[Path]) -> list[SourceTensor]:
     """The tensors of a file or of a model's shards, in the natural order of their names."""
+    check_not_rotated(paths[0].parent)
     header = SafetensorsHeader(paths)
     packed = PackedWeights(header)
     plain = {name: header.first_entry(name) for name in header.tensors if name not in packed}
@@ -64,11 +66,11 @@ def refuse_quantized_config(config: dict[str, Any], where: str) -> None:
 
 def _refuse_quantized(entries: dict[str, Entry]) -> None:
     """Codes without their scales would convert without complaint, into noise."""
+    scaled = {layer for layer, _, role in (it.rpartition(".") for it in entries) if "scale" in role}
     for name, entry in entries.items():
         kind = entry.kind
         layer, _, role = name.rpartition(".")
-        has_scale = any(f"{layer}.{part}" in entries for part in ("scale", "scales"))
-        is_codes = kind.startswith(("I", "U")) or (kind.startswith("F8") and has_scale)
+        is_codes = kind.startswith(("I", "U")) or (kind.startswith("F8") and layer in scaled)
         if _QUANTIZATION_PART.search(name) or (role == "weight" and is_codes):
             raise Error(
                 f"{entry.path}: the model is already quantized, as tensor {name!r} ({kind}) "
