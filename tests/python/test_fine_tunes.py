@@ -175,6 +175,13 @@ def test_loading_an_expanded_fine_tune_into_a_packed_layer_keeps_it(is_transpose
     torch.testing.assert_close(layer.weight.dequantize(), weight.dequantize(), rtol=0, atol=1e-7)
 
 
+def test_a_merge_by_copy_is_kept():
+    weight = packmul.quantize(torch.randn(256, 512), "q4_0")
+    wanted = weight + 0.002 * torch.randn(256, 4) @ torch.randn(4, 512)
+    weight.copy_(wanted)
+    torch.testing.assert_close(weight.dequantize(), wanted, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("former", [None, "q4_0", "q4_k", "q5_k", "nf4", "tq2_0"])
 @pytest.mark.parametrize("format", ["q4_0", "q4_k", "nf4"])
 def test_weights_without_a_fine_tune_are_rounded_as_ever(former, format, dtype):

@@ -190,7 +190,7 @@ def format_of(name: str, tensor: object) -> str:
         if tensor.adapters or tensor.delta is not None:
             raise Error(
                 f"tensor {name.removesuffix(transposed.SUFFIX)!r} has a delta or adapters, which "
-                "GGUF cannot hold. Save to .safetensors, or quantize it again."
+                "GGUF cannot hold. Save to .safetensors, or call packmul.bake_lora first."
             )
         if tensor._storage.input_scale is not None:
             raise Error(

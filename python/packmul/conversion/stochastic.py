@@ -33,7 +33,7 @@ def redrawn(packed: PackedTensor, values: Tensor) -> PackedTensor:
 
 def redrawn_weight(weight: Weight, matrix: Tensor) -> Weight:
     # The same values always get the same codes, and other values other odds.
-    seed = zlib.crc32(matrix[0].contiguous().numpy())
+    seed = zlib.crc32(matrix[0].numpy().tobytes())
     generator = torch.Generator("cpu").manual_seed(seed)
     height = max(1, _VALUES_AT_ONCE // weight.columns)
     if (dtype := _FLOAT_TYPES.get(weight.format.name)) is not None:

@@ -100,7 +100,7 @@ def _baked(name: str, slot: Slot, asked: str | None, may_grow: bool) -> tuple[Te
         Survival.of(*(float32(it[part]) for it in (base, wanted, result)))
         for part in row_ranges(wanted)
     )
-    outcome = Survival(*map(sum, zip(*parts, strict=True)))
+    outcome = Survival(*map(sum, zip((0, 0, 0, 0), *parts, strict=True)))
     if not all(map(isfinite, outcome)):
         raise Error(f"its values are not finite in {asked or wanted.dtype}")
     if outcome.delta_squared == 0 and asked is not None:  # quantizing again could only do harm

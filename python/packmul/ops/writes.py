@@ -63,7 +63,7 @@ def copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) ->
         if (spliced := _spliced(target, source)) is None:
             return NotImplemented
         storage.write("copy_", spliced)
-    elif not is_packed and (_is_merge(target) or _is_loading_fine_tune(target, source)):
+    elif not is_packed and (_is_merge(target) or _is_fine_tune(target, source)):
         storage.check_is_private("copy_")
         deltas.assign(
             target, deltas.checked_change("copy_", target, source.to(target.device, target.dtype))
@@ -113,10 +113,11 @@ def _is_merge(target: PackedTensor) -> bool:
     return target._is_data and (target._storage.was_computed_with or user_call().package == "peft")
 
 
-def _is_loading_fine_tune(target: PackedTensor, values: Tensor) -> bool:
-    """`load_state_dict` with the floats of a model that was fine-tuned in this weight's format."""
+def _is_fine_tune(target: PackedTensor, values: Tensor) -> bool:
+    """`w.copy_(w + up @ down)`, or `load_state_dict` with the floats of such a merge."""
     storage = target._storage
-    if target.ndim < 2 or not (is_loading_state_dict() and has_values(values)):
+    may_be = storage.was_computed_with or is_loading_state_dict()
+    if target.ndim < 2 or not (may_be and has_values(values)):
         return False
     rows = near_grid.middle_rows(values.permute(target._geometry.memory_order()).flatten(0, -2))
     return near_grid.holds_fine_tune(rows.detach().to("cpu", torch.float32), storage.format)
