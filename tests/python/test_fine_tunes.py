@@ -164,6 +164,27 @@ def test_packing_an_expanded_model_keeps_its_fine_tune(format, way, tmp_path):
         assert survived(base, wanted, weight.dequantize()) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize("method", ["importance", "gptq"])
+def test_calibration_at_the_size_asked_for_keeps_a_fine_tune(method, tmp_path):
+    model, base, wanted = merged_llama(tmp_path, "q4_k")
+    model.save_pretrained(source := tmp_path / "tuned")
+    oracle.byte_level_tokenizer(use_regex=True).save_pretrained(source)
+    (text := tmp_path / "text.txt").write_text("\n".join(oracle.CORPUS), encoding="utf-8")
+    options = {"calibration": text, "calibration_tokens": 1024, "method": method}
+    output, _ = convert(source, "q4_k", pure=True, **options)
+    written, values = stored(output, "blk.0.attn_output.weight")
+    assert (written, survived(base, wanted, values)) == ("q4_k", pytest.approx(1, abs=0.15))
+    output, _ = convert(source, None, bits=5, **options)
+    _, values = stored(output, "blk.0.attn_output.weight")
+    assert survived(base, wanted, values) == pytest.approx(1, abs=0.25)
+
+    layer = nn.Linear(256, 256)
+    layer.weight.data.copy_(wanted)
+    options = {"calibration": [torch.randn(1024, 256)], "method": method, "progress": False}
+    packmul.quantize_model(layer, "q4_k", pure=True, **options)
+    assert survived(base, wanted, layer.weight.dequantize()) == pytest.approx(1, abs=0.15)
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_loading_an_expanded_fine_tune_into_a_packed_layer_keeps_it(is_transposed):
     weight = tuned_weight("q4_k")

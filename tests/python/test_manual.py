@@ -43,7 +43,7 @@ def formats_in(path):
 
 def check_readme(left):
     assert round(left.w.nbytes / 1e6, 1) == 2.4
-    assert set(formats(packmul.from_pretrained("smol-packed")).values()) == {"q5_k"}
+    assert set(formats(packmul.from_pretrained("smol-packed")).values()) == {"q5_k", "q6_k"}
     assert {"q4_k", "q6_k"} <= set(formats_in("smol.gguf").values())
 
 
@@ -70,7 +70,7 @@ def check_files(left):
 
 
 def check_calibration(left):
-    assert set(formats(left.model).values()) == {"q4_k"}
+    assert set(formats(left.model).values()) == {"q4_k", "q6_k"}
     weights = left.by_gptq, left.by_importance, packmul.quantize(left.weight, "q4_k")
     errors = [error(left.x @ w.dequantize().T, left.x @ left.weight.T) for w in weights]
     assert errors[0] < errors[1] < errors[2]

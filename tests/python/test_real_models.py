@@ -111,9 +111,9 @@ class Case:
 def case(request, in_float):
     (name, original, expected), format = in_float, request.param
     model = copy.deepcopy(original)
-    # The large features of GPT-2's last layer multiply its head's errors, as the manual warns.
+    # GPT-2's head is where `pure` would fail. test_real_recipes.py has the default recipe.
     head = {"lm_head": "q8_0"} if name == GPT2 else None
-    report = packmul.quantize_model(model, format, layer_formats=head, progress=False)
+    report = packmul.quantize_model(model, format, pure=True, layer_formats=head, progress=False)
     with packmul.fallbacks("error"), torch.inference_mode():
         actual = output(model, name)
     return Case(name, format, model, report, expected, actual)

@@ -307,6 +307,6 @@ class TestDemoModel:
         output = capsys.readouterr().out
         assert "Paris" in output
         assert "rows of 576" in output
-        assert figures(output, "size")[2] < 0.36
+        assert figures(output, "size")[0] < 105.5  # what llama-quantize makes of it
         packed, reference, _ = figures(output, "perplexity")
-        assert 5 < reference < packed < 1.25 * reference
+        assert 5 < reference < packed < 1.1 * reference

@@ -62,6 +62,11 @@ class Guidance:
         decision.check_values(matrix)
         if format == SPARSE:
             return decision.pruning.apply(matrix, statistics.importance)
+        # A budget may have chosen another format. An input scale moves the weight off any grid.
+        settled = replace(decision, is_forced=True).keeping_fine_tune(matrix)
+        if settled.is_stochastic and self.scale is None:
+            first = decision.slots[0]
+            return first.as_matrix(settled.pack(first, first.from_matrix(matrix)))
         looked_up = is_table(decision.slots)
         return calibrated(matrix, format, statistics, self.method, self.scale, is_table=looked_up)
 

@@ -20,6 +20,7 @@ from packmul.calibration.rounding import calibrated
 from packmul.calibration.scales import choose_scale
 from packmul.calibration.statistics import Statistics
 from packmul.checkpoints import Checkpoint
+from packmul.converter.fine_tunes import keeping_fine_tunes
 from packmul.converter.float_model import check_runnable, load_float_model, weights_by_tensor
 from packmul.converter.folding import Fold, find_folds, with_outputs_divided
 from packmul.converter.plan import Decision
@@ -70,6 +71,9 @@ class TextCalibration:
             formats = choose_formats(budget, model, open_weights, survey, progress=progress)
             for name, format in formats.items():
                 decisions[name] = replace(decisions[name], format=format, requested=format)
+        if budget is not None:
+            settled = keeping_fine_tunes(list(decisions.values()), source, may_grow=False)
+            decisions = {decision.tensor.name: decision for decision in settled}
 
         importance = _settle_importance(decisions, weights, survey)
         if self._save_to is not None:
@@ -111,7 +115,7 @@ def _settle_importance(
             if found := statistics.get(slots[0].name):
                 importance[name] = (found.with_lookups() if is_table(slots) else found).importance
                 notes = found.notes
-        if decision.is_rounded:
+        if decision.is_rounded and not decision.is_stochastic:
             decisions[name] = replace(decision, importance=importance.get(name), notes=notes)
     return importance
 

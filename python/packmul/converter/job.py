@@ -157,7 +157,6 @@ def convert(
         if text is not None:
             decisions = text.apply(path, checkpoint, model, decisions, progress=progress)
         if bits is not None:
-            decisions = keeping_fine_tunes(decisions, model, may_grow=False)
             mixture = _budgeted_mixture(bits, decisions)
         plan = {d.tensor.name: (d.shape, d.format, d.stored_shape) for d in decisions}
         with GGUFWriter(target, plan, _metadata(model, mixture)) as writer:

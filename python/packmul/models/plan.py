@@ -291,10 +291,6 @@ def _last_norm(groups: list[list[Slot]], head: Matrix) -> tuple[str, ...]:
     return heads.last_norm({it.name: tuple(it.parameter.shape) for it in plain}, head.shape[-1])
 
 
-def nearest_format(requested: str, row_length: int) -> str | None:
-    return fitting_format(requested, row_length)
-
-
 def _checked_layer_format(pattern: object, format: str | None) -> str | None:
     if not isinstance(pattern, str):
         raise Error(f"layer_formats: a pattern must be a string, not {pattern!r}")

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+# In no block, and not that of an encoder or a vision tower.
 _LAST_NORM = re.compile(
-    r"((model|transformer|gpt_neox|decoder)\.)*(output_norm|ln_f|(final_)?(layer_?)?norm)\.bias"
+    r"((?!encoder|vis)[^\d.][^.]*\.)*(output_norm|ln_f|(final_)?(layer_?)?norm)\.bias"
 )
 # Below this many times the median, the largest mean square tells too little.
 _OUTLIER = 16

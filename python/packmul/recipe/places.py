@@ -71,7 +71,8 @@ class Matrix:
 
     @property
     def layers(self) -> list[str]:
-        return [name.removesuffix(".weight") for name in self.names]
+        """Without the name under which PEFT wraps a layer."""
+        return [name.removesuffix(".weight").removesuffix(".base_layer") for name in self.names]
 
     @property
     def is_in_block(self) -> bool:

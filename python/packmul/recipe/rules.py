@@ -1,6 +1,6 @@
 """Which matrices get more bits than the format that was named, and which stay in float.
 
-docs/models.md has the measurements behind each rule.
+docs/formats.md has the measurements behind each rule.
 """
 
 from __future__ import annotations
