@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from packmul.converter.source import INTEGER_FORMATS, SourceTensor
 from packmul.models.sources import DIFFUSION_PREFIX
+from packmul.recipe.places import OUTER_LAYER
 
 FLAT_ROW = 256
 
@@ -48,11 +49,6 @@ ARCHITECTURES = frozenset(signature[0] for signature in _SIGNATURES)
 # Their rows are multiples of 320, which no K-quant block divides.
 FLATTENED_ARCHITECTURES = ("sd1", "sdxl")
 
-# The layers before the first block and after the last: small, and every output depends on them.
-_OUTER_LAYER = re.compile(
-    r"(\w+_in|\w+_embedder|\w+_embed|\w+_embedding|\w+_emb|\w+_projection|\w+_out|patchify_proj"
-    r"|\w*final_layer|\w+_linear|modF|adaln_single|head|out|input_blocks\.0)\."
-)
 # Named like a layer's weight, and held as a plain parameter: routers, and norms for each head.
 _WEIGHT_OF_NO_LAYER = re.compile(r"(\.gate|norm(_\w+|\d)?|\.ln_\w+)\.weight$")
 
@@ -74,7 +70,7 @@ def notes_on(architecture: str | None) -> list[str]:
 def reason_to_keep(tensor: SourceTensor, *, prefixed: bool) -> str | None:
     if prefixed and not tensor.name.startswith(DIFFUSION_PREFIX):
         return "not part of the diffusion model"
-    if _OUTER_LAYER.match(_PREFIX.sub("", tensor.name)):
+    if OUTER_LAYER.match(_PREFIX.sub("", tensor.name)):
         return "an input or output layer"
     if not _is_decoded(tensor):
         return "not the weight of a linear layer or a 2-D convolution"
