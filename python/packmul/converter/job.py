@@ -16,6 +16,7 @@ from torch import Tensor
 
 from packmul import Error, PackedTensor, quantize
 from packmul._base.errors import printable_errors
+from packmul._base.heap import HeapTrimmer
 from packmul._base.text import printable_name
 from packmul.calibration.imatrix import checked_imatrix_output, load_importance
 from packmul.checkpoints import Checkpoint, GGUFWriter
@@ -229,8 +230,9 @@ def _converted_slabs(decision: Decision, path: Path) -> Iterator[Tensor]:
     tensor, row_length = decision.tensor, decision.stored_shape[-1]
     if row_length != tensor.shape[-1]:
         tensor = replace(tensor, row_group=lcm(row_length, tensor.shape[-1]) // tensor.shape[-1])
-    first_row = 0
+    first_row, heap = 0, HeapTrimmer()
     for slab in tensor.slabs():
+        heap.count(4 * slab.numel())  # its values in float32
         rows = slab if row_length == tensor.shape[-1] else dense(slab).reshape(-1, row_length)
         try:
             if decision.is_stochastic and decision.is_changed:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from collections.abc import Collection
 
 from torch import Tensor, nn
 
 from packmul import Error, format_info
 from packmul._base.errors import printable_errors
+from packmul._base.heap import HeapTrimmer
 from packmul.integrations.config import PackmulConfig
 from packmul.models import packing
 from packmul.models.plan import Decision
 from packmul.models.progress import Progress
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot
-
-_BYTES_BETWEEN_TRIMS = 32 << 20
 
 
 class Packer:
@@ -39,7 +36,7 @@ class Packer:
             name: format_info(str(it.format)).bits / 8 for name, it in self._expected.items()
         }
         self._arrived: set[str] = set()
-        self._freed_bytes = 0
+        self._heap = HeapTrimmer()
         self._packed: dict[str, Decision] = {}
         self._sizes = [it.slots[0].parameter.numel() for it in plan if it.format]
         self._progress = Progress(self._sizes, enabled=config.progress).__enter__()
@@ -56,10 +53,7 @@ class Packer:
         self._arrived.add(name)
         if name in self._maybe_tied or len(decision.slots) > 1 or decision.norm:
             return values
-        if self._freed_bytes > _BYTES_BETWEEN_TRIMS:
-            _trim_heap()
-            self._freed_bytes = 0
-        self._freed_bytes += values.nbytes
+        self._heap.count(values.nbytes)
         decision = decision.keeping_fine_tune(decision.slots[0].as_matrix(values))
         try:
             packed = decision.pack(decision.slots[0], values)
@@ -88,11 +82,5 @@ class Packer:
         for _ in range(len(self._sizes) - len(self._packed)):
             self._progress.advance()
         self._progress.__exit__()
-        _trim_heap()
+        self._heap.trim()
         return packing.report(decisions, results)
-
-
-def _trim_heap() -> None:
-    """glibc keeps the holes that freed float weights leave between packed ones."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

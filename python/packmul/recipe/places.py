@@ -176,7 +176,7 @@ def _ranks(matrices: Sequence[Matrix]) -> dict[Matrix, tuple[int, int]]:
         parts = _EXPERT_NUMBER.sub("", matrix.layers[0]).split(".")
         numbers = tuple(int(part) for part in parts if part.isdecimal() and len(part) < 10)
         series[".".join(part for part in parts if not part.isdecimal())][matrix] = numbers
-    ranks = {}
+    ranks: dict[Matrix, tuple[int, int]] = {}
     for members in series.values():
         order = {numbers: index for index, numbers in enumerate(sorted(set(members.values())))}
         ranks |= {matrix: (order[numbers], len(order)) for matrix, numbers in members.items()}

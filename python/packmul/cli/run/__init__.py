@@ -49,7 +49,7 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument(
         "--format",
-        help=f"a format, or a mixture such as q3_k_m (default: {DEFAULT_FORMAT}; if quantized, as stored)",
+        help=f"a format or a mixture (default: {DEFAULT_FORMAT}; if quantized, as stored)",
     )
     parser.add_argument(
         "--pure", action="store_true", help="give every matrix the named format, even the head"
