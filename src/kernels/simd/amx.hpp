@@ -7,7 +7,8 @@
 
 namespace packmul::PACKMUL_ISA {
 
-/// Owns this thread's matrix registers for as long as it lives.
+/// Owns this thread's matrix registers for as long as it lives. It then puts their configuration
+/// back, because ggml sets its own only once for each thread.
 class MatrixUnit {
  public:
   /// Rows of lines, `stride` bytes apart.
@@ -17,16 +18,18 @@ class MatrixUnit {
   };
 
   MatrixUnit() {
-    struct alignas(64) Configuration {
-      std::uint8_t palette[16];
-      std::uint16_t bytes[16];
-      std::uint8_t rows[16];
-    };
     static constexpr Configuration all_full{
         {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    __asm__ volatile("sttilecfg %0" : "=m"(found_));
     __asm__ volatile("ldtilecfg %0" : : "m"(all_full));
   }
-  ~MatrixUnit() { __asm__ volatile("tilerelease"); }
+  ~MatrixUnit() {
+    if (found_.palette[0] != 0) {  // NOLINT(bugprone-branch-clone): it does not read assembly
+      __asm__ volatile("ldtilecfg %0" : : "m"(found_));
+    } else {
+      __asm__ volatile("tilerelease");
+    }
+  }
   MatrixUnit(const MatrixUnit&) = delete;
   MatrixUnit& operator=(const MatrixUnit&) = delete;
 
@@ -70,6 +73,12 @@ class MatrixUnit {
 
  private:
   static constexpr int height = 16;
+
+  struct alignas(64) Configuration {
+    std::uint8_t palette[16];
+    std::uint16_t bytes[16];
+    std::uint8_t rows[16];
+  };
 
   PACKMUL_INLINE static Operand moved(Operand from, int rows, int lines) {
     return {static_cast<const std::uint8_t*>(from.lines) + rows * from.stride + lines * line_bytes,
@@ -120,6 +129,7 @@ class MatrixUnit {
         : "memory");
   }
 
+  Configuration found_;
   Words dots_[2 * height][2];
 };
 
