@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ import torch
 from torch import Tensor
 
 import packmul
+
+_DEFAULT_BATCH = 512
+_ON = {True: "on", False: "off"}
 
 Generate = Callable[[Sequence[int], int], Tensor]
 """Reads a prompt, picks so many tokens, and returns the logits of the first."""
@@ -51,28 +55,45 @@ def _no_log(level: int, text: bytes, context: Any) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path, most_tokens: int) -> Iterator[dict[str, Generate]]:
-    """With its defaults, which repack the weights, and with each kind of attention."""
+    """In each of its settings, since the best differs from case to case.
+
+    Repacked weights, the default, generate faster, but turn off its tiled path for prompts.
+    """
     llama_cpp.llama_log_set(_no_log, None)
-    model = llama_cpp.llama_model_load_from_file(
-        bytes(path), llama_cpp.llama_model_default_params()
-    )
-    if not model:
-        raise packmul.Error(f"llama.cpp cannot load {path}")
+    batches = sorted({min(most_tokens, _DEFAULT_BATCH), most_tokens})
+    peers: dict[str, Generate] = {}
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(llama_cpp.llama_model_free, model)
-        size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        peers: dict[str, Generate] = {}
-        for name in ("ENABLED", "DISABLED"):
-            options = llama_cpp.llama_context_default_params()
-            options.n_ctx = options.n_batch = options.n_ubatch = most_tokens
-            options.n_threads = options.n_threads_batch = torch.get_num_threads()
-            options.flash_attn_type = getattr(llama_cpp, f"LLAMA_FLASH_ATTN_TYPE_{name}")
-            context = llama_cpp.llama_init_from_model(model, options)
-            cleanup.callback(llama_cpp.llama_free, context)
-            peers[f"llama.cpp, flash attention {name}"] = functools.partial(
-                _generate, context, size
-            )
+        for repacks in (True, False):
+            model = _load(path, repacks)
+            cleanup.callback(llama_cpp.llama_model_free, model)
+            size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+            for flash, batch in itertools.product((True, False), batches):
+                context = _context(model, most_tokens, batch, flash)
+                cleanup.callback(llama_cpp.llama_free, context)
+                name = f"repacking {_ON[repacks]}, flash attention {_ON[flash]}, batch {batch}"
+                peers[name] = functools.partial(_generate, context, size)
         yield peers
+
+
+def _load(path: Path, repacks: bool) -> Any:
+    options = llama_cpp.llama_model_default_params()
+    options.use_extra_bufts = repacks
+    if not (model := llama_cpp.llama_model_load_from_file(bytes(path), options)):
+        raise packmul.Error(f"llama.cpp cannot load {path}")
+    return model
+
+
+def _context(model: Any, tokens: int, batch: int, flash: bool) -> Any:
+    options = llama_cpp.llama_context_default_params()
+    options.n_ctx = options.n_batch = tokens
+    options.n_ubatch = batch
+    options.n_threads = options.n_threads_batch = torch.get_num_threads()
+    options.flash_attn_type = (
+        llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        if flash
+        else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    )
+    return llama_cpp.llama_init_from_model(model, options)
 
 
 def _generate(context: Any, vocabulary: int, prompt: Sequence[int], steps: int) -> Tensor:

@@ -1,6 +1,5 @@
 """A Llama-shaped model in transformers, against the same blocks in llama.cpp."""
 
-import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Iterator
@@ -34,11 +33,13 @@ _TINY_LLAMA = {
     "vocab_size": 1024,
 }
 _NEW_TOKENS = 32
-_PROMPT_TOKENS = 512
+_PROMPT_TOKENS = 512, 4096
 _DISTINCT_ROWS = 509
 # Rounding adds up over the layers. Unrelated logits would differ by 1.4.
 _TOLERANCE = 0.2
 _SECONDS_MULTIPLE = 10
+# A call of more seconds than this is timed once.
+_PATIENCE = 10
 _GENERATION = Target("x llama.cpp", "at least", 1)
 _PROMPT = Target("x llama.cpp", "at least", 2)
 
@@ -52,42 +53,52 @@ def against_llama_cpp(options: Options) -> Iterator[Table]:
     table = Table(
         f"A Llama-shaped model in {_FORMAT}",
         f"{model.num_parameters() / 1e6:,.0f} million random parameters. Generation is greedy, for "
-        f"{_NEW_TOKENS} tokens from a prompt of one. llama.cpp's time is the better of those with "
-        "and without flash attention.",
-        ["Case", "How", "Tokens/s", "llama.cpp, tokens/s", "x llama.cpp", "Target"],
+        f"{_NEW_TOKENS} tokens from a prompt of one. llama.cpp's best setting counts.",
+        ["Case", "How", "Tokens/s", "llama.cpp, tokens/s", "Its setting", "x llama.cpp", "Target"],
     )
-    prompt = torch.arange(1, _PROMPT_TOKENS + 1).unsqueeze(0)
-    with contextlib.ExitStack() as stack, torch.inference_mode():
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.gguf"
-        llama_cpp_peer.save(model, path)
-        peers = stack.enter_context(llama_cpp_peer.opened(path, _PROMPT_TOKENS))
-        cases = [
-            ("Generation", _generating(model), [1], _NEW_TOKENS, _GENERATION),
-            ("A prompt", _reading(model, prompt), prompt[0].tolist(), 1, _PROMPT),
-        ]
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+        llama_cpp_peer.save(model, path := Path(folder, "model.gguf"))
+        cases = [("Generation", _generating(model), [1], _NEW_TOKENS, _GENERATION)]
+        for length in _PROMPT_TOKENS:
+            prompt = torch.arange(1, length + 1) % model.config.vocab_size
+            ours = _reading(model, prompt[None])
+            cases.append((f"A prompt of {length:,}", ours, prompt.tolist(), 1, _PROMPT))
         for case, ours, first, steps, target in cases:
-            theirs = {name: functools.partial(it, first, steps) for name, it in peers.items()}
-            reference = next(iter(theirs.values()))()
-            for run in ours.values():
-                run()  # compiles
-            runs = ours | theirs
-            timings = race(
-                [Contender(name, run, reference, _TOLERANCE) for name, run in runs.items()],
-                options.seconds * _SECONDS_MULTIPLE,
-            )
-            rates = {name: len(first) * steps / it.seconds for name, it in timings.items()}
-            best = max(rates[name] for name in theirs)
+            with llama_cpp_peer.opened(path, max(len(first), min(_PROMPT_TOKENS))) as peers:
+                theirs = {name: functools.partial(it, first, steps) for name, it in peers.items()}
+                seconds = _timed(ours, theirs, options.seconds * _SECONDS_MULTIPLE)
+            rates = {name: len(first) * steps / it for name, it in seconds.items()}
+            best = max(theirs, key=rates.__getitem__)
             for name in ours:
-                verdict, bound = target.judge(rates[name] / best), str(target.bound)
-                table.add(case, name, figure(rates[name]), figure(best), verdict, bound)
+                verdict = target.judge(rates[name] / rates[best])
+                figures = figure(rates[name]), figure(rates[best])
+                table.add(case, name, *figures, best, verdict, str(target.bound))
     yield table
+
+
+def _timed(ours: Runs, theirs: Runs, seconds: float) -> dict[str, float]:
+    reference = next(iter(theirs.values()))()
+    for run in ours.values():
+        run()  # compiles
+    runs = ours | theirs
+    timings = race(
+        [Contender(name, run, reference, _TOLERANCE) for name, run in runs.items()],
+        seconds,
+        _PATIENCE,
+    )
+    return {name: timing.seconds for name, timing in timings.items()}
 
 
 def _random_llama(sizes: dict[str, Any]) -> Any:
     """Rows are drawn from a few, since quantizing a billion values would outlast the timing."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    config = LlamaConfig(**sizes, tie_word_embeddings=True, pad_token_id=0)
+    config = LlamaConfig(
+        **sizes,
+        max_position_embeddings=max(_PROMPT_TOKENS),
+        tie_word_embeddings=True,
+        pad_token_id=0,
+    )
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
