@@ -18,6 +18,8 @@ inline constexpr std::int64_t max_dimension = std::int64_t{1} << 30;
 /// Changes whenever the private layout of tiles does.
 inline constexpr int tile_layout_version = 1;
 
+class ProfileCache;
+
 /// A packed matrix of `rows()` outputs by `columns()` inputs: a range of rows and columns of
 /// shared, immutable tiles. Copies and slices share the tiles, and any thread may use them.
 class Weight {
@@ -89,6 +91,8 @@ class Weight {
   [[nodiscard]] std::int64_t first_column() const noexcept { return first_column_; }
   [[nodiscard]] std::int64_t stored_rows() const noexcept { return stored_rows_; }
   [[nodiscard]] std::int64_t stored_columns() const noexcept { return stored_columns_; }
+  /// What products have learnt about views of these tiles.
+  [[nodiscard]] ProfileCache& profiles() const noexcept { return *profiles_; }
 
  private:
   Weight(const char* operation, Format format, std::int64_t rows, std::int64_t columns);
@@ -98,6 +102,7 @@ class Weight {
 
   Format format_;
   std::shared_ptr<const std::uint8_t> tiles_;
+  std::shared_ptr<ProfileCache> profiles_;
   std::size_t tiles_size_ = 0;
   std::size_t tile_stride_ = 0;
   std::int64_t first_row_ = 0;

@@ -3,7 +3,8 @@
 //
 // A block takes two tiles, and its warps share their spans. A lane has one step of four rows of
 // each tile. The warp rounds its span of activations to int16 with a scale for each step; a group's
-// sum is exact in int32, and groups add up in float32.
+// sum is exact in int32, and groups add up in float32. Where 16 bits are fewer than the activations
+// have, a second round multiplies what the first has left over.
 
 #include "cuda/view.hpp"
 #include "runtime/arithmetic.hpp"
@@ -133,7 +134,7 @@ struct IntegerProduct {
       if (!is_repeat) x = call.inputs(0, weight.column_of(span * span_steps) + 8 * lane);
       const RoundedStep rounded = round_step(x, shared.exchange[warp], lane);
       (add_step(weights[Tile], rounded, sums[Tile]), ...);
-      is_repeat = any_lane(rounded.is_coarse && !is_repeat);
+      is_repeat = any_lane((rounded.is_coarse || call.x.type == DType::Float32) && !is_repeat);
       if (!is_repeat) span += warps;
     }
 

@@ -28,7 +28,8 @@ Kernel kernel_for(Format format, std::int64_t rows, DType type, Precision precis
   const bool has_whole_steps = format.groups().values % step_columns == 0;
   if (rows == 1 && is_fast && have_whole_levels[format.index()] && has_whole_steps)
     return Kernel::Integers;
-  if (rows > 1 && architecture(device) >= 80 && (is_fast || type == DType::BFloat16))
+  // Checking a result would make the host wait, so no other type is rounded to bfloat16.
+  if (rows > 1 && architecture(device) >= 80 && type == DType::BFloat16)
     return rows <= most_bfloat_rows ? Kernel::Bfloats : Kernel::None;
   return rows <= most_float_rows ? Kernel::Floats : Kernel::None;
 }

@@ -18,6 +18,9 @@ PACKMUL_INLINE F32 read_elements(const std::uint8_t* from) {
   }
 }
 
+/// The high halves of these are the nearest bfloat16, for all but NaN.
+PACKMUL_INLINE U32 round_to_high_halves(U32 bits) { return bits + 0x7FFFU + (bits >> 16 & 1U); }
+
 template <DType Type>
 PACKMUL_INLINE void write_elements(std::uint8_t* to, F32 values) {
   if constexpr (Type == DType::Float32) write(to, values);
@@ -25,7 +28,7 @@ PACKMUL_INLINE void write_elements(std::uint8_t* to, F32 values) {
   if constexpr (Type == DType::BFloat16) {
     const auto bits = as<U32>(values);
     const auto is_nan = as<I32>(magnitude(values)) > 0x7F800000;
-    const U32 rounded = is_nan ? bits | 0x400000U : bits + 0x7FFFU + (bits >> 16 & 1U);
+    const U32 rounded = is_nan ? bits | 0x400000U : round_to_high_halves(bits);
     write(to, __builtin_convertvector(rounded >> 16, HalfU16));
   }
 }

@@ -89,6 +89,7 @@ void multiply_expanded(const Task& task) {
     part.columns_after = span == count - 1 ? task.columns_after : 0;
     part.activations =
         static_cast<const std::uint8_t*>(task.activations) + span * task.rows * RowBytes;
+    if (task.panel_noise != nullptr) part.panel_noise = task.panel_noise + span;
     Multiply(part);
   }
 }

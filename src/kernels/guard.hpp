@@ -14,18 +14,13 @@ namespace packmul::PACKMUL_ISA {
 
 class Guard {
  public:
-  /// Leaves each span's reach in its `scale`.
+  /// Leaves each span's reach in its `scale`, and its energy in its `exposure`.
   Guard(const RowToPrepare& row, const Rounding& rounding)
       : row_(row),
         spans_(span_count(row.steps)),
         limit_pairs_(rounding.limit_pairs),
         shared_spans_(rounding.shared_spans) {
-    Floats energy{};
-    for (std::int64_t span = 0; span < spans_; ++span) {
-      energy = energy + measure(span);
-      add_logarithms(span);
-    }
-    energy_ = sum_of_lanes(energy);
+    for (std::int64_t span = 0; span < spans_; ++span) energy_ += measure(span);
     share_reaches();
     Floats peaks{};
     for (std::int64_t span = 0; span < spans_; ++span) {
@@ -34,12 +29,19 @@ class Guard {
     peak_ = largest_lane(peaks);
   }
 
+  [[nodiscard]] float energy() const { return energy_; }
+
   /// Moves the outliers out of the row. Returns their number, or -1 if the row must run in float.
   int strip(Outlier* outliers, int room) {
     const bool squares_fit = energy_ < 0x1p100F && (peak_ > 0x1p-40F || peak_ == 0);
     if (!squares_fit) return -1;
-    const float most = most_noise();
     const float untrusted = static_cast<float>(one_percent()) * peak_ * peak_;
+    // A Gaussian's mean magnitude is 0.8 of its root mean square. A crowd of outliers has less.
+    const float sizes = sum_of_lanes(sizes_);
+    const bool is_even = sizes * sizes > 0.5F * static_cast<float>(columns()) * energy_;
+    if (is_even && noise(no_limit) <= gaussian_tolerance * (energy_ - untrusted)) return 0;
+    for (std::int64_t span = 0; span < spans_; ++span) add_logarithms(span);
+    const float most = most_noise();
     if (noise(no_limit) <= smaller(most, tolerance * (energy_ - untrusted))) return 0;
 
     const float budget = smaller(most, tolerance * trusted_energy());
@@ -72,29 +74,33 @@ class Guard {
   /// The largest magnitude in each lane of each span. Ranking these stands in for ranking all
   /// values.
   [[nodiscard]] float* set_peaks() const { return row_.values + columns(); }
-  [[nodiscard]] float& reach(std::int64_t span) const {
-    return static_cast<Int8Span*>(row_.first_span)[span * row_.span_stride].scale;
+  [[nodiscard]] Int8Span& prepared(std::int64_t span) const {
+    return static_cast<Int8Span*>(row_.first_span)[span * row_.span_stride];
   }
+  [[nodiscard]] float& reach(std::int64_t span) const { return prepared(span).scale; }
 
   /// Notes the span's reach and peaks, and returns its energy.
-  Floats measure(std::int64_t span) {
+  float measure(std::int64_t span) {
     const float* values = row_.values + span * span_columns;
     Floats peaks{};
     Floats pair_peaks{};
     Floats energy{};
+    Floats sizes{};
     for (int column = 0; column < columns_in(span); column += step_columns) {
       const Floats a = read_line<F32>(values + column);
       const Floats b = read_line<F32>(values + column + tile_rows);
-      peaks = each<larger<F32>>(peaks, larger_magnitude(a, b));
+      peaks = each<larger_size>(peaks, larger_magnitude(a, b));
       energy = energy + each<multiply_add>(a, a, b * b);
+      sizes = sizes + (each<magnitude>(a) + each<magnitude>(b));
       if (!limit_pairs_) continue;
       const Floats pairs =
           larger_magnitude(a + each<swap_neighbours>(a), b + each<swap_neighbours>(b));
       pair_peaks = each<larger<F32>>(pair_peaks, pairs);
     }
+    sizes_ = sizes_ + sizes;
     write_line(set_peaks() + span * tile_rows, peaks);
     reach(span) = largest_lane(each<larger<F32>>(peaks, pair_peaks));
-    return energy;
+    return prepared(span).exposure = sum_of_lanes(energy);
   }
 
   void share_reaches() {
@@ -138,8 +144,13 @@ class Guard {
                        : tolerance * most_spread * most_spread * typical_energy;
   }
 
+  /// Of values without a sign. Comparing their bits is quicker.
+  PACKMUL_INLINE static F32 larger_size(F32 a, F32 b) {
+    return as<F32>(larger(as<I32>(a), as<I32>(b)));
+  }
+
   PACKMUL_INLINE static Floats larger_magnitude(const Floats& a, const Floats& b) {
-    return each<larger<F32>>(each<magnitude>(a), each<magnitude>(b));
+    return each<larger_size>(each<magnitude>(a), each<magnitude>(b));
   }
 
   /// In units of 1 / (12 * 127^2), if no reach were above `limit`.
@@ -215,6 +226,7 @@ class Guard {
     return count;
   }
 
+  Floats sizes_{};
   Floats logarithms_{};
   Words zeros_{};
   RowToPrepare row_;

@@ -21,7 +21,10 @@ inline constexpr int task_tiles = 4;
 inline constexpr int task_outputs = task_tiles * tile_rows;
 inline constexpr int task_steps = task_outputs / step_columns;
 
-/// From this many rows on, a row's result does not depend on how many share its block.
+/// Up to this many rows, each gets the bits that it would get alone: all kernels for so few do the
+/// same operations on it, in the same order.
+inline constexpr int batch_invariant_rows = 16;
+/// From this many rows on, a row's sums do not depend on how many share its block.
 inline constexpr int many_rows = 48;
 
 /// One span of one row of activations, rounded to 8 bits.
@@ -32,6 +35,8 @@ struct alignas(line_bytes) Int8Span {
   /// The sum of all codes, times minus the vector layer's `byte_bias`.
   std::uint32_t total;
   float scale;
+  /// What an error of 1, in the mean square, in each weight adds to the square of an output.
+  float exposure;
 };
 
 enum class CodeSums : std::uint8_t {
@@ -50,6 +55,12 @@ struct Rounding {
   bool limit_pairs = false;
   /// So many neighbouring spans get one scale.
   int shared_spans = 1;
+  /// Weights that share a scale and a code are rounded again alike, so their errors add up where
+  /// the activations have a mean. So many share a scale, and this is the chance of the same code.
+  int scale_group = span_columns;
+  float same_code_chance = 0;
+  /// The relative error of levels that are rounded to bytes for any number of rows.
+  float level_error = 0;
 };
 
 /// An activation that is left out of the rounding and multiplied in float.
@@ -79,6 +90,9 @@ struct Task {
   /// Of a grouped format, with the stored column that `tiles` starts at.
   GroupedHead head{};
   unsigned stored_column = 0;
+  /// For each span that a kernel rounds again, it stores the mean square of a weight's error there,
+  /// summed over the outputs. It may be null.
+  float* panel_noise = nullptr;
 };
 
 /// A kernel may read this many spans past the end of a task's activations, and ignores them.
@@ -155,6 +169,37 @@ struct FormatKernels {
   int least_int8_rows = 0;
 };
 
+/// For each input, the norm of its weights, in two parts: that along one direction in the space of
+/// outputs, and the rest. weight/profile.hpp says why.
+struct InputNorms {
+  const float* rest;
+  const float* dominant;
+};
+
+/// What rounding a row to 8 bits does to its result, as sums of squares.
+struct RowNoise {
+  /// The error beside the dominant direction, if the inputs' errors are independent.
+  float rest;
+  /// The share of that which is owed to a mean among neighbouring errors, and so may not be.
+  float of_means;
+  /// The error along the dominant direction.
+  float dominant;
+  /// The error from `Rounding::level_error`.
+  float of_levels;
+  /// The row itself.
+  float input;
+};
+
+/// The squares of a row's values, summed as they are and times those of their `InputNorms`.
+struct RowEnergy {
+  float input;
+  float rest;
+  float dominant;
+  /// The squared error along the dominant direction, if the row is rounded to bfloat16.
+  float bfloat_noise;
+  bool is_zero;
+};
+
 /// A row in float32, padded with zeros to whole steps, and the place for its prepared spans.
 struct RowToPrepare {
   float* values;  // followed by a line of workspace for each span; int8 overwrites both
@@ -202,7 +247,16 @@ struct BackendKernels {
   float (*prepare_bfloats)(const RowToPrepare&) = nullptr;
   /// Returns the number of outliers, whose `row` is 0. For a row that has more than
   /// `room`, or must run in float for another reason, it prepares zeros and returns -1.
-  int (*prepare_int8)(const RowToPrepare&, const Rounding&, Outlier* outliers, int room) = nullptr;
+  int (*prepare_int8)(const RowToPrepare&, const Rounding&, const InputNorms&, Outlier* outliers,
+                      int room, RowNoise&) = nullptr;
+  RowEnergy (*weigh_row)(const float* values, const InputNorms&, std::int64_t steps) = nullptr;
+  /// The sum of the squares of `gain` times a row of outputs, or of the same without the bias if
+  /// that is less. It stops once it has found `enough`. The bias may be null.
+  float (*output_energy)(const ConstVector& outputs, const ConstVector* bias, float gain,
+                         float enough) = nullptr;
+  /// Adds the squares of a task's weights to a sum for each row of its tiles, and to one for each
+  /// column of its steps. It takes no activations.
+  void (*add_squares)(const TransposedTask&, float* of_rows, float* of_columns) = nullptr;
   /// Stores `sums * gain + bias`. It may read a line past the end of either.
   void (*finish)(const float* sums, float gain, const float* bias, const Outputs&) = nullptr;
 
@@ -217,8 +271,6 @@ struct BackendKernels {
   void (*add_dots)(const DenseTile&, const float* x, int row_stride, int rows,
                    float* sums) = nullptr;
 
-  /// Up to this many rows, `multiply_floats` decodes in registers and beats `multiply_bfloats`.
-  int direct_float_rows = 0;
   bool use_amx = false;
   bool use_i8mm = false;
 

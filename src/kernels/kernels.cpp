@@ -4,6 +4,7 @@
 // standard library's included: the linker could keep this copy for processors that cannot run it.
 
 #include "kernels/convert.hpp"
+#include "kernels/energies.hpp"
 #include "kernels/expand.hpp"
 #include "kernels/probes.hpp"
 #include "kernels/product_floats.hpp"
@@ -43,6 +44,8 @@ consteval FormatKernels kernels_for() {
     table.multiply_int8 = multiply_int8<integers>;
     table.add_outliers = add_outliers<L>;
     table.rounding = rounding_for<integers>();
+    if constexpr (has_float_table<L>)
+      table.rounding.level_error = float_table<L.element>.byte_error;
   } else if constexpr (L.family == Family::Codes && has_vnni) {
     table.multiply_int8 = multiply_rounded<L>;
     table.add_outliers = add_outliers<L>;
@@ -90,10 +93,12 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   table.multiply_each = multiply_each;
   table.prepare_floats = prepare_floats<DType::Float32>;
   table.finish = finish;
+  table.weigh_row = weigh_row;
+  table.output_energy = output_energy;
+  table.add_squares = add_squares;
   table.float_panels = panel_kernels<1, multiply_add_shared>();
   table.multiply_few_transposed = multiply_few_transposed;
   table.add_dots = add_dots;
-  table.direct_float_rows = direct_float_rows;
   table.read_memory = read_memory;
   table.spin_floats = spin<F32, float_step, 1>;
 #if PACKMUL_HAS_INT8

@@ -7,64 +7,72 @@
 
 namespace packmul::PACKMUL_ISA {
 
-/// Adds a step to `Chains` sums for each row.
-template <Layout L, int Rows, int Tiles, int Chains>
-PACKMUL_INLINE void add_float_step(const SpanColumns<L>& columns, int step, const float* x,
-                                   Floats* dots) {
+/// The order in which few rows add up their products. It must not depend on their number.
+struct SumOrder {
+  /// Columns go to so many sums in turn, which hides the latency of a multiply-add.
+  int chains;
+  /// So many columns are summed before their scale is applied, which halves the multiplications.
+  /// With 0, each weight is scaled.
+  int scaled_columns;
+};
+
+template <Layout L>
+inline constexpr SumOrder sum_order{
+    .chains = larger(
+        1, (L.family == Family::Codes && L.element == Element::Integers ? 4 : 2) / line_parts),
+    .scaled_columns = L.element == Element::Integers ? 0 : group_columns<L>};
+
+/// Adds a step to each row's chains.
+template <SumOrder Order, int Rows, int Tiles, class Columns>
+PACKMUL_INLINE void add_float_step(const Columns& columns, int step, const float* x, Floats* dots) {
+  constexpr int chains = Order.chains;
   const auto add_column = [x](Floats* sums, int column,
                               const Floats& weights) PACKMUL_INLINE_LAMBDA {
     PACKMUL_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      Floats& sum = sums[row * Chains + column % Chains];
+      Floats& sum = sums[row * chains + column % chains];
       sum = each<multiply_add_shared>(weights, shared_float(x[row * span_columns + column]), sum);
       pin_line(sum);
     }
   };
-  if constexpr (L.element == Element::Integers) {
+  if constexpr (Order.scaled_columns == 0) {
     columns.template for_each<Tiles>(
         step, [&](int column, const Floats& weights)
                   PACKMUL_INLINE_LAMBDA { add_column(dots, column, weights); });
   } else {
-    // Scaling a group's sums, and not each level, halves the multiplications.
-    Floats sums[Rows * Chains];
+    Floats sums[Rows * chains];
     columns.template for_each_level<Tiles>(
         step, [&](int column, const Floats& levels) PACKMUL_INLINE_LAMBDA {
           PACKMUL_UNROLL
-          for (int i = 0; i < Rows * Chains; ++i) {
-            if (column % group_columns<L> == 0) sums[i] = {};
+          for (int i = 0; i < Rows * chains; ++i) {
+            if (column % Order.scaled_columns == 0) sums[i] = {};
           }
           add_column(sums, column, levels);
-          if ((column + 1) % group_columns<L> != 0) return;
+          if ((column + 1) % Order.scaled_columns != 0) return;
           PACKMUL_UNROLL
-          for (int i = 0; i < Rows * Chains; ++i)
+          for (int i = 0; i < Rows * chains; ++i)
             dots[i] = each<multiply_add>(sums[i], columns.scale(step, column), dots[i]);
         });
   }
 }
 
-/// For few rows: decodes in registers.
-template <Layout L, int Rows, int Tiles>
-[[gnu::noinline]] void add_float_span(const Task& task, int first_row, int first_tile,
-                                      std::int64_t span) {
-  // Enough independent sums to hide the latency of a multiply-add.
-  constexpr int in_flight = L.element == Element::Integers ? 4 : 2;
-  constexpr int chains = Tiles > 2 ? 1 : (larger(1, in_flight / line_parts) + Rows - 1) / Rows;
-  const int steps = steps_in_span(task.steps, span);
-  SpanColumns<L> columns[Tiles];
+/// Adds a span of some tiles, whose `columns` are open, to the sums of some rows.
+template <SumOrder Order, int Rows, int Tiles, class Columns>
+PACKMUL_INLINE void add_columns(const Columns* columns, const Task& task, int first_row,
+                                int first_tile, std::int64_t span) {
+  constexpr int chains = Order.chains;
   Floats dots[Tiles * Rows * chains];
-  PACKMUL_UNROLL
-  for (int tile = 0; tile < Tiles; ++tile)
-    columns[tile].open(span_at<L>(task, first_tile + tile, span), steps);
   PACKMUL_UNROLL
   for (Floats& dot : dots) dot = {};
 
+  const int steps = steps_in_span(task.steps, span);
   const float* x =
       static_cast<const float*>(task.activations) + (span * task.rows + first_row) * span_columns;
   for (int step = 0; step < steps; ++step, x += step_columns) {
     PACKMUL_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
       if (Tiles > 1) forget(x);
-      add_float_step<L, Rows, Tiles, chains>(columns[tile], step, x, dots + tile * Rows * chains);
+      add_float_step<Order, Rows, Tiles>(columns[tile], step, x, dots + tile * Rows * chains);
     }
   }
   PACKMUL_UNROLL
@@ -73,26 +81,106 @@ template <Layout L, int Rows, int Tiles>
   }
 }
 
+/// For few rows: decodes in registers.
+template <Layout L, int Rows, int Tiles>
+[[gnu::noinline]] void add_float_span(const Task& task, int first_row, int first_tile,
+                                      std::int64_t span) {
+  SpanColumns<L> columns[Tiles];
+  PACKMUL_UNROLL
+  for (int tile = 0; tile < Tiles; ++tile)
+    columns[tile].open(span_at<L>(task, first_tile + tile, span), steps_in_span(task.steps, span));
+  add_columns<sum_order<L>, Rows, Tiles>(columns, task, first_row, first_tile, span);
+}
+
+/// So many rows have room in the registers for their sums with one tile.
+template <SumOrder Order>
+inline constexpr int register_rows = [] {
+  const int sums = line_parts * Order.chains * (Order.scaled_columns == 0 ? 1 : 2);
+  return larger(1, smaller(8, vector_registers * 3 / 4 / sums));
+}();
+
 template <Layout L, int Rows>
 void multiply_few_floats(const Task& task) {
   // Only float formats decode fast enough to wait for memory.
   constexpr bool is_quick = L.family != Family::Codes ||
                             (has_small_floats<L> && L.code_bits == 8) ||
                             (stream_tiles == 2 && L.element != Element::Integers);
-  constexpr int tiles = is_quick && Rows * line_parts <= 4 ? stream_tiles : 1;
+  constexpr bool has_room =
+      Rows * line_parts <= 4 &&
+      (sum_order<L>.chains == 1 || Rows * stream_tiles <= register_rows<sum_order<L>>);
+  constexpr int tiles = is_quick && has_room ? stream_tiles : 1;
   for (int tile = 0; tile < task.tile_count; tile += tiles) {
     for (std::int64_t span = 0; span < span_count(task.steps); ++span)
       add_float_span<L, Rows, tiles>(task, 0, tile, span);
   }
 }
 
-/// A float format costs so little to decode that a few passes over a span beat storing a panel.
+/// A span of one tile, decoded into the cache. It then stands in for its `SpanColumns`.
+template <SumOrder Order>
+class DecodedColumns {
+ public:
+  template <Layout L>
+  [[gnu::noinline]] void fill(Span<L> span, int steps) {
+    SpanColumns<L> columns;
+    columns.open(span, steps);
+    for (int step = 0; step < steps; ++step) {
+      const auto keep = [&](int column, const Floats& values)
+                            PACKMUL_INLINE_LAMBDA { values_[step][column] = values; };
+      if constexpr (Order.scaled_columns == 0) {
+        columns.template for_each<1>(step, keep);
+      } else {
+        columns.template for_each_level<1>(step, keep);
+        for (int half = 0; half < 2; ++half)
+          scales_[step][half] = columns.scale(step, half * step_columns / 2);
+      }
+    }
+  }
+
+  [[gnu::noinline]] void multiply(const Task& task, int tile, std::int64_t span) const {
+    for_row_groups<register_rows<Order>>(task.rows, [&]<int Rows>(int row) {
+      add_columns<Order, Rows, 1>(this, task, row, tile, span);
+    });
+  }
+
+  template <int Tiles, class Visit>
+  PACKMUL_INLINE void for_each(int step, Visit visit) const {
+    PACKMUL_UNROLL
+    for (int column = 0; column < step_columns; ++column) {
+      Floats values = values_[step][column];
+      pin_line(values);
+      visit(column, values);
+    }
+  }
+
+  template <int Tiles, class Visit>
+  PACKMUL_INLINE void for_each_level(int step, Visit visit) const {
+    for_each<Tiles>(step, visit);
+  }
+
+  [[nodiscard]] PACKMUL_INLINE const Floats& scale(int step, int column) const {
+    return scales_[step][2 * column / step_columns];
+  }
+
+ private:
+  Floats values_[span_steps][step_columns];
+  Floats scales_[span_steps][2];
+};
+
+/// For more rows than one pass takes, in the order of that pass. A float format costs so little to
+/// decode that each pass does it again.
 template <Layout L>
 void multiply_floats_in_passes(const Task& task) {
   for (int tile = 0; tile < task.tile_count; ++tile) {
     for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
-      for_row_groups<direct_float_rows>(
-          task.rows, [&]<int Rows>(int row) { add_float_span<L, Rows, 1>(task, row, tile, span); });
+      if constexpr (L.family == Family::Codes) {
+        DecodedColumns<sum_order<L>> columns;
+        columns.template fill<L>(span_at<L>(task, tile, span), steps_in_span(task.steps, span));
+        columns.multiply(task, tile, span);
+      } else {
+        for_row_groups<register_rows<sum_order<L>>>(task.rows, [&]<int Rows>(int row) {
+          add_float_span<L, Rows, 1>(task, row, tile, span);
+        });
+      }
     }
   }
 }
@@ -116,10 +204,8 @@ void multiply_floats(const Task& task) {
                                 [&]<int Rows>(int /*row*/) { multiply_few_floats<L, Rows>(task); });
     return;
   }
-  if constexpr (L.family != Family::Codes) {
-    if (task.rows <= 4 * direct_rows && !must_mask<L>(task))
-      return multiply_floats_in_passes<L>(task);
-  }
+  if (task.rows <= batch_invariant_rows && !must_mask<L>(task))
+    return multiply_floats_in_passes<L>(task);
   FloatPanel<1, multiply_add_shared> panel;
   for (std::int64_t span = 0; span < spans; ++span) {
     const int steps = steps_in_span(task.steps, span);

@@ -17,10 +17,6 @@ PACKMUL_INLINE int panel_rows(const Task& task) {
   return has_vnni ? many_rows / step_groups<L> : 9;
 }
 
-PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
-  return static_cast<const Int8Span*>(task.activations) + span * task.rows;
-}
-
 template <Layout L, int Rows, class Codes>
 PACKMUL_INLINE void add_rows(Codes codes, const OpenSpan<L>* spans, int steps, const Int8Span* x,
                              float* sums) {
@@ -106,7 +102,7 @@ void add_decoded(const Task& task, std::int64_t span) {
   RoundedPanel panel;
   for (int pass = 0; pass < 2; ++pass) {
     const bool suffices = panel.fill_decoded<L>(task, span, pass == 1);
-    panel.multiply(task, int8_span(task, span));
+    panel.multiply(task, span);
     if (suffices) return;
   }
 }
@@ -121,7 +117,7 @@ bool add_panel(const Task& task, std::int64_t span) {
   } else if constexpr (has_vnni) {
     RoundedPanel panel;
     if (!panel.fill<L>(task, span)) return false;
-    panel.multiply(task, int8_span(task, span));
+    panel.multiply(task, span);
   } else {
     add_unpacked_span<L>(task, span);
   }

@@ -7,6 +7,10 @@
 
 namespace packmul::PACKMUL_ISA {
 
+PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
+  return static_cast<const Int8Span*>(task.activations) + span * task.rows;
+}
+
 class RoundedPanel {
  public:
   /// False if rounding would lose too much, as it does on heavy-tailed weights.
@@ -42,7 +46,9 @@ class RoundedPanel {
   }
 
   /// Once for each `fill`.
-  void multiply(const Task& task, const Int8Span* x) {
+  void multiply(const Task& task, std::int64_t span) {
+    const Int8Span* x = int8_span(task, span);
+    if (task.panel_noise != nullptr) task.panel_noise[span] = noise_ / 12;
 #if PACKMUL_HAS_AMX
     if (task.use_amx) return multiply_on_amx(task.rows, x, task.sums);
 #elif PACKMUL_HAS_SDOT
@@ -56,7 +62,7 @@ class RoundedPanel {
   }
 
  private:
-  /// With the guard's 1.5% for activations, this stays within the contract's 2%.
+  /// With the guard's 1.5% for activations, this stays within 2% where nothing cancels.
   static constexpr float most_error = 0.0115F;
 
   struct Loss {
@@ -84,7 +90,8 @@ class RoundedPanel {
     }
     // Judge the outputs both together and each for itself, so that large ones hide no small ones.
     const float allowed = most_error * most_error * 12 / static_cast<float>(steps_ * step_columns);
-    return sum_of_lanes(noise) <= allowed * sum_of_lanes(energy) &&
+    noise_ = sum_of_lanes(noise);
+    return noise_ <= allowed * sum_of_lanes(energy) &&
            sum_of_lanes(shares) <= allowed * static_cast<float>(tiles_ * tile_rows);
   }
 
@@ -326,6 +333,7 @@ class RoundedPanel {
 
   Words quads_[span_steps * step_quads][task_tiles];
   Floats scales_[task_tiles];
+  float noise_;  // the squares of the steps that the outputs were rounded to
   int steps_;
   int tiles_;
 };

@@ -1,6 +1,7 @@
 #include "linear/call.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "runtime/arithmetic.hpp"
@@ -26,6 +27,20 @@ void check_low_rank(const char* operation, const Weight& weight, const LowRank& 
 double fill_of(const Weight& weight) {
   const std::int64_t values = round_up(weight.stored_rows(), tile_rows) * weight.stored_columns();
   return static_cast<double>(weight.tiles().size()) / static_cast<double>(values + 1);
+}
+
+/// Fills in how alike the errors are of weights that are rounded again.
+void describe_groups(Format format, Rounding& rounding) {
+  // A codebook's entries use few levels, under a scale for each step or half of one.
+  const bool is_codebook = format.group_values() == 0 && !format.has_row_scales();
+  const int group = is_codebook ? step_columns : std::max(format.group_values(), 1);
+  const int levels = is_codebook ? 4 : 1 << format.code_bits();
+  rounding.scale_group =
+      static_cast<int>(std::bit_floor<unsigned>(std::clamp(group, tile_rows, span_columns)));
+  // Middle codes are the most common. A group may reach over several spans, though seldom far.
+  const float share =
+      std::min(static_cast<float>(group) / static_cast<float>(rounding.scale_group), 4.0F);
+  rounding.same_code_chance = 1.5F * share / static_cast<float>(levels);
 }
 
 }  // namespace
@@ -78,6 +93,8 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
     const int run = std::gcd(rounding.group, weight.format().group_values());
     rounding.group = rounding.group > 0 && run >= step_columns ? run : 0;
   }
+  if (x.rows > batch_invariant_rows || rounding.level_error > 0)
+    describe_groups(weight.format(), rounding);
   int unit = step_columns;
   if (transposed) {
     first_step = weight.first_column() / step_columns;
@@ -117,6 +134,23 @@ Task Call::task(const TaskTiles& some, const void* activations, int rows, float*
           .use_i8mm = kernels.use_i8mm,
           .head = grouped,
           .stored_column = static_cast<unsigned>(first_step * step_columns)};
+}
+
+TransposedTask Call::transposed_task(std::int64_t step, std::int64_t step_count,
+                                     const void* activations, int rows, float* sums) const {
+  const std::int64_t left = divide_up(tile_count * tile_rows, step_columns) - step;
+  return {.decode = format_kernels.decode_step,
+          .tiles = tiles,
+          .tile_stride = tile_stride,
+          .first_row = columns_before,
+          .end_row = steps * step_columns - columns_after,
+          .first_step = first_step + step,
+          .steps = static_cast<int>(std::min(step_count, left)),
+          .activations = activations,
+          .rows = rows,
+          .sums = sums,
+          .use_amx = kernels.use_amx,
+          .head = grouped};
 }
 
 OutputRange Call::outputs_of(std::int64_t first_tile, int most_tiles) const {

@@ -30,6 +30,16 @@ struct OutputRange {
   int skipped;
 };
 
+enum class Arithmetic : std::uint8_t { Int8, BFloat16, Float32 };
+
+/// Some rows of x and y: those listed, or without a list the first `count`.
+struct RowSet {
+  std::int64_t count = 0;
+  const std::int64_t* list = nullptr;
+
+  std::int64_t operator[](std::int64_t i) const { return list == nullptr ? i : list[i]; }
+};
+
 /// The checked arguments of a product, and the whole tiles and records that cover the weight's
 /// view. Columns and steps count inputs, and tiles count outputs, in a transposed product too.
 struct Call {
@@ -38,6 +48,10 @@ struct Call {
 
   [[nodiscard]] Task task(const TaskTiles& some, const void* activations, int rows,
                           float* sums) const;
+  /// `step_count` steps of outputs from `step` on, or as many as are left.
+  [[nodiscard]] TransposedTask transposed_task(std::int64_t step, std::int64_t step_count,
+                                               const void* activations, int rows,
+                                               float* sums) const;
   [[nodiscard]] OutputRange outputs_of(std::int64_t first_tile, int most_tiles) const;
   /// Without a bias it leaves the values as they are.
   void read_bias(std::int64_t begin, int count, float* values) const;

@@ -9,13 +9,15 @@ namespace {
 
 using Method = Factors::Method;
 
-Method choose_method(const Call& call, bool guarded, std::int64_t block_rows) {
+Method choose_method(const Call& call, Arithmetic arithmetic, std::int64_t block_rows) {
   if (block_rows <= most_dot_rows) return Method::Dots;
-  if (call.options.precision == Precision::Fast && call.kernels.prepare_bfloats != nullptr)
-    return Method::BFloats;
+  // Nothing checks the result of such a pass.
+  if (call.options.precision == Precision::Exact || arithmetic == Arithmetic::Float32)
+    return Method::Floats;
+  if (call.kernels.prepare_bfloats != nullptr) return Method::BFloats;
   const bool has_shorts = call.kernels.round_to_shorts != nullptr;
   // For fewer rows, rounding the factors to int16 costs more than it saves.
-  return has_shorts && guarded && block_rows >= many_rows ? Method::Shorts : Method::Floats;
+  return has_shorts && block_rows >= many_rows ? Method::Shorts : Method::Floats;
 }
 
 const PanelKernels& kernels_for(const Call& call, Method method) {
@@ -25,10 +27,10 @@ const PanelKernels& kernels_for(const Call& call, Method method) {
 
 }  // namespace
 
-Factors::Factors(const Call& call, bool guarded, std::int64_t block_rows)
+Factors::Factors(const Call& call, Arithmetic arithmetic, std::int64_t block_rows)
     : down(call.transposed ? transposed(call.low_rank->up) : call.low_rank->down),
       up(call.transposed ? transposed(call.low_rank->down) : call.low_rank->up),
-      method(choose_method(call, guarded, block_rows)),
+      method(choose_method(call, arithmetic, block_rows)),
       kernels(kernels_for(call, method)),
       value_bytes(method == Method::BFloats || method == Method::Shorts ? 2 : 4),
       rank(round_up(down.rows, line_bytes / value_bytes)) {}

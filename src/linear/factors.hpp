@@ -13,8 +13,8 @@ namespace packmul {
 struct Factors {
   enum class Method : std::uint8_t { Dots, Floats, BFloats, Shorts };
 
-  /// A `guarded` pass runs in int8, so its rows' outliers are known.
-  Factors(const Call& call, bool guarded, std::int64_t block_rows);
+  /// `arithmetic` is that of the weight.
+  Factors(const Call& call, Arithmetic arithmetic, std::int64_t block_rows);
 
   [[nodiscard]] bool uses_panels() const { return method != Method::Dots; }
   /// The room for `task_tiles` tiles of panels.
@@ -32,6 +32,7 @@ struct Factors {
 
 /// Up to this many rows, transposing the factors into panels costs more than it saves.
 inline constexpr int most_dot_rows = 16;
+static_assert(most_dot_rows >= batch_invariant_rows);
 
 using TileValues = std::array<float, tile_rows * span_columns>;
 

@@ -1,38 +1,58 @@
 #include "packmul/linear.hpp"
 
 #include <algorithm>
+#include <vector>
 
+#include "linear/check.hpp"
 #include "linear/pass.hpp"
-#include "linear/sparse.hpp"
+#include "linear/profiling.hpp"
 #include "runtime/arithmetic.hpp"
 
 namespace packmul {
 namespace {
 
-Arithmetic choose_arithmetic(const Call& call) {
-  const bool fast = call.options.precision == Precision::Fast;
-  if (call.is_sparse && (!fast || call.x.rows <= most_sparse_float_rows))
-    return Arithmetic::Float32;
-  const bool suits_int8 =
-      call.rounding.group > 0 && call.x.rows >= call.format_kernels.least_int8_rows;
-  if (fast && !call.transposed && suits_int8) return Arithmetic::Int8;
-  // A dense bfloat16 product rounds its weights to bfloat16 too.
-  const bool may_round = fast || (call.x.type == DType::BFloat16 && call.y.type == DType::BFloat16);
-  if (!may_round || call.kernels.prepare_bfloats == nullptr) return Arithmetic::Float32;
-  const bool whole_steps = call.columns_before == 0 && call.columns_after == 0;
-  const bool suits_panels = call.transposed
-                                ? call.x.rows > few_rows
-                                : whole_steps && call.x.rows > call.kernels.direct_float_rows;
-  return suits_panels ? Arithmetic::BFloat16 : Arithmetic::Float32;
+/// A dense product of such rows rounds its weights to bfloat16 too.
+bool is_in_bfloat16(const Call& call) {
+  return call.x.type == DType::BFloat16 && call.y.type == DType::BFloat16;
 }
 
+/// The quickest for so many rows of those from `coarsest` on.
+Arithmetic choose_arithmetic(const Call& call, std::int64_t rows, Arithmetic coarsest) {
+  const bool fast = call.options.precision == Precision::Fast;
+  const bool suits_int8 = call.rounding.group > 0 && rows >= call.format_kernels.least_int8_rows;
+  if (coarsest == Arithmetic::Int8 && fast && !call.transposed && suits_int8)
+    return Arithmetic::Int8;
+  const bool may_round = coarsest != Arithmetic::Float32 && (fast || is_in_bfloat16(call));
+  const bool whole_steps = call.transposed || call.columns_before + call.columns_after == 0;
+  const bool suits_bfloats = call.kernels.prepare_bfloats != nullptr && !call.is_sparse &&
+                             whole_steps && rows > batch_invariant_rows;
+  return may_round && suits_bfloats ? Arithmetic::BFloat16 : Arithmetic::Float32;
+}
+
+/// Whether it may lose more than `Precision::Exact` would.
+bool needs_check(const Call& call, Arithmetic arithmetic) {
+  if (call.options.precision == Precision::Exact || arithmetic == Arithmetic::Float32) return false;
+  return arithmetic == Arithmetic::Int8 || !is_in_bfloat16(call) || call.low_rank != nullptr;
+}
+
+/// Runs all rows in the quickest arithmetic, and those that it has served badly in finer ones.
 void multiply(const ConstMatrix& x, const Weight& weight, bool transposed, const Matrix& y,
               const LinearOptions& options, const Executor& executor) {
   if (y.rows == 0 || y.columns == 0) return;
   const Call call(x, weight, transposed, y, options, executor);
-  const std::vector<std::int64_t> refused =
-      run_pass(call, choose_arithmetic(call), {.count = x.rows});
-  if (!refused.empty()) run_pass(call, Arithmetic::Float32, {std::ssize(refused), refused.data()});
+  std::vector<std::int64_t> left;
+  Arithmetic coarsest = x.columns == 0 ? Arithmetic::Float32 : Arithmetic::Int8;
+  for (RowSet rows{.count = x.rows}; rows.count > 0;) {
+    const Arithmetic arithmetic = choose_arithmetic(call, rows.count, coarsest);
+    if (!needs_check(call, arithmetic)) return run_pass(call, arithmetic, rows);
+    coarsest = arithmetic == Arithmetic::Int8 ? Arithmetic::BFloat16 : Arithmetic::Float32;
+    const auto profile = profile_of(call, weight);
+    if (profile->unit == 0) continue;
+    RoundingNoise noise(call, *profile, rows.count);
+    run_pass(call, arithmetic, rows, &noise);
+    left = rows_over_bound(call, rows, noise.of_rows());
+    rows = {std::ssize(left), left.data()};
+  }
 }
 
 /// Sparse indices run along rows, so the transposed product takes dense slabs of columns.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <vector>
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/parallel.hpp"
@@ -27,15 +29,69 @@ void raise_peaks(const DenseTile& tile, float* __restrict peaks) {
   }
 }
 
+void add_squares(const float* __restrict values, std::int64_t count, float* __restrict sums,
+                 float* __restrict peaks) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    const float square = values[i] * values[i];
+    sums[i] += square;
+    peaks[i] = square > peaks[i] ? square : peaks[i];
+  }
+}
+
+/// The sum and the largest of some squares.
+struct Squares {
+  float sum = 0;
+  float peak = 0;
+};
+
+/// Of each column, or with `of_rows` of each row. Both ways read along rows.
+std::vector<Squares> squares_of(const BackendKernels& kernels, const ConstMatrix& matrix,
+                                bool of_rows) {
+  std::vector<Squares> result(of_rows ? matrix.rows : matrix.columns);
+  const std::int64_t width = of_rows ? task_outputs : matrix.columns;
+  std::vector<float> values(round_up(matrix.columns, width));
+  std::vector<float> sums(width);
+  std::vector<float> peaks(width);
+  for (std::int64_t row = 0; row < matrix.rows; ++row) {
+    kernels.widen(part_of_row(matrix, row, 0, matrix.columns), values.data());
+    for (std::int64_t first = 0; first < matrix.columns; first += width)
+      add_squares(&values[first], width, sums.data(), peaks.data());
+    if (!of_rows) continue;
+    result[row] = {std::reduce(sums.begin(), sums.end()), std::ranges::max(peaks)};
+    std::ranges::fill(sums, 0.0F);
+    std::ranges::fill(peaks, 0.0F);
+  }
+  for (std::int64_t i = 0; !of_rows && i < width; ++i) result[i] = {sums[i], peaks[i]};
+  return result;
+}
+
 }  // namespace
 
-LowRankTerm::LowRankTerm(const Call& call, bool guarded, std::int64_t block_rows,
+LowRankTerm::LowRankTerm(const Call& call, Arithmetic arithmetic, std::int64_t block_rows,
                          std::int64_t batch_rows)
     : call_(call),
-      factors_(call, guarded, block_rows),
+      factors_(call, arithmetic, block_rows),
       gains_(padded_gains(call, factors_.rank)),
       projection_(call, factors_, gains_, block_rows, batch_rows) {
   if (factors_.method == Factors::Method::Shorts) balance();
+}
+
+double LowRankTerm::rounding_noise() const {
+  const bool is_bfloat = factors_.method == Factors::Method::BFloats;
+  if (!is_bfloat && factors_.method != Factors::Method::Shorts) return 0;
+  const LowRank& term = *call_.low_rank;
+  const std::vector<Squares> down = squares_of(call_.kernels, term.down, true);
+  const std::vector<Squares> up = squares_of(call_.kernels, term.up, false);
+  std::vector<float> gains(term.gains.size);
+  call_.kernels.widen(term.gains, gains.data());
+  double sum = 0;
+  for (std::size_t i = 0; i < gains.size(); ++i) {
+    // The row may meet the first factor where that is largest.
+    const auto [first, second] =
+        call_.transposed ? std::pair(up[i], down[i]) : std::pair(down[i], up[i]);
+    sum += squared(gains[i]) * first.peak * second.sum;
+  }
+  return squared(is_bfloat ? 0.0025 : 0.0003) * sum;
 }
 
 int LowRankTerm::ranks_from(std::int64_t rank) const {

@@ -10,11 +10,14 @@ namespace packmul {
 /// the way up to its sums, so that neither x nor y is read again.
 class LowRankTerm {
  public:
-  LowRankTerm(const Call& call, bool guarded, std::int64_t block_rows, std::int64_t batch_rows);
+  LowRankTerm(const Call& call, Arithmetic arithmetic, std::int64_t block_rows,
+              std::int64_t batch_rows);
   LowRankTerm(const LowRankTerm&) = delete;
   LowRankTerm& operator=(const LowRankTerm&) = delete;
 
   [[nodiscard]] const Projection& projection() const { return projection_; }
+  /// At most the squared error that rounding adds to the term, for a row whose squares sum to 1.
+  [[nodiscard]] double rounding_noise() const;
 
   /// Applies the weight's scale to some tiles of sums, and adds the term. The first sum belongs to
   /// output `origin`. With more than `few_rows`, `sums` is the start of a task's.

@@ -24,7 +24,6 @@ class BatchOutliers {
   [[nodiscard]] Outlier* place_for(std::int64_t row) const { return unsorted_ + row * room_; }
   /// -1 refuses the row.
   void set_count(std::int64_t row, int count) const { counts_[row] = count; }
-  [[nodiscard]] bool is_refused(std::int64_t row) const { return counts_[row] < 0; }
   [[nodiscard]] std::span<const Outlier> of_row(std::int64_t row) const;
 
   /// Gathers the first `count` rows into blocks.

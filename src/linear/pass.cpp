@@ -23,7 +23,7 @@ namespace {
 /// A task stores a few lines of each row of y. No hardware foresees those, so it asks this early.
 constexpr int rows_ahead = 6;
 
-constexpr Rounding group_rounding{.group = span_columns, .shared_spans = chunk_spans};
+constexpr Rounding chunk_rounding{.group = span_columns, .shared_spans = chunk_spans};
 
 /// What the calling thread keeps between calls.
 struct Memory {
@@ -52,31 +52,35 @@ void prefetch(const Outputs& outputs) {
 
 class Pass {
  public:
-  Pass(const Call& call, Arithmetic arithmetic, RowSet rows)
+  Pass(const Call& call, Arithmetic arithmetic, RowSet rows, RoundingNoise* noise)
       : call_(call),
         arithmetic_(arithmetic),
         rows_(rows),
+        noise_(noise),
         method_(choose_sparse_method(call, arithmetic == Arithmetic::Int8, rows.count)),
-        rounding_(method_ == SparseMethod::Groups ? group_rounding : call.rounding),
+        rounding_(method_ == SparseMethod::Chunks || method_ == SparseMethod::Groups
+                      ? chunk_rounding
+                      : call.rounding),
         columns_(call.steps * step_columns),
         spans_(divide_up(call.steps, span_steps)),
         row_bytes_(spans_ * span_bytes(arithmetic)),
         cuts_(call, rows.count, row_bytes_ + Projection::row_bytes(call)),
         outliers_(arithmetic == Arithmetic::Int8, columns_, cuts_.block_rows, cuts_.batch_rows),
-        split_(call, cuts_,
-               method_ == SparseMethod::Floats && call.options.precision == Precision::Fast) {
+        panels_(arithmetic == Arithmetic::Int8 && rounding_.same_code_chance > 0, cuts_, spans_) {
     thread_local Memory memory;
     prepared_ = memory.spans.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ +
                                                 slack_spans * span_bytes(arithmetic));
     gains_ = memory.gains.take<float>(cuts_.batch_rows);
     if (call.options.input_scale)
       factors_ = inverse_scales(*call.options.input_scale, memory.factors.take<float>(columns_));
+    if (method_ == SparseMethod::Chunks) chunks_.emplace(call, cuts_);
     if (method_ == SparseMethod::Groups) groups_.emplace(call, cuts_);
-    if (call.low_rank != nullptr)
-      low_rank_.emplace(call, arithmetic == Arithmetic::Int8, cuts_.block_rows, cuts_.batch_rows);
+    if (call.low_rank == nullptr) return;
+    low_rank_.emplace(call, arithmetic, cuts_.block_rows, cuts_.batch_rows);
+    if (noise != nullptr) noise->set_adapter_noise(low_rank_->rounding_noise());
   }
 
-  std::vector<std::int64_t> run() {
+  void run() {
     const Matrix& y = call_.y;
     if (y.column_stride == 1 && y.row_stride == y.columns)
       prefer_huge_pages(y.data, y.rows * y.columns * size_of(y.type));
@@ -89,7 +93,6 @@ class Pass {
     const std::int64_t block_tasks = divide_up(cuts_.groups, cuts_.task_groups);
     const auto multiply_task = call_.transposed ? &Pass::multiply_transposed : &Pass::multiply;
 
-    std::vector<std::int64_t> refused;
     for (first_ = 0; first_ < rows_.count; first_ += cuts_.batch_rows) {
       count_ = std::min(cuts_.batch_rows, rows_.count - first_);
       if (low_rank_) {
@@ -105,17 +108,20 @@ class Pass {
       }
       outliers_.collect(count_, call_.executor);
       if (groups_) groups_->fill(prepared_, count_);
-      for (std::int64_t row = 0; row < count_; ++row) {
-        if (outliers_.is_refused(row)) refused.push_back(rows_[first_ + row]);
-      }
+      panels_.clear();
       parallel_for(
           call_.executor, divide_up(count_, cuts_.block_rows) * block_tasks, task_cycles,
           [&](std::int64_t task) {
             (this->*multiply_task)(task / block_tasks, task % block_tasks * cuts_.task_groups);
           },
           cuts_.longest_run);
+      for (std::int64_t block = 0; block * cuts_.block_rows < count_; ++block) {
+        const std::span<const float> of_spans = panels_.of_block(block);
+        if (of_spans.empty()) continue;
+        noise_->add_panels(first_ + block * cuts_.block_rows, rows_in(block), spans_of(block),
+                           of_spans);
+      }
     }
-    return refused;
   }
 
  private:
@@ -159,13 +165,18 @@ class Pass {
         job.upcoming = part_of_row(call_.x, rows_[first_ + row + 1], 0, 0).data;
         job.upcoming_bytes = static_cast<int>(span_columns * size_of(call_.x.type));
       }
-      outliers_.set_count(
-          row, kernels.prepare_int8(job, rounding_, outliers_.place_for(row), outliers_.room()));
+      RowNoise noise{};
+      const int count = kernels.prepare_int8(job, rounding_, noise_->norms(),
+                                             outliers_.place_for(row), outliers_.room(), noise);
+      outliers_.set_count(row, count);
+      if (count >= 0) noise_->note_int8(first_ + row, noise);
+      if (chunks_) chunks_->fill(row, job.first_span, rows_in(row / cuts_.block_rows));
     } else {
+      if (noise_ != nullptr)
+        noise_->note_bfloats(first_ + row, kernels.weigh_row(values, noise_->norms(), call_.steps));
       gains_[row] = (arithmetic_ == Arithmetic::Float32 ? kernels.prepare_floats
                                                         : kernels.prepare_bfloats)(job);
       outliers_.set_count(row, 0);
-      split_.fill(row, job.first_span, false);
       // In a dense product, NaN and Inf also show where they meet zeros.
       if (method_ == SparseMethod::Floats && !all_finite({values, values + columns_}))
         gains_[row] = NAN;
@@ -192,8 +203,8 @@ class Pass {
     const auto& [outliers, all_refused] = outliers_.block(block);
     if (all_refused) return;
     const TaskTiles tiles = cuts_.tiles_of(call_, group);
-    const Task task =
-        call_.task(tiles, spans_of(block), rows_in(block), cleared_sums(1, rows_in(block)));
+    Task task = call_.task(tiles, spans_of(block), rows_in(block), cleared_sums(1, rows_in(block)));
+    task.panel_noise = panels_.of_task(block, group);
     if (call_.is_sparse) {
       multiply_sparse(task, block);
       add_sparse_outliers(call_, task, outliers);
@@ -218,10 +229,9 @@ class Pass {
 
   void multiply_sparse(const Task& task, std::int64_t block) const {
     if (groups_) return groups_->multiply(task, block, false);
-    if (method_ == SparseMethod::Floats) {
-      return call_.kernels.int8->multiply_sparse_floats(task, spans_ * span_columns,
-                                                        split_.at(block * cuts_.block_rows));
-    }
+    if (chunks_) return chunks_->multiply(task, block * cuts_.block_rows);
+    if (method_ == SparseMethod::Floats)
+      return call_.kernels.int8->multiply_sparse_floats(task, spans_ * span_columns);
     const std::int64_t chunk_bytes = chunk_spans * task.rows * span_bytes(arithmetic_);
     for (std::int64_t chunk = 0; chunk < chunks_of(task); ++chunk)
       dense_product()(expanded(chunk_of(call_, task, chunk, chunk_bytes)));
@@ -229,25 +239,12 @@ class Pass {
 
   void multiply_transposed(std::int64_t block, std::int64_t first_group) const {
     const std::int64_t groups = std::min(cuts_.task_groups, cuts_.groups - first_group);
-    const std::int64_t steps_left =
-        divide_up(call_.tile_count * tile_rows, step_columns) - first_group * task_steps;
-    const TransposedTask task{
-        .decode = call_.format_kernels.decode_step,
-        .tiles = call_.tiles,
-        .tile_stride = call_.tile_stride,
-        .first_row = call_.columns_before,
-        .end_row = columns_ - call_.columns_after,
-        .first_step = call_.first_step + first_group * task_steps,
-        .steps = static_cast<int>(std::min(groups * task_steps, steps_left)),
-        .activations = spans_of(block),
-        .rows = rows_in(block),
-        .sums = cleared_sums(groups, rows_in(block)),
-        .use_amx = call_.kernels.use_amx,
-        .head = call_.grouped,
-    };
+    const TransposedTask task =
+        call_.transposed_task(first_group * task_steps, groups * task_steps, spans_of(block),
+                              rows_in(block), cleared_sums(groups, rows_in(block)));
     if (arithmetic_ == Arithmetic::BFloat16) {
       call_.kernels.bfloat_panels.multiply_transposed(task);
-    } else if (cuts_.block_rows > few_rows) {
+    } else if (cuts_.block_rows > batch_invariant_rows) {
       call_.kernels.float_panels.multiply_transposed(task);
     } else {
       call_.kernels.multiply_few_transposed(task);
@@ -286,6 +283,7 @@ class Pass {
   const Call& call_;
   Arithmetic arithmetic_;
   RowSet rows_;
+  RoundingNoise* noise_;
   SparseMethod method_;
   Rounding rounding_;
   std::int64_t columns_;
@@ -293,7 +291,8 @@ class Pass {
   std::int64_t row_bytes_;
   Cuts cuts_;
   BatchOutliers outliers_;
-  SplitRows split_;
+  PanelNoise panels_;
+  std::optional<Chunks> chunks_;
   std::optional<Groups> groups_;
   std::optional<LowRankTerm> low_rank_;
   std::uint8_t* prepared_;
@@ -307,8 +306,8 @@ class Pass {
 
 }  // namespace
 
-std::vector<std::int64_t> run_pass(const Call& call, Arithmetic arithmetic, RowSet rows) {
-  return Pass(call, arithmetic, rows).run();
+void run_pass(const Call& call, Arithmetic arithmetic, RowSet rows, RoundingNoise* noise) {
+  Pass(call, arithmetic, rows, noise).run();
 }
 
 }  // namespace packmul

@@ -9,10 +9,12 @@
 
 namespace packmul {
 
-SparseMethod choose_sparse_method(const Call& call, bool in_int8, std::int64_t rows) {
+SparseMethod choose_sparse_method(const Call& call, bool in_int8, std::int64_t rows,
+                                  int chunk_rows) {
   if (!call.is_sparse) return SparseMethod::None;
   // Without fetching activations for each block, dense kernels do more in the same time.
   if (in_int8) {
+    if (rows <= chunk_rows) return SparseMethod::Chunks;
     const bool amx_wins = call.kernels.use_amx && rows >= 128 && call.fill > 0.3;
     return amx_wins ? SparseMethod::Expanded : SparseMethod::Groups;
   }
@@ -30,6 +32,7 @@ Task chunk_of(const Call& call, const Task& task, std::int64_t chunk,
   // A view's margins are shorter than a chunk.
   if (chunk > 0) part.columns_before = 0;
   if (chunk + 1 < chunks_of(task)) part.columns_after = 0;
+  if (task.panel_noise != nullptr) part.panel_noise += chunk * chunk_spans;
   part.activations = static_cast<const std::uint8_t*>(task.activations) + chunk * activation_bytes;
   return part;
 }
@@ -60,21 +63,26 @@ void add_sparse_outliers(const Call& call, const Task& task, std::span<const Out
   }
 }
 
-SplitRows::SplitRows(const Call& call, const Cuts& cuts, bool wanted)
+Chunks::Chunks(const Call& call, const Cuts& cuts)
     : call_(call), row_chunks_(divide_up(call.steps, chunk_steps)) {
-  if (!wanted || call.x.rows > most_sparse_float_rows || call.kernels.int8->split_chunk == nullptr)
-    return;
   thread_local Scratch scratch;
-  chunks_ = scratch.take<SplitChunk>(cuts.batch_rows * row_chunks_);
+  chunks_ = scratch.take<Int8Chunk>(cuts.batch_rows * row_chunks_);
 }
 
-void SplitRows::fill(std::int64_t row, const void* floats, bool are_codes) const {
-  for (std::int64_t chunk = 0; chunks_ != nullptr && chunk < row_chunks_; ++chunk) {
-    const auto steps = std::min<std::int64_t>(chunk_steps, call_.steps - chunk * chunk_steps);
-    call_.kernels.int8->split_chunk(static_cast<const float*>(floats) + chunk * chunk_columns,
-                                    static_cast<int>(steps) * step_columns, are_codes,
-                                    chunks_[row * row_chunks_ + chunk]);
+void Chunks::fill(std::int64_t row, const void* first_span, int stride) const {
+  const std::int64_t spans = divide_up(call_.steps, span_steps);
+  for (std::int64_t chunk = 0; chunk < row_chunks_; ++chunk) {
+    const std::int64_t first = chunk * chunk_spans;
+    call_.kernels.int8->join_spans(
+        static_cast<const Int8Span*>(first_span) + first * stride, stride,
+        static_cast<int>(std::min<std::int64_t>(chunk_spans, spans - first)),
+        chunks_[row * row_chunks_ + chunk]);
   }
+}
+
+void Chunks::multiply(Task task, std::int64_t first_row, std::int64_t first_chunk) const {
+  task.activations = chunks_ + first_row * row_chunks_ + first_chunk;
+  call_.kernels.int8->multiply_sparse_chunks(task, row_chunks_);
 }
 
 Groups::Groups(const Call& call, const Cuts& cuts)

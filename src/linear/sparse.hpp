@@ -14,11 +14,13 @@ namespace packmul {
 enum class SparseMethod : std::uint8_t {
   None,      // the weight is dense
   Floats,    // rows of float32, each in one piece
+  Chunks,    // Int8Spans of few rows, joined into Int8Chunks
   Groups,    // Int8Spans, interleaved into groups
   Expanded,  // a dense kernel, on chunks that are expanded in the cache
 };
 
-SparseMethod choose_sparse_method(const Call& call, bool in_int8, std::int64_t rows);
+SparseMethod choose_sparse_method(const Call& call, bool in_int8, std::int64_t rows,
+                                  int chunk_rows = most_chunk_rows);
 
 std::int64_t chunks_of(const Task& task);
 
@@ -31,25 +33,20 @@ Task expanded(const Task& chunk);
 
 void add_sparse_outliers(const Call& call, const Task& task, std::span<const Outlier> outliers);
 
-/// Up to this many rows, `SparseMethod::Floats` beats Groups and the outliers that they leave.
-inline constexpr int most_sparse_float_rows = 4;
-
-/// A batch of `SparseMethod::Floats` in bytes too, in the calling thread's memory.
-class SplitRows {
+/// A batch of activations as `SparseMethod::Chunks` takes them, in the calling thread's memory.
+class Chunks {
  public:
-  /// It stays empty unless it is `wanted`, and of use to the back end.
-  SplitRows(const Call& call, const Cuts& cuts, bool wanted);
+  Chunks(const Call& call, const Cuts& cuts);
 
-  void fill(std::int64_t row, const void* floats, bool are_codes) const;
-  /// Null if it is empty.
-  [[nodiscard]] const SplitChunk* at(std::int64_t row, std::int64_t chunk = 0) const {
-    return chunks_ == nullptr ? nullptr : chunks_ + row * row_chunks_ + chunk;
-  }
+  /// The row's spans are `stride` apart.
+  void fill(std::int64_t row, const void* first_span, int stride) const;
+  /// The task's rows start at `first_row` of the batch, and its tiles at `first_chunk`.
+  void multiply(Task task, std::int64_t first_row, std::int64_t first_chunk = 0) const;
 
  private:
   const Call& call_;
   std::int64_t row_chunks_;
-  SplitChunk* chunks_ = nullptr;
+  Int8Chunk* chunks_;
 };
 
 /// A batch of activations as `SparseMethod::Groups` takes them, in the calling thread's memory.

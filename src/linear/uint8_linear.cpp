@@ -22,8 +22,8 @@ namespace {
 
 /// So many chunks of products of any codes fit int32.
 constexpr std::int64_t int_chunks = 64;
-/// Fewer rows would leave so many lanes empty that the sparse kernel for floats is quicker.
-constexpr int least_group_rows = 3;
+/// With no outliers to add, groups win from fewer rows than in `linear`.
+constexpr int chunk_rows = 2;
 
 template <class Byte>
 void check_quantization(const char* what, const QuantizedMatrix<Byte>& matrix) {
@@ -37,14 +37,15 @@ void check_quantization(const char* what, const QuantizedMatrix<Byte>& matrix) {
 struct Route {
   Route(const Call& call, std::int64_t rows) {
     const Int8Kernels& kernels = *call.kernels.int8;
-    const bool fits_groups = rows >= least_group_rows && call.steps <= int_chunks * chunk_steps;
+    const bool fits_groups = call.steps <= int_chunks * chunk_steps;
     const bool in_int8 = kernels.interleave != nullptr && (!call.is_sparse || fits_groups);
-    method = choose_sparse_method(call, in_int8, rows);
+    method = choose_sparse_method(call, in_int8, rows, chunk_rows);
+    const bool is_dense = method == SparseMethod::None || method == SparseMethod::Expanded;
     if (!in_int8) {
       make_span = kernels.make_floats;
       span_bytes = span_columns * sizeof(float);
       dense = call.format_kernels.multiply_floats;
-    } else if (method != SparseMethod::Groups && kernels.multiply_shorts != nullptr) {
+    } else if (is_dense && kernels.multiply_shorts != nullptr) {
       make_span = kernels.make_shorts;
       span_bytes = sizeof(ShortSpan);
       dense = kernels.multiply_shorts;
@@ -73,11 +74,11 @@ class Uint8Pass {
         route_(call, x.rows),
         spans_(divide_up(call.steps, span_steps)),
         row_bytes_(spans_ * route_.span_bytes),
-        cuts_(call, x.rows, row_bytes_),
-        split_(call, cuts_, route_.method == SparseMethod::Floats) {
+        cuts_(call, x.rows, row_bytes_) {
     thread_local Scratch scratch;
     prepared_ =
         scratch.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ + slack_spans * route_.span_bytes);
+    if (route_.method == SparseMethod::Chunks) chunks_.emplace(call, cuts_);
     if (route_.method == SparseMethod::Groups) groups_.emplace(call, cuts_);
   }
 
@@ -107,6 +108,7 @@ class Uint8Pass {
 
   void prepare(std::int64_t row) const {
     const std::int64_t block = row / cuts_.block_rows;
+    const std::int64_t in_block = row % cuts_.block_rows;
     const bool in_one_piece = route_.method == SparseMethod::Floats;
     for (std::int64_t span = 0; span < spans_; ++span) {
       const std::int64_t count =
@@ -119,12 +121,11 @@ class Uint8Pass {
         for (std::int64_t i = 0; i < count; ++i) copy[i] = codes[i * x_.column_stride];
         codes = copy.data();
       }
-      const std::int64_t in_block = row % cuts_.block_rows;
       const std::int64_t place =
           in_one_piece ? in_block * spans_ + span : span * rows_in(block) + in_block;
       route_.make_span(codes, spans_of(block) + place * route_.span_bytes);
     }
-    split_.fill(row, prepared_ + row * row_bytes_, true);
+    if (chunks_) chunks_->fill(row, spans_of(block) + in_block * route_.span_bytes, rows_in(block));
   }
 
   void multiply(std::int64_t block, std::int64_t group) const {
@@ -157,10 +158,11 @@ class Uint8Pass {
   }
 
   void multiply_chunk(const Task& task, std::int64_t block, std::int64_t chunk) const {
+    if (chunks_)
+      return chunks_->multiply(chunk_of(call_, task, chunk, 0), block * cuts_.block_rows, chunk);
     if (route_.method == SparseMethod::Floats) {
       return kernels_.multiply_sparse_floats(
-          chunk_of(call_, task, chunk, chunk_columns * sizeof(float)), spans_ * span_columns,
-          split_.at(block * cuts_.block_rows, chunk));
+          chunk_of(call_, task, chunk, chunk_columns * sizeof(float)), spans_ * span_columns);
     }
     const Task part = chunk_of(call_, task, chunk, chunk_spans * task.rows * route_.span_bytes);
     route_.dense(call_.is_sparse ? expanded(part) : part);
@@ -246,7 +248,7 @@ class Uint8Pass {
   std::int64_t spans_;
   std::int64_t row_bytes_;
   Cuts cuts_;
-  SplitRows split_;
+  std::optional<Chunks> chunks_;
   std::optional<Groups> groups_;
   std::uint8_t* prepared_;
 

@@ -14,6 +14,8 @@ constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) {
   return divide_up(value, unit) * unit;
 }
 
+constexpr double squared(double value) { return value * value; }
+
 constexpr std::int64_t size_of(DType type) { return type == DType::Float32 ? 4 : 2; }
 
 /// `count` elements of a row, from `column` on.

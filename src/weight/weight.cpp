@@ -22,6 +22,7 @@
 #include "tiles/row_codec.hpp"
 #include "tiles/row_place.hpp"
 #include "tiles/values.hpp"
+#include "weight/profile.hpp"
 
 namespace packmul {
 namespace {
@@ -99,6 +100,7 @@ void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const M
 
 Weight::Weight(const char* operation, Format format, std::int64_t rows, std::int64_t columns)
     : format_(format),
+      profiles_(std::make_shared<ProfileCache>()),
       rows_(rows),
       columns_(columns),
       stored_rows_(rows),
@@ -219,7 +221,8 @@ Weight Weight::rounded_from(ConstMatrix values, const Executor& executor) const 
   checked_groups("rounded_from", *this);
   check_matrix("rounded_from", values.rows, values.columns, rows_, columns_);
   if (format_.is_grouped()) return round_to_groups(*this, values, executor).scaled(scale_);
-  Weight weight = *this;
+  Weight weight("rounded_from", format_, rows_, columns_);
+  weight.scale_ = scale_;
   weight.fill(executor, 4 * copy_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
     Values buffer;
     for (std::int64_t begin = 0; begin < columns_; begin += piece_columns) {

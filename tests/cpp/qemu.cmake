@@ -12,7 +12,8 @@ option(PACKMUL_QEMU_ALL "Run every test under qemu, which takes an hour or more"
 set(kernel_tests LinearShapes.EachPath/* LinearShapes.RowCounts/q4_k LinearShapes.RowCounts/q8_0
   LinearShapes.RowCounts/fp8 LinearExtremes.IntegerSumsDoNotSaturate/* LinearOutliers.InAView/*
   TransposedFormats.SumsRunAcrossTiles/* LowRankTerm.RowCounts/* LowRankTerm.IntegerSums*
-  SparseLinear.* Uint8.* Operands.*)
+  LinearCancellingTerms.ABackground* BatchInvariance.Forward/q4_k BatchInvariance.Forward/fp8
+  BatchInvariance.Forward/f16 BatchInvariance.Forward/sparse_int8 SparseLinear.* Uint8.* Operands.*)
 # And these the code around the kernels, whichever back end is chosen.
 set(other_tests Backends.* Limits.* Gguf.* Pool.* Weights.ViewsDecodeToTheirPartOfTheWhole/*
   FixedSizes.AnyPublicBytesComeBackUnchanged/* Quantize.ConstantsSurvive/*)

@@ -42,8 +42,11 @@ class CudaProduct : public FormatTest {
 
   template <class Value>
   static void expect_each_path(const Weight& weight, Value value, Tolerance tolerance = {}) {
-    for (const auto& [rows, precision] : paths)
-      expect_accurate(make_array(rows, weight.columns(), value), weight, precision, tolerance);
+    for (const auto& [rows, precision] : paths) {
+      const DType type = rows == 3 ? DType::BFloat16 : DType::Float32;  // for tensor cores
+      expect_accurate(make_array(rows, weight.columns(), value, type), weight, precision,
+                      tolerance);
+    }
   }
 };
 
@@ -142,6 +145,25 @@ TEST(CudaIntegerProduct, OutliersFarPastTheContractKeepTheRest) {
   EXPECT_TRUE(problem.accepts(multiplied(x, weight, Precision::Fast, {}), Precision::Fast));
 }
 
+TEST(CudaProductCancelling, ALargeMeanOnRowsThatSumToZero) {
+  cuda::emulation::use(hopper);
+  Random random;
+  float last = 0;
+  const auto opposite_pairs = [&](auto, auto column) {
+    return last = column % 2 == 0 ? random.gaussian() : -last;
+  };
+  const Weight weight =
+      Weight::quantize(make_array(64, 256, opposite_pairs).input(), Format("q8_0"));
+  for (const int rows : {1, 3}) {
+    for (const auto& [type, mean] : {std::pair{DType::Float32, 1e4F}, {DType::Float16, 100.0F}}) {
+      const Array x = make_array(
+          rows, 256, [&, mean = mean](auto, auto) { return mean + random.gaussian(); }, type);
+      const Problem problem(x, weight, {Scope::Row});
+      EXPECT_TRUE(problem.accepts(multiplied(x, weight, Precision::Fast, {}), Precision::Fast));
+    }
+  }
+}
+
 TEST(CudaProductErrors, ShapesThatDoNotFitAndTooManyRows) {
   Random random;
   const OnDevice weight(gaussian_weight(random, Format("q4_0"), 5, 64));
@@ -155,7 +177,7 @@ TEST(CudaProductErrors, ShapesThatDoNotFitAndTooManyRows) {
   cuda::emulation::use(hopper);
   expect_refused({1, 63}, {1, 5}, "do not fit");
   expect_refused({1, 64}, {2, 5}, "do not fit");
-  expect_refused({2, 64}, {2, 5}, "scratch");
+  expect_refused({2, 64, DType::BFloat16}, {2, 5}, "scratch");
   expect_refused({999, 64}, {999, 5}, "no fused kernel");
   EXPECT_FALSE(cuda::scratch_bytes(*weight, 999, DType::BFloat16, Precision::Fast, 0));
 }

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from packmul._base.fallbacks import report_fallback
-from packmul._native import Error
+from packmul._base.precision import current_precision, precision
+from packmul._native import Error, Precision
 from packmul._storage import input_orders, input_scales
 from packmul._storage.additions import Adapters, Additions
 from packmul._storage.geometry import Geometry, row_sets
@@ -19,6 +20,7 @@ from packmul.devices.products import DeviceKernels
 from packmul.devices.weight import DeviceWeight
 
 _SLAB_VALUES = 1 << 19
+_LEAST_SHARE_LEFT = 0.9
 
 
 def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
@@ -245,6 +247,9 @@ def _linear_with_additions(
         y = _stored_linear(wide, storage, matrix, bias)
     else:
         y = _scaled_linear(wide, storage, scale, matrix, bias)
+    # The kernels have checked their rounding against this, and not against what is added to it.
+    is_rounded = x.is_cpu and current_precision() is Precision.fast
+    least_norms = y.norm(dim=-1) * _LEAST_SHARE_LEFT if is_rounded else None
     if delta is not None:
         y += x @ delta.t() if delta.dtype == x.dtype else wide @ delta.t().float()
     if adapters is not None:
@@ -252,6 +257,9 @@ def _linear_with_additions(
     elif additions.adapters is not None:
         report_fallback("a product", storage.format.name, matrix.shape)
         y += wide @ additions.adapters.values(matrix).t()
+    if least_norms is not None and (y.norm(dim=-1) < least_norms).any():
+        with precision("exact"):
+            return _linear_with_additions(x, storage, additions, matrix, bias)
     return y.to(x.dtype)
 
 

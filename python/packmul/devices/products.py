@@ -14,13 +14,10 @@ from packmul._base.precision import current_precision
 from packmul._base.tensors import PLAIN_TYPES
 from packmul._native import Error, Precision
 from packmul.devices import integers
-from packmul.devices.arithmetic import exact_float_type, has_quick_bfloat16
+from packmul.devices.arithmetic import exact_float_type
 from packmul.devices.engine import Engine
 from packmul.devices.slabs import slabs
 from packmul.devices.weight import DeviceWeight
-
-# With fewer rows the casts would cost more than bfloat16 saves.
-_LEAST_ROWS_TO_ROUND = 9
 
 
 class DeviceKernels:
@@ -28,7 +25,6 @@ class DeviceKernels:
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         self.engine, self.device = engine, device
-        self.may_round = has_quick_bfloat16(device)
 
     def is_plain(self, tensor: Tensor) -> bool:
         return (
@@ -172,13 +168,10 @@ class DeviceKernels:
         )
 
     def _arithmetic(self, x: Tensor, wanted: torch.dtype) -> torch.dtype:
-        """The type in which to multiply x, for a result as good as the mode promises."""
-        if wanted != torch.float32:
-            return wanted
-        if current_precision() is Precision.exact:
-            return exact_float_type(self.device) if x.dtype == wanted else wanted
-        rounds = self.may_round and prod(x.shape[:-1]) >= _LEAST_ROWS_TO_ROUND
-        return torch.bfloat16 if rounds else wanted
+        """The type in which to multiply x. It is no coarser in `fast`, since only a look at the
+        result could tell what that has cost, and looking would wait for the device."""
+        is_exact = current_precision() is Precision.exact and x.dtype == wanted == torch.float32
+        return exact_float_type(self.device) if is_exact else wanted
 
 
 def _checked_rows(indices: Tensor, rows: int) -> Tensor:

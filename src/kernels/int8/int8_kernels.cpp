@@ -13,12 +13,11 @@ extern constinit const Int8Kernels int8_kernels = [] {
   Int8Kernels table;
   table.multiply_sparse_floats = multiply_sparse_floats;
 #if PACKMUL_HAS_INT8
+  table.multiply_sparse_chunks = multiply_sparse_chunks;
+  table.join_spans = join_spans;
   table.multiply_sparse_groups = multiply_sparse_groups;
   table.interleave = interleave_chunk;
   if (!has_vnni) table.multiply_shorts = multiply_shorts;
-#endif
-#if PACKMUL_VECTOR_BYTES == 64
-  table.split_chunk = split_chunk;
 #endif
   table.make_bytes = make_bytes;
   table.make_shorts = make_shorts;

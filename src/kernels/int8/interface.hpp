@@ -22,13 +22,16 @@ struct alignas(line_bytes) ShortSpan {
   std::uint32_t total;
 };
 
-/// A chunk of one row as a sum of planes: each its step times its codes less 128.
-struct alignas(line_bytes) SplitChunk {
-  std::uint8_t codes[2][chunk_columns];
-  float steps[2];
-  /// 0 if the chunk needs float32.
-  int planes;
+/// A chunk of one row in 8 bits, as the sparse kernels for few rows take it.
+struct alignas(line_bytes) Int8Chunk {
+  float codes[chunk_columns];
+  /// The same plus 128.
+  std::uint8_t bytes[chunk_columns];
+  float scale;
 };
+
+/// Up to this many rows, Int8Chunks beat groups, most of whose lanes would be empty.
+inline constexpr int most_chunk_rows = 4;
 
 /// Makes a span of activations from `span_columns` uint8, less 128.
 using SpanMaker = void (*)(const std::uint8_t* codes, void* span);
@@ -42,12 +45,13 @@ struct OutputTerms {
 
 /// A back end leaves null what it lacks. Sums are those of a Task.
 struct Int8Kernels {
-  /// The activations are whole rows of float32, `row_stride` values apart. `split` is null, or has
-  /// each chunk of each such row, and then serves where it is quicker.
-  void (*multiply_sparse_floats)(const Task&, std::int64_t row_stride,
-                                 const SplitChunk* split) = nullptr;
-  /// `are_codes` says that the values are whole numbers in a signed byte, to be kept exactly.
-  void (*split_chunk)(const float* values, int columns, bool are_codes, SplitChunk&) = nullptr;
+  /// The activations are whole rows of float32, `row_stride` values apart.
+  void (*multiply_sparse_floats)(const Task&, std::int64_t row_stride) = nullptr;
+  /// The activations are Int8Chunks, `row_chunks` for each row. Sums have the bits of those that
+  /// `multiply_sparse_groups` gives.
+  void (*multiply_sparse_chunks)(const Task&, std::int64_t row_chunks) = nullptr;
+  /// Joins `count` spans, `stride` apart, that share their scale.
+  void (*join_spans)(const Int8Span* spans, int stride, int count, Int8Chunk&) = nullptr;
   /// The activations are groups, `group_stride` bytes apart. With `in_ints`, their scales do not
   /// count, and the sums are int32.
   void (*multiply_sparse_groups)(const Task&, std::int64_t group_stride, bool in_ints) = nullptr;

@@ -158,48 +158,74 @@ template <StripShape Shape>
   add_partial(partial, sums);
 }
 
-#if PACKMUL_VECTOR_BYTES == 64
-inline void add_split_row(const SparseRecord& record, const SplitChunk& split, const float* x,
-                          float* sums) {
-  if (split.planes == 0) add_record_in_one_run<strip_shapes[0]>(record, x, sums);
-  for (int plane = 0; plane < split.planes; ++plane)
-    add_looked_up_record(record, split.codes[plane], split.steps[plane], sums);
+inline void add_record(const SparseRecord& record, const float* x, std::int64_t row_stride,
+                       int rows, float* sums) {
+  with_shape(record, [&]<StripShape Shape>() {
+    constexpr int most = larger(1, smaller(direct_float_rows, 8 / strip_vectors<Shape>));
+    for_row_groups<most>(rows, [&]<int Rows>(int row) {
+      if constexpr (Rows == 1 && Shape.height == 1) {
+        add_record_in_one_run<Shape>(record, x + row * row_stride, sums + row * task_outputs);
+      } else {
+        add_float_record<Shape, Rows>(record, x + row * row_stride, row_stride,
+                                      sums + row * task_outputs);
+      }
+    });
+  });
 }
-#endif
 
-inline void multiply_sparse_floats(const Task& task, std::int64_t row_stride,
-                                   [[maybe_unused]] const SplitChunk* split) {
-  for (int first = 0; first < task.rows; first += direct_float_rows) {
-    const int rows = smaller(direct_float_rows, task.rows - first);
+inline void multiply_sparse_floats(const Task& task, std::int64_t row_stride) {
+  // Rows that go together add up in another order than one alone.
+  const int together = task.rows <= batch_invariant_rows ? 1 : direct_float_rows;
+  for (int first = 0; first < task.rows; first += together) {
     for (std::int64_t chunk = 0; chunk < chunk_count(task.steps); ++chunk) {
       const float* x =
           static_cast<const float*>(task.activations) + first * row_stride + chunk * chunk_columns;
       for (int tile = 0; tile < task.tile_count; ++tile) {
-        const SparseRecord& record = sparse_record(task, tile, chunk);
-#if PACKMUL_VECTOR_BYTES == 64
-        if (split != nullptr && record.shape == 0) {
-          const std::int64_t row_chunks = chunk_count(row_stride / step_columns);
-          for (int row = 0; row < rows; ++row) {
-            add_split_row(record, split[(first + row) * row_chunks + chunk], x + row * row_stride,
-                          sums_at(task, first + row, tile));
-          }
-          continue;
-        }
-#endif
-        with_shape(record, [&]<StripShape Shape>() {
-          constexpr int most = larger(1, smaller(direct_float_rows, 8 / strip_vectors<Shape>));
-          for_row_groups<most>(rows, [&]<int Rows>(int row) {
-            float* sums = sums_at(task, first + row, tile);
-            if constexpr (Rows == 1 && Shape.height == 1) {
-              add_record_in_one_run<Shape>(record, x + row * row_stride, sums);
-            } else {
-              add_float_record<Shape, Rows>(record, x + row * row_stride, row_stride, sums);
-            }
-          });
-        });
+        add_record(sparse_record(task, tile, chunk), x, row_stride,
+                   smaller(together, task.rows - first), sums_at(task, first, tile));
       }
     }
   }
 }
+
+#if PACKMUL_HAS_INT8
+inline void join_spans(const Int8Span* spans, int stride, int count, Int8Chunk& chunk) {
+  chunk.scale = spans->scale;
+  for (int first = 0; first < count * span_columns; first += span_columns, spans += stride) {
+    const auto* codes = reinterpret_cast<const std::uint8_t*>(spans->codes);
+    for (int i = 0; i < span_columns; i += lanes)
+      write(chunk.codes + first + i, to_floats(read_signed_bytes(codes + i)));
+    for (int i = 0; i < span_columns; i += vector_bytes)
+      write(chunk.bytes + first + i, read<U32>(codes + i) ^ 0x80808080U);
+  }
+}
+
+/// A chunk's products are whole numbers that float32 holds, so their order does not matter.
+inline void multiply_sparse_chunks(const Task& task, std::int64_t row_chunks) {
+  constexpr std::int64_t chunk_floats = sizeof(Int8Chunk) / sizeof(float);
+  for (std::int64_t chunk = 0; chunk < chunk_count(task.steps); ++chunk) {
+    const Int8Chunk* x = static_cast<const Int8Chunk*>(task.activations) + chunk;
+    for (int tile = 0; tile < task.tile_count; ++tile) {
+      const SparseRecord& record = sparse_record(task, tile, chunk);
+#if PACKMUL_VECTOR_BYTES == 64
+      if (record.shape == 0) {
+        for (int row = 0; row < task.rows; ++row) {
+          const Int8Chunk& own = x[row * row_chunks];
+          add_looked_up_record(record, own.bytes, own.scale, sums_at(task, row, tile));
+        }
+        continue;
+      }
+#endif
+      alignas(line_bytes) float dots[most_chunk_rows * task_outputs];
+      for (int row = 0; row < task.rows; ++row) write_line(dots + row * task_outputs, Floats{});
+      add_record(record, x->codes, row_chunks * chunk_floats, task.rows, dots);
+      for (int row = 0; row < task.rows; ++row) {
+        add_product(sums_at(task, row, tile), read_line<F32>(dots + row * task_outputs),
+                    splat(x[row * row_chunks].scale));
+      }
+    }
+  }
+}
+#endif
 
 }  // namespace packmul::PACKMUL_ISA

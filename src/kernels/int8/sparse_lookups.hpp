@@ -9,40 +9,6 @@
 
 namespace packmul::PACKMUL_ISA {
 
-/// How many planes leave the chunk's ordinary values precise to about 1%, or 0. A quarter of its
-/// non-zero values vouch for that, so outliers cannot, whose weights may be zero.
-PACKMUL_INLINE int planes_needed(const float* x, int columns, float peak) {
-  constexpr int too_few = 32;
-  const auto count_above = [=](float limit) PACKMUL_INLINE_LAMBDA {
-    int count = 0;
-    for (int i = 0; i < columns; i += lanes)
-      count += __builtin_popcount(lanes_greater(magnitude(read<F32>(x + i)), splat(limit)));
-    return count;
-  };
-  const int needed = larger(too_few, count_above(0) / 4);
-  if (count_above(peak / 4) > needed) return 1;
-  return count_above(peak / 256) > needed ? 2 : 0;
-}
-
-inline void split_chunk(const float* x, int columns, bool are_codes, SplitChunk& chunk) {
-  I32 peaks{};
-  for (int i = 0; i < columns; i += lanes)
-    peaks = larger(peaks, as<I32>(magnitude(read<F32>(x + i))));
-  const float peak = largest_lane(filled(as<F32>(smaller(peaks, as<I32>(splat(0x1p100F))))));
-  const bool is_usual = peak > 0x1p-100F && peak < 0x1p100F;
-  chunk.planes = are_codes ? 1 : (is_usual ? planes_needed(x, columns, peak) : 0);
-  if (chunk.planes == 0) return;
-  const float step = are_codes ? 1 : peak / 127;
-  chunk.steps[0] = step;
-  chunk.steps[1] = step / 250;
-  for (int i = 0; i < chunk_columns; i += lanes) {
-    const F32 steps = i < columns ? read<F32>(x + i) * (1 / step) : F32{};
-    const U32 codes = round_to_int(steps);
-    write_bytes(chunk.codes[0] + i, codes + 128);
-    write_bytes(chunk.codes[1] + i, round_to_int((steps - to_floats(codes)) * 250) + 128);
-  }
-}
-
 /// In each 16 bytes, the sum of the words there of each of four vectors.
 PACKMUL_INLINE U32 sum_in_fours(const U32* four) {
   const auto fold = []<int Run>(U32 a, U32 b) PACKMUL_INLINE_LAMBDA {

@@ -241,15 +241,13 @@ class Limited:
         self._decode(weight, out, divisor)
 
 
-@pytest.mark.parametrize("rounds", [False, True])
-def test_slabs_split_the_outputs_evenly(device, dtype, rounds, monkeypatch):
+def test_slabs_split_the_outputs_evenly(device, dtype):
     from packmul.devices.plain import engine
 
     weight, values = gaussian("q8_0", device, (600, 544))
     view = packmul.devices.weight.DeviceWeight.whole(weight._tiles, *weight._storage.header)
-    shapes, size = [], 2 if rounds else dtype.itemsize
+    shapes, size = [], dtype.itemsize
     kernels = DeviceKernels(Limited(engine, 520 * 600 * size // 2, shapes), device)
-    kernels.may_round = rounds
     for multiply, matrix in ((kernels.linear, values), (kernels.transposed_linear, values.t())):
         x, bias = torch.randn(10, matrix.shape[1]).to(dtype), 20 * torch.randn(len(matrix))
         y = multiply(x.to(device), view, bias.to(device))

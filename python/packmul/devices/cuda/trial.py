@@ -19,7 +19,7 @@ _ROWS, _COLUMNS = 19, 8448
 _PRODUCTS = (
     (1, torch.bfloat16, "fast", 0.012),
     (3, torch.float32, "exact", 1e-5),
-    (11, torch.float16, "fast", 0.012),
+    (11, torch.bfloat16, "fast", 0.012),
 )
 
 

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+namespace packmul {
+
+/// How errors in a product's inputs reach its outputs.
+///
+/// Errors that are independent add up in their squares, each times the squared norm of its input's
+/// weights. But most weights have one direction among their outputs that many inputs feed alike,
+/// such as the mean of an embedding table, and along it errors can add up in full. So each norm is
+/// split into its signed part along that direction, where the error is then known, and the rest.
+struct Profile {
+  /// For each input, in multiples of `unit`.
+  std::vector<float> rest;
+  std::vector<float> dominant;
+  /// The largest norm, or 0 if the norms' squares are out of float32's range.
+  float unit = 0;
+  /// The rest of an error is spread over about so many independent directions. The fewer there are,
+  /// the more its size depends on chance.
+  float effective_rank = 1;
+  /// The same for errors in the weights, each of which goes to its own output.
+  float effective_outputs = 1;
+  /// Beside the dominant direction, errors that neighbouring inputs share cost so many times as
+  /// much as independent ones. It is large for weights that pool their inputs.
+  float mean_gain = 1;
+};
+
+/// Keeps the profiles of the views of some tiles. Any thread may use it.
+class ProfileCache {
+ public:
+  struct Key {
+    std::int64_t first_row, rows, first_column, columns;
+    /// The zeros that a product puts around the inputs.
+    int inputs_before, inputs_after;
+    bool transposed;
+
+    auto operator<=>(const Key&) const = default;
+  };
+
+  /// Null if it has none.
+  [[nodiscard]] std::shared_ptr<const Profile> find(const Key& key) const;
+  /// Forgets all others if they take more than `most_bytes`.
+  void add(const Key& key, std::shared_ptr<const Profile> profile, std::size_t most_bytes);
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<Key, std::shared_ptr<const Profile>> profiles_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace packmul
