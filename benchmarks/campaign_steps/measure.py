@@ -56,6 +56,9 @@ class ShapeRun:
         tiles = on_huge_pages(weight.packed._tiles, count)
         info = packmul.format_info(name)
         ours = [_native.Weight.from_tiles(it.numpy(), info, *shape) for it in tiles]
+        # A weight's first product measures its profile. Like ggml's repacking, that is not timed.
+        x, y = _fields(self._x[:FEW_ROWS]), _fields(self._y[:FEW_ROWS])
+        _native.multiply_by_each(ours, x, y, torch.get_num_threads())
         has_peer = self._settings.with_ggml and ggml.has_format(name)
         theirs = [
             ggml.Weights(weight.blocks.numpy(), name, shape, path, count)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn import functional
 
-from packmul.bench.contenders import Rotation, gaussian, pack_like, random_weight
+from packmul.bench.contenders import gaussian, pack_like, packed_rotation, random_weight
 from packmul.bench.timing import Contender, race
 from target_sections.section import Options, Table, Target, milliseconds
 
@@ -23,7 +23,7 @@ def added_time(options: Options) -> Iterator[Table]:
     for fmt in options.formats:
         plain = pack_like(random_weight(options.shape), fmt)
         weights = plain, plain.with_input_scale(scale)
-        copies = [Rotation(weight.clone, weight.nbytes, rotate=True) for weight in weights]
+        copies = [packed_rotation(weight, rotate=True) for weight in weights]
         for rows in (1, 32, 512):
             x = gaussian(rows, options.shape[1])
             product = x.double() @ plain.dequantize().double().T

@@ -67,6 +67,12 @@ def exact_tolerance(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps, _FLOAT32_TOLERANCE)
 
 
+def profiled(weight: torch.Tensor) -> torch.Tensor:
+    """A packed weight after its first product, which measures its profile and is not timed."""
+    functional.linear(torch.zeros(FEW_ROWS, weight.shape[1]), weight)
+    return weight
+
+
 class Rotation:
     """Copies of a weight, enough that calls on few rows never find theirs in the cache."""
 
@@ -76,6 +82,10 @@ class Rotation:
 
     def for_rows(self, rows: int) -> Iterator[Any]:
         return self._cycle if rows <= FEW_ROWS else itertools.repeat(self._copies[0])
+
+
+def packed_rotation(weight: torch.Tensor, rotate: bool) -> Rotation:
+    return Rotation(lambda: profiled(weight.clone()), weight.nbytes, rotate)
 
 
 class QuantizedWeight:
@@ -91,7 +101,7 @@ class QuantizedWeight:
         self._blocks = packed.to_blocks().numpy()
         self.public_bytes = int(self._blocks.nbytes)
         self.copies = copies_beyond_cache(self.public_bytes) if rotate else 1
-        self._packed = [packed, *(packed.clone() for _ in range(self.copies - 1))]
+        self._packed = [profiled(packed.clone() if i else packed) for i in range(self.copies)]
         self._rotation = itertools.cycle(self._packed)
         self._values: torch.Tensor = packed.dequantize().double()
 

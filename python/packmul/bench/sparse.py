@@ -8,7 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 import packmul
-from packmul.bench.contenders import FEW_ROWS, Precision, Rotation, gaussian, random_weight
+from packmul.bench.contenders import (
+    FEW_ROWS,
+    Precision,
+    gaussian,
+    packed_rotation,
+    random_weight,
+)
 from packmul.bench.int8_peers import Int8Peers, Problem, deprecated_kernels
 from packmul.bench.report import figure
 from packmul.bench.timing import Contender, Timing, race
@@ -53,7 +59,7 @@ def measure(settings: Settings) -> Iterator[Cell]:
         dense = {n: dense_peers.dense(Problem.of(x, whole.dequantize())) for n, x in inputs.items()}
         for sparsity in settings.sparsities:
             weight = packmul.sparsify(values * _random_mask(settings, sparsity))
-            copies = Rotation(weight.clone, weight.nbytes, rotate)
+            copies = packed_rotation(weight, rotate)
             peers = Int8Peers(*packmul.int8_codes(weight), rotate)
             for rows, x in inputs.items():
                 problem = Problem.of(x, weight.dequantize())
