@@ -11,7 +11,7 @@
 namespace packmul {
 
 enum class Precision : std::uint8_t {
-  Fast,   // activations in 8 bits, outliers in float: about 1% error
+  Fast,   // in 8 bits where that serves: about 1% error, at most 2% for a call and 4% for a row
   Exact,  // as a dense product of the dequantized weight
 };
 
