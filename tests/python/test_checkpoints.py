@@ -221,7 +221,7 @@ def test_options_of_from_pretrained(written):
     assert (model.dtype, model.config.use_cache) == (torch.bfloat16, False)
     assert not any(info.values())
     assert distance(logits(model), logits(loaded(folder))) < 0.05
-    assert {it.format for it in loaded(folder, "q4_0").quantization_report} == {"q4_0"}
+    assert {it.format for it in loaded(folder, "q4_0", pure=True).quantization_report} == {"q4_0"}
     with pytest.raises(packmul.Error, match="'colour' is neither"):
         loaded(folder, colour=1)
     with pytest.raises(packmul.Error, match="takes no quantization_config"):

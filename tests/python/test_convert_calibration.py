@@ -51,7 +51,8 @@ def save(tmp_path, monkeypatch, tokenizer):
 
 
 def convert(format, source="model", output="out.gguf", **options):
-    options = {"calibration": "text.txt", "calibration_tokens": 256} | options
+    if options.setdefault("calibration", "text.txt"):
+        options.setdefault("calibration_tokens", 256)
     return packmul.convert(source, output, format, progress=False, **options)
 
 

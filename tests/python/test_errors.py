@@ -148,7 +148,7 @@ def test_a_failed_quantize_model_leaves_the_model_usable():
     x = torch.randn(2, 256)
     before = model(x)
     with pytest.raises(Error, match="NaN"):
-        packmul.quantize_model(model, "q8_0")
+        packmul.quantize_model(model, "q8_0", pure=True)
     torch.testing.assert_close(model(x), before, rtol=0, atol=0.03, equal_nan=True)
 
 

@@ -134,7 +134,7 @@ def test_multihead_attention(keys, batch_first, need_weights, grad_mode):
     width = 96 if keys == "wider" else 64
     layer = nn.MultiheadAttention(64, 4, kdim=width, vdim=width, batch_first=batch_first).eval()
     dense = copy.deepcopy(layer)
-    packmul.quantize_model(layer, "q8_0", progress=False)
+    packmul.quantize_model(layer, "q8_0", pure=True, progress=False)
     dense.load_state_dict({name: value.dequantize() for name, value in layer.state_dict().items()})
     x = torch.randn(5, 5, 64, requires_grad=True)
     other = x if keys == "self" else torch.randn(5, 5, width)
@@ -148,7 +148,7 @@ def test_multihead_attention(keys, batch_first, need_weights, grad_mode):
 def test_a_transformer_encoder_with_padding(grad_mode):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2)
     dense = copy.deepcopy(encoder.eval())
-    packmul.quantize_model(encoder, "q8_0", progress=False)
+    packmul.quantize_model(encoder, "q8_0", pure=True, progress=False)
     dense.load_state_dict({name: v.dequantize() for name, v in encoder.state_dict().items()})
     x, mask = torch.randn(2, 5, 64), torch.arange(5).expand(2, 5) > 3
     expected = dense(x, src_key_padding_mask=mask)

@@ -97,7 +97,7 @@ def test_in_every_dtype_and_mode(family, dtype, mode, grad_mode, saved):
 
 def test_four_adapters_are_scaled_and_removed_in_any_order():
     model = nn.Sequential(nn.Linear(3072, 3072, bias=False))
-    packmul.quantize_model(model, "q4_0", progress=False)
+    packmul.quantize_model(model, "q4_0", pure=True, progress=False)
     x, size, address = torch.randn(3, 3072), model[0].weight.nbytes, model[0].weight.data_ptr()
     loras = [factors("0", 3072, 3072, rank=16, size=0.05) for _ in range(4)]
     base = model(x)
@@ -215,7 +215,7 @@ class TestWithOtherTools:
 
     def test_rescaling_needs_no_new_compilation(self):
         model = nn.Sequential(nn.Linear(64, 64))
-        packmul.quantize_model(model, "q8_0", progress=False)
+        packmul.quantize_model(model, "q8_0", pure=True, progress=False)
         compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), torch.randn(3, 64)
         name = add_lora(compiled, factors("0"))
         before = compiled(x)
@@ -355,7 +355,7 @@ class TestSources:
 @pytest.mark.parametrize("kernel", [1, 3])
 def test_convolutions(kernel):
     model = nn.Sequential(nn.Conv2d(32, 24, kernel, stride=2)).to(memory_format=torch.channels_last)
-    packmul.quantize_model(model, "q8_0", progress=False)
+    packmul.quantize_model(model, "q8_0", pure=True, progress=False)
     assert isinstance(model[0].weight, PackedTensor) == (kernel == 1)
     x, strides = torch.randn(2, 32, 7, 7), model[0].weight.stride()
     before = model(x)
@@ -445,7 +445,7 @@ class TestRefusals:
         model = nn.Sequential(nn.Embedding(500, 256))
         table = torch.distributions.StudentT(3).sample((500, 256))
         model[0].weight.data = table
-        packmul.quantize_model(model, format, progress=False)
+        packmul.quantize_model(model, format, pure=True, progress=False)
         assert add_lora(model, factors("0", 500, 256) | {"0.base_layer.weight": table}) == "lora_1"
 
     @pytest.mark.parametrize(

@@ -270,7 +270,7 @@ class TestLoadStateDict:
     def test_floats_are_quantized_as_quantize_model_does(self, case):
         floats = build(case.family)
         case.model.load_state_dict(floats.state_dict())
-        packmul.quantize_model(floats, "q8_0", progress=False)
+        packmul.quantize_model(floats, "q8_0", pure=True, progress=False)
         case.expected = output(floats, case.family)
         case.check()
 
@@ -296,7 +296,7 @@ class TestLoadStateDict:
         source, model = packed("llama"), build("llama")
         model.load_state_dict(source.state_dict(), assign=True)
         assert not is_tied(model)
-        report = packmul.quantize_model(model, "q8_0", progress=False)
+        report = packmul.quantize_model(model, "q8_0", pure=True, progress=False)
         assert report["model.embed_tokens"].tied == ("lm_head.weight",)
         assert report.bytes_after == sum(weight.nbytes for weight in source.parameters())
 

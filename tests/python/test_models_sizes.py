@@ -69,7 +69,7 @@ def test_a_skeleton_shares_nothing_that_changes():
         nn.Linear(32, 32), nn.utils.parametrizations.weight_norm(nn.Linear(32, 4))
     )
     model.extend([model[0], nn.BatchNorm1d(4), nn.LazyLinear(4)])
-    packmul.quantize_model(model, "q8_0", progress=False)
+    packmul.quantize_model(model, "q8_0", pure=True, progress=False)
     before = [(id(tensor), tensor.dtype) for tensor in (*model.parameters(), *model.buffers())]
     skeleton = packmul.skeleton(model).half()
     skeleton[0].register_forward_hook(print)

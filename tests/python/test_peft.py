@@ -206,7 +206,7 @@ class TestWholeLayersInAnAdapter:
         if "task_type" in options:
             base.config.pad_token_id = 0
             base = transformers.LlamaForSequenceClassification(base.config).eval()
-        packmul.quantize_model(base, "iq4_nl", progress=False)
+        packmul.quantize_model(base, "iq4_nl", pure=True, progress=False)
         dense, tokens = tiny_models.dense_twin(base), tiny_models.inputs("llama")["input_ids"]
         models = [with_peft(copy.deepcopy(it), "llama", **options) for it in (base, dense)]
         for model in models:
@@ -289,7 +289,7 @@ class TestMerging:
     @pytest.mark.parametrize("format", ["q4_0", "q4_k"])
     def test_a_twelfth_of_a_step_survives(self, format, dtype, safe_merge):
         model = nn.Sequential(nn.Linear(256, 64, bias=False))
-        packmul.quantize_model(model, format, progress=False)
+        packmul.quantize_model(model, format, pure=True, progress=False)
         base = model[0].weight.dequantize()
         model = with_peft(model.to(dtype), None, target_modules=["0"])
         layer = model.base_model.model[0]
@@ -331,7 +331,7 @@ class TestOtherMerges:
     def adapted(config):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(64, 96))
-        packmul.quantize_model(model, "q4_0", progress=False)
+        packmul.quantize_model(model, "q4_0", pure=True, progress=False)
         dense = nn.Sequential(nn.Linear(64, 96))
         dense.load_state_dict(model.state_dict())
         for one in (model, dense):

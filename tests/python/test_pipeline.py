@@ -170,7 +170,7 @@ def test_the_image_depends_on_each_packed_part(pipeline, expected, part):
 
 
 def test_with_a_packed_vae(pipeline, expected):
-    report = packmul.quantize_model(pipeline.vae, "q8_0", progress=False)
+    report = packmul.quantize_model(pipeline.vae, "q8_0", pure=True, progress=False)
     assert report["decoder.up_blocks.1.resnets.0.conv_shortcut"].format == "q8_0"
     assert psnr(draw(pipeline, "fast"), expected) > 35
 

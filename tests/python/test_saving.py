@@ -160,7 +160,7 @@ def test_load_state_dict_takes_the_mapping(assign, path):
     def make():
         model = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 50))
         model[1].weight = model[0].weight
-        packmul.quantize_model(model, "q5_1", progress=False)
+        packmul.quantize_model(model, "q5_1", pure=True, progress=False)
         return model
 
     original, model = make(), make()
@@ -379,7 +379,7 @@ def tied_model(format):
     model = nn.Sequential(nn.Embedding(48, 64), nn.Linear(64, 64), nn.Linear(64, 48))
     model[2].weight = model[0].weight
     if format is not None:
-        packmul.quantize_model(model, format, progress=False)
+        packmul.quantize_model(model, format, pure=True, progress=False)
     return model
 
 

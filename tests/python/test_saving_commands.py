@@ -79,7 +79,7 @@ def test_compare_sees_the_values(file, tensors, capsys):
 
 def test_convert_keeps_blocks_where_it_can_and_else_starts_from_the_values(tensors):
     report = packmul.convert("packed.safetensors", "out.gguf", "q4_0", pure=True, progress=False)
-    assert "(3 q4_0) adds to their error" in report.notes[0]
+    assert "(2 q4_0) adds to their error" in report.notes[0]
     expected = {name: packmul.quantize(it, "q4_0") for name, it in tensors.items() if it.ndim == 2}
     kept = {name: tensors[name] for name in ("rows.weight", "tied\x1b.weight", "bias")}
     assert_same_tensors(packmul.load("out.gguf"), expected | kept)

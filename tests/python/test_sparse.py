@@ -281,7 +281,9 @@ class TestLikeAnyOther:
         with torch.compiler.config.patch(dynamic_sources=r".*\._tiles"):
             for share in (0.7, 0.8, 0.9):
                 layer = nn.Sequential(nn.Linear(260, 60))
-                packmul.quantize_model(layer, "sparse_int8", sparsity=share, progress=False)
+                packmul.quantize_model(
+                    layer, "sparse_int8", sparsity=share, pure=True, progress=False
+                )
                 assert torch.equal(compiled(layer), layer(x))
         assert counter.frame_count == 1
 

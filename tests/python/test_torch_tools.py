@@ -25,7 +25,7 @@ pytestmark = [
 def models():
     model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64))
     dense = copy.deepcopy(model)
-    packmul.quantize_model(model, "q4_k", progress=False)
+    packmul.quantize_model(model, "q4_k", pure=True, progress=False)
     dense.load_state_dict(model.state_dict())
     return model, dense
 

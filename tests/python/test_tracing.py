@@ -33,7 +33,7 @@ class Model(nn.Module):
         self.head.weight = self.embedding.weight
         self.layer, self.convolution = nn.Linear(256, 256), nn.Conv1d(256, 256, 1)
         self.attention = nn.MultiheadAttention(256, 4, batch_first=True)
-        packmul.quantize_model(self.eval(), "q4_k", progress=False)
+        packmul.quantize_model(self.eval(), "q4_k", pure=True, progress=False)
         self.layer.weight.add_adapter("a", torch.randn(4, 256) / 8, torch.randn(256, 4) / 8)
 
     def forward(self, tokens):
@@ -202,7 +202,7 @@ def test_an_exported_program_is_saved_packed(strict, decomposed):
 
 def test_a_new_process_runs_an_exported_program(tmp_path, run_python):
     layer, x = nn.Linear(256, 48), torch.ones(2, 256)
-    packmul.quantize_model(layer, "q4_k", progress=False)
+    packmul.quantize_model(layer, "q4_k", pure=True, progress=False)
     torch.export.save(torch.export.export(layer, (x,)).run_decompositions(), tmp_path / "a.pt2")
     code = f"""
         import packmul, torch

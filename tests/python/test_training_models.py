@@ -95,7 +95,7 @@ class Doubling(nn.Linear):
 
 def packed_layer():
     layer = nn.Linear(32, 4)
-    packmul.quantize_model(layer, "q8_0", progress=False)
+    packmul.quantize_model(layer, "q8_0", pure=True, progress=False)
     return layer
 
 

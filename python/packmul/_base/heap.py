@@ -3,18 +3,16 @@
 import ctypes
 import sys
 
-_BYTES_BETWEEN_TRIMS = 32 << 20
-
 
 class HeapTrimmer:
     """For a loop that frees large tensors and keeps small ones."""
 
-    def __init__(self) -> None:
-        self._freed_bytes = 0
+    def __init__(self, bytes_between_trims: int) -> None:
+        self._most_bytes, self._freed_bytes = bytes_between_trims, 0
 
     def count(self, size: int) -> None:
         """Of a tensor that is about to be freed."""
-        if self._freed_bytes >= _BYTES_BETWEEN_TRIMS:
+        if self._freed_bytes >= self._most_bytes:
             self.trim()
         self._freed_bytes += size
 

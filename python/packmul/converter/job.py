@@ -230,7 +230,7 @@ def _converted_slabs(decision: Decision, path: Path) -> Iterator[Tensor]:
     tensor, row_length = decision.tensor, decision.stored_shape[-1]
     if row_length != tensor.shape[-1]:
         tensor = replace(tensor, row_group=lcm(row_length, tensor.shape[-1]) // tensor.shape[-1])
-    first_row, heap = 0, HeapTrimmer()
+    first_row, heap = 0, HeapTrimmer(8 << 20)
     for slab in tensor.slabs():
         heap.count(4 * slab.numel())  # its values in float32
         rows = slab if row_length == tensor.shape[-1] else dense(slab).reshape(-1, row_length)

@@ -36,7 +36,7 @@ class Packer:
             name: format_info(str(it.format)).bits / 8 for name, it in self._expected.items()
         }
         self._arrived: set[str] = set()
-        self._heap = HeapTrimmer()
+        self._heap = HeapTrimmer(32 << 20)
         self._packed: dict[str, Decision] = {}
         self._sizes = [it.slots[0].parameter.numel() for it in plan if it.format]
         self._progress = Progress(self._sizes, enabled=config.progress).__enter__()

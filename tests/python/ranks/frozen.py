@@ -197,7 +197,7 @@ def check_peft_trains_a_language_model_under_fsdp(mesh):
         tie_word_embeddings=True,
     )
     base = transformers.LlamaForCausalLM(config)
-    packmul.quantize_model(base, "q4_0")
+    packmul.quantize_model(base, "q4_0", pure=True)
     lora = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     reference = peft.get_peft_model(base, lora)
     model = copy.deepcopy(reference)
