@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/parallel.hpp"
@@ -47,7 +48,7 @@ class SharedBound {
     for (std::int64_t i = 0; i < rows_.count; ++i) {
       if (snrs_[i] < least_call_snr) worst.push_back(i);
     }
-    std::ranges::stable_sort(worst, {}, [&](std::int64_t i) { return snrs_[i]; });
+    std::ranges::sort(worst, {}, [&](std::int64_t i) { return std::pair(snrs_[i], i); });
     std::vector<std::int64_t> over;
     double left = surplus();
     for (const std::int64_t i : worst) {

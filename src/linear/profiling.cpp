@@ -27,8 +27,9 @@ constexpr float least_norm = 0x1p-20F;
 constexpr float least_rest = 0x1p-16F;
 
 double dot(std::span<const float> a, std::span<const float> b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus(),
-                            std::multiplies<double>());
+  double total = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) total += double{a[i]} * b[i];
+  return total;
 }
 
 double sum(const Floats& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
@@ -135,8 +136,8 @@ class Profiler {
     });
     Floats sums(weight_.columns());
     for (std::int64_t part = 0; part < parts; ++part) {
-      const auto own = of_columns.begin() + part * columns + call.outputs_before;
-      std::transform(sums.begin(), sums.end(), own, sums.begin(), std::plus());
+      const float* own = &of_columns[part * columns + call.outputs_before];
+      for (float& total : sums) total += *own++;
     }
     return {sums, {of_rows.begin() + call.columns_before, of_rows.begin() + rows}};
   }
@@ -190,9 +191,10 @@ class Profiler {
     // Three things leave the rest few directions: inputs with like weights, a few outputs that
     // outweigh the others, and runs of like neighbours, of which a row may reach only a few.
     const double dominant = energy(profile.dominant);
-    for (std::size_t n = 0; n < of_outputs.size(); ++n)
+    for (std::size_t n = 0; n < of_outputs.size(); ++n) {
       of_outputs[n] =
           std::abs(of_outputs[n] - static_cast<float>(squared(direction[n]) * dominant));
+    }
     const double rank = std::min({squared(sum(left)) / squared_cosines(probes, images, along, left),
                                   effective_count(of_outputs), 16 / (squared(gain(1) - 1) + tiny)});
     profile.effective_rank = static_cast<float>(std::max(rank, 1.0));

@@ -39,9 +39,10 @@ void expect_invariant(Random& random, const Weight& weight, LinearOptions option
   for (const Precision precision : precisions) {
     options.precision = precision;
     const std::vector<float> alone = in_batches_of(1);
-    for (const int size : {2, 4, 5, 9, 13, 16})
+    for (const int size : {2, 4, 5, 9, 13, 16}) {
       EXPECT_TRUE(in_batches_of(size) == alone)
           << size << " rows, precision " << static_cast<int>(precision);
+    }
   }
 }
 

@@ -103,9 +103,10 @@ TEST_P(LinearCancellingTerms, ABiasThatTakesOutAMean) {
     const Array bias = make_array(1, outputs, [&](auto, auto out) {
       return -30 * std::accumulate(&values[out * inputs], &values[out * inputs] + inputs, 0.0F);
     });
-    for (const int rows : {1, 50})
+    for (const int rows : {1, 50}) {
       add(problems, make_array(rows, inputs, [&](auto, auto) { return 30 + random.gaussian(); }),
           weight, bias);
+    }
   });
 }
 
@@ -141,9 +142,10 @@ TEST_P(LinearCancellingTerms, AViewIsJudgedByItsOwnRows) {
     };
     const Weight whole = Weight::quantize(make_array(outputs, inputs, value).input(), format);
     for (const Weight& view : {whole, whole.slice_rows(40, outputs),
-                               whole.slice_rows(41, 90).slice_columns(38, 500).scaled(1e6F)})
+                               whole.slice_rows(41, 90).slice_columns(38, 500).scaled(1e6F)}) {
       add_each_path(problems, view,
                     [&](auto, auto at) { return random.gaussian() * (at % 2 == 0 ? 30.0F : 1); });
+    }
   });
 }
 
