@@ -26,7 +26,9 @@ def is_linear(_: str, layer: nn.Module) -> bool:
 def pack_embedding(model: Any) -> int:
     """Alike for every method, since torchao leaves it out. Returns the whole model's bytes."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    report = packmul.quantize_model(model, "q8_0", filter=lambda _, it: it in ends, progress=False)
+    report = packmul.quantize_model(
+        model, "q8_0", pure=True, filter=lambda _, it: it in ends, progress=False
+    )
     return report.bytes_after
 
 

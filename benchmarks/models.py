@@ -184,7 +184,7 @@ def rows(name: str, seconds: float) -> Iterator[list[str]]:
     models = {"f32": workload.model.eval(), "bf16": copy.deepcopy(workload.model).bfloat16()}
     for format in FORMATS:
         models[format] = copy.deepcopy(workload.model)
-        packmul.quantize_model(models[format], format, progress=False)
+        packmul.quantize_model(models[format], format, pure=True, progress=False)
     twins = dict.fromkeys(models, workload.model)
     for format in FORMATS:
         twins[format] = copy.deepcopy(workload.model)
