@@ -19,11 +19,15 @@ PACKMUL_INLINE Floats add_two_squares(const Floats& sums, const Floats& a, const
   return sums + each<multiply_add>(a, a, b * b);
 }
 
+/// Of `InputNorms`. The other half, below the rest's last bit, does no harm.
+PACKMUL_INLINE F32 rest_of(U32 norms) { return as<F32>(norms); }
+PACKMUL_INLINE F32 dominant_of(U32 norms) { return as<F32>(norms << 16); }
+
 PACKMUL_INLINE F32 bfloat_error(F32 values) {
   return values - as<F32>(round_to_high_halves(as<U32>(values)) & 0xFFFF0000U);
 }
 
-inline RowEnergy weigh_row(const float* values, const InputNorms& norms, std::int64_t steps) {
+inline RowEnergy weigh_row(const float* values, InputNorms norms, std::int64_t steps) {
   Floats input{};
   Floats rest{};
   Floats dominant{};
@@ -32,15 +36,14 @@ inline RowEnergy weigh_row(const float* values, const InputNorms& norms, std::in
   for (std::int64_t column = 0; column < steps * step_columns; column += step_columns) {
     const Floats a = read_line<F32>(values + column);
     const Floats b = read_line<F32>(values + column + tile_rows);
-    const auto add_weighted = [&](const Floats& sums, const float* of) PACKMUL_INLINE_LAMBDA {
-      return add_two_squares(sums, a * read_line<F32>(of + column),
-                             b * read_line<F32>(of + column + tile_rows));
-    };
+    const Words a_norms = read_line<U32>(norms + column);
+    const Words b_norms = read_line<U32>(norms + column + tile_rows);
+    const Floats a_along = each<dominant_of>(a_norms);
+    const Floats b_along = each<dominant_of>(b_norms);
     input = add_two_squares(input, a, b);
-    rest = add_weighted(rest, norms.rest);
-    dominant = add_weighted(dominant, norms.dominant);
-    errors = errors + (each<bfloat_error>(a) * read_line<F32>(norms.dominant + column) +
-                       each<bfloat_error>(b) * read_line<F32>(norms.dominant + column + tile_rows));
+    rest = add_two_squares(rest, a * each<rest_of>(a_norms), b * each<rest_of>(b_norms));
+    dominant = add_two_squares(dominant, a * a_along, b * b_along);
+    errors = errors + (each<bfloat_error>(a) * a_along + each<bfloat_error>(b) * b_along);
     sizes = sizes + (each<magnitude>(a) + each<magnitude>(b));
   }
   return {sum_of_lanes(input), sum_of_lanes(rest), sum_of_lanes(dominant),

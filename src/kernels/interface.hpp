@@ -169,12 +169,10 @@ struct FormatKernels {
   int least_int8_rows = 0;
 };
 
-/// For each input, the norm of its weights, in two parts: that along one direction in the space of
-/// outputs, and the rest. weight/profile.hpp says why.
-struct InputNorms {
-  const float* rest;
-  const float* dominant;
-};
+/// For each input, the norm of its weights as a pair of bfloat16: in the low half the part along
+/// one direction in the space of outputs, and in the high half the rest. weight/profile.hpp says
+/// why.
+using InputNorms = const std::uint32_t*;
 
 /// What rounding a row to 8 bits does to its result, as sums of squares.
 struct RowNoise {
@@ -247,9 +245,9 @@ struct BackendKernels {
   float (*prepare_bfloats)(const RowToPrepare&) = nullptr;
   /// Returns the number of outliers, whose `row` is 0. For a row that has more than
   /// `room`, or must run in float for another reason, it prepares zeros and returns -1.
-  int (*prepare_int8)(const RowToPrepare&, const Rounding&, const InputNorms&, Outlier* outliers,
-                      int room, RowNoise&) = nullptr;
-  RowEnergy (*weigh_row)(const float* values, const InputNorms&, std::int64_t steps) = nullptr;
+  int (*prepare_int8)(const RowToPrepare&, const Rounding&, InputNorms, Outlier* outliers, int room,
+                      RowNoise&) = nullptr;
+  RowEnergy (*weigh_row)(const float* values, InputNorms, std::int64_t steps) = nullptr;
   /// The sum of the squares of `gain` times a row of outputs, or of the same without the bias if
   /// that is less. It stops once it has found `enough`. The bias may be null.
   float (*output_energy)(const ConstVector& outputs, const ConstVector* bias, float gain,

@@ -27,10 +27,11 @@ PACKMUL_INLINE LaneErrors round_span(const float* values, InputNorms norms, int 
     const F32 exact = read<F32>(values + column) * factor;
     const U32 codes = round_to_int(exact);
     const F32 error = exact - to_floats(codes);
-    const F32 rest = error * read<F32>(norms.rest + column);
+    const auto pairs = read<U32>(norms + column);
+    const F32 rest = error * rest_of(pairs);
     sums.rest_squares = multiply_add(rest, rest, sums.rest_squares);
     sums.rest += rest;
-    sums.dominant = multiply_add(error, read<F32>(norms.dominant + column), sums.dominant);
+    sums.dominant = multiply_add(error, dominant_of(pairs), sums.dominant);
     return codes;
   };
   for (int i = 0; i < columns; i += 4 * lanes) {
@@ -114,8 +115,8 @@ PACKMUL_INLINE void store_exposure(const Rounding& rounding, const CodeRuns& run
   of_row.exposure += span.exposure;
 }
 
-inline float noise_of_levels(const RowToPrepare& row, const Rounding& rounding,
-                             const InputNorms& norms, const RoundedSums& rounded) {
+inline float noise_of_levels(const RowToPrepare& row, const Rounding& rounding, InputNorms norms,
+                             const RoundedSums& rounded) {
   if (rounding.level_error == 0 || rounded.energy == 0) return 0;
   const RowEnergy parts = weigh_row(row.values, norms, row.steps);
   const float energy = parts.rest + parts.dominant;
@@ -124,7 +125,7 @@ inline float noise_of_levels(const RowToPrepare& row, const Rounding& rounding,
   return squared(rounding.level_error) * energy * (exposure / rounded.energy);
 }
 
-inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, const InputNorms& norms,
+inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, InputNorms norms,
                         Outlier* outliers, int room, RowNoise& noise) {
   Guard guard(row, rounding);
   const int count = guard.strip(outliers, room);
@@ -140,9 +141,8 @@ inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, const
     for (int byte = 0; byte < row.upcoming_bytes; byte += 4 * line_bytes)
       prefetch<4 * line_bytes, Cache::Second>(row.upcoming, index * row.upcoming_bytes + byte);
     const std::int64_t first = index * span_columns;
-    const LaneErrors errors =
-        round_span(row.values + first, {norms.rest + first, norms.dominant + first},
-                   steps_in_span(row.steps, index) * step_columns, span);
+    const LaneErrors errors = round_span(row.values + first, norms + first,
+                                         steps_in_span(row.steps, index) * step_columns, span);
     const F32 sums = errors.rest * span.scale;
     rest = multiply_add(errors.rest_squares, splat(squared(span.scale)), rest);
     squared_sums = multiply_add(sums, sums, squared_sums);

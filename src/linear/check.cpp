@@ -19,6 +19,16 @@ constexpr double least_call_snr = 1 / squared(0.0194);
 constexpr double least_row_snr = 1 / squared(0.038);
 constexpr double any_snr = std::numeric_limits<double>::infinity();
 
+/// Other threads have written much of a row, and no hardware foresees the jump to it.
+void prefetch_start(const Call& call, std::int64_t row) {
+  const Matrix& y = call.y;
+  const std::int64_t count = std::min<std::int64_t>(y.columns, span_columns);
+  const auto* start = static_cast<const std::uint8_t*>(address_of(y, row, 0));
+  for (std::int64_t byte = 0; y.column_stride == 1 && byte < count * size_of(y.type);
+       byte += line_bytes)
+    __builtin_prefetch(start + byte);
+}
+
 /// The signal-to-noise ratio of a row of y, with or without the bias, whichever is less: a bias can
 /// cancel a product, or hide its error. It reads the row only until it has found `enough`.
 double snr_of(const Call& call, std::int64_t row, double noise, double enough) {
@@ -62,8 +72,10 @@ class SharedBound {
 
  private:
   void measure(double enough) {
-    parallel_for(call_.executor, rows_.count, call_.y.columns / 16 + 50,
-                 [&](std::int64_t i) { snrs_[i] = snr_of(call_, rows_[i], noise_[i], enough); });
+    parallel_for(call_.executor, rows_.count, call_.y.columns / 16 + 50, [&](std::int64_t i) {
+      if (i + 2 < rows_.count) prefetch_start(call_, rows_[i + 2]);
+      snrs_[i] = snr_of(call_, rows_[i], noise_[i], enough);
+    });
   }
 
   /// The energy that a row has beyond what the call's bound asks of it, if it keeps its own.
@@ -92,6 +104,7 @@ std::vector<std::int64_t> rows_over_bound(const Call& call, RowSet rows,
   // Each of few rows is judged as if it were the whole call.
   std::vector<std::int64_t> over;
   for (std::int64_t i = 0; i < rows.count; ++i) {
+    if (i + 1 < rows.count) prefetch_start(call, rows[i + 1]);
     if (snr_of(call, rows[i], noise[i], least_call_snr) < least_call_snr) over.push_back(rows[i]);
   }
   return over;

@@ -36,8 +36,9 @@ bool needs_check(const Call& call, Arithmetic arithmetic) {
 }
 
 /// Runs all rows in the quickest arithmetic, and those that it has served badly in finer ones.
-void multiply(const ConstMatrix& x, const Weight& weight, bool transposed, const Matrix& y,
-              const LinearOptions& options, const Executor& executor) {
+/// `original` has the same values as `weight`, and keeps their profile.
+void multiply(const ConstMatrix& x, const Weight& weight, const Weight& original, bool transposed,
+              const Matrix& y, const LinearOptions& options, const Executor& executor) {
   if (y.rows == 0 || y.columns == 0) return;
   const Call call(x, weight, transposed, y, options, executor);
   std::vector<std::int64_t> left;
@@ -46,7 +47,7 @@ void multiply(const ConstMatrix& x, const Weight& weight, bool transposed, const
     const Arithmetic arithmetic = choose_arithmetic(call, rows.count, coarsest);
     if (!needs_check(call, arithmetic)) return run_pass(call, arithmetic, rows);
     coarsest = arithmetic == Arithmetic::Int8 ? Arithmetic::BFloat16 : Arithmetic::Float32;
-    const auto profile = profile_of(call, weight);
+    const auto profile = profile_of(call, original);
     if (profile->unit == 0) continue;
     RoundingNoise noise(call, *profile, rows.count);
     run_pass(call, arithmetic, rows, &noise);
@@ -73,8 +74,8 @@ void multiply_transposed_slabs(const ConstMatrix& x, const Weight& weight, const
       down.data = part_of_row(down, 0, first, count).data;
       down.columns = count;
     }
-    multiply(x, weight.slice_columns(first, first + count).converted(Format("int8"), executor),
-             true, outputs, part, executor);
+    const Weight slab = weight.slice_columns(first, first + count);
+    multiply(x, slab.converted(Format("int8"), executor), slab, true, outputs, part, executor);
   }
 }
 
@@ -83,7 +84,7 @@ void multiply_transposed_slabs(const ConstMatrix& x, const Weight& weight, const
 void linear(ConstMatrix x, const Weight& weight, Matrix y, const LinearOptions& options,
             const Executor& executor) {
   check_sizes("linear", x, weight, false, y, options);
-  multiply(x, weight, false, y, options, executor);
+  multiply(x, weight, weight, false, y, options, executor);
 }
 
 void transposed_linear(ConstMatrix x, const Weight& weight, Matrix y, const LinearOptions& options,
@@ -91,7 +92,7 @@ void transposed_linear(ConstMatrix x, const Weight& weight, Matrix y, const Line
   check_sizes("transposed_linear", x, weight, true, y, options);
   if (weight.format().is_sparse())
     return multiply_transposed_slabs(x, weight, y, options, executor);
-  multiply(x, weight, true, y, options, executor);
+  multiply(x, weight, weight, true, y, options, executor);
 }
 
 }  // namespace packmul

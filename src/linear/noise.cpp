@@ -49,38 +49,42 @@ double RoundingNoise::total(double of_weight, float input) const {
          adapter_noise_ * (input + least_noise);
 }
 
-void RoundingNoise::add_panels(std::int64_t first_row, int rows, const void* spans,
-                               std::span<const float> panel_noise) {
-  const auto* span = static_cast<const Int8Span*>(spans);
-  for (const float noise : panel_noise) {
-    const double factor = weight_margin_ * squared_scale_ * noise;
-    for (int row = 0; noise != 0 && row < rows; ++row)
-      rows_[first_row + row] += factor * span[row].exposure;
-    span += rows;
-  }
-}
-
 PanelNoise::PanelNoise(bool wanted, const Cuts& cuts, std::int64_t spans)
-    : blocks_(divide_up(cuts.batch_rows, cuts.block_rows)), groups_(cuts.groups), spans_(spans) {
+    : cuts_(cuts),
+      spans_(spans),
+      task_values_(divide_up(cuts.batch_rows, cuts.block_rows) * cuts.groups * spans) {
   if (!wanted || cuts.block_rows <= batch_invariant_rows) return;
   thread_local Scratch scratch;
-  values_ = scratch.take<float>(blocks_ * groups_ * spans_);
+  of_tasks_ = scratch.take<float>(task_values_ + cuts.batch_rows * spans);
+  exposures_ = of_tasks_ + task_values_;
 }
 
-void PanelNoise::clear() const {
-  if (values_ != nullptr) std::fill_n(values_, blocks_ * groups_ * spans_, 0.0F);
+void PanelNoise::note_row(std::int64_t row, const void* first_span, int stride) const {
+  for (std::int64_t span = 0; exposures_ != nullptr && span < spans_; ++span)
+    exposures_[row * spans_ + span] =
+        static_cast<const Int8Span*>(first_span)[span * stride].exposure;
+}
+
+void PanelNoise::clear_tasks() const {
+  if (of_tasks_ != nullptr) std::fill_n(of_tasks_, task_values_, 0.0F);
 }
 
 float* PanelNoise::of_task(std::int64_t block, std::int64_t group) const {
-  return values_ == nullptr ? nullptr : values_ + (block * groups_ + group) * spans_;
+  return of_tasks_ == nullptr ? nullptr : of_tasks_ + (block * cuts_.groups + group) * spans_;
 }
 
-std::span<const float> PanelNoise::of_block(std::int64_t block) const {
-  float* sums = of_task(block, 0);
-  if (sums == nullptr) return {};
-  for (std::int64_t group = 1; group < groups_; ++group)
-    std::transform(sums, sums + spans_, of_task(block, group), sums, std::plus());
-  return {sums, sums + spans_};
+void PanelNoise::add_to(RoundingNoise* noise, std::int64_t first_row, std::int64_t count) const {
+  for (std::int64_t first = 0; of_tasks_ != nullptr && first < count; first += cuts_.block_rows) {
+    float* sums = of_task(first / cuts_.block_rows, 0);
+    for (std::int64_t group = 1; group < cuts_.groups; ++group)
+      std::transform(sums, sums + spans_, sums + group * spans_, sums, std::plus());
+    for (std::int64_t row = first; row < std::min(count, first + cuts_.block_rows); ++row) {
+      double sum = 0;
+      for (std::int64_t span = 0; span < spans_; ++span)
+        sum += double{sums[span]} * exposures_[row * spans_ + span];
+      noise->add_panels(first_row + row, sum);
+    }
+  }
 }
 
 }  // namespace packmul

@@ -17,17 +17,16 @@ class RoundingNoise {
  public:
   RoundingNoise(const Call& call, const Profile& profile, std::int64_t rows);
 
-  [[nodiscard]] InputNorms norms() const {
-    return {profile_.rest.data(), profile_.dominant.data()};
-  }
+  [[nodiscard]] InputNorms norms() const { return profile_.norms.data(); }
   /// What rounded adapters add to a row whose squares sum to 1. It comes before any row.
   void set_adapter_noise(double noise) { adapter_noise_ = noise; }
 
   void note_int8(std::int64_t row, const RowNoise& noise);
   void note_bfloats(std::int64_t row, const RowEnergy& energy);
-  /// For weights that were rounded again. `spans` are a block's Int8Spans, as a Task has them.
-  void add_panels(std::int64_t first_row, int rows, const void* spans,
-                  std::span<const float> panel_noise);
+  /// For weights that were rounded again.
+  void add_panels(std::int64_t row, double noise) {
+    rows_[row] += weight_margin_ * squared_scale_ * noise;
+  }
 
   /// It is infinite for a row that was left undone.
   [[nodiscard]] std::span<const double> of_rows() const { return rows_; }
@@ -44,22 +43,26 @@ class RoundingNoise {
   std::vector<double> rows_;
 };
 
-/// Gathers the `panel_noise` of a batch's tasks, in the calling thread's memory.
+/// The noise of weights that a batch's tasks round again, in the calling thread's memory. Unless it
+/// is `wanted`, it does nothing.
 class PanelNoise {
  public:
   PanelNoise(bool wanted, const Cuts& cuts, std::int64_t spans);
 
-  void clear() const;
-  /// Null unless it is wanted.
+  /// Keeps each span's `exposure`, while the row is in the cache. The spans are `stride` apart.
+  void note_row(std::int64_t row, const void* first_span, int stride) const;
+  void clear_tasks() const;
+  /// A task's `panel_noise`.
   [[nodiscard]] float* of_task(std::int64_t block, std::int64_t group) const;
-  /// For each span, the sum over the block's tasks. It is empty unless it is wanted. Call it once.
-  [[nodiscard]] std::span<const float> of_block(std::int64_t block) const;
+  /// After the tasks, for a batch of `count` rows from `first_row` on.
+  void add_to(RoundingNoise* noise, std::int64_t first_row, std::int64_t count) const;
 
  private:
-  std::int64_t blocks_;
-  std::int64_t groups_;
+  const Cuts& cuts_;
   std::int64_t spans_;
-  float* values_ = nullptr;
+  std::int64_t task_values_;
+  float* of_tasks_ = nullptr;   // [block][group][span]
+  float* exposures_ = nullptr;  // [row][span]
 };
 
 }  // namespace packmul

@@ -108,19 +108,14 @@ class Pass {
       }
       outliers_.collect(count_, call_.executor);
       if (groups_) groups_->fill(prepared_, count_);
-      panels_.clear();
+      panels_.clear_tasks();
       parallel_for(
           call_.executor, divide_up(count_, cuts_.block_rows) * block_tasks, task_cycles,
           [&](std::int64_t task) {
             (this->*multiply_task)(task / block_tasks, task % block_tasks * cuts_.task_groups);
           },
           cuts_.longest_run);
-      for (std::int64_t block = 0; block * cuts_.block_rows < count_; ++block) {
-        const std::span<const float> of_spans = panels_.of_block(block);
-        if (of_spans.empty()) continue;
-        noise_->add_panels(first_ + block * cuts_.block_rows, rows_in(block), spans_of(block),
-                           of_spans);
-      }
+      panels_.add_to(noise_, first_, count_);
     }
   }
 
@@ -170,7 +165,9 @@ class Pass {
                                              outliers_.place_for(row), outliers_.room(), noise);
       outliers_.set_count(row, count);
       if (count >= 0) noise_->note_int8(first_ + row, noise);
-      if (chunks_) chunks_->fill(row, job.first_span, rows_in(row / cuts_.block_rows));
+      const auto stride = static_cast<int>(job.span_stride);
+      panels_.note_row(row, job.first_span, stride);
+      if (chunks_) chunks_->fill(row, job.first_span, stride);
     } else {
       if (noise_ != nullptr)
         noise_->note_bfloats(first_ + row, kernels.weigh_row(values, noise_->norms(), call_.steps));

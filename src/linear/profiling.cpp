@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <span>
@@ -94,23 +96,25 @@ class Profiler {
       : weight_(weight.format().is_sparse() ? weight.converted(Format("int8"), call.executor)
                                             : weight),
         options_{.precision = Precision::Exact, .backend = call.options.backend},
-        executor_(call.executor),
-        transposed_(call.transposed) {}
+        call_(call) {}
 
   [[nodiscard]] Profile measure() const {
-    auto [of_inputs, of_outputs] = squared_norms();
-    if (transposed_) of_inputs.swap(of_outputs);
-    Profile profile{.rest = std::move(of_inputs), .dominant = {}};
-    Floats& norms = profile.rest;
+    auto [norms, of_outputs] = squared_norms();
+    if (call_.transposed) norms.swap(of_outputs);
+    Profile profile;
     const auto is_in_range = [](float square) { return square < 0x1p100F; };
     if (norms.empty() || !std::ranges::all_of(norms, is_in_range)) return {};
     profile.unit = std::sqrt(std::ranges::max(norms));
     if (profile.unit < 0x1p-30F) return {};
     for (float& norm : norms) norm = std::max(std::sqrt(norm), least_norm * profile.unit);
     profile.effective_outputs = static_cast<float>(effective_count(of_outputs));
-    split(profile, std::move(of_outputs));
-    for (float& norm : profile.rest) norm /= profile.unit;
-    for (float& norm : profile.dominant) norm /= profile.unit;
+    const Floats dominant = split(norms, std::move(of_outputs), profile);
+    profile.norms.resize(call_.steps * step_columns);
+    const auto bfloat = [&](float norm) {
+      return (std::bit_cast<std::uint32_t>(norm / profile.unit) + 0x8000) >> 16;
+    };
+    for (std::size_t k = 0; k < norms.size(); ++k)
+      profile.norms[call_.columns_before + k] = bfloat(norms[k]) << 16 | bfloat(dominant[k]);
     return profile;
   }
 
@@ -119,7 +123,7 @@ class Profiler {
   [[nodiscard]] std::pair<Floats, Floats> squared_norms() const {
     const ConstMatrix x{nullptr, 0, weight_.rows()};
     const Matrix y{nullptr, 0, weight_.columns()};
-    const Call call(x, weight_, true, y, options_, executor_);
+    const Call call(x, weight_, true, y, options_, call_.executor);
     const std::int64_t rows = call.columns_before + weight_.rows();
     const std::int64_t columns = round_up(call.outputs_before + weight_.columns(), step_columns);
     // The parts do not depend on the threads, so neither do the sums.
@@ -127,7 +131,7 @@ class Profiler {
     const std::int64_t parts = divide_up(rows, part_rows);
     Floats of_rows(parts * part_rows);
     Floats of_columns(parts * columns);
-    parallel_for(executor_, parts, part_rows * columns / 4, [&](std::int64_t part) {
+    parallel_for(call_.executor, parts, part_rows * columns / 4, [&](std::int64_t part) {
       TransposedTask task = call.transposed_task(0, columns / step_columns, nullptr, 0, nullptr);
       task.tiles += part * part_rows / tile_rows * task.tile_stride;
       if (part > 0) task.first_row = 0;
@@ -144,13 +148,13 @@ class Profiler {
 
   /// Rows of inputs to rows of outputs, or `back`.
   [[nodiscard]] Floats multiply(std::span<const float> rows, bool back) const {
-    const bool transposed = back != transposed_;
+    const bool transposed = back != call_.transposed;
     const std::int64_t from = transposed ? weight_.rows() : weight_.columns();
     const std::int64_t to = transposed ? weight_.columns() : weight_.rows();
     const ConstMatrix x{rows.data(), std::ssize(rows) / from, from};
     Floats result(x.rows * to);
     const Matrix y{result.data(), x.rows, to};
-    Call call(x, weight_, transposed, y, options_, executor_);
+    Call call(x, weight_, transposed, y, options_, call_.executor);
     call.scale = 1;
     run_pass(call, Arithmetic::Float32, {.count = x.rows});
     return result;
@@ -158,8 +162,8 @@ class Profiler {
 
   /// Finds the dominant direction by a step of power iteration, with each input's weights scaled to
   /// a norm of 1. It need not converge: the split is exact along any direction.
-  void split(Profile& profile, Floats of_outputs) const {
-    Floats& norms = profile.rest;
+  /// Returns each norm's part along it, and leaves the rest.
+  Floats split(Floats& norms, Floats of_outputs, Profile& profile) const {
     const std::size_t inputs = norms.size();
     const Floats probes = random_signs(inputs, {1, 1, 1, 1});
     const Floats images = over(norms, multiply(multiply(over(norms, probes), false), true));
@@ -173,9 +177,9 @@ class Profiler {
     Floats direction(row_of(results, 0).begin(), row_of(results, 0).end());
     const double length = std::sqrt(energy(direction));
     for (float& value : direction) value = length > 0 ? static_cast<float>(value / length) : 0;
-    profile.dominant = multiply(direction, true);
+    Floats dominant = multiply(direction, true);
 
-    const Floats along = over(norms, profile.dominant);
+    const Floats along = over(norms, dominant);
     Floats left(inputs);  // of each input's squared norm
     for (std::size_t k = 0; k < inputs; ++k) {
       if (norms[k] <= least_norm * profile.unit) continue;
@@ -190,26 +194,34 @@ class Profiler {
 
     // Three things leave the rest few directions: inputs with like weights, a few outputs that
     // outweigh the others, and runs of like neighbours, of which a row may reach only a few.
-    const double dominant = energy(profile.dominant);
+    const double its_energy = energy(dominant);
     for (std::size_t n = 0; n < of_outputs.size(); ++n) {
       of_outputs[n] =
-          std::abs(of_outputs[n] - static_cast<float>(squared(direction[n]) * dominant));
+          std::abs(of_outputs[n] - static_cast<float>(squared(direction[n]) * its_energy));
     }
     const double rank = std::min({squared(sum(left)) / squared_cosines(probes, images, along, left),
                                   effective_count(of_outputs), 16 / (squared(gain(1) - 1) + tiny)});
     profile.effective_rank = static_cast<float>(std::max(rank, 1.0));
+    return dominant;
   }
 
   Weight weight_;
   LinearOptions options_;
-  const Executor& executor_;
-  bool transposed_;
+  const Call& call_;
 };
 
-void pad(Floats& values, const Call& call) {
-  Floats padded(call.steps * step_columns);
-  std::ranges::copy(values, padded.begin() + call.columns_before);
-  values = std::move(padded);
+/// Its words lie in the view's first tile, which a product is about to read anyway.
+std::uint64_t fingerprint(const Weight& weight) {
+  constexpr std::size_t words = 8;
+  const std::uint8_t* tile =
+      weight.tiles().data() + weight.first_row() / tile_rows * weight.tile_stride();
+  std::uint64_t hash = 0;
+  for (std::size_t i = 0; i < words; ++i) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, tile + (weight.tile_stride() - sizeof word) * i / words, sizeof word);
+    hash = std::rotl(hash, 7) ^ word;
+  }
+  return hash;
 }
 
 }  // namespace
@@ -217,11 +229,9 @@ void pad(Floats& values, const Call& call) {
 std::shared_ptr<const Profile> profile_of(const Call& call, const Weight& weight) {
   const ProfileCache::Key key{weight.first_row(), weight.rows(),       weight.first_column(),
                               weight.columns(),   call.columns_before, call.columns_after,
-                              call.transposed};
+                              call.transposed,    fingerprint(weight)};
   if (auto known = weight.profiles().find(key)) return known;
   const auto profile = std::make_shared<Profile>(Profiler(call, weight).measure());
-  pad(profile->rest, call);
-  pad(profile->dominant, call);
   // Each expert of a stack is a view. Only a window that slides over a weight comes to this limit.
   weight.profiles().add(key, profile, weight.tiles().size() / 2 + (1 << 20));
   return profile;

@@ -17,8 +17,7 @@ void ProfileCache::add(const Key& key, std::shared_ptr<const Profile> profile,
     profiles_.clear();
     bytes_ = 0;
   }
-  bytes_ += sizeof key + sizeof(Profile) +
-            sizeof(float) * (profile->rest.size() + profile->dominant.size());
+  bytes_ += sizeof key + sizeof(Profile) + sizeof(std::uint32_t) * profile->norms.size();
   profiles_[key] = std::move(profile);
 }
 

@@ -17,9 +17,8 @@ namespace packmul {
 /// such as the mean of an embedding table, and along it errors can add up in full. So each norm is
 /// split into its signed part along that direction, where the error is then known, and the rest.
 struct Profile {
-  /// For each input, in multiples of `unit`.
-  std::vector<float> rest;
-  std::vector<float> dominant;
+  /// Both parts for each input, in multiples of `unit`, as the kernels' `InputNorms`.
+  std::vector<std::uint32_t> norms;
   /// The largest norm, or 0 if the norms' squares are out of float32's range.
   float unit = 0;
   /// The rest of an error is spread over about so many independent directions. The fewer there are,
@@ -40,6 +39,8 @@ class ProfileCache {
     /// The zeros that a product puts around the inputs.
     int inputs_before, inputs_after;
     bool transposed;
+    /// Of a few of the view's bytes. Tiles in shared memory may be written by another process.
+    std::uint64_t fingerprint;
 
     auto operator<=>(const Key&) const = default;
   };

@@ -219,8 +219,6 @@ class Storage:
         if is_alike and self.is_shared() and not self.format.is_sparse:
             # Through NumPy, which minds neither version counters nor inference mode.
             self.tiles.numpy()[:] = other.tiles.numpy()
-            # A weight remembers the norms of its columns.
-            self.weight = Storage.of_tiles(self.tiles, self.header).weight
             return
         self.check_is_private(operation)
         self.take_values_of(other)
