@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import packmul
+from packmul._storage.operators import as_arguments
+from packmul.devices import cpu
 
 OUTPUTS, INPUTS = 160, 768
 
@@ -87,3 +89,26 @@ def test_so_does_a_row_of_a_sparse_product(block):
     alone = torch.stack([F.linear(row, weight) for row in x])
     for rows in (3, 5, 16):
         assert torch.equal(F.linear(x[:rows], weight), alone[:rows])
+
+
+def test_a_graph_judges_the_next_weight_at_an_address_by_its_own_values():
+    memory = bytearray(2 * OUTPUTS * INPUTS)
+    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % 64
+    for size in 1e-3, 1:
+        weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS) * size, "q8_0")
+        [tiles], *rest = as_arguments(weight._storage, weight._geometry)
+        tiles = torch.frombuffer(memory, dtype=torch.uint8, count=len(tiles), offset=start).copy_(
+            tiles
+        )
+        x = mostly_unseen(2, weight.dequantize(), 0.05)
+        y = torch.ops.packmul.linear([tiles], *rest, x, None)
+        assert_within_contract(y, x.double() @ weight.dequantize(torch.float64).t())
+
+
+def test_a_graph_keeps_what_it_has_measured_of_a_weight_with_additions(monkeypatch):
+    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), "q8_0", input_scale=2.0)
+    arguments, used = as_arguments(weight._storage, weight._geometry), []
+    monkeypatch.setattr(cpu, "linear", lambda x, weight, *_: used.append(weight) or x.clone())
+    for _ in range(2):
+        torch.ops.packmul.linear(*arguments, torch.randn(INPUTS), None)
+    assert used[0] is used[1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from packmul._native import Error, Format, tile_layout_version
-from packmul._storage.additions import Terms
+from packmul._storage.additions import Additions, Terms
 from packmul._storage.geometry import Geometry
 from packmul._storage.picks import PickedStorage
 from packmul._storage.storage import Header, Storage
@@ -46,8 +46,13 @@ class Layout(NamedTuple):
         return json.dumps([tile_layout_version, self.parts, header, self.terms, self.stack])
 
     def storage(self, tensors: Sequence[Tensor]) -> Storage:
+        return self.completed(Storage.of_tiles(tensors[0], self.header), tensors)
+
+    def completed(self, base: Storage, tensors: Sequence[Tensor]) -> Storage:
+        """`base` holds the first of the tensors."""
         parts = dict(zip(self.parts, tensors, strict=True))
-        storage = Storage.of_parts(parts, self.header, self.terms)
+        additions = Additions.of_parts(parts, self.terms)
+        storage = Storage(base.tiles, self.header, base.weight, additions)
         if not self.stack:
             return storage
         return PickedStorage(storage, Geometry.of_numbers(self.stack), parts["picks"])

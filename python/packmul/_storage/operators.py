@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from ctypes import c_uint8
 from functools import lru_cache
 from typing import Any
+from weakref import ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C import _len_torch_dispatch_stack
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from packmul._base.tensors import DTYPES, check_dtype, dense_values, mixed_devices_error
 from packmul._native import Error, Weight
@@ -86,22 +86,25 @@ def _call(name: str, storage: Storage, geometry: Geometry, *arguments: object) -
 
 
 @lru_cache(maxsize=4096)
-def _borrowed(text: str, address: int, size: int, owner: StorageWeakRef | None) -> Storage:
-    """It owns no memory, so it suits whichever tensor of this layout has this address.
+def _borrowed(text: str, address: int, size: int, owner: ref[UntypedStorage]) -> Storage:
+    """The tiles alone, in memory that it does not own.
 
-    Sparse tiles have their indices checked here, which holds only for their `owner`.
+    It keeps the check of sparse indices and the norms of the columns from call to call. Those hold
+    only for the `owner`, and not for the next tensor at this address.
     """
     tiles = torch.frombuffer((c_uint8 * size).from_address(address), dtype=torch.uint8)
-    return Layout.parse(text).storage([tiles])
+    return Storage.of_tiles(tiles, Layout.parse(text).header)
 
 
 @lru_cache(maxsize=4096)
-def _whole_weight(text: str, address: int, size: int, *view: int) -> Weight | None:
+def _whole_weight(
+    text: str, address: int, size: int, owner: ref[UntypedStorage], *view: int
+) -> Weight | None:
     """What the CPU's kernel takes as it is, if the view is all of some dense tiles."""
     format, rows, columns, _ = Layout.parse(text).header
     if format.is_sparse or not is_aligned(address) or view != (rows, columns, columns, 1, 0):
         return None
-    weight = _borrowed(text, address, size, None).weight
+    weight = _borrowed(text, address, size, owner).weight
     return weight if isinstance(weight, Weight) else None
 
 
@@ -119,9 +122,11 @@ def _with_shortcut(on_data: Callable[..., Tensor]) -> Callable[..., Tensor]:
             and tiles.is_contiguous()
             and x.is_cpu
             and (bias is None or bias.is_cpu)
-            and (whole := _whole_weight(text, tiles.data_ptr(), tiles.numel(), *view)) is not None
         ):
-            return cpu.linear(x, whole, bias)
+            owner = ref(tiles.untyped_storage())
+            whole = _whole_weight(text, tiles.data_ptr(), tiles.numel(), owner, *view)
+            if whole is not None:
+                return cpu.linear(x, whole, bias)
         return on_data(weight, text, view, x, bias)
 
     return linear_on_data
@@ -132,10 +137,10 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
 
     def on_data(weight: list[Tensor], text: str, view: list[int], *rest: object) -> Tensor:
         tiles = weight[0]
-        if len(weight) == 1 and tiles.is_cpu and tiles.dtype == torch.uint8 and are_aligned(tiles):
-            is_sparse = Layout.parse(text).header[0].is_sparse
-            owner = StorageWeakRef(tiles.untyped_storage()) if is_sparse else None
-            storage = _borrowed(text, tiles.data_ptr(), tiles.numel(), owner)
+        if tiles.is_cpu and tiles.dtype == torch.uint8 and are_aligned(tiles):
+            storage = _borrowed(text, tiles.data_ptr(), tiles.numel(), ref(tiles.untyped_storage()))
+            if len(weight) > 1:
+                storage = Layout.parse(text).completed(storage, weight)
         else:
             storage = Layout.parse(text).storage(weight)
         for operand in rest:

@@ -1,6 +1,6 @@
 """The packed matrix behind a tensor and its views."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from ctypes import c_float
 from fractions import Fraction
 from math import isfinite, nan, prod
@@ -93,11 +93,6 @@ class Storage:
             if is_torch_forced() or weight is None:
                 weight = DeviceWeight.whole(tiles, *header)
         return Storage(tiles, header, weight, additions)
-
-    @staticmethod
-    def of_parts(parts: Mapping[str, Tensor], header: Header, terms: Terms) -> "Storage":
-        additions = Additions.of_parts(parts, terms) if len(parts) > 1 else None
-        return Storage.of_tiles(parts["tiles"], header, additions)
 
     @staticmethod
     def of_blocks(
