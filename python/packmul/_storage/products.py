@@ -10,7 +10,7 @@ from torch import Tensor
 
 from packmul._base.fallbacks import report_fallback
 from packmul._base.precision import current_precision, precision
-from packmul._native import Error, Precision
+from packmul._native import Error, Precision, Weight
 from packmul._storage import input_orders, input_scales
 from packmul._storage.additions import Adapters, Additions
 from packmul._storage.geometry import Geometry, row_sets
@@ -20,7 +20,8 @@ from packmul.devices.products import DeviceKernels
 from packmul.devices.weight import DeviceWeight
 
 _SLAB_VALUES = 1 << 19
-_LEAST_SHARE_LEFT = 0.9
+# The kernels leave so much room under the error contract's bounds.
+_LEAST_SHARE_LEFT = 0.98
 
 
 def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
@@ -33,11 +34,14 @@ def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -
             return storage.kernels.linear(x, weight, bias)
         return _tile_linear(x, storage, matrix, bias)
     delta, adapters, _, scale, order = additions
-    if is_whole and delta is None and adapters is None and additions.input_channels == columns:
+    has_own_rows = adapters is None or adapters.row_length == columns
+    if is_whole and delta is None and has_own_rows and additions.input_channels == columns:
         if order is not None:
             x = input_orders.gathered(x, order)
             scale = None if scale is None else scale.index_select(0, order)
-        return storage.kernels.linear(x, storage.operand("linear"), bias, scale)
+            if adapters is not None:
+                adapters = adapters._replace(down=input_orders.gathered(adapters.down, order))
+        return _kernel_linear(x, storage, storage.operand("linear"), bias, scale, adapters)
     return _linear_with_additions(x, storage, additions, matrix, bias)
 
 
@@ -89,6 +93,17 @@ def uint8_linear(
     return storage.kernels.uint8_linear(x, weight, bias, *numbers)
 
 
+def cancelled_rows(product: Tensor, total: Tensor, axis: int = -1) -> Tensor | None:
+    """A mask of the rows that must run again in `exact`, or None if none must.
+
+    The kernels have checked their rounding against the product, not against a smaller sum.
+    """
+    if not total.is_cpu or current_precision() is not Precision.fast:
+        return None
+    rows: Tensor = total.norm(dim=axis) < _LEAST_SHARE_LEFT * product.norm(dim=axis)
+    return rows if rows.any() else None
+
+
 def look_up(
     operation: str, storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype
 ) -> Tensor:
@@ -133,6 +148,21 @@ def _look_up_one_by_one(
     return torch.embedding(rows.flatten(1), places).view(*indices.shape, *table.shape[1:])
 
 
+def _kernel_linear(
+    x: Tensor,
+    storage: Storage,
+    weight: Weight | DeviceWeight,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    adapters: Adapters | None,
+) -> Tensor:
+    if adapters is None:
+        return storage.kernels.linear(x, weight, bias, scale)
+    # The kernel divides x before the adapters see it.
+    down = adapters.down if scale is None else adapters.down * scale
+    return storage.kernels.low_rank_linear(x, weight, bias, down, *adapters[1:3], scale=scale)
+
+
 def _scaled_linear(
     x: Tensor,
     storage: Storage,
@@ -147,13 +177,7 @@ def _scaled_linear(
             storage.input_order is None
             and len(rectangles := row_sets(matrix, storage.columns)) == 1
         ):
-            weight = weight.slice(*rectangles[0])
-            if adapters is None:
-                return storage.kernels.linear(x, weight, bias, along)
-            down = adapters.down * along  # the kernel divides x before the adapters see it
-            return storage.kernels.low_rank_linear(
-                x, weight, bias, down, *adapters[1:3], scale=along
-            )
+            return _kernel_linear(x, storage, weight.slice(*rectangles[0]), bias, along, adapters)
         y = _stored_linear(x.float() / along, storage, matrix, None)
     elif (along := input_scales.of_columns(scale, matrix.transposed())) is not None:
         y = _stored_linear(x.float(), storage, matrix, None) / along
@@ -247,19 +271,17 @@ def _linear_with_additions(
         y = _stored_linear(wide, storage, matrix, bias)
     else:
         y = _scaled_linear(wide, storage, scale, matrix, bias)
-    # The kernels have checked their rounding against this, and not against what is added to it.
-    is_rounded = x.is_cpu and current_precision() is Precision.fast
-    least_norms = y.norm(dim=-1) * _LEAST_SHARE_LEFT if is_rounded else None
+    product = y
     if delta is not None:
-        y += x @ delta.t() if delta.dtype == x.dtype else wide @ delta.t().float()
+        y = y + (x @ delta.t() if delta.dtype == x.dtype else wide @ delta.t().float())
     if adapters is not None:
-        y += (wide @ adapters.down.t() * adapters.gains) @ adapters.up.t()
+        y = y + (wide @ adapters.down.t() * adapters.gains) @ adapters.up.t()
     elif additions.adapters is not None:
         report_fallback("a product", storage.format.name, matrix.shape)
-        y += wide @ additions.adapters.values(matrix).t()
-    if least_norms is not None and (y.norm(dim=-1) < least_norms).any():
+        y = y + wide @ additions.adapters.values(matrix).t()
+    if (rows := cancelled_rows(product, y)) is not None:
         with precision("exact"):
-            return _linear_with_additions(x, storage, additions, matrix, bias)
+            y[rows] = _linear_with_additions(x[rows], storage, additions, matrix, bias).float()
     return y.to(x.dtype)
 
 

@@ -1,14 +1,18 @@
 """Matrix products as the dispatcher sees them. Autograd derives its gradients from these too."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul._base.tensors import DTYPES, check_dtype, mixed_devices_error
+from packmul._base.precision import precision
+from packmul._base.tensors import DTYPES, check_dtype, has_values, mixed_devices_error
 from packmul._native import Error
 from packmul._storage import operators
 from packmul._storage.geometry import Geometry
+from packmul._storage.products import cancelled_rows
 from packmul.ops.fallback import fall_back
 from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
@@ -60,16 +64,36 @@ def sides(
 
 
 def scale_and_add(
-    operation: str, bias: Tensor, product: Tensor, beta: float, alpha: float, dtype: torch.dtype
-) -> Tensor:
+    operation: str,
+    bias: Tensor,
+    multiply: Callable[[Tensor, Tensor], Any],
+    left: Tensor,
+    right: Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Any:
     """The product is in float32, since it may overflow where the scaled one does not."""
-    bias = fall_back(operation, bias)
+    if (dtype := _dense_type(left, right)) is None:
+        return NotImplemented
+    left, right, bias = left.float(), right.float(), fall_back(operation, bias)
+    if (product := multiply(left, right)) is NotImplemented:
+        return NotImplemented
     check_bias(operation, bias, product, product.shape)
     product = product * alpha
-    return (product if beta == 0 else torch.add(product, bias, alpha=beta)).to(dtype)
+    if beta == 0:
+        return product.to(dtype)
+    y = torch.add(product, bias, alpha=beta)
+    # A traced graph cannot look at its result.
+    if has_values(y) and not torch._C._len_torch_dispatch_stack():
+        axis = -1 if isinstance(right, PackedTensor) or y.ndim == 1 else -2
+        if (rows := cancelled_rows(product, y, axis)) is not None:
+            with precision("exact"):
+                again = torch.add(multiply(left, right) * alpha, bias, alpha=beta)
+            y = again.where(rows.unsqueeze(axis), y)
+    return y.to(dtype)
 
 
-def dense_type(left: Tensor, right: Tensor) -> torch.dtype | None:
+def _dense_type(left: Tensor, right: Tensor) -> torch.dtype | None:
     """The type of a product that has a packed factor. None leaves the call to PyTorch."""
     x, weight = (left, right) if isinstance(right, PackedTensor) else (right, left)
     return x.dtype if isinstance(weight, PackedTensor) and x.dtype in DTYPES else None
@@ -77,7 +101,7 @@ def dense_type(left: Tensor, right: Tensor) -> torch.dtype | None:
 
 @implements(aten.mm.default)
 def mm(left: Tensor, right: Tensor) -> Tensor:
-    return _product("mm", left, right, None)
+    return _product("mm", left, right)
 
 
 @implements(aten.addmm.default)
@@ -86,26 +110,21 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: 
         return NotImplemented
     if alpha == 1 and beta in (0, 1):
         return _product("addmm", left, right, fall_back("addmm", bias) if beta == 1 else None)
-    if (dtype := dense_type(left, right)) is None:
-        return NotImplemented
-    product = _product("addmm", left.float(), right.float(), None)
-    return scale_and_add("addmm", bias, product, beta, alpha, dtype)
+    return scale_and_add("addmm", bias, partial(_product, "addmm"), left, right, beta, alpha)
 
 
 @implements(aten.mv.default)
 def mv(matrix: Tensor, vector: Tensor) -> Any:
     if vector.ndim != 1:
         return NotImplemented
-    return _product("mv", matrix, vector.unsqueeze(1), None).squeeze(1)
+    return _product("mv", matrix, vector.unsqueeze(1)).squeeze(1)
 
 
 @implements(aten.addmv.default)
 def addmv(
     bias: Tensor, matrix: Tensor, vector: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Any:
-    if vector.ndim != 1 or (dtype := dense_type(matrix, vector)) is None:
-        return NotImplemented
-    return scale_and_add("addmv", bias, mv(matrix.float(), vector.float()), beta, alpha, dtype)
+    return scale_and_add("addmv", bias, mv, matrix, vector, beta, alpha)
 
 
 @implements(aten.mm.out)
@@ -134,7 +153,7 @@ def store(result: Tensor, out: Tensor) -> Tensor:
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
-def _product(operation: str, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+def _product(operation: str, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if left.ndim != 2 or right.ndim != 2 or left.shape[1] != right.shape[0]:
         raise Error(f"{operation}: cannot multiply {list(left.shape)} by {list(right.shape)}.")
     x, weight, matrix, is_swapped = sides(operation, left, right)
@@ -147,8 +166,12 @@ def _product(operation: str, left: Tensor, right: Tensor, bias: Tensor | None) -
         y = x @ dense if bias is None else torch.addmm(bias.to(x.dtype), x, dense)
     elif bias is None or bias.shape == matrix.shape[:1]:
         y = operators.linear(x, weight._storage, matrix, bias)
+    elif bias.shape == (1, matrix.shape[0]):
+        y = operators.linear(x, weight._storage, matrix, bias[0])
     else:
-        y = (operators.linear(x.float(), weight._storage, matrix, None) + bias).to(x.dtype)
+        bias = bias.t() if is_swapped else bias
+        total: Tensor = scale_and_add(operation, bias, partial(_product, operation), left, right)
+        return total
     return y.t().contiguous() if is_swapped else y
 
 

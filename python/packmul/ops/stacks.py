@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packmul._native import Error
 from packmul._storage import operators
-from packmul.ops.products import dense_type, is_fused, scale_and_add, sides, store
+from packmul.ops.products import is_fused, scale_and_add, sides, store
 from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
 
@@ -37,10 +37,7 @@ def bmm_out(left: Tensor, right: Tensor, *, out: Tensor) -> Any:
 
 @implements(aten.baddbmm.default)
 def baddbmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    dtype = dense_type(left, right)
-    if dtype is None or (product := bmm(left.float(), right.float())) is NotImplemented:
-        return NotImplemented
-    return scale_and_add("baddbmm", bias, product, beta, alpha, dtype)
+    return scale_and_add("baddbmm", bias, bmm, left, right, beta, alpha)
 
 
 # transformers has an operator of its own for where PyTorch's cannot be compiled.
