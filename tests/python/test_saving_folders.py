@@ -80,6 +80,16 @@ class TestModels:
                 packed(model).save_pretrained(folder)
         assert contents(tmp_path) == before
 
+    def test_a_dequantized_model_replaces_its_packed_source(self, make, tmp_path):
+        packed(model := make()).save_pretrained(tmp_path)
+        (model := type(model).from_pretrained(tmp_path)).dequantize()
+        before = contents(tmp_path)
+        with failing_past(20_000):
+            model.save_pretrained(tmp_path)
+        assert contents(tmp_path) == before
+        model.save_pretrained(tmp_path, **SHARDED)
+        assert_same_weights(type(model).from_pretrained(tmp_path), model)
+
     def test_other_files_and_the_targets_of_links_stay(self, make, tmp_path):
         model, cache, links = make(), tmp_path / "cache", tmp_path / "links"
         model.save_pretrained(cache)
@@ -153,6 +163,24 @@ def test_over_another_tools_checkpoint(tmp_path):
     packed(model).save_pretrained(tmp_path)
     assert_same_weights(packmul.from_pretrained(tmp_path), model)
     assert packmul.load(tmp_path).keys() <= model.state_dict().keys()
+
+
+def test_an_old_gguf_does_not_win_over_a_packed_model(tmp_path):
+    (model := llama()).save_pretrained(tmp_path)
+    packmul.save(model.state_dict(), tmp_path / "old.gguf")
+    assert packmul.load(tmp_path).path.name == "old.gguf"
+    packed(changed(model)).save_pretrained(tmp_path)
+    with pytest.raises(Error, match=r"Name one of them: 'old\.gguf', 'model\.safetensors'"):
+        packmul.load_into(llama(), tmp_path)
+    assert_same_weights(packmul.from_pretrained(tmp_path), model)
+
+
+def test_old_shards_do_not_win_over_a_single_file(tmp_path):
+    llama().save_pretrained(tmp_path, **SHARDED)
+    packmul.save(tensors := packed(llama()).state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(Error, match=r"Name one of them: .*index\.json', 'model\.safetensors'"):
+        packmul.load(tmp_path)
+    assert_same_tensors(dict(packmul.load(tmp_path, "model.safetensors")), tensors)
 
 
 def test_old_safetensors_do_not_win_over_a_new_pickle(tmp_path):

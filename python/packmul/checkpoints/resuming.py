@@ -13,9 +13,14 @@ def mark_packed(model: nn.Module) -> None:
 
     That is how Trainer resumes. Any other module is left as it is.
     """
-    hooks = (getattr(it, "hook", it) for it in model._load_state_dict_pre_hooks.values())
-    if hasattr(model, "save_pretrained") and unflatten_in_place not in hooks:
+    if hasattr(model, "save_pretrained") and not was_packed(model):
         model._register_load_state_dict_pre_hook(unflatten_in_place)
+
+
+def was_packed(model: nn.Module) -> bool:
+    """Whether `mark_packed` has seen it. It may have been dequantized since."""
+    hooks = (getattr(it, "hook", it) for it in model._load_state_dict_pre_hooks.values())
+    return unflatten_in_place in hooks
 
 
 def unflatten_in_place(state_dict: dict[str, Any], *details: object) -> None:

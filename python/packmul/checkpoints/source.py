@@ -9,9 +9,11 @@ from typing import Any
 
 from packmul._base.text import cause_of
 from packmul._native import Error
-from packmul.checkpoints.published.settings import FILES as SETTINGS_FILES
+from packmul.checkpoints.published import settings
+from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.shards import (
     INDEX_NAMES,
+    INDEX_SUFFIX,
     PART,
     USUAL_NAMES,
     listed_in,
@@ -50,7 +52,7 @@ def locate(
         check_no_revision(path, hub_options)
     if os.path.isdir(path):
         path /= inside
-        file = path / (name or _only_model(f"the folder {str(path)!r}", _files_in(path)))
+        file = path / (name or _model_in(path))
         return file.with_name(listed_in(file)[0]) if file.name in INDEX_NAMES else file
     if os.path.lexists(path):
         if name or inside:
@@ -91,6 +93,26 @@ def _files_in(folder: Path) -> list[str]:
         return os.listdir(folder)
     except OSError as error:
         raise Error(f"cannot read {str(folder)!r}: {error.strerror}.") from error
+
+
+def _model_in(folder: Path) -> str:
+    """A save may have left older weights beside its own, and nothing tells which are meant."""
+    place, names = f"the folder {str(folder)!r}", _files_in(folder)
+    chosen = _only_model(place, names)
+    rivals = [it for it in (*USUAL_NAMES, *INDEX_NAMES) if it in names and it != chosen]
+    if chosen in INDEX_NAMES:
+        rivals = [it for it in rivals if it + INDEX_SUFFIX == chosen]
+        rivals = [it for it in rivals if it not in listed_in(folder / chosen)]
+    elif not (rivals and chosen.lower().endswith(".gguf") and _is_packed_save(folder)):
+        rivals = []
+    if rivals:
+        raise Error(f"{place} holds 2 models. Name one of them: {chosen!r}, {rivals[0]!r}.")
+    return chosen
+
+
+def _is_packed_save(folder: Path) -> bool:
+    scheme = settings.in_config(settings.read_config(folder))
+    return scheme is not None and scheme.get("quant_method") == layout.METHOD
 
 
 def _only_model(place: str, names: Iterable[str]) -> str:
@@ -154,7 +176,7 @@ def _download(
         names = numbered_parts(path.name)
         if is_safetensors(path):
             wanted = "its settings"
-            beside = (*SETTINGS_FILES, *(() if path.name in USUAL_NAMES else INDEX_NAMES))
+            beside = (*settings.FILES, *(() if path.name in USUAL_NAMES else INDEX_NAMES))
             fetch_if_there(repository, (str(folder / name) for name in beside), options)
             names = shard_names(path)
         for name in names:

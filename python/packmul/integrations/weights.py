@@ -9,7 +9,7 @@ from itertools import chain
 from torch import nn
 
 from packmul import Error, PackedTensor
-from packmul.checkpoints.resuming import mark_packed
+from packmul.checkpoints.resuming import mark_packed, was_packed
 from packmul.checkpoints.safetensors import layout
 from packmul.integrations.config import PackmulConfig
 from packmul.models.pretrained import release_checkpoint
@@ -20,8 +20,9 @@ def has_packed_weights(model: nn.Module) -> bool:
 
 
 def is_marked(model: nn.Module) -> bool:
-    """Whether its configuration says that it is packed."""
-    return _method_of(model) == layout.METHOD
+    """Whether its configuration says that it is packed, or it was and has no other quantizer."""
+    method = _method_of(model)
+    return method == layout.METHOD or (method is None and was_packed(model))
 
 
 def config_to_save(model: nn.Module) -> PackmulConfig:
