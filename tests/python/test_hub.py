@@ -119,3 +119,30 @@ def test_a_place_that_is_not_there_is_refused(name, option, cause, tmp_path):
     for load in (packmul.load, packmul.from_pretrained, packmul.load_tokenizer):
         with pytest.raises(packmul.Error, match=cause):
             load(tmp_path / name, **{option: "other"})
+
+
+def test_damaged_generation_settings_are_not_absent_ones(tmp_path):
+    (model := build("llama")).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 7],}')
+    with pytest.raises(packmul.Error, match=r"generation_config\.json: not valid JSON"):
+        packmul.from_pretrained(tmp_path)
+    model.generation_config.eos_token_id = [2, 7]
+    loaded = packmul.from_pretrained(tmp_path, generation_config=model.generation_config)
+    assert loaded.generation_config.eos_token_id == [2, 7]
+
+
+@pytest.mark.parametrize("shards", [{}, {"max_shard_size": "100KB"}], ids=["whole", "sharded"])
+def test_convert_reads_the_weights_that_the_configuration_names(shards, tmp_path):
+    (model := build("llama")).save_pretrained(tmp_path)
+    model.lm_head.weight.data += 1
+    model.save_pretrained(tmp_path / "new", **shards)
+    for path in (tmp_path / "new").glob("model*"):
+        path.rename(tmp_path / path.name.replace("model.", "tuned."))
+    config = json.loads((tmp_path / "config.json").read_text())
+    write(
+        tmp_path, "config.json", **config, transformers_weights=next(tmp_path.glob("tuned*")).name
+    )
+    packmul.convert(tmp_path, tmp_path / "m.gguf", "f32", keep_names=True, progress=False)
+    expected = type(model).from_pretrained(tmp_path).lm_head.weight
+    assert torch.equal(expected, model.lm_head.weight)
+    assert any(map(expected.equal, packmul.load(tmp_path / "m.gguf").values()))

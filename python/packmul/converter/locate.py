@@ -74,9 +74,12 @@ def download(repository: str, inside: str, revision: str | None) -> Path:
             return Path(hub.hf_hub_download(repository, inside, revision=revision))
     # A quantized model is refused before its weights are fetched.
     folder = fetch("config.json", "model_index.json", ROTATIONS, *INDEX_NAMES) / inside
-    read_config(folder)
-    sharded = [folder / name for name in INDEX_NAMES]
-    weights = next((listed_in(index) for index in sharded if index.is_file()), list(USUAL_NAMES))
+    named = _named_weights(folder)
+    if named is not None:
+        fetch(named)
+    sharded = [folder / name for name in ([named] if named else INDEX_NAMES)]
+    indices = (it for it in sharded if it.name.endswith(INDEX_SUFFIX) and it.is_file())
+    weights = next(map(listed_in, indices), [named] if named else list(USUAL_NAMES))
     if (folder / "model_index.json").is_file():
         raise Error(f"{repository} {_PIPELINE}")
     fetch(*weights, *_PATTERNS)
@@ -92,6 +95,11 @@ def download(repository: str, inside: str, revision: str | None) -> Path:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that make up the model in a folder."""
+    if (named := _named_weights(folder)) is not None:
+        path = folder / named
+        if not path.is_file():
+            raise Error(f"{path} is missing; config.json names it")
+        return _existing_shards(path) if named.endswith(INDEX_SUFFIX) else [path]
     for name in USUAL_NAMES:
         if (folder / name).is_file():
             return [folder / name]
@@ -110,6 +118,14 @@ def weight_files(folder: Path) -> list[Path]:
         f"{folder} holds no model in safetensors; name a file in it with --file, or save a "
         "PyTorch pickle as safetensors first"
     )
+
+
+def _named_weights(folder: Path) -> str | None:
+    """The file or index that transformers would read in place of the usual one."""
+    name = (read_config(folder) or {}).get("transformers_weights")
+    if name is None or (isinstance(name, str) and Path(name).name == name):
+        return name
+    raise Error(f"{folder / 'config.json'}: transformers_weights must name a file beside it")
 
 
 def _existing_shards(index: Path) -> list[Path]:

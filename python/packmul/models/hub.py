@@ -23,8 +23,9 @@ from packmul.checkpoints.source import HUB_OPTIONS, check_no_revision, starts_as
 from packmul.models.counts import check_counts
 from packmul.models.encodings import in_utf8
 
+_GENERATION = "generation_config.json"
 #: These are fetched first, since transformers does without a file that the Hub fails to give.
-MODEL_SETTINGS = ("generation_config.json", "adapter_config.json", settings.ROTATIONS)
+MODEL_SETTINGS = (_GENERATION, "adapter_config.json", settings.ROTATIONS)
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -156,6 +157,8 @@ def load_config(source: str, **options: Any) -> Any:
     files = [Path(owner)] if is_file else side_files(owner, [settings.CONFIG], options)
     for path in side_files(source, MODEL_SETTINGS, options):
         settings.check_not_rotated(path.parent)
+        if path.name == _GENERATION and options.get("generation_config") is None:
+            read_json(path)  # transformers would take a damaged one for absent
     if isinstance(given, transformers.PretrainedConfig):
         return given
     folder = Path(source, options.get("subfolder") or "")
