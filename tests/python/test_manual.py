@@ -52,7 +52,7 @@ def check_formats(left):
 
 
 def check_models(left):
-    assert formats(left.mine) == {"0.weight": "q4_k"}
+    assert formats(left.mine) == {"2.weight": "q4_k"}
     assert set(formats(left.awq).values()) == {"int4"}
     assert formats(left.pipeline.transformer)
     assert formats(left.pipeline.text_encoder_2)

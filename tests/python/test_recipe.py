@@ -3,6 +3,7 @@
 import json
 import os
 
+import peft
 import pytest
 import torch
 import transformers
@@ -57,6 +58,15 @@ def pack(model, format="q4_k", **options):
 def convert(folder, format="q4_k", **options):
     path = folder / "out.gguf"
     return path, packmul.convert(folder, path, format, progress=False, **options)
+
+
+def formats_both_ways(model, folder):
+    """Of its matrices, which `convert` and `quantize_model` must agree on."""
+    save_file(model.state_dict(), folder / "model.safetensors")
+    stored = {it.name: it.format for it in convert(folder)[1].tensors}
+    report = pack(model)
+    assert [stored[it.name] for it in report] == [it.format or "f32" for it in report]
+    return [it.format for it in report]
 
 
 def assert_same(model, expected):
@@ -203,6 +213,61 @@ class TestRules:
         pack(model, format)
         assert torch.equal(model(x), expected)
 
+    @pytest.mark.parametrize("inputs", [256, 320])
+    def test_many_raw_features(self, inputs):
+        layers = nn.Linear(inputs, 256), nn.BatchNorm1d(256, momentum=1), nn.Linear(256, 256)
+        model, x = nn.Sequential(*layers), torch.randn(500, inputs)
+        x[:, 5] += 1990
+        model(x)
+        expected = model.eval()(x)
+        assert [it.format for it in pack(model)] == [None, "q4_k"]
+        assert error(model(x), expected) < 0.1
+
+    @pytest.mark.parametrize(
+        ("layers", "expected"),
+        [
+            ({"a": (512, 256), "b": (768, 256), "c": (256, 256)}, [None, None, "q4_k"]),
+            ({"emb": (256, 512), "fc1": (512, 512), "fc2": (512, 256)}, [None, "q4_k", "q4_k"]),
+            ({"a": (8448, 512), "b": (512, 256)}, ["q8_0", "q4_k"]),
+            ({"a": (512, 768), "b.0.attn": (768, 768), "c": (768, 256)}, [None, "q4_k", "q4_k"]),
+        ],
+        ids=["two towers", "named like a table", "large", "before a transformer"],
+    )
+    def test_first_layers(self, layers, expected, tmp_path):
+        model = nn.Module()
+        for name, sizes in layers.items():
+            parts = name.split(".")
+            for depth in range(1, len(parts)):
+                model.set_submodule(".".join(parts[:depth]), nn.Module())
+            model.set_submodule(name, nn.Linear(*sizes))
+        assert formats_both_ways(model, tmp_path) == expected
+
+    def test_what_follows_a_convolution_is_no_first_layer(self, tmp_path):
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(512, 256))
+        assert formats_both_ways(model, tmp_path) == [None, "q4_k"]
+
+    def test_an_untied_head_of_any_name(self, tmp_path):
+        layers = {"embedding": nn.Embedding(300, 256), "hidden": nn.Linear(256, 256)}
+        model = nn.ModuleDict(layers | {"words": nn.Linear(256, 300)})
+        assert formats_both_ways(model, tmp_path) == ["q4_k", "q4_k", "q6_k"]
+
+    def test_a_gate_of_one_output_in_a_block(self):
+        sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+        config = transformers.Qwen2MoeConfig(**DECODER, **sizes, num_experts=4)
+        report = pack(transformers.Qwen2MoeForCausalLM(config))
+        assert report["model.layers.0.mlp.shared_expert_gate"].format is None
+
+    def test_a_lora_that_is_not_merged_stays_trainable(self):
+        model = peft.get_peft_model(build("llama"), peft.LoraConfig(r=32))
+        before = model.get_nb_trainable_parameters()[0]
+        assert len(pack(model).packed) == len(pack(build("llama")).packed)
+        assert model.get_nb_trainable_parameters()[0] == before > 0
+
+    def test_convert_keeps_what_is_no_layers_weight(self, tmp_path):
+        names = "embeddings.register_tokens", "layers.0.mixer.A_log", "layers.0.attn.weight"
+        save_file({name: torch.randn(32, 256) for name in names}, tmp_path / "model.safetensors")
+        assert [it.format for it in convert(tmp_path)[1].tensors] == ["f32", "q8_0", "f32"]
+
     def test_a_lone_layer_gets_its_format(self):
         assert pack(nn.Linear(64, 96), "q4_0")["weight"].format == "q4_0"
         assert pack(nn.Linear(64, 2), "q4_0")["weight"].format is None
@@ -291,7 +356,7 @@ class TestTensorScale:
         monkeypatch.setattr(source, "SLAB_VALUES", 4096)
         weight = torch.randn(256, 256) * torch.logspace(-8, -4, 256)[:, None]
         save_file({"a.weight": weight, "bare": weight * 1e3}, tmp_path / "model.safetensors")
-        written = packmul.load(convert(tmp_path, "nvfp4")[0])
+        written = packmul.load(convert(tmp_path, "nvfp4", pure=True)[0])
         assert error(written["a.weight"].dequantize() * written["a.scale"], weight) < 0.085
         assert written.info("bare").format == "iq4_nl"
 

@@ -47,7 +47,12 @@ def test_options_reach_the_layers_that_they_name(model):
     original, importance = copy.deepcopy(model), torch.rand(256)
     options = {"block": (8, 1), "sparsity": 0.8}
     packmul.quantize_model(
-        model, "int8", layer_formats={"2": "int8"}, importance={"0": importance}, **options
+        model,
+        "int8",
+        pure=True,
+        layer_formats={"2": "int8"},
+        importance={"0": importance},
+        **options,
     )
     first = packmul.sparsify(original[0].weight, importance=importance, **options)
     assert torch.equal(model[0].weight.to_blocks(), first.to_blocks())
@@ -58,7 +63,7 @@ def test_options_reach_the_layers_that_they_name(model):
 
 def test_zeros_that_are_there_are_kept_and_too_few_are_reported(model):
     model[0].weight.data[:, 32:] = 0
-    report = packmul.quantize_model(model, "sparse_int8")
+    report = packmul.quantize_model(model, "sparse_int8", pure=True)
     assert [it.format for it in report] == ["sparse_int8", "int8", "int8"]
     assert report["1"].reason == "too few zeros for skipping them to pay"
 

@@ -30,7 +30,8 @@ VECTOR = "a vector"
 _HEAD_NAMES = "output.weight", "lm_head.weight"
 
 # Matrices that are added or that scale. llama.cpp runs many of these only in float.
-_NOT_A_LAYER = re.compile(r"norm\.weight$|[._](bias|modulation|pad_token)$|scale_shift_table")
+_NOT_A_LAYER = re.compile(r"norm\.weight$|[._](bias|modulation|tokens?|A_log)$|scale_shift_table")
+_TABLE = re.compile(r"(emb[^.]*|wte|shared)(\.\d+)?$")
 _NOT_FOR_LLAMA_CPP = re.compile(
     r"(?<!weight)$|conv|altup|laurel|per_layer_model_proj|patch_(embd|merger)|codebook"
     r"|time_mix_(first|[wvag][012]|decay_w[12]|lerp_fused)\."
@@ -88,11 +89,17 @@ class Planner:
         self._is_image_model = source.architecture in image_models.ARCHITECTURES
         self._flattens = source.architecture in image_models.FLATTENED_ARCHITECTURES
         self._prefixed = has_diffusion_prefix(tensor.name for tensor in source.tensors)
-        self._matrices = {it.name: _outline(it) for it in source.tensors if _is_float_matrix(it)}
+        names = {tensor.name for tensor in source.tensors}
+        self._matrices = {
+            it.name: _outline(it, names) for it in source.tensors if _is_float_matrix(it)
+        }
         queries = source.count("attention.head_count")
         heads_per_key = queries // (source.count("attention.head_count_kv") or queries or 1)
         self._places = find_places(
-            list(self._matrices.values()), heads_per_key, source.count("expert_count")
+            list(self._matrices.values()),
+            heads_per_key,
+            source.count("expert_count"),
+            is_transformer=self._is_image_model,
         )
 
     def plan(self) -> list[Decision]:
@@ -202,11 +209,14 @@ class Planner:
         return Decision(tensor, format, requested, reason, length if is_recut else None)
 
 
-def _outline(tensor: SourceTensor) -> Matrix:
+def _outline(tensor: SourceTensor, names: set[str]) -> Matrix:
     shape = tensor.orig_shape or tensor.shape
     if len(shape) > 3 or shape[2:] == (1,):
         return Matrix((tensor.name,), (shape[0], prod(shape[1:])), is_convolution=True)
-    return Matrix((tensor.name,), shape)
+    # A file does not say which layers look their rows up.
+    layer = tensor.name.removesuffix(".weight")
+    is_table = bool(_TABLE.search(layer)) and f"{layer}.bias" not in names
+    return Matrix((tensor.name,), shape, is_table=is_table)
 
 
 def _is_float_matrix(tensor: SourceTensor) -> bool:

@@ -283,7 +283,8 @@ def _outline(slots: list[Slot]) -> Matrix:
         shape = (*shape[:-2], shape[-1], shape[-2])
     is_multiplied = any(isinstance(slot.module, nn.Linear) for slot in slots)
     names = tuple(slot.name for slot in slots)
-    return Matrix(names, shape, is_pointwise(first.module), is_table(slots) and is_multiplied)
+    looked_up = is_table(slots)
+    return Matrix(names, shape, is_pointwise(first.module), looked_up and is_multiplied, looked_up)
 
 
 def _last_norm(groups: list[list[Slot]], head: Matrix) -> tuple[str, ...]:

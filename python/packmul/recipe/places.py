@@ -6,7 +6,7 @@ Names are llama.cpp's, or those of transformers, diffusers, ComfyUI and PyTorch'
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -48,6 +48,7 @@ _OF_A_TRANSFORMER = re.compile(
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _EXPERT_NUMBER = re.compile(r"(?<=experts)\.(\d+)")
 _ROUTER = re.compile(r"(gate_inp|router(\.layer)?)$")
+_LORA_FACTOR = re.compile(r"\.lora_[AB]\.")
 _POSITION_TABLE = re.compile(
     r"(attn_rel_b|relative_attention_bias|token_type\w*|wpe|embed_positions)$"
     r"|rel_pos|emb_pos|position_emb|(^|[._])pos_emb[a-z]*$"
@@ -68,6 +69,8 @@ class Matrix:
     is_convolution: bool = False
     is_tied_head: bool = False
     """Whether it is known to be both looked up and multiplied, whatever its names."""
+    is_table: bool = False
+    """Whether it is looked up."""
 
     @property
     def layers(self) -> list[str]:
@@ -81,6 +84,14 @@ class Matrix:
     @property
     def is_position_table(self) -> bool:
         return any(map(_POSITION_TABLE.search, self.layers))
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.is_convolution or (len(self.shape) > 2 and self.names[0].endswith(".weight"))
+
+    @property
+    def is_lora_factor(self) -> bool:
+        return bool(_LORA_FACTOR.search(self.layers[0]))
 
     @property
     def is_router(self) -> bool:
@@ -106,6 +117,8 @@ class Place:
     """Whether the model reads tokens and nothing else."""
     is_outer: bool = False
     """Whether it is an input or output layer of a transformer that has no tokens."""
+    reads_features: bool = False
+    """Whether its inputs may be the model's own, which nothing has normalized."""
     is_alone: bool = False
     """Whether it is the model's only matrix."""
     has_statistics: bool = False
@@ -122,19 +135,20 @@ class Place:
 
 
 def find_places(
-    matrices: Sequence[Matrix], heads_per_key: int = 0, experts: int = 0
+    matrices: Sequence[Matrix],
+    heads_per_key: int = 0,
+    experts: int = 0,
+    *,
+    is_transformer: bool = False,
 ) -> dict[Matrix, Place]:
-    """The two counts follow from the shapes, unless they are given."""
-    is_transformer = any(_OF_A_TRANSFORMER.search(name) for it in matrices for name in it.names)
+    """What is not given follows from the names and shapes."""
+    is_transformer |= any(_OF_A_TRANSFORMER.search(name) for it in matrices for name in it.names)
     roles = {it: _role(it, is_transformer) for it in matrices}
     if "head" not in roles.values():
-        roles = {it: "head" if role == "embedding" else role for it, role in roles.items()}
+        roles |= dict.fromkeys(_unnamed_heads(roles), "head")
     has_tokens = "head" in roles.values()
-    reads_signals = any(
-        (it.is_convolution or len(it.shape) > 2) and it.names[0].endswith(".weight")
-        for it in matrices
-        if not it.is_in_block
-    )
+    reads_signals = any(it.is_kernel for it in matrices if not it.is_in_block)
+    first_layers = set() if has_tokens else _first_layers(matrices, is_transformer)
     width = max((min(it.shape[-2:]) for it in matrices if it.is_in_block), default=0)
     heads_per_key = heads_per_key or _heads_per_key(roles)
     experts = experts or max((_experts(it) for it in matrices if roles[it] == "down"), default=0)
@@ -152,6 +166,7 @@ def find_places(
             width=width,
             is_for_text=has_tokens and not reads_signals,
             is_outer=is_transformer and is_outer and role != "classifier",
+            reads_features=matrix in first_layers,
             is_alone=len(matrices) == 1,
         )
 
@@ -167,6 +182,27 @@ def _role(matrix: Matrix, is_transformer: bool) -> Role | None:
         return role
     # Elsewhere, names such as `fc2` and `value` mean other things.
     return "classifier" if role in ("head", "classifier") else None
+
+
+def _unnamed_heads(roles: dict[Matrix, Role | None]) -> list[Matrix]:
+    """The layers that score each row of a table, or else the embedding, which may be tied."""
+    outside = [it for it in roles if not (it.is_in_block or it.is_position_table)]
+    tables = {it.shape for it in outside if it.is_table and it.shape[0] > it.shape[-1]}
+    scoring = [it for it in outside if not it.is_table and it.shape in tables]
+    return scoring or [it for it, role in roles.items() if role == "embedding"]
+
+
+def _first_layers(matrices: Sequence[Matrix], is_transformer: bool) -> set[Matrix]:
+    """The first linear layer, and any whose inputs no other matrix could make."""
+    if len(matrices) == 1 or any(it.is_kernel for it in matrices):
+        return set()
+    made = Counter(it.shape[-1 if it.is_table else -2] for it in matrices)
+    layers = [it for it in matrices if not it.is_table and it.names[0].endswith("weight")]
+    outside = (it for it in layers if not it.is_in_block)
+    # A square layer does not feed itself.
+    unfed = {it for it in outside if made[it.shape[-1]] == int(it.shape[-2] == it.shape[-1])}
+    # What lies outside a transformer's blocks comes in no telling order.
+    return unfed if is_transformer else {*unfed, *layers[:1]}
 
 
 def _ranks(matrices: Sequence[Matrix]) -> dict[Matrix, tuple[int, int]]:

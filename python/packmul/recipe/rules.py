@@ -19,6 +19,8 @@ _BYTE_FORMATS = ("int8", "sparse_int8", "mxint8")
 _LEAST_WIDTH = 256
 # A narrow layer of up to this many values is also small.
 _MOST_SMALL_VALUES = 1 << 20
+# A first layer with more values than this has so many inputs that 8 bits' errors average out.
+_MOST_FIRST_VALUES = 1 << 22
 # Up to this width, a transformer of sound or pictures is narrow.
 _MOST_NARROW_BLOCKS = 512
 # Tiles are padded to this many rows, so packing fewer saves little.
@@ -53,6 +55,8 @@ def choose(mixture: Mixture, matrix: Matrix, place: Place) -> Choice:
         return Choice(None, reason)
     if matrix.is_convolution:
         format, reason = _at_least_eight_bits(mixture.format), "convolutions"
+    elif place.reads_features:
+        format, reason = _at_least_eight_bits(mixture.format), "large first layers"
     elif _is_narrow(matrix, place) or _is_in_narrow_transformer(place):
         format, reason = _at_least_eight_bits(mixture.format), "narrow layers"
     elif place.role in ("head", "classifier"):
@@ -79,11 +83,15 @@ def _reason_for_float(matrix: Matrix, place: Place) -> str | None:
         return "a table of positions or token types"
     if matrix.is_router:
         return "a router, whose small errors pick another expert"
+    if matrix.is_lora_factor:
+        return "a LoRA's factor"
     if place.is_outer:
         return "an input or output layer"
     # Raw features may differ in size by thousands, which even 8 bits cannot follow.
     if _is_narrow(matrix, place) and prod(matrix.shape) <= _MOST_SMALL_VALUES:
         return "a small layer, which pure or layer_formats would pack"
+    if place.reads_features and prod(matrix.shape) <= _MOST_FIRST_VALUES:
+        return "a first layer, whose inputs may be raw features; pure or layer_formats packs it"
     return None
 
 
@@ -92,7 +100,7 @@ def _is_narrow(matrix: Matrix, place: Place) -> bool:
     *_, outputs, inputs = matrix.shape
     if place.is_alone:
         return outputs < _TILE_ROWS
-    return not place.is_in_transformer and min(outputs, inputs) < _LEAST_WIDTH
+    return outputs == 1 or (not place.is_in_transformer and min(outputs, inputs) < _LEAST_WIDTH)
 
 
 def _is_in_narrow_transformer(place: Place) -> bool:
