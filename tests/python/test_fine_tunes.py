@@ -185,6 +185,17 @@ def test_calibration_at_the_size_asked_for_keeps_a_fine_tune(method, tmp_path):
     assert survived(base, wanted, layer.weight.dequantize()) == pytest.approx(1, abs=0.15)
 
 
+def test_a_budget_on_another_grid_rounds_by_its_calibration():
+    """The plan starts from q8_0, on whose grid this fine-tune lies."""
+    values, x = tuned_weight("q8_0", size=0.001).dequantize(), torch.randn(1024, 512)
+    layers = [nn.Linear(512, 256) for _ in range(2)]
+    for layer in layers:
+        layer.weight.data.copy_(values)
+    report = packmul.quantize_model(layers[0], bits=4.6, calibration=x, progress=False)
+    packmul.quantize_model(layers[1], report["weight"].format, calibration=x, progress=False)
+    assert torch.equal(*(layer.weight.to_blocks() for layer in layers))
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_loading_an_expanded_fine_tune_into_a_packed_layer_keeps_it(is_transposed):
     weight = tuned_weight("q4_k")

@@ -131,6 +131,27 @@ class TestOneMeaning:
         with pytest.raises(Error, match="takes no group_size"):
             PackmulConfig(name, group_size=32)
 
+    @pytest.mark.parametrize(
+        ("format", "size", "written"),
+        [
+            *(("q8_0", 1e-3, "q8_0"), ("q8_0", 1e-6, "bf16"), ("q8_0", 0, "q8_0")),
+            *(("q4_k", 1e-5, "q4_k"), ("q4_k", 1e-30, "bf16"), ("f16", 1e-8, "bf16")),
+        ],
+    )
+    def test_weights_too_small_for_float16_scales(self, format, size, written, tmp_path):
+        name, expected = "model.layers.0.mlp.up_proj.weight", build("llama")
+        values = torch.randn(288, 256)
+        expected.get_parameter(name).data = values * size
+        expected.save_pretrained(tmp_path)
+        report = pack(expected, format)
+        assert (report[name].format, "too small" in str(report)) == (written, written != format)
+        if size:
+            assert error(expected.get_parameter(name).dequantize() / size, values) < 0.08
+        assert_same(packmul.from_pretrained(tmp_path, format, progress=False), expected)
+        assert (
+            packmul.load(convert(tmp_path, format)[0]).info("blk.0.ffn_up.weight").format == written
+        )
+
     def test_a_mixture_of_experts_stacked_or_not(self, tmp_path):
         config = transformers.MixtralConfig(**DECODER | {"intermediate_size": 256})
         (model := transformers.MixtralForCausalLM(config)).save_pretrained(tmp_path)

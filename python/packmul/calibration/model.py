@@ -94,7 +94,14 @@ class Calibration:
             weights = {name: by_name[name].slots for name in budget.names}
             formats = choose_formats(budget, model, weights, survey, progress=progress)
             for name, format in formats.items():
-                by_name[name] = replace(by_name[name], format=format, requested=format)
+                # What the plan found out holds only for the format that it started from.
+                by_name[name] = replace(
+                    by_name[name],
+                    format=format,
+                    requested=format,
+                    more_bits=None,
+                    is_stochastic=False,
+                )
         return self._guided(by_name, survey)
 
     def _budget(self, bits: float, decisions: dict[str, Decision]) -> Budget:

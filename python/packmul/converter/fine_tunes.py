@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
-from math import prod
 
-from torch import Tensor
-
-from packmul._storage.near_grid import SAMPLE_ROWS
 from packmul.conversion.fine_tunes import MORE_BITS, FineTune
 from packmul.converter.plan import Decision
-from packmul.converter.source import Source, SourceTensor, dense
+from packmul.converter.source import Source
 
 
 def keeping_fine_tunes(
@@ -38,23 +33,11 @@ def keeping_fine_tunes(
 
 
 def _fine_tune(decision: Decision) -> FineTune | None:
-    tensor, length = decision.tensor, decision.stored_shape[-1]
+    tensor = decision.tensor
     if not decision.is_changed or not tensor.size:
         return None
     if tensor.fine_tune is not None and (tune := tensor.fine_tune(tensor.shape[-1])) is not None:
-        return tune.mapped(partial(_recut, length=length))
+        return tune.mapped(decision.recut)
     if not decision.is_rounded:
         return None
-    return FineTune.merged_into(_recut(_middle_rows(tensor), length), decision.format)
-
-
-def _middle_rows(tensor: SourceTensor) -> Tensor:
-    rows, group = prod(tensor.shape[:-1]), tensor.row_group
-    count = min(rows, -(-SAMPLE_ROWS // group) * group)
-    start = (rows - count) // 2 // group * group
-    return dense(tensor.read(start, start + count)[:SAMPLE_ROWS])
-
-
-def _recut(rows: Tensor, length: int) -> Tensor:
-    """As the output has them, which for an image model may be in rows of another length."""
-    return rows.flatten()[: rows.numel() // length * length].view(-1, length)
+    return FineTune.merged_into(decision.middle_rows(), decision.format)

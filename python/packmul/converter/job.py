@@ -34,6 +34,7 @@ from packmul.converter.overwriting import check_distinct, check_spared
 from packmul.converter.plan import Decision, Planner
 from packmul.converter.progress import progress_bar
 from packmul.converter.report import ConversionReport, TensorReport
+from packmul.converter.small_weights import holding_small_weights
 from packmul.converter.source import Source, dense
 from packmul.converter.tensor_scales import with_tensor_scales, without_own_scale
 from packmul.recipe.mixtures import Mixture
@@ -147,6 +148,8 @@ def convert(
         if bits is None:
             decisions = keeping_fine_tunes(decisions, model, may_grow=not pure)
         decisions = list(with_tensor_scales(decisions, model))
+        if bits is None and not pure:
+            decisions = list(map(holding_small_weights, decisions))
         if mixture.has_statistics and not (save_imatrix or any(d.is_rounded for d in decisions)):
             model.notes.append("No tensor is rounded, so the calibration has no effect.")
         if importance is not None:

@@ -10,6 +10,7 @@ from math import prod
 from torch import Tensor
 
 from packmul import Error, _native
+from packmul._storage.near_grid import SAMPLE_ROWS
 from packmul.converter import image_models
 from packmul.converter.source import (
     INTEGER_FORMATS,
@@ -78,6 +79,18 @@ class Decision:
     def stored_shape(self) -> tuple[int, ...]:
         row = self.stored_row
         return self.tensor.shape if row is None else (self.tensor.size // row, row)
+
+    def middle_rows(self) -> Tensor:
+        """A sample of its values, in the output's rows."""
+        rows, group = prod(self.tensor.shape[:-1]), self.tensor.row_group
+        count = min(rows, -(-SAMPLE_ROWS // group) * group)
+        start = (rows - count) // 2 // group * group
+        return self.recut(dense(self.tensor.read(start, start + count)[:SAMPLE_ROWS]))
+
+    def recut(self, rows: Tensor) -> Tensor:
+        """As the output has them, which for an image model may be in rows of another length."""
+        length = self.stored_shape[-1]
+        return rows.flatten()[: rows.numel() // length * length].view(-1, length)
 
 
 class Planner:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul._base.errors import printable_errors
-from packmul.conversion import values_to_pack
+from packmul.conversion import small_weights, values_to_pack
 from packmul.conversion.fine_tunes import MORE_BITS, FineTune, float32
 from packmul.conversion.stochastic import redrawn
 from packmul.models.layers import is_pointwise, is_supported_layer
@@ -56,14 +56,21 @@ class Decision:
     """Whether rounding to nearest would lose a fine-tune."""
 
     def keeping_fine_tune(self, matrix: Tensor) -> Decision:
+        """With more bits or another rounding, where these values need it."""
+        if self.format and not self.is_forced and small_weights.is_too_small(matrix, self.format):
+            return self._widened(small_weights.FORMAT, small_weights.MORE_BITS)
+        return self._with_fine_tune(matrix)
+
+    def _widened(self, format: str, cause: str) -> Decision:
+        return replace(self, format=format, requested=format, reason=None, more_bits=cause)
+
+    def _with_fine_tune(self, matrix: Tensor) -> Decision:
         """For values that a packed model had before it was fine-tuned and expanded."""
         if self.format is None or (tune := FineTune.merged_into(matrix, self.format)) is None:
             return self
         format, is_stochastic, _ = tune.rounding(self.format, may_grow=not self.is_forced)
         decision = replace(self, is_stochastic=is_stochastic)
-        if format == self.format:
-            return decision
-        return replace(decision, format=format, requested=format, reason=None, more_bits=MORE_BITS)
+        return decision if format == self.format else decision._widened(format, MORE_BITS)
 
     def check_values(self, matrix: Tensor) -> None:
         if not self.is_forced and refusals.has_few_levels(str(self.format)):
