@@ -125,6 +125,17 @@ def test_a_base_that_has_moved_is_named(base, tmp_path, capsys):
     assert_acts_like(model, tmp_path)
 
 
+@pytest.mark.parametrize(("base", "file"), [("base", "base/config.json"), ("base.gguf",) * 2])
+def test_the_base_is_not_overwritten(base, file, tmp_path):
+    saved(tmp_path)
+    change_settings(tmp_path, base_model_name_or_path=str(tmp_path / base))
+    before = (tmp_path / file).read_bytes()
+    for given in (None, tmp_path / base):
+        with pytest.raises(packmul.Error, match="would overwrite"):
+            convert(tmp_path / "lora", tmp_path / file, base=given)
+    assert (tmp_path / file).read_bytes() == before
+
+
 def test_a_pickle_and_an_adapter_beside_its_model(tmp_path):
     model = saved(tmp_path)
     model.save_pretrained(tmp_path / "pickle", safe_serialization=False)

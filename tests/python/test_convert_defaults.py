@@ -48,7 +48,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("stops", [[1, 600, 7, 9], [7], [1, 5, 6, 7, 8]])
+@pytest.mark.parametrize("stops", [[1, 600, 7, 9], [7], [2.0, 7.0], [1, 5, 6, 7, 8]])
 def test_every_stop_token_is_kept(folder, stops):
     change(folder / "generation_config.json", eos_token_id=stops)
     assert set(converted(folder).generation_config.eos_token_id) == {1, 600, *stops}
@@ -56,6 +56,13 @@ def test_every_stop_token_is_kept(folder, stops):
         lost = set(stops) - oracle.stop_tokens(peer)
     assert lost == ({7, 8} if len(stops) == 5 else set())
     assert any("[7, 8]" in note for note in convert(folder).notes) == bool(lost)
+
+
+@pytest.mark.parametrize("stop", ["7", 7.5, float("inf")])
+def test_a_stop_token_that_is_no_id_is_refused(folder, stop):
+    change(folder / "generation_config.json", eos_token_id=[1, stop])
+    with pytest.raises(packmul.Error, match="must be an id"):
+        convert(folder)
 
 
 def test_stop_tokens_without_a_tokenizer_or_generation_config(tmp_path):

@@ -32,7 +32,8 @@ def adapter_source(path: Path, base: PathLike | None) -> Source:
     """Of the base model, only the configuration is read."""
     try:
         contents = files.read(files.locate(path, None, {}))
-        config = _base_config(base or contents.settings.get("base_model_name_or_path"))
+        base = base or contents.settings.get("base_model_name_or_path")
+        config = _base_config(base)
         description = _description(config)
         model = empty.build(config, {"dtype": torch.float32})
         changes = plan(contents, {"": Layers(model)}, None, needs_values=False)
@@ -51,7 +52,7 @@ def adapter_source(path: Path, base: PathLike | None) -> Source:
         "adapter.type": "lora",
         "adapter.lora.alpha": alpha,
     }
-    source = Source(tensors, metadata)
+    source = Source(tensors, metadata, base=base)
     if unused := len(changes) - len(used):
         source.notes.append(f"Left out {unused} layers that are no part of the language model.")
     return source

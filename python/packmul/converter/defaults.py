@@ -28,14 +28,18 @@ def describe_generation(source: Source, folder: Path, config: Any) -> None:
     source.metadata.update(_sampling_keys(settings, path))
     size = source.count("vocab_size")
     ends = [getattr(it, "eos_token_id", None) for it in (config, config.get_text_config())]
-    _describe_stops(source, _ids([settings.get("eos_token_id"), *ends], size))
-    if suppressed := _ids([settings.get("suppress_tokens")], size):
+    _describe_stops(source, _ids([settings.get("eos_token_id"), *ends], size, folder))
+    if suppressed := _ids([settings.get("suppress_tokens")], size, folder):
         source.metadata[PREFIX + "suppress_tokens"] = suppressed
 
 
-def _ids(settings: list[Any], size: int) -> list[int]:
+def _ids(settings: list[Any], size: int, folder: Path) -> list[int]:
     listed = (it for value in settings for it in (value if isinstance(value, list) else [value]))
-    return list(dict.fromkeys(it for it in listed if isinstance(it, int) and 0 <= it < size))
+    ids = [it for it in listed if it is not None]
+    for index in ids:
+        if not isinstance(index, int | float) or index % 1 != 0:
+            raise Error(f"{folder}: a stop or suppressed token must be an id, not {index!r:.60}")
+    return list(dict.fromkeys(int(it) for it in ids if 0 <= it < size))
 
 
 def _sampling_keys(settings: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -115,9 +115,6 @@ def convert(
         check_distinct(path, save_imatrix)
         checkpoint = files.enter_context(Checkpoint(path)) if is_gguf(path) else None
         check_spared(path, checkpoint, target, save_imatrix)
-        if base is not None and os.path.exists(base):
-            check_distinct(target, base)
-            check_spared(Path(base), None, target)
         if checkpoint is None:
             model = safetensors_source(
                 path,
@@ -131,6 +128,9 @@ def convert(
             model = gguf_source(checkpoint)
             given = {"general.architecture": architecture, "tokenizer.ggml.pre": pre_tokenizer}
             model.metadata.update({key: value for key, value in given.items() if value})
+        if model.base is not None and os.path.exists(model.base):
+            check_distinct(target, model.base)
+            check_spared(Path(model.base), None, target)
         if not model.tensors:
             raise Error(f"{path}: there are no tensors to convert")
         if pre_tokenizer and model.metadata.get("tokenizer.ggml.pre") != pre_tokenizer:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from packmul import PackedTensor
+from packmul.checkpoints.source import PathLike
 from packmul.conversion.fine_tunes import FineTune
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")
@@ -74,6 +75,8 @@ class Source:
     metadata: MutableMapping[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """What the user should know before the work starts."""
+    base: PathLike | None = None
+    """An adapter's model."""
 
     @property
     def architecture(self) -> str | None:
