@@ -182,8 +182,11 @@ struct RowNoise {
   float of_means;
   /// The error along the dominant direction.
   float dominant;
-  /// The error from `Rounding::level_error`.
+  /// The error from `Rounding::level_error`. Beside it, the sums of the rounded values and of the
+  /// spans' `exposure`.
   float of_levels;
+  float sum;
+  float exposure;
   /// The row itself.
   float input;
 };

@@ -120,9 +120,7 @@ inline float noise_of_levels(const RowToPrepare& row, const Rounding& rounding, 
   if (rounding.level_error == 0 || rounded.energy == 0) return 0;
   const RowEnergy parts = weigh_row(row.values, norms, row.steps);
   const float energy = parts.rest + parts.dominant;
-  // The levels' errors have a small mean, which adds up along the whole row.
-  const float exposure = rounded.exposure + squared(rounded.sum) / 512;
-  return squared(rounding.level_error) * energy * (exposure / rounded.energy);
+  return squared(rounding.level_error) * energy * (rounded.exposure / rounded.energy);
 }
 
 inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, InputNorms norms,
@@ -162,6 +160,8 @@ inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, Input
            .of_means = larger(sum_of(squared_sums - rest), 0.0F) * (1.0F / others_in_lane),
            .dominant = squared(sum_of(dominant)),
            .of_levels = noise_of_levels(row, rounding, norms, rounded),
+           .sum = rounded.sum,
+           .exposure = rounded.exposure,
            .input = guard.energy()};
   return count;
 }

@@ -151,7 +151,10 @@ class RoundedPanel {
     constexpr bool may_be_exact = L.scale == Scale::PowerOfTwo;
     // Wide groups have levels up to 2, and in a ternary model one scale: an even top keeps them
     // exact.
-    constexpr float top = may_be_exact ? 8 * zero_code<L> : (L.group > step_columns ? 126 : 127);
+    constexpr float usual_top = L.group > step_columns ? 126 : 127;
+    // Of few levels, many would fall on ties, whose errors follow the column. None does under 120.
+    constexpr bool has_few_levels = is_grouped<L> && L.code_bits <= 3;
+    constexpr float top = may_be_exact ? 8 * zero_code<L> : (has_few_levels ? 120 : usual_top);
     const int steps = steps_;
     Affine groups[span_groups<L>];
     read_affines<L>(span, steps, groups);

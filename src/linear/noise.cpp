@@ -33,7 +33,10 @@ RoundingNoise::RoundingNoise(const Call& call, const Profile& profile, std::int6
 
 void RoundingNoise::note_int8(std::int64_t row, const RowNoise& noise) {
   const double rest = noise.rest + 2.0 * (profile_.mean_gain - 1) * noise.of_means;
-  const double sum = input_margin_ * rest + noise.dominant + weight_margin_ * noise.of_levels;
+  const double of_levels =
+      std::max<double>(noise.of_levels, profile_.level_noise * noise.exposure) +
+      profile_.level_bias * squared(noise.sum);
+  const double sum = input_margin_ * rest + noise.dominant + weight_margin_ * of_levels;
   rows_[row] = noise.input == 0 ? 0 : total(sum, noise.input);
 }
 

@@ -115,6 +115,8 @@ class Profiler {
     };
     for (std::size_t k = 0; k < norms.size(); ++k)
       profile.norms[call_.columns_before + k] = bfloat(norms[k]) << 16 | bfloat(dominant[k]);
+    if (call_.rounding.level_error > 0 && call_.rounding.group > 0 && !call_.transposed)
+      measure_levels(profile);
     return profile;
   }
 
@@ -146,8 +148,9 @@ class Profiler {
     return {sums, {of_rows.begin() + call.columns_before, of_rows.begin() + rows}};
   }
 
-  /// Rows of inputs to rows of outputs, or `back`.
-  [[nodiscard]] Floats multiply(std::span<const float> rows, bool back) const {
+  /// Rows of inputs to rows of outputs, or `back`. With a profile, in 8 bits.
+  [[nodiscard]] Floats multiply(std::span<const float> rows, bool back,
+                                const Profile* in_int8 = nullptr) const {
     const bool transposed = back != call_.transposed;
     const std::int64_t from = transposed ? weight_.rows() : weight_.columns();
     const std::int64_t to = transposed ? weight_.columns() : weight_.rows();
@@ -156,7 +159,12 @@ class Profiler {
     const Matrix y{result.data(), x.rows, to};
     Call call(x, weight_, transposed, y, options_, call_.executor);
     call.scale = 1;
-    run_pass(call, Arithmetic::Float32, {.count = x.rows});
+    if (in_int8 == nullptr) {
+      run_pass(call, Arithmetic::Float32, {.count = x.rows});
+    } else {
+      RoundingNoise unread(call, *in_int8, x.rows);
+      run_pass(call, Arithmetic::Int8, {.count = x.rows}, &unread);
+    }
     return result;
   }
 
@@ -203,6 +211,18 @@ class Profiler {
                                   effective_count(of_outputs), 16 / (squared(gain(1) - 1) + tiny)});
     profile.effective_rank = static_cast<float>(std::max(rank, 1.0));
     return dominant;
+  }
+
+  void measure_levels(Profile& profile) const {
+    const auto inputs = static_cast<double>(weight_.columns());
+    Floats probes = random_signs(weight_.columns(), {1, 1, 1, max_dimension});
+    // Such neighbours round to bytes without an error of their own, also where pairs are limited.
+    for (std::size_t i = 0; i < probes.size(); ++i) probes[i] *= (i % 2 == 0 ? 63 : 64) / 63.5F;
+    Floats errors = multiply(probes, false, &profile);
+    std::ranges::transform(errors, multiply(probes, false), errors.begin(), std::minus());
+    const auto noise = [&](int i) { return energy(row_of(errors, i)) / squared(profile.unit); };
+    profile.level_noise = (noise(0) + noise(1) + noise(2)) / (3 * inputs);
+    profile.level_bias = noise(3) / squared(inputs);
   }
 
   Weight weight_;

@@ -29,6 +29,11 @@ struct Profile {
   /// Beside the dominant direction, errors that neighbouring inputs share cost so many times as
   /// much as independent ones. It is large for weights that pool their inputs.
   float mean_gain = 1;
+  /// Where levels are rounded to bytes, the squared error that this adds: for random inputs whose
+  /// squares sum to 1, and for equal ones that sum to 1. Heavy tails crowd the weights into a few
+  /// levels, and so make both large.
+  double level_noise = 0;
+  double level_bias = 0;
 };
 
 /// Keeps the profiles of the views of some tiles. Any thread may use it.

@@ -40,6 +40,23 @@ def test_runs_of_equal_inputs_add_up_the_errors_of_equal_weights(format):
             check(torch.randn(rows, INPUTS // run).repeat_interleave(run, 1), weight)
 
 
+@pytest.mark.parametrize("rows", [3, 64])
+def test_nf4s_levels_where_heavy_tails_crowd_the_weights_into_a_few(rows):
+    values, x = torch.randn(OUTPUTS, 4096), torch.randn(rows, 4096).relu()
+    check(x, packmul.quantize(torch.distributions.StudentT(4.0).sample(values.shape), "nf4"))
+    values[:, ::64] *= 30
+    x[:, ::64] = 0
+    for inputs in (x, x * torch.randn_like(x).sign()):
+        check(inputs, packmul.quantize(values, "nf4"))
+
+
+@pytest.mark.parametrize("format", ["int2", "int3", "int4", "q2_k", "q3_k", "q4_0"])
+def test_rows_with_a_short_period(format):
+    weight = packmul.quantize(torch.randn(OUTPUTS, 4096), format)
+    for period in (2, 4, 16):
+        check(torch.randn(64, period).repeat(1, 4096 // period), weight)
+
+
 def test_one_bad_row_among_many_is_not_hidden_by_them():
     weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), "q4_k")
     x = torch.randn(300, INPUTS)
