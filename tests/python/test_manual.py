@@ -90,6 +90,7 @@ def check_lora(left):
     assert set(formats(left.model).values()) == {"q4_0", "q6_k", "q8_0"}
     assert set(formats_in("my-lora.gguf").values()) == {"f32"}
     assert formats_in("my-model.gguf")["blk.0.attn_q.weight"] == "q8_0"
+    assert packmul.load_tokenizer("my-model.gguf")("Gravity").input_ids
 
 
 def check_training(left):
