@@ -73,6 +73,7 @@ def load_model(
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
     model.quantization_report = repacker.report()
+    _add_adapter(model, place)
     placement.apply(model)
     if model.can_generate():
         if generation is None and (file := place.find("generation_config.json")) is not None:
@@ -80,6 +81,15 @@ def load_model(
                 generation = type(model.generation_config).from_dict(read_json(file))
         model.generation_config = generation or model.generation_config
     return model.eval()
+
+
+def _add_adapter(model: Any, place: _Place) -> None:
+    """One that lies in the model's folder, as transformers does for a float model."""
+    if (file := place.find("adapter_config.json")) is not None:
+        if place.find("adapter_model.safetensors") is None:
+            place.find("adapter_model.bin")
+        with hub.loading("the adapter", str(file)):
+            model.load_adapter(str(file.parent))
 
 
 def _changed(config: Any, changes: dict[str, Any]) -> Any:
