@@ -63,7 +63,7 @@ class Guidance:
         if format == SPARSE:
             return decision.pruning.apply(matrix, statistics.importance)
         # A budget may have chosen another format. An input scale moves the weight off any grid.
-        settled = replace(decision, is_forced=True).keeping_fine_tune(matrix)
+        settled = replace(decision, is_forced=True).fitted_to(matrix)
         if settled.is_stochastic and self.scale is None:
             first = decision.slots[0]
             return first.as_matrix(settled.pack(first, first.from_matrix(matrix)))

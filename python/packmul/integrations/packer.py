@@ -54,7 +54,7 @@ class Packer:
         if name in self._maybe_tied or len(decision.slots) > 1 or decision.norm:
             return values
         self._heap.count(values.nbytes)
-        decision = decision.keeping_fine_tune(decision.slots[0].as_matrix(values))
+        decision = decision.fitted_to(decision.slots[0].as_matrix(values))
         try:
             packed = decision.pack(decision.slots[0], values)
         except Error as error:

@@ -55,7 +55,7 @@ class Decision:
     is_stochastic: bool = False
     """Whether rounding to nearest would lose a fine-tune."""
 
-    def keeping_fine_tune(self, matrix: Tensor) -> Decision:
+    def fitted_to(self, matrix: Tensor) -> Decision:
         """With more bits or another rounding, where these values need it."""
         if self.format and not self.is_forced and small_weights.is_too_small(matrix, self.format):
             return self._widened(small_weights.FORMAT, small_weights.MORE_BITS)
@@ -174,7 +174,7 @@ class Recipe:
             if places[matrix].role == "head" and self._guides_head(decision):
                 decision = replace(decision, norm=_last_norm(groups, matrix))
             if not before_loading:
-                decision = decision.guided_by_norm(model).keeping_fine_tune(slots[0].matrix)
+                decision = decision.guided_by_norm(model).fitted_to(slots[0].matrix)
             decisions.append(decision)
         return decisions
 

@@ -26,7 +26,7 @@ class Repacker:
         decision = self._decisions.get(slot.name, Decision([slot]))
         stored = _format_of(value)
         if decision.format != stored:
-            decision = decision.keeping_fine_tune(slot.as_matrix(value))
+            decision = decision.fitted_to(slot.as_matrix(value))
         if decision.format == stored:
             decision = replace(decision, format=None)
         elif decision.format and format_info(decision.format).bits >= format_info(stored).bits:
