@@ -47,7 +47,8 @@ def divergence(expected, logits):
 
 class TestGpt2:
     @pytest.fixture(scope="class")
-    def reference(self):
+    @classmethod
+    def reference(cls):
         model = packmul.from_pretrained(GPT2)
         tokens = english_tokens(packmul.load_tokenizer(GPT2), 512).view(2, -1)
         with torch.no_grad():

@@ -369,6 +369,11 @@ class TestTensorScale:
         for result, sign in (packed, 1), (refined, 1), (copied, -1):
             assert error(result.dequantize().double(), sign * weight.double()) < 0.085
 
+    def test_blocks_alone_hold_a_weight_of_the_usual_size(self):
+        packed = packmul.quantize(torch.randn(64, 1024) * 0.02, "nvfp4")
+        again = packmul.from_blocks(packed.to_blocks(), "nvfp4", packed.shape)
+        assert torch.equal(again.dequantize(), packed.dequantize())
+
     def test_small_rows_beside_large_ones(self):
         weight = torch.randn(64, 256) * torch.tensor([1, 1e-3]).repeat(32)[:, None]
         assert error(packmul.quantize(weight, "nvfp4").dequantize()[1::2], weight[1::2]) < 0.085
@@ -383,7 +388,10 @@ class TestTensorScale:
 
     @pytest.mark.parametrize(("family", "format"), [("llama", "nvfp4"), ("gpt2", "iq4_nl")])
     def test_llama_cpp_computes_the_same(self, family, format, tmp_path):
-        build(family).save_pretrained(tmp_path)
+        model = build(family)
+        for matrix in (it for it in model.parameters() if it.ndim == 2):
+            matrix.data /= 4  # so small that it needs a tensor scale
+        model.save_pretrained(tmp_path)
         oracle.byte_level_tokenizer(use_regex=True).save_pretrained(tmp_path)
         path, report = convert(tmp_path, "nvfp4")
         assert {it.format for it in report.tensors if "ffn_up.weight" in it.name} == {format}

@@ -12,8 +12,9 @@ from packmul._native import Format
 FORMAT = "nvfp4"
 
 _LARGEST = 448 * 6
-# In a row that peaks lower, groups have subnormal scales, which are coarse or zero.
-_LEAST_ROW_PEAK = 0.125
+# In a row that peaks lower, the groups' subnormal scales add over a fifth to the error. Weights of
+# the usual size take no scale, since it is not in their blocks.
+_LEAST_ROW_PEAK = 2**-5
 # The largest value goes below 2^9, which leaves room for calibration to scale channels.
 _PEAK_EXPONENT = 9
 _LEAST_EXPONENT = -100

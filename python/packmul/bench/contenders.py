@@ -46,7 +46,9 @@ def pack_like(weight: torch.Tensor, fmt: str) -> packmul.PackedTensor:
     if info.is_sparse:
         return packmul.sparsify(weight, sparsity=0.8)
     if info.levels or info.block_values == 1:
-        return packmul.quantize(weight, fmt)
+        packed = packmul.quantize(weight, fmt)
+        # Peers get only the blocks, which hold no scale of the whole tensor.
+        return packed if packed.scale == 1 else packed.scaled(1 / packed.scale)
     rng = np.random.default_rng(0)
     pool = rng.integers(0, 256, (1 << 15, info.block_bytes), dtype=np.uint8)
     values = packmul.from_blocks(pool, fmt, (len(pool), info.block_values)).dequantize()
