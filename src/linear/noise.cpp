@@ -63,9 +63,10 @@ PanelNoise::PanelNoise(bool wanted, const Cuts& cuts, std::int64_t spans)
 }
 
 void PanelNoise::note_row(std::int64_t row, const void* first_span, int stride) const {
-  for (std::int64_t span = 0; exposures_ != nullptr && span < spans_; ++span)
+  for (std::int64_t span = 0; exposures_ != nullptr && span < spans_; ++span) {
     exposures_[row * spans_ + span] =
         static_cast<const Int8Span*>(first_span)[span * stride].exposure;
+  }
 }
 
 void PanelNoise::clear_tasks() const {
