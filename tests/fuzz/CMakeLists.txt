@@ -12,7 +12,7 @@ add_link_options(-fsanitize=address,undefined)
 
 file(GLOB sources CONFIGURE_DEPENDS ${root}/src/gguf/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/weights\\.cpp$")
-foreach(name file memory quote system/posix thread_pool)
+foreach(name digest file memory quote system/posix thread_pool)
   list(APPEND sources ${root}/src/runtime/${name}.cpp)
 endforeach()
 add_library(gguf OBJECT ${sources})
