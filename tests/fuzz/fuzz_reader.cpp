@@ -57,8 +57,8 @@ void check_copy(const Reader& source, const fs::path& path) {
     require(bytes_of(copy, tensor) == bytes_of(source, tensor), "the same bytes");
   }
   for (const auto& [key, value] : source.metadata()) {
-    const bool is_layout =
-        key.starts_with("split.") || key.starts_with("comfy.") || key == "general.alignment";
+    const bool is_layout = key.starts_with("split.") || key.starts_with("comfy.") ||
+                           key == "general.alignment" || key == "packmul.save_id";
     const bool holds_nan = value != Value(value);
     const Value* copied = copy.metadata().find(key);
     require(is_layout || (copied != nullptr && (holds_nan || *copied == value)), "the same values");
