@@ -38,8 +38,6 @@ _DISTINCT_ROWS = 509
 # Rounding adds up over the layers. Unrelated logits would differ by 1.4.
 _TOLERANCE = 0.2
 _SECONDS_MULTIPLE = 10
-# A call of more seconds than this is timed once.
-_PATIENCE = 10
 _GENERATION = Target("x llama.cpp", "at least", 1)
 _PROMPT = Target("x llama.cpp", "at least", 2)
 
@@ -82,9 +80,7 @@ def _timed(ours: Runs, theirs: Runs, seconds: float) -> dict[str, float]:
         run()  # compiles
     runs = ours | theirs
     timings = race(
-        [Contender(name, run, reference, _TOLERANCE) for name, run in runs.items()],
-        seconds,
-        _PATIENCE,
+        [Contender(name, run, reference, _TOLERANCE) for name, run in runs.items()], seconds
     )
     return {name: timing.seconds for name, timing in timings.items()}
 
