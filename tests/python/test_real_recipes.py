@@ -6,7 +6,6 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import transformers
@@ -54,16 +53,16 @@ class TestGpt2:
         with torch.no_grad():
             return model, tokens, model(tokens, labels=tokens)
 
-    def test_q4_k_is_near_float_at_llama_quantizes_size(self, reference, tmp_path, capsys):
+    def test_q4_k_is_near_float_at_llama_quantizes_size(self, reference, tmp_path):
         model, tokens, expected = reference
         model, report = rounded(model, "q4_k")
         assert divergence(expected.logits, model(tokens).logits) < 0.06
 
         packmul.convert(GPT2, floats := tmp_path / "f16.gguf", "f16", progress=False)
         file_type = gguf.LlamaFileType.MOSTLY_Q4_K_M
-        oracle.quantize(floats, tmp_path / "theirs.gguf", file_type, dry_run=True)
-        mebibytes = capsys.readouterr().out.rpartition("quant size")[2].split()[1]
-        assert report.bytes_after == pytest.approx(float(mebibytes) * 2**20, rel=0.01)
+        oracle.quantize(floats, theirs := tmp_path / "theirs.gguf", file_type)
+        size = sum(int(it.n_bytes) for it in gguf.GGUFReader(theirs).tensors)
+        assert report.bytes_after == pytest.approx(size, rel=0.01)
 
     @pytest.mark.parametrize("format", ["int4", "nf4", "fp8"])
     def test_grouped_formats_keep_the_perplexity(self, reference, format):
@@ -83,25 +82,32 @@ def test_resnet_keeps_its_labels():
     assert divergence(expected, actual) < 0.01
 
 
-def speech():
+def speech(run_python):
     """Piper's voice, with no randomness, at 16 kHz."""
     voice, settings = (hf_hub_download("rhasspy/piper-voices", VOICE + it) for it in ("", ".json"))
     settings = json.loads(Path(settings).read_text("utf-8"))
     ids = [settings["phoneme_id_map"][it][0] for it in "_".join(f"^{SAID}$")]
-    inputs = {"input": np.array([ids]), "input_lengths": np.array([len(ids)])}
-    inputs["scales"] = np.array([0, 1, 0], np.float32)
-    (sound,) = onnxruntime.InferenceSession(voice).run(None, inputs)
+    # In a process of its own, since the benchmarks change onnxruntime's threads for a whole one.
+    code = f"""
+        import numpy as np, onnxruntime
+        inputs = dict(input=np.array([{ids}]), input_lengths=np.array([{len(ids)}]))
+        inputs["scales"] = np.array([0, 1, 0], np.float32)
+        print(onnxruntime.InferenceSession({voice!r}).run(None, inputs)[0].tolist())
+    """
+    sound = json.loads(run_python(code))
     factor = 16000 / settings["audio"]["sample_rate"]
     sound = torch.tensor(sound).view(1, 1, -1)
     return nn.functional.interpolate(sound, scale_factor=factor, mode="linear").flatten().numpy()
 
 
 @pytest.mark.parametrize("format", ["q4_k", "int4"])
-def test_whisper_keeps_its_transcript(format):
+def test_whisper_keeps_its_transcript(format, run_python):
     name = "openai/whisper-tiny"
     model = packmul.from_pretrained(name)
     processor = transformers.AutoProcessor.from_pretrained(name)
-    features = processor(speech(), sampling_rate=16000, return_tensors="pt").input_features
+    features = processor(
+        speech(run_python), sampling_rate=16000, return_tensors="pt"
+    ).input_features
     expected, actual = (
         processor.decode(it.generate(features, language="en")[0], skip_special_tokens=True)
         for it in (model, rounded(model, format)[0])
