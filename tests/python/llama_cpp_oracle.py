@@ -162,6 +162,7 @@ def embedding(path, text):
 
 def quantize(source, output, file_type, importance=None, *, dry_run=False):
     """What llama-quantize does."""
+    llama_cpp.llama_log_set(_log, None)  # the benchmarks set their own for the whole process
     options = llama_cpp.llama_model_quantize_default_params()
     options.dry_run = dry_run
     if importance is not None:
