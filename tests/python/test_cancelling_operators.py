@@ -1,5 +1,7 @@
 """The error contract where Python adds to a kernel's product, and in traced graphs."""
 
+from itertools import chain, combinations
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,18 +10,55 @@ import packmul
 from packmul._storage.operators import as_arguments
 from packmul.devices import cpu
 from test_cancelling import INPUTS, OUTPUTS, assert_within_contract, check, mostly_unseen
+from tiny_models import dense_twin
+
+VIEWS = {
+    "whole": lambda w: w,
+    "rows": lambda w: w[16:100],
+    "columns": lambda w: w[:, 256:],
+    "every other row": lambda w: w[::2],
+    "transposed": lambda w: w.t(),
+}
+ADDITIONS = "order", "scale", "adapter", "delta"
 
 
-@pytest.mark.parametrize("has_scale", [False, True])
-def test_a_row_keeps_its_bits_with_adapters_on_reordered_inputs(has_scale):
-    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), "int4")
-    weight = weight.with_input_order(torch.randperm(INPUTS))
-    if has_scale:
+def weight_with(additions, dtype=torch.float32):
+    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS, dtype=dtype), "int4")
+    if "order" in additions:
+        weight = weight.with_input_order(torch.randperm(INPUTS))
+    if "scale" in additions:
         weight = weight.with_input_scale(torch.rand(INPUTS) + 0.5)
-    weight.add_adapter("a", torch.randn(8, INPUTS), torch.randn(OUTPUTS, 8))
-    x = torch.randn(16, INPUTS)
+    if "adapter" in additions:
+        weight.add_adapter("a", torch.randn(8, INPUTS), torch.randn(OUTPUTS, 8), 0.1)
+    if "delta" in additions:
+        weight += torch.randn(OUTPUTS, INPUTS, dtype=dtype) / 4
+    return weight
+
+
+@pytest.mark.filterwarnings("ignore::packmul.DeltaWarning", "ignore::packmul.FallbackWarning")
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_row_keeps_its_bits_whatever_the_weight_carries(view, needs_gradient, dtype):
+    for additions in chain.from_iterable(combinations(ADDITIONS, n) for n in range(1, 5)):
+        weight = VIEWS[view](weight_with(additions, dtype))
+        x = torch.randn(16, weight.shape[1], dtype=dtype, requires_grad=needs_gradient)
+        bias = torch.randn(len(weight), dtype=dtype)
+        check(x, weight)
+        alone = torch.stack([F.linear(row, weight, bias) for row in x])
+        for rows in x, x[:3], x.view(2, 8, -1):
+            together = F.linear(rows, weight, bias).flatten(0, -2)
+            assert torch.equal(together, alone[: len(together)]), additions
+
+
+@pytest.mark.parametrize("view", ["whole", "columns", "transposed"])
+@pytest.mark.parametrize("additions", [("order",), ("scale",), ("order", "scale")])
+def test_a_bias_or_an_adapter_that_cancels_a_product_of_moved_inputs(view, additions):
+    weight = VIEWS[view](weight_with(additions))
+    values, mean = weight.dequantize(), torch.randn(weight.shape[1])
+    x, bias = torch.randn(64, len(mean)) / 50 + mean, -values @ mean
+    assert_within_contract(F.linear(x, weight, bias), x.double() @ values.double().t() + bias)
+    weight.add_adapter("a", mean[None], bias[:, None], 1 / float(mean @ mean))
     check(x, weight)
-    assert torch.equal(F.linear(x, weight), torch.stack([F.linear(row, weight) for row in x]))
 
 
 WITH_A_BIAS = {
@@ -30,17 +69,62 @@ WITH_A_BIAS = {
     "factors": lambda x, w, b: torch.addmm(b / 4, -2 * x, w.t(), beta=4, alpha=-0.5),
     "addmv": lambda x, w, b: torch.stack([torch.addmv(b, w, row) for row in x]),
     "baddbmm": lambda x, w, b: torch.baddbmm(b, x[None], w.t()[None])[0],
+    "batches": lambda x, w, b: F.linear(x.view(2, 2, -1), w, b.repeat(2, 1)).flatten(0, 1),
+    "strided": lambda x, w, b: F.linear(x.view(2, 2, -1).transpose(0, 1), w, b).transpose(0, 1),
 }
 
 
+class Call(torch.nn.Module):
+    def __init__(self, function, weight):
+        super().__init__()
+        self.function, self.weight = function, torch.nn.Parameter(weight, requires_grad=False)
+
+    def forward(self, x, bias):
+        return self.function(x, self.weight, bias).reshape(len(x), -1)
+
+
+TRACERS = {
+    "eager": lambda module, inputs: module,
+    "compile": lambda module, inputs: torch.compile(module, backend="aot_eager", fullgraph=True),
+    "export": lambda module, inputs: torch.export.export(module, inputs).module(),
+    "decomposed": lambda *both: torch.export.export(*both).run_decompositions().module(),
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("name", WITH_A_BIAS)
-def test_a_bias_that_takes_the_inputs_mean_away(name):
+def test_a_bias_that_takes_the_inputs_mean_away(name, tracer):
     weight, mean = packmul.quantize(torch.randn(OUTPUTS, INPUTS), "q8_0"), torch.randn(INPUTS)
     x, values = torch.randn(4, INPUTS) / 20 + mean, weight.dequantize()
     x[2] = torch.randn(INPUTS)
-    bias = -values @ mean
-    reference = x.double() @ values.double().t() + bias
-    assert_within_contract(WITH_A_BIAS[name](x, weight, bias), reference)
+    inputs = x.requires_grad_(), (-values @ mean).requires_grad_()
+    torch.compiler.reset()
+    y = TRACERS[tracer](Call(WITH_A_BIAS[name], weight), inputs)(*inputs)
+    reference = x.double() @ values.double().t() + inputs[1]
+    assert_within_contract(y, reference)
+    gradient = torch.randn_like(y)
+    found, expected = (torch.autograd.grad(it, inputs, gradient) for it in (y, reference))
+    assert_within_contract(found[0], expected[0])
+    torch.testing.assert_close(found[1], expected[1])
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_biases_of_attention(is_compiled):
+    layer, mean = torch.nn.MultiheadAttention(256, 4, batch_first=True).eval(), torch.randn(256)
+    layer.in_proj_weight = torch.nn.Parameter(
+        packmul.quantize(layer.in_proj_weight, "q8_0"), requires_grad=False
+    )
+    layer.in_proj_bias.data = -layer.in_proj_weight.dequantize() @ mean
+    x = torch.randn(2, 3, 256) / 50 + mean
+    expected = dense_twin(layer)(x, x, x)[0].flatten(0, 1)
+    layer = torch.compile(layer, backend="aot_eager", fullgraph=True) if is_compiled else layer
+    assert_within_contract(layer(x, x, x)[0].flatten(0, 1), expected)
+
+
+def test_an_input_gradient_that_is_small_where_the_input_scale_is():
+    scale = torch.ones(INPUTS).index_fill(0, torch.tensor(0), 1e-4)
+    weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), "q8_0").with_input_scale(scale)
+    check(mostly_unseen(64, weight.dequantize().t()[:1], 0), weight.t())
 
 
 def test_a_graph_judges_the_next_weight_at_an_address_by_its_own_values():

@@ -47,6 +47,14 @@ def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
     return _call("batched_linear", storage, batch, x)
 
 
+def scaled_sum(
+    x: Tensor, storage: Storage, view: Geometry, bias: Tensor, beta: float, alpha: float
+) -> Tensor:
+    if can_use_kernels(storage, x, bias):
+        return products.scaled_sum(x, storage, view, bias, beta, alpha)
+    return _call("scaled_sum", storage, view, x, bias, beta, alpha)
+
+
 def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, offsets: Tensor) -> Tensor:
     if can_use_kernels(storage, x, offsets):
         return products.grouped_linear(x, storage, stack, offsets.tolist())
@@ -161,9 +169,13 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
     return name
 
 
+def _describe_product(tiles: Tensor, shape: Sequence[int], x: Tensor, *rest: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], shape[-2])
+
+
 def _define_product(signature: str, run: Callable[..., Tensor]) -> None:
     """The input's gradient is the same product with the matrices transposed."""
-    name = _define(signature, run, lambda _, shape, x, *__: x.new_empty(*x.shape[:-1], shape[-2]))
+    name = _define(signature, run, _describe_product)
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         weight, ctx.layout, ctx.view, _, *extra = inputs
@@ -197,6 +209,34 @@ _define_product(
 _define_product(
     "grouped_linear(Tensor input, Tensor offsets)",
     lambda storage, stack, x, ends: products.grouped_linear(x, storage, stack, ends.tolist()),
+)
+
+
+def _remember_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    weight, ctx.layout, ctx.view, _, bias, ctx.beta, ctx.alpha = inputs
+    ctx.bias_shape, ctx.bias_type = bias.shape, bias.dtype
+    ctx.save_for_backward(*weight)
+
+
+def _backward_of_sum(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    weight, view = list(ctx.saved_tensors), Geometry.of_numbers(ctx.view).swapped()
+    arguments = weight, ctx.layout, view.numbers(), gradient * ctx.alpha
+    if len(view.shape) == 3:
+        of_x = torch.ops.packmul.batched_linear.default(*arguments)
+    else:
+        of_x = torch.ops.packmul.linear.default(*arguments, None)
+    of_bias = (gradient * ctx.beta).sum_to_size(ctx.bias_shape).to(ctx.bias_type)
+    return [None] * len(weight), None, None, of_x, of_bias, None, None
+
+
+# One operator, since a graph could not check the product against a sum that it makes itself.
+_define(
+    "scaled_sum(Tensor input, Tensor bias, float beta, float alpha)",
+    lambda storage, view, x, *rest: products.scaled_sum(x, storage, view, *rest).contiguous(),
+    _describe_product,
+)
+torch.library.register_autograd(
+    "packmul::scaled_sum", _backward_of_sum, setup_context=_remember_sum, lib=_library
 )
 _UINT8_ARGUMENTS = (
     "Tensor input, Tensor? bias, float input_scale, int input_zero_point, float? output_scale, "

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
@@ -14,12 +16,14 @@ from packmul._native import Error, Precision, Weight
 from packmul._storage import input_orders, input_scales
 from packmul._storage.additions import Adapters, Additions
 from packmul._storage.geometry import Geometry, row_sets
-from packmul._storage.picks import batch_of, picked_rows
+from packmul._storage.picks import batch_of, picked_rows, unpicked
 from packmul._storage.storage import Storage
 from packmul.devices.products import DeviceKernels
 from packmul.devices.weight import DeviceWeight
 
 _SLAB_VALUES = 1 << 19
+# In a call of up to this many rows, each gets the bits that it would get alone.
+_MOST_INDEPENDENT_ROWS = 16
 # The kernels leave so much room under the error contract's bounds.
 _LEAST_SHARE_LEFT = 0.98
 
@@ -68,6 +72,25 @@ def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
     return y
 
 
+def scaled_sum(
+    x: Tensor, storage: Storage, view: Geometry, bias: Tensor, beta: float, alpha: float
+) -> Tensor:
+    """`alpha * x @ view.mT + beta * bias`, for a matrix or a batch of them, and x in float32."""
+
+    def multiply() -> Tensor:
+        if len(view.shape) == 3:
+            return batched_linear(x, storage, view) * alpha
+        return linear(x, *unpicked(storage, view), None) * alpha
+
+    # Not one fused addition, which would round the ends of PyTorch's vectors otherwise.
+    product, added = multiply(), bias.float() * beta
+    y = product + added
+    if (rows := _cancelled_rows(product, y)) is None:
+        return y
+    with precision("exact"):
+        return (multiply() + added).where(rows.unsqueeze(-1), y)
+
+
 def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, ends: Sequence[int]) -> Tensor:
     """Each matrix multiplies the rows of x up to its end. Rows beyond the last give zeros."""
     bounds = [0, *ends, len(x)]
@@ -91,17 +114,6 @@ def uint8_linear(
             raise Error("uint8_linear: this view's rows are not the weight's. Is it transposed?")
         weight = weight.slice(*rectangle)
     return storage.kernels.uint8_linear(x, weight, bias, *numbers)
-
-
-def cancelled_rows(product: Tensor, total: Tensor, axis: int = -1) -> Tensor | None:
-    """A mask of the rows that must run again in `exact`, or None if none must.
-
-    The kernels have checked their rounding against the product, not against a smaller sum.
-    """
-    if not total.is_cpu or current_precision() is not Precision.fast:
-        return None
-    rows: Tensor = total.norm(dim=axis) < _LEAST_SHARE_LEFT * product.norm(dim=axis)
-    return rows if rows.any() else None
 
 
 def look_up(
@@ -164,29 +176,26 @@ def _kernel_linear(
 
 
 def _scaled_linear(
-    x: Tensor,
-    storage: Storage,
-    scale: Tensor,
-    matrix: Geometry,
-    bias: Tensor | None,
-    adapters: Adapters | None = None,
+    x: Tensor, storage: Storage, scale: Tensor, matrix: Geometry, bias: Tensor | None
 ) -> Tensor:
-    weight = storage.operand("linear")
+    """With no addition but the input scale and order."""
     if (along := input_scales.of_columns(scale, matrix)) is not None:
-        if (
-            storage.input_order is None
-            and len(rectangles := row_sets(matrix, storage.columns)) == 1
-        ):
-            return _kernel_linear(x, storage, weight.slice(*rectangles[0]), bias, along, adapters)
-        y = _stored_linear(x.float() / along, storage, matrix, None)
-    elif (along := input_scales.of_columns(scale, matrix.transposed())) is not None:
-        y = _stored_linear(x.float(), storage, matrix, None) / along
+        if (weight := _rectangle_of(storage, matrix)) is not None:
+            return storage.kernels.linear(x, weight, bias, along)
+        return _stored_linear(x.float() / along, storage, matrix, bias).to(x.dtype)
+    if (along := input_scales.of_columns(scale, matrix.transposed())) is not None:
+        with _unchecked(x):
+            y = _stored_linear(x.float(), storage, matrix, None) / along
     else:
         report_fallback("a product", storage.format.name, matrix.shape)
-        y = x.float() @ storage.base_values("linear", matrix, torch.float32).t()
-    if adapters is not None:
-        y += (x.float() @ adapters.down.t() * adapters.gains) @ adapters.up.t()
+        y = _dense_linear(x.float(), storage.base_values("linear", matrix, torch.float32))
     return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _rectangle_of(storage: Storage, matrix: Geometry) -> Weight | DeviceWeight | None:
+    """The tiles of a view that a kernel takes in one piece."""
+    rectangles = row_sets(matrix, storage.columns) if storage.input_order is None else ()
+    return storage.operand("linear").slice(*rectangles[0]) if len(rectangles) == 1 else None
 
 
 def _stored_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
@@ -202,7 +211,9 @@ def _stored_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor |
         return _tile_linear(input_orders.gathered(x, order), tiles, whole, bias)
     if (found := input_orders.whole_rows(order, matrix.transposed())) is not None:
         whole, columns = found
-        y = _tile_linear(x.float(), tiles, whole.transposed(), None)
+        is_all = bias is None and whole.transposed().shape == matrix.shape
+        with nullcontext() if is_all else _unchecked(x):
+            y = _tile_linear(x.float(), tiles, whole.transposed(), None)
         y = input_orders.gathered(y, input_orders.inverse(order)[columns])
     else:
         y = x.new_zeros(*x.shape[:-1], matrix.shape[0], dtype=torch.float32)
@@ -224,8 +235,9 @@ def _tile_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | N
         return storage.kernels.transposed_linear(x, parts[0], bias)
     wide = x.float()
     y = wide.new_zeros(*x.shape[:-1], matrix.shape[0])
-    for first, part in enumerate(parts):
-        y += storage.kernels.transposed_linear(wide[..., first :: len(parts)], part, None)
+    with _unchecked(x):
+        for first, part in enumerate(parts):
+            y += storage.kernels.transposed_linear(wide[..., first :: len(parts)], part, None)
     if not parts and 0 not in matrix.shape:
         _add_slabs(y, wide, storage, matrix)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
@@ -242,9 +254,9 @@ def _add_slabs(y: Tensor, x: Tensor, storage: Storage, matrix: Geometry) -> None
         part = geometry.narrowed(first, min(step, rows - first))
         slab = storage.stored_values("linear", part, torch.float32)
         if by_outputs:
-            y[..., first : first + step] += x @ slab.t()
+            y[..., first : first + step] += _dense_linear(x, slab)
         else:
-            y += x[..., first : first + step] @ slab
+            y += _dense_linear(x[..., first : first + step], slab.t())
 
 
 def _linear_with_additions(
@@ -253,36 +265,68 @@ def _linear_with_additions(
     delta = additions.delta_at(matrix)
     adapters = additions.adapters and _adapters_of(additions.adapters, matrix)
     scale = additions.input_scale
-    if scale is not None and delta is None and (adapters or not additions.adapters):
-        return _scaled_linear(x, storage, scale, matrix, bias, adapters)
     if not additions.has_changes:
-        return _stored_linear(x, storage, matrix, bias)
-    if adapters is not None and delta is None and additions.input_order is None:
-        weight = storage.operand("linear")
-        if len(rectangles := row_sets(matrix, storage.columns)) == 1:
-            return storage.kernels.low_rank_linear(
-                x, weight.slice(*rectangles[0]), bias, *adapters[:3]
-            )
-        if len(rectangles := row_sets(matrix, storage.columns, True)) == 1:
-            weight, factors = weight.slice(*rectangles[0]), adapters.transposed()[:3]
+        return _base_linear(x, storage, matrix, bias)
+    if adapters is not None and delta is None:
+        along = None if scale is None else input_scales.of_columns(scale, matrix)
+        weight = _rectangle_of(storage, matrix)
+        if weight is not None and (scale is None or along is not None):
+            return _kernel_linear(x, storage, weight, bias, along, adapters)
+        rectangles = row_sets(matrix, storage.columns, True)
+        if len(rectangles) == 1 and additions.input_channels is None:
+            weight = storage.operand("linear").slice(*rectangles[0])
+            factors = adapters.transposed()[:3]
             return storage.kernels.transposed_low_rank_linear(x, weight, bias, *factors)
     wide = x.float()
-    if scale is None:
-        y = _stored_linear(wide, storage, matrix, bias)
-    else:
-        y = _scaled_linear(wide, storage, scale, matrix, bias)
-    product = y
+    y = product = _base_linear(wide, storage, matrix, bias)
     if delta is not None:
-        y = y + (x @ delta.t() if delta.dtype == x.dtype else wide @ delta.t().float())
+        y = y + (_dense_linear(x, delta) if delta.dtype == x.dtype else _dense_linear(wide, delta))
     if adapters is not None:
-        y = y + (wide @ adapters.down.t() * adapters.gains) @ adapters.up.t()
+        y = y + _dense_linear(_dense_linear(wide, adapters.down) * adapters.gains, adapters.up)
     elif additions.adapters is not None:
         report_fallback("a product", storage.format.name, matrix.shape)
-        y = y + wide @ additions.adapters.values(matrix).t()
-    if (rows := cancelled_rows(product, y)) is not None:
+        y = y + _dense_linear(wide, additions.adapters.values(matrix))
+    if (rows := _cancelled_rows(product, y)) is not None:
         with precision("exact"):
             y[rows] = _linear_with_additions(x[rows], storage, additions, matrix, bias).float()
     return y.to(x.dtype)
+
+
+def _base_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
+    """Without the delta and adapters."""
+    if (scale := storage.input_scale) is None:
+        return _stored_linear(x, storage, matrix, bias)
+    return _scaled_linear(x, storage, scale, matrix, bias)
+
+
+def _dense_linear(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix.T` in x's dtype. PyTorch's order of summation changes with the number of rows."""
+    matrix, count = matrix.to(x.dtype), prod(x.shape[:-1])
+    if not x.is_cpu or not 0 < count <= _MOST_INDEPENDENT_ROWS or not matrix.numel():
+        return x @ matrix.t()
+    # The order may depend on a row's address too. A slab stays in the cache for the next row.
+    rows = [row.clone(memory_format=torch.contiguous_format) for row in x.reshape(count, -1)]
+    height = max(1, _SLAB_VALUES // matrix.shape[1]) if matrix.stride(1) == 1 else len(matrix)
+    parts = [torch.stack([slab.mv(row) for row in rows]) for slab in matrix.split(height)]
+    return torch.cat(parts, 1).view(*x.shape[:-1], len(matrix))
+
+
+def _unchecked(x: Tensor) -> AbstractContextManager[None]:
+    """For a kernel whose result is yet to be divided, cut or summed, which its check cannot see."""
+    return precision("exact") if x.is_cpu else nullcontext()
+
+
+def _cancelled_rows(product: Tensor, total: Tensor) -> Tensor | None:
+    """A mask of the rows that must run again in `exact`, or None if none must.
+
+    The kernels have checked their rounding against the product, not against a smaller sum.
+    """
+    if not total.is_cpu or current_precision() is not Precision.fast:
+        return None
+    # Squares may leave float32's range.
+    before, after = (it.norm(dim=-1, dtype=torch.float64) for it in (product, total))
+    rows: Tensor = after < _LEAST_SHARE_LEFT * before
+    return rows if rows.any() else None
 
 
 def _adapters_of(adapters: Adapters, matrix: Geometry) -> Adapters | None:

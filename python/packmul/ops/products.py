@@ -1,18 +1,14 @@
 """Matrix products as the dispatcher sees them. Autograd derives its gradients from these too."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul._base.precision import precision
-from packmul._base.tensors import DTYPES, check_dtype, has_values, mixed_devices_error
+from packmul._base.tensors import DTYPES, check_dtype, mixed_devices_error
 from packmul._native import Error
 from packmul._storage import operators
 from packmul._storage.geometry import Geometry
-from packmul._storage.products import cancelled_rows
 from packmul.ops.fallback import fall_back
 from packmul.ops.table import are_ordinary, implements
 from packmul.tensor import PackedTensor
@@ -64,33 +60,27 @@ def sides(
 
 
 def scale_and_add(
-    operation: str,
-    bias: Tensor,
-    multiply: Callable[[Tensor, Tensor], Any],
-    left: Tensor,
-    right: Tensor,
-    beta: float = 1,
-    alpha: float = 1,
+    operation: str, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
 ) -> Any:
-    """The product is in float32, since it may overflow where the scaled one does not."""
+    """Of two matrices or two batches, whose shapes fit.
+
+    The product is in float32, since it may overflow where the scaled one does not.
+    """
     if (dtype := _dense_type(left, right)) is None:
         return NotImplemented
-    left, right, bias = left.float(), right.float(), fall_back(operation, bias)
-    if (product := multiply(left, right)) is NotImplemented:
-        return NotImplemented
-    check_bias(operation, bias, product, product.shape)
-    product = product * alpha
-    if beta == 0:
-        return product.to(dtype)
-    y = torch.add(product, bias, alpha=beta)
-    # A traced graph cannot look at its result.
-    if has_values(y) and not torch._C._len_torch_dispatch_stack():
-        axis = -1 if isinstance(right, PackedTensor) or y.ndim == 1 else -2
-        if (rows := cancelled_rows(product, y, axis)) is not None:
-            with precision("exact"):
-                again = torch.add(multiply(left, right) * alpha, bias, alpha=beta)
-            y = again.where(rows.unsqueeze(axis), y)
-    return y.to(dtype)
+    x, weight, view, is_swapped = sides(operation, left, right)
+    bias = fall_back(operation, bias)
+    check_bias(operation, bias, weight, (*left.shape[:-1], right.shape[-1]))
+    if beta == 0:  # which ignores even NaN
+        bias = x.new_zeros(())
+    if is_swapped:
+        bias = torch.atleast_2d(bias).mT
+    if is_fused(x, bias):
+        y = operators.scaled_sum(x.float(), weight._storage, view, bias, beta, alpha)
+    else:
+        dense = fall_back(operation, weight, torch.float32)
+        y = torch.add(x.float() @ (dense.mT if is_swapped else dense) * alpha, bias, alpha=beta)
+    return (y.mT.contiguous() if is_swapped else y).to(dtype)
 
 
 def _dense_type(left: Tensor, right: Tensor) -> torch.dtype | None:
@@ -110,7 +100,8 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: 
         return NotImplemented
     if alpha == 1 and beta in (0, 1):
         return _product("addmm", left, right, fall_back("addmm", bias) if beta == 1 else None)
-    return scale_and_add("addmm", bias, partial(_product, "addmm"), left, right, beta, alpha)
+    _check_matrices("addmm", left, right)
+    return scale_and_add("addmm", bias, left, right, beta, alpha)
 
 
 @implements(aten.mv.default)
@@ -124,7 +115,11 @@ def mv(matrix: Tensor, vector: Tensor) -> Any:
 def addmv(
     bias: Tensor, matrix: Tensor, vector: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Any:
-    return scale_and_add("addmv", bias, mv, matrix, vector, beta, alpha)
+    if vector.ndim != 1 or _dense_type(matrix, vector) is None:
+        return NotImplemented
+    _check_matrices("addmv", matrix, column := vector.unsqueeze(1))
+    check_bias("addmv", bias, matrix, matrix.shape[:1])
+    return scale_and_add("addmv", bias.unsqueeze(-1), matrix, column, beta, alpha).squeeze(1)
 
 
 @implements(aten.mm.out)
@@ -153,9 +148,13 @@ def store(result: Tensor, out: Tensor) -> Tensor:
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
-def _product(operation: str, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def _check_matrices(operation: str, left: Tensor, right: Tensor) -> None:
     if left.ndim != 2 or right.ndim != 2 or left.shape[1] != right.shape[0]:
         raise Error(f"{operation}: cannot multiply {list(left.shape)} by {list(right.shape)}.")
+
+
+def _product(operation: str, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    _check_matrices(operation, left, right)
     x, weight, matrix, is_swapped = sides(operation, left, right)
     if bias is not None:
         check_bias(operation, bias, weight, (left.shape[0], right.shape[1]))
@@ -170,7 +169,7 @@ def _product(operation: str, left: Tensor, right: Tensor, bias: Tensor | None = 
         y = operators.linear(x, weight._storage, matrix, bias[0])
     else:
         bias = bias.t() if is_swapped else bias
-        total: Tensor = scale_and_add(operation, bias, partial(_product, operation), left, right)
+        total: Tensor = scale_and_add(operation, bias, left, right)
         return total
     return y.t().contiguous() if is_swapped else y
 

@@ -14,10 +14,14 @@ from packmul.tensor import PackedTensor
 aten = torch.ops.aten
 
 
+def _check_batches(operation: str, left: Tensor, right: Tensor) -> None:
+    if left.ndim != 3 or right.ndim != 3 or left.shape[::2] != right.shape[:2]:
+        raise Error(f"{operation}: cannot multiply {list(left.shape)} by {list(right.shape)}.")
+
+
 @implements(aten.bmm.default)
 def bmm(left: Tensor, right: Tensor) -> Any:
-    if left.ndim != 3 or right.ndim != 3 or left.shape[::2] != right.shape[:2]:
-        raise Error(f"bmm: cannot multiply {list(left.shape)} by {list(right.shape)}.")
+    _check_batches("bmm", left, right)
     x, weight, batch, is_swapped = sides("bmm", left, right)
     if not is_fused(x):
         return NotImplemented
@@ -37,7 +41,8 @@ def bmm_out(left: Tensor, right: Tensor, *, out: Tensor) -> Any:
 
 @implements(aten.baddbmm.default)
 def baddbmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    return scale_and_add("baddbmm", bias, bmm, left, right, beta, alpha)
+    _check_batches("baddbmm", left, right)
+    return scale_and_add("baddbmm", bias, left, right, beta, alpha)
 
 
 # transformers has an operator of its own for where PyTorch's cannot be compiled.

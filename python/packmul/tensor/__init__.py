@@ -20,6 +20,7 @@ from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.layout import Layout, plain_context
 from packmul._storage.storage import Storage, checked_scale
+from packmul.tensor import biases
 from packmul.tensor.swapping import HiddenFromSwap
 
 #: The types that a packed tensor may have. Kernels take activations in the first three.
@@ -379,6 +380,8 @@ class PackedTensor(Tensor):
             if result is not NotImplemented:
                 return result
         with torch._C.DisableTorchFunctionSubclass():
+            if func in biases.FUNCTIONS:
+                return biases.call(func, *args, **(kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
 
     @classmethod
