@@ -373,9 +373,8 @@ def test_parts_lie_in_any_shards(first, written, edited):
         loaded(folder)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("case", ["gptq-4", "awq", "float"])
-def test_settings_in_any_file_and_encoding(case, encoding, written, edited):
+def test_settings_in_any_file(case, written, edited):
     folder = edited("awq" if case == "float" else case)
     wanted = logits(loaded(folder))
     if case == "gptq-4":
@@ -386,10 +385,6 @@ def test_settings_in_any_file_and_encoding(case, encoding, written, edited):
         move_settings(folder, None)
         store({key: it.contiguous() for key, it in expected(folder).items()}, folder)
     shard(folder, ["a.safetensors", "b.safetensors"])
-    for file in folder.glob("*.json"):
-        file.write_text(
-            json.dumps(json.loads(file.read_text()), indent=1), encoding, newline="\r\n"
-        )
     assert torch.equal(values(packmul.load(folder)[WEIGHT]), expected(folder)[WEIGHT])
     model = loaded(folder)
     assert distance(logits(model), wanted) < 0.05

@@ -156,15 +156,14 @@ def test_text_reads_the_same_in_any_encoding_and_line_ends(tmp_path, save, encod
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_models_text_files_read_the_same_in_any_encoding(tmp_path, save, encoding):
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_settings_in_another_encoding_are_refused_by_name(tmp_path, save, name, encoding):
     save()
-    (tmp_path / "model/chat_template.jinja").write_text(template := "é:\n{{ messages }}", "utf-8")
-    convert("q4_0")
-    for file in [*tmp_path.glob("model/*.json"), tmp_path / "model/chat_template.jinja"]:
-        file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
-    assert packmul.load_tokenizer("model").chat_template == template
-    convert("q4_0", output="other.gguf")
-    assert (tmp_path / "out.gguf").read_bytes() == (tmp_path / "other.gguf").read_bytes()
+    file = tmp_path / "model" / name
+    file.write_text(file.read_text("utf-8"), encoding)
+    for attempt in lambda: convert("q4_0"), lambda: packmul.from_pretrained("model"):
+        with pytest.raises(packmul.Error, match=f"{name}: not valid JSON: .*(UTF|utf)-8"):
+            attempt()
 
 
 def test_bits_on_the_command_line(tmp_path, save, capsys):

@@ -1,4 +1,4 @@
-"""JSON in any Unicode encoding, with or without a byte order mark."""
+"""JSON files, which are in UTF-8, as transformers reads them."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,9 @@ from packmul._native import Error
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return parse_json(path.read_bytes(), str(path))
+        return parse_json(path.read_text("utf-8"), str(path))
+    except UnicodeError as error:
+        raise Error(f"{path}: not valid JSON: {error}") from None
     except OSError as error:
         raise Error(f"cannot read {str(path)!r}: {error.strerror}.") from error
 

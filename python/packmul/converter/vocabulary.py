@@ -16,7 +16,6 @@ from packmul.checkpoints.json_files import read_json
 from packmul.converter.defaults import describe_generation
 from packmul.converter.pre_tokenizers import rule_name, steps
 from packmul.converter.source import Source
-from packmul.models.encodings import in_utf8
 from packmul.models.hub import load_config, loading
 from packmul.models.language.tokenizer import load_saved
 from packmul.models.language.vocabulary import PREFIX, SPACE, TokenType
@@ -41,8 +40,8 @@ def _describe_tokenizer(
     if not any((folder / name).is_file() for name in _FILES):
         source.notes.append("The model has no tokenizer, so llama.cpp will take only token ids.")
         return
-    with loading("the tokenizer of", str(folder)), in_utf8(str(folder)) as place:
-        tokenizer = load_saved(place)
+    with loading("the tokenizer of", str(folder)):
+        tokenizer = load_saved(str(folder))
         # transformers may swap the file's pre-tokenizer for that of the tokenizer's class.
         file = folder / "tokenizer.json"
         saved = read_json(file) if file.is_file() else _contents(tokenizer)

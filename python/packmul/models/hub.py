@@ -21,7 +21,6 @@ from packmul.checkpoints.published import settings
 from packmul.checkpoints.side_files import fetch_if_there
 from packmul.checkpoints.source import HUB_OPTIONS, check_no_revision, starts_as_gguf
 from packmul.models.counts import check_counts
-from packmul.models.encodings import in_utf8
 
 _GENERATION = "generation_config.json"
 #: These are fetched first, since transformers does without a file that the Hub fails to give.
@@ -173,10 +172,8 @@ def load_config(source: str, **options: Any) -> Any:
     # Left unset, transformers stops to ask on stdin.
     hub_options.setdefault("trust_remote_code", False)
     what = "the model" if folder.is_dir() else "a folder or hub model named"
-    with loading(what, source), in_utf8(given or source, options.get("subfolder")) as place:
-        config = transformers.AutoConfig.from_pretrained(place, **hub_options)
-    config.name_or_path = given or source
-    return config
+    with loading(what, source):
+        return transformers.AutoConfig.from_pretrained(owner, **hub_options)
 
 
 def model_class(config: Any, *, trust_remote_code: bool = False) -> Any:

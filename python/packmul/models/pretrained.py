@@ -11,7 +11,6 @@ from torch import nn
 from packmul import Error
 from packmul._base.errors import printable_errors
 from packmul.models import hub, published
-from packmul.models.encodings import in_utf8
 from packmul.models.from_gguf import load_model
 from packmul.models.language.header import Header
 from packmul.models.language.tokenizer import build_tokenizer, load_saved
@@ -97,11 +96,8 @@ def from_pretrained(
         )
     with hub.loading("the model", source), hub.without_loading_bar(when=packs_on_load):
         loader = hub.model_class(config, trust_remote_code=bool(kwargs.get("trust_remote_code")))
-        with in_utf8(source, kwargs.get("subfolder")) as place:
-            loaded = loader.from_pretrained(place, dtype="auto" if widen_later else dtype, **kwargs)
+        loaded = loader.from_pretrained(source, dtype="auto" if widen_later else dtype, **kwargs)
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
-    if place != source:
-        model.name_or_path = model.config.name_or_path = source
     if recipe is None:
         if os.path.isdir(source):  # its files may be overwritten, unlike those in the Hub's cache
             release_checkpoint(model)
@@ -128,8 +124,8 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
             return build_tokenizer(Header(tensors), **kwargs)
     source = hub.checked_source(name_or_path)
     hub.prepare_tokenizer(source, kwargs)
-    with hub.loading("the tokenizer of", source), in_utf8(source, kwargs.get("subfolder")) as place:
-        tokenizer = load_saved(place, **kwargs)
+    with hub.loading("the tokenizer of", source):
+        tokenizer = load_saved(source, **kwargs)
     # Without its files, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise Error(f"{source!r} has no tokenizer files")
