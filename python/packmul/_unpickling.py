@@ -5,15 +5,17 @@ from typing import Any
 from packmul._base.imports import after_import
 from packmul._native import Error
 
-# Version 1 had no scale, 2 no delta or adapters, 3 no input scale, and 4 no input order.
+# Version 4 adds the input scale, and 5 the input order.
+OLDEST_VERSION = 3
 STATE_VERSION = 5
 
 
 def check_version(version: object) -> None:
-    if type(version) is not int or not 1 <= version <= STATE_VERSION:
+    if type(version) is not int or not OLDEST_VERSION <= version <= STATE_VERSION:
+        advice = "" if type(version) is int and version < OLDEST_VERSION else " Upgrade packmul."
         raise Error(
             f"load: the packed tensor was saved in version {version!r} of packmul's layout, and "
-            f"this release reads up to version {STATE_VERSION}. Upgrade packmul."
+            f"this release reads versions {OLDEST_VERSION} to {STATE_VERSION}.{advice}"
         )
 
 

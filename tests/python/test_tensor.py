@@ -182,6 +182,8 @@ def test_an_unknown_saved_version_is_refused(weight):
     rebuild, (version, state) = weight.with_input_order(range(weight.shape[1])).__reduce_ex__(2)
     with pytest.raises(packmul.Error, match=f"saved in version {version + 1}"):
         rebuild(version + 1, state)
+    with pytest.raises(packmul.Error, match="saved in version 2"):
+        rebuild(2, state)
 
 
 def test_loads_onto_meta(weight):

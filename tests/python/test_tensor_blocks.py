@@ -222,13 +222,6 @@ def test_a_scale_that_is_no_finite_number(scale):
         packmul.from_blocks(bytes(18), "q4_0", (1, 32), scale=scale)
 
 
-def test_a_pickle_from_before_scales_loads():
-    weight, dense = packed_and_dense((48, 512))
-    rebuild, (_, state) = weight.__reduce_ex__(2)
-    del state["scale"]
-    assert_holds(rebuild(1, state), dense)
-
-
 # Rearranging rows
 
 REARRANGEMENTS = {

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import packmul
-from packmul import Error, PackedTensor
+from packmul import Error
 from packmul.tensor.state import from_state, to_state
 
 
@@ -134,23 +134,6 @@ def test_another_process_computes_with_the_same_memory(method, tmp_path, run_pyt
     """
     code = f"        import sys; sys.path.insert(0, {str(tmp_path)!r})" + code
     assert run_python(code).split() == ["True", "q4_k", "False"]
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_earlier_pickles_load(layer, version):
-    state = {
-        "format": "q4_k",
-        "rows": 48,
-        "columns": 512,
-        "blocks": layer.weight.to_blocks().view(-1),
-        "geometry": ((512, 48), (1, 512), 0),
-        "dtype": torch.float16,
-        "requires_grad": False,
-        "attributes": {"_is_param": True},
-    }
-    weight = packmul._unpickling.rebuild(version, state | ({"scale": 2.0} if version == 2 else {}))
-    assert isinstance(weight, PackedTensor)
-    assert torch.equal(weight.dequantize(), (layer.weight.dequantize().t() * version).half())
 
 
 DAMAGE = {

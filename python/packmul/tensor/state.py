@@ -61,7 +61,7 @@ def from_state(
         counts = rows, columns, offset, *shape, *strides, *(rank for _, rank in terms)
         additions = Additions.of_parts(tensors, terms, float(header.get("noise", 0)))
         format, scale, blocks = Format(header["format"]), header["scale"], tensors["blocks"]
-        dtype = _TYPES_BY_NAME[str(header["dtype"]).removeprefix("torch.")]
+        dtype = _TYPES_BY_NAME[header["dtype"]]
     except Error:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -92,7 +92,7 @@ def to_pickle(tensor: PackedTensor) -> tuple[int, dict[str, Any]]:
 def from_pickle(version: int, state: dict[str, Any]) -> PackedTensor:
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     device = tensors.pop("place").device if "place" in tensors else None
-    tensor = from_state({"scale": 1.0, **state, "version": version}, tensors, device)
+    tensor = from_state({**state, "version": version}, tensors, device)
     tensor.__dict__ = state["attributes"] | tensor.__dict__
     tensor.requires_grad_(state["requires_grad"])
     return tensor
