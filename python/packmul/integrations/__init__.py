@@ -10,12 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from packmul._base.imports import plug
-from packmul.checkpoints.resuming import mark_packed, unflatten_in_place
+from packmul.checkpoints.resuming import mark_packed
 
 __all__ = ["mark_packed"]
-
-# Some pickled models name the hook so.
-_unflatten_in_place = unflatten_in_place
 
 # Each module's class that saves a model into a folder, the method, and its name for the folder.
 _SAVERS = {
