@@ -61,7 +61,7 @@ help:
 	@echo 'make campaign                                    time every cell, and redraw the docs'
 	@echo 'make dist, make test-package                     build an sdist and a wheel; try installing them'
 	@echo 'make test-wheel [TORCH=torch==2.11.*]            the Python tests on that wheel'
-	@echo 'make gpu-check [ARGS=...]                        build, test and time on this GPU, offline'
+	@echo 'make gpu-check [STAGES=...] [RESULTS=folder]     build, test and time on this GPU, offline'
 
 demo: $(package)-models
 	$(bin)/packmul run $(if $(MODEL),"$(MODEL:~/%=$(HOME)/%)") $(if $(FORMAT),--format "$(FORMAT)") $(ARGS)
@@ -144,7 +144,7 @@ test-windows: $(stamps)/build-tools
 
 # With the Python that has the GPU's PyTorch, and not with a new environment.
 gpu-check:
-	scripts/gpu-check $(PYTHON) $(BUILD)/gpu $(ARGS)
+	$(PYTHON) scripts/gpu_check.py $(BUILD)/gpu $(STAGES) $(if $(RESULTS),--results "$(RESULTS)")
 
 test-emulated: $(stamps)/build-tools
 	$(configure) -B $(BUILD)/release -DPACKMUL_STATIC_TESTS=ON

@@ -1,22 +1,22 @@
 """`packmul bench --device`. Nothing here depends on how fast anything is."""
 
-import dataclasses
 import json
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import packmul
 from packmul.bench import memory
-from packmul.bench.device import clock, grid, hardware, peers, table, weights
-from packmul.bench.grid import Settings
+from packmul.bench.device import clock, grid, peers, weights
 from packmul.bench.timing import Contender, Timing, WrongResultError
 from packmul.cli.main import main
 from packmul.devices import plain
 
 QUICK = ["bench", "--device", "cpu", "--shape", "80x256", "--seconds", "0.0001", "--json"]
-GPU = hardware.Hardware("cuda:0", "A card", "cuda", "", 1 << 20, 900.0, 1000.0, {}, None)
+TARGETS = str(Path(__file__).parents[2] / "benchmarks/gpu.py")
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def without_diffusers(monkeypatch):
 
 
 def test_the_report_holds_what_was_measured(capsys):
-    assert main([*QUICK, "--formats", "q4_k,nf4", "--rows", "1,40"]) == 0
+    assert main([*QUICK, "--formats", "q4_k,nf4", "--rows", "1,520"]) == 0
     output = capsys.readouterr()
     document = json.loads(output.out)
     here, results = document["machine"], document["results"]
@@ -39,7 +39,7 @@ def test_the_report_holds_what_was_measured(capsys):
     assert f"{packmul.backend()} back end" in output.err
     assert packmul.backend().reason in output.err
     assert [(it["format"], it["rows"], it["copies"]) for it in results] == [
-        ("q4_k", 1, 12), ("q4_k", 40, 1), ("nf4", 1, 12), ("nf4", 40, 1),
+        ("q4_k", 1, 12), ("q4_k", 520, 1), ("nf4", 1, 12), ("nf4", 520, 1),
     ]  # fmt: skip
     assert [it["diffusers"] is None for it in results] == [False, False, True, True]
     for it in results:
@@ -97,37 +97,57 @@ def test_the_peer_uploads_nothing_after_its_first_call():
     weight = packmul.quantize(torch.randn(16, 256), "q5_k")
     x, blocks, constants = torch.eye(256), weight.to_blocks(), peers.KeptConstants()
     with constants:
-        peers.linear(x, blocks, "q5_k", torch.float32)
+        peers.linear(x, blocks, None, "q5_k", torch.float32)
     for mode, uploads in (constants, False), (peers.KeptConstants(), True):
         with torch.profiler.profile() as profile, mode:
-            y = peers.linear(x, blocks, "q5_k", torch.float32)
+            y = peers.linear(x, blocks, None, "q5_k", torch.float32)
         assert any(it.name == "aten::lift_fresh" for it in profile.events()) == uploads
         assert torch.equal(y.T, weight.dequantize())
 
 
 @pytest.mark.parametrize(
-    ("changes", "rows", "seconds", "missed"),
+    ("rows", "seconds", "missed"),
     [
-        ({}, 1, 1.0, []),
-        ({}, 1, 1.01, ["bandwidth", "operators"]),
-        ({}, 16, 1.01, ["operators"]),
-        ({}, 17, 9.0, []),
-        ({}, 4096, 2.2, []),
-        ({}, 4096, 2.21, ["bf16"]),
-        ({"backend": "torch"}, 1, 3.0, []),
-        ({"backend": "torch"}, 1, 3.01, ["diffusers"]),
-        ({"device": "cpu", "backend": "avx2"}, 1, 9.0, []),
+        (1, 1.0, ""),
+        (1, 1.1, "73% of the bandwidth, not 80%"),
+        (1, 4.0, "20% of the bandwidth, not 80%; behind PyTorch's int4"),
+        (32, 1.0, ""),
+        (32, 1.25, "2.00 x bf16, not 2.5"),
+        (512, 2.5, ""),
+        (512, 5.0, "0.50 x bf16, not 1.0"),
+        (4096, 2.0, "1.25 x bf16, not 1.3"),
     ],
 )
-def test_missed_targets_are_named(changes, rows, seconds, missed):
-    here = dataclasses.replace(GPU, **changes)
-    settings = Settings(["q4_0"], [rows], (8192, 8192), "fast", 1)
-    timings = (Timing(it, 1, 0) for it in (seconds, 2.0, 4.0, 3.0))
+def test_missed_targets_are_named(rows, seconds, missed):
+    ours, bf16, int4 = (Timing(it, 1, 0) for it in (seconds, 2.5, 3.0))
     share = 0.8 / seconds if rows == 1 else None
-    cell = grid.Cell("q4_0", rows, 1, 1, *timings, share, 2 / seconds, 3 / seconds)
-    assert grid.missed_targets(here, settings, cell) == missed
-    assert table.table_row(dataclasses.replace(cell, missed=missed)).endswith(", ".join(missed))
-    assert ("80%" in table.heading(here, settings)) == (not changes)
+    cell = grid.Cell(
+        "q4_k",
+        rows,
+        33e6,
+        1,
+        ours,
+        bf16,
+        None,
+        None,
+        {"int4": int4},
+        {},
+        share,
+        2.5 / seconds,
+        None,
+    )
+    assert "; ".join(runpy.run_path(TARGETS)["missed_targets"](cell)) == missed
+
+
+def test_a_missed_target_fails_the_run_and_keeps_its_figures(tmp_path, capsys):
+    script = runpy.run_path(TARGETS)
+    arguments = "--device cpu --shapes 32x256 --rows 2 --seconds 0.0001 --json"
+    for least, status in (0, 0), (1e9, 1):
+        script["SPEEDUPS_OVER_BF16"][range(2, 33)] = least
+        assert script["main"]([*arguments.split(), str(tmp_path / "cells.json")]) == status
+        assert capsys.readouterr().out.endswith(f"{status} of 1 cells miss a target\n")
+    (cell,) = json.loads((tmp_path / "cells.json").read_text())["results"]
+    assert (cell["shape"], cell["rows"]) == ([32, 256], 2)
 
 
 class PretendGpu:

@@ -30,7 +30,7 @@ class Repeated:
     def contender(self, name: str, run: Callable[[], Any], x: Tensor, few: Tensor) -> Contender:
         """All outputs of some rows of x are checked against `few`, the distinct rows' values."""
         checked = self.checked(len(x))
-        reference = (x[checked].cpu().double() @ few.double().T)[:, self.order]
+        reference = (x.cpu()[checked].double() @ few.double().T)[:, self.order]
         return Contender(name, run, reference, FAST_TOLERANCE, values=lambda y: y[checked].cpu())
 
 

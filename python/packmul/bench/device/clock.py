@@ -15,20 +15,29 @@ from packmul.bench.timing import Contender, Timing
 _ROUNDS = 7
 # Beside this, the gap between two replays does not count.
 _SHORTEST_GRAPH_SECONDS = 500e-6
+# Likewise the wait for the last of so many eager calls.
+_EAGER_CALLS = 32
 
 
 def race(
-    contenders: Sequence[Contender], calls: Sequence[int], seconds: float, device: torch.device
+    contenders: Sequence[Contender],
+    calls: Sequence[int],
+    seconds: float,
+    device: torch.device,
+    eager: bool = False,
 ) -> dict[str, Timing]:
     """Each contender passes through all the copies of its weight in its number of `calls`."""
-    if device.type == "cuda":
+    if device.type == "cuda" and not eager:
         with torch.cuda.device(device):
             torch.cuda.empty_cache()  # Each graph of the last race had a pool of its own.
             torch.cuda.synchronize()
             with torch.cuda.stream(_side_stream(device)):
                 return race_graphs(contenders, calls, seconds)
     if device.type != "cpu":
-        contenders = [replace(it, run=_awaited(it.run, device)) for it in contenders]
+        count = _EAGER_CALLS if eager else 1
+        contenders = [
+            replace(it, run=_awaited(it.run, count, device), products=count) for it in contenders
+        ]
     return timing.race(contenders, seconds)
 
 
@@ -102,9 +111,10 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _awaited(run: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+def _awaited(run: Callable[[], Any], count: int, device: torch.device) -> Callable[[], Any]:
     def call() -> Any:
-        result = run()
+        for _ in range(count):
+            result = run()
         torch.accelerator.synchronize(device)
         return result
 

@@ -1,21 +1,17 @@
-"""Measures each format at each row count, beside dense bf16 and decoding with PyTorch operators."""
+"""Measures each format at each row count, beside dense bf16 and PyTorch's other ways."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
 from packmul.bench.contenders import gaussian
 from packmul.bench.device import clock
 from packmul.bench.device.hardware import Hardware
+from packmul.bench.device.low_bit_peers import LowBitPeers
 from packmul.bench.device.weights import Dense, Entry, OnDevice, Quantized
 from packmul.bench.grid import Settings
 from packmul.bench.timing import Timing
-
-TARGET_SHAPE = 8192, 8192
-LEAST_SHARE_OF_BANDWIDTH = 0.8
-LEAST_SPEEDUP, FEW_ROWS = 3, 16
-MOST_TIME_OF_DENSE, MANY_ROWS = 1.1, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,66 +24,61 @@ class Cell:
     copies: int
     packmul: Timing
     dense_bf16: Timing
-    plain: Timing
+    plain: Timing | None
     """packmul's own PyTorch operators."""
     diffusers: Timing | None
+    low_bit_peers: dict[str, Timing]
+    """PyTorch's int4, int8 and FP8 products, where they run."""
+    eager: dict[str, Timing]
+    """On CUDA, packmul and dense bf16 once more, without a graph."""
     share_of_bandwidth: float | None
     """For one row."""
     speedup_over_dense_bf16: float
-    speedup_over_operators: float
+    speedup_over_operators: float | None
     """Over the faster of `plain` and `diffusers`."""
-    missed: list[str] = dataclasses.field(default_factory=list)
 
 
-def has_kernel_targets(hardware: Hardware, settings: Settings) -> bool:
-    is_cuda = hardware.device.startswith("cuda")
-    return is_cuda and hardware.backend != "torch" and settings.shape == TARGET_SHAPE
-
-
-def missed_targets(hardware: Hardware, settings: Settings, cell: Cell) -> list[str]:
-    met = {}
-    if hardware.backend == "torch" and cell.diffusers:
-        met["diffusers"] = cell.packmul.seconds <= cell.diffusers.seconds
-    if has_kernel_targets(hardware, settings):
-        if cell.share_of_bandwidth is not None:
-            met["bandwidth"] = cell.share_of_bandwidth >= LEAST_SHARE_OF_BANDWIDTH
-        if cell.rows <= FEW_ROWS:
-            met["operators"] = cell.speedup_over_operators >= LEAST_SPEEDUP
-        if cell.rows >= MANY_ROWS:
-            met["bf16"] = cell.packmul.seconds <= MOST_TIME_OF_DENSE * cell.dense_bf16.seconds
-    return [name for name, is_met in met.items() if not is_met]
-
-
-def measure(hardware: Hardware, settings: Settings) -> Iterator[Cell]:
+def measure(hardware: Hardware, settings: Settings, with_operators: bool = True) -> Iterator[Cell]:
     """Yields the cells as they are measured, one format after another."""
     device = torch.device(hardware.device)
     source = OnDevice(settings.shape, device, hardware.cache_bytes)
-    dense = Dense(source)
+    dense, peers = Dense(source), LowBitPeers(source)
     inputs = [gaussian(rows, settings.shape[1]).bfloat16().to(device) for rows in settings.rows]
     for name in settings.formats:
         weight = Quantized(source, name)
         for x in inputs:
-            entries = [weight.packmul_entry(x, settings.precision), dense.entry(x)]
-            entries.append(weight.plain_entry(x))
-            entries += [] if hardware.diffusers_missing else weight.diffusers_entries(x)
-            ours, bf16, plain, *public = race(entries, settings.seconds, device)
+            both = {"packmul": weight.packmul_entry(x, settings.precision), "bf16": dense.entry(x)}
+            low_bits = peers.entries(x)
+            operators = [weight.plain_entry(x)] if with_operators else []
+            if with_operators and not hardware.diffusers_missing:
+                operators += weight.diffusers_entries(x)
+            entries = {**both, **low_bits, **{it[0].name: it for it in operators}}
+            timings = race(entries, settings.seconds, device)
+            ours, bf16 = timings["packmul"], timings["bf16"]
+            decoders = [timings[contender.name] for contender, _ in operators]
             gb_s = weight.nbytes / ours.seconds / 1e9
-            cell = Cell(
+            yield Cell(
                 format=name,
                 rows=len(x),
                 weight_bytes=weight.nbytes,
-                copies=entries[0][1],
+                copies=both["packmul"][1],
                 packmul=ours,
                 dense_bf16=bf16,
-                plain=plain,
-                diffusers=min(public, key=lambda it: it.seconds, default=None),
+                plain=decoders[0] if decoders else None,
+                diffusers=min(decoders[1:], key=lambda it: it.seconds, default=None),
+                low_bit_peers={peer: timings[peer] for peer in low_bits},
+                eager=race(both, settings.seconds, device, eager=True) if x.is_cuda else {},
                 share_of_bandwidth=gb_s / hardware.gb_s if len(x) == 1 else None,
                 speedup_over_dense_bf16=bf16.seconds / ours.seconds,
-                speedup_over_operators=min(it.seconds for it in (plain, *public)) / ours.seconds,
+                speedup_over_operators=min(
+                    (it.seconds / ours.seconds for it in decoders), default=None
+                ),
             )
-            yield dataclasses.replace(cell, missed=missed_targets(hardware, settings, cell))
 
 
-def race(entries: Sequence[Entry], seconds: float, device: torch.device) -> list[Timing]:
-    contenders, calls = zip(*entries, strict=True)
-    return list(clock.race(contenders, calls, seconds, device).values())
+def race(
+    entries: dict[str, Entry], seconds: float, device: torch.device, eager: bool = False
+) -> dict[str, Timing]:
+    contenders, calls = zip(*entries.values(), strict=True)
+    timings = clock.race(contenders, calls, seconds, device, eager)
+    return dict(zip(entries, timings.values(), strict=True))

@@ -20,12 +20,14 @@ def has_format(name: str) -> bool:
     return name in _load()[1]
 
 
-def linear(x: Tensor, blocks: Tensor, name: str, dtype: torch.dtype | None) -> Tensor:
+def linear(
+    x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, dtype: torch.dtype | None
+) -> Tensor:
     """diffusers itself decodes in float16. ComfyUI can ask the same functions for another dtype."""
     info = packmul.format_info(name)
     flat = blocks.view(-1, info.block_bytes)
     values = _load()[1][name](flat, info.block_values, info.block_bytes, dtype)
-    return functional.linear(x, values.view(len(blocks), -1).to(x.dtype))
+    return functional.linear(x, values.view(len(blocks), -1).to(x.dtype), bias)
 
 
 class KeptConstants(TorchFunctionMode):

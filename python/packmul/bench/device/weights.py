@@ -15,9 +15,9 @@ import packmul
 from packmul.bench import memory
 from packmul.bench.contenders import (
     FAST_TOLERANCE,
-    FEW_ROWS,
     Precision,
     exact_tolerance,
+    gaussian,
 )
 from packmul.bench.device import peers
 from packmul.bench.repeated import DrawnWeight, Repeated
@@ -29,11 +29,21 @@ from packmul.devices.weight import DeviceWeight
 Entry = tuple[Contender, int]
 """A contender, and the copies of the weight that it rotates through."""
 
+# With more rows, a GPU's product takes as long whether or not the weight is in its cache.
+_MOST_ROTATED_ROWS = 512
+
 
 class OnDevice(Repeated):
     def __init__(self, shape: tuple[int, int], device: torch.device, cache_bytes: int) -> None:
         super().__init__(shape)
         self.device, self._cache_bytes = device, cache_bytes
+        # Small beside the products, which it would otherwise hide from the check.
+        self.bias = (gaussian(1, shape[0])[0] / 8).bfloat16().to(device)
+
+    def repeated(self, few: Tensor) -> list[Tensor]:
+        """Copies of the whole weight whose distinct rows these are."""
+        rows = few.view(torch.uint8).to(self.device)[self.order.to(self.device)]
+        return self.copies(rows.view(few.dtype))
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
         """On the device, and enough to fill its cache several times."""
@@ -44,26 +54,33 @@ class OnDevice(Repeated):
     def entry(
         self,
         name: str,
-        multiply: Callable[[Tensor, Any], Tensor],
+        multiply: Callable[..., Tensor],
         x: Tensor,
         copies: list[Any],
         few: Tensor,
         tolerance: float = FAST_TOLERANCE,
         context: Callable[[], Any] = contextlib.nullcontext,
+        has_bias: bool = False,
     ) -> Entry:
-        copies = copies if len(x) <= FEW_ROWS else copies[:1]
-        rotation = itertools.cycle(copies)
-        contender = self.contender(name, lambda: multiply(x, next(rotation)), x, few)
-        return dataclasses.replace(contender, tolerance=tolerance, context=context), len(copies)
+        copies = copies if len(x) <= _MOST_ROTATED_ROWS else copies[:1]
+        rotation, bias = itertools.cycle(copies), [self.bias] * has_bias
+        contender = self.contender(name, lambda: multiply(x, next(rotation), *bias), x, few)
+        reference = contender.reference + self.bias.cpu() * has_bias
+        changed = dataclasses.replace(
+            contender, reference=reference, tolerance=tolerance, context=context
+        )
+        return changed, len(copies)
 
 
 class Dense:
     def __init__(self, source: OnDevice) -> None:
         self._source, self._few = source, source.few.bfloat16()
-        self._copies = source.copies(self._few[source.order])
+        self._copies = source.repeated(self._few)
 
     def entry(self, x: Tensor) -> Entry:
-        return self._source.entry("dense bf16", functional.linear, x, self._copies, self._few)
+        return self._source.entry(
+            "dense bf16", functional.linear, x, self._copies, self._few, has_bias=True
+        )
 
 
 class Quantized:
@@ -83,6 +100,7 @@ class Quantized:
             self._few,
             FAST_TOLERANCE if precision == "fast" else exact_tolerance(x.dtype),
             functools.partial(packmul.precision, precision),
+            has_bias=True,
         )
 
     def plain_entry(self, x: Tensor) -> Entry:
@@ -94,8 +112,9 @@ class Quantized:
             )
             for it in self._packed(x.dtype)
         ]
-        multiply = functools.partial(kernels.linear, bias=None)
-        return self._source.entry(f"plain {self.format}", multiply, x, weights, self._few)
+        return self._source.entry(
+            f"plain {self.format}", kernels.linear, x, weights, self._few, has_bias=True
+        )
 
     def diffusers_entries(self, x: Tensor) -> list[Entry]:
         """It decodes in float16, or straight to the type of x. None for a format that it lacks."""
@@ -110,6 +129,7 @@ class Quantized:
                 self._public_copies,
                 self._few,
                 context=lambda: constants,
+                has_bias=True,
             )
             for dtype in (None, x.dtype)
         ]
