@@ -141,6 +141,17 @@ def test_rows_that_a_warp_takes_in_several_turns(format, device, mode):
         assert found <= (0.012 if mode == "fast" else 1e-5), rows
 
 
+@pytest.mark.parametrize("shape", [(1030, 1024), (4500, 2304), (9000, 256)])
+def test_weights_that_fill_a_gpu(device, shape):
+    weight, values = gaussian("q4_k", device, shape)
+    bias = torch.randn(shape[0]).bfloat16()
+    for rows in (1, 5, 12, 30, 60, 100, 250, 512, 600):
+        x = torch.randn(rows, shape[1]).bfloat16()
+        y = F.linear(x.to(device), weight, bias.to(device))
+        reference = F.linear(x.double(), values, bias.double())
+        assert ((y.cpu() - reference).norm(dim=1) <= 0.012 * reference.norm(dim=1)).all(), rows
+
+
 def test_zeros_give_exactly_the_bias(format, device):
     weight, _ = gaussian(format, device)
     bias = torch.randn(OUTPUTS)
