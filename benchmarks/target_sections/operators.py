@@ -27,7 +27,8 @@ def against_diffusers(options: Options) -> Iterator[Table]:
         for dtype, rows in itertools.product(("bfloat16", "float32"), (1, 512)):
             x = gaussian(rows, options.shape[1]).to(getattr(torch, dtype))
             entries = [weight.plain_entry(x), *weight.diffusers_entries(x)]
-            ours, *others = grid.race(entries, options.seconds, cpu)
+            named = {entry[0].name: entry for entry in entries}
+            ours, *others = grid.race(named, options.seconds, cpu).values()
             theirs = min(others, key=lambda it: it.seconds)
             speed = _SPEED.judge(theirs.seconds / ours.seconds)
             table.add(name, dtype, str(rows), milliseconds(ours), milliseconds(theirs), speed)

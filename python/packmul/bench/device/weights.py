@@ -63,7 +63,7 @@ class OnDevice(Repeated):
         has_bias: bool = False,
     ) -> Entry:
         copies = copies if len(x) <= _MOST_ROTATED_ROWS else copies[:1]
-        rotation, bias = itertools.cycle(copies), [self.bias] * has_bias
+        rotation, bias = itertools.cycle(copies), [self.bias.to(x.dtype)] if has_bias else []
         contender = self.contender(name, lambda: multiply(x, next(rotation), *bias), x, few)
         reference = contender.reference + self.bias.cpu() * has_bias
         changed = dataclasses.replace(
