@@ -317,6 +317,7 @@ def test_an_interruption_between_passes_changes_nothing():
     assert "forward" not in vars(model[0])
 
 
-def test_progress(capsys):
+def test_progress(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     packmul.quantize_model(nn.Linear(64, 8), "q4_0", pure=True, calibration=[GOOD, GOOD])
-    assert "Calibrating weights: 100% (2 of 2)" in capsys.readouterr().err
+    assert "Calibrating: 100%" in capsys.readouterr().err

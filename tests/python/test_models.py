@@ -338,11 +338,14 @@ class TestFailureLeavesTheModelUnchanged:
             pack(model)
 
 
-def test_progress_goes_to_stderr(capsys):
+def test_progress_goes_to_a_terminals_stderr(capsys, monkeypatch):
+    packmul.quantize_model(stack(32, 32), "q8_0", pure=True)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     pack(stack(32))
     assert capsys.readouterr() == ("", "")
     packmul.quantize_model(stack(32, 32), "q8_0", pure=True)
-    assert capsys.readouterr() == ("", "Packing weights: 100% (2 of 2)\n")
+    out, err = capsys.readouterr()
+    assert (out, err.split("\r")[-1][:13]) == ("", "Packing: 100%")
 
 
 def test_only_from_pretrained_needs_transformers():

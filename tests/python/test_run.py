@@ -62,7 +62,7 @@ def figures(output, label):
 
 def error_line(capsys, *arguments):
     assert main([str(argument) for argument in arguments]) != 0
-    lines = [line for line in capsys.readouterr().err.splitlines() if " weights: " not in line]
+    lines = [line for line in capsys.readouterr().err.splitlines() if line and "%|" not in line]
     assert len(lines) == 1
     return lines[0]
 

@@ -1,7 +1,7 @@
 """Text for people. What comes from models, files and users must not act on the terminal."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 # Control codes but for tab and newline, line separators, marks and overrides of text direction,
 # and undecodable bytes.
@@ -36,9 +36,13 @@ def cause_of(error: BaseException) -> str:
     return one_line(str(error)) or type(error).__name__
 
 
-def table_lines(rows: Sequence[Sequence[str]], aligns: str, widest: int) -> Iterator[str]:
+def table_lines(rows: Sequence[Sequence[str]], aligns: str, widest: int = 80) -> Iterator[str]:
     """`aligns` has a < or > for each column. A cell beyond `widest` shifts only its own row."""
     widths = [min(widest, max(map(len, column))) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, aligns, widths, strict=True)
-        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip()
+    return (table_line(row, widths, aligns) for row in rows)
+
+
+def table_line(cells: Sequence[str], widths: Iterable[int], aligns: str = "<") -> str:
+    """For rows that are shown as they come. Columns beyond `aligns` are aligned to the right."""
+    places = zip(cells, aligns.ljust(len(cells), ">"), widths, strict=False)
+    return "  ".join(f"{cell:{align}{width}}" for cell, align, width in places).rstrip()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import packmul
+from packmul._base.text import table_line
 from packmul.bench.contenders import FEW_ROWS
 from packmul.bench.grid import Cell, Settings
 from packmul.bench.int4_peers import has_onnxruntime
@@ -60,7 +61,7 @@ def heading(machine: Machine, settings: Settings) -> str:
     lines = describe(machine)
     if any(name.startswith("int4") for name in settings.formats) and not has_onnxruntime():
         lines.append("onnxruntime: not measured. To add it: pip install onnx onnxruntime")
-    return "\n".join([*lines, case, "", aligned(list(_WIDTHS), _WIDTHS)])
+    return "\n".join([*lines, case, "", table_line([*_WIDTHS], _WIDTHS.values())])
 
 
 def table_row(machine: Machine, cell: Cell) -> str:
@@ -80,7 +81,9 @@ def table_row(machine: Machine, cell: Cell) -> str:
         seconds, name = min((timing.seconds, name) for name, timing in peers.items())
         entries += [figure(seconds * 1e3), f"{seconds / cell.packmul.seconds:.2f}", name]
     in_cache = few and cell.copies * cell.public_bytes < 2 * machine.last_level_cache_bytes
-    return aligned(entries, _WIDTHS) + ("  (small enough to stay in the cache)" if in_cache else "")
+    return (
+        table_line(entries, _WIDTHS.values()) + "  (small enough to stay in the cache)" * in_cache
+    )
 
 
 def to_json(machine: Any, settings: Any, cells: Sequence[Any]) -> str:
@@ -130,9 +133,3 @@ def _describe_ggml(machine: Machine) -> str:
     if needed and needed not in machine.ggml_features:
         return f"{built}. Without {needed} it is no fair peer; build it for this processor"
     return built
-
-
-def aligned(entries: Sequence[str], columns: dict[str, int]) -> str:
-    first, *widths = columns.values()
-    rest = (entry.rjust(width) for entry, width in zip(entries[1:], widths, strict=False))
-    return " ".join([entries[0].ljust(first), *rest])

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import packmul
+from packmul._base.text import table_line
 from packmul.bench.contenders import (
     FEW_ROWS,
     Precision,
@@ -80,7 +81,8 @@ def heading(settings: Settings) -> str:
     (outputs, inputs), (height, width) = settings.shape, settings.block
     return (
         f"Weight: {outputs} x {inputs} in int8, with random {height} x {width} blocks of zeros. "
-        f"Median time of a call; ratios are for float / uint8.\n\n{_aligned(list(_WIDTHS))}"
+        "Median time of a call; ratios are for float / uint8.\n\n"
+        + table_line([*_WIDTHS], _WIDTHS.values())
     )
 
 
@@ -94,7 +96,8 @@ def table_row(cell: Cell) -> str:
     best = min(cell.dense, key=lambda name: cell.dense[name].seconds, default="")
     entries = [f"{cell.sparsity:.0%}", str(cell.rows), f"{cell.size:.0%}"]
     entries += [figure(ours.seconds * 1e3) for ours in (cell.floats, cell.codes)]
-    return _aligned([*entries, *beside(cell.dense.get(best)), *beside(cell.fbgemm_sparse), best])
+    entries += [*beside(cell.dense.get(best)), *beside(cell.fbgemm_sparse), best]
+    return table_line(entries, _WIDTHS.values())
 
 
 def _random_mask(settings: Settings, sparsity: float) -> Tensor:
@@ -122,7 +125,3 @@ def _contenders(problem: Problem, weights: Iterator[Tensor]) -> list[Contender]:
         problem.giving_floats("packmul float", lambda: linear(problem.floats, next(weights))),
         problem.giving_codes("packmul uint8", with_codes),
     ]
-
-
-def _aligned(entries: Sequence[str]) -> str:
-    return " ".join(it.rjust(width) for it, width in zip(entries, _WIDTHS.values(), strict=True))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packmul._base.text import table_line
 from packmul.bench.contenders import exact_tolerance, gaussian, random_weight
 from packmul.bench.report import figure
 from packmul.bench.timing import Contender, Timing, check, race
@@ -69,7 +70,7 @@ def heading(settings: Settings) -> str:
     note = f"torchao is {peer}" if has_torchao() else "To add torchao: pip install torchao"
     return (
         f"Weight: {outputs} x {inputs} in bfloat16. Median time of forward and backward, and of "
-        f"quantizing the weight. {note}.\n\n{_aligned(list(_WIDTHS))}"
+        f"quantizing the weight. {note}.\n\n{table_line([*_WIDTHS], _WIDTHS.values())}"
     )
 
 
@@ -83,7 +84,7 @@ def table_row(cell: Cell) -> str:
     entries = [cell.format, str(cell.rows), figure(ours * 1e3), f"{cell.float32_error:.0e}"]
     entries += [figure(dense * 1e3), f"{ours / dense:.2f}", *beside(cell.packmul, cell.torchao)]
     entries += [figure(cell.quantize.seconds * 1e3), *beside(cell.quantize, cell.to_mx)]
-    return _aligned(entries)
+    return table_line(entries, _WIDTHS.values())
 
 
 def _measure_cell(settings: Settings, weight: Tensor, fmt: str, rows: int) -> Cell:
@@ -199,7 +200,3 @@ def _torchao(
     quantize = at_its_best(lambda: to_mx(weight, element, _BLOCK))
     peer = Contender("to_mx", quantize, ours.codes, 0, values=lambda it: it[1].view(torch.uint8))
     return layer, peer
-
-
-def _aligned(entries: Sequence[str]) -> str:
-    return " ".join(it.rjust(width) for it, width in zip(entries, _WIDTHS.values(), strict=True))

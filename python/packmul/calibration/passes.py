@@ -9,11 +9,11 @@ from contextlib import suppress
 from torch import Tensor, nn
 
 from packmul import Error
+from packmul._base.progress import progress_bar
 from packmul.calibration.batches import Batch, evaluating
 from packmul.calibration.skipping import Skipper
 from packmul.calibration.statistics import ChannelSums, ProductSums, Statistics
 from packmul.calibration.watching import Watcher
-from packmul.models.progress import Progress
 
 #: The Hessians that one pass gathers take no more than this, unless one alone does.
 HESSIAN_BYTES = 1 << 30
@@ -43,11 +43,11 @@ class Survey:
         #: In the order in which the model first uses them.
         self._sums: dict[str, ChannelSums] = {}
         self._products = {batch: Counter[str]() for batch in batches}
-        shown = Progress([1] * len(batches), enabled=progress, action="Calibrating")
+        shown = progress_bar("Calibrating", len(batches), progress, "batches")
         with evaluating(model), shown:
             for batch in batches:
                 self._survey(batch)
-                shown.advance()
+                shown.update()
 
     def channel_statistics(self) -> dict[str, Statistics]:
         """Of the weights that were reached."""

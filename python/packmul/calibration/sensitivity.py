@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from packmul import Error, quantize
+from packmul._base.progress import progress_bar
 from packmul.calibration.batches import Batch, evaluating
-from packmul.models.progress import Progress
 from packmul.models.slots import Slot
 
 _MOST_BATCHES = 8
@@ -58,7 +58,7 @@ def measure_sensitivities(
     }
     spread = batches[:: -(-len(batches) // _MOST_BATCHES)]
     generator = torch.Generator().manual_seed(0)
-    shown = Progress([1] * len(spread), enabled=progress, action="Ranking")
+    shown = progress_bar("Ranking", len(spread), progress, "batches")
     with evaluating(model, gradients=True), ExitStack() as undo, shown:
         weights = [slot.parameter for slot in slots]
         for slot, weight in zip(slots, weights, strict=True):
@@ -73,7 +73,7 @@ def measure_sensitivities(
                 output.backward(direction, inputs=weights)
             except RuntimeError as error:
                 raise Error(f"bits needs gradients of the model's output: {error}") from error
-            shown.advance()
+            shown.update()
     for name, sensitivity in found.items():
         if not sensitivity.columns.isfinite().all():
             raise Error(f"calibration gives {name} gradients that are NaN or infinite")

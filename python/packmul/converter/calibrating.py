@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from packmul import Error
+from packmul._base.progress import progress_bar
 from packmul.calibration.batches import checked_batches
 from packmul.calibration.budget import Budget, checked_bits, has_candidates
 from packmul.calibration.imatrix import save_importance
@@ -24,7 +25,6 @@ from packmul.converter.fine_tunes import keeping_fine_tunes
 from packmul.converter.float_model import check_runnable, load_float_model, weights_by_tensor
 from packmul.converter.folding import Fold, find_folds, with_outputs_divided
 from packmul.converter.plan import Decision
-from packmul.converter.progress import progress_bar
 from packmul.converter.source import Source, SourceTensor, dense
 from packmul.converter.text import read_text, text_batches
 from packmul.models import load_tokenizer

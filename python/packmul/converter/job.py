@@ -17,6 +17,7 @@ from torch import Tensor
 from packmul import Error, PackedTensor, quantize
 from packmul._base.errors import printable_errors
 from packmul._base.heap import HeapTrimmer
+from packmul._base.progress import progress_bar
 from packmul._base.text import printable_name
 from packmul.calibration.imatrix import checked_imatrix_output, load_importance
 from packmul.checkpoints import Checkpoint, GGUFWriter
@@ -32,7 +33,6 @@ from packmul.converter.inputs import find_input, is_gguf, safetensors_source
 from packmul.converter.mixtures import file_type, writable_format, writable_mixture
 from packmul.converter.overwriting import check_distinct, check_spared
 from packmul.converter.plan import Decision, Planner
-from packmul.converter.progress import progress_bar
 from packmul.converter.report import ConversionReport, TensorReport
 from packmul.converter.small_weights import holding_small_weights
 from packmul.converter.source import Source, dense

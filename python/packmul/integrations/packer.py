@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from packmul import Error, format_info
 from packmul._base.errors import printable_errors
 from packmul._base.heap import HeapTrimmer
+from packmul._base.progress import progress_bar
 from packmul.integrations.config import PackmulConfig
 from packmul.models import packing
 from packmul.models.plan import Decision
-from packmul.models.progress import Progress
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot
 
@@ -38,8 +38,8 @@ class Packer:
         self._arrived: set[str] = set()
         self._heap = HeapTrimmer(32 << 20)
         self._packed: dict[str, Decision] = {}
-        self._sizes = [it.slots[0].parameter.numel() for it in plan if it.format]
-        self._progress = Progress(self._sizes, enabled=config.progress).__enter__()
+        weights = sum(it.slots[0].parameter.numel() for it in plan if it.format)
+        self._bar = progress_bar("Packing", weights, config.progress)
 
     def expects(self, name: str) -> bool:
         return name in self._expected
@@ -60,7 +60,7 @@ class Packer:
         except Error as error:
             raise Error(f"cannot pack {name}: {error}") from error
         self._packed[name] = decision
-        self._progress.advance()
+        self._bar.update(values.numel())
         return nn.Parameter(packed, requires_grad=False)
 
     @printable_errors()
@@ -79,8 +79,7 @@ class Packer:
                     setattr(slot.module, slot.attribute, packed)
                     results[slot] = packed
             decisions.append(decision)
-        for _ in range(len(self._sizes) - len(self._packed)):
-            self._progress.advance()
-        self._progress.__exit__()
+        self._bar.update(self._bar.total - self._bar.n)
+        self._bar.close()
         self._heap.trim()
         return packing.report(decisions, results)

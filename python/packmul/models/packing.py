@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from packmul import Error
 from packmul._base.errors import printable_errors
+from packmul._base.progress import progress_bar
 from packmul.checkpoints.resuming import mark_packed
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import Decision, LayerFormats, Recipe
-from packmul.models.progress import Progress
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot, check_is_module, stored_bytes
@@ -112,11 +112,12 @@ def apply_recipe(
     try:
         if calibration is not None:
             work = calibration.run(model, chosen, progress=progress)
-        with Progress([d.slots[0].parameter.numel() for d in chosen], enabled=progress) as shown:
+        weights = sum(decision.slots[0].parameter.numel() for decision in chosen)
+        with progress_bar("Packing", weights, progress) as bar:
             for decision, guidance in work:
                 decisions[decision.slots[0]] = decision
                 replacements |= pack(decision, guidance)
-                shown.advance()
+                bar.update(decision.slots[0].parameter.numel())
     except Interrupted:
         raise
     except KeyboardInterrupt:

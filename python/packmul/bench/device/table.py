@@ -1,5 +1,6 @@
 """The results on a device as text."""
 
+from packmul._base.text import table_line
 from packmul.bench import report
 from packmul.bench.device.grid import Cell
 from packmul.bench.device.hardware import Hardware
@@ -42,7 +43,7 @@ def heading(hardware: Hardware, settings: Settings) -> str:
 
 def column_names(is_cuda: bool) -> str:
     widths = _WIDTHS | _CUDA_WIDTHS if is_cuda else _WIDTHS
-    return report.aligned(list(widths), widths)
+    return table_line([*widths], widths.values())
 
 
 def table_row(cell: Cell) -> str:
@@ -59,7 +60,7 @@ def table_row(cell: Cell) -> str:
         *(_microseconds(cell.low_bit_peers.get(name)) for name in ("int4", "int8", "fp8")),
         *map(_microseconds, cell.eager.values()),
     ]
-    return report.aligned(entries, _WIDTHS | _CUDA_WIDTHS).rstrip()
+    return table_line(entries, (_WIDTHS | _CUDA_WIDTHS).values())
 
 
 def _microseconds(timing: Timing | None) -> str:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from packmul import Error, PackedTensor
+from packmul._base.progress import progress_bar
 from packmul.cli.compare.report import Comparison, Difference
 from packmul.cli.compare.sides import Side
-from packmul.converter.progress import progress_bar
 from packmul.converter.source import SourceTensor
 from packmul.models.loading.fitting import shapes_agree
 

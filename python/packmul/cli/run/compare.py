@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import packmul
-from packmul._base.text import size_text
+from packmul._base.text import size_text, table_lines
 from packmul.cli.run import measure
 from packmul.models.slots import stored_bytes
 
@@ -47,14 +47,12 @@ class Comparison:
             ("prompt, tokens/s", *self.prompt_tokens_per_second.cells("{:.1f}".format)),
             ("perplexity", *self.perplexity.cells("{:.2f}".format, decimals=3)),
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         notes = [
             f"Back end {packmul.backend(self.device)}, threads: {torch.get_num_threads()}. "
             f"The float model shows its best of: {', '.join(self.unpacked_dtypes)}.",
             f"Perplexity is over {self.scored_tokens} tokens of Python's manual; lower is better.",
         ]
-        return "\n".join([*lines, "", *notes])
+        return "\n".join([*table_lines(rows, "<<<<"), "", *notes])
 
 
 def comparison(

@@ -10,9 +10,9 @@ from math import prod
 from torch import Tensor, nn
 
 from packmul import Error
+from packmul._base.progress import progress_bar
 from packmul.models.loading import buffers
 from packmul.models.loading.fitting import fit, shapes_agree
-from packmul.models.progress import Progress
 from packmul.models.report import merge_numbered
 from packmul.models.slots import Slot, find_tied_buffers, find_tied_slots
 from packmul.models.sources import Source, have_same_values
@@ -61,10 +61,10 @@ def fill(
 
     sizes = [prod(slots[0].parameter.shape) for slots in found]
     replacements: dict[Slot, Tensor] = {}
-    with Progress(sizes, enabled=progress, action="Loading") as shown:
-        for slots in found:
+    with progress_bar("Loading", sum(sizes), progress) as bar:
+        for slots, size in zip(found, sizes, strict=True):
             replacements |= _load(slots, sources, convert)
-            shown.advance()
+            bar.update(size)
     _install(replacements)
     for place, value in computed.items():
         setattr(place.module, place.attribute, value)
