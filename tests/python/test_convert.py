@@ -176,7 +176,7 @@ def test_an_old_checkpoint_loses_its_attention_masks(tmp_path):
     mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 16, 16)}
     save_file(tensors | mask, "model.safetensors")
     packmul.convert(tmp_path, "out.gguf", "q8_0", keep_names=True)
-    assert set(formats_in()) == set(tensors)
+    assert set(packmul.load("out.gguf")) == set(tensors)
     packmul.load_into(model, "out.gguf")
 
 

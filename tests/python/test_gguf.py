@@ -221,9 +221,11 @@ def test_a_scale_is_saved_beside_its_weight(path):
     tensors = packmul.load(path)
     assert torch.equal(tensors["a.weight"].scaled(tensors["a.scale"]) + 0, weight + 0)
     packmul.save({**tensors, "a.weight": weight}, path)
-    for bad in {"a": weight}, {"a.weight": weight, "a.scale": torch.ones(1)}:
-        with pytest.raises(packmul.Error, match=r"tensor 'a(.weight)?' has (a|the) scale"):
-            packmul.save(bad, path)
+    with pytest.raises(packmul.Error, match=r"tensor 'a.weight' has the scale"):
+        packmul.save({"a.weight": weight, "a.scale": torch.ones(1)}, path)
+    packmul.save({"a": weight}, path)
+    packmul.load_into(module := torch.nn.ParameterDict({"a": torch.empty(4, 32)}), path)
+    assert torch.equal(module["a"].dequantize(), weight.dequantize())
     with pytest.raises(packmul.Error, match=r"the plan needs 'a\.scale'"):
         GGUFWriter(path, {"a.weight": ((4, 32), "q4_0")}).write("a.weight", weight)
 

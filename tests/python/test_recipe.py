@@ -2,7 +2,9 @@
 
 import json
 import os
+from dataclasses import replace
 
+import gguf
 import peft
 import pytest
 import torch
@@ -16,7 +18,13 @@ from gguf_models import error
 from packmul import Error, PackedTensor, PackmulConfig
 from packmul.calibration import measure_importance
 from packmul.converter import source
-from packmul.recipe.mixtures import mixture_names
+from packmul.converter.inputs import safetensors_source
+from packmul.converter.mixtures import writable_formats
+from packmul.converter.plan import Planner
+from packmul.models.plan import Recipe
+from packmul.recipe.mixtures import Mixture, mixture_names
+from packmul.recipe.places import Matrix
+from packmul.recipe.refusals import has_few_levels
 from tiny_models import FLUX, formats
 
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_attention_heads": 8}
@@ -25,16 +33,25 @@ TOKENS = {f"{kind}_token_id": 0 for kind in ("bos", "eos", "pad", "decoder_start
 WHISPER = {"vocab_size": 64, "d_model": 256, "num_mel_bins": 8, "max_source_positions": 10}
 for side in ("encoder", "decoder"):
     WHISPER |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 256}
+GPT2 = {"vocab_size": 640, "n_embd": 256, "n_layer": 3, "n_head": 4}
+EXPERTS = DECODER | {"intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 32}
+EXPERTS |= {"num_local_experts": 2, "num_experts_per_tok": 1}
 MODELS = {
     "llama": ("LlamaForCausalLM", DECODER),
     "tied": ("Qwen3ForCausalLM", DECODER | {"tie_word_embeddings": True, "head_dim": 32}),
-    "gpt2": ("GPT2LMHeadModel", {"vocab_size": 640, "n_embd": 256, "n_layer": 3, "n_head": 4}),
+    "gpt2": ("GPT2LMHeadModel", GPT2),
     "t5": (
         "T5ForConditionalGeneration",
         {"vocab_size": 640, "d_model": 256, "d_kv": 32, "d_ff": 256, "num_layers": 2},
     ),
     "bert": ("BertForSequenceClassification", WIDE | {"vocab_size": 64, "num_hidden_layers": 3}),
     "whisper": ("WhisperForConditionalGeneration", WHISPER | TOKENS),
+    "gpt2 scores": ("GPT2ForSequenceClassification", GPT2),
+    "openai gpt": ("OpenAIGPTLMHeadModel", GPT2),
+    "gemma2": ("Gemma2ForCausalLM", DECODER | {"head_dim": 32, "query_pre_attn_scalar": 32}),
+    "gpt-oss": ("GptOssForCausalLM", EXPERTS),
+    "mixtral": ("MixtralForCausalLM", EXPERTS),
+    "granite": ("GraniteMoeForCausalLM", EXPERTS),
     "resnet": (
         "ResNetForImageClassification",
         {"embedding_size": 32, "hidden_sizes": [128, 1024], "depths": [1, 1], "num_labels": 300},
@@ -81,23 +98,71 @@ class TestOneMeaning:
         [
             *((family, "q4_k") for family in MODELS),
             *(("llama", "iq4_xs"), ("gpt2", "Q3_K_L"), ("t5", "q3_k"), ("tied", "nvfp4")),
+            *((family, "nvfp4") for family in ("llama", "gpt2", "gpt-oss", "mixtral")),
         ],
     )
     def test_weight_for_weight(self, family, format, tmp_path):
         expected = build(family)
+        if format == "nvfp4":  # so small that each needs a tensor scale, and each expert another
+            for matrix in (it for it in expected.parameters() if it.ndim > 1):
+                matrix.data /= 4
+                matrix.data[0] /= 4
         expected.save_pretrained(tmp_path)
         pack(expected, format)
         assert_same(packmul.from_pretrained(tmp_path, format, progress=False), expected)
         config = PackmulConfig(format)
         assert_same(type(expected).from_pretrained(tmp_path, quantization_config=config), expected)
 
-        has_layout = family in ("llama", "tied", "gpt2", "t5")
+        has_layout = family in ("llama", "tied", "gemma2", "gpt2", "t5")
         if has_layout:
             oracle.byte_level_tokenizer(use_regex=True).save_pretrained(tmp_path)
         path, report = convert(tmp_path, format)
         assert report.layout == ("llama.cpp" if has_layout else "state_dict")
         packmul.load_into(loaded := build(family), path, progress=False)
         assert_same(loaded, expected)
+
+    @pytest.mark.parametrize("family", MODELS)
+    def test_each_name_gives_one_plan(self, family, tmp_path):
+        """Without quantizing, which for all names would take minutes."""
+        (model := build(family)).save_pretrained(tmp_path)
+        files = safetensors_source(
+            tmp_path, keep_names=False, architecture=None, pre_tokenizer=None
+        )
+        names = {*writable_formats(), *mixture_names()}
+        for name in sorted(it for it in names if not has_few_levels(it)):
+            recipe = Recipe(name, None, None, is_calibrated=True)
+            plan = recipe.plan(model, before_loading=True)
+            expected = {it.slots[0].name: it.requested for it in plan if it.requested}
+            mixture = replace(Mixture.named(name), has_statistics=True)
+            for decision in Planner(files, mixture, {}).plan():
+                tensor = decision.tensor
+                own_name = tensor.matrix.names[0] if tensor.matrix else tensor.origin
+                if files.is_for_llama_cpp and Matrix((tensor.name,), ()).is_position_table:
+                    assert decision.format == "f32"  # all that llama.cpp takes
+                else:
+                    assert decision.requested == expected.get(own_name), (name, tensor.name)
+
+    def test_transposed_weights_stay_so_in_a_second_conversion(self, tmp_path):
+        (model := build("gpt-oss")).save_pretrained(tmp_path)
+        name = "model.layers.0.mlp.experts.down_proj"
+        first = convert(tmp_path, "q8_0")[0].rename(tmp_path / "first.gguf")
+        values = packmul.load(first)[name].dequantize()
+        assert error(values, model.get_parameter(name).detach()) < 0.01
+        packmul.convert(first, second := tmp_path / "second.gguf", "q4_k_m", progress=False)
+        assert packmul.load(second).info(name.replace("0", "1")).format == "q6_k"
+        expected = packmul.quantize(values.mT, "q4_k").mT
+        assert torch.equal(packmul.load(second)[name].dequantize(), expected.dequantize())
+        packmul.convert(first, second, "f32", progress=False)
+        assert name in {it.name for it in gguf.GGUFReader(second).tensors}
+        assert torch.equal(packmul.load(second)[name], values)
+
+    def test_experts_that_the_model_joins_get_more_bits_together(self, tmp_path):
+        model = build("mixtral")
+        (weight := model.model.layers[0].mlp.experts.down_proj).data[1] *= 1e-6
+        model.save_pretrained(tmp_path)
+        packmul.load_into(loaded := build("mixtral"), convert(tmp_path, "q8_0")[0], progress=False)
+        found = loaded.model.layers[0].mlp.experts.down_proj.dequantize()
+        assert error(found[1], weight[1].detach()) < 0.01
 
     @pytest.mark.parametrize("family", ["llama", "gpt2"])
     def test_a_float_gguf_takes_the_same_formats(self, family, tmp_path):
@@ -263,6 +328,23 @@ class TestRules:
             model.set_submodule(name, nn.Linear(*sizes))
         assert formats_both_ways(model, tmp_path) == expected
 
+    @pytest.mark.parametrize(
+        ("layers", "in_float"),
+        [
+            ({"read": (320, 512), "hidden": (512, 512), "back": (512, 256)}, {"read"}),
+            ({"fc2": (256, 256), "fc10": (256, 256)}, {"fc2"}),
+            ({"encode": (256, 512), "decode": (512, 256)}, {"encode"}),
+            ({"widen": (256, 512), "narrow": (512, 256)}, {"widen", "narrow"}),
+        ],
+        ids=["shapes tell", "numbers tell", "names tell", "nothing tells"],
+    )
+    def test_a_file_has_no_order_of_layers(self, layers, in_float, tmp_path):
+        model = nn.ModuleDict({name: nn.Linear(*sizes, False) for name, sizes in layers.items()})
+        save_file(model.state_dict(), tmp_path / "model.safetensors")
+        left = {it.name.removesuffix(".weight") for it in convert(tmp_path)[1].left_in_float}
+        assert left == in_float
+        assert [it.name for it in pack(model).left_in_float] == [f"{next(iter(layers))}.weight"]
+
     def test_what_follows_a_convolution_is_no_first_layer(self, tmp_path):
         model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(512, 256))
         assert formats_both_ways(model, tmp_path) == [None, "q4_k"]
@@ -384,17 +466,33 @@ class TestTensorScale:
         save_file({"a.weight": weight, "bare": weight * 1e3}, tmp_path / "model.safetensors")
         written = packmul.load(convert(tmp_path, "nvfp4", pure=True)[0])
         assert error(written["a.weight"].dequantize() * written["a.scale"], weight) < 0.085
-        assert written.info("bare").format == "iq4_nl"
+        assert error(written["bare"].dequantize() * written["bare.scale"], weight * 1e3) < 0.085
 
-    @pytest.mark.parametrize(("family", "format"), [("llama", "nvfp4"), ("gpt2", "iq4_nl")])
-    def test_llama_cpp_computes_the_same(self, family, format, tmp_path):
-        model = build(family)
+    def test_llama_cpp_has_no_scale_for_t5(self, tmp_path):
+        (model := build("t5")).encoder.block[0].layer[0].SelfAttention.k.weight.data /= 100
+        model.save_pretrained(tmp_path)
+        report = convert(tmp_path, "nvfp4")[1]
+        assert {it.name: it.format for it in report.fallbacks}[
+            "enc.blk.0.attn_k.weight"
+        ] == "iq4_nl"
+        assert "nvfp4 needs a tensor scale here" in str(report)
+
+    @pytest.mark.parametrize(
+        "kind", ["llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "gpt2"]
+    )
+    def test_llama_cpp_computes_the_same(self, kind, tmp_path):
+        sizes = {"head_dim": 32, "query_pre_attn_scalar": 32} if "gemma" in kind else {}
+        settings = GPT2 if kind == "gpt2" else DECODER | sizes | {"intermediate_size": 256}
+        config = transformers.AutoConfig.for_model(kind, **settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
         for matrix in (it for it in model.parameters() if it.ndim == 2):
             matrix.data /= 4  # so small that it needs a tensor scale
         model.save_pretrained(tmp_path)
         oracle.byte_level_tokenizer(use_regex=True).save_pretrained(tmp_path)
-        path, report = convert(tmp_path, "nvfp4")
-        assert {it.format for it in report.tensors if "ffn_up.weight" in it.name} == {format}
+        head = {} if config.tie_word_embeddings else {"lm_head": "nvfp4"}
+        path, report = convert(tmp_path, "nvfp4", layer_formats=head)
+        assert not report.fallbacks
+        assert "blk.0.ffn_up.scale" in packmul.load(path)
         tokens = [3, 17, 40, 9, 25]
         with packmul.precision("exact"), torch.no_grad():
             expected = packmul.from_pretrained(path)(torch.tensor([tokens])).logits[0]

@@ -23,13 +23,15 @@ def as_stored(name: str, tensor: Tensor) -> tuple[str, Tensor]:
     return name, tensor
 
 
+def own_name(checkpoint: Checkpoint, stored_name: str) -> str:
+    own = stored_name.removesuffix(SUFFIX)
+    is_transposed = own not in checkpoint and len(checkpoint.info(stored_name).shape) > 1
+    return own if is_transposed else stored_name
+
+
 def restored(checkpoint: Checkpoint) -> Checkpoint:
     """The file with its transposed weights under their own names and shapes."""
-    names = {name: name for name in checkpoint}
-    for name in checkpoint:
-        own = name.removesuffix(SUFFIX)
-        if own not in checkpoint and len(checkpoint.info(name).shape) > 1:
-            names[name] = own
+    names = {name: own_name(checkpoint, name) for name in checkpoint}
     if all(stored == own for stored, own in names.items()):
         return checkpoint
     return _Restored(checkpoint, {own: stored for stored, own in names.items()})

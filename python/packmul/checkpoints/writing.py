@@ -221,6 +221,6 @@ def scale_of(tensor: object) -> float:
 
 
 def scale_name_of(name: str) -> str:
-    if not isinstance(name, str) or name.rpartition(".")[2] != "weight":
-        raise Error(f"tensor {name!r} has a scale, which GGUF keeps only for a name like X.weight.")
-    return name.removesuffix("weight") + "scale"
+    """`X.scale` for `X.weight`, as in llama.cpp, and for a bare parameter `X`."""
+    is_weight = name.rpartition(".")[2] == "weight"
+    return name.removesuffix("weight") + "scale" if is_weight else f"{name}.scale"

@@ -52,14 +52,13 @@ def weights_by_tensor(
     tensors = {tensor.origin or tensor.name: tensor for tensor in source.tensors}
     found = {}
     for slots in float_weights(model).values():
-        if slots[0].transposed and not source.is_for_llama_cpp:
-            continue
         names = {rename(slot.name) for slot in slots}
         names |= {slot.name.removeprefix(f"{model.base_model_prefix}.") for slot in slots}
         names |= {slot.name for slot in slots}
         for old, parts in _STORED_PARTS.items():
             names |= {name.replace(old, part) for name in names for part in parts}
         for tensor in (tensors[name] for name in sorted(names) if name in tensors):
-            if tensor.shape[-1] == slots[0].matrix.shape[-1]:
+            is_upright = source.is_for_llama_cpp or tensor.is_transposed or not slots[0].transposed
+            if is_upright and tensor.shape[-1] == slots[0].matrix.shape[-1]:
                 found[tensor.name] = slots
     return found

@@ -12,40 +12,27 @@ from torch import Tensor
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint, transposed
+from packmul.checkpoints.writing import scale_name_of
 from packmul.conversion.fine_tunes import MORE_BITS
 from packmul.converter.plan import Decision
 from packmul.converter.source import Source, SourceTensor, dense, is_quantized
 
 
 def gguf_source(checkpoint: Checkpoint) -> Source:
-    tensors = [
-        SourceTensor(
-            info.name,
+    tensors = []
+    for info in map(checkpoint.info, checkpoint):
+        name = transposed.own_name(checkpoint, info.name)
+        tensor = SourceTensor(
+            name,
             info.stored_shape or (1,),
             info.format,
             info.nbytes,
             partial(checkpoint.read_rows, info.name),
             orig_shape=None if info.shape == info.stored_shape else info.shape,
+            is_transposed=name != info.name,
         )
-        for info in map(checkpoint.info, checkpoint)
-    ]
+        tensors.append(tensor)
     return Source(tensors, dict(checkpoint.metadata))
-
-
-def untransposed(tensor: SourceTensor) -> SourceTensor:
-    """A weight that `save` stored transposed, under its own name and shape; or the tensor."""
-    shape = tensor.orig_shape or tensor.shape
-    if not tensor.name.endswith(transposed.SUFFIX) or len(shape) < 2:
-        return tensor
-    *leading, rows, columns = shape
-
-    def read(start: int, stop: int) -> Tensor:
-        values = dense(tensor.read(0, prod(tensor.shape[:-1]))).reshape(shape)
-        return values.mT.reshape(-1, rows)
-
-    name, all_rows = tensor.name.removesuffix(transposed.SUFFIX), prod(leading) * columns
-    shape_now = (*leading, columns, rows)
-    return SourceTensor(name, shape_now, "f32", tensor.nbytes, read, all_rows, None, tensor.format)
 
 
 def requantization_note(decisions: list[Decision]) -> list[str]:
@@ -73,17 +60,16 @@ def fold_scales(decisions: list[Decision], checkpoint: Checkpoint) -> list[Decis
     folded = {}
     for decision in decisions:
         tensor = decision.tensor
-        layer, _, role = tensor.name.rpartition(".")
-        has_scale = role == "weight" and f"{layer}.scale" in checkpoint
+        has_scale = scale_name_of(tensor.name) in checkpoint
         if has_scale and decision.is_changed and is_quantized(tensor.format):
-            folded[tensor.name] = replace(decision, tensor=with_scale(tensor, checkpoint, layer))
-    gone = {name.removesuffix("weight") + "scale" for name in folded}
+            folded[tensor.name] = replace(decision, tensor=with_scale(tensor, checkpoint))
+    gone = set(map(scale_name_of, folded))
     return [folded.get(d.tensor.name, d) for d in decisions if d.tensor.name not in gone]
 
 
-def with_scale(tensor: SourceTensor, checkpoint: Checkpoint, layer: str) -> SourceTensor:
-    """The layer's weight, read as float32 values that are multiplied by its scale."""
-    name = f"{layer}.scale"
+def with_scale(tensor: SourceTensor, checkpoint: Checkpoint) -> SourceTensor:
+    """The weight, read as float32 values that are multiplied by its scale."""
+    name = scale_name_of(tensor.name)
     count = checkpoint.info(name).numel
     if count not in (1, prod(tensor.shape[:-2])):
         raise Error(

@@ -14,6 +14,7 @@ from packmul.converter.adapters import adapter_source
 from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import download, is_hub_name, read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
+from packmul.converter.skeleton import with_layers
 from packmul.converter.source import NoLayout, Source, SourceTensor
 from packmul.converter.vocabulary import describe_vocabulary
 from packmul.lora import files
@@ -108,6 +109,8 @@ def _model_source(
         source.notes.append(
             "A lone file keeps its tensor names. For llama.cpp, give the model's folder instead."
         )
+    if model_type and not architecture:
+        source.tensors = with_layers(path, source.tensors)
     architecture = architecture or image_models.detect_architecture(t.name for t in tensors)
     if architecture:
         source.metadata["general.architecture"] = architecture

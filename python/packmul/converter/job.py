@@ -32,7 +32,7 @@ from packmul.converter.importance import codebook_note, quantized_rows, with_imp
 from packmul.converter.inputs import find_input, is_gguf, safetensors_source
 from packmul.converter.mixtures import file_type, writable_format, writable_mixture
 from packmul.converter.overwriting import check_distinct, check_spared
-from packmul.converter.plan import Decision, Planner
+from packmul.converter.plan import Decision, Planner, upright_unless_packed, with_joined_parts_alike
 from packmul.converter.report import ConversionReport, TensorReport
 from packmul.converter.small_weights import holding_small_weights
 from packmul.converter.source import Source, dense
@@ -147,9 +147,9 @@ def convert(
             decisions = fold_scales(decisions, checkpoint)
         if bits is None:
             decisions = keeping_fine_tunes(decisions, model, may_grow=not pure)
-        decisions = list(with_tensor_scales(decisions, model))
+        decisions = list(with_tensor_scales(with_joined_parts_alike(decisions), model))
         if bits is None and not pure:
-            decisions = list(map(holding_small_weights, decisions))
+            decisions = with_joined_parts_alike(list(map(holding_small_weights, decisions)))
         if mixture.has_statistics and not (save_imatrix or any(d.is_rounded for d in decisions)):
             model.notes.append("No tensor is rounded, so the calibration has no effect.")
         if importance is not None:
@@ -162,13 +162,14 @@ def convert(
             decisions = text.apply(path, checkpoint, model, decisions, progress=progress)
         if bits is not None:
             mixture = _budgeted_mixture(bits, decisions)
-        plan = {d.tensor.name: (d.shape, d.format, d.stored_shape) for d in decisions}
+        decisions = list(map(upright_unless_packed, decisions))
+        plan = {d.stored_name: (d.shape, d.format, d.stored_shape) for d in decisions}
         with GGUFWriter(target, plan, _metadata(model, mixture)) as writer:
             weights = sum(decision.tensor.size for decision in decisions)
             with progress_bar("Converting", weights, progress) as bar:
                 for decision in decisions:
                     for rows in _converted_slabs(decision, path):
-                        writer.write(decision.tensor.name, without_own_scale(rows))
+                        writer.write(decision.stored_name, without_own_scale(rows))
                         bar.update(rows.numel())
             # Windows does not replace a file that is open.
             files.close()
@@ -264,7 +265,7 @@ def _report(
 ) -> ConversionReport:
     tensors = [
         TensorReport(
-            *(d.tensor.name, d.shape, d.tensor.stored_format, d.format, d.requested, d.reason),
+            *(d.stored_name, d.shape, d.tensor.stored_format, d.format, d.requested, d.reason),
             *(d.nbytes, d.notes, d.more_bits),
         )
         for d in decisions

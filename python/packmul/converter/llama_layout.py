@@ -15,7 +15,7 @@ from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors.table import natural_order
 from packmul.converter.defaults import pooling_type
 from packmul.converter.families import FAMILIES, Description
-from packmul.converter.source import NoLayout, Source, SourceTensor
+from packmul.converter.source import NoLayout, Source, SourceTensor, transposed
 from packmul.models.hub import import_transformers, load_config, loading
 from packmul.models.language.configs import EMBEDDING, HEAD
 from packmul.models.language.names import tensor_name_map
@@ -162,9 +162,7 @@ def _rearranged(tensor: SourceTensor, description: Description) -> SourceTensor:
         shift = float(architecture.startswith("gemma") and name.endswith("norm.weight"))
         tensor = replace(_then(tensor, lambda rows: rows.float() + shift), format="f32")
     if architecture == "gpt2" and name.startswith("blk.") and len(tensor.shape) == 2:
-        inputs, outputs = tensor.shape
-        whole = replace(tensor, shape=(outputs, inputs), row_group=outputs)
-        return replace(whole, read=lambda start, stop: tensor.read(0, inputs).t().contiguous())
+        return replace(transposed(tensor), is_transposed=False)
     return in_rotary_order(tensor, description)
 
 

@@ -9,8 +9,9 @@ from math import prod
 
 from torch import Tensor
 
-from packmul import Error, _native
+from packmul import Error, _native, format_info
 from packmul._storage.near_grid import SAMPLE_ROWS
+from packmul.checkpoints.transposed import SUFFIX
 from packmul.converter import image_models
 from packmul.converter.source import (
     INTEGER_FORMATS,
@@ -18,6 +19,7 @@ from packmul.converter.source import (
     SourceTensor,
     dense,
     is_quantized,
+    transposed,
 )
 from packmul.models.patterns import Patterns, nearest_names
 from packmul.models.sources import has_diffusion_prefix
@@ -76,6 +78,10 @@ class Decision:
         return self.tensor.shape if self.tensor.orig_shape is None else self.tensor.orig_shape
 
     @property
+    def stored_name(self) -> str:
+        return self.tensor.name + (SUFFIX if self.tensor.is_transposed else "")
+
+    @property
     def stored_shape(self) -> tuple[int, ...]:
         row = self.stored_row
         return self.tensor.shape if row is None else (self.tensor.size // row, row)
@@ -93,6 +99,29 @@ class Decision:
         return rows.flatten()[: rows.numel() // length * length].view(-1, length)
 
 
+def with_joined_parts_alike(decisions: list[Decision]) -> list[Decision]:
+    """A model holds its experts as one weight, so all get the most bits that one of them needs."""
+    parts = [it for it in decisions if it.tensor.matrix and it.requested and not it.is_named]
+    widest = {
+        it.tensor.matrix: it for it in sorted(parts, key=lambda it: format_info(it.format).bits)
+    }
+
+    def widened(decision: Decision) -> Decision:
+        other = widest.get(decision.tensor.matrix, decision)
+        if decision.is_named or other.format == decision.format:
+            return decision
+        return replace(other, tensor=decision.tensor, importance=None, is_stochastic=False)
+
+    return list(map(widened, decisions))
+
+
+def upright_unless_packed(decision: Decision) -> Decision:
+    """Floats have no blocks, so they are stored under their own name and shape."""
+    if is_quantized(decision.format) or not decision.tensor.is_transposed:
+        return decision
+    return replace(decision, tensor=transposed(decision.tensor))
+
+
 class Planner:
     def __init__(self, source: Source, mixture: Mixture, overrides: Mapping[str, str]) -> None:
         self._source = source
@@ -104,15 +133,18 @@ class Planner:
         self._prefixed = has_diffusion_prefix(tensor.name for tensor in source.tensors)
         names = {tensor.name for tensor in source.tensors}
         self._matrices = {
-            it.name: _outline(it, names) for it in source.tensors if _is_float_matrix(it)
+            it.name: it.matrix or _outline(it, names)
+            for it in source.tensors
+            if _is_float_matrix(it)
         }
         queries = source.count("attention.head_count")
         heads_per_key = queries // (source.count("attention.head_count_kv") or queries or 1)
         self._places = find_places(
-            list(self._matrices.values()),
+            list(dict.fromkeys(self._matrices.values())),
             heads_per_key,
             source.count("expert_count"),
             is_transformer=self._is_image_model,
+            is_in_order=False,
         )
 
     def plan(self) -> list[Decision]:
@@ -185,6 +217,8 @@ class Planner:
 
     def _obstacle(self, tensor: SourceTensor) -> str | None:
         """What the file's reader needs in float, whatever the recipe."""
+        if tensor.matrix is not None and not self._is_image_model:
+            return tensor.obstacle
         name, shape = tensor.name, tensor.shape
         is_for_llama_cpp = self._source.is_for_llama_cpp
         if self._is_no_layer(tensor) or (is_for_llama_cpp and _NOT_FOR_LLAMA_CPP.search(name)):

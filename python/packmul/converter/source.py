@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from packmul import PackedTensor
 from packmul.checkpoints.source import PathLike
 from packmul.conversion.fine_tunes import FineTune
+from packmul.recipe.places import Matrix
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")
 INTEGER_FORMATS = ("i8", "i16", "i32", "i64")
@@ -48,6 +49,12 @@ class SourceTensor:
     """Its name in the transformers model, if it has been given another."""
     fine_tune: Callable[[int], FineTune | None] | None = None
     """For a weight with a delta or adapters: samples it, in rows of this length if it has such."""
+    is_transposed: bool = False
+    """Whether it is the transpose of the tensor of this name, whose inputs run down its columns."""
+    matrix: Matrix | None = None
+    """The model's weight that it is, or is a part of, if the model is known."""
+    obstacle: str | None = None
+    """Why that model cannot run it packed."""
 
     @property
     def stored_format(self) -> str:
@@ -65,6 +72,30 @@ class SourceTensor:
         step = self.row_group * max(1, SLAB_VALUES // (self.row_group * self.shape[-1]))
         for start in range(0, rows, step):
             yield self.read(start, min(start + step, rows))
+
+
+def transposed(tensor: SourceTensor) -> SourceTensor:
+    """Each of its matrices, which are read whole."""
+    *leading, rows, columns = tensor.orig_shape or tensor.shape
+    # Where blocks span rows, they may span matrices too.
+    count = prod(leading) if tensor.orig_shape else 1
+    stored_rows, group = count * rows * columns // (tensor.shape[-1] or 1), count * columns
+
+    def read(start: int, stop: int) -> Tensor:
+        values = tensor.read(start // group * stored_rows, stop // group * stored_rows)
+        values = dense(values) if is_quantized(tensor.format) else values
+        return values.reshape(-1, rows, columns).mT.contiguous().view(-1, rows)
+
+    return replace(
+        tensor,
+        shape=(*leading, columns, rows),
+        format="f32" if is_quantized(tensor.format) else tensor.format,
+        read=read,
+        row_group=group,
+        orig_shape=None,
+        decoded_from=tensor.stored_format,
+        is_transposed=not tensor.is_transposed,
+    )
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from packmul import PackedTensor, format_info, from_blocks
 from packmul._storage.tensor_scales import FORMAT, row_peaks, scale_for_peaks
+from packmul.checkpoints.writing import scale_name_of
 from packmul.converter import image_models
 from packmul.converter.plan import VECTOR, Decision
 from packmul.converter.source import Source, SourceTensor, dense
@@ -18,19 +20,25 @@ from packmul.devices import cpu
 
 _SAME_SIZE = "iq4_nl"
 _NO_PLACE = "nvfp4 needs a tensor scale here, which the file's reader would not apply"
-# For other layers and architectures, llama.cpp refuses the scale, or loads and ignores it.
-_SCALED_ARCHITECTURES = ("llama", "qwen2", "qwen3")
-_SCALED_LAYER = re.compile(r"blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down))\.weight")
+# For other layers llama.cpp refuses the scale. Other architectures may load and ignore it.
+_SCALED_ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gpt2")
+_SCALED_LAYER = re.compile(
+    r"(blk\.\d+\.(attn_([qkv]|qkv|output)|ffn_(gate|up|down))|output)\.weight"
+)
 
 
 def with_tensor_scales(decisions: list[Decision], source: Source) -> Iterator[Decision]:
-    """Reads each such weight once more, for its peaks."""
+    """Reads each such weight once more, for its peaks. Parts that the model joins share a scale."""
     names = {decision.tensor.name for decision in decisions}
+    wanting = {it.tensor.name: it.tensor for it in decisions if _may_need_scale(it)}
+    peaks: dict[object, list[Tensor]] = defaultdict(list)
+    for name, tensor in wanting.items():
+        peaks[tensor.matrix or name] += [row_peaks(dense(it)) for it in tensor.slabs()]
+    scales = {weight: scale_for_peaks(torch.cat(parts)) for weight, parts in peaks.items()}
     for decision in decisions:
-        tensor, scale = decision.tensor, 1.0
-        if decision.format == FORMAT and decision.is_rounded and tensor.size:
-            scale = scale_for_peaks(torch.cat([row_peaks(dense(it)) for it in tensor.slabs()]))
-        name = tensor.name.removesuffix("weight") + "scale"
+        tensor = decision.tensor
+        scale = scales[tensor.matrix or tensor.name] if tensor.name in wanting else 1
+        name = scale_name_of(tensor.name)
         if scale == 1:
             yield decision
         elif name in names or not _is_applied(tensor.name, source):
@@ -48,10 +56,14 @@ def without_own_scale(rows: Tensor) -> Tensor:
     return from_blocks(cpu.to_blocks(weight), rows.format, rows.shape)
 
 
+def _may_need_scale(decision: Decision) -> bool:
+    return decision.format == FORMAT and decision.is_rounded and decision.tensor.size > 0
+
+
 def _is_applied(name: str, source: Source) -> bool:
     if source.is_for_llama_cpp:
         return source.architecture in _SCALED_ARCHITECTURES and bool(_SCALED_LAYER.fullmatch(name))
-    return name.endswith(".weight") and source.architecture not in image_models.ARCHITECTURES
+    return source.architecture not in image_models.ARCHITECTURES
 
 
 def _divided(tensor: SourceTensor, scale: float) -> SourceTensor:

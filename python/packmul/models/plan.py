@@ -162,7 +162,7 @@ class Recipe:
         self._check_patterns_match(model)
         self._check_importance_names(model)
         groups = find_tied_slots(model)
-        matrices = {slots[0]: _outline(slots) for slots in groups if _is_matrix(slots[0])}
+        matrices = {slots[0]: outline(slots) for slots in groups if _is_matrix(slots[0])}
         places = find_places(list(matrices.values()))
         decisions = []
         for slots in groups:
@@ -252,10 +252,7 @@ class Recipe:
         pattern = self._first_pattern(slot)
         if pattern is not None and self._layer_formats[pattern] is None:
             return f"excluded by the pattern {pattern!r}"
-        if pattern is None and slot.has_custom_forward:
-            kind = type(slot.module).__name__
-            return f"{kind} has its own forward; name it in layer_formats to pack it"
-        return None
+        return _own_forward(slot) if pattern is None else None
 
     def _first_pattern(self, slot: Slot) -> str | None:
         return self._patterns.first(slot.layer)
@@ -276,12 +273,24 @@ def is_table(slots: Sequence[Slot]) -> bool:
     return any(isinstance(slot.module, nn.Embedding) for slot in slots)
 
 
+def obstacle_to_packing(slots: Sequence[Slot]) -> str | None:
+    """Why the model's own layers keep this weight in float, unless `layer_formats` names it."""
+    reasons = (slot.obstacle(needs_values=False) or _own_forward(slot) for slot in slots)
+    return next(filter(None, reasons), None)
+
+
+def _own_forward(slot: Slot) -> str | None:
+    if not slot.has_custom_forward:
+        return None
+    return f"{type(slot.module).__name__} has its own forward; name it in layer_formats to pack it"
+
+
 def _is_matrix(slot: Slot) -> bool:
     """Those that stay as they are count too, so that each of the others keeps its place."""
     return not (slot.is_vector or nn.parameter.is_lazy(slot.parameter))
 
 
-def _outline(slots: list[Slot]) -> Matrix:
+def outline(slots: list[Slot]) -> Matrix:
     first = slots[0]
     shape = tuple(first.parameter.shape)
     if is_pointwise(first.module):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints import Checkpoint
+from packmul.checkpoints.writing import scale_name_of
 from packmul.tensor.state import to_state
 
 DIFFUSION_PREFIX = "model.diffusion_model."
@@ -43,14 +44,15 @@ def file_sources(tensors: Checkpoint, wanted: Collection[str]) -> dict[str, Sour
             for name, source in sources.items()
             if name.startswith(DIFFUSION_PREFIX)
         }
-    for layer in [name.removesuffix("weight") for name in sources if _is_weight(name)]:
-        weight, scale = sources[f"{layer}weight"], sources.get(f"{layer}scale")
-        hint = sources.get(name := f"{layer}input_scale")
-        if hint is not None and name not in wanted and _is_scale_of(hint, weight):
+    for name, weight in list(sources.items()):
+        scale_name = scale_name_of(name)
+        hint = sources.get(hint_name := scale_name.removesuffix("scale") + "input_scale")
+        if hint is not None and hint_name not in wanted and _is_scale_of(hint, weight):
             # It tells a GPU how to round activations, and is no part of the product.
-            del sources[name]
-        if scale is not None and f"{layer}scale" not in wanted and _is_scale_of(scale, weight):
-            sources[f"{layer}weight"] = weight.then(partial(_scaled, sources.pop(f"{layer}scale")))
+            del sources[hint_name]
+        scale = sources.get(scale_name)
+        if scale is not None and scale_name not in wanted and _is_scale_of(scale, weight):
+            sources[name] = weight.then(partial(_scaled, sources.pop(scale_name)))
     return sources
 
 
@@ -73,10 +75,6 @@ def have_same_values(first: Tensor, second: Tensor) -> bool:
 def has_diffusion_prefix(names: Iterable[str]) -> bool:
     """Whether they are of a whole checkpoint, with the diffusion model as one part."""
     return any(name.startswith(DIFFUSION_PREFIX) for name in names)
-
-
-def _is_weight(name: str) -> bool:
-    return name.rpartition(".")[2] == "weight"
 
 
 def _is_scale_of(scale: Source, weight: Source) -> bool:

@@ -150,6 +150,8 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
     "q5_k_m": _MEDIUM,
     "iq4_nl": (_EXPERT_OUTPUT, *_IQ4),
     "iq4_xs": (_EXPERT_OUTPUT, *_IQ4),
+    # llama.cpp has no tensor scale for a table, where the small rows of rare tokens need one.
+    "nvfp4": (("embedding", _always, "iq4_nl"),),
     "tq1_0": _FEW_LEVELS,
     "tq2_0": _FEW_LEVELS,
     "q2_0": _FEW_LEVELS,

@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 Role = Literal[
@@ -47,6 +48,8 @@ _OF_A_TRANSFORMER = re.compile(
 )
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _EXPERT_NUMBER = re.compile(r"(?<=experts)\.(\d+)")
+_NUMBER = re.compile(r"[0-9]{1,9}")
+_NAMED_AS_FIRST = re.compile(r"(^|[._])(in|inputs?|enc|encoder?|emb\w*|first|stem)[._\d]")
 _ROUTER = re.compile(r"(gate_inp|router(\.layer)?)$")
 _LORA_FACTOR = re.compile(r"\.lora_[AB]\.")
 _POSITION_TABLE = re.compile(
@@ -140,15 +143,19 @@ def find_places(
     experts: int = 0,
     *,
     is_transformer: bool = False,
+    is_in_order: bool = True,
 ) -> dict[Matrix, Place]:
-    """What is not given follows from the names and shapes."""
+    """What is not given follows from the names and shapes.
+
+    `is_in_order` says that they come as the model defines them. A file has sorted them by name.
+    """
     is_transformer |= any(_OF_A_TRANSFORMER.search(name) for it in matrices for name in it.names)
     roles = {it: _role(it, is_transformer) for it in matrices}
     if "head" not in roles.values():
         roles |= dict.fromkeys(_unnamed_heads(roles), "head")
     has_tokens = "head" in roles.values()
     reads_signals = any(it.is_kernel for it in matrices if not it.is_in_block)
-    first_layers = set() if has_tokens else _first_layers(matrices, is_transformer)
+    first_layers = set() if has_tokens else _first_layers(matrices, is_transformer, is_in_order)
     width = max((min(it.shape[-2:]) for it in matrices if it.is_in_block), default=0)
     heads_per_key = heads_per_key or _heads_per_key(roles)
     experts = experts or max((_experts(it) for it in matrices if roles[it] == "down"), default=0)
@@ -192,17 +199,38 @@ def _unnamed_heads(roles: dict[Matrix, Role | None]) -> list[Matrix]:
     return scoring or [it for it, role in roles.items() if role == "embedding"]
 
 
-def _first_layers(matrices: Sequence[Matrix], is_transformer: bool) -> set[Matrix]:
+def _first_layers(
+    matrices: Sequence[Matrix], is_transformer: bool, is_in_order: bool
+) -> set[Matrix]:
     """The first linear layer, and any whose inputs no other matrix could make."""
     if len(matrices) == 1 or any(it.is_kernel for it in matrices):
         return set()
     made = Counter(it.shape[-1 if it.is_table else -2] for it in matrices)
     layers = [it for it in matrices if not it.is_table and it.names[0].endswith("weight")]
-    outside = (it for it in layers if not it.is_in_block)
     # A square layer does not feed itself.
-    unfed = {it for it in outside if made[it.shape[-1]] == int(it.shape[-2] == it.shape[-1])}
+    all_unfed = {it for it in layers if made[it.shape[-1]] == int(it.shape[-2] == it.shape[-1])}
+    unfed = {it for it in all_unfed if not it.is_in_block}
     # What lies outside a transformer's blocks comes in no telling order.
-    return unfed if is_transformer else {*unfed, *layers[:1]}
+    if is_transformer:
+        return unfed
+    if is_in_order:
+        return {*unfed, *layers[:1]}
+    # Where no number, shape or name tells, each layer that may be the first counts.
+    earliest = _lowest_numbered(layers)
+    named_so = {it for it in earliest if _NAMED_AS_FIRST.search(it.names[0])}
+    return unfed | (earliest & all_unfed or named_so or earliest)
+
+
+def _lowest_numbered(matrices: Sequence[Matrix]) -> set[Matrix]:
+    """Those that no other precedes, as `fc1` does `fc2`, and `0.down` does `1.up`."""
+    numbers = {
+        it: [
+            (it.names[0][: found.start()], int(found[0])) for found in _NUMBER.finditer(it.names[0])
+        ]
+        for it in matrices
+    }
+    lowest = dict(sorted(chain.from_iterable(numbers.values()), reverse=True))
+    return {it for it, own in numbers.items() if all(lowest[start] == n for start, n in own)}
 
 
 def _ranks(matrices: Sequence[Matrix]) -> dict[Matrix, tuple[int, int]]:

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint
-from packmul.converter.gguf_source import gguf_source, untransposed, with_scale
+from packmul.checkpoints.writing import scale_name_of
+from packmul.converter.gguf_source import gguf_source, with_scale
 from packmul.converter.inputs import find_input, is_gguf
 from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
-from packmul.converter.source import NoLayout, SourceTensor
+from packmul.converter.source import NoLayout, SourceTensor, transposed
 from packmul.models.language.configs import EMBEDDING, HEAD
 from packmul.models.sources import DIFFUSION_PREFIX, has_diffusion_prefix
 
@@ -56,7 +57,8 @@ def _open(source: str, filename: str | None, option: str, files: ExitStack) -> S
         path = find_input(source, filename, revision=None)
         if is_gguf(path):
             checkpoint = files.enter_context(Checkpoint(path))
-            tensors = [untransposed(it) for it in gguf_source(checkpoint).tensors]
+            tensors = gguf_source(checkpoint).tensors
+            tensors = [transposed(it) if it.is_transposed else it for it in tensors]
         else:
             tensors = read_safetensors(weight_files(path) if path.is_dir() else [path])
     except Error as error:
@@ -100,13 +102,11 @@ def _apply_scales(side: Side, other: Side) -> None:
     """`X.scale` is a factor on `X.weight`, unless the float model has a parameter of that name."""
     if side.checkpoint is None:
         return
-    for name, scale in list(side.tensors.items()):
-        layer, _, role = name.rpartition(".")
-        weight = side.tensors.get(f"{layer}.weight")
+    for weight_name, weight in list(side.tensors.items()):
+        scale = side.tensors.get(name := scale_name_of(weight_name))
         is_parameter = other.checkpoint is None and name in other.tensors
-        if role != "scale" or weight is None or len(weight.shape) < 2 or is_parameter:
+        if scale is None or len(weight.shape) < 2 or is_parameter:
             continue
         if scale.size in (1, prod(weight.shape[:-2])) and weight.size > 0:
-            stored_layer = scale.name.removesuffix(".scale")
-            side.tensors[f"{layer}.weight"] = with_scale(weight, side.checkpoint, stored_layer)
+            side.tensors[weight_name] = with_scale(weight, side.checkpoint)
             del side.tensors[name]

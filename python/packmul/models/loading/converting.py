@@ -13,37 +13,84 @@ import torch
 from torch import Tensor
 
 from packmul import Error, fallbacks
+from packmul.models.loading.fitting import shapes_agree
 from packmul.models.loading.joining import joinable
 from packmul.models.sources import Source
 
 # Old checkpoints hold these tables, which today's models compute.
 _COMPUTED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$"
+# ComfyUI's CLIP files hold these beside the encoder, and a CLIPTextModel does without them.
+_CLIP_HEAD = r"^(text_projection(\.weight)?|logit_scale)$"
 
 
-def converted(model: Any, sources: Mapping[str, Source]) -> dict[str, Source]:
-    """The sources as `from_pretrained` would make them. Those without a place keep their names."""
-    loading = import_module("transformers.core_model_loading")
-    changes = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
-    renamings = [it for it in changes if isinstance(it, loading.WeightRenaming)]
-    converters = [it for it in changes if isinstance(it, loading.WeightConverter)]
-    by_pattern = {pattern: it for it in converters for pattern in it.source_patterns}
+def converted(
+    model: Any, sources: Mapping[str, Source], placed: Mapping[str, Source] | None = None
+) -> dict[str, Source]:
+    """The sources as `from_pretrained` would make them, beside those that are `placed` already.
+
+    Those without a place keep their names.
+    """
+    rules, result = _Rules(model), dict(placed or {})
     needless = [_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
-    places, prefix = dict.fromkeys(model.state_dict(), True), model.base_model_prefix
-
-    result: dict[str, Source] = {}
+    if model.config.model_type == "clip_text_model":
+        needless.append(_CLIP_HEAD)
     conversions: dict[str, _Conversion] = {}
-    for name in sorted(sources, key=loading.dot_natural_key):
-        new, pattern = loading.rename_source_key(name, renamings, converters, prefix, places)
-        if new in places and pattern is not None:
-            conversion = conversions.setdefault(new, _Conversion(model, new, by_pattern[pattern]))
+    for name in sorted(sources, key=rules.loading.dot_natural_key):
+        new, pattern = rules.target(name)
+        is_open = new in rules.places and new not in result
+        if is_open and pattern is not None:
+            converter = rules.converters_by_pattern[pattern]
+            conversion = conversions.setdefault(new, _Conversion(model, new, converter))
             conversion.inputs.append((pattern, sources[name]))
-        elif new in places and new not in result:
+        elif is_open:
             result[new] = sources[name]
-        elif name in places or not any(re.search(it, name) for it in needless):
+        elif name in rules.places or not any(re.search(it, name) for it in needless):
             result[name] = sources[name]
     for conversion in conversions.values():
         result |= conversion.outputs()
     return result
+
+
+def converted_if_needed(model: Any, sources: Mapping[str, Source]) -> dict[str, Source]:
+    """For a file that may have the model's own names, or those of its checkpoint."""
+    own = _own_names(model, {name: source.shape for name, source in sources.items()})
+    placed = {name: source for name, source in sources.items() if name in own}
+    others = {name: source for name, source in sources.items() if name not in own}
+    return converted(model, others, placed) if others else placed
+
+
+def targets(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    """The name of the model's tensor into which `converted_if_needed` puts each of a file's."""
+    own, rules = _own_names(model, shapes), _Rules(model)
+    return {name: name if name in own else rules.target(name)[0] for name in shapes}
+
+
+def _own_names(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
+    held = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    return {name for name, it in held if name in shapes and shapes_agree(shapes[name], it.shape)}
+
+
+class _Rules:
+    def __init__(self, model: Any) -> None:
+        self.loading = loading = import_module("transformers.core_model_loading")
+        mapping = import_module("transformers.conversion_mapping")
+        changes = mapping.get_model_conversion_mapping(model)
+        self._renamings = [it for it in changes if isinstance(it, loading.WeightRenaming)]
+        self._converters = [it for it in changes if isinstance(it, loading.WeightConverter)]
+        self.converters_by_pattern = {
+            pattern: it for it in self._converters for pattern in it.source_patterns
+        }
+        self.places, self._prefix = dict.fromkeys(model.state_dict(), True), model.base_model_prefix
+
+    def target(self, name: str) -> tuple[str, str | None]:
+        """The new name, and the pattern of the converter that is to make it, if any."""
+        new, pattern = self.loading.rename_source_key(
+            name, self._renamings, self._converters, self._prefix, self.places
+        )
+        return new, pattern
 
 
 class _Conversion:

@@ -16,7 +16,7 @@ from packmul.checkpoints.resuming import mark_packed
 from packmul.models.hub import import_transformers, is_transformers_model
 from packmul.models.language import names as language_names
 from packmul.models.language.configs import EMBEDDING
-from packmul.models.loading import checkpoint_names, converting, original_names, published
+from packmul.models.loading import converting, original_names, published
 from packmul.models.loading.filling import Conversion, LoadReport, fill
 from packmul.models.slots import check_is_module
 from packmul.models.sources import file_sources
@@ -80,7 +80,7 @@ def load_tensors(
     elif is_transformers and isinstance(tensors, PublishedCheckpoint):
         sources = converting.converted(model, sources)
     elif is_transformers:
-        sources = checkpoint_names.renamed(model, sources, wanted)
+        sources = converting.converted_if_needed(model, sources)
     else:
         sources = original_names.renamed_if_needed(model, sources)
     if isinstance(tensors, PublishedCheckpoint):

@@ -1,0 +1,44 @@
+"""Tells what a checkpoint's tensors are, from the model that its configuration builds on meta.
+
+Names alone do not say which weights are tied, joined or held as [in, out]. With this, `convert`
+plans the very matrices that `quantize_model` would.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from packmul import Error
+from packmul.converter.source import SourceTensor, transposed
+from packmul.models import empty, hub
+from packmul.models.loading.converting import targets
+from packmul.models.plan import obstacle_to_packing, outline
+from packmul.models.slots import Slot, find_tied_slots
+
+
+def with_layers(folder: Path, tensors: list[SourceTensor]) -> list[SourceTensor]:
+    """As they are, if transformers is missing or cannot build the model without its own code."""
+    try:
+        model = empty.build(hub.load_config(str(folder)), {"dtype": torch.float32})
+    except Error:
+        return tensors
+    groups = {slot.name: slots for slots in find_tied_slots(model) for slot in slots}
+    names = targets(model, {tensor.name: tensor.shape for tensor in tensors})
+    found = ((tensor, groups.get(names[tensor.name])) for tensor in tensors)
+    return [
+        _as_weight(tensor, slots) if slots and not slots[0].is_vector else tensor
+        for tensor, slots in found
+    ]
+
+
+def _as_weight(tensor: SourceTensor, slots: list[Slot]) -> SourceTensor:
+    matrix, obstacle = outline(slots), obstacle_to_packing(slots)
+    tensor = replace(tensor, matrix=matrix, obstacle=obstacle)
+    # Some checkpoints hold experts the other way round than their model does.
+    is_reversed = tensor.shape == (*matrix.shape[:-2], *matrix.shape[:-3:-1])
+    is_as_held = tensor.shape == slots[0].parameter.shape
+    is_transposed = slots[0].transposed if is_as_held else is_reversed
+    return transposed(tensor) if is_transposed and obstacle is None else tensor
