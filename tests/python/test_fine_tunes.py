@@ -164,6 +164,39 @@ def test_packing_an_expanded_model_keeps_its_fine_tune(format, way, tmp_path):
         assert survived(base, wanted, weight.dequantize()) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize("rank", [4, 256])
+@pytest.mark.parametrize("size", [0.002, 0.01])
+@pytest.mark.parametrize("format", ["q3_k", "q4_0", "q4_1", "q4_k", "q5_0", "q6_k", "int4", "fp8"])
+def test_a_fine_tune_of_a_calibrated_base_survives_its_floats(format, size, rank, dtype, tmp_path):
+    """Without the calibration, the quantizer does not find the base's scales again."""
+    importance = (1.5 * torch.randn(768)).exp()
+    base = packmul.quantize(
+        0.05 * torch.randn(256, 768), format, importance=importance
+    ).dequantize()
+    delta = torch.randn(256, rank) @ torch.randn(rank, 768)
+    wanted = base + delta * size * base.norm() / delta.norm()
+    layer = nn.Linear(768, 256, bias=False, dtype=dtype)
+    layer.weight.data.copy_(wanted)
+    packmul.save(layer.state_dict(), source := tmp_path / "m.safetensors")
+    report = packmul.quantize_model(layer, format, progress=False)
+    results = [layer.weight.dequantize(torch.float32)]
+    if format.startswith("q"):
+        results.append(stored(convert(source, format)[0], "weight")[1])
+    assert (SAID in str(report)) == (layer.weight.format != format)
+    for result in results:
+        assert survived(base, wanted, result) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("format", ["q2_k", "q4_0", "q4_1", "q4_k", "q8_0", "int4", "nf4", "fp8"])
+def test_a_calibrated_base_alone_is_no_fine_tune(format, dtype):
+    importance = (1.5 * torch.randn(768)).exp()
+    layer = nn.Linear(768, 256, dtype=dtype)
+    layer.weight.data.copy_(packmul.quantize(layer.weight, format, importance=importance))
+    expected = packmul.quantize(layer.weight, format)
+    packmul.quantize_model(layer, format, progress=False)
+    assert torch.equal(layer.weight.to_blocks(), expected.to_blocks())
+
+
 @pytest.mark.parametrize("method", ["importance", "gptq"])
 def test_calibration_at_the_size_asked_for_keeps_a_fine_tune(method, tmp_path):
     model, base, wanted = merged_llama(tmp_path, "q4_k")

@@ -1,9 +1,10 @@
 """Recognizes float values that were packed, fine-tuned and expanded again.
 
-They lie near their format's grid, and what sets them off it has a low rank. Neither is enough
-alone: any expanded weight lies on a grid, and many a float weight has a low rank.
+They lie near their format's grid, and what sets them off it has a low rank, or has split values
+that a grid makes equal. Lying near is not enough, since any expanded weight does.
 """
 
+from itertools import pairwise
 from math import sqrt
 
 import torch
@@ -15,14 +16,17 @@ from packmul.devices import cpu
 
 SAMPLE_ROWS = 256
 
-_GLANCE_ROWS = 4
+_GLANCE_VALUES = 4096
 _MOST_BITS = 8.5
 _LEAST_GROUP = 16
 # Values off the grid have 0.9 to 1 times the error of a shaken copy.
 _MOST_ERROR = 0.75
 # As a share of the weight. Less is no fine-tune, but may be the trace of some arithmetic.
 _LEAST_DELTA = 1e-4
+_LEAST_GAP = _LEAST_DELTA / 2
+_LEAST_SPLIT_TIES = 0.002
 _ABOVE_NOISE = 1.1
+_MOST_OVER_MEDIAN = 3
 
 
 def middle_rows(weight: Tensor) -> Tensor:
@@ -31,18 +35,23 @@ def middle_rows(weight: Tensor) -> Tensor:
     return matrix[max(0, len(matrix) - SAMPLE_ROWS) // 2 :][:SAMPLE_ROWS]
 
 
-def holds_fine_tune(rows: Tensor, format: Format) -> bool:
-    """The rows are in float32, on the CPU."""
+def find_delta(rows: Tensor, format: Format) -> Tensor | None:
+    """An estimate of the fine-tune in these rows, if any. They are in float32, on the CPU."""
     if format.bits > _MOST_BITS or format.is_sparse or min(rows.shape) < _LEAST_GROUP:
-        return False
+        return None
     try:
-        if not _is_near_grid(rows[:_GLANCE_ROWS], format):
-            return False
-        base = rounded(rows, format)
+        if not _is_near_grid(rows[: -(-_GLANCE_VALUES // rows.shape[1])], format):
+            return None
+        delta = _errors(rows, format)[1]
     except Error:  # quantizing the whole weight will name the row
-        return False
-    delta = _beyond_scales(rows - base, base)
-    return bool(delta.norm() > _LEAST_DELTA * rows.norm()) and _has_low_rank(delta)
+        return None
+    if delta.norm() <= _LEAST_DELTA * rows.norm():
+        return None
+    if not (_has_split_ties(rows, format) or _has_low_rank(delta)):
+        return None
+    # If calibration chose the old scales, some groups get other codes and a far larger error.
+    most = _MOST_OVER_MEDIAN * delta[delta != 0].abs().median()
+    return delta.clamp(-most, most)
 
 
 def rounded(rows: Tensor, format: Format) -> Tensor:
@@ -54,16 +63,39 @@ def rounded(rows: Tensor, format: Format) -> Tensor:
 def _is_near_grid(values: Tensor, format: Format) -> bool:
     generator = torch.Generator("cpu").manual_seed(0)
     shaken = values * torch.empty_like(values).uniform_(0.75, 1.25, generator=generator)
-    error, usual = ((it - rounded(it, format)).norm() for it in (values, shaken))
-    return bool(error < _MOST_ERROR * usual)
+    errors, usual = (_errors(it, format).flatten(1).norm(dim=1) for it in (values, shaken))
+    return bool((errors < _MOST_ERROR * usual).any())
+
+
+def _errors(rows: Tensor, format: Format) -> Tensor:
+    """Of rounding, and what is left of that beyond scales."""
+    base = rounded(rows, format)
+    return torch.stack([rows - base, _beyond_scales(rows - base, base)])
 
 
 def _beyond_scales(error: Tensor, base: Tensor) -> Tensor:
     """Less what another scale and offset would mend: a quantizer may not find the old ones."""
+    length = error.shape[1]
     error, base = (it.unfold(1, _LEAST_GROUP, _LEAST_GROUP) for it in (error, base))
     error, base = (it - it.mean(2, keepdim=True) for it in (error, base))
     slope = (error * base).sum(2, keepdim=True) / base.square().sum(2, keepdim=True)
-    return (error - slope.nan_to_num(0, 0, 0) * base).flatten(1)
+    rest = (error - slope.nan_to_num(0, 0, 0) * base).flatten(1)
+    return torch.constant_pad_nd(rest, (0, length % _LEAST_GROUP))
+
+
+def _has_split_ties(rows: Tensor, format: Format) -> bool:
+    """A group's values are equal or a step apart, whatever scales it had and whatever its dtype."""
+    levels = sorted(set(format.levels))
+    if not levels:
+        return False
+    ordered = rows.unfold(1, _LEAST_GROUP, _LEAST_GROUP).sort().values
+    gaps, extent = ordered.diff(), ordered[..., -1:] - ordered[..., :1]
+    least_step = extent * min(b - a for a, b in pairwise(levels)) / (levels[-1] - levels[0])
+    if levels[0] == -levels[-1]:  # no offset, and a small float's steps grow with its values
+        share = min(1 - a / b for a, b in pairwise(levels) if b > 0)
+        least_step = least_step.maximum(share * ordered[..., 1:].abs())
+    is_split = (gaps > _LEAST_GAP * extent) & (gaps < least_step / 4)
+    return bool(is_split.float().mean() > _LEAST_SPLIT_TIES)
 
 
 def _has_low_rank(delta: Tensor) -> bool:

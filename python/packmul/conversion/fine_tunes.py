@@ -18,7 +18,7 @@ from torch import Tensor
 
 from packmul._native import Error, Format
 from packmul._storage.geometry import Geometry
-from packmul._storage.near_grid import SAMPLE_ROWS, holds_fine_tune, middle_rows, rounded
+from packmul._storage.near_grid import SAMPLE_ROWS, find_delta, middle_rows, rounded
 from packmul.conversion import stochastic
 from packmul.tensor import PackedTensor
 
@@ -80,6 +80,8 @@ class FineTune:
     values: Tensor
     base: Tensor
     base_bits: float
+    is_estimate: bool = False
+    """Whether the base is a guess, which gives the delta's size and cannot show a bias."""
 
     @staticmethod
     def carried_by(weight: Tensor) -> FineTune | None:
@@ -98,9 +100,9 @@ class FineTune:
     def merged_into(weight: Tensor, format: str) -> FineTune | None:
         """What is left to see of one in a weight that was packed in this format and expanded."""
         info, rows = Format(format), float32(middle_rows(weight))
-        if not holds_fine_tune(rows, info):
+        if (delta := find_delta(rows, info)) is None:
             return None
-        return FineTune(rows, rounded(rows, info), info.bits)
+        return FineTune(rows, rows - delta, info.bits, is_estimate=True)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> FineTune:
         return replace(self, values=change(self.values), base=change(self.base))
@@ -120,7 +122,8 @@ class FineTune:
                 return Rounding(format)
             if nearest.error <= _MOST_ERRORS.get(info.name, _MOST_ERROR):
                 break
-        is_biased, can_redraw = nearest.is_off_by(_MOST_BIAS), stochastic.can_redraw(info)
+        is_biased = self.is_estimate or nearest.is_off_by(_MOST_BIAS)
+        can_redraw = stochastic.can_redraw(info)
         return Rounding(info.name, is_biased and can_redraw, is_biased and not can_redraw)
 
 

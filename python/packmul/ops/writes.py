@@ -120,7 +120,7 @@ def _is_fine_tune(target: PackedTensor, values: Tensor) -> bool:
     if target.ndim < 2 or not (may_be and has_values(values)):
         return False
     rows = near_grid.middle_rows(values.permute(target._geometry.memory_order()).flatten(0, -2))
-    return near_grid.holds_fine_tune(rows.detach().to("cpu", torch.float32), storage.format)
+    return near_grid.find_delta(rows.detach().to("cpu", torch.float32), storage.format) is not None
 
 
 def _warn_of_small_change(target: PackedTensor, values: Tensor) -> None:
