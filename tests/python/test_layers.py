@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+import torch
 
 import packmul
 
@@ -115,6 +116,58 @@ def test_modules_form_no_cycle(imports):
 
 def test_each_exception_is_still_made(imports):
     assert EXCEPTIONS.keys() <= imports
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def private_names_of_pytorch(source, *, of_objects=True):
+    """Its modules' and its objects'. Not the operators', nor methods that a subclass extends."""
+    layer, operator = torch.nn.Linear(1, 1), torch.ops.aten.mm.default
+    objects = layer, layer.weight, layer.weight.untyped_storage(), operator
+    attributes = {"_local_tensor", "_is_param", *(name for it in objects for name in dir(it))}
+    nodes = list(ast.walk(ast.parse(source)))
+    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    imported = [it for node in imports for it in dotted_names(node) if re.match(r"torch\b", it)]
+    roots = {"torch", "dist", "F", *(name.rpartition(".")[2] for name in imported)}
+    found = {name for name in imported if any(map(is_private, name.split(".")))}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            owner = ast.unparse(node.value)
+            if owner.partition(".")[0] in roots or owner == "aten":
+                is_theirs = not hasattr(torch.ops.aten, node.attr)
+            else:
+                is_theirs = of_objects and node.attr in attributes and owner != "super()"
+            found |= {ast.unparse(node)} if is_theirs and owner != "self" else set()
+    return found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._dynamo",
+        "from torch.utils._pytree import tree_map",
+        "from torch import _C",
+        "torch._C.DispatchKey",
+        "from torch.autograd import forward_ad; forward_ad._current_level",
+        "layer.inner._parameters",
+        "weight._version",
+    ],
+)
+def test_a_private_name_is_found(source):
+    assert private_names_of_pytorch(source)
+
+
+def test_private_names_of_pytorch_are_in_one_file():
+    found = {
+        module: private_names_of_pytorch(
+            path.read_text("utf-8"), of_objects=path.parent.name != "distributed"
+        )
+        for module, path in FILES.items()
+    }
+    assert found.pop("packmul._base.internals")
+    assert {module: names for module, names in found.items() if names} == {}
 
 
 #: The folders of the C++ core. Each may include only those on later lines.

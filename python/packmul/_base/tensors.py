@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, strided
 
+from packmul._base.internals import DisableTorchDispatch
 from packmul._native import DType, Error
 
 DTYPES = {
@@ -87,7 +88,7 @@ def mixed_devices_error(
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     # Real memory, also while a mode makes new tensors fake.
-    with torch._C._DisableTorchDispatch():
+    with DisableTorchDispatch():
         return torch.empty(shape, dtype=dtype, device="cpu")
 
 

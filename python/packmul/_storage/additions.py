@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from packmul._base.internals import DisableAutocast
 from packmul._native import Error
 from packmul._storage import input_orders, input_scales
 from packmul._storage.geometry import Geometry, Rectangle
@@ -76,7 +77,7 @@ class Adapters(NamedTuple):
     def values(self, geometry: Geometry) -> Tensor:
         rectangle, inner = geometry.crop(self.row_length, block=1)
         down, up, gains, _ = self.within(rectangle)
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             return ((up * gains) @ down).as_strided(*inner)
 
     def _ranks(self) -> Iterator[tuple[str, range]]:

@@ -12,8 +12,8 @@ from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C import _len_torch_dispatch_stack
 
+from packmul._base.internals import DisableAutocast, len_torch_dispatch_stack
 from packmul._base.tensors import DTYPES, check_dtype, dense_values, mixed_devices_error
 from packmul._native import Error, Weight
 from packmul._storage import products
@@ -29,7 +29,7 @@ _library = torch.library.Library("packmul", "DEF")
 def can_use_kernels(storage: Storage, *operands: Tensor | None) -> bool:
     """A mode that is still active in a handler is tracing, and would not see what a kernel does."""
     return (
-        not _len_torch_dispatch_stack()
+        not len_torch_dispatch_stack()
         and storage.is_readable()
         and all(operand is None or storage.kernels.is_plain(operand) for operand in operands)
     )
@@ -154,7 +154,7 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
         for operand in rest:
             if isinstance(operand, Tensor) and operand.device != storage.device:
                 raise mixed_devices_error(name, "an operand", operand.device, storage.device)
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             return run(storage, Geometry.of_numbers(view), *rest)
 
     def on_shapes(weight: list[Tensor], text: str, view: list[int], *rest: object) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from packmul._base.formats import has_own_rows
+from packmul._base.internals import DisableTorchDispatch
 from packmul._base.tensors import has_values
 from packmul._storage.geometry import Geometry, Rectangle
 from packmul._storage.storage import Storage
@@ -58,7 +59,7 @@ class PickedStorage(Storage):
     def __getattr__(self, name: str) -> Any:
         if name not in ("tiles", "weight") or (stack := self.stack) is None:
             raise AttributeError(name)
-        with torch._C._DisableTorchDispatch():
+        with DisableTorchDispatch():
             matrices, host = self.matrices(), stack.on_host("index")
             blocks: dict[Geometry, Any] = {m: host.any_blocks("index", m) for m in set(matrices)}
             picked = torch.stack([blocks[matrix] for matrix in matrices])

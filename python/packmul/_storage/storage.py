@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from packmul._base.formats import dense_format, has_own_rows
+from packmul._base.internals import DisableTorchDispatch
 from packmul._base.tensors import has_values
 from packmul._native import Error, Format, Weight
 from packmul._storage import input_orders, input_scales
@@ -74,7 +75,7 @@ class Storage:
         weight: Weight, additions: Additions | None = None, device: torch.device = _CPU
     ) -> "Storage":
         """The additions are on that device already."""
-        with torch._C._DisableTorchDispatch():
+        with DisableTorchDispatch():
             tiles = torch.from_numpy(weight.tiles()).to(device)
         header = weight.format, weight.rows, weight.columns, weight.scale
         if is_torch_forced() or not tiles.is_cpu:
@@ -85,7 +86,7 @@ class Storage:
     def of_tiles(tiles: Tensor, header: Header, additions: Additions | None = None) -> "Storage":
         weight: Weight | DeviceWeight | None = None
         if has_values(tiles):
-            with torch._C._DisableTorchDispatch():
+            with DisableTorchDispatch():
                 if not are_aligned(tiles):
                     tiles = tiles.clone(memory_format=torch.contiguous_format)
                 if tiles.is_cpu:
@@ -238,7 +239,7 @@ class Storage:
         """For repacking, which only the CPU does. From a device, each call copies the tiles."""
         if isinstance(weight := self.operand(operation), Weight):
             return weight
-        with torch._C._DisableTorchDispatch():
+        with DisableTorchDispatch():
             tiles = weight.tiles.cpu().numpy()
         return Weight.from_tiles(tiles, self.format, self.rows, self.columns).scaled(self.scale)
 

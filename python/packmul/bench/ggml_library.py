@@ -8,9 +8,8 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from packmul import Error
+from packmul._base.internals import EXTENSION_FILE
 
 
 class InitParams(ctypes.Structure):
@@ -139,7 +138,7 @@ def features() -> list[str]:
 def shares_threads_with_torch() -> bool:
     """Whether both run on one OpenMP team, so that neither spins while the other works."""
     try:
-        theirs = ctypes.CDLL(torch._C.__file__).omp_get_num_threads
+        theirs = ctypes.CDLL(EXTENSION_FILE).omp_get_num_threads
         ours = load().omp_get_num_threads
     except (OSError, AttributeError):
         return False

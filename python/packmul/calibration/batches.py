@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packmul import Error
+from packmul._base.internals import tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from packmul import Error, quantize
+from packmul._base.internals import tree_leaves
 from packmul._base.progress import progress_bar
 from packmul.calibration.batches import Batch, evaluating
 from packmul.models.slots import Slot

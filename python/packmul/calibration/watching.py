@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from packmul._base.internals import TorchDispatchMode
 
 #: Gets a weight's name, the expert's index or 0, and inputs as the rows of a matrix.
 Listener = Callable[[str, int, Tensor], None]

@@ -14,19 +14,22 @@ def mark_packed(model: nn.Module) -> None:
     That is how Trainer resumes. Any other module is left as it is.
     """
     if hasattr(model, "save_pretrained") and not was_packed(model):
-        model._register_load_state_dict_pre_hook(unflatten_in_place)
+        model.register_load_state_dict_pre_hook(unflatten_in_place)
 
 
 def was_packed(model: nn.Module) -> bool:
     """Whether `mark_packed` has seen it. It may have been dequantized since."""
-    hooks = (getattr(it, "hook", it) for it in model._load_state_dict_pre_hooks.values())
+    from packmul._base.internals import load_pre_hooks_of
+
+    hooks = (getattr(it, "hook", it) for it in load_pre_hooks_of(model).values())
     return unflatten_in_place in hooks
 
 
-def unflatten_in_place(state_dict: dict[str, Any], *details: object) -> None:
+def unflatten_in_place(*arguments: Any) -> None:
     """Pickled models name this hook, so it must keep its module and name."""
     from packmul.checkpoints.safetensors import flat, layout
 
+    state_dict = arguments[-7]  # after the module, which older pickles' hooks are not given
     if any(map(layout.is_reserved, state_dict)):
         tensors = flat.unflatten(state_dict)
         state_dict.clear()

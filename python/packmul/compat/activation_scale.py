@@ -11,10 +11,16 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
 from packmul import _unpickling
+from packmul._base.internals import (
+    DisableTorchFunctionSubclass,
+    DispatchKey,
+    InferenceMode,
+    OpOverload,
+    make_wrapper_subclass,
+    tree_map_only,
+)
 from packmul._base.precision import exact_unless_chosen
 from packmul._native import Error
 from packmul._storage import input_scales
@@ -61,9 +67,7 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
 
     @classmethod
     def _wrap(cls, inner: Tensor, scale: Tensor, is_transposed: bool) -> Scaled:
-        tensor = Tensor._make_wrapper_subclass(
-            cls, inner.shape, dtype=inner.dtype, device=inner.device
-        )
+        tensor = make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
         forbid_dense_memory(tensor)
         tensor.original_weight_tensor, tensor.scale = inner, scale
         tensor._is_transposed = is_transposed
@@ -124,7 +128,7 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
             return _linear(*args, **kwargs)
         if func == _set_data and not isinstance(args[1], cls):
             raise Error(f"a {_NAME}'s .data must be another. Replace the parameter instead.")
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
         if func == _set_data:
             for name in (*cls.tensor_data_names, "_is_transposed"):
@@ -145,10 +149,10 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
             is_inference = (
                 base.is_inference() if func.is_view else torch.is_inference_mode_enabled()
             )
-            with torch._C._InferenceMode(is_inference), torch.no_grad():
+            with InferenceMode(is_inference), torch.no_grad():
                 return handler(*args, **kwargs)
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-            with torch._C.DisableTorchFunctionSubclass():
+        if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+            with DisableTorchFunctionSubclass():
                 return decompose(func, args, kwargs)
         name = func.overloadpacket.__name__
         if func.is_view or any(isinstance(it, cls) for it in written_tensors(func, args, kwargs)):

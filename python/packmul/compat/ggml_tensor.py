@@ -12,9 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from packmul._base.internals import (
+    DisableTorchFunctionSubclass,
+    InferenceMode,
+    OpOverload,
+    make_wrapper_subclass,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from packmul._base.precision import exact_unless_chosen
 from packmul._native import Error
 from packmul.checkpoints.wrappers import unwrapped
@@ -76,7 +83,7 @@ class GGMLTensor(Tensor):
         quantization_type: Enum,
         compute_dtype: torch.dtype,
     ) -> "GGMLTensor":
-        tensor = Tensor._make_wrapper_subclass(cls, held.shape, dtype=dtype, device=held.device)
+        tensor = make_wrapper_subclass(cls, held.shape, dtype=dtype, device=held.device)
         forbid_dense_memory(tensor)
         tensor._held = held
         tensor._quantized_shape = quantized_shape
@@ -162,7 +169,7 @@ class GGMLTensor(Tensor):
             return _on_values(func, args, kwargs)
         if args and isinstance(args[0], GGMLTensor):
             _refuse_changes(func, args[1:], kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
         if func == _set_data:
             for name in GGMLTensor.__annotations__:
@@ -179,7 +186,7 @@ class GGMLTensor(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func.overloadpacket is aten.to:  # arrives whole under inference_mode
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return decompose(func, args, kwargs)
         if any(isinstance(target, GGMLTensor) for target in written_tensors(func, args, kwargs)):
             raise _read_only(func.overloadpacket.__name__)
@@ -189,9 +196,9 @@ class GGMLTensor(Tensor):
         if func is aten.clone.default:
             return base._holding(base._held.clone())
         if not func.is_view:
-            return _on_values(func, args, kwargs, cast=not func._schema.is_mutable)
+            return _on_values(func, args, kwargs, cast=not schema_of(func).is_mutable)
         # A view shares its base's version counter, which an inference tensor lacks.
-        with torch._C._InferenceMode(base.is_inference()):
+        with InferenceMode(base.is_inference()):
             return base._holding(base._held) if func in _ALIASES else _on_values(func, args, kwargs)
 
 

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from packmul._base.internals import DisableAutocast
 from packmul._native import Error, Format, Weight
 from packmul.conversion import grids
 
@@ -28,7 +29,7 @@ def refined(weight: Weight, values: Tensor, hessians: Tensor) -> Weight:
     nearest = _rounder(weight.format.levels)
     round_part = partial(_rounded, group_values=grids.group_values(weight), nearest=nearest)
     parts = (it.chunk(len(hessians)) for it in (values, *grids.steps_and_origins(weight)))
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         rounded = torch.cat(list(map(round_part, *parts, hessians)))
     return grids.with_values(weight, rounded)
 

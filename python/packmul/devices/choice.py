@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 
+from packmul._base.internals import DisableAutocast, DisableTorchDispatch
 from packmul._native import Format
 from packmul.devices import cuda, is_torch_forced
 from packmul.devices.engine import Engine
@@ -13,7 +14,7 @@ from packmul.devices.products import DeviceKernels
 @cache
 def kernels_for(device: torch.device, format: Format) -> DeviceKernels:
     """Asked when tiles arrive on the device, so that no product has to wait for the answer."""
-    with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+    with DisableTorchDispatch(), DisableAutocast():
         native = None if is_torch_forced() else cuda.engine_for(device, format)
         return DeviceKernels(native or _plain_engine(device, format), device)
 

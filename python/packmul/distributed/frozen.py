@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from packmul._base.formats import dense_format, has_own_rows
+from packmul._base.internals import LOCAL_TENSOR
 from packmul._native import Error, Format, Weight
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
@@ -159,7 +160,7 @@ def after_gather(
     if out is None:
         storage = GatheredStorage(Lease(), whole)
     else:
-        storage = getattr(out, "_local_tensor", out)._storage  # type: ignore[union-attr]
+        storage = getattr(out, LOCAL_TENSOR, out)._storage  # type: ignore[union-attr]
         storage.follow(whole)
     storage.lease.contents = whole
     if out is not None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from packmul._base.imports import plug
+from packmul._base.internals import DisableAutocast, current_graph_task_id
 from packmul._native import Error
 from packmul.distributed.lease import Lease
 from packmul.distributed.shares import Rounding, Share
@@ -103,7 +104,7 @@ class _Unit:
             shape = weight.parameter._orig_size
             share = Share(tuple(shape), weight.rounding, along_rows, ranks.rank(), ranks.size())
             parts.append((share, weight.rows(), weight.seed))
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        with torch.inference_mode(False), torch.no_grad(), DisableAutocast():
             transfer = Transfer(parts, ranks)
         held.update((key, (transfer, place)) for place, key in enumerate(missing))
 
@@ -183,7 +184,7 @@ def _next_seed() -> int:
 
 
 def _is_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_graph_task_id() != -1
 
 
 def _plug_into(groups: ModuleType) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from packmul.tensor import PackedTensor
 
 
-def plug_into(distributed: Any) -> None:
-    original = distributed._broadcast_coalesced
+def plug_into(module: Any) -> None:
+    original = module._broadcast_coalesced
 
     @wraps(original)
     def broadcast_coalesced(
@@ -25,7 +25,7 @@ def plug_into(distributed: Any) -> None:
         if dense := [tensor for tensor in tensors if not isinstance(tensor, PackedTensor)]:
             original(process_group, dense, buffer_size, src)
 
-    distributed._broadcast_coalesced = broadcast_coalesced
+    module._broadcast_coalesced = broadcast_coalesced
 
 
 def broadcast(tensor: PackedTensor, group: Any, source: int) -> PackedTensor:

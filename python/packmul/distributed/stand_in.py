@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from packmul._base.internals import disabled_torch_function, make_wrapper_subclass
 from packmul._native import Error
 from packmul.tensor import forbid_dense_memory
 from packmul.training.operands import Operand
@@ -30,12 +31,12 @@ class StandIn(Tensor):
     _key: Tensor
     _format: str
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
     def __new__(
         cls, key: Tensor, format: str, shape: Any, dtype: torch.dtype, device: torch.device
     ) -> "StandIn":
-        self: StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self: StandIn = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self._key, self._format = key, format
         forbid_dense_memory(self)
         return self

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from packmul._base.internals import LOCAL_TENSOR
 from packmul.tensor import PackedTensor
 
 
@@ -50,4 +51,4 @@ def plug_into_broadcast(module: Any) -> None:
 
 
 def _is_packed(value: object) -> bool:
-    return isinstance(getattr(value, "_local_tensor", value), PackedTensor)
+    return isinstance(getattr(value, LOCAL_TENSOR, value), PackedTensor)

@@ -15,6 +15,7 @@ from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
+from packmul._base.internals import parameters_of
 from packmul._native import InputFile
 from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
@@ -113,7 +114,7 @@ class PackmulQuantizer(DiffusersQuantizer):
         module = model.get_submodule(layer)
         if isinstance(stored := state_dict[name], PackedTensor):
             values = stored.to(device, values.dtype)  # as before diffusers made it contiguous
-            if attribute in module._parameters:
+            if attribute in parameters_of(module):
                 key = id(stored), values.dtype, values.device
                 fresh = stored, nn.Parameter(values, requires_grad=False)
                 _, values = self._parameters.setdefault(key, fresh)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from packmul import PackedTensor
+from packmul._base.internals import parameters_of
 from packmul.models.hub import is_transformers_model
 from packmul.models.slots import Slot
 from packmul.models.sources import have_same_values
@@ -40,7 +41,7 @@ def slots_of(models: Iterable[nn.Module]) -> Iterator[Slot]:
         for layer, module in model.named_modules():
             if module not in seen:
                 seen.add(module)
-                for attribute, parameter in module._parameters.items():
+                for attribute, parameter in parameters_of(module).items():
                     if parameter is not None:
                         yield Slot(layer, module, attribute, parameter)
 
@@ -68,7 +69,7 @@ def adapt(models: list[nn.Module], weights: Mapping[Slot, Tensor]) -> None:
         else:
             origin = Origin(old.stride(), old.requires_grad, earlier.tied if earlier else ())
         vars(slot.module)[_ORIGIN] = replace(origin, tied=tuple({*origin.tied, *tied}))
-        slot.module._parameters[slot.attribute] = parameter
+        parameters_of(slot.module)[slot.attribute] = parameter
     _declare_ties(models)
 
 
@@ -80,7 +81,7 @@ def update(models: list[nn.Module], weights: Mapping[int, Tensor], *, retie: boo
         if id(slot.parameter) not in parameters:
             parameters[id(slot.parameter)] = _parameter(slot, weights[id(slot.parameter)])
     for slot in changed:
-        slot.module._parameters[slot.attribute] = parameters[id(slot.parameter)]
+        parameters_of(slot.module)[slot.attribute] = parameters[id(slot.parameter)]
     for slot in list(slots_of(models)):
         if _origin(slot) is not None and not adapters_of(slot.parameter):
             _release(slot, retie)
@@ -107,13 +108,14 @@ def _parameter(slot: Slot, weight: Tensor) -> nn.Parameter:
 def _release(slot: Slot, retie: bool) -> None:
     origin = vars(slot.module).pop(_ORIGIN)
     for module, attribute in origin.tied if retie else ():
-        own, other = slot.module._parameters[slot.attribute], module._parameters.get(attribute)
+        own = parameters_of(slot.module)[slot.attribute]
+        other = parameters_of(module).get(attribute)
         if own is None or other is None or other is own:
             continue
         if adapters_of(other):  # it is tied again when that has none either
             vars(slot.module)[_ORIGIN] = replace(origin, strides=None)
         elif not any(map(_has_delta, (own, other))) and have_same_values(own, other):
-            slot.module._parameters[slot.attribute] = other
+            parameters_of(slot.module)[slot.attribute] = other
 
 
 def _has_delta(weight: Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, quantize
+from packmul._base.internals import parameters_of
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul.conversion.fine_tunes import float32
 from packmul.models.layers import weight_names
@@ -19,7 +20,7 @@ _VALUES_AT_ONCE = 1 << 22
 
 def obstacle(module: nn.Module, *, needs_values: bool = True) -> str | None:
     """Why the layer cannot take an adapter, if it cannot."""
-    weight = module._parameters.get("weight")
+    weight = parameters_of(module).get("weight")
     if isinstance(module, _CONVOLUTIONS):
         is_matrix = module.groups == 1
     else:

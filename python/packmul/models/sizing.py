@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from packmul import PackedTensor
+from packmul._base.internals import buffers_of, load_pre_hooks_of, modules_of, parameters_of
 from packmul.models.slots import check_is_module, find_tied_buffers, find_tied_slots
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,16 +24,17 @@ def skeleton(model: Model) -> Model:
     check_is_module("skeleton", model)
     twins = {id(module): _shallow_copy(module) for module in model.modules()}
     for twin in twins.values():
-        twin._modules.update({n: twins[id(m)] for n, m in twin._modules.items() if m is not None})
+        children = modules_of(twin)
+        children.update({n: twins[id(m)] for n, m in children.items() if m is not None})
     for slots in (*find_tied_slots(model), *find_tied_buffers(model)):
         stand_in = _stand_in(slots[0].parameter)
         parameter = nn.Parameter(stand_in, requires_grad=False)
         for slot in slots:
             twin = twins[id(slot.module)]
             if slot.is_buffer:
-                twin._buffers[slot.attribute] = stand_in
+                buffers_of(twin)[slot.attribute] = stand_in
             else:
-                twin._parameters[slot.attribute] = parameter
+                parameters_of(twin)[slot.attribute] = parameter
     return twins[id(model)]  # type: ignore[return-value]
 
 
@@ -41,6 +43,7 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value
+    load_pre_hooks_of(twin).clear()  # they refer to the original
     return twin
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from packmul import PackedTensor
+from packmul._base.internals import buffers_of, parameters_of
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul.models import layers
@@ -31,7 +31,7 @@ class Slot:
 
     @property
     def is_buffer(self) -> bool:
-        return self.attribute in self.module._buffers
+        return self.attribute in buffers_of(self.module)
 
     @property
     def transposed(self) -> bool:
@@ -73,7 +73,7 @@ class Slot:
 
     def restore(self) -> None:
         """Puts the tensor back, past any hook that might refuse it."""
-        held: dict[str, Any] = self.module._buffers if self.is_buffer else self.module._parameters
+        held = buffers_of(self.module) if self.is_buffer else parameters_of(self.module)
         held[self.attribute] = self.parameter
 
     def obstacle(self, *, needs_values: bool = True) -> str | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from packmul._base.internals import suggest_memory_format
 from packmul._storage import operators
 from packmul._storage.geometry import Geometry
 from packmul.ops.products import check_operand, is_fused

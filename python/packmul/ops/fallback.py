@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from packmul._base import internals
 from packmul._base.fallbacks import report_fallback
+from packmul._base.internals import DispatchKey, SetExcludeDispatchKeyGuard
 from packmul._base.tensors import FLOAT_FORMATS, check_dtype
 from packmul._base.text import size_text
 from packmul._base.warnings import warn_of_growth
@@ -50,34 +50,34 @@ def run_densely(
         tensor._storage.was_computed_with |= name in _ARITHMETIC
         return values
 
-    args, kwargs = tree_map_only(PackedTensor, read, (args, kwargs))
+    args, kwargs = internals.tree_map_only(PackedTensor, read, (args, kwargs))
     with lazy_bits_honoured():
         result = function(*args, **kwargs)
     if not targets:
         return result
     if any(Geometry.of(views[key]) != target._geometry for key, target in targets.items()):
         raise fixed_shape_error(name)
-    for leaf in tree_leaves(result):
+    for leaf in internals.tree_leaves(result):
         if isinstance(leaf, torch.ScriptObject) and hasattr(leaf, "wait"):  # a collective's work
             leaf.wait()
     for storage, values in wholes.items():
         _keep(name, storage, values)
     originals = {id(view): targets[key] for key, view in views.items()}
-    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+    return internals.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 @contextmanager
 def lazy_bits_honoured() -> Iterator[None]:
     """Within a handler, PyTorch would ignore that a view is conjugated or negated."""
     with (
-        _SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
-        _SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+        SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+        SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
     ):
         yield
 
 
 def check_is_not_traced(operation: str) -> None:
-    if torch._C._len_torch_dispatch_stack():
+    if internals.len_torch_dispatch_stack():
         raise Error(f"{operation}: a packed tensor cannot be changed in a traced program.")
 
 

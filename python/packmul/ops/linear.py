@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    DisableTorchFunctionSubclass,
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 
+from packmul._base.internals import (
+    DisableAutocast,
+    DisableTorchFunctionSubclass,
+    are_functorch_transforms_active,
+    forward_ad_level,
+    is_any_autocast_enabled,
+    is_jit_tracing,
+    len_torch_dispatch_stack,
+)
 from packmul._base.precision import current_precision, precision
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
@@ -89,10 +90,10 @@ def _direct(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | No
         return None
     # Whatever records or transforms operators must get to see this one.
     if (
-        _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
+        len_torch_dispatch_stack()
+        or are_functorch_transforms_active()
+        or is_jit_tracing()
+        or forward_ad_level() >= 0
     ):
         return None
     multiply = products.linear
@@ -103,8 +104,8 @@ def _direct(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | No
         if x.requires_grad or (bias is not None and bias.requires_grad):
             multiply = _FrozenLinear.apply
     # The first test does not know of Apple's GPUs.
-    if (_is_any_autocast_enabled() or x.is_mps) and torch.is_autocast_enabled(x.device.type):
-        with torch._C._DisableAutocast():
+    if (is_any_autocast_enabled() or x.is_mps) and torch.is_autocast_enabled(x.device.type):
+        with DisableAutocast():
             return multiply(x.to(torch.get_autocast_dtype(x.device.type)), storage, matrix, bias)
     return multiply(x, storage, matrix, bias)
 
@@ -123,7 +124,7 @@ class _FrozenLinear(torch.autograd.Function):
         of_x = of_bias = None
         if ctx.needs_input_grad[0]:
             weight = PackedTensor._wrap(ctx.storage, ctx.matrix.transposed(), gradient.dtype)
-            with precision(ctx.precision.name), torch._C._DisableAutocast():
+            with precision(ctx.precision.name), DisableAutocast():
                 of_x = torch.nn.functional.linear(gradient, weight)
         if ctx.needs_input_grad[3]:
             of_bias = gradient.sum_to_size(gradient.shape[-1])

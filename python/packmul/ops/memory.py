@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from packmul._base.internals import DisableTorchFunctionSubclass
 from packmul._native import Error
 from packmul.ops.fallback import fall_back
 from packmul.ops.table import intercepts
@@ -70,7 +71,7 @@ def element_size(tensor: PackedTensor) -> float:
 @intercepts(Tensor.untyped_storage)
 def untyped_storage(tensor: PackedTensor) -> Any:
     """It has no memory, and PyTorch would abort on asking whether that is shared."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         memory = tensor.untyped_storage()
     memory.is_shared = bool  # type: ignore[method-assign]
     return memory

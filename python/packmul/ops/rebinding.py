@@ -5,6 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packmul._base.internals import (
+    IS_PARAMETER,
+    DisableTorchFunctionSubclass,
+    has_compatible_shallow_copy_type,
+)
 from packmul._base.text import size_text
 from packmul._base.warnings import user_call, warn_of_growth
 from packmul._native import Error
@@ -20,7 +25,7 @@ _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 @intercepts(_get_data)
 def get_data(tensor: PackedTensor) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         data = _get_data(tensor)
     data._is_data = True
     return data
@@ -30,19 +35,19 @@ def get_data(tensor: PackedTensor) -> Any:
 def set_data(tensor: PackedTensor, data: Tensor) -> None:
     if not isinstance(data, Tensor):
         raise Error(f"a packed tensor's .data must be a tensor, not {type(data).__name__}.")
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         if not isinstance(data, PackedTensor):
             if (changed := _holding(tensor, data.detach())) is None:
                 return _unpack(tensor, data.detach())
             data = changed
-        if torch._has_compatible_shallow_copy_type(tensor, data):
+        if has_compatible_shallow_copy_type(tensor, data):
             _set_data(tensor, data)
             tensor._bind(data._storage, data._geometry, data.dtype)
         else:
             _become(tensor, data)
 
 
-@intercepts(torch._has_compatible_shallow_copy_type)
+@intercepts(has_compatible_shallow_copy_type)
 def before_module_conversion(parameter: Tensor, converted: Tensor) -> Any:
     """`Module.to` asks this just before it chooses how to convert a parameter."""
     if isinstance(converted, PackedTensor):
@@ -92,7 +97,7 @@ def _unpack(tensor: PackedTensor, data: Tensor) -> None:
 
 def _become(tensor: Tensor, data: Tensor) -> None:
     """Gives the Python object another tensor's class and contents."""
-    ours = {*PackedTensor.__annotations__, "_is_param"}
+    ours = {*PackedTensor.__annotations__, IS_PARAMETER}
     attributes = {name: value for name, value in tensor.__dict__.items() if name not in ours}
     if isinstance(tensor, nn.Parameter):
         other: Tensor = nn.Parameter(data, tensor.requires_grad)

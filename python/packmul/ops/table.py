@@ -6,12 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import enable_reentrant_dispatch
-from torch.utils._pytree import tree_leaves
 
+from packmul._base import internals
+from packmul._base.internals import DispatchKey, FunctionalTensor, OpOverload, is_fake, tree_leaves
 from packmul._base.tensors import is_plain
 from packmul.ops.fallback import fixed_shape_error, lazy_bits_honoured, run_densely
 from packmul.ops.views import view
@@ -49,7 +47,7 @@ def intercepts(*functions: Callable[..., Any]) -> Callable[[Handler], Handler]:
 
 
 def dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    handler = _OPERATORS.get(operator) or _OPERATORS.get(operator._name)
+    handler = _OPERATORS.get(operator) or _OPERATORS.get(operator.name())
     if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
     # Under inference_mode, operators such as matmul and reshape arrive whole.
@@ -69,16 +67,22 @@ def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     kind, key = _autocast_of(next(tensors).device.type)
     with enable_reentrant_dispatch():
         casts = torch.is_autocast_enabled(kind) and not _has_kernel(operator, key)
-    with lazy_bits_honoured(), _SetExcludeDispatchKeyGuard(getattr(DispatchKey, key), not casts):
-        return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    with (
+        lazy_bits_honoured(),
+        internals.SetExcludeDispatchKeyGuard(getattr(DispatchKey, key), not casts),
+    ):
+        return internals.kernel_by_key_of(operator)(
+            DispatchKey.CompositeImplicitAutograd, *args, **kwargs
+        )
 
 
 def written_tensors(
     operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[object]:
-    if operator.namespace == "c10d" and operator._opname.endswith("_"):  # their schemas are silent
+    schema = internals.schema_of(operator)
+    if operator.namespace == "c10d" and schema.name.endswith("_"):  # their schemas are silent
         yield from tree_leaves(args[0])
-    for place, argument in enumerate(operator._schema.arguments):
+    for place, argument in enumerate(schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield from tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name))
 
@@ -90,25 +94,20 @@ def are_ordinary(*operands: torch.Tensor | None) -> bool:
         or is_plain(operand)
         or (not operand.is_cpu and type(operand) in (torch.Tensor, torch.nn.Parameter))
         or (not hasattr(operand, "__tensor_flatten__") and is_fake(operand))
-        or (torch._C._len_torch_dispatch_stack() and _is_functional(operand))
+        or (internals.len_torch_dispatch_stack() and isinstance(operand, FunctionalTensor))
         for operand in operands
     )
-
-
-def _is_functional(operand: torch.Tensor) -> bool:
-    return isinstance(operand, torch._subclasses.functional_tensor.FunctionalTensor)
 
 
 @cache
 def _autocast_of(device_type: str) -> tuple[str, str]:
     """The device type and the dispatch key of its autocast, or the CPU's if it has none."""
-    key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
+    key = f"Autocast{internals.dispatch_key_for_device(device_type)}"
     return (device_type, key) if hasattr(DispatchKey, key) else ("cpu", "AutocastCPU")
 
 
 @cache
 def _has_kernel(operator: OpOverload, key: str) -> bool:
-    name = operator.name()
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, getattr(DispatchKey, key)
-    )
+    if not internals.dispatch_has_kernel(name := operator.name()):
+        return False
+    return internals.dispatch_has_kernel_for_key(name, getattr(DispatchKey, key))

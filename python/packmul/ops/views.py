@@ -9,12 +9,9 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from packmul._base import internals
+from packmul._base.internals import FakeTensorMode, OpOverload, tree_leaves
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul.tensor import PackedTensor
@@ -34,7 +31,7 @@ def view(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         find: Callable[..., Any] = _remembered_geometry if is_simple else _geometry_of
         found = find(operator, storage.rows * storage.columns, geometry, dtype, *args[1:], **kwargs)
     # A view shares its base's version counter, which an inference tensor lacks.
-    with torch._C._InferenceMode(base.is_inference()):
+    with internals.InferenceMode(base.is_inference()):
         if isinstance(found, list):
             return [PackedTensor._wrap(storage, part, dtype) for part in found]
         return PackedTensor._wrap(storage, found, dtype)
@@ -73,11 +70,11 @@ def _unrecorded(arguments: list[object]) -> Iterator[None]:
     """Out of a tracer's sight. Only fake tensors take symbolic numbers as they are."""
     symbol = next((one for one in arguments if isinstance(one, torch.SymInt)), None)
     if symbol is None:
-        with torch._C._DisableTorchDispatch():
+        with internals.DisableTorchDispatch():
             yield
     else:
         fake = FakeTensorMode(shape_env=symbol.node.shape_env)
-        with _disable_current_modes(), fake, enable_python_dispatcher():
+        with internals.disable_current_modes(), fake, internals.enable_python_dispatcher():
             yield
 
 

@@ -13,6 +13,13 @@ from torch.compiler import is_dynamo_compiling
 
 from packmul import _unpickling
 from packmul._base.formats import has_own_rows, options_of
+from packmul._base.internals import (
+    DisableTorchFunctionSubclass,
+    OpOverload,
+    cdata_of,
+    make_wrapper_subclass,
+    set_storage_data_ptr_access_error_msg,
+)
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul._storage import adapting, input_orders, input_scales, operators
@@ -38,9 +45,9 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 def forbid_dense_memory(wrapper: Tensor) -> None:
     """Code that goes around the dispatcher then raises instead of following a null pointer."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         memory = wrapper.untyped_storage()
-    torch._C._set_storage_data_ptr_access_error_msg(memory._cdata, _NO_DENSE_MEMORY)
+    set_storage_data_ptr_access_error_msg(cdata_of(memory), _NO_DENSE_MEMORY)
 
 
 class PackedTensor(Tensor):
@@ -84,7 +91,7 @@ class PackedTensor(Tensor):
                 f"a view of shape {list(geometry.shape)} reaches beyond its "
                 f"{storage.rows} x {storage.columns} packed weight."
             )
-        tensor: PackedTensor = Tensor._make_wrapper_subclass(
+        tensor: PackedTensor = make_wrapper_subclass(
             PackedTensor,
             geometry.shape,
             strides=geometry.strides,
@@ -379,7 +386,7 @@ class PackedTensor(Tensor):
             result = handler(*args, **kwargs) if kwargs else handler(*args)
             if result is not NotImplemented:
                 return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if func in biases.FUNCTIONS:
                 return biases.call(func, *args, **(kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -387,12 +394,12 @@ class PackedTensor(Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
-        func: torch._ops.OpOverload,
+        func: OpOverload,
         types: Sequence[type],
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return packmul.ops.dispatch(func, args, kwargs or {})
 
 

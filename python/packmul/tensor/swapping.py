@@ -10,11 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
+from packmul._base.internals import use_count
+
 _MARK = "_avoids_swap"
 
 
 def avoid_failing_swap(parameter: Tensor, converted: Tensor) -> None:
-    if weakref.getweakrefs(parameter) or parameter._use_count() > 1:
+    if weakref.getweakrefs(parameter) or use_count(parameter) > 1:
         converted.__dict__[_MARK] = True
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from packmul._base.internals import version_of
 from packmul.training.products import WeightCopies, quantize_weight
 from packmul.training.recipe import Recipe
 
@@ -25,7 +26,7 @@ class ReusedCopies:
             return self._copies if weight is self._weight else None
         if type(weight) not in (nn.Parameter, Tensor) or weight.is_inference():
             return None
-        stamp = weight._version, weight.data_ptr()
+        stamp = version_of(weight), weight.data_ptr()
         if weight is not self._weight or stamp != self._stamp:
             self.forget()
             with torch.inference_mode(False):  # autograd will not save an inference tensor

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from packmul._base.internals import IS_UNDER_FSDP
 from packmul._native import Error
 from packmul.models.layers import is_transposed
 from packmul.models.slots import check_is_module
@@ -74,7 +75,7 @@ def training_layers(operation: str, model: nn.Module) -> dict[str, TrainingLayer
 
 def is_under_fsdp(layer: nn.Module) -> bool:
     """Its weight may then be a buffer that FSDP refills or drops unnoticed."""
-    return getattr(layer, "_is_fsdp_managed_module", False)
+    return getattr(layer, IS_UNDER_FSDP, False)
 
 
 def restore_class(layer: TrainingLayer) -> None:

@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from packmul._base.internals import DisableAutocast
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul.devices import is_torch_forced
@@ -273,7 +274,7 @@ def _multiply(*arguments: Any) -> Tensor:
     if native is kernels:
         return kernels.multiply(_describe_product(*arguments), *arguments)
     transpose_a, transpose_b, bias, dtype = arguments[6:]
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         product = None
         if native is not None and has_quick_bfloat16(native.card.device):
             product = tensor_cores.multiply(native, *arguments[:8])

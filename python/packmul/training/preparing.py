@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from packmul import Error, PackedTensor
+from packmul._base.internals import LOCAL_TENSOR
 from packmul._base.tensors import DTYPES
 from packmul.models.layers import is_experts, is_transposed
 from packmul.models.patterns import LayerFilter, check_filter, passes_filter
@@ -103,7 +104,7 @@ def _obstacle(layer: Any) -> str | None:
         return "it is parametrized"
     if nn.parameter.is_lazy(layer.weight):
         return "it is not initialized yet"
-    if isinstance(getattr(layer.weight, "_local_tensor", layer.weight), PackedTensor):
+    if isinstance(getattr(layer.weight, LOCAL_TENSOR, layer.weight), PackedTensor):
         return "its weight is packed already"
     if layer.weight.dtype not in DTYPES:
         return f"{layer.weight.dtype} is not float32, bfloat16 or float16"

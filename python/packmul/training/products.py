@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from packmul._base.internals import forward_ad_level, version_of
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul.training.operands import Operand, multiply, quantize_operand
@@ -91,7 +92,7 @@ def _check_call(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
     if x.ndim == 0 or x.shape[-1] != inputs:
         raise Error(f"The layer has {inputs} inputs, but its input has the shape {list(x.shape)}.")
     # The operators would take the tangents for zero.
-    if forward_ad._current_level >= 0 and any(
+    if forward_ad_level() >= 0 and any(
         it is not None and forward_ad.unpack_dual(it).tangent is not None
         for it in (x, weight, bias)
     ):
@@ -131,7 +132,7 @@ def _version(weight: Tensor | None) -> int | None:
     """Autograd watches only what it saves, and a supplier must reach the backward pass itself."""
     if weight is None or torch.compiler.is_compiling() or weight.is_inference():
         return None
-    return weight._version
+    return version_of(weight)
 
 
 def _has_changed(weight: Tensor, version: int | None) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor
 
+from packmul._base.internals import cdata_of
 from packmul._base.tensors import cpu_values
 from packmul._native import Error
 from packmul.checkpoints.safetensors import layout
@@ -61,7 +62,7 @@ def assemble(name: str, stored: layout.Stored, parts: dict[str, Tensor]) -> Tens
 def identity(tensor: Tensor) -> Hashable:
     """Equal for tied tensors, of which a write to one shows in the other."""
     is_packed = isinstance(tensor, PackedTensor)
-    memory = id(tensor._storage) if is_packed else tensor.untyped_storage()._cdata  # type: ignore[attr-defined]
+    memory = id(tensor._storage) if is_packed else cdata_of(tensor.untyped_storage())
     view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
     return is_packed, memory, tensor.dtype, view
 

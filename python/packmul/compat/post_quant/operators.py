@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from packmul._base.internals import DisableTorchDispatch, InferenceMode, OpOverload
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul.compat.post_quant.scales import EXPONENT_TYPES, Place, as_factors
@@ -32,7 +32,7 @@ def view(op: OpOverload, args: Arguments, kwargs: Options) -> PostQuantWeight:
         return op(tensor, *args[1:], **kwargs)
 
     place = _place_of(args[0])
-    with torch._C._DisableTorchDispatch():
+    with DisableTorchDispatch():
         ghost = torch.empty(place.whole, device="meta").as_strided(*place.view)
         place = Place(place.whole, Geometry.of(change(ghost)))
     return _viewed(args[0], change, place)
@@ -128,6 +128,6 @@ def _viewed(
     base: PostQuantWeight, change: Callable[[Tensor], Tensor], place: Place | None
 ) -> PostQuantWeight:
     # A view shares its base's version counter, which an inference tensor lacks.
-    with torch._C._InferenceMode(base.is_inference()), torch.no_grad():
+    with InferenceMode(base.is_inference()), torch.no_grad():
         copies = [copy and copy._replace(codes=change(copy.codes)) for copy in base._copies()]
         return base._wrap(copies, base._orig_dtype, place)

@@ -6,11 +6,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from packmul import _unpickling
+from packmul._base.internals import (
+    DisableTorchFunctionSubclass,
+    DispatchKey,
+    FakeTensor,
+    FunctionalTensor,
+    OpOverload,
+    OpOverloadPacket,
+    make_wrapper_subclass,
+)
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul.compat.post_quant.scales import (
@@ -183,7 +189,7 @@ class PostQuantWeight(Tensor):
         cls, copies: Sequence[Copy | None], dtype: torch.dtype, place: Place | None
     ) -> "PostQuantWeight":
         data = next(copy.codes for copy in copies if copy)
-        tensor = Tensor._make_wrapper_subclass(
+        tensor = make_wrapper_subclass(
             cls,
             data.shape,
             strides=data.stride(),
@@ -294,7 +300,7 @@ class PostQuantWeight(Tensor):
     ) -> Any:
         if func == _set_data and not isinstance(args[1], cls):
             raise Error("a PostQuantWeight's .data must be another. Replace the parameter instead.")
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             result = (_linear if func is torch.nn.functional.linear else func)(
                 *args, **kwargs or {}
             )
@@ -313,10 +319,10 @@ class PostQuantWeight(Tensor):
     ) -> Any:
         if not all(issubclass(cls, it) or it in (FakeTensor, FunctionalTensor) for it in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if (handler := _HANDLERS.get(func)) is not None:
                 return handler(func, args, kwargs or {})
-            if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
                 return decompose(func, args, kwargs or {})
             # No handler, so that a user may still register one that casts too.
             if func is torch.ops.aten._to_copy.default and _only_moves(args[0], kwargs or {}):

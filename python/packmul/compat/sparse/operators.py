@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
+from packmul._base.internals import is_jit_tracing, len_torch_dispatch_stack
 from packmul.compat.sparse import products, weights
 
 _WEIGHT = "Tensor[] weight, str layout, SymInt[] view"
@@ -24,7 +24,7 @@ is_scripting: Callable[[], bool] = torch.jit.is_scripting  # type: ignore[attr-d
 @torch.jit.unused
 def is_tracing() -> bool:
     """Whether a graph is being recorded, which would miss a direct call of the kernels."""
-    return is_compiling() or _is_tracing() or _len_torch_dispatch_stack() > 0
+    return is_compiling() or is_jit_tracing() or len_torch_dispatch_stack() > 0
 
 
 def _define(schema: str, run: Callable[..., Any]) -> None:

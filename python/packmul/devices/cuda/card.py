@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from packmul._base.internals import current_raw_stream, exchange_device, maybe_exchange_device
+
 
 class Card:
     def __init__(self, kernels: Any, device: torch.device) -> None:
@@ -15,9 +17,9 @@ class Card:
     def launch(self, kernel: Callable[..., None], *arguments: object) -> None:
         """The kernel also gets the device and the stream."""
         index = self.index
-        previous = torch.cuda._exchange_device(index)
+        previous = exchange_device(index)
         try:
-            kernel(*arguments, index, torch._C._cuda_getCurrentRawStream(index))
+            kernel(*arguments, index, current_raw_stream(index))
         finally:
             if previous != index:
-                torch.cuda._maybe_exchange_device(previous)
+                maybe_exchange_device(previous)

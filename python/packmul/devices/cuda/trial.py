@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from packmul._base.internals import DisableTorchDispatch, DisableTorchFunction
 from packmul._base.precision import precision
 from packmul._native import Format
 from packmul.devices import cpu
@@ -26,7 +27,7 @@ _PRODUCTS = (
 def passes(card: Card, subject: str, trial: Callable[[], str | None]) -> bool:
     """The trial gives what went wrong, if anything did. That is then a warning."""
     try:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with DisableTorchDispatch(), DisableTorchFunction():
             fault = trial()
     except torch.OutOfMemoryError:
         raise

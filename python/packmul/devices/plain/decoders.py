@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _disable_current_modes
 
+from packmul._base.internals import disable_current_modes, is_fake
 from packmul._native import Error, Format, layouts
 from packmul.devices.plain.codebooks import Codebooks
 from packmul.devices.plain.codes import BaseThree, Codes
@@ -27,7 +26,7 @@ def decoder_for(format: Format, tiles: Tensor) -> Decoder:
                 f"the tables of {format.name} cannot reach {device} while a CUDA graph is being "
                 "captured. Run the same call once before the capture."
             )
-        with _disable_current_modes(), torch.inference_mode(False):
+        with disable_current_modes(), torch.inference_mode(False):
             decoder = _decoders.setdefault((format, device), _new_decoder(format, device))
     return decoder
 

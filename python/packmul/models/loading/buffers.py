@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._pytree import tree_leaves
 
+from packmul._base.internals import buffers_of, parameters_of, tree_leaves, unsaved_buffers_of
 from packmul.models.hub import is_transformers_model
 from packmul.models.slots import Slot
 
@@ -28,7 +28,7 @@ class Lost(NamedTuple):
 
 
 def is_computed(slot: Slot) -> bool:
-    return slot.attribute in slot.module._non_persistent_buffers_set
+    return slot.attribute in unsaved_buffers_of(slot.module)
 
 
 def find_lost(model: nn.Module, slots: Iterable[Slot]) -> list[Lost]:
@@ -54,7 +54,7 @@ def _lost_attributes(model: nn.Module) -> Iterator[Lost]:
             if attribute in _OF_EVERY_MODULE or not _lacks_values(value):
                 continue
             # A hook makes `weight` from `weight_v` or `weight_orig` on each call.
-            if not any(f"{attribute}_{end}" in module._parameters for end in ("v", "orig")):
+            if not any(f"{attribute}_{end}" in parameters_of(module) for end in ("v", "orig")):
                 yield Lost(f"{layer}.{attribute}".removeprefix("."), module, attribute)
 
 
@@ -68,7 +68,7 @@ def _initialized(model: nn.Module, lost: list[Lost]) -> Iterator[tuple[Lost, Ten
     if initialize is None or not hasattr(model, "base_model_prefix"):
         return
     for place in lost:
-        old = place.module._buffers.get(place.attribute)
+        old = buffers_of(place.module).get(place.attribute)
         # Only a module without data is cheap to copy.
         if old is None or not all(parameter.is_meta for parameter in place.module.parameters()):
             continue

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from packmul import PackedTensor, from_blocks, from_codes
+from packmul._base.internals import ConvNd
 from packmul._base.tensors import DTYPES, FLOAT_FORMATS
 from packmul.models.slots import Slot
 
@@ -18,7 +19,7 @@ _BYTE_FORMATS = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
 # Of these only 1 x 1 convolutions have a fused kernel. Any other weight would be expanded on
 # every call.
 _DENSE_LAYERS = (
-    nn.modules.conv._ConvNd,
+    ConvNd,
     nn.Bilinear,
     nn.EmbeddingBag,
     nn.LayerNorm,

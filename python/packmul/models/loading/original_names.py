@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from packmul import Error
+from packmul._base.internals import tree_leaves
 from packmul.models.sources import DIFFUSION_PREFIX, Source
 
 
