@@ -1,1 +1,1 @@
-"""Checks that every rank of a launch runs: `torchrun -m ranks FOLDER [PATTERN]`."""
+"""Checks that every rank of a launch runs: `torchrun -m ranks FOLDER NAME...`."""

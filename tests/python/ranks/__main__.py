@@ -1,6 +1,6 @@
-import re
+"""Runs the named checks in turn, and names each that has passed on all ranks."""
+
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -9,21 +9,18 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import packmul
-from ranks import checkpoints, frozen, prepared
+from ranks.checks import CHECKS
 
-folder, pattern = Path(sys.argv[1]), "".join(sys.argv[2:])
+folder, *names = sys.argv[1:]
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 packmul.set_fallbacks("error")
 packmul.set_precision("exact")
 warnings.simplefilter("error", packmul.DeltaWarning)
-for module in (frozen, prepared, checkpoints):
-    for name, check in vars(module).items():
-        if name.startswith("check_") and re.search(pattern, name):
-            torch.manual_seed(0)
-            check(mesh, folder) if module is checkpoints else check(mesh)
-            if dist.get_rank() == 0:
-                print(f"{name}: done after {time.process_time():.1f} core-seconds", flush=True)
-dist.barrier()
+for name in names:
+    torch.manual_seed(0)
+    CHECKS[name](mesh, Path(folder))
+    dist.barrier()
+    if dist.get_rank() == 0:
+        print(f"passed: {name}", flush=True)
 dist.destroy_process_group()
-print("all checks passed")
