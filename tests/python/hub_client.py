@@ -51,13 +51,18 @@ def steps(scratch):
         model = packmul.from_pretrained("org/model", gguf_file="m.gguf", subfolder=folder, **V1)
         return model.config.num_hidden_layers
 
+    def tagged():
+        packmul.convert("org/model:Q8_0", scratch / "m.gguf", "f16", **V1)
+        return packmul.from_pretrained("org/model:Q8_0", **V1).config.num_hidden_layers
+
     yield "lora", "adapter_config.json", lora
     yield "model", "generation_config.json", lambda **options: penalty("float", **options)
     yield "tokenizer", "chat_template.jinja", template
     yield "load", "fp8/config.json", weight
     yield "scaled", "scaled/generation_config.json", scaled
     yield "convert", ("tree/v1", "1" * 40, "chat_template.jinja"), converted
-    yield "subfolder", None, lambda: len(packmul.load("org/model", subfolder="Q8", **V1))
+    yield "tagged", None, tagged
+    yield "subfolder", (), lambda: len(packmul.load("org/model", subfolder="Q8", **V1))
     yield "mirror", None, lambda: lora("mirror")
     yield "named", None, lambda: layers("Q8")
 

@@ -288,7 +288,7 @@ def test_one_shard_is_not_the_model():
         (["absent.gguf", "out.gguf", "--format", "q9"], "no format 'q9'"),
         (["absent.gguf", "out.gguf", "--layer-format", "w=int8"], "GGUF has no type"),
         (["absent.gguf", "nowhere/out.gguf"], "nowhere does not exist"),
-        (["absent.gguf", "out.gguf"], "absent.gguf: there is no such file"),
+        (["absent.gguf", "out.gguf"], "'absent.gguf' does not exist"),
     ],
 )
 def test_a_mistake_is_one_line_before_any_work(capsys, arguments, message):

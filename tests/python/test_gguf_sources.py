@@ -25,9 +25,42 @@ def test_a_folder_needs_a_name_only_among_several_models(tmp_path):
 @pytest.mark.parametrize("source", ["model.gguf", "models/model.gguf", "./a/b", "a/b/c"])
 def test_a_missing_path_is_not_a_repository(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("packmul.checkpoints.source._download", None)
+    monkeypatch.setattr("packmul.checkpoints.source.HubFolder", None)
     with pytest.raises(packmul.Error, match="there is no such file or folder"):
         packmul.load(source)
+
+
+def test_a_vision_projector_is_no_second_model(tmp_path):
+    packmul.save({"projector": torch.ones(8)}, tmp_path / "mmproj-F16.gguf")
+    assert list(packmul.load(tmp_path)) == ["projector"]
+    packmul.save(TENSORS, tmp_path / "model-F16.gguf")
+    assert list(packmul.load(tmp_path)) == ["a", "b"]
+
+
+def test_a_tag_picks_a_format_and_the_cache_serves_it_offline(tmp_path, run_python):
+    names = "m-Q4_0", "m-IQ4_0", "m.q4_k_m", "m-Q4_K", "BF16/m-BF16", "m-F16", "mmproj-F16"
+    files = {}
+    for name in names:
+        (path,) = packmul.save(TENSORS, tmp_path / "m.gguf", metadata={"general.name": name})
+        files[f"{name}.gguf"] = path.read_bytes()
+    code = """
+        import packmul
+        def name(tag, **options):
+            try:
+                file = packmul.load(f"org/model:{tag}", revision="v1", **options)
+                return file.metadata["general.name"]
+            except packmul.Error as error:
+                return error
+        print(*map(name, "q4_0 Q4_K_M Q4_K bf16 F16".split()))
+        print(name("Q4_K_M", local_files_only=True))
+        print(name("Q5_K_M"))
+        print(name("IQ4_0", local_files_only=True))
+    """
+    with serving(files, tmp_path) as variables:
+        online, offline, absent, not_cached = run_python(code, **variables).splitlines()
+    assert (online, offline) == ("m-Q4_0 m.q4_k_m m-Q4_K BF16/m-BF16 m-F16", "m.q4_k_m")
+    assert "holds no Q5_K_M model. It has: 'BF16/m-BF16.gguf', " in absent
+    assert "holds no IQ4_0 model" in not_cached
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Where a model's files come from: outages of the Hub, subfolders and revisions."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +63,7 @@ def results(tmp_path_factory):
     (files / "Q8").mkdir()
     packmul.save({}, files / "m.gguf")
     write_case(files / "Q8/m.gguf", "llama")
+    write_case(files / "m-Q8_0.gguf", "llama")
     command = [sys.executable, Path(__file__).with_name("hub_client.py"), files, scratch]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-4000:]
@@ -86,11 +88,14 @@ def test_a_mirrors_plain_404_is_an_absent_file(results):
 
 
 def test_half_a_lora_in_the_cache_is_refused_offline(results):
-    assert "sets its strength" in results["lora"]["offline after the outage"]
+    refusal = results["lora"]["offline after the outage"]
+    assert re.search(r"'adapter_config\.json' of .* is not in the cache", refusal)
 
 
 def test_a_repositorys_subfolder_is_obeyed(results):
     assert results["subfolder"]["online"] > 0
+    assert results["subfolder"]["all down"] == results["subfolder"]["online"]
+    assert results["tagged"]["online"] == results["named"]["online"]
     assert results["named"]["online"] == build("llama").config.num_hidden_layers
 
 

@@ -36,7 +36,7 @@ def load(
     """
     if dtype is not None:
         check_dtype("load", "the dtype", dtype)
-    path = locate(source, filename, subfolder, revision=revision, **hub_options)
+    path = locate(source, filename, subfolder=subfolder, revision=revision, **hub_options)
     if is_safetensors(path):
         header = PublishedHeader(shards_of(path))
         return (PublishedCheckpoint if header.scheme else SafetensorsCheckpoint)(header, dtype)

@@ -1,14 +1,15 @@
-"""Finds the file that a path, a folder or a repository on the Hugging Face Hub stands for."""
+"""Finds the files that a path, a folder or a repository on the Hugging Face Hub stands for."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-from packmul._base.text import cause_of
 from packmul._native import Error
+from packmul.checkpoints.folder import HUB_OPTIONS, Folder, HubFolder, LocalFolder, find_all
+from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.published import settings
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.shards import (
@@ -20,13 +21,22 @@ from packmul.checkpoints.shards import (
     numbered_parts,
     shard_names,
 )
-from packmul.checkpoints.side_files import fetch_if_there, import_hub
 
 PathLike = str | os.PathLike[str]
 
-REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+GGUF, SAFETENSORS = ".gguf", ".safetensors"
+PICKLE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt")
+FILE_ENDINGS = (GGUF, SAFETENSORS, INDEX_SUFFIX, *PICKLE_ENDINGS)
+_REPOSITORY = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*/)?\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
 _MOST_LISTED = 40
+
+
+class Place(NamedTuple):
+    folder: Folder
+    name: str | None = None
+    """Of the file in it, if the user has named one."""
+    tag: str | None = None
+    """The Q4_K_M of `owner/repository:Q4_K_M`."""
 
 
 def checked_path(operation: str, path: object) -> Path:
@@ -36,35 +46,109 @@ def checked_path(operation: str, path: object) -> Path:
     return Path(os.path.expanduser(os.fsdecode(path)))
 
 
-def locate(
+def find_place(
+    operation: str,
     source: PathLike,
-    filename: PathLike | None = None,
-    subfolder: PathLike | None = None,
-    **hub_options: Any,
-) -> Path:
-    """A file on this machine. What exists here, or can only be a path, never goes to the Hub."""
-    if unknown := hub_options.keys() - HUB_OPTIONS:
+    filename: PathLike | None,
+    options: Mapping[str, Any],
+    *,
+    needs_owner: bool = True,
+) -> Place:
+    """What exists here, or can only be a path, never goes to the Hub. The filename may be a folder.
+
+    Of the options, `subfolder` and the Hub's count. Models such as `gpt2` have no owner.
+    """
+    path, subfolder = checked_path(operation, source), options.get("subfolder")
+    name = None if filename is None else checked_path(operation, filename).as_posix()
+    inside = checked_path(operation, subfolder).as_posix() if subfolder else ""
+    text = source if isinstance(source, str) else ""
+    match, tag = _REPOSITORY.fullmatch(text), None
+    is_file = not (name or inside) and text.lower().endswith(FILE_ENDINGS)
+    folder: Folder
+    if os.path.lexists(path):
+        _check_no_revision(path, options.get("revision"))
+        if not os.path.isdir(path):
+            if name or inside:
+                raise Error(f"{str(path)!r} is no folder, so it cannot hold {name or inside!r}.")
+            return Place(LocalFolder(path.parent), path.name)
+        folder = LocalFolder(path) / inside
+    elif match and (match["owner"] or not needs_owner) and not is_file:
+        download = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
+        folder, tag = HubFolder(match["name"], download, PurePosixPath(inside)), match["tag"]
+    elif re.match(r"https?://", text):
+        raise Error(f"{text!r} is a link. Give a Hub repository and a file's name.")
+    else:
+        raise Error(f"{str(path)!r} does not exist: there is no such file or folder.")
+    if name is None or (not name.lower().endswith(FILE_ENDINGS) and folder.is_folder(name)):
+        return Place(folder / (name or ""), None, tag)
+    if tag is not None:
+        raise Error(f"{text!r} chooses a file by its format, so it takes no name {name!r}.")
+    file = PurePosixPath(name)
+    return Place(folder / str(file.parent), file.name)
+
+
+def locate(source: PathLike, filename: PathLike | None = None, **options: Any) -> Path:
+    """The file, or the first part, of the model that `load` opens."""
+    if unknown := options.keys() - {*HUB_OPTIONS, "subfolder"}:
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
-    path = checked_path("load", source)
-    name = None if filename is None else checked_path("load", filename).as_posix()
-    inside = checked_path("load", subfolder).as_posix() if subfolder else ""
-    if os.path.lexists(path):
-        check_no_revision(path, hub_options)
-    if os.path.isdir(path):
-        path /= inside
-        file = path / (name or _model_in(path))
-        return file.with_name(listed_in(file)[0]) if file.name in INDEX_NAMES else file
-    if os.path.lexists(path):
-        if name or inside:
-            raise Error(f"load: {str(path)!r} is no folder, so it cannot hold {name or inside!r}.")
-        return path
-    if isinstance(source, str):
-        if re.match(r"https?://", source):
-            raise Error(f"load: {source!r} is a link. Give a Hub repository and a file's name.")
-        is_file = not (name or inside) and source.lower().endswith((".gguf", ".safetensors"))
-        if REPOSITORY.fullmatch(source) and not is_file:
-            return _download(source, PurePosixPath(inside), name, hub_options)
-    raise Error(f"cannot read {str(path)!r}: there is no such file or folder.")
+    folder, name, tag = find_place("load", source, filename, options)
+    if name is None:
+        name = only_model(folder, (GGUF, SAFETENSORS), tag)
+        _refuse_rivals(folder, name)
+    return fetch_model(folder, name)[0]
+
+
+def only_model(folder: Folder, endings: Sequence[str], tag: str | None = None) -> str:
+    """The file or index of the one model with the first ending that the folder has."""
+    names = folder.names()
+    kinds = {it: found for it in ([GGUF] if tag else endings) if (found := _models(names, it))}
+    if not kinds:
+        wanted = " and no ".join(f"{it} file" for it in ([GGUF] if tag else endings))
+        raise Error(f"{folder} holds no {wanted}.")
+    ending, found = next(iter(kinds.items()))
+    if tag is not None:
+        whole_word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
+        if not (tagged := [name for name in found if whole_word.search(name)]):
+            raise Error(f"{folder} holds no {tag} model. It has: {_listed(found)}.")
+        found = tagged
+    if ending == GGUF:
+        # A vision projector is a part of the model beside it.
+        found = [name for name in found if "mmproj" not in Path(name).name.lower()] or found
+    else:
+        usual = [name for name in found if PART.sub(r"\1\4", name) in USUAL_NAMES]
+        indices = [name for name in names if name.endswith(SAFETENSORS + INDEX_SUFFIX)]
+        indices = [name for name in indices if name in INDEX_NAMES] or indices
+        found = usual if len(usual) == 1 else indices or usual or found
+    if len(found) > 1:
+        raise Error(f"{folder} holds {len(found)} models. Name one of them: {_listed(found)}.")
+    return found[0]
+
+
+def transformers_weights(folder: Folder) -> str | None:
+    """The safetensors file or index that transformers or diffusers would read."""
+    if (config := folder.find(settings.CONFIG)) is not None:
+        named = read_json(config).get("transformers_weights")
+        if named is not None and not (isinstance(named, str) and Path(named).name == named):
+            raise Error(f"{config}: transformers_weights must name a file beside it")
+        if named is not None:
+            return named
+    usual = (name + end for name in USUAL_NAMES for end in ("", INDEX_SUFFIX))
+    return next(filter(folder.find, usual), None)
+
+
+def fetch_model(folder: Folder, name: str) -> list[Path]:
+    """All the parts that a file or an index belongs with, and the settings beside them."""
+    file = PurePosixPath(name)
+    folder, path = folder / str(file.parent), folder.fetch(name)
+    if name.endswith(INDEX_SUFFIX):
+        names = listed_in(path)
+        find_all(folder, settings.FILES)
+    elif is_safetensors(path):
+        find_all(folder, (*settings.FILES, *(() if file.name in USUAL_NAMES else INDEX_NAMES)))
+        names = shard_names(path)
+    else:
+        names = numbered_parts(file.name)
+    return [path if it == file.name else folder.fetch(it) for it in names]
 
 
 def starts_as_gguf(path: Path) -> bool:
@@ -75,61 +159,35 @@ def starts_as_gguf(path: Path) -> bool:
 def is_safetensors(path: Path) -> bool:
     """By its content, or by its name, so that the right reader says what is wrong with it."""
     suffix, start = path.suffix.lower(), b""
-    if suffix != ".gguf" and path.is_file():
+    if suffix != GGUF and path.is_file():
         with suppress(OSError), path.open("rb") as file:
             start = file.read(9)
-    return not start.startswith(b"GGUF") and (suffix == ".safetensors" or start[8:] == b"{")
+    return not start.startswith(b"GGUF") and (suffix == SAFETENSORS or start[8:] == b"{")
 
 
-def check_no_revision(path: PathLike, options: Mapping[str, Any]) -> None:
+def _check_no_revision(path: Path, revision: str | None) -> None:
     """A folder may shadow a repository of its name. One in the Hub's cache is named by a commit."""
-    revision = options.get("revision")
     if revision not in (None, "main", *Path(os.path.abspath(path)).parts):
         raise Error(f"{os.fspath(path)!r} is on this machine, so it has no revision {revision!r}")
 
 
-def _files_in(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError as error:
-        raise Error(f"cannot read {str(folder)!r}: {error.strerror}.") from error
-
-
-def _model_in(folder: Path) -> str:
+def _refuse_rivals(folder: Folder, chosen: str) -> None:
     """A save may have left older weights beside its own, and nothing tells which are meant."""
-    place, names = f"the folder {str(folder)!r}", _files_in(folder)
-    chosen = _only_model(place, names)
-    rivals = [it for it in (*USUAL_NAMES, *INDEX_NAMES) if it in names and it != chosen]
+    if not isinstance(folder, LocalFolder):
+        return
+    rivals = [it for it in (*USUAL_NAMES, *INDEX_NAMES) if it != chosen and folder.find(it)]
     if chosen in INDEX_NAMES:
         rivals = [it for it in rivals if it + INDEX_SUFFIX == chosen]
-        rivals = [it for it in rivals if it not in listed_in(folder / chosen)]
-    elif not (rivals and chosen.lower().endswith(".gguf") and _is_packed_save(folder)):
+        rivals = [it for it in rivals if it not in listed_in(folder.path / chosen)]
+    elif not (rivals and chosen.lower().endswith(GGUF) and _is_packed_save(folder.path)):
         rivals = []
     if rivals:
-        raise Error(f"{place} holds 2 models. Name one of them: {chosen!r}, {rivals[0]!r}.")
-    return chosen
+        raise Error(f"{folder} holds 2 models. Name one of them: {chosen!r}, {rivals[0]!r}.")
 
 
 def _is_packed_save(folder: Path) -> bool:
     scheme = settings.in_config(settings.read_config(folder))
     return scheme is not None and scheme.get("quant_method") == layout.METHOD
-
-
-def _only_model(place: str, names: Iterable[str]) -> str:
-    # macOS keeps a file's attributes in a hidden one with the same ending.
-    visible = sorted(name for name in names if not os.path.basename(name).startswith("."))
-    kind, found = "GGUF", _models(visible, ".gguf")
-    if not found:
-        kind, found = "safetensors", _models(visible, ".safetensors")
-        usual = [name for name in found if PART.sub(r"\1\4", name) in USUAL_NAMES]
-        indices = [name for name in visible if name in INDEX_NAMES]
-        found = usual if len(usual) == 1 else indices or usual or found
-    if not found:
-        raise Error(f"{place} holds no .gguf file and no .safetensors file.")
-    if len(found) > 1:
-        listed = ", ".join(map(repr, found[:_MOST_LISTED])) + ", ..." * (len(found) > _MOST_LISTED)
-        raise Error(f"{place} holds {len(found)} {kind} models. Name one of them: {listed}.")
-    return found[0]
 
 
 def _models(names: Iterable[str], ending: str) -> list[str]:
@@ -141,52 +199,5 @@ def _models(names: Iterable[str], ending: str) -> list[str]:
     return list(models.values())
 
 
-def _download(
-    repository: str, inside: PurePosixPath, filename: str | None, options: dict[str, Any]
-) -> Path:
-    try:
-        huggingface_hub = import_hub()
-    except Error as error:
-        raise Error(f"there is no file or folder {repository!r}, and {error}") from error
-
-    place = f"the Hub repository {repository!r}"
-    if filename is None and options.get("local_files_only"):
-        raise Error(f"load: with local_files_only, name the file in {place}.")
-    wanted = "the list of files"
-    try:
-        if filename is None:
-            asked = {key: options.get(key) for key in ("revision", "token")}
-            files = map(PurePosixPath, huggingface_hub.list_repo_files(repository, **asked))
-            filename = _only_model(
-                f"the folder {str(inside)!r} of {place}" if inside.parts else place,
-                (str(it.relative_to(inside)) for it in files if inside in it.parents),
-            )
-        folder = (inside / filename).parent
-
-        def fetch(name: str) -> Path:
-            nonlocal wanted
-            wanted = repr(str(folder / name))
-            return Path(
-                str(huggingface_hub.hf_hub_download(repository, str(folder / name), **options))
-            )
-
-        path = fetch(PurePosixPath(filename).name)
-        if path.name in INDEX_NAMES:
-            path = fetch(listed_in(path)[0])
-        names = numbered_parts(path.name)
-        if is_safetensors(path):
-            wanted = "its settings"
-            beside = (*settings.FILES, *(() if path.name in USUAL_NAMES else INDEX_NAMES))
-            fetch_if_there(repository, (str(folder / name) for name in beside), options)
-            names = shard_names(path)
-        for name in names:
-            if name != path.name:
-                fetch(name)
-    except Error:
-        raise
-    except Exception as error:  # each layer below raises its own types
-        raise Error(
-            f"there is no folder {repository!r}, and {place} did not give {wanted}: "
-            f"{cause_of(error)}"
-        ) from error
-    return path.with_name(names[0])
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 
 from packmul import Error
 from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES
-from packmul.checkpoints.source import PathLike, checked_path, locate, starts_as_gguf
+from packmul.checkpoints.source import PathLike, starts_as_gguf
 from packmul.converter import image_models
 from packmul.converter.adapters import adapter_source
 from packmul.converter.llama_layout import llama_cpp_source
-from packmul.converter.locate import download, is_hub_name, read_config, weight_files
+from packmul.converter.locate import read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.skeleton import with_layers
 from packmul.converter.source import NoLayout, Source, SourceTensor
@@ -21,24 +20,6 @@ from packmul.lora import files
 from packmul.lora.factors import has_lora_role
 
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.safetensors$")
-
-
-def find_input(source: PathLike, filename: str | None, revision: str | None) -> Path:
-    """A GGUF, a safetensors file or a model's folder on this machine."""
-    path = checked_path("convert", source)
-    if is_hub_name(source):
-        if filename and Path(filename).name in files.PEFT_WEIGHTS:
-            return files.locate(source, filename, {"revision": revision})
-        if filename and filename.lower().endswith(".gguf"):
-            return locate(source, filename, revision=revision)
-        return download(str(source), (filename or "").strip("/"), revision)
-    if revision is not None:
-        raise Error(f"{path}: only a Hub repository has revisions")
-    path /= filename or ""
-    if not os.path.exists(path):
-        raise Error(f"{path}: there is no such file or folder")
-    holds_only_gguf = any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
-    return locate(path, None) if holds_only_gguf and not is_peft_adapter(path) else path
 
 
 def is_peft_adapter(path: Path) -> bool:

@@ -29,7 +29,8 @@ from packmul.converter.calibrating import TextCalibration
 from packmul.converter.fine_tunes import keeping_fine_tunes
 from packmul.converter.gguf_source import fold_scales, gguf_source, requantization_note
 from packmul.converter.importance import codebook_note, quantized_rows, with_importance
-from packmul.converter.inputs import find_input, is_gguf, safetensors_source
+from packmul.converter.inputs import is_gguf, safetensors_source
+from packmul.converter.locate import find_input
 from packmul.converter.mixtures import file_type, writable_format, writable_mixture
 from packmul.converter.overwriting import check_distinct, check_spared
 from packmul.converter.plan import Decision, Planner, upright_unless_packed, with_joined_parts_alike

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
 from packmul import Error
+from packmul.checkpoints.folder import Folder, LocalFolder, find_all
 from packmul.checkpoints.json_files import read_json
-from packmul.checkpoints.published.settings import ROTATIONS, check_not_rotated
-from packmul.checkpoints.shards import INDEX_NAMES, INDEX_SUFFIX, USUAL_NAMES, listed_in
-from packmul.checkpoints.side_files import import_hub
+from packmul.checkpoints.published.settings import CONFIG, ROTATIONS, check_not_rotated
+from packmul.checkpoints.source import (
+    GGUF,
+    SAFETENSORS,
+    PathLike,
+    fetch_model,
+    find_place,
+    only_model,
+    transformers_weights,
+)
 from packmul.converter.safetensors import refuse_quantized_config
-from packmul.lora.files import PEFT_CONFIG, PEFT_WEIGHTS
+from packmul.lora import files
 from packmul.models.counts import check_counts
-from packmul.models.hub import MODEL_SETTINGS, TOKENIZER_FILES, loading, side_files
+from packmul.models.hub import MODEL_SETTINGS, TOKENIZER_FILES
 
-_PIPELINE = "is a pipeline of several models; name one, as in --file transformer"
 _PATTERNS = (
+    CONFIG,
     "tokenizer*",
     "spiece.model",
     "vocab.*",
@@ -35,9 +42,33 @@ _SETTINGS = (
 )
 
 
+def find_input(source: PathLike, filename: str | None, revision: str | None) -> Path:
+    """A GGUF, a safetensors file, or a model's or an adapter's folder, on this machine."""
+    options = {"revision": revision}
+    place = find_place("convert", source, filename or None, options, needs_owner=False)
+    folder, name, tag = place
+    if name in files.PEFT_WEIGHTS:
+        return files.fetch(place)
+    if name is not None or tag is not None:
+        name = name or only_model(folder, [GGUF], tag)
+        fetch_model(folder, name)
+        if (path := folder.fetch(name)).exists():
+            return path
+        raise Error(f"{path}: there is no such file or folder")
+    for found in find_all(folder, (ROTATIONS, CONFIG)):
+        read_config(found.parent)  # a quantized model is refused before its weights are fetched
+    if transformers_weights(folder) is None and folder.find(files.PEFT_CONFIG) is not None:
+        return files.fetch(place).parent
+    first = _weights_in(folder)[0]
+    if first.suffix.lower() == GGUF:
+        return first
+    find_all(folder, _SETTINGS)
+    return folder.fetch_matching(_PATTERNS)
+
+
 def read_config(folder: Path) -> dict[str, Any] | None:
     check_not_rotated(folder)
-    path = folder / "config.json"
+    path = folder / CONFIG
     if not path.is_file():
         return None
     config = read_json(path)
@@ -46,91 +77,25 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     return config
 
 
-def is_hub_name(source: str | os.PathLike[str]) -> bool:
-    """What can only be a path is never sent to the Hub."""
-    if not isinstance(source, str) or os.path.exists(source):
-        return False
-    is_path = source.startswith((".", "~", "/")) or source.endswith(("/", ".gguf", ".safetensors"))
-    return bool(source) and not is_path and source.count("/") <= 1
-
-
-def download(repository: str, inside: str, revision: str | None) -> Path:
-    """Fetches one safetensors file, or the model in one folder of a repository."""
-    hub = import_hub()
-
-    def fetch(*names: str) -> Path:
-        # Patterns, unlike a listing, are also answered from the cache when offline.
-        with loading("a folder or Hub model named", repository):
-            patterns = [f"{inside}/{name}" if inside else name for name in names]
-            return Path(
-                hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)
-            )
-
-    if inside.endswith(".safetensors"):
-        side_files(
-            repository, [ROTATIONS], {"revision": revision, "subfolder": Path(inside).parent}
-        )
-        with loading(f"{inside!r} from", repository):
-            return Path(hub.hf_hub_download(repository, inside, revision=revision))
-    # A quantized model is refused before its weights are fetched.
-    folder = fetch("config.json", "model_index.json", ROTATIONS, *INDEX_NAMES) / inside
-    named = _named_weights(folder)
-    if named is not None:
-        fetch(named)
-    sharded = [folder / name for name in ([named] if named else INDEX_NAMES)]
-    indices = (it for it in sharded if it.name.endswith(INDEX_SUFFIX) and it.is_file())
-    weights = next(map(listed_in, indices), [named] if named else list(USUAL_NAMES))
-    if (folder / "model_index.json").is_file():
-        raise Error(f"{repository} {_PIPELINE}")
-    fetch(*weights, *_PATTERNS)
-    # In an outage, patterns give whatever the cache happens to hold.
-    side_files(repository, _SETTINGS, {"revision": revision, "subfolder": inside})
-    if not any((folder / name).is_file() for name in weights):
-        if (folder / PEFT_CONFIG).is_file():
-            fetch(*PEFT_WEIGHTS)
-            return folder
-        raise Error(f"{repository} has no {Path(inside, weights[0])}; name a file with --file")
-    return folder
-
-
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that make up the model in a folder."""
-    if (named := _named_weights(folder)) is not None:
-        path = folder / named
-        if not path.is_file():
-            raise Error(f"{path} is missing; config.json names it")
-        return _existing_shards(path) if named.endswith(INDEX_SUFFIX) else [path]
-    for name in USUAL_NAMES:
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / (name + INDEX_SUFFIX)).is_file():
-            return _existing_shards(index)
-    indices, files = (sorted(folder.glob(f"*.safetensors{end}")) for end in (INDEX_SUFFIX, ""))
-    if len(indices) == 1:
-        return _existing_shards(indices[0])
-    if len(files) == 1 and "-of-" not in files[0].name:
-        return files
-    if (folder / "model_index.json").is_file():
-        raise Error(f"{folder} {_PIPELINE}")
-    if files:
-        raise Error(f"{folder} has no index to say which of its safetensors files are the model")
-    raise Error(
-        f"{folder} holds no model in safetensors; name a file in it with --file, or save a "
-        "PyTorch pickle as safetensors first"
-    )
-
-
-def _named_weights(folder: Path) -> str | None:
-    """The file or index that transformers would read in place of the usual one."""
-    name = (read_config(folder) or {}).get("transformers_weights")
-    if name is None or (isinstance(name, str) and Path(name).name == name):
-        return name
-    raise Error(f"{folder / 'config.json'}: transformers_weights must name a file beside it")
-
-
-def _existing_shards(index: Path) -> list[Path]:
-    paths = [index.parent / name for name in listed_in(index)]
+    paths = _weights_in(LocalFolder(folder))
     for path in paths:
         if not path.is_file():
-            raise Error(f"{path} is missing; {index.name} lists it")
+            raise Error(f"{path} is missing, and the model's other files name it")
     return paths
+
+
+def _weights_in(folder: Folder) -> list[Path]:
+    if (name := transformers_weights(folder)) is None:
+        if folder.find("model_index.json") is not None:
+            raise Error(
+                f"{folder} is a pipeline of several models; name one, as in --file transformer"
+            )
+        try:
+            name = only_model(folder, (SAFETENSORS, GGUF))
+        except Error as error:
+            raise Error(
+                f"{error} Name a file with --file; save a PyTorch pickle as safetensors first."
+            ) from error
+    return fetch_model(folder, name)

@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
+from packmul.checkpoints.folder import HUB_OPTIONS
 from packmul.checkpoints.resuming import mark_packed
-from packmul.checkpoints.source import HUB_OPTIONS, PathLike, starts_as_gguf
+from packmul.checkpoints.source import PathLike, starts_as_gguf
 from packmul.lora import files, llama_cpp, origins
 from packmul.lora.components import models_of
 from packmul.lora.files import Contents

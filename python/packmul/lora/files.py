@@ -14,8 +14,16 @@ from packmul import Error
 from packmul._base.imports import import_optional
 from packmul._base.text import cause_of
 from packmul.checkpoints.json_files import parse_json
-from packmul.checkpoints.side_files import cache_says_exists, fetch_if_there, import_hub, is_offline
-from packmul.checkpoints.source import REPOSITORY, PathLike, check_no_revision, checked_path
+from packmul.checkpoints.source import (
+    GGUF,
+    PICKLE_ENDINGS,
+    SAFETENSORS,
+    PathLike,
+    Place,
+    checked_path,
+    find_place,
+    only_model,
+)
 from packmul.lora.problems import some
 
 PEFT_CONFIG = "adapter_config.json"
@@ -23,8 +31,7 @@ _PEFT_STEM = "adapter_model"
 PEFT_WEIGHTS = (f"{_PEFT_STEM}.safetensors", f"{_PEFT_STEM}.bin")
 _USUAL_STEMS = (_PEFT_STEM, "pytorch_lora_weights")
 _USUAL_NAMES = [stem + suffix for suffix in (".safetensors", ".bin") for stem in _USUAL_STEMS]
-_SUFFIXES = (".safetensors", ".gguf")
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_SUFFIXES = (SAFETENSORS, GGUF)
 _DIFFUSERS_SETTINGS = "lora_adapter_metadata"
 
 
@@ -36,40 +43,33 @@ class Contents:
 
 
 def locate(source: PathLike, filename: PathLike | None, hub_options: dict[str, Any]) -> Path:
-    """The file of weights. What exists here, or can only be a path, never goes to the Hub."""
-    path = checked_path("the source", source)
-    name = None if filename is None else checked_path("filename", filename).as_posix()
-    if os.path.exists(path):
-        check_no_revision(path, hub_options)
-    if os.path.isdir(path):
-        path /= name or "."
-        return path / _only_lora(os.listdir(path)) if os.path.isdir(path) else path
-    if os.path.exists(path):
-        if name is not None:
-            raise Error(f"it is no folder, so it cannot hold {name!r}")
-        return path
-    is_file = name is None and path.suffix.lower() in _SUFFIXES + _PICKLE_SUFFIXES
-    if not isinstance(source, str) or is_file or not REPOSITORY.fullmatch(source):
-        raise Error("there is no such file or folder")
-    try:
-        return _download(source, name, hub_options)
-    except Error:
-        raise
-    except Exception as error:  # each layer of the client raises its own types
-        raise Error(f"it is no folder, and the Hub did not give it: {cause_of(error)}") from error
+    """The file of weights."""
+    return fetch(find_place("the LoRA", source, filename, hub_options))
+
+
+def fetch(place: Place) -> Path:
+    folder, name, tag = place
+    # Unlike a list of files, the usual names are also answered from the cache in an outage.
+    name = name or (None if tag else next(filter(folder.find, _USUAL_NAMES), None))
+    name = name or (only_model(folder, [GGUF], tag) if tag else _only_lora(folder.names()))
+    path = folder.fetch(name)
+    if path.stem == _PEFT_STEM:
+        # PEFT writes one for every adapter, and it sets the strength.
+        folder.find(str(PurePosixPath(name).with_name(PEFT_CONFIG)), is_usual=True)
+    return path
 
 
 def default_name(source: PathLike, filename: PathLike | None) -> str:
     """What tells this LoRA from others: its file's name, or else its folder's or repository's."""
     inner = "" if filename is None else checked_path("filename", filename)
     path = PurePath(os.path.abspath(source), inner)
-    if path.suffix.lower() not in _SUFFIXES + _PICKLE_SUFFIXES:
+    if path.suffix.lower() not in _SUFFIXES + PICKLE_ENDINGS:
         return path.name
     return path.parent.name if path.stem in _USUAL_STEMS else path.stem
 
 
 def read(path: Path) -> Contents:
-    is_pickle = path.suffix.lower() in _PICKLE_SUFFIXES
+    is_pickle = path.suffix.lower() in PICKLE_ENDINGS
     contents = _read_pickle(path) if is_pickle else _read_safetensors(path)
     config = path.with_name(PEFT_CONFIG)
     if path.stem == _PEFT_STEM and config.exists():
@@ -78,42 +78,12 @@ def read(path: Path) -> Contents:
 
 
 def _only_lora(names: Iterable[str]) -> str:
-    # macOS keeps a file's attributes in a hidden one with the same ending.
-    visible = sorted(name for name in names if not PurePath(name).name.startswith("."))
-    found = [name for name in _USUAL_NAMES if name in visible][:1]
-    found = found or [name for name in visible if name.lower().endswith(_SUFFIXES)]
+    found = [name for name in names if name.lower().endswith(_SUFFIXES)]
     if not found:
         raise Error("it holds no .safetensors or .gguf file")
     if len(found) > 1:
         raise Error(f"choose one of its files with filename=: {some([*map(repr, found)])}")
     return found[0]
-
-
-def _download(repository: str, name: str | None, options: dict[str, Any]) -> Path:
-    is_file = name is not None and name.lower().endswith(_SUFFIXES + _PICKLE_SUFFIXES)
-    name = name if name and is_file else _choose(repository, PurePosixPath(name or ""), options)
-    path = Path(import_hub().hf_hub_download(repository, name, **options))
-    if path.stem == _PEFT_STEM:
-        config = str(PurePosixPath(name).with_name(PEFT_CONFIG))
-        fetch_if_there(repository, [config], options)
-        # PEFT writes one for every adapter, so a cache without it is incomplete.
-        if is_offline(options) and cache_says_exists(repository, config, options) is None:
-            raise Error(f"{config!r}, which sets its strength, is not in the Hub's cache")
-    return path
-
-
-def _choose(repository: str, folder: PurePosixPath, options: dict[str, Any]) -> str:
-    # Unlike a list of files, these are also answered from the cache.
-    for usual in _USUAL_NAMES:
-        if fetch_if_there(repository, [name := str(folder / usual)], options):
-            return name
-    if options.get("local_files_only"):
-        raise Error("it is no folder, and the Hub's cache has no file of a usual name for it")
-    asked = {key: options.get(key) for key in ("revision", "token")}
-    names = import_hub().list_repo_files(repository, **asked)
-    if str(folder) in names:  # a file with another ending
-        return str(folder)
-    return _only_lora(name for name in names if folder in PurePosixPath(name).parents)
 
 
 def _read_safetensors(path: Path) -> Contents:

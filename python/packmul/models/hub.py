@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from packmul import Error
 from packmul._base.imports import import_optional
 from packmul._base.text import cause_of
 from packmul.checkpoints import Checkpoint, load
+from packmul.checkpoints.folder import HUB_OPTIONS, Folder, find_all
 from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.published import settings
-from packmul.checkpoints.side_files import fetch_if_there
-from packmul.checkpoints.source import HUB_OPTIONS, check_no_revision, starts_as_gguf
+from packmul.checkpoints.source import find_place, starts_as_gguf
 from packmul.models.counts import check_counts
 
 _GENERATION = "generation_config.json"
@@ -57,8 +57,9 @@ def is_gguf(
     if os.path.isfile(path) and path.suffix.lower() != ".gguf":
         # Ollama keeps its models under their hashes.
         return starts_as_gguf(path)
-    # By custom, a repository of such files ends in -GGUF.
-    return path.name.lower().endswith((".gguf", "-gguf"))
+    # By custom, a repository of such files ends in -GGUF. A tag, as in :Q4_K_M, picks one.
+    has_tag = ":" in path.name and not os.path.exists(path)
+    return has_tag or path.name.lower().endswith((".gguf", "-gguf"))
 
 
 def open_gguf(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Checkpoint:
@@ -77,20 +78,19 @@ def open_gguf(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> 
 
 
 def checked_source(name_or_path: str | os.PathLike[str]) -> str:
-    """The folder or hub name. What can only be a path is never sent to the hub."""
-    if not isinstance(name_or_path, str | os.PathLike) or name_or_path == "":
-        raise Error(f"a model is a hub name or a folder, not {name_or_path!r}")
-    source = os.path.expanduser(name_or_path)
-    if os.path.isdir(source):
-        return source
-    if os.path.exists(source):
+    """The folder or Hub name, as transformers takes it."""
+    folder_of(name_or_path, {})
+    return os.path.expanduser(name_or_path)
+
+
+def folder_of(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Folder:
+    folder, name, _ = find_place("the model", source, None, options, needs_owner=False)
+    if name is not None:
         raise Error(
-            f"{source!r} is a file, but no GGUF; give the folder with the model's config.json"
+            f"{os.fspath(source)!r} is a file, but no GGUF; give the folder with the model's "
+            "config.json"
         )
-    is_path = not isinstance(name_or_path, str) or os.path.isabs(source) or source.startswith(".")
-    if is_path or source.count("/") > 1 or source.endswith("/"):
-        raise Error(f"the folder {source!r} does not exist")
-    return source
+    return folder
 
 
 @contextmanager
@@ -122,25 +122,12 @@ def without_loading_bar(*, when: bool) -> Iterator[None]:
         set_hook(previous)
 
 
-def side_files(source: str, names: Iterable[str], options: Mapping[str, Any]) -> list[Path]:
-    """Those of the files that a model's folder has, on this machine or on the Hub."""
-    inside = Path(options.get("subfolder") or "")
-    if not os.path.isdir(source):
-        download = {key: options[key] for key in HUB_OPTIONS if key in options}
-        with loading("a folder or hub model named", source):
-            return fetch_if_there(source, [(inside / it).as_posix() for it in names], download)
-    check_no_revision(source, options)
-    if not (folder := source / inside).is_dir():
-        raise Error(f"the folder {str(folder)!r} does not exist")
-    return [folder / name for name in names if (folder / name).is_file()]
-
-
 def prepare_tokenizer(source: str, options: Mapping[str, Any]) -> None:
     """Checks and fetches the files that transformers is about to read."""
     import_transformers()
-    for path in side_files(source, [settings.CONFIG], options):
-        check_counts(read_json(path), str(path))
-    side_files(source, TOKENIZER_FILES, options)
+    for path in find_all(folder_of(source, options), (settings.CONFIG, *TOKENIZER_FILES)):
+        if path.name == settings.CONFIG:
+            check_counts(read_json(path), str(path))
     folder = Path(source, options.get("subfolder") or "")
     if folder.is_dir() and not any(map(_TOKENIZER_FILE.search, os.listdir(folder))):
         raise Error(f"{source!r} has no tokenizer files; tokenizer.save_pretrained writes them")
@@ -153,8 +140,8 @@ def load_config(source: str, **options: Any) -> Any:
     given = options.get("config")
     owner = os.fspath(given) if isinstance(given, str | os.PathLike) else source
     is_file = os.path.isfile(owner)
-    files = [Path(owner)] if is_file else side_files(owner, [settings.CONFIG], options)
-    for path in side_files(source, MODEL_SETTINGS, options):
+    files = [Path(owner)] if is_file else find_all(folder_of(owner, options), [settings.CONFIG])
+    for path in find_all(folder_of(source, options), MODEL_SETTINGS):
         settings.check_not_rotated(path.parent)
         if path.name == _GENERATION and options.get("generation_config") is None:
             read_json(path)  # transformers would take a damaged one for absent

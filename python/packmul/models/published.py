@@ -11,13 +11,14 @@ import torch
 from packmul import Error
 from packmul._base.tensors import DTYPES
 from packmul.checkpoints import load
+from packmul.checkpoints.folder import HUB_OPTIONS, Folder
 from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.published import schemes, settings
 from packmul.checkpoints.published.header import PublishedHeader
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.safetensors import layout
-from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, listed_in, shards_of
-from packmul.checkpoints.source import HUB_OPTIONS
+from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, shards_of
+from packmul.checkpoints.source import fetch_model, transformers_weights
 from packmul.models import empty, hub
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.placing import Placement
@@ -29,18 +30,19 @@ _NEEDLESS_OPTIONS = ("config", "use_safetensors", "weights_only")
 
 def is_published(source: str, config: Any, options: dict[str, Any]) -> bool:
     """Refuses an unknown scheme before any weight is fetched."""
-    place = _Place(source, options)
-    named = settings.in_config(settings.Settings(place.name(settings.CONFIG), config.to_dict()))
+    folder = hub.folder_of(source, options)
+    where = Path(source, options.get("subfolder") or "", settings.CONFIG)
+    named = settings.in_config(settings.Settings(str(where), config.to_dict()))
     if named is not None and named.get("quant_method") == layout.METHOD:
         return False
     if named is not None:
         schemes.named_by(named)
         return True
-    if any(map(place.find, settings.METHODS_BY_FILE)):
+    if any(map(folder.find, settings.METHODS_BY_FILE)):
         return True
     # Some schemes show in the tensors alone.
     reads_others = options.get("variant") or options.get("use_safetensors") is False
-    path = None if reads_others else place.weights()
+    path = None if reads_others else _weights_in(folder)
     return path is not None and PublishedHeader(shards_of(path)).scheme is not None
 
 
@@ -48,7 +50,7 @@ def load_model(
     source: str, config: Any, recipe: Recipe | None, *, progress: bool, **options: Any
 ) -> Any:
     """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
-    place = _Place(source, options)
+    folder = hub.folder_of(source, options)
     for name in (*HUB_OPTIONS, "subfolder", *_NEEDLESS_OPTIONS):
         options.pop(name, None)
     if options.pop("quantization_config", None) is not None:
@@ -62,10 +64,10 @@ def load_model(
     config.name_or_path = source
     model = empty.build(config, building, trust_remote_code=is_trusted)
 
-    if (path := place.weights()) is None:
+    if (path := _weights_in(folder)) is None:
         raise Error(
-            f"there is no {place.name(USUAL_NAMES[0])!r}, and no {INDEX_NAMES[0]} to list its "
-            "shards; a quantized checkpoint must be in safetensors"
+            f"{folder} has no {USUAL_NAMES[0]}, and no {INDEX_NAMES[0]} to list its shards; "
+            "a quantized checkpoint must be in safetensors"
         )
     with load(path) as tensors, naming_file(tensors):
         if not isinstance(tensors, PublishedCheckpoint):
@@ -73,21 +75,21 @@ def load_model(
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
     model.quantization_report = repacker.report()
-    _add_adapter(model, place)
+    _add_adapter(model, folder)
     placement.apply(model)
     if model.can_generate():
-        if generation is None and (file := place.find("generation_config.json")) is not None:
+        if generation is None and (file := folder.find("generation_config.json")) is not None:
             with hub.loading("the settings", str(file)):
                 generation = type(model.generation_config).from_dict(read_json(file))
         model.generation_config = generation or model.generation_config
     return model.eval()
 
 
-def _add_adapter(model: Any, place: _Place) -> None:
+def _add_adapter(model: Any, folder: Folder) -> None:
     """One that lies in the model's folder, as transformers does for a float model."""
-    if (file := place.find("adapter_config.json")) is not None:
-        if place.find("adapter_model.safetensors") is None:
-            place.find("adapter_model.bin")
+    if (file := folder.find("adapter_config.json")) is not None:
+        if folder.find("adapter_model.safetensors") is None:
+            folder.find("adapter_model.bin")
         with hub.loading("the adapter", str(file)):
             model.load_adapter(str(file.parent))
 
@@ -101,37 +103,17 @@ def _changed(config: Any, changes: dict[str, Any]) -> Any:
     return config
 
 
-class _Place:
-    """A model's folder, on this machine or on the Hub."""
+def _weights_in(folder: Folder) -> Path | None:
+    """The file, or the first shard, with the others and the settings beside it."""
+    name = transformers_weights(folder) or _named_by_autogptq(folder)
+    return None if name is None else fetch_model(folder, name)[0]
 
-    def __init__(self, source: str, options: dict[str, Any]) -> None:
-        self._source, self._folder = source, Path(options.get("subfolder") or "")
-        self._options = dict(options)
 
-    def name(self, file: str) -> str:
-        return str(self._source / self._folder / file)
-
-    def find(self, file: str) -> Path | None:
-        return next(iter(hub.side_files(self._source, [file], self._options)), None)
-
-    def weights(self) -> Path | None:
-        """The file, or the first shard, with the others and the settings beside it."""
-        if (path := self.find(USUAL_NAMES[0])) is None:
-            if (index := self.find(INDEX_NAMES[0])) is not None:
-                shards = listed_in(index)
-                for shard in shards:
-                    self.find(shard)
-                path = index.with_name(shards[0])
-            else:
-                path = self._named_by_autogptq()
-        for name in (settings.CONFIG, *settings.METHODS_BY_FILE):
-            self.find(name)
-        return path
-
-    def _named_by_autogptq(self) -> Path | None:
-        """Such as gptq_model-4bit-128g.safetensors."""
-        if (file := self.find("quantize_config.json")) is None:
-            return None
-        own = read_json(file)
-        usual = f"gptq_model-{own.get('bits')}bit-{own.get('group_size')}g"
-        return self.find(f"{Path(str(own.get('model_file_base_name') or usual)).name}.safetensors")
+def _named_by_autogptq(folder: Folder) -> str | None:
+    """Such as gptq_model-4bit-128g.safetensors."""
+    if (file := folder.find("quantize_config.json")) is None:
+        return None
+    own = read_json(file)
+    usual = f"gptq_model-{own.get('bits')}bit-{own.get('group_size')}g"
+    name = f"{Path(str(own.get('model_file_base_name') or usual)).name}.safetensors"
+    return name if folder.find(name) else None

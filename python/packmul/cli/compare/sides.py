@@ -13,9 +13,9 @@ from packmul import Error
 from packmul.checkpoints import Checkpoint
 from packmul.checkpoints.writing import scale_name_of
 from packmul.converter.gguf_source import gguf_source, with_scale
-from packmul.converter.inputs import find_input, is_gguf
+from packmul.converter.inputs import is_gguf
 from packmul.converter.llama_layout import llama_cpp_source
-from packmul.converter.locate import read_config, weight_files
+from packmul.converter.locate import find_input, read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.source import NoLayout, SourceTensor, transposed
 from packmul.models.language.configs import EMBEDDING, HEAD
