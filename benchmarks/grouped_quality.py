@@ -40,7 +40,7 @@ def contenders(
         model = copy.deepcopy(original)
         options = {} if method == "plain" else {"calibration": batches, "method": method}
         packmul.quantize_model(
-            model.base_model, "int4", filter=is_linear, progress=False, **options
+            model.base_model, "int4", pure=True, filter=is_linear, progress=False, **options
         )
         yield "`int4`", f"`{method}`" if options else method, model, pack_embedding(model)
     for kind in filter(None, arguments.peers.split(",")):

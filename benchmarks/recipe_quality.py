@@ -81,6 +81,8 @@ def language(data: Path) -> None:
             variants += [pure("int4"), pure("fp8")]
         else:
             variants += [misfits(model, "q4_0"), misfits(model, "iq4_nl")]
+            everywhere = {"format": "int4", "layer_formats": {"*_proj": "int4"}}
+            variants.append(("int4 in all blocks", everywhere))
         compare(
             name,
             model,

@@ -17,6 +17,7 @@ from torch import nn
 
 import llama_cpp_oracle as oracle
 import packmul
+from packmul.cli.run import DEFAULT_MODEL
 from packmul.cli.run.measure import english_tokens
 from packmul.models.slots import unpack_weights
 
@@ -69,6 +70,16 @@ class TestGpt2:
         model, tokens, expected = reference
         loss = rounded(model, format)[0](tokens, labels=tokens).loss
         assert loss.exp() < 1.2 * expected.loss.exp()
+
+
+def test_int4_keeps_the_perplexity_of_a_small_model_with_shared_keys():
+    model = packmul.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    tokens = english_tokens(packmul.load_tokenizer(DEFAULT_MODEL), 512).view(2, -1)
+    twin, report = rounded(model, "int4")
+    expected, actual = (it(tokens, labels=tokens) for it in (model, twin))
+    assert actual.loss.exp() < 1.2 * expected.loss.exp()
+    assert divergence(expected.logits, actual.logits) < 0.2
+    assert report.bytes_after < rounded(model, "q4_k")[1].bytes_after
 
 
 def test_resnet_keeps_its_labels():

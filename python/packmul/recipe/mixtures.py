@@ -156,6 +156,12 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
     "tq2_0": _FEW_LEVELS,
     "q2_0": _FEW_LEVELS,
 }
+# Keys and values that heads share are small, so their bits cost little.
+_INT4: tuple[_Rule, ...] = (
+    ("value", lambda place: place.heads_per_key >= 3, "q8_0"),
+    ("key", lambda place: place.heads_per_key >= 3, "q8_0"),
+    ("down", lambda place: place.count - place.index <= place.count // 8, "q6_k"),
+)
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 _CODEBOOK_MIXTURES = {"iq2_m": "iq2_s", "iq3_xs": "iq3_s", "iq3_m": "iq3_s"}
 
@@ -187,15 +193,19 @@ class Mixture:
         """For a matrix other than the head."""
         # This one mixture is mostly not the format that it is named for.
         usual = "iq2_xs" if self.name == "iq2_s" else self.format
-        if has_own_rows(format_info(self.format)):  # llama-quantize has no such name
-            return usual
+        if has_own_rows(info := format_info(self.format)):  # llama-quantize has no such name
+            is_int4_for_text = info.base_name == "int4" and place.is_for_text
+            return _first_holding(_INT4 if is_int4_for_text else (), place) or usual
         place = replace(place, has_statistics=self.has_statistics)
         rules = _SMALLEST.get(self.name) or (*_EXPERT_KEYS, *_RULES.get(self.name, ()))
-        holding = (format for role, holds, format in rules if role == place.role and holds(place))
-        format = next(holding, usual)
+        format = _first_holding(rules, place) or usual
         is_70b_value = place.role == "value" and place.count == 80 and place.heads_per_key > 1
         gets_more = is_70b_value and format in ("q3_k", "q4_k") and self.name not in _SMALLEST
         return "q5_k" if gets_more else format
+
+
+def _first_holding(rules: tuple[_Rule, ...], place: Place) -> str | None:
+    return next((it for role, holds, it in rules if role == place.role and holds(place)), None)
 
 
 def mixture_names() -> list[str]:
