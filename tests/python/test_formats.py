@@ -89,6 +89,9 @@ def test_random_bytes_come_back_unchanged(format):
 
 # These spend their bits on range. test_grouped_formats compares them with others' casts.
 WIDE_FLOATS = ("fp8", "fp8_e5m2", "mxfp8", "mxfp8_e5m2", "mxfp6_e3m2")
+# Their rules are fixed by others, and waste more: q4_1 spends a whole bit on its two scales,
+# mxint8's scale is a power of two, and bnb_fp4 has two zeros and a level next to them.
+WIDER_BOUNDS = {"q4_1": 2.6, "mxint8": 2.6, "bnb_fp4": 2.9}
 
 
 @pytest.mark.parametrize(
@@ -98,7 +101,7 @@ WIDE_FLOATS = ("fp8", "fp8_e5m2", "mxfp8", "mxfp8_e5m2", "mxfp6_e3m2")
 def test_error_is_near_that_of_a_uniform_quantizer_of_the_same_size(format):
     values = torch.randn(32, 512)
     error = (packmul.quantize(values, format).dequantize() - values).norm() / values.norm()
-    assert error < 3 * 2 ** -min(packmul.format_info(format).bits, 9)
+    assert error < WIDER_BOUNDS.get(format, 2.5) * 2 ** -min(packmul.format_info(format).bits, 9)
 
 
 def test_lower_precision_is_the_rounded_float32(format, dtype):

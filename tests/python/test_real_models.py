@@ -24,14 +24,19 @@ VIT = "google/vit-base-patch16-224"
 WHISPER = "openai/whisper-tiny"
 
 # For each: its class, and how far its output may be from the float one in q8_0 and in q4_k,
-# which is about a third more than was measured with VNNI, which rounds weights again.
+# which is about a third more than was measured.
 MODELS = {
     GPT2: ("AutoModelForCausalLM", 0.08, 0.24),
-    FLAN_T5: ("AutoModelForSeq2SeqLM", 0.048, 0.38),
-    MINILM: ("AutoModel", 0.038, 0.32),
-    VIT: ("AutoModelForImageClassification", 0.04, 0.21),
+    FLAN_T5: ("AutoModelForSeq2SeqLM", 0.04, 0.38),
+    MINILM: ("AutoModel", 0.035, 0.32),
+    VIT: ("AutoModelForImageClassification", 0.025, 0.21),
     WHISPER: ("AutoModelForSpeechSeq2Seq", 0.046, 0.58),
 }
+# The other back ends round the weights again in `fast`. That is a second error as large as the
+# first, and in q8_0 as large as the format's own.
+ROUNDS_AGAIN = packmul.backend() not in ("avx2", "portable")
+FAST_BOUND = 0.042 if ROUNDS_AGAIN else 0.03
+WIDER_Q8_BOUNDS = {FLAN_T5: 0.048, MINILM: 0.038, VIT: 0.04} if ROUNDS_AGAIN else {}
 SENTENCES = [
     "A man is playing a guitar on the stage.",
     "The bank raised its interest rates again.",
@@ -134,6 +139,9 @@ def test_nearly_all_of_it_is_packed(case):
 
 def test_is_near_the_float_model(case):
     bound = MODELS[case.name][1 if case.format == "q8_0" else 2]
+    with torch.no_grad(), packmul.precision("exact"):
+        assert error(output(case.model, case.name), case.in_float) < bound
+    bound = WIDER_Q8_BOUNDS.get(case.name, bound) if case.format == "q8_0" else bound
     assert error(case.in_fast, case.in_float) < bound
 
 
@@ -142,7 +150,7 @@ def test_exact_is_the_dense_twin_and_fast_is_near_it(case):
     with torch.no_grad(), packmul.precision("exact"):
         expected = output(dense, case.name)
         assert error(output(case.model, case.name), expected) < 1e-4
-        assert error(case.in_fast, expected) < 0.042
+        assert error(case.in_fast, expected) < FAST_BOUND
         if dense.can_generate():
             assert generate(case.model, case.name) == generate(dense, case.name)
 
