@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from packmul import Error, format_info
 from packmul.checkpoints import Checkpoint
 from packmul.checkpoints.source import PathLike, locate
-from packmul.converter.families import FAMILIES, Description
 from packmul.converter.llama_layout import current_name, in_rotary_order
-from packmul.converter.source import NoLayout, Source, SourceTensor
+from packmul.converter.source import Source, SourceTensor
 from packmul.lora import files
 from packmul.lora.layers import Layers
 from packmul.lora.plan import Change, plan
 from packmul.lora.problems import Refusals, finite_number
 from packmul.models import empty, hub
-from packmul.models.language.configs import EMBEDDING, HEAD, build_config
-from packmul.models.language.header import Header
+from packmul.models.architectures import describe
+from packmul.models.architectures.base import Description, NoLayout
+from packmul.models.language.configs import build_config
+from packmul.models.language.header import EMBEDDING, HEAD, Header
 from packmul.models.language.names import tensor_name_map
 from packmul.models.slots import find_tied_slots
 
@@ -34,7 +35,7 @@ def adapter_source(path: Path, base: PathLike | None) -> Source:
         contents = files.read(files.locate(path, None, {}))
         base = base or contents.settings.get("base_model_name_or_path")
         config = _base_config(base)
-        description = _description(config)
+        description = describe(config)
         model = empty.build(config, {"dtype": torch.float32})
         changes = plan(contents, {"": Layers(model)}, None, needs_values=False)
         alpha = finite_number("lora_alpha", contents.settings.get("lora_alpha", 0))
@@ -47,7 +48,7 @@ def adapter_source(path: Path, base: PathLike | None) -> Source:
     except (Error, NoLayout, OSError) as error:
         raise Error(f"cannot convert the adapter {str(path)!r}: {error}") from error
     metadata = {
-        "general.architecture": description.architecture,
+        "general.architecture": description.architecture.name,
         "general.type": "adapter",
         "adapter.type": "lora",
         "adapter.lora.alpha": alpha,
@@ -79,18 +80,14 @@ def _base_config(base: Any) -> Any:
         raise Error(f"{str(error).rstrip('.')}; {way_out}") from error
 
 
-def _description(config: Any) -> Description:
-    if config.model_type not in FAMILIES:
-        raise NoLayout(f"packmul has no llama.cpp layout for {config.model_type} models")
-    return FAMILIES[config.model_type](config.get_text_config())
-
-
 def _by_stored_name(
     changes: list[Change], model: Any, description: Description
 ) -> dict[str, Change]:
     keys, refusals = description.keys, Refusals()
     layers = max(keys["block_count"], keys.get("decoder_block_count", 0))
-    names = tensor_name_map(description.architecture, layers, "writing an adapter for llama.cpp")
+    names = tensor_name_map(
+        description.architecture.name, layers, "writing an adapter for llama.cpp"
+    )
     tied = {slot.module for slots in find_tied_slots(model) if len(slots) > 1 for slot in slots}
     named = {}
     for change in changes:

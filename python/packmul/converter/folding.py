@@ -13,12 +13,9 @@ import torch
 from torch import Tensor
 
 from packmul.converter.source import SourceTensor, dense
+from packmul.models.architectures import ARCHITECTURES
 
-# In these, a norm's output goes only into the block, and never along the residual path.
-_ARCHITECTURES = (
-    *("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "gemma", "gemma2", "gemma3"),
-    *("gpt2", "t5", "t5encoder"),
-)
+_ARCHITECTURES = [name for name, it in ARCHITECTURES.items() if it.is_pre_norm]
 _READERS = {
     "attn_norm": ("attn_q", "attn_k", "attn_v", "attn_qkv"),
     "attn_v": ("attn_output", "attn_o"),

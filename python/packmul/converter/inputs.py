@@ -14,10 +14,11 @@ from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.skeleton import with_layers
-from packmul.converter.source import NoLayout, Source, SourceTensor
+from packmul.converter.source import Source, SourceTensor
 from packmul.converter.vocabulary import describe_vocabulary
 from packmul.lora import files
 from packmul.lora.factors import has_lora_role
+from packmul.models.architectures.base import NoLayout
 
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.safetensors$")
 

@@ -14,10 +14,11 @@ from torch import Tensor
 from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors.table import natural_order
 from packmul.converter.defaults import pooling_type
-from packmul.converter.families import FAMILIES, Description
-from packmul.converter.source import NoLayout, Source, SourceTensor, transposed
+from packmul.converter.source import Source, SourceTensor, transposed
+from packmul.models.architectures import describe, writers_of
+from packmul.models.architectures.base import Architecture, Description, NoLayout
 from packmul.models.hub import import_transformers, load_config, loading
-from packmul.models.language.configs import EMBEDDING, HEAD
+from packmul.models.language.header import EMBEDDING, HEAD
 from packmul.models.language.names import tensor_name_map
 
 _GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|T5EncoderModel)$")
@@ -34,21 +35,20 @@ _RENAMES = (
 
 def llama_cpp_source(folder: Path, model_type: object, stored: list[SourceTensor]) -> Source:
     """All but the tokenizer. Raises `NoLayout` if llama.cpp would compute something else."""
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise NoLayout(f"packmul has no llama.cpp layout for {model_type or 'this'} models")
+    writers_of(model_type)  # transformers need not know any other
     whole = load_config(str(folder))
     notes: list[str] = []
     pooling = pooling_type(folder, notes)
     _check_class(whole, is_pooled=pooling is not None)
-    config = whole.text_config if model_type == "gemma3" else whole
+    config = getattr(whole, "text_config", whole)
     if max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0)) > len(stored):
         raise Error(f"{folder}: config.json names more layers than the checkpoint has tensors")
-    description = FAMILIES[model_type](config)
+    description = describe(whole)
     architecture = description.architecture
 
     tensors, unused = _model_tensors(folder, config, architecture, stored)
     has_head = "lm_head.weight" in tensors or config.tie_word_embeddings
-    if not has_head and pooling is None and architecture != "t5encoder":
+    if not has_head and pooling is None and architecture.has_head:
         raise NoLayout("the checkpoint has no output head")
     named = _named_for_llama_cpp(tensors, description)
     _settle_head(named, config, architecture)
@@ -60,8 +60,8 @@ def llama_cpp_source(folder: Path, model_type: object, stored: list[SourceTensor
     keys = {"vocab_size": named[EMBEDDING].shape[0], **description.keys}
     if pooling is not None:
         keys["pooling_type"] = pooling
-    source.metadata["general.architecture"] = architecture
-    source.metadata.update({f"{architecture}.{key}": value for key, value in keys.items()})
+    source.metadata["general.architecture"] = architecture.name
+    source.metadata.update({f"{architecture.name}.{key}": value for key, value in keys.items()})
     source.notes += description.notes + notes
     if unused:
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
@@ -80,12 +80,10 @@ def _check_class(config: Any, *, is_pooled: bool) -> None:
 
 
 def _model_tensors(
-    folder: Path, config: Any, architecture: str, stored: list[SourceTensor]
+    folder: Path, config: Any, architecture: Architecture, stored: list[SourceTensor]
 ) -> tuple[dict[str, SourceTensor], list[str]]:
     """The checkpoint checked against the model that its configuration builds; and what is over."""
-    transformers = import_transformers()
-    builders = {"t5": "AutoModelForSeq2SeqLM", "t5encoder": "AutoModelForTextEncoding"}
-    builder = getattr(transformers, builders.get(architecture, "AutoModelForCausalLM"))
+    builder = getattr(import_transformers(), architecture.builder)
     with loading("the model", str(folder)), torch.device("meta"):
         model = builder.from_config(config)
     shapes = {current_name(name): tuple(value.shape) for name, value in model.state_dict().items()}
@@ -130,7 +128,7 @@ def _named_for_llama_cpp(
     tensors: dict[str, SourceTensor], description: Description
 ) -> dict[str, SourceTensor]:
     layers = max(description.keys["block_count"], description.keys.get("decoder_block_count", 0))
-    names = tensor_name_map(description.architecture, layers, "writing a model for llama.cpp")
+    names = tensor_name_map(description.architecture.name, layers, "writing a model for llama.cpp")
     named = {}
     for old, tensor in tensors.items():
         new = HEAD if old == "lm_head.weight" else names.get_name(old, (".weight", ".bias"))
@@ -140,14 +138,14 @@ def _named_for_llama_cpp(
     return named
 
 
-def _settle_head(named: dict[str, SourceTensor], config: Any, architecture: str) -> None:
+def _settle_head(named: dict[str, SourceTensor], config: Any, architecture: Architecture) -> None:
     """llama.cpp reads the embedding where there is no head, so a copy is wasted space."""
     if HEAD not in named:
         return
     pairs = zip(named[HEAD].slabs(), named[EMBEDDING].slabs(), strict=True)
     if config.tie_word_embeddings and all(torch.equal(a.float(), b.float()) for a, b in pairs):
         del named[HEAD]
-    elif architecture in ("gemma", "gemma2"):
+    elif not architecture.allows_untied_head:
         raise NoLayout("llama.cpp's version of this architecture has no separate output head")
 
 
@@ -158,17 +156,17 @@ def _order(name: str) -> tuple[bool, list[tuple[int, str]]]:
 def _rearranged(tensor: SourceTensor, description: Description) -> SourceTensor:
     architecture, name = description.architecture, tensor.name
     if len(tensor.shape) == 1:
-        # llama.cpp's element-wise operators take float32 only. Gemma's norms scale by 1 + weight.
-        shift = float(architecture.startswith("gemma") and name.endswith("norm.weight"))
+        # llama.cpp's element-wise operators take float32 only.
+        shift = architecture.norm_offset * name.endswith("norm.weight")
         tensor = replace(_then(tensor, lambda rows: rows.float() + shift), format="f32")
-    if architecture == "gpt2" and name.startswith("blk.") and len(tensor.shape) == 2:
+    if architecture.has_conv1d and name.startswith("blk.") and len(tensor.shape) == 2:
         return replace(transposed(tensor), is_transposed=False)
     return in_rotary_order(tensor, description)
 
 
 def in_rotary_order(tensor: SourceTensor, description: Description) -> SourceTensor:
     """For a tensor with a row or a value for each output: a weight, a bias or a LoRA's factor."""
-    if description.architecture == "llama" and re.search(r"\.attn_[qk]\.", tensor.name):
+    if description.architecture.rotates_neighbours and re.search(r"\.attn_[qk]\.", tensor.name):
         return _interleaved(tensor, description.keys["attention.key_length"])
     return tensor
 

@@ -128,7 +128,3 @@ class Source:
         if isinstance(value, list) and value:
             value = value[0]
         return value if isinstance(value, int) else 0
-
-
-class NoLayout(Exception):
-    """Says why a model cannot be written in llama.cpp's layout."""

@@ -17,11 +17,12 @@ from packmul.converter import image_models
 from packmul.converter.plan import VECTOR, Decision
 from packmul.converter.source import Source, SourceTensor, dense
 from packmul.devices import cpu
+from packmul.models.architectures import ARCHITECTURES
 
 _SAME_SIZE = "iq4_nl"
 _NO_PLACE = "nvfp4 needs a tensor scale here, which the file's reader would not apply"
-# For other layers llama.cpp refuses the scale. Other architectures may load and ignore it.
-_SCALED_ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gpt2")
+_SCALED_ARCHITECTURES = [name for name, it in ARCHITECTURES.items() if it.applies_tensor_scales]
+# For other layers llama.cpp refuses the scale.
 _SCALED_LAYER = re.compile(
     r"(blk\.\d+\.(attn_([qkv]|qkv|output)|ffn_(gate|up|down))|output)\.weight"
 )

@@ -12,8 +12,9 @@ from packmul import Error, PackedTensor
 from packmul.checkpoints import Checkpoint
 from packmul.lora.files import Contents
 from packmul.lora.layers import Layers
+from packmul.models.architectures import architecture_named
 from packmul.models.hub import is_transformers_model
-from packmul.models.language.configs import EMBEDDING
+from packmul.models.language.header import EMBEDDING
 from packmul.models.language.names import halves_from_pairs, name_table
 
 _FACTOR = re.compile(r"(.+\.weight)\.lora_([ab])")
@@ -31,7 +32,7 @@ def read_adapter(path: Path, layers: Layers | None) -> Contents:
             raise Error("llama.cpp's adapters are for a transformers model")
         stored_name = name_table(layers.model, file)
         own_names = {stored_name(f"{name}.weight"): name for name in layers.modules}
-        is_rotated = metadata["general.architecture"] == "llama"
+        is_rotated = architecture_named(metadata["general.architecture"]).rotates_neighbours
 
         tensors = {}
         for key, stored in file.items():

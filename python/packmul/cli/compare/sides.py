@@ -17,8 +17,9 @@ from packmul.converter.inputs import is_gguf
 from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import find_input, read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
-from packmul.converter.source import NoLayout, SourceTensor, transposed
-from packmul.models.language.configs import EMBEDDING, HEAD
+from packmul.converter.source import SourceTensor, transposed
+from packmul.models.architectures.base import NoLayout
+from packmul.models.language.header import EMBEDDING, HEAD
 from packmul.models.sources import DIFFUSION_PREFIX, has_diffusion_prefix
 
 #: What the user named, and a file or subfolder of that.

@@ -11,6 +11,9 @@ from packmul.checkpoints import Checkpoint
 from packmul.models.counts import MOST_LAYERS
 from packmul.models.language.vocabulary import Vocabulary
 
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
+
 
 class Header:
     """Keys are given without the architecture's name, which they start with in the file."""
@@ -60,7 +63,7 @@ class Header:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tensors.metadata, self.rows("token_embd.weight"))
+        return Vocabulary(self.tensors.metadata, self.rows(EMBEDDING))
 
     def bad_value(self, key: str, needed: str) -> Error:
         name, value = f"{self.architecture}.{key}", self.get(key)

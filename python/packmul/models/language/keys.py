@@ -9,6 +9,9 @@ from packmul import Error
 from packmul.models.language import rope
 from packmul.models.language.header import Header
 
+EPSILON = "attention.layer_norm_epsilon"
+RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+
 # Sizes that the tensors are checked for, and what does not enter the forward pass.
 _NO_ARITHMETIC = {
     *("vocab_size", "context_length", "embedding_length", "embedding_length_out", "block_count"),
@@ -21,13 +24,14 @@ _NO_ARITHMETIC = {
 _OTHER_PARTS = ("vision.", "mm.", "classifier.", "dense_")
 _ACTIVATIONS = {"silu": ("silu", "swiglu"), "gelu": ("gelu", "geglu"), "relu": ("relu", "reglu")}
 
+#: For each key, the values that agree with a configuration.
 Values = dict[str, tuple[Any, ...]]
 
 
-def check_keys(header: Header, config: Any) -> None:
+def check_keys(header: Header, config: Any, own: Values, epsilon_key: str) -> None:
     """A key that is not known here passes only as zero, which turns llama.cpp's features off."""
     has_rope = hasattr(config, "rope_parameters")
-    values = _attention(header, config) | _layers(header, config)
+    values = _attention(header, config) | _layers(header, config, epsilon_key) | own
     if has_rope:
         rope.check_scaling(header, config)
         values |= _rope(config)
@@ -54,25 +58,23 @@ def _is_same(stated: Any, value: Any) -> bool:
     return bool(stated == value)
 
 
-def _head_size(config: Any) -> int:
+def head_size_of(config: Any) -> int:
     size: int = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
     return size
 
 
 def _attention(header: Header, config: Any) -> Values:
-    heads, is_t5 = config.num_attention_heads, header.architecture.startswith("t5")
-    scale = 1.0 if is_t5 else getattr(config, "query_pre_attn_scalar", _head_size(config)) ** -0.5
+    heads = config.num_attention_heads
+    scale = getattr(config, "query_pre_attn_scalar", head_size_of(config)) ** -0.5
     is_causal = getattr(config, "is_causal", True)
     is_causal = is_causal and not getattr(config, "use_bidirectional_attention", False)
-    # Gemma 3 has the setting too, and does not use it.
-    cap = config.attn_logit_softcapping if config.model_type == "gemma2" else None
     return _windows(header, config) | {
         "attention.head_count": (heads,),
         "attention.head_count_kv": (getattr(config, "num_key_value_heads", heads),),
         "attention.scale": (scale, 0),
-        "attention.causal": (True, False) if is_t5 else (is_causal,),
+        "attention.causal": (is_causal,),
         "attention.rope_pattern": (True,),
-        "attn_logit_softcapping": (cap or 0,),
+        "attn_logit_softcapping": (0,),
     }
 
 
@@ -100,27 +102,21 @@ def windowed_layers(layers: int, period: int) -> list[bool]:
     return [not period or (layer + 1) % period != 0 for layer in range(layers)]
 
 
-def _layers(header: Header, config: Any) -> Values:
+def _layers(header: Header, config: Any, own: str) -> Values:
     epsilon = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
-    own, other = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
-    if header.architecture == "gpt2":
-        own, other = other, own
+    other = EPSILON if own == RMS_EPSILON else RMS_EPSILON
     names = ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn")
     activation = next(filter(None, (getattr(config, name, None) for name in names)))
-    is_scaled = header.architecture == "t5" and getattr(
-        config, "scale_decoder_outputs", config.tie_word_embeddings
-    )
-    is_gemma = header.architecture.startswith("gemma")
     return {
         own: (epsilon,),
         other: (epsilon,) if header.get(own) is None else (header.get(other),),
         "hidden_activation": (activation, *_ACTIVATIONS.get(activation.split("_")[0], ())),
-        "embedding_scale": (config.hidden_size**0.5 if is_gemma else 1, 0),
+        "embedding_scale": (1, 0),
         "residual_scale": (1, 0),
-        "logit_scale": (config.hidden_size**-0.5 if is_scaled else 1, 0),
+        "logit_scale": (1, 0),
         "final_logit_softcapping": (getattr(config, "final_logit_softcapping", None) or 0,),
         "expert_used_count": (getattr(config, "num_experts_per_tok", 0),),
-        "expert_shared_count": (int(config.model_type == "qwen2_moe"), 0),
+        "expert_shared_count": (0,),
         "expert_weights_norm": (getattr(config, "norm_topk_prob", True),),
         "expert_weights_scale": (1, 0),
         "expert_gating_func": (1, 0),
@@ -134,7 +130,7 @@ def _rope(config: Any) -> Values:
     return {
         "rope.freq_base": (full["rope_theta"],),
         "rope.freq_base_swa": (local["rope_theta"],),
-        "rope.dimension_count": (_head_size(config) * full.get("partial_rotary_factor", 1),),
+        "rope.dimension_count": (head_size_of(config) * full.get("partial_rotary_factor", 1),),
         "rope.scaling.attn_factor": (1,),
         "rope.scaling.yarn_ext_factor": (1, -1),
     }

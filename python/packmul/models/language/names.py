@@ -14,10 +14,12 @@ from torch import Tensor
 from packmul import Error, PackedTensor
 from packmul._base.imports import import_optional
 from packmul.checkpoints import Checkpoint
+from packmul.models.architectures import architecture_named
+from packmul.models.architectures.base import Architecture
 from packmul.models.hub import is_transformers_model
 from packmul.models.language import rope
-from packmul.models.language.configs import EMBEDDING, HEAD, check_config, check_model_type
-from packmul.models.language.header import Header
+from packmul.models.language.configs import check_config, check_model_type
+from packmul.models.language.header import EMBEDDING, HEAD, Header
 from packmul.models.slots import Slot, find_tied_slots
 from packmul.models.sources import Source
 
@@ -61,10 +63,11 @@ def translated(
 ) -> dict[str, Source]:
     """The sources under the model's names. Those that it has no place for keep their own."""
     header, config = Header(tensors), model.config
+    architecture = architecture_named(header.architecture)
     left = {name: source for name, source in stored.items() if not _has_no_effect(name, model)}
-    if header.architecture == "llama" and left.pop(rope.FACTORS, None) is not None:
+    if architecture.rotates_neighbours and left.pop(rope.FACTORS, None) is not None:
         rope.check_factors(header, config)
-    if header.architecture != "gpt2":
+    if not architecture.has_conv1d:
         _split_attention(left, header)
     _join_experts(left)
 
@@ -72,7 +75,7 @@ def translated(
     for slot in (slot for slots in find_tied_slots(model) for slot in slots):
         name = stored_name(slot.name)
         if name in left:
-            sources[slot.name] = _undone(name, left[name], slot, header.architecture, config)
+            sources[slot.name] = _undone(name, left[name], slot, architecture, config)
             used.add(name)
     return {name: source for name, source in left.items() if name not in used} | sources
 
@@ -94,12 +97,14 @@ def _has_no_effect(name: str, model: Any) -> bool:
     return name.startswith("dec.") and (is_unread or not model.config.is_encoder_decoder)
 
 
-def _undone(name: str, source: Source, slot: Slot, architecture: str, config: Any) -> Source:
+def _undone(
+    name: str, source: Source, slot: Slot, architecture: Architecture, config: Any
+) -> Source:
     if slot.transposed and len(source.shape) == 2:
         return source.then(Tensor.t, source.shape[::-1])
-    if architecture.startswith("gemma") and name.endswith("norm.weight"):
-        return source.then(lambda offset_by_one: offset_by_one.float() - 1)
-    if architecture == "llama" and (match := _ROTATED.search(name)):
+    if architecture.norm_offset and name.endswith("norm.weight"):
+        return source.then(lambda stored: stored.float() - architecture.norm_offset)
+    if architecture.rotates_neighbours and (match := _ROTATED.search(name)):
         heads = config.num_attention_heads if match[1] == "q" else config.num_key_value_heads
         return source.then(partial(halves_from_pairs, heads))
     return source

@@ -26,7 +26,7 @@ _YARN_KEYS = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "attention_factor": "rope.scaling.yarn_attn_factor",
 }
-_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 #: Those that `parameters` applies and `check_scaling` compares.
 SCALING_KEYS = (
     *(f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length")),
@@ -57,7 +57,7 @@ def check_factors(header: Header, config: Any) -> None:
         config.hidden_size // config.num_attention_heads
     )
     factors = _read_factors(header, head_size)
-    if not torch.allclose(_implied_factors(config, head_size), factors, rtol=1e-4):
+    if not torch.allclose(implied_factors(config, head_size), factors, rtol=1e-4):
         raise Error(
             f"tensor {FACTORS!r} scales the rotary embedding in a way that the model's "
             f"configuration does not; it needs rope_parameters={parameters(header, head_size)}"
@@ -69,7 +69,7 @@ def check_scaling(header: Header, config: Any) -> None:
     stated = _scaling(header)
     if stated["rope_type"] == "default":
         return
-    own = _YARN_DEFAULTS | {k: v for k, v in of_layers(config, "full").items() if v is not None}
+    own = YARN_DEFAULTS | {k: v for k, v in of_layers(config, "full").items() if v is not None}
     if "attn_factor" in own:
         stated.pop("attention_factor", None)
     for name, value in stated.items():
@@ -113,7 +113,7 @@ def _scaling_by_factors(header: Header, theta: float, head_size: int) -> dict[st
         max_position_embeddings=2**17,
         rope_parameters={"rope_theta": theta, **llama3},
     )
-    if torch.allclose(_implied_factors(trial, head_size), factors, rtol=1e-4):
+    if torch.allclose(implied_factors(trial, head_size), factors, rtol=1e-4):
         return llama3
     # This type takes any factors.
     return {
@@ -136,7 +136,7 @@ def _read_factors(header: Header, head_size: int) -> Tensor:
     return factors
 
 
-def _implied_factors(config: Any, head_size: int) -> Tensor:
+def implied_factors(config: Any, head_size: int) -> Tensor:
     """What the configuration divides each frequency by."""
     kind, theta = config.rope_parameters["rope_type"], config.rope_parameters["rope_theta"]
     with torch.device("cpu"):
