@@ -13,37 +13,26 @@ import packmul
 
 #: Parts on one line do not import each other.
 LAYERS = [
-    "__main__",
+    "__main__ _unpickling",
     "cli",
     "bench converter compat",
-    "distributed",
-    "calibration integrations lora training",
+    "integrations",
+    "calibration lora training",
     "models",
     "checkpoints",
     "recipe sparse",
     "codes integer",
     "conversion",
-    "ops",
     "tensor",
-    "_storage _backends _unpickling",
+    "_storage _backends",
     "devices",
     "_base",
     "_native",
 ]
 DEPTHS = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
 
-NAMED_BY_FILES = "files name its functions, which must exist before PyTorch is imported"
 #: From the importer to what it imports against the order, and why.
 EXCEPTIONS = {
-    ("_unpickling", "tensor.state"): NAMED_BY_FILES,
-    ("_unpickling", "compat.activation_scale"): NAMED_BY_FILES,
-    ("_unpickling", "compat.post_quant.weight"): NAMED_BY_FILES,
-    ("tensor", "tensor.state"): "the class pickles itself as a state, which rebuilds the class",
-    ("tensor", "ops"): "the class dispatches to handlers, which need the class",
-    ("tensor", "distributed.checkpoint"): "torch.distributed looks for its hooks on the class",
-    ("tensor", "distributed.frozen"): "FSDP2 looks for its hooks on the class",
-    ("ops", "distributed.packed"): "whoever has a packed tensor may shard it",
-    ("training", "distributed.prepared"): "whoever has a prepared layer may shard it",
     ("conversion", "training.packing"): "quantize(scale_rule=) rounds as training does",
     ("models.packing", "calibration.model"): "quantize_model(calibration=) runs it",
     ("models.pretrained", "integrations.config"): "from_pretrained packs through transformers",

@@ -66,7 +66,7 @@ def after_import(name: str, action: Action) -> None:
     if (module := sys.modules.get(name)) is not None:
         action(module)
         return
-    _WATCHER.waiting[name] = action
+    _WATCHER.waiting.setdefault(name, []).append(action)
     if _WATCHER not in sys.meta_path:
         sys.meta_path.insert(0, _WATCHER)
 
@@ -89,17 +89,17 @@ class _Watcher:
     """It finds nothing itself: it asks the other finders."""
 
     def __init__(self) -> None:
-        self.waiting: dict[str, Action] = {}
+        self.waiting: dict[str, list[Action]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if (action := self.waiting.pop(name, None)) is None:
+        if (actions := self.waiting.pop(name, None)) is None:
             return None
         try:
             spec = find_spec(name)
         finally:
-            self.waiting[name] = action  # a module may be looked for and not imported
+            self.waiting[name] = actions  # a module may be looked for and not imported
         if spec is None or spec.loader is None:
             return spec
         loader = spec.loader
@@ -108,8 +108,9 @@ class _Watcher:
         def execute_and_act(module: ModuleType) -> None:
             execute(module)
             # The loader may serve other modules too.
-            if module.__name__ == name and self.waiting.pop(name, None) is not None:
-                action(module)
+            if module.__name__ == name:
+                for action in self.waiting.pop(name, ()):
+                    action(module)
 
         loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec

@@ -12,13 +12,11 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from packmul import _unpickling
 from packmul._base.internals import (
     DisableTorchFunctionSubclass,
     DispatchKey,
     InferenceMode,
     OpOverload,
-    make_wrapper_subclass,
     tree_map_only,
 )
 from packmul._base.precision import exact_unless_chosen
@@ -26,18 +24,18 @@ from packmul._native import Error
 from packmul._storage import input_scales
 from packmul._storage.additions import Additions
 from packmul._storage.operators import can_use_kernels
-from packmul.ops.table import decompose, written_tensors
-from packmul.tensor import PackedTensor, forbid_dense_memory
+from packmul.tensor import PackedTensor
+from packmul.tensor.ops.table import decompose, written_tensors
+from packmul.tensor.wrapper import Wrapper
 
 aten = torch.ops.aten
 _NAME = "WeightTensorWithLinearActivationScaleMetadata"
 _STATE_VERSION = 1
-_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 Scaled: TypeAlias = "WeightTensorWithLinearActivationScaleMetadata"
 
 
-class WeightTensorWithLinearActivationScaleMetadata(Tensor):
+class WeightTensorWithLinearActivationScaleMetadata(Wrapper):
     """A weight whose `F.linear(x, weight, bias)` is `F.linear(x / scale, inner, bias)`.
 
     The inner weight may be a float tensor, a packed one or another library's subclass. The scale
@@ -58,17 +56,13 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
         _check_scale(_NAME, scale, inner, inner.shape[-1])
         return cls._wrap(inner, torch.as_tensor(scale, device=inner.device), False)
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
     @classmethod
     def from_float(cls, input_float: Tensor, scale: Tensor | float) -> Scaled:
         return cls(input_float, scale)
 
     @classmethod
     def _wrap(cls, inner: Tensor, scale: Tensor, is_transposed: bool) -> Scaled:
-        tensor = make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
-        forbid_dense_memory(tensor)
+        tensor = cls._hollow(inner.shape, inner.dtype, inner.device)
         tensor.original_weight_tensor, tensor.scale = inner, scale
         tensor._is_transposed = is_transposed
         return tensor
@@ -93,12 +87,12 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _unpickling.rebuild_scaled, (_STATE_VERSION, dict(self.__dict__))
+        return rebuild_scaled, (_STATE_VERSION, dict(self.__dict__))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A file from torchao's class has no `_is_transposed`."""
         self.__dict__.update({"_is_transposed": False} | state)
-        forbid_dense_memory(self)
+        self._forbid_dense_memory()
         inner = self.original_weight_tensor
         _check_scale("load", self.scale, inner, inner.shape[0 if self._is_transposed else -1])
 
@@ -116,24 +110,8 @@ class WeightTensorWithLinearActivationScaleMetadata(Tensor):
         return cls._wrap(inner["original_weight_tensor"], inner["scale"], bool(is_transposed))
 
     @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.nn.functional.linear:
-            return _linear(*args, **kwargs)
-        if func == _set_data and not isinstance(args[1], cls):
-            raise Error(f"a {_NAME}'s .data must be another. Replace the parameter instead.")
-        with DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-        if func == _set_data:
-            for name in (*cls.tensor_data_names, "_is_transposed"):
-                setattr(args[0], name, getattr(args[1], name))
-        return result
+    def _intercept(cls, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return _linear(*args, **kwargs) if func is torch.nn.functional.linear else NotImplemented
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -166,13 +144,16 @@ to_weight_tensor_with_linear_activation_scale_metadata = (
 )
 
 
-def from_pickle(version: int, state: dict[str, Any]) -> Scaled:
+def rebuild_scaled(version: int, state: dict[str, Any]) -> Scaled:
     if version != _STATE_VERSION:
         raise Error(f"load: the {_NAME} was saved in version {version!r}. Upgrade packmul.")
     inner, scale = state["original_weight_tensor"], state["scale"]
     tensor = WeightTensorWithLinearActivationScaleMetadata._wrap(inner, scale, False)
     tensor.__setstate__(state)
     return tensor
+
+
+rebuild_scaled.__module__ = "packmul._unpickling"  # as saved files name it
 
 
 def _stand_in_for_torchaos_files() -> None:

@@ -17,7 +17,6 @@ from packmul._base.internals import (
     DisableTorchFunctionSubclass,
     InferenceMode,
     OpOverload,
-    make_wrapper_subclass,
     schema_of,
     tree_leaves,
     tree_map_only,
@@ -26,12 +25,12 @@ from packmul._base.precision import exact_unless_chosen
 from packmul._native import Error
 from packmul.checkpoints.wrappers import unwrapped
 from packmul.compat import ggml_data
-from packmul.ops.table import decompose, written_tensors
-from packmul.tensor import PackedTensor, forbid_dense_memory
+from packmul.tensor import PackedTensor
+from packmul.tensor.ops.table import decompose, written_tensors
+from packmul.tensor.wrapper import Wrapper
 
 aten = torch.ops.aten
 _STATE_VERSION = 1
-_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 _CASTS = {Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double, Tensor.type_as}
 _CASTS |= {Tensor.long, Tensor.int, Tensor.short, Tensor.char, Tensor.byte, Tensor.bool}
 _CASTS_BY_ARGUMENT = {Tensor.to, Tensor.type}
@@ -39,7 +38,7 @@ _PRODUCTS = {torch.nn.functional.linear, torch.addmm}
 _ALIASES = {aten.detach.default, aten.alias.default}
 
 
-class GGMLTensor(Tensor):
+class GGMLTensor(Wrapper):
     """A tensor of a GGUF file that stays packed and computes in `compute_dtype`.
 
     `data` is what `gguf.quantize` or `gguf.GGUFReader` gives, as a tensor, and the type is a
@@ -71,9 +70,6 @@ class GGMLTensor(Tensor):
         held = ggml_data.hold(data, format, torch.Size(tensor_shape), compute_dtype)
         return cls._wrap(held, data.dtype, data.shape, ggml_quantization_type, compute_dtype)
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
     @classmethod
     def _wrap(
         cls,
@@ -83,8 +79,7 @@ class GGMLTensor(Tensor):
         quantization_type: Enum,
         compute_dtype: torch.dtype,
     ) -> "GGMLTensor":
-        tensor = make_wrapper_subclass(cls, held.shape, dtype=dtype, device=held.device)
-        forbid_dense_memory(tensor)
+        tensor = cls._hollow(held.shape, dtype, held.device)
         tensor._held = held
         tensor._quantized_shape = quantized_shape
         tensor._ggml_quantization_type = quantization_type
@@ -150,31 +145,17 @@ class GGMLTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        ours = GGMLTensor.__annotations__
-        attributes = {name: value for name, value in self.__dict__.items() if name not in ours}
-        kind = self._ggml_quantization_type.name
+        kind, attributes = self._ggml_quantization_type.name, self._foreign_attributes()
         state = self.quantized_data, kind, tuple(self.shape), self.compute_dtype, attributes
         return rebuild, (_STATE_VERSION, state)
 
     @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _intercept(cls, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _PRODUCTS and "out" not in kwargs:
             return _on_values(func, args, kwargs)
         if args and isinstance(args[0], GGMLTensor):
             _refuse_changes(func, args[1:], kwargs)
-        with DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-        if func == _set_data:
-            for name in GGMLTensor.__annotations__:
-                setattr(args[0], name, getattr(args[1], name))
-        return result
+        return NotImplemented
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -243,8 +224,6 @@ def _refuse_changes(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
     """What PyTorch would answer without the dispatcher, or by writing to a dense copy."""
     if func is Tensor.__setitem__:
         raise _read_only("setitem")
-    if func == _set_data and not isinstance(args[0], GGMLTensor):
-        raise Error("a GGMLTensor's .data must be a GGMLTensor. Replace the parameter instead.")
     names_a_dtype = func in _CASTS_BY_ARGUMENT and any(
         isinstance(argument, torch.dtype | Tensor) or (func is Tensor.type and argument)
         for argument in (*args, *kwargs.values())

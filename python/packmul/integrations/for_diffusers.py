@@ -23,7 +23,7 @@ from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.packer import Packer
-from packmul.integrations.saving import postponed
+from packmul.integrations.saving import postponed, save_staged
 from packmul.models.placing import ValueSize, check_device_map
 from packmul.models.slots import unpack_weights
 
@@ -152,7 +152,7 @@ class PackmulQuantizer(DiffusersQuantizer):
 
 
 @contextmanager
-def ready_to_save(owner: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+def _ready_to_save(owner: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
     """Around the staged save of a model or a pipeline."""
     with ExitStack() as stack:
         if arguments.get("push_to_hub"):
@@ -178,6 +178,8 @@ def _as_its_weights(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
     with weights.replaced(model, hf_quantizer=quantizer, _internal_dict=FrozenDict(settings)):
         yield
 
+
+save = partial(save_staged, "save_directory", _ready_to_save)
 
 AUTO_QUANTIZATION_CONFIG_MAPPING[layout.METHOD] = PackmulConfig
 AUTO_QUANTIZER_MAPPING[layout.METHOD] = PackmulQuantizer

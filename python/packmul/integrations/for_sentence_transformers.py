@@ -6,51 +6,42 @@ They hand their weights straight to the safetensors package, which holds only pl
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from packmul.checkpoints import load, save
+from packmul.checkpoints import load, saving
 from packmul.checkpoints.safetensors.header import has_descriptions
+from packmul.integrations.saving import save_staged
 from packmul.integrations.weights import has_packed_weights
 from packmul.models.loading.into import load_into
 
+Function = Callable[..., Any]
 
-def plug_into(module: Any) -> None:
-    module.save_safetensors_model = _saving(module.save_safetensors_model)
-    module.load_safetensors_model = _loading_model(module.load_safetensors_model)
-    module.load_safetensors_file = _loading_file(module.load_safetensors_file)
+save = partial(save_staged, "path", None)
 
 
-def _saving(save_model: Callable[..., None]) -> Callable[..., None]:
-    @wraps(save_model)
-    def save_any_model(model: nn.Module, filename: str, *args: Any, **options: Any) -> None:
-        if has_packed_weights(model):
-            save(model.state_dict(), filename)
-        else:
-            save_model(model, filename, *args, **options)
-
-    return save_any_model
+def save_model(
+    original: Function, model: nn.Module, filename: str, *args: Any, **more: Any
+) -> None:
+    if has_packed_weights(model):
+        saving.save(model.state_dict(), filename)
+    else:
+        original(model, filename, *args, **more)
 
 
-def _loading_model(load_model: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(load_model)
-    def load_any_model(model: nn.Module, filename: str, strict: bool = True, **options: Any) -> Any:
-        if not has_descriptions(filename):
-            return load_model(model, filename, strict, **options)
-        report = load_into(model, filename, strict=strict, progress=False)
-        return report.missing_keys, report.unexpected_keys
-
-    return load_any_model
+def load_model(
+    original: Function, model: nn.Module, filename: str, strict: bool = True, **more: Any
+) -> Any:
+    if not has_descriptions(filename):
+        return original(model, filename, strict, **more)
+    report = load_into(model, filename, strict=strict, progress=False)
+    return report.missing_keys, report.unexpected_keys
 
 
-def _loading_file(load_file: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(load_file)
-    def load_any_file(filename: str, *args: Any, **options: Any) -> Any:
-        if not has_descriptions(filename):
-            return load_file(filename, *args, **options)
-        with load(filename) as tensors:
-            return dict(tensors)
-
-    return load_any_file
+def load_file(original: Function, filename: str, *args: Any, **more: Any) -> Any:
+    if not has_descriptions(filename):
+        return original(filename, *args, **more)
+    with load(filename) as tensors:
+        return dict(tensors)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.packer import Packer
-from packmul.integrations.saving import postponed
+from packmul.integrations.saving import postponed, save_staged
 from packmul.models.placing import check_device_map
 from packmul.models.slots import unpack_weights
 
@@ -146,7 +147,7 @@ class PackmulQuantizer(HfQuantizer):
 
 
 @contextmanager
-def ready_to_save(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+def _ready_to_save(model: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
     """Around the staged save of a model."""
     with ExitStack() as stack:
         if (barrier := getattr(model, _BARRIER, None)) is not None:
@@ -199,6 +200,8 @@ def _drop_declared_ties(tensors: dict[str, Tensor], ties: Mapping[str, str]) -> 
         if target in packed and packed[target] == packed.get(source):
             del tensors[target]
 
+
+save = partial(save_staged, "save_directory", _ready_to_save)
 
 register_quantization_config(layout.METHOD)(PackmulConfig)
 register_quantizer(layout.METHOD)(PackmulQuantizer)

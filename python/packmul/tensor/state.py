@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from packmul._base.state_versions import check_version
 from packmul._native import Error, Format
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry, Rectangle
 from packmul._storage.storage import Header, Storage, checked_scale
-from packmul._unpickling import check_version
 from packmul.devices import cpu
-from packmul.tensor import COMPUTE_TYPES, PackedTensor
+from packmul.tensor.packed import COMPUTE_TYPES, PackedTensor
 
 _TYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in COMPUTE_TYPES}
 
@@ -80,22 +80,27 @@ def from_state(
     return PackedTensor._wrap(storage, geometry, dtype)
 
 
-def to_pickle(tensor: PackedTensor) -> tuple[int, dict[str, Any]]:
+def _reduce(tensor: PackedTensor, protocol: object) -> tuple[Any, ...]:
     header, tensors = to_state(tensor)
     if tensor.device != tensors["blocks"].device:
         # The blocks stay on the CPU. This comes back on the device, or where `map_location` says.
         tensors["place"] = torch.zeros(1, dtype=torch.uint8, device=tensor.device)
     state = {"requires_grad": tensor.requires_grad, "attributes": tensor._foreign_attributes()}
-    return header.pop("version"), header | tensors | state
+    return rebuild, (header.pop("version"), header | tensors | state)
 
 
-def from_pickle(version: int, state: dict[str, Any]) -> PackedTensor:
+def rebuild(version: int, state: dict[str, Any]) -> PackedTensor:
+    check_version(version)
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     device = tensors.pop("place").device if "place" in tensors else None
     tensor = from_state({**state, "version": version}, tensors, device)
     tensor.__dict__ = state["attributes"] | tensor.__dict__
     tensor.requires_grad_(state["requires_grad"])
     return tensor
+
+
+rebuild.__module__ = "packmul._unpickling"  # as saved files name it
+PackedTensor.__reduce_ex__ = _reduce  # type: ignore[assignment]
 
 
 def _oldest_version_for(storage: Storage) -> int:

@@ -7,8 +7,6 @@ from packmul.training.operands import Operand, multiply, quantize_operand
 from packmul.training.preparing import prepare_training
 from packmul.training.recipe import Recipe
 
-import packmul.distributed.prepared  # noqa: F401  # isort: skip (it needs the layers)
-
 __all__ = [
     "Operand",
     "Recipe",

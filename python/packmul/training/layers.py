@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from packmul._base.events import FIRST_PREPARED_LAYER, announce
 from packmul._base.internals import IS_UNDER_FSDP
 from packmul._native import Error
 from packmul.models.layers import is_transposed
@@ -86,6 +87,7 @@ def restore_class(layer: TrainingLayer) -> None:
 
 @cache
 def _training_class(float_class: type) -> type[TrainingLayer]:
+    announce(FIRST_PREPARED_LAYER)
     name = f"Training{float_class.__name__}"
     return type(name, (TrainingLayer, float_class), {"float_class": float_class})
 

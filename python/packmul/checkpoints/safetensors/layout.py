@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from packmul import _unpickling
+from packmul._base import state_versions
 from packmul._native import Error
 
 #: The `quant_method` in a saved model's configuration.
@@ -98,7 +98,7 @@ def _decoded(name: str, text: bytes, keys: Collection[str]) -> Stored | str:
         if "tied" in description:
             return str(description["tied"])
         header, parts = dict(description["weight"]), description["parts"]
-        _unpickling.check_version(header["version"])
+        state_versions.check_version(header["version"])
         own = {part: name + PART_SUFFIXES[part] for part in ("blocks", *parts)}
         stored = Stored({part: str(parts[part] or key) for part, key in own.items()}, header)
     except Error:

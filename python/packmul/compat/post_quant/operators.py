@@ -12,7 +12,7 @@ from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul.compat.post_quant.scales import EXPONENT_TYPES, Place, as_factors
 from packmul.compat.post_quant.weight import Copy, PostQuantWeight, implements
-from packmul.ops.table import decompose
+from packmul.tensor.ops.table import decompose
 
 aten = torch.ops.aten
 Arguments = tuple[Any, ...]

@@ -1,13 +1,11 @@
 """The tensor class, and its table of operators."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from packmul import _unpickling
 from packmul._base.internals import (
     DisableTorchFunctionSubclass,
     DispatchKey,
@@ -15,7 +13,6 @@ from packmul._base.internals import (
     FunctionalTensor,
     OpOverload,
     OpOverloadPacket,
-    make_wrapper_subclass,
 )
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
@@ -27,8 +24,8 @@ from packmul.compat.post_quant.scales import (
     as_factors,
     matrix_shape,
 )
-from packmul.ops.table import decompose
-from packmul.tensor import forbid_dense_memory
+from packmul.tensor.ops.table import decompose
+from packmul.tensor.wrapper import Wrapper, stable_hash
 from packmul.training.operands import Operand, quantize_operand
 from packmul.training.products import linear
 from packmul.training.recipe import Recipe
@@ -38,7 +35,6 @@ _ELEMENTS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _CODE_TYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
 _FLOAT_INPUTS = Recipe()
 _STATE_VERSION = 1
-_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _HANDLERS: dict[object, Callable[..., Any]] = {}
@@ -90,7 +86,7 @@ def _scale_property(forward: bool) -> Any:
     return property(read, assign)
 
 
-class PostQuantWeight(Tensor):
+class PostQuantWeight(Wrapper):
     """A weight of shape [out, in] as 8-bit floats and their scales, once for each pass.
 
     Either side may be None. A view keeps the whole weight's scales and its own place among them, so
@@ -143,9 +139,6 @@ class PostQuantWeight(Tensor):
             )
         return cls._wrap(copies, orig_dtype, None)
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
     @classmethod
     def from_float(
         cls, weight: Tensor, format: str = "mxfp8", *, scale_rule: str = "floor"
@@ -189,16 +182,14 @@ class PostQuantWeight(Tensor):
         cls, copies: Sequence[Copy | None], dtype: torch.dtype, place: Place | None
     ) -> "PostQuantWeight":
         data = next(copy.codes for copy in copies if copy)
-        tensor = make_wrapper_subclass(
-            cls,
+        tensor = cls._hollow(
             data.shape,
+            dtype,
+            data.device,
             strides=data.stride(),
             storage_offset=data.storage_offset(),
-            dtype=dtype,
-            device=data.device,
             requires_grad=data.requires_grad,
         )
-        forbid_dense_memory(tensor)
         tensor._weight_fwd, tensor._whole_scale_fwd, tensor._block_fwd = copies[0] or (None,) * 3
         tensor._weight_bwd, tensor._whole_scale_bwd, tensor._block_bwd = copies[1] or (None,) * 3
         is_whole = place is None or (place.has_all() and place.view.shape == place.whole)
@@ -261,7 +252,7 @@ class PostQuantWeight(Tensor):
         }
         attributes |= {name: attributes[name].detach().view(torch.uint8) for name in types}
         state = {"attributes": attributes, "types": types, "requires_grad": self.requires_grad}
-        return _unpickling.rebuild_post_quant, (_STATE_VERSION, state)
+        return rebuild_post_quant, (_STATE_VERSION, state)
 
     def __tensor_flatten__(self) -> tuple[list[str], dict[str, Any]]:
         scale = "_scale" if self._place is None else "_whole_scale"
@@ -284,30 +275,14 @@ class PostQuantWeight(Tensor):
         ]
         return cls._wrap(copies, metadata["_orig_dtype"], metadata.get("_place"))
 
-    def _stable_hash_for_caching(self) -> str:
-        names, metadata = self.__tensor_flatten__()
-        parts = [(it.shape, it.stride(), it.dtype) for it in (getattr(self, n) for n in names)]
-        facts = names, metadata, parts, self.device, self.requires_grad
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
+    _stable_hash_for_caching = stable_hash
 
     @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func == _set_data and not isinstance(args[1], cls):
-            raise Error("a PostQuantWeight's .data must be another. Replace the parameter instead.")
+    def _intercept(cls, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is not torch.nn.functional.linear:
+            return NotImplemented
         with DisableTorchFunctionSubclass():
-            result = (_linear if func is torch.nn.functional.linear else func)(
-                *args, **kwargs or {}
-            )
-        if func == _set_data:
-            for name in PostQuantWeight.__annotations__:
-                setattr(args[0], name, getattr(args[1], name))
-        return result
+            return _linear(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -337,7 +312,7 @@ def _only_moves(weight: PostQuantWeight, options: dict[str, Any]) -> bool:
     return options.get("device") is not None and options.get("dtype") in (None, weight.dtype)
 
 
-def from_pickle(version: int, state: dict[str, Any]) -> PostQuantWeight:
+def rebuild_post_quant(version: int, state: dict[str, Any]) -> PostQuantWeight:
     if version != _STATE_VERSION:
         raise Error(f"load: the PostQuantWeight was saved in version {version!r}. Upgrade packmul.")
     attributes = dict(state["attributes"])
@@ -348,6 +323,9 @@ def from_pickle(version: int, state: dict[str, Any]) -> PostQuantWeight:
     vars(weight).update(attributes)
     weight.requires_grad_(state["requires_grad"])
     return weight
+
+
+rebuild_post_quant.__module__ = "packmul._unpickling"  # as saved files name it
 
 
 def _checked(

@@ -1,0 +1,124 @@
+"""Quantizes a matrix whose rows are spread over ranks, to the bits that one process would get.
+
+Ranks first agree on the peak of each block that has rows on more than one. Each then quantizes its
+own rows, and sends their codes and the scales of the blocks that start there.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from packmul._base.counting import divided_up
+from packmul.integrations.distributed.lease import padded
+from packmul.training.operands import Operand, quantize_operand
+from packmul.training.schemes import code_columns, scheme_of
+
+
+class Rounding(NamedTuple):
+    format: str
+    scale_rule: str
+    is_stochastic: bool
+
+
+class Share:
+    """One rank's part in one quantized copy. Rows are dealt out as `torch.chunk` does it."""
+
+    def __init__(
+        self, shape: tuple[int, int], rounding: Rounding, along_rows: bool, rank: int, ranks: int
+    ) -> None:
+        self.shape, self.rounding, self.along_rows = shape, rounding, along_rows
+        self.scheme = scheme_of(rounding.format)
+        self.block = self.scheme.block(*shape, along_rows)
+        self.scale_columns = self.scheme.scales_shape(*shape, along_rows)[1]
+        rows, height = shape[0], self.block[0]
+        starts = [min(rows, other * divided_up(rows, ranks)) for other in range(ranks + 1)]
+        self.start, self.stop = starts[rank : rank + 2]
+        #: The rows of scales whose blocks lie on more than one rank.
+        self.straddling = sorted({row // height for row in starts if row % height and row < rows})
+        self.row_counts = _differences(starts)
+        self.scale_row_counts = _differences([divided_up(row, height) for row in starts])
+        self.code_row_bytes = code_columns(self.scheme.element, shape[1])
+        self.scale_row_bytes = self.scale_columns * self.scheme.scale_dtype.itemsize
+        self.code_bytes = max(self.row_counts) * self.code_row_bytes
+        self.scale_bytes = max(self.scale_row_counts) * self.scale_row_bytes
+        self.tensor_scale: Tensor | None = None
+
+    def peaks(self, values: Tensor) -> Tensor:
+        """The magnitudes of which `message` needs the maximum over all ranks. Often none."""
+        height, width = self.block
+        peaks = values.new_zeros(len(self.straddling), self.scale_columns)
+        for place, row in self._own_straddling():
+            part = values[max(0, row * height - self.start) : (row + 1) * height - self.start]
+            of_columns = pad(part.abs().amax(0), (0, -self.shape[1] % width))
+            peaks[place] = of_columns.view(-1, width).amax(1)
+        # A reduction may drop NaN. Inf spoils a block just as well.
+        peaks = peaks.flatten().nan_to_num(torch.inf, torch.inf)
+        if self.scheme.scaling != "nvfp4":
+            return peaks
+        finite = values.abs().nan_to_num_(0, 0).amax() if len(values) else values.new_zeros(())
+        return torch.cat([peaks, finite[None]])
+
+    def message(self, values: Tensor, peaks: Tensor, seed: int | None) -> Tensor:
+        """Bytes, as many on each rank."""
+        height, peaks = self.block[0], peaks.float()
+        # Zeros stand for the rows of the first block that lie on other ranks.
+        has_any_height = self.scheme.scaling in ("row", "tensor")
+        margin = 0 if has_any_height or not len(values) else self.start % height
+        if margin:
+            values = pad(values, (0, 0, margin, 0))
+        least = None
+        if straddling := self._own_straddling():
+            size = self.scheme.scales_shape(len(values), self.shape[1], self.along_rows)
+            least = peaks.new_zeros(size)
+            for place, row in straddling:
+                first = place * self.scale_columns
+                least[row - self.start // height] = peaks[first : first + self.scale_columns]
+        copy = quantize_operand(
+            values,
+            self.rounding.format,
+            along_rows=self.along_rows,
+            along_columns=not self.along_rows,
+            scale_rule=self.rounding.scale_rule,
+            seed=seed,
+            first_row=self.start - margin,
+            amax_rows=least if self.along_rows else None,
+            amax_columns=None if self.along_rows else least,
+            tensor_amax=peaks[-1] if self.scheme.scaling == "nvfp4" else None,
+        )[not self.along_rows]
+        assert copy is not None
+        self.tensor_scale = copy.tensor_scale
+        codes, scales = copy.codes[margin:], copy.scales[self.start % height > 0 :]
+        return torch.cat([padded(codes, self.code_bytes), padded(scales, self.scale_bytes)])
+
+    def joined(self, messages: Tensor) -> Operand:
+        """The whole copy, from a row of `messages` for each rank."""
+        codes, scales = messages.split([self.code_bytes, self.scale_bytes], 1)
+        return Operand(
+            _stacked(codes, self.row_counts, self.code_row_bytes),
+            _stacked(scales, self.scale_row_counts, self.scale_row_bytes).view(
+                self.scheme.scale_dtype
+            ),
+            self.tensor_scale,
+            self.scheme.element,
+            self.shape,
+            self.block,
+        )
+
+    def _own_straddling(self) -> list[tuple[int, int]]:
+        """Those with rows on this rank, each after its place in `straddling`."""
+        if self.start == self.stop:
+            return []
+        edges = self.start // self.block[0], (self.stop - 1) // self.block[0]
+        return [(place, row) for place, row in enumerate(self.straddling) if row in edges]
+
+
+def _differences(starts: list[int]) -> list[int]:
+    return [stop - start for start, stop in pairwise(starts)]
+
+
+def _stacked(parts: Tensor, counts: list[int], row_bytes: int) -> Tensor:
+    kept = [part[: count * row_bytes] for part, count in zip(parts, counts, strict=True)]
+    return torch.cat(kept).view(-1, row_bytes)

@@ -1,0 +1,23 @@
+"""What PyTorch's functions and operators do with a packed tensor.
+
+Each module registers its handlers on import.
+"""
+
+from packmul.tensor.ops import (  # noqa: F401
+    convolution,
+    copies,
+    embedding,
+    gathers,
+    joins,
+    linear,
+    memory,
+    products,
+    rebinding,
+    sharing,
+    stacks,
+    writes,
+)
+from packmul.tensor.ops.table import dispatch
+from packmul.tensor.packed import PackedTensor
+
+PackedTensor._dispatch = dispatch
