@@ -478,7 +478,7 @@ class TestRefusals:
         refused("No such file", tmp_path, "absent.safetensors")
         whole = safetensors.torch.save(factors(QUERY))
         (tmp_path / "half.safetensors").write_bytes(whole[:-100])
-        refused("'half.safetensors' is no whole safetensors file", tmp_path)
+        refused("half.safetensors: .* is cut off", tmp_path)
         (tmp_path / "empty.safetensors").touch()
         refused("filename=: 'empty.safetensors', 'half.safetensors'", tmp_path)
         refused("no whole safetensors", tmp_path, "empty.safetensors")

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from packmul import Error
-from packmul._base.imports import import_optional
-from packmul._base.text import cause_of
 from packmul.checkpoints.json_files import parse_json
+from packmul.checkpoints.safetensors.header import SafetensorsHeader
+from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.checkpoints.source import (
     GGUF,
     PICKLE_ENDINGS,
@@ -87,14 +87,8 @@ def _only_lora(names: Iterable[str]) -> str:
 
 
 def _read_safetensors(path: Path) -> Contents:
-    safetensors = import_optional("safetensors", "reading a LoRA")
-    try:
-        with safetensors.safe_open(path, "pt", backend="pread") as file:
-            names = file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
-            settings = (file.metadata() or {}).get(_DIFFUSERS_SETTINGS)
-    except safetensors.SafetensorError as error:
-        raise Error(f"{path.name!r} is no whole safetensors file: {cause_of(error)}") from error
+    with SafetensorsCheckpoint(SafetensorsHeader([path])) as file:
+        tensors, settings = dict(file), file.metadata.get(_DIFFUSERS_SETTINGS)
     return Contents(tensors, parse_json(settings, _DIFFUSERS_SETTINGS) if settings else {})
 
 
