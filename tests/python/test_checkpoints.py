@@ -534,12 +534,19 @@ def test_inspect_shows_weights_and_needs_no_pytorch(written, run_python, capsys)
     assert scheme == {"name": "awq", "weights": 7, "set_aside": []}
 
 
-def test_convert_and_compare_refuse_each_checkpoint(written, tmp_path, capsys):
-    for case in FORMATS:
-        file = str(written / case / "model.safetensors")
-        for command in (
-            ["convert", file, str(tmp_path / "out.gguf")],
-            ["compare", file, file],
-        ):
-            assert main(command) != 0
-            assert "already quantized" in capsys.readouterr().err
+@pytest.mark.parametrize("case", [*FORMATS, "gptq-gpt2", "bnb-gpt2", "awq-experts", "fp8-experts"])
+def test_convert_writes_what_it_would_for_the_float_twin(case, written, tmp_path):
+    float_twin(written / case, tmp_path)
+    files = []
+    for name, folder in ("packed", written / case), ("twin", tmp_path / "twin"):
+        packmul.convert(folder, tmp_path / f"{name}.gguf", "f32", progress=False)
+        files.append(packmul.load(tmp_path / f"{name}.gguf"))
+    torch.testing.assert_close(*map(dict, files), rtol=TOLERANCES.get(case, 0), atol=0)
+
+
+def test_convert_and_compare_quantize_and_measure_a_checkpoint(written, tmp_path, capsys):
+    source, output = str(written / "gptq-act-order"), str(tmp_path / "out.gguf")
+    assert main(["convert", source, output, "--format", "q8_0"]) == 0
+    assert "Quantizing tensors that already are" in capsys.readouterr().err
+    assert main(["compare", source, output, "--max-error", "0.01"]) == 0
+    assert main(["compare", source, output, "--max-error", "0.001"]) != 0

@@ -227,14 +227,14 @@ def test_a_scale_is_applied_or_kept(factors):
     ],
     ids="+".join,
 )
-def test_quantized_safetensors_are_refused(parts):
-    with pytest.raises(Error, match=r"in\.safetensors.*already quantized.*'fc\."):
+def test_codes_that_cannot_be_decoded_are_refused(parts):
+    with pytest.raises(Error, match=r"in\.safetensors: .*tensor 'fc\."):
         convert({f"fc.{name}": torch.ones(4, 32).to(dtype) for name, dtype in parts.items()})
 
 
-def test_a_quantized_configuration_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "awq"}}')
-    with pytest.raises(Error, match=r"already quantized \(awq\)"):
+def test_an_unknown_scheme_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "hqq"}}')
+    with pytest.raises(Error, match="hqq"):
         packmul.convert(tmp_path, "out.gguf")
 
 

@@ -12,7 +12,7 @@ from math import lcm
 from pathlib import Path
 from typing import Any, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, quantize
 from packmul._base.errors import printable_errors
@@ -24,6 +24,7 @@ from packmul.checkpoints import Checkpoint, GGUFWriter
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
 from packmul.conversion import stochastic
+from packmul.converter import in_memory
 from packmul.converter.adapters import adapter_format
 from packmul.converter.calibrating import TextCalibration
 from packmul.converter.fine_tunes import keeping_fine_tunes
@@ -48,7 +49,7 @@ _BEFORE_BUDGET = "q8_0"
 
 
 def convert(
-    source: PathLike,
+    source: PathLike | nn.Module,
     output: PathLike,
     format: str | None = None,
     *,
@@ -60,6 +61,7 @@ def convert(
     architecture: str | None = None,
     pre_tokenizer: str | None = None,
     base: PathLike | None = None,
+    tokenizer: Any = None,
     calibration: PathLike | None = None,
     calibration_tokens: int | None = None,
     method: str | None = None,
@@ -71,8 +73,8 @@ def convert(
     """Quantizes a model into a GGUF file, a few rows at a time.
 
     Args:
-        source: a Hub name, a model's folder, a safetensors file or a GGUF. A PEFT adapter becomes
-            a LoRA GGUF, by default in f32.
+        source: a Hub name, a model's folder, a safetensors file, a GGUF or a model in memory. A
+            PEFT adapter becomes a LoRA GGUF, by default in f32.
         output: the file to write. It may be `source` if that is one file, and stays whole if the
             conversion fails.
         format: a format, or one of llama.cpp's mixtures such as "q4_k_m". The default is q4_k.
@@ -85,6 +87,8 @@ def convert(
         architecture: `general.architecture` for a checkpoint whose names are kept.
         pre_tokenizer: `tokenizer.ggml.pre` for a byte-level tokenizer.
         base: an adapter's model, in place of the one that it names. Its weights are not read.
+        tokenizer: of a model in memory, or False for none. The default is the one that lies where
+            the model was loaded from.
         calibration: a text file to run the model on. The float model is then loaded whole.
         calibration_tokens: how much of the text to use; 65,536 by default.
         method: as in `quantize_model`. Scales are folded into the layers before.
@@ -112,6 +116,10 @@ def convert(
         text = _checked_calibration(calibration, calibration_tokens, method, bits, save_imatrix)
         importance = None if imatrix is None else load_importance(imatrix)
         check_distinct(target, calibration, imatrix, save_imatrix)
+        if isinstance(source, nn.Module):
+            source = files.enter_context(in_memory.saved(source, tokenizer, target))
+        elif tokenizer is not None:
+            raise Error("tokenizer= is for a model in memory; a folder or a file has its own")
         path = find_input(source, filename, revision)
         check_distinct(path, save_imatrix)
         checkpoint = files.enter_context(Checkpoint(path)) if is_gguf(path) else None

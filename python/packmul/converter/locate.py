@@ -8,7 +8,15 @@ from typing import Any
 from packmul import Error
 from packmul.checkpoints.folder import Folder, LocalFolder, find_all
 from packmul.checkpoints.json_files import read_json
-from packmul.checkpoints.published.settings import CONFIG, ROTATIONS, check_not_rotated
+from packmul.checkpoints.published import schemes
+from packmul.checkpoints.published.settings import (
+    CONFIG,
+    ROTATIONS,
+    Settings,
+    check_not_rotated,
+    in_config,
+)
+from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.source import (
     GGUF,
     SAFETENSORS,
@@ -18,7 +26,6 @@ from packmul.checkpoints.source import (
     only_model,
     transformers_weights,
 )
-from packmul.converter.safetensors import refuse_quantized_config
 from packmul.lora import files
 from packmul.models.counts import check_counts
 from packmul.models.hub import MODEL_SETTINGS, TOKENIZER_FILES
@@ -56,7 +63,7 @@ def find_input(source: PathLike, filename: str | None, revision: str | None) -> 
             return path
         raise Error(f"{path}: there is no such file or folder")
     for found in find_all(folder, (ROTATIONS, CONFIG)):
-        read_config(found.parent)  # a quantized model is refused before its weights are fetched
+        read_config(found.parent)  # an unknown scheme is refused before the weights are fetched
     if transformers_weights(folder) is None and folder.find(files.PEFT_CONFIG) is not None:
         return files.fetch(place).parent
     first = _weights_in(folder)[0]
@@ -72,7 +79,9 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     config = read_json(path)
-    refuse_quantized_config(config, str(path))
+    named = in_config(Settings(str(path), config))
+    if named is not None and named.get("quant_method") != layout.METHOD:
+        schemes.named_by(named)
     check_counts(config, str(path))
     return config
 

@@ -1,30 +1,27 @@
-"""The packed weights of packmul's own safetensors files as the input, one in memory at a time."""
+"""The packed weights of safetensors files as the input, one in memory at a time."""
 
 from __future__ import annotations
 
 from functools import lru_cache, partial
-from math import prod
 
 import torch
 from torch import Tensor
 
 from packmul import format_info
 from packmul._base.formats import has_own_rows
-from packmul._native import Error
-from packmul.checkpoints.reading import PLAIN_DTYPES
+from packmul.checkpoints.published.header import PublishedHeader
+from packmul.checkpoints.reading import PLAIN_DTYPES, Checkpoint
 from packmul.checkpoints.safetensors.flat import assemble
-from packmul.checkpoints.safetensors.header import SafetensorsHeader
-from packmul.checkpoints.safetensors.reading import as_matrix, read_rows
-from packmul.checkpoints.safetensors.table import Entry
+from packmul.checkpoints.safetensors.reading import as_matrix
 from packmul.checkpoints.writing import scale_of
 from packmul.conversion.fine_tunes import FineTune
 from packmul.converter.source import SourceTensor, dense
 
 
 class PackedWeights:
-    def __init__(self, header: SafetensorsHeader) -> None:
+    def __init__(self, header: PublishedHeader, file: Checkpoint) -> None:
         self._header = header
-        self._weight = lru_cache(maxsize=1)(self._read)
+        self._weight = lru_cache(maxsize=1)(lambda name: as_matrix(file[name]))
 
     def __contains__(self, name: str) -> bool:
         return self._header.is_packed(name)
@@ -35,7 +32,9 @@ class PackedWeights:
         shape = info.shape or (1,)
         format = format_info(info.format)
         has_rows = shape[-1] % format.block_values == 0 and not has_own_rows(format)
-        keeps_blocks = has_rows and info.format not in PLAIN_DTYPES and self._is_only_blocks(name)
+        parts = {} if name in self._header.layers else self._header.stored[name].keys
+        is_plain = len(parts) == 1 and self._is_only_blocks(name)
+        keeps_blocks = has_rows and info.format not in PLAIN_DTYPES and is_plain
 
         def read(start: int, stop: int) -> Tensor:
             rows = self._weight(name)[start:stop]
@@ -43,7 +42,7 @@ class PackedWeights:
 
         if keeps_blocks:
             return SourceTensor(name, shape, info.format, info.nbytes, read)
-        has_changes = not self._header.stored[name].keys.keys().isdisjoint(("delta", "down"))
+        has_changes = "delta" in parts or "down" in parts
         sample = partial(self._fine_tune, name) if has_changes else None
         return SourceTensor(
             name, shape, "f32", info.nbytes, read, decoded_from=info.format, fine_tune=sample
@@ -58,22 +57,5 @@ class PackedWeights:
     def _is_only_blocks(self, name: str) -> bool:
         """Whether its rows of blocks are all there is to it, by its description."""
         stored = self._header.stored[name]
-        if len(stored.keys) > 1:
-            return False
         empty = assemble(name, stored, {"blocks": torch.empty(0, dtype=torch.uint8, device="meta")})
         return scale_of(empty) == 1 and empty.is_contiguous() and not empty.storage_offset()
-
-    def _read(self, name: str) -> Tensor:
-        # Not through a checkpoint, which would go through all of the model's names each time.
-        stored, entries = self._header.stored[name], self._header.entries
-        parts = {part: _read_whole(entries[key]) for part, key in stored.keys.items()}
-        try:
-            weight = assemble(name, stored, parts)
-        except Error as error:
-            raise Error(f"{self._header.first_entry(name).path}: {error}") from error
-        return as_matrix(weight.to(torch.float32))
-
-
-def _read_whole(entry: Entry) -> Tensor:
-    rows = read_rows(entry, 0, prod(entry.shape[:-1]))
-    return rows.view(*entry.shape[:-1], rows.shape[1])

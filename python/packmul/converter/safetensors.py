@@ -6,18 +6,18 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from packmul import Error
-from packmul.checkpoints.published.settings import check_not_rotated
+from packmul.checkpoints.published.header import PublishedHeader
+from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.reading import PLAIN_DTYPES
-from packmul.checkpoints.safetensors import layout
-from packmul.checkpoints.safetensors.header import SafetensorsHeader
-from packmul.checkpoints.safetensors.reading import read_rows
+from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint, read_rows
 from packmul.checkpoints.safetensors.table import Entry
 from packmul.converter.packed_safetensors import PackedWeights
+from packmul.converter.skeleton import as_in_float
 from packmul.converter.source import SourceTensor
 
 # The narrowest GGUF type that holds each stored type's values.
@@ -42,9 +42,9 @@ _FLOAT_MODEL_NEEDED = "convert the float model that it was made from"
 
 def read_safetensors(paths: Sequence[Path]) -> list[SourceTensor]:
     """The tensors of a file or of a model's shards, in the natural order of their names."""
-    check_not_rotated(paths[0].parent)
-    header = SafetensorsHeader(paths)
-    packed = PackedWeights(header)
+    header = PublishedHeader(paths)
+    file = (PublishedCheckpoint if header.scheme else SafetensorsCheckpoint)(header, torch.float32)
+    packed = PackedWeights(header, file)
     plain = {name: header.first_entry(name) for name in header.tensors if name not in packed}
     _refuse_quantized(plain)
     tensors = []
@@ -53,19 +53,11 @@ def read_safetensors(paths: Sequence[Path]) -> list[SourceTensor]:
             where = header.first_entry(name).where
             raise Error(f"{where} has {len(info.shape)} dimensions, and GGUF holds 5 at most")
         tensors.append(_tensor(name, plain[name]) if name in plain else packed.tensor(name))
-    return tensors
-
-
-def refuse_quantized_config(config: dict[str, Any], where: str) -> None:
-    scheme = config.get("quantization_config") or config.get("quantization")
-    method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-    if scheme and method != layout.METHOD:
-        named = f" ({method})" if method else ""
-        raise Error(f"{where}: the model is already quantized{named}; {_FLOAT_MODEL_NEEDED}")
+    return as_in_float(tensors, file) if isinstance(file, PublishedCheckpoint) else tensors
 
 
 def _refuse_quantized(entries: dict[str, Entry]) -> None:
-    """Codes without their scales would convert without complaint, into noise."""
+    """Codes of no known scheme would convert without complaint, into noise."""
     scaled = {layer for layer, _, role in (it.rpartition(".") for it in entries) if "scale" in role}
     for name, entry in entries.items():
         kind = entry.kind

@@ -12,26 +12,45 @@ from pathlib import Path
 import torch
 
 from packmul import Error
+from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.converter.source import SourceTensor, transposed
 from packmul.models import empty, hub
 from packmul.models.loading.converting import targets
+from packmul.models.loading.published import is_spare_bias, is_stored_transposed
 from packmul.models.plan import obstacle_to_packing, outline
 from packmul.models.slots import Slot, find_tied_slots
 
 
 def with_layers(folder: Path, tensors: list[SourceTensor]) -> list[SourceTensor]:
-    """As they are, if transformers is missing or cannot build the model without its own code."""
+    return [
+        _as_weight(tensor, slots) if slots and not slots[0].is_vector else tensor
+        for tensor, slots in _with_slots(folder, tensors)
+    ]
+
+
+def as_in_float(tensors: list[SourceTensor], file: PublishedCheckpoint) -> list[SourceTensor]:
+    """Another tool's tensors, as the checkpoint of the float model would have them."""
+    kept = []
+    for tensor, slots in _with_slots(file.path.parent, tensors):
+        slot = slots[0] if slots else None
+        if is_stored_transposed(tensor.name, slot, file):
+            kept.append(replace(transposed(tensor), is_transposed=False))
+        elif slots is None or not is_spare_bias(tensor.name, slot, file):
+            kept.append(tensor)
+    return kept
+
+
+def _with_slots(
+    folder: Path, tensors: list[SourceTensor]
+) -> list[tuple[SourceTensor, list[Slot] | None]]:
+    """None, if transformers is missing or cannot build the model without its own code."""
     try:
         model = empty.build(hub.load_config(str(folder)), {"dtype": torch.float32})
     except Error:
-        return tensors
+        return [(tensor, None) for tensor in tensors]
     groups = {slot.name: slots for slots in find_tied_slots(model) for slot in slots}
     names = targets(model, {tensor.name: tensor.shape for tensor in tensors})
-    found = ((tensor, groups.get(names[tensor.name])) for tensor in tensors)
-    return [
-        _as_weight(tensor, slots) if slots and not slots[0].is_vector else tensor
-        for tensor, slots in found
-    ]
+    return [(tensor, groups.get(names[tensor.name], [])) for tensor in tensors]
 
 
 def _as_weight(tensor: SourceTensor, slots: list[Slot]) -> SourceTensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.published.settings import CONFIG_KEYS
-from packmul.models.slots import find_tied_slots
+from packmul.models.slots import Slot, find_tied_slots
 from packmul.models.sources import Source
 
 
@@ -19,13 +19,9 @@ def adapted(
     slots = {slot.name: slot for slots in find_tied_slots(model) for slot in slots}
     result = {}
     for name, source in sources.items():
-        slot = slots.get(name)
-        if slot is None and _is_zero_bias(source, tensors):
-            continue
-        is_linear = len(source.shape) == 2 and tensors.is_quantized(source.stored_name)
-        if slot and slot.transposed and is_linear and tensors.transposes_conv1d:
-            source = source.then(Tensor.t, source.shape[::-1])
-        result[name] = source
+        if not is_spare_bias(source.stored_name, slots.get(name), tensors):
+            is_turned = is_stored_transposed(source.stored_name, slots.get(name), tensors)
+            result[name] = source.then(Tensor.t, source.shape[::-1]) if is_turned else source
     return result
 
 
@@ -36,7 +32,14 @@ def forget_scheme(config: Any) -> None:
             vars(owner).pop(key, None)
 
 
-def _is_zero_bias(source: Source, tensors: PublishedCheckpoint) -> bool:
-    """AutoGPTQ gives one to each layer that had none."""
-    layer, _, role = source.stored_name.rpartition(".")
-    return role == "bias" and tensors.is_quantized(f"{layer}.weight") and not source.read().any()
+def is_spare_bias(name: str, slot: Slot | None, tensors: PublishedCheckpoint) -> bool:
+    """AutoGPTQ gives one of zeros to each layer that had none."""
+    layer, _, role = name.rpartition(".")
+    is_bias = role == "bias" and tensors.is_quantized(f"{layer}.weight")
+    return slot is None and is_bias and not tensors[name].any()
+
+
+def is_stored_transposed(name: str, slot: Slot | None, tensors: PublishedCheckpoint) -> bool:
+    """Most tools store a Conv1D's weight as a Linear's."""
+    is_matrix = tensors.is_quantized(name) and len(tensors.info(name).shape) == 2
+    return bool(slot and slot.transposed and is_matrix and tensors.transposes_conv1d)

@@ -1,0 +1,57 @@
+"""`convert` on a model in memory gives the file that its folder gives."""
+
+import pytest
+import torch
+import transformers
+
+import llama_cpp_oracle as oracle
+import packmul
+
+
+@pytest.fixture
+def folder(tmp_path):
+    oracle.byte_level_tokenizer(use_regex=True).save_pretrained(tmp_path / "tiny")
+    oracle.save_llama(tmp_path / "tiny")
+    return tmp_path / "tiny"
+
+
+def converted(source, path, format="q8_0", **options):
+    packmul.convert(source, path, format, progress=False, **options)
+    return path.read_bytes()
+
+
+def test_a_float_model_brings_its_tokenizer_and_leaves_nothing_behind(folder, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert converted(model, tmp_path / "a.gguf") == converted(folder, tmp_path / "b.gguf")
+    assert sorted(it.name for it in tmp_path.iterdir()) == ["a.gguf", "b.gguf", "tiny"]
+
+
+def test_llama_cpp_runs_a_packed_model_with_its_changes(folder, tmp_path, exact):
+    model = packmul.from_pretrained(folder, "q8_0", progress=False)
+    weight = model.model.layers[0].mlp.down_proj.weight
+    weight.add_adapter("style", torch.randn(2, weight.shape[1]), torch.randn(len(weight), 2) / 9)
+    converted(model, tmp_path / "a.gguf", "f32")
+    tokens = list(range(3, 20))
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0]
+    assert (oracle.logits(tmp_path / "a.gguf", tokens) - expected).norm() < 3e-3 * expected.norm()
+
+
+def test_the_tokenizer_is_given_left_out_or_asked_for(folder, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer, path = packmul.load_tokenizer(folder), tmp_path / "a.gguf"
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(packmul.Error, match="Give tokenizer="):
+        converted(model, path)
+    for given, kind in (tokenizer, "gpt2"), (False, "none"):
+        converted(model, path, tokenizer=given)
+        assert packmul.load(path).metadata["tokenizer.ggml.model"] == kind
+    with pytest.raises(packmul.Error, match="for a model in memory"):
+        converted(folder, path, tokenizer=tokenizer)
+
+
+def test_any_module_keeps_its_names(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 8))
+    converted(model, tmp_path / "a.gguf", "f32")
+    torch.testing.assert_close(dict(packmul.load(tmp_path / "a.gguf")), model.state_dict())
