@@ -481,7 +481,7 @@ class TestRefusals:
         refused("half.safetensors: .* is cut off", tmp_path)
         (tmp_path / "empty.safetensors").touch()
         refused("filename=: 'empty.safetensors', 'half.safetensors'", tmp_path)
-        refused("no whole safetensors", tmp_path, "empty.safetensors")
+        refused("empty.safetensors: the file is empty", tmp_path, "empty.safetensors")
         torch.save(nn.Linear(2, 2), tmp_path / "module.pt")
         refused("holds more than tensors", tmp_path / "module.pt")
         refused("adapter.type", gguf_models.write_case(tmp_path / "model.gguf", "llama"))
