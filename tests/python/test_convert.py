@@ -312,7 +312,7 @@ def test_ctrl_c_leaves_the_old_file(tmp_path, monkeypatch):
     packmul.save({"a": torch.randn(8, 32), "b": torch.randn(8, 256)}, "m.gguf")
     old = (tmp_path / "m.gguf").read_bytes()
 
-    def interrupt_the_second(values, format):
+    def interrupt_the_second(values, format, **options):
         if format == "q4_k":
             raise KeyboardInterrupt
         return packmul.quantize(values, format)

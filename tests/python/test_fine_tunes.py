@@ -166,7 +166,7 @@ def test_packing_an_expanded_model_keeps_its_fine_tune(format, way, tmp_path):
 
 @pytest.mark.parametrize("rank", [4, 256])
 @pytest.mark.parametrize("size", [0.002, 0.01])
-@pytest.mark.parametrize("format", ["q3_k", "q4_0", "q4_1", "q4_k", "q5_0", "q6_k", "int4", "fp8"])
+@pytest.mark.parametrize("format", ["q3_k", "q4_0", "q4_1", "q4_k", "q5_0", "q8_0", "int4", "fp8"])
 def test_a_fine_tune_of_a_calibrated_base_survives_its_floats(format, size, rank, dtype, tmp_path):
     """Without the calibration, the quantizer does not find the base's scales again."""
     importance = (1.5 * torch.randn(768)).exp()
@@ -187,14 +187,23 @@ def test_a_fine_tune_of_a_calibrated_base_survives_its_floats(format, size, rank
         assert survived(base, wanted, result) == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("format", ["q2_k", "q4_0", "q4_1", "q4_k", "q8_0", "int4", "nf4", "fp8"])
-def test_a_calibrated_base_alone_is_no_fine_tune(format, dtype):
+@pytest.mark.parametrize("format", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "int4", "nf4", "fp8"])
+def test_the_untouched_weights_of_a_calibrated_base_get_their_values_back(format, dtype, tmp_path):
+    """The formats' fixed rules would move them by up to 5%."""
     importance = (1.5 * torch.randn(768)).exp()
-    layer = nn.Linear(768, 256, dtype=dtype)
-    layer.weight.data.copy_(packmul.quantize(layer.weight, format, importance=importance))
-    expected = packmul.quantize(layer.weight, format)
+    base = packmul.quantize(
+        0.05 * torch.randn(256, 768), format, importance=importance
+    ).dequantize()
+    layer = nn.Linear(768, 256, bias=False, dtype=dtype)
+    layer.weight.data.copy_(base)
+    packmul.save(layer.state_dict(), source := tmp_path / "m.safetensors")
     packmul.quantize_model(layer, format, progress=False)
-    assert torch.equal(layer.weight.to_blocks(), expected.to_blocks())
+    results = [(layer.weight.format, layer.weight.dequantize(torch.float32))]
+    if format.startswith("q"):
+        results.append(stored(convert(source, format)[0], "weight"))
+    for written, values in results:
+        assert written == format
+        assert (values - base).norm() < 0.005 * base.norm()
 
 
 @pytest.mark.parametrize("method", ["importance", "gptq"])
@@ -255,7 +264,9 @@ def test_weights_without_a_fine_tune_are_rounded_as_ever(former, format, dtype):
     values = values if former is None else packmul.quantize(values, former).dequantize()
     layer = nn.Linear(512, 256, dtype=dtype)
     layer.weight.data.copy_(values)
-    expected = packmul.quantize(layer.weight, format)
+    # q4_0's fixed rule would clip one of the three levels, and a search holds them all.
+    importance = torch.ones(512) if (former, format) == ("tq2_0", "q4_0") else None
+    expected = packmul.quantize(layer.weight, format, importance=importance)
     packmul.quantize_model(layer, format, pure=True, progress=False)
     assert torch.equal(layer.weight.to_blocks(), expected.to_blocks())
 

@@ -25,6 +25,8 @@ _MOST_ERROR = 0.75
 _LEAST_DELTA = 1e-4
 _LEAST_GAP = _LEAST_DELTA / 2
 _LEAST_SPLIT_TIES = 0.002
+# What a fixed rule adds to values that bfloat16 has rounded, at most.
+_HALF_FLOAT_ERROR = 0.003
 _ABOVE_NOISE = 1.1
 _MOST_OVER_MEDIAN = 3
 
@@ -37,40 +39,50 @@ def middle_rows(weight: Tensor) -> Tensor:
 
 def find_delta(rows: Tensor, format: Format) -> Tensor | None:
     """An estimate of the fine-tune in these rows, if any. They are in float32, on the CPU."""
-    if format.bits > _MOST_BITS or format.is_sparse or min(rows.shape) < _LEAST_GROUP:
+    if (base := _nearby_grid(rows, format)) is None:
         return None
-    try:
-        if not _is_near_grid(rows[: -(-_GLANCE_VALUES // rows.shape[1])], format):
-            return None
-        delta = _errors(rows, format)[1]
-    except Error:  # quantizing the whole weight will name the row
-        return None
+    delta = _beyond_scales(rows - base, base)
     if delta.norm() <= _LEAST_DELTA * rows.norm():
         return None
     if not (_has_split_ties(rows, format) or _has_low_rank(delta)):
         return None
-    # If calibration chose the old scales, some groups get other codes and a far larger error.
+    # Where the search has missed the old scales, a group has a far larger error.
     most = _MOST_OVER_MEDIAN * delta[delta != 0].abs().median()
     return delta.clamp(-most, most)
 
 
-def rounded(rows: Tensor, format: Format) -> Tensor:
+def needs_search(rows: Tensor, format: Format) -> bool:
+    """Whether they have scales that the format's fixed rule would miss, as calibration gives."""
+    if (base := _nearby_grid(rows, format)) is None:
+        return False
+    gain = (rounded(rows, format) - rows).norm() - (base - rows).norm()
+    return bool(gain > _HALF_FLOAT_ERROR * rows.norm())
+
+
+def even_importance(columns: int) -> Tensor:
+    """Makes a quantizer search for the scales of least error."""
+    return torch.ones(columns, dtype=torch.float32, device="cpu")
+
+
+def rounded(rows: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
     values, scale = tensor_scales.split_off(rows, format)
-    weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format)
+    weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format, importance)
     return cpu.dequantize(weight.scaled(scale), torch.float32)
 
 
-def _is_near_grid(values: Tensor, format: Format) -> bool:
+def _nearby_grid(rows: Tensor, format: Format) -> Tensor | None:
+    """The format's nearest values, if they are nearer than chance would have them."""
+    if format.bits > _MOST_BITS or format.is_sparse or min(rows.shape) < _LEAST_GROUP:
+        return None
+    values = rows[: -(-_GLANCE_VALUES // rows.shape[1])]
+    importance = even_importance(rows.shape[1])[None]
     generator = torch.Generator("cpu").manual_seed(0)
     shaken = values * torch.empty_like(values).uniform_(0.75, 1.25, generator=generator)
-    errors, usual = (_errors(it, format).flatten(1).norm(dim=1) for it in (values, shaken))
-    return bool((errors < _MOST_ERROR * usual).any())
-
-
-def _errors(rows: Tensor, format: Format) -> Tensor:
-    """Of rounding, and what is left of that beyond scales."""
-    base = rounded(rows, format)
-    return torch.stack([rows - base, _beyond_scales(rows - base, base)])
+    try:
+        error, usual = ((it - rounded(it, format, importance)).norm() for it in (values, shaken))
+        return rounded(rows, format, importance) if error < _MOST_ERROR * usual else None
+    except Error:  # quantizing the whole weight will name the row
+        return None
 
 
 def _beyond_scales(error: Tensor, base: Tensor) -> Tensor:

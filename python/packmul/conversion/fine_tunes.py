@@ -18,7 +18,14 @@ from torch import Tensor
 
 from packmul._native import Error, Format
 from packmul._storage.geometry import Geometry
-from packmul._storage.near_grid import SAMPLE_ROWS, find_delta, middle_rows, rounded
+from packmul._storage.near_grid import (
+    SAMPLE_ROWS,
+    even_importance,
+    find_delta,
+    middle_rows,
+    needs_search,
+    rounded,
+)
 from packmul.conversion import stochastic
 from packmul.tensor import PackedTensor
 
@@ -125,6 +132,12 @@ class FineTune:
         is_biased = self.is_estimate or nearest.is_off_by(_MOST_BIAS)
         can_redraw = stochastic.can_redraw(info)
         return Rounding(info.name, is_biased and can_redraw, is_biased and not can_redraw)
+
+
+def search_for_old_scales(weight: Tensor, format: str) -> Tensor | None:
+    """The importance with which an expanded weight gets its scales back, if it needs one."""
+    rows = float32(middle_rows(weight))
+    return even_importance(rows.shape[1]) if needs_search(rows, Format(format)) else None
 
 
 def has_changes(weight: Tensor) -> bool:

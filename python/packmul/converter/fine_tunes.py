@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from packmul.conversion.fine_tunes import MORE_BITS, FineTune
+from packmul.conversion.fine_tunes import MORE_BITS, FineTune, search_for_old_scales
 from packmul.converter.plan import Decision
 from packmul.converter.source import Source
 
@@ -23,6 +23,9 @@ def keeping_fine_tunes(
                     decision, format=wider, requested=wider, reason=None, more_bits=MORE_BITS
                 )
             lost += [decision.format] if rounding.is_lost else []
+        if decision.is_rounded and decision.tensor.size:
+            search = search_for_old_scales(decision.middle_rows(), decision.format)
+            decision = replace(decision, search=search)
         settled.append(decision)
     if lost:
         source.notes.append(

@@ -49,7 +49,7 @@ def _with_its_part(decision: Decision, importance: Mapping[str, Tensor], path: P
 def quantized_rows(decision: Decision, rows: Tensor, first_row: int) -> list[Tensor]:
     """In pieces, where the rows belong to several experts."""
     if decision.importance is None:
-        return [quantize(rows, decision.format)]
+        return [quantize(rows, decision.format, importance=decision.search)]
     importance = decision.importance.reshape(-1, rows.shape[-1])
     height = prod(decision.tensor.shape[:-1]) // len(importance)
     expert, offset = divmod(first_row, height)

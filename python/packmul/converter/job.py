@@ -249,7 +249,10 @@ def _converted_slabs(decision: Decision, path: Path) -> Iterator[Tensor]:
         rows = slab if row_length == tensor.shape[-1] else dense(slab).reshape(-1, row_length)
         try:
             if decision.is_stochastic and decision.is_changed:
-                nearest = without_own_scale(quantize(values := dense(rows), decision.format))
+                values = dense(rows)
+                nearest = without_own_scale(
+                    quantize(values, decision.format, importance=decision.search)
+                )
                 yield stochastic.redrawn(cast(PackedTensor, nearest), values)
             elif decision.is_rounded:
                 yield from quantized_rows(decision, dense(rows), first_row)

@@ -59,6 +59,8 @@ class Decision:
     """Why the recipe asks for more bits than the format that was named."""
     is_stochastic: bool = False
     """Whether rounding to nearest would lose its fine-tune."""
+    search: Tensor | None = None
+    """For values that were packed before: the importance that finds their scales again."""
 
     @property
     def is_changed(self) -> bool:
@@ -110,7 +112,9 @@ def with_joined_parts_alike(decisions: list[Decision]) -> list[Decision]:
         other = widest.get(decision.tensor.matrix, decision)
         if decision.is_named or other.format == decision.format:
             return decision
-        return replace(other, tensor=decision.tensor, importance=None, is_stochastic=False)
+        return replace(
+            other, tensor=decision.tensor, importance=None, is_stochastic=False, search=None
+        )
 
     return list(map(widened, decisions))
 

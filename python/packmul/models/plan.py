@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul._base.errors import printable_errors
 from packmul.conversion import small_weights, values_to_pack
-from packmul.conversion.fine_tunes import MORE_BITS, FineTune, float32
+from packmul.conversion.fine_tunes import MORE_BITS, FineTune, float32, search_for_old_scales
 from packmul.conversion.stochastic import redrawn
 from packmul.models.layers import is_pointwise, is_supported_layer
 from packmul.models.patterns import (
@@ -54,12 +54,17 @@ class Decision:
     """For a head: the names of the last norm's parameters, which guide its rounding."""
     is_stochastic: bool = False
     """Whether rounding to nearest would lose a fine-tune."""
+    search: Tensor | None = field(default=None, compare=False)
+    """For values that were packed before: the importance that finds their scales again."""
 
     def fitted_to(self, matrix: Tensor) -> Decision:
         """With more bits or another rounding, where these values need it."""
         if self.format and not self.is_forced and small_weights.is_too_small(matrix, self.format):
             return self._widened(small_weights.FORMAT, small_weights.MORE_BITS)
-        return self._with_fine_tune(matrix)
+        decision = self._with_fine_tune(matrix)
+        if decision.format is None:
+            return decision
+        return replace(decision, search=search_for_old_scales(matrix, decision.format))
 
     def _widened(self, format: str, cause: str) -> Decision:
         return replace(self, format=format, requested=format, reason=None, more_bits=cause)
@@ -90,9 +95,11 @@ class Decision:
         self.check_values(matrix)
         if self.format == SPARSE:
             return slot.from_matrix(self.pruning.apply(matrix, self.importance))
-        if self.is_stochastic:
-            return slot.from_matrix(redrawn(quantize(matrix, str(self.format)), float32(matrix)))
-        return slot.from_matrix(quantize(matrix, str(self.format), importance=self.importance))
+        importance = (
+            self.search if self.is_stochastic or self.importance is None else self.importance
+        )
+        packed = quantize(matrix, str(self.format), importance=importance)
+        return slot.from_matrix(redrawn(packed, float32(matrix)) if self.is_stochastic else packed)
 
     def report(self, result: Tensor, bytes_before: int) -> WeightReport:
         """How it turned out: `result` took the parameter's place."""
