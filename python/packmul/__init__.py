@@ -16,9 +16,10 @@ from packmul._base.warnings import DeltaWarning, FallbackWarning
 from packmul._native import Error
 
 if TYPE_CHECKING:
+    from packmul.blocks import dequantize, from_blocks, to_blocks
     from packmul.checkpoints import load, save
     from packmul.codes import from_codes, to_codes
-    from packmul.conversion import dequantize, from_blocks, quantize, to_blocks
+    from packmul.conversion import quantize
     from packmul.converter.job import convert
     from packmul.integer import int8_codes, uint8_linear
     from packmul.integrations.config import PackmulConfig
@@ -31,14 +32,9 @@ if TYPE_CHECKING:
         remove_lora,
         rescale_lora,
     )
-    from packmul.models import (
-        QuantizationReport,
-        from_pretrained,
-        load_into,
-        load_tokenizer,
-        quantize_model,
-        skeleton,
-    )
+    from packmul.models import QuantizationReport, load_into, load_tokenizer, skeleton
+    from packmul.pretrained import from_pretrained
+    from packmul.quantizing import quantize_model
     from packmul.sparse import sparsify
     from packmul.tensor import PackedTensor
     from packmul.training import finish_training, prepare_training
@@ -97,11 +93,11 @@ _LAZY_MODULES = {
     "add_lora": "lora",
     "bake_lora": "lora",
     "convert": "converter.job",
-    "dequantize": "conversion",
+    "dequantize": "blocks",
     "finish_training": "training",
-    "from_blocks": "conversion",
+    "from_blocks": "blocks",
     "from_codes": "codes",
-    "from_pretrained": "models",
+    "from_pretrained": "pretrained",
     "int8_codes": "integer",
     "list_loras": "lora",
     "load": "checkpoints",
@@ -109,13 +105,13 @@ _LAZY_MODULES = {
     "load_tokenizer": "models",
     "prepare_training": "training",
     "quantize": "conversion",
-    "quantize_model": "models",
+    "quantize_model": "quantizing",
     "remove_lora": "lora",
     "rescale_lora": "lora",
     "save": "checkpoints",
     "skeleton": "models",
     "sparsify": "sparse",
-    "to_blocks": "conversion",
+    "to_blocks": "blocks",
     "to_codes": "codes",
     "uint8_linear": "integer",
 }

@@ -10,7 +10,7 @@ from packmul._base.tensors import DTYPES, as_numbers, check_dtype
 from packmul._native import Error, Format
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
-from packmul.conversion import check_shape, device_of
+from packmul.blocks import check_shape, device_of
 from packmul.devices import cpu
 from packmul.tensor import PackedTensor
 

@@ -11,7 +11,7 @@ import torch
 import packmul
 from device_weights import INPUTS, OUTPUTS, error, gaussian
 from emulated_card import EmulatedCard
-from packmul import training
+from packmul import operands, training
 from packmul.devices import choice, cuda, plain
 from packmul.devices.cuda import engine
 from packmul.devices.products import DeviceKernels
@@ -63,15 +63,15 @@ def test_operands_on_tensor_cores(card, format, monkeypatch):
         assert a.dtype == b.dtype == torch.bfloat16
         return a.to(out_dtype) @ b.to(out_dtype)
 
-    gpu, values = training.cuda.kernels_for.__wrapped__(GPU), torch.randn(140, 140)
+    gpu, values = operands.cuda.kernels_for.__wrapped__(GPU), torch.randn(140, 140)
     factors = [values.bfloat16(), *training.quantize_operand(values, format, along_columns=True)]
     exact = [factors[0].double(), *(it.dequantize().double() for it in factors[1:])]
     monkeypatch.setattr(torch, "mm", mm)
     for (i, transpose_a), (j, transpose_b) in itertools.product(
         [(0, False), (1, False), (2, True)], [(0, True), (1, True), (2, False)]
     ):
-        sides = *training.operands._flat(factors[i]), *training.operands._flat(factors[j])
-        product = training.tensor_cores.multiply(gpu, *sides, transpose_a, transpose_b)
+        sides = *operands._flat(factors[i]), *operands._flat(factors[j])
+        product = operands.tensor_cores.multiply(gpu, *sides, transpose_a, transpose_b)
         assert (product is None) == (format == "fp8_block" and i + j > 0)
         a, b = exact[i].t() if transpose_a else exact[i], exact[j].t() if transpose_b else exact[j]
         assert product is None or error(product, a @ b) <= 1e-6
@@ -105,7 +105,7 @@ def test_a_card_that_fails_its_check_gets_pytorchs_operators(card, name, broken,
 def test_training_kernels_that_fail_their_check_are_not_used(card, name):
     card.kernels = SimpleNamespace(**{**vars(card.kernels), name: idle})
     with pytest.warns(RuntimeWarning, match="operands failed their check.*differ from the CPU's"):
-        assert training.cuda.kernels_for.__wrapped__(GPU) is None
+        assert operands.cuda.kernels_for.__wrapped__(GPU) is None
 
 
 @pytest.mark.parametrize(

@@ -16,27 +16,22 @@ LAYERS = [
     "__main__ _unpickling",
     "cli",
     "bench converter compat",
+    "pretrained quantizing",
     "integrations",
     "calibration lora training",
     "models",
     "checkpoints",
     "recipe sparse",
-    "codes integer",
     "conversion",
-    "tensor",
+    "codes integer",
+    "blocks",
+    "operands tensor",
     "_storage _backends",
     "devices",
     "_base",
     "_native",
 ]
 DEPTHS = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
-
-#: From the importer to what it imports against the order, and why.
-EXCEPTIONS = {
-    ("conversion", "training.packing"): "quantize(scale_rule=) rounds as training does",
-    ("models.packing", "calibration.model"): "quantize_model(calibration=) runs it",
-    ("models.pretrained", "integrations.config"): "from_pretrained packs through transformers",
-}
 
 ROOT = Path(packmul.__file__).parent
 FILES = {
@@ -93,18 +88,14 @@ def test_imports_point_down(imports):
     def is_allowed(importer, imported):
         return importer == imported or DEPTHS[importer] < DEPTHS[imported]
 
-    assert [it for it in imports - EXCEPTIONS.keys() if not is_allowed(*map(part_of, it))] == []
+    assert [it for it in imports if not is_allowed(*map(part_of, it))] == []
 
 
 def test_modules_form_no_cycle(imports):
     needs = defaultdict(set)
-    for importer, imported in imports - EXCEPTIONS.keys():
+    for importer, imported in imports:
         needs[importer].add(imported)
     assert set(TopologicalSorter(needs).static_order()) >= needs.keys()  # it raises on a cycle
-
-
-def test_each_exception_is_still_made(imports):
-    assert EXCEPTIONS.keys() <= imports
 
 
 def is_private(name):

@@ -13,9 +13,10 @@ from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 import packmul
 from emulated_card import EmulatedCard
-from packmul.training import Operand, multiply, operands, quantize_operand
-from packmul.training.cuda import CudaOperands
-from packmul.training.schemes import SCHEMES
+from packmul import operands
+from packmul.operands.cuda import CudaOperands
+from packmul.operands.schemes import SCHEMES
+from packmul.training import Operand, multiply, quantize_operand
 
 NUMPY_TYPES = {
     "e4m3": ml_dtypes.float8_e4m3fn,

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import packmul
+from packmul.operands.schemes import SCHEMES
 from packmul.training import quantize_operand, reuse_weights
-from packmul.training.schemes import SCHEMES
 from training_layers import (
     TORCHAO_ELEMENTS,
     TORCHAO_RULES,

@@ -16,10 +16,10 @@ from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul._storage.tiling import stored_shape
+from packmul.blocks import from_blocks
 from packmul.checkpoints.header import Header, Part, TensorInfo
 from packmul.checkpoints.rotations import refuse_rotated
 from packmul.checkpoints.source import PathLike
-from packmul.conversion import from_blocks
 from packmul.tensor import PackedTensor
 
 #: The types that are read as ordinary tensors.

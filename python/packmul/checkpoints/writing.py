@@ -14,12 +14,12 @@ from packmul import _native
 from packmul._base.formats import has_own_rows
 from packmul._base.tensors import cpu_values
 from packmul._native import Error
+from packmul.blocks import to_blocks
 from packmul.checkpoints import transposed
 from packmul.checkpoints.metadata import encode
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
 from packmul.checkpoints.wrappers import unwrapped
-from packmul.conversion import to_blocks
 from packmul.tensor import PackedTensor
 
 #: For each tensor its shape and format, and perhaps the shape that the file is to list.

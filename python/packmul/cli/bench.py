@@ -219,7 +219,7 @@ def _run(arguments: argparse.Namespace) -> int:
     import torch
 
     from packmul.bench import memory, report
-    from packmul.training.schemes import scheme_of
+    from packmul.operands.schemes import scheme_of
 
     for name in arguments.training or ():
         scheme_of(name)

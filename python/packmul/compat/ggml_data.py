@@ -11,8 +11,8 @@ from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul._storage.tiling import stored_shape
+from packmul.blocks import from_blocks
 from packmul.checkpoints.reading import PLAIN_DTYPES
-from packmul.conversion import from_blocks
 from packmul.tensor import PackedTensor
 
 

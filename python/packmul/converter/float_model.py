@@ -12,9 +12,10 @@ from packmul.calibration.model import float_weights
 from packmul.checkpoints import Checkpoint
 from packmul.converter.llama_layout import current_name
 from packmul.converter.source import Source
-from packmul.models import from_pretrained, hub
+from packmul.models import hub
 from packmul.models.language.names import name_table
 from packmul.models.slots import Slot, unpack_weights
+from packmul.pretrained import from_pretrained
 
 # Most processors are much faster in float32, but a larger model keeps its stored type to fit.
 _MOST_VALUES_IN_FLOAT32 = 2 * 10**9

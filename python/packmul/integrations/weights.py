@@ -12,7 +12,7 @@ from packmul import Error, PackedTensor
 from packmul.checkpoints.resuming import mark_packed, was_packed
 from packmul.checkpoints.safetensors import layout
 from packmul.integrations.config import PackmulConfig
-from packmul.models.pretrained import release_checkpoint
+from packmul.models.slots import release_checkpoint
 
 
 def has_packed_weights(model: nn.Module) -> bool:

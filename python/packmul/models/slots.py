@@ -159,3 +159,10 @@ def _identity(parameter: torch.Tensor) -> Hashable:
         parts = tuple(part.data_ptr() for part in parameter._storage.parts().values())
         return place, parameter.storage_offset(), parameter.scale, parts
     return place
+
+
+def release_checkpoint(model: nn.Module) -> None:
+    """Copies what stayed in float: one bias left in a mapped file keeps all of it mapped."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in (nn.Parameter, torch.Tensor) and tensor.device.type == "cpu":
+            tensor.data = tensor.data.clone()

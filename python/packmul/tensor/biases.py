@@ -29,7 +29,8 @@ def _linear(
     batch = input.shape[:-1]
     if bias.ndim > 1:
         bias = bias.expand(*batch, weight.shape[0]).flatten(0, -2)
-    return linear(input.flatten(0, -2), weight, bias).unflatten(0, batch)
+    y: Tensor = linear(input.flatten(0, -2), weight, bias).unflatten(0, batch)
+    return y
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

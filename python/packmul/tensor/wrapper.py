@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from inspect import get_annotations
-from typing import Any, ClassVar, TypeVar, get_origin
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Wrapper(Tensor):
         super().__init_subclass__(**options)
         if not cls._contents:  # what a user's subclass adds is foreign
             kinds = get_annotations(cls)
-            cls._contents = tuple(it for it in kinds if get_origin(kinds[it]) is not ClassVar)
+            cls._contents = tuple(it for it in kinds if "ClassVar" not in str(kinds[it]))
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from packmul._base.internals import forward_ad_level, version_of
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
-from packmul.training.operands import Operand, multiply, quantize_operand
+from packmul.operands import Operand, multiply, quantize_operand
 from packmul.training.recipe import ROLES, Recipe
 
 Matrix = Operand | Tensor

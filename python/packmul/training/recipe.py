@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from packmul._native import Error
-from packmul.training.schemes import SCALE_RULES, canonical_name
+from packmul.operands.schemes import SCALE_RULES, canonical_name
 
 ROLES = ("weight", "activation", "gradient")
 

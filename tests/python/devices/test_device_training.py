@@ -7,8 +7,10 @@ import torch
 
 import packmul
 from device_weights import error, student_t, without_waiting
-from packmul.training import kernels, multiply, operands, quantize_operand
-from packmul.training.schemes import SCHEMES
+from packmul import operands
+from packmul.operands import kernels
+from packmul.operands.schemes import SCHEMES
+from packmul.training import multiply, quantize_operand
 
 pytestmark = pytest.mark.parametrize("fmt", [it for it in SCHEMES if not it.endswith("_row")])
 

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import packmul
+from packmul.operands.schemes import SCHEMES
 from packmul.training import Recipe, quantize_operand, reuse_weights
-from packmul.training.schemes import SCHEMES
 from ranks.layers import KINDS, case, column_wise, fsdp, packed_linear, refused, whole
 from ranks.traffic import Traffic
 

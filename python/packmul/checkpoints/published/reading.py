@@ -8,11 +8,11 @@ from torch import Tensor
 
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._native import Error
+from packmul.blocks import from_blocks
 from packmul.checkpoints.published.header import PublishedHeader
 from packmul.checkpoints.published.layer import Blocks, Codes, Layer, read_floats
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.codes import from_codes
-from packmul.conversion import from_blocks
 from packmul.tensor import PackedTensor
 
 _DTYPES = {name.upper(): dtype for dtype, name in FLOAT_FORMATS.items()}

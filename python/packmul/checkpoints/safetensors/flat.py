@@ -62,7 +62,7 @@ def assemble(name: str, stored: layout.Stored, parts: dict[str, Tensor]) -> Tens
 def identity(tensor: Tensor) -> Hashable:
     """Equal for tied tensors, of which a write to one shows in the other."""
     is_packed = isinstance(tensor, PackedTensor)
-    memory = id(tensor._storage) if is_packed else cdata_of(tensor.untyped_storage())
+    memory = id(tensor._storage) if is_packed else cdata_of(tensor.untyped_storage())  # type: ignore[attr-defined]
     view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
     return is_packed, memory, tensor.dtype, view
 

@@ -18,12 +18,13 @@ from packmul import Error
 from packmul._base.text import one_line, printable, size_text
 from packmul.cli.run import answer, measure
 from packmul.cli.run.compare import comparison
-from packmul.models import from_pretrained, hub, load_tokenizer, published
+from packmul.models import hub, load_tokenizer, published
 from packmul.models.language.configs import build_config
 from packmul.models.language.header import Header
 from packmul.models.loading.into import naming_file
 from packmul.models.placing import checked_device
-from packmul.models.pretrained import release_checkpoint
+from packmul.models.slots import release_checkpoint
+from packmul.pretrained import from_pretrained
 
 # Above this, a float32 copy (4 GB) is not worth the risk of running out of memory.
 _MOST_PARAMETERS_IN_FLOAT32 = 10**9

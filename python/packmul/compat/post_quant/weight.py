@@ -24,12 +24,12 @@ from packmul.compat.post_quant.scales import (
     as_factors,
     matrix_shape,
 )
+from packmul.operands import Operand, quantize_operand
+from packmul.operands.schemes import SCHEMES, scheme_of
 from packmul.tensor.ops.table import decompose
 from packmul.tensor.wrapper import Wrapper, stable_hash
-from packmul.training.operands import Operand, quantize_operand
 from packmul.training.products import linear
 from packmul.training.recipe import Recipe
-from packmul.training.schemes import SCHEMES, scheme_of
 
 _ELEMENTS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _CODE_TYPES = {element: dtype for dtype, element in _ELEMENTS.items()}

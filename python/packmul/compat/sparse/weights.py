@@ -7,8 +7,8 @@ from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.layout import Layout
 from packmul._storage.operators import as_arguments
+from packmul.blocks import from_blocks
 from packmul.compat.sparse import checks
-from packmul.conversion import from_blocks
 from packmul.integer import int8_codes
 from packmul.sparse import sparsify
 from packmul.tensor import PackedTensor

@@ -17,10 +17,10 @@ from packmul.integrations.distributed.lease import Lease
 from packmul.integrations.distributed.shares import Rounding, Share
 from packmul.integrations.distributed.stand_in import StandIn
 from packmul.integrations.distributed.transfer import Transfer
+from packmul.operands import Operand
+from packmul.operands.schemes import scheme_of
 from packmul.training.layers import TrainingLayer
-from packmul.training.operands import Operand
 from packmul.training.recipe import ROLES
-from packmul.training.schemes import scheme_of
 
 
 class _Weight:

@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 
 from packmul._base.counting import divided_up
 from packmul.integrations.distributed.lease import padded
-from packmul.training.operands import Operand, quantize_operand
-from packmul.training.schemes import code_columns, scheme_of
+from packmul.operands import Operand, quantize_operand
+from packmul.operands.schemes import code_columns, scheme_of
 
 
 class Rounding(NamedTuple):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from packmul._base.internals import disabled_torch_function
 from packmul._native import Error
+from packmul.operands import Operand
+from packmul.operands.schemes import scheme_of
 from packmul.tensor.wrapper import Wrapper, stable_hash
-from packmul.training.operands import Operand
-from packmul.training.schemes import scheme_of
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from packmul.integrations.distributed.shares import Share
-from packmul.training.operands import Operand
+from packmul.operands import Operand
 
 
 class Transfer:

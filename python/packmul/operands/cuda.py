@@ -11,9 +11,9 @@ from packmul._base.tensors import native_matrix
 from packmul.devices import cuda
 from packmul.devices.cuda.card import Card
 from packmul.devices.cuda.trial import passes
-from packmul.training import kernels
-from packmul.training.kernels import Copy, in_rows, native_operand
-from packmul.training.schemes import SCHEMES, code_columns
+from packmul.operands import kernels
+from packmul.operands.kernels import Copy, in_rows, native_operand
+from packmul.operands.schemes import SCHEMES, code_columns
 
 _SHORT_BLOCKS = [1, 16], [1, 32]
 

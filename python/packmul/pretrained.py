@@ -12,12 +12,10 @@ from packmul import Error
 from packmul._base.errors import printable_errors
 from packmul.models import hub, published
 from packmul.models.from_gguf import load_model
-from packmul.models.language.header import Header
-from packmul.models.language.tokenizer import build_tokenizer, load_saved
-from packmul.models.loading.into import naming_file
 from packmul.models.packing import apply_recipe
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import LayerFormats, Recipe
+from packmul.models.slots import release_checkpoint
 from packmul.recipe.mixtures import name_with_options
 
 _ONLY_FOR_FLOAT_MODELS = {"bits", "calibration", "importance", "method", "sparsity"}
@@ -89,7 +87,7 @@ def from_pretrained(
     quantizers = getattr(config, "quantization_config", None), kwargs.get("quantization_config")
     packs_on_load = recipe is not None and not any(quantizers)
     if packs_on_load:
-        from packmul.integrations.config import PackmulConfig
+        from packmul.integrations.config import PackmulConfig  # it imports transformers
 
         kwargs["quantization_config"] = PackmulConfig(
             format, pure=pure, filter=filter, layer_formats=layer_formats, progress=progress
@@ -111,27 +109,6 @@ def from_pretrained(
     return loaded
 
 
-def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """The transformers tokenizer, with its chat template, of whatever `from_pretrained` loads.
-
-    Args:
-        name_or_path: as in `from_pretrained`.
-        **kwargs: `gguf_file`, Hub options such as `revision`, and settings of the tokenizer such
-            as `padding_side`.
-    """
-    if hub.is_gguf(name_or_path, kwargs.get("gguf_file"), kwargs.get("subfolder")):
-        with hub.open_gguf(name_or_path, kwargs) as tensors, naming_file(tensors):
-            return build_tokenizer(Header(tensors), **kwargs)
-    source = hub.checked_source(name_or_path)
-    hub.prepare_tokenizer(source, kwargs)
-    with hub.loading("the tokenizer of", source):
-        tokenizer = load_saved(source, **kwargs)
-    # Without its files, transformers builds a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise Error(f"{source!r} has no tokenizer files")
-    return tokenizer
-
-
 def _faultless_info() -> dict[str, Any]:
     """transformers' loading info, where any difference would have been an error."""
     info = {f"{kind}_keys": set[str]() for kind in ("missing", "unexpected", "mismatched")}
@@ -144,10 +121,3 @@ def _widen(model: nn.Module) -> None:
         config = getattr(module, "config", None)
         if config is not None and hasattr(config, "dtype"):
             config.dtype = torch.float32
-
-
-def release_checkpoint(model: nn.Module) -> None:
-    """Copies what stayed in float: one bias left in a mapped file keeps all of it mapped."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if type(tensor) in (nn.Parameter, torch.Tensor) and tensor.device.type == "cpu":
-            tensor.data = tensor.data.clone()

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from packmul._native import Error, Format
+from packmul.blocks import from_blocks
 from packmul.codes import from_codes
-from packmul.conversion import from_blocks
+from packmul.operands import Operand, quantize_operand
+from packmul.operands.schemes import SCALE_RULES, SCHEMES, scheme_of
 from packmul.tensor import PackedTensor
-from packmul.training.operands import Operand, quantize_operand
-from packmul.training.schemes import SCALE_RULES, SCHEMES, scheme_of
 
 _FP8_FORMATS = {"e4m3": "fp8", "e5m2": "fp8_e5m2"}
 _GGML_BLOCKS = {"mxfp4": 32, "nvfp4": 64}

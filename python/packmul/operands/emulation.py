@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.training.schemes import ELEMENTS, Element, Scheme
+from packmul.operands.schemes import ELEMENTS, Element, Scheme
 
 _LOW_WORD = 0xFFFFFFFF
 _NVFP4_SCALES = (2.0**-6, 448.0)

@@ -12,7 +12,7 @@ from torch import Tensor, get_num_threads
 from packmul import _native
 from packmul._base.tensors import native_matrix, native_vector
 from packmul._native import BlockScale, CodeType, Error
-from packmul.training.schemes import code_columns
+from packmul.operands.schemes import code_columns
 
 #: What `quantize` fills: tensors, element, shape with block, and least magnitudes.
 Copy = tuple[list[Tensor], str, list[int], Tensor | None]

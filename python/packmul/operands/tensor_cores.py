@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from packmul.training.cuda import CudaOperands
+from packmul.operands.cuda import CudaOperands
 
 
 def multiply(
