@@ -117,10 +117,15 @@ def check_precision(left):
     assert error(left.fast, expected) < 0.012
 
 
+def check_devices(left):
+    assert error(left.y.cpu(), left.x.double() @ left.w.dequantize().double().T) < 0.012
+
+
 #: What must hold of the names and files that a page's examples leave.
 CHECKS = {
     "README.md": check_readme,
     "calibration.md": check_calibration,
+    "devices.md": check_devices,
     "files.md": check_files,
     "formats.md": check_formats,
     "lora.md": check_lora,
