@@ -156,6 +156,16 @@ class TestOneMeaning:
         assert name in {it.name for it in gguf.GGUFReader(second).tensors}
         assert torch.equal(packmul.load(second)[name], values)
 
+    @pytest.mark.parametrize(
+        ("pattern", "down"), [("mlp.experts", "q8_0"), ("experts.0.w1", "q4_k")]
+    )
+    def test_a_pattern_holds_for_all_that_the_model_joins(self, pattern, down, tmp_path):
+        build("mixtral").save_pretrained(tmp_path)
+        path, _ = convert(tmp_path, layer_formats={pattern: "q8_0"})
+        packmul.load_into(loaded := build("mixtral"), path, progress=False)
+        experts = loaded.model.layers[0].mlp.experts
+        assert (experts.gate_up_proj.format, experts.down_proj.format) == ("q8_0", down)
+
     def test_experts_that_the_model_joins_get_more_bits_together(self, tmp_path):
         model = build("mixtral")
         (weight := model.model.layers[0].mlp.experts.down_proj).data[1] *= 1e-6

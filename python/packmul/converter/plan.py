@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
@@ -150,6 +151,10 @@ class Planner:
             is_transformer=self._is_image_model,
             is_in_order=False,
         )
+        self._parts: dict[Matrix, list[str]] = defaultdict(list)
+        for name, matrix in self._matrices.items():
+            self._parts[matrix].append(name)
+        self._matches = {it: self._patterns.first(*self._spellings(it)) for it in self._parts}
 
     def plan(self) -> list[Decision]:
         self._check_overrides_match()
@@ -187,23 +192,30 @@ class Planner:
 
     def _check_overrides_match(self) -> None:
         names = list(self._matrices)
-        for pattern in self._patterns.unused(it for name in names for it in self._spellings(name)):
+        for pattern in self._patterns.unused(
+            it for matrix in self._parts for it in self._spellings(matrix)
+        ):
             raise Error(
                 f"the pattern {pattern!r} matches no matrix of the output"
                 + nearest_names(pattern, names)
             )
 
-    def _spellings(self, name: str) -> list[str]:
-        """A pattern may name the layer, as in `quantize_model`, and a tied head as a head."""
-        names = [name, *(_HEAD_NAMES if self._is_head(name) else ())]
-        return [*names, *(it.removesuffix(".weight") for it in names)]
+    def _spellings(self, matrix: Matrix) -> set[str]:
+        """A pattern may name a layer as `quantize_model` does, and a tied head as a head.
+
+        If it names one part of a weight that the model joins, it holds for all.
+        """
+        is_head = self._places[matrix].role == "head"
+        names = {*self._parts[matrix], *matrix.names, *(_HEAD_NAMES if is_head else ())}
+        stacks = {it.rpartition(".")[0] for it in matrix.names if len(matrix.shape) == 3}
+        return names | stacks | {it.removesuffix(".weight") for it in names}
 
     def _decide(self, tensor: SourceTensor) -> Decision:
         if not _is_float_matrix(tensor):
             reason = "integers" if tensor.format in INTEGER_FORMATS else VECTOR
             kept = image_models.kept_format(tensor) if self._is_image_model else tensor.format
             return Decision(tensor, kept, None, reason)
-        if (pattern := self._patterns.first(*self._spellings(tensor.name))) is not None:
+        if (pattern := self._matches[self._matrices[tensor.name]]) is not None:
             return replace(self._fit(tensor, self._overrides[pattern]), is_named=True)
         if obstacle := self._obstacle(tensor):
             return Decision(tensor, self._unquantized_format(tensor), None, obstacle)
