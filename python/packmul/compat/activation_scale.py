@@ -12,13 +12,8 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from packmul._base.internals import (
-    DisableTorchFunctionSubclass,
-    DispatchKey,
-    InferenceMode,
-    OpOverload,
-    tree_map_only,
-)
+from packmul._base import internals
+from packmul._base.internals import DisableTorchFunctionSubclass, OpOverload, tree_map_only
 from packmul._base.precision import exact_unless_chosen
 from packmul._native import Error
 from packmul._storage import input_scales
@@ -114,22 +109,15 @@ class WeightTensorWithLinearActivationScaleMetadata(Wrapper):
         return _linear(*args, **kwargs) if func is torch.nn.functional.linear else NotImplemented
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: OpOverload,
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _dispatch(cls, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(base := args[0], cls) and (handler := _HANDLERS.get(func)) is not None:
             # A view shares its base's version counter, which an inference tensor lacks.
             is_inference = (
                 base.is_inference() if func.is_view else torch.is_inference_mode_enabled()
             )
-            with InferenceMode(is_inference), torch.no_grad():
+            with internals.InferenceMode(is_inference), torch.no_grad():
                 return handler(*args, **kwargs)
-        if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        if func.has_kernel_for_dispatch_key(internals.DispatchKey.CompositeImplicitAutograd):
             with DisableTorchFunctionSubclass():
                 return decompose(func, args, kwargs)
         name = func.overloadpacket.__name__

@@ -13,14 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul._base.internals import (
-    DisableTorchFunctionSubclass,
-    InferenceMode,
-    OpOverload,
-    schema_of,
-    tree_leaves,
-    tree_map_only,
-)
+from packmul._base import internals
+from packmul._base.internals import DisableTorchFunctionSubclass, OpOverload, tree_map_only
 from packmul._base.precision import exact_unless_chosen
 from packmul._native import Error
 from packmul.checkpoints.wrappers import unwrapped
@@ -158,14 +152,7 @@ class GGMLTensor(Wrapper):
         return NotImplemented
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: OpOverload,
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _dispatch(cls, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.overloadpacket is aten.to:  # arrives whole under inference_mode
             with DisableTorchFunctionSubclass():
                 return decompose(func, args, kwargs)
@@ -177,9 +164,9 @@ class GGMLTensor(Wrapper):
         if func is aten.clone.default:
             return base._holding(base._held.clone())
         if not func.is_view:
-            return _on_values(func, args, kwargs, cast=not schema_of(func).is_mutable)
+            return _on_values(func, args, kwargs, cast=not internals.schema_of(func).is_mutable)
         # A view shares its base's version counter, which an inference tensor lacks.
-        with InferenceMode(base.is_inference()):
+        with internals.InferenceMode(base.is_inference()):
             return base._holding(base._held) if func in _ALIASES else _on_values(func, args, kwargs)
 
 
@@ -203,7 +190,7 @@ def _on_values(
     """Calls with the values of each GGMLTensor, and all floats in the first one's compute type."""
     leaves = (*args, *kwargs.values())
     if not any(isinstance(leaf, GGMLTensor) for leaf in leaves):
-        leaves = tuple(tree_leaves(leaves))
+        leaves = tuple(internals.tree_leaves(leaves))
     dtype = next(leaf.compute_dtype for leaf in leaves if isinstance(leaf, GGMLTensor))
 
     def values(argument: Any) -> Any:

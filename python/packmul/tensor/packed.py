@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from math import ceil, prod
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,10 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from packmul._base.events import FIRST_PACKED_TENSOR, announce
 from packmul._base.formats import has_own_rows, options_of
-from packmul._base.internals import (
-    DisableTorchFunctionSubclass,
-    OpOverload,
-)
+from packmul._base.internals import DisableTorchFunctionSubclass
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul._storage import adapting, input_orders, input_scales, operators
@@ -41,8 +38,6 @@ class PackedTensor(Wrapper):
 
     __module__ = "packmul.tensor"
 
-    #: `ops` sets it.
-    _dispatch: ClassVar[Callable[..., Any]]
     _storage: Storage
     _geometry: Geometry
     _shape: torch.Size
@@ -342,14 +337,3 @@ class PackedTensor(Wrapper):
             if func in biases.FUNCTIONS:
                 return biases.call(func, *args, **(kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: OpOverload,
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        with DisableTorchFunctionSubclass():
-            return cls._dispatch(func, args, kwargs or {})

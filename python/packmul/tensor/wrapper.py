@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from packmul._base import internals
-from packmul._base.internals import DisableTorchFunctionSubclass
+from packmul._base.internals import DisableTorchFunctionSubclass, OpOverload
 from packmul._native import Error
 
 Kind = TypeVar("Kind", bound="Wrapper")
@@ -78,6 +78,16 @@ class Wrapper(Tensor):
             for name in cls._contents:
                 setattr(args[0], name, getattr(args[1], name))
         return result
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return cls._dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def _dispatch(cls, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
 
 
 def stable_hash(wrapper: Any) -> str:

@@ -286,11 +286,7 @@ class PostQuantWeight(Wrapper):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: OpOverload,
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        cls, func: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         if not all(issubclass(cls, it) or it in (FakeTensor, FunctionalTensor) for it in types):
             return NotImplemented

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from packmul._base.internals import disabled_torch_function
+from packmul._base.internals import OpOverload, disabled_torch_function
 from packmul._native import Error
 from packmul.operands import Operand
 from packmul.operands.schemes import scheme_of
@@ -72,10 +72,8 @@ class StandIn(Wrapper):
     _stable_hash_for_caching = stable_hash
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        self, kwargs = args[0] if args else None, kwargs or {}
+    def _dispatch(cls, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self = args[0] if args else None
         if isinstance(self, StandIn):
             if func is torch.ops.packmul.gathered_copy.default:
                 facts = self._format, self.shape, self.device

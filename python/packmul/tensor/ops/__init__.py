@@ -20,4 +20,4 @@ from packmul.tensor.ops import (  # noqa: F401
 from packmul.tensor.ops.table import dispatch
 from packmul.tensor.packed import PackedTensor
 
-PackedTensor._dispatch = dispatch
+PackedTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]

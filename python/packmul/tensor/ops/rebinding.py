@@ -6,12 +6,8 @@ from weakref import getweakrefs
 import torch
 from torch import Tensor, nn
 
-from packmul._base.internals import (
-    IS_PARAMETER,
-    DisableTorchFunctionSubclass,
-    has_compatible_shallow_copy_type,
-    use_count,
-)
+from packmul._base import internals
+from packmul._base.internals import DisableTorchFunctionSubclass
 from packmul._base.text import size_text
 from packmul._base.warnings import user_call, warn_of_growth
 from packmul._native import Error
@@ -41,14 +37,14 @@ def set_data(tensor: PackedTensor, data: Tensor) -> None:
             if (changed := _holding(tensor, data.detach())) is None:
                 return _unpack(tensor, data.detach())
             data = changed
-        if has_compatible_shallow_copy_type(tensor, data):
+        if internals.has_compatible_shallow_copy_type(tensor, data):
             assign_data(tensor, data)
             tensor._bind(data._storage, data._geometry, data.dtype)
         else:
             _become(tensor, data)
 
 
-@intercepts(has_compatible_shallow_copy_type)
+@intercepts(internals.has_compatible_shallow_copy_type)
 def can_take_as_data(parameter: Tensor, converted: Tensor) -> Any:
     """`Module.to` asks this, and otherwise makes a new parameter, which would undo ties."""
     if not isinstance(converted, PackedTensor):
@@ -56,7 +52,7 @@ def can_take_as_data(parameter: Tensor, converted: Tensor) -> Any:
     if not isinstance(parameter, PackedTensor):
         return False
     # If nothing else refers to it, `_become` takes it to any device.
-    return NotImplemented if getweakrefs(parameter) or use_count(parameter) > 1 else True
+    return NotImplemented if getweakrefs(parameter) or internals.use_count(parameter) > 1 else True
 
 
 @intercepts(Tensor.copy_)
@@ -101,7 +97,7 @@ def _unpack(tensor: PackedTensor, data: Tensor) -> None:
 
 def _become(tensor: Tensor, data: Tensor) -> None:
     """Gives the Python object another tensor's class and contents."""
-    ours = {*PackedTensor._contents, IS_PARAMETER}
+    ours = {*PackedTensor._contents, internals.IS_PARAMETER}
     attributes = {name: value for name, value in tensor.__dict__.items() if name not in ours}
     if isinstance(tensor, nn.Parameter):
         other: Tensor = nn.Parameter(data, tensor.requires_grad)

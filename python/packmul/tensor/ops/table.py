@@ -46,7 +46,12 @@ def intercepts(*functions: Callable[..., Any]) -> Callable[[Handler], Handler]:
     return register
 
 
-def dispatch(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(_: type, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    with internals.DisableTorchFunctionSubclass():
+        return _run(operator, args, kwargs or {})
+
+
+def _run(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     handler = _OPERATORS.get(operator) or _OPERATORS.get(operator.name())
     if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
