@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 import packmul
+from packmul.checkpoints.resuming import unflatten_in_place
+from packmul.checkpoints.safetensors import flat
 from packmul.integrations import patches
 
 TABLES = [table for name, table in vars(patches).items() if name.startswith(("FOR_", "FROM_"))]
@@ -92,3 +94,10 @@ def test_a_module_converts_whatever_refers_to_its_weight(refer):
     assert torch.equal(weight.dequantize(torch.float32), values)
     assert layer.to("meta").weight.is_meta
     assert (layer.weight is weight) == (reference is None)
+
+
+def test_the_hook_in_an_older_pickle_is_not_given_its_module():
+    layer, weight = nn.Linear(32, 4, bias=False), packmul.quantize(torch.randn(4, 32), "q8_0")
+    layer._register_load_state_dict_pre_hook(unflatten_in_place)
+    layer.load_state_dict(flat.flatten({"weight": weight}))
+    assert torch.equal(layer.weight, weight.dequantize())
