@@ -63,6 +63,8 @@ class Weight {
   /// A view whose values are `factor` times these, as NVFP4's scale for a whole tensor needs. The
   /// blocks do not hold the factor: whoever stores them stores `scale()` too. It must be finite.
   [[nodiscard]] Weight scaled(float factor) const;
+  /// The view whose `scale()` is 1.
+  [[nodiscard]] Weight unscaled() const;
   [[nodiscard]] float scale() const noexcept { return scale_; }
 
   /// The size of this view in the public layout. It and `to_blocks` throw an Error when the view's

@@ -70,25 +70,6 @@ inline void multiply_each(float* values, const float* factors, std::int64_t coun
     write_line(values + i, read_line<F32>(values + i) * read_line<F32>(factors + i));
 }
 
-inline void finish(const float* sums, float gain, const float* bias, const Outputs& to) {
-  with_type(to.type, [=]<DType Type>() {
-    constexpr int size = element_bytes<Type>;
-    auto* elements = static_cast<std::uint8_t*>(to.data);
-    for (int done = 0; done < to.count; done += lanes) {
-      const F32 values = multiply_add(read<F32>(sums + done), splat(gain), read<F32>(bias + done));
-      if (to.stride == 1 && done + lanes <= to.count) {
-        write_elements<Type>(elements + done * size, values);
-        continue;
-      }
-      std::uint8_t narrowed[lanes * size];
-      write_elements<Type>(narrowed, values);
-      for (int i = 0; i < smaller(lanes, to.count - done); ++i) {
-        __builtin_memcpy(elements + (done + i) * to.stride * size, narrowed + i * size, size);
-      }
-    }
-  });
-}
-
 /// Copies a row into spans of float32 or bfloat16. One near either end of float32's range is scaled
 /// by a power of two, so that its partial sums neither overflow nor vanish.
 template <DType Type>

@@ -87,6 +87,7 @@ void multiply_expanded(const Task& task) {
       spans[tile].fill(span_at<L>(task, tile, span));
     part.columns_before = span == 0 ? task.columns_before : 0;
     part.columns_after = span == count - 1 ? task.columns_after : 0;
+    part.first_column = task.first_column + static_cast<std::int32_t>(span * span_columns);
     part.activations =
         static_cast<const std::uint8_t*>(task.activations) + span * task.rows * RowBytes;
     if (task.panel_noise != nullptr) part.panel_noise = task.panel_noise + span;

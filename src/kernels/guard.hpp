@@ -31,6 +31,12 @@ class Guard {
 
   [[nodiscard]] float energy() const { return energy_; }
 
+  [[nodiscard]] float longest_reach() const {
+    float most = 0;
+    for (std::int64_t span = 0; span < spans_; ++span) most = larger(most, reach(span));
+    return most;
+  }
+
   /// Moves the outliers out of the row. Returns their number, or -1 if the row must run in float.
   int strip(Outlier* outliers, int room) {
     const bool squares_fit = energy_ < 0x1p100F && (peak_ > 0x1p-40F || peak_ == 0);
@@ -56,8 +62,8 @@ class Guard {
  private:
   /// The reach may be 6.5 times the trusted root mean square, which is 1.5% of error.
   static constexpr float tolerance = 6.5F * 6.5F;
-  /// A Gaussian row has the tighter bound of 1.2%, and gets 1.0%.
-  static constexpr float gaussian_tolerance = 4.4F * 4.4F;
+  /// A Gaussian row has the tighter bound of 1.2%, and gets 1.0% once the dither has its room.
+  static constexpr float gaussian_tolerance = 4.3F * 4.3F;
   static constexpr float most_spread = 10;
   static constexpr int logarithm_shift = 16;
   static constexpr float no_limit = 0x1p127F;

@@ -61,6 +61,9 @@ struct Rounding {
   float same_code_chance = 0;
   /// The relative error of levels that are rounded to bytes for any number of rows.
   float level_error = 0;
+  /// Whether a panel gives each output and span a step of its own, so that equal weights in
+  /// different places get independent errors.
+  bool jitters_steps = false;
 };
 
 /// An activation that is left out of the rounding and multiplied in float.
@@ -85,7 +88,7 @@ struct Task {
   float* sums;  // [row][task_outputs]
   bool use_amx;
   bool use_i8mm = false;
-  /// The column that `tiles` starts at, as outliers count.
+  /// The column that `tiles` starts at, as outliers and a panel's jitter count.
   std::int32_t first_column = 0;
   /// Of a grouped format, with the stored column that `tiles` starts at.
   GroupedHead head{};
@@ -174,12 +177,25 @@ struct FormatKernels {
 /// why.
 using InputNorms = const std::uint32_t*;
 
+/// A dither is added to a row before it is rounded to 8 bits, and its product is taken off the
+/// result. The errors are then as large as without it, but independent, whatever the row holds.
+struct Dither {
+  /// As `InputNorms`, but the high half is the dither, in steps of the row's coarsest span.
+  const std::uint32_t* words;
+  /// No dither is larger.
+  float peak;
+  /// For each span, the sums of the squares and of the fourth powers of the norms' rests.
+  const float* span_norms;
+};
+
 /// What rounding a row to 8 bits does to its result, as sums of squares.
 struct RowNoise {
-  /// The error beside the dominant direction, if the inputs' errors are independent.
+  /// The unit of the dither.
+  float step;
+  /// The mean of the squared error beside the dominant direction, in that unit, and the variance
+  /// that it has where few inputs carry it.
   float rest;
-  /// The share of that which is owed to a mean among neighbouring errors, and so may not be.
-  float of_means;
+  float rest_variance;
   /// The error along the dominant direction.
   float dominant;
   /// The error from `Rounding::level_error`. Beside it, the sums of the rounded values and of the
@@ -191,13 +207,14 @@ struct RowNoise {
   float input;
 };
 
-/// The squares of a row's values, summed as they are and times those of their `InputNorms`.
-struct RowEnergy {
-  float input;
+/// What rounding a row to bfloat16 does to its result, as sums of squares.
+struct BfloatNoise {
+  /// The error beside the dominant direction, and along it.
   float rest;
   float dominant;
-  /// The squared error along the dominant direction, if the row is rounded to bfloat16.
-  float bfloat_noise;
+  /// The row times its inputs' norms, and the row itself.
+  float weighed;
+  float input;
   bool is_zero;
 };
 
@@ -218,6 +235,35 @@ struct Outputs {
   int count;
   DType type;
   std::int64_t stride;
+};
+
+/// The sums of the squares of some outputs, and of the same without their bias.
+struct OutputEnergy {
+  float whole;
+  float product;
+};
+
+/// A task's sums for some rows, and where they go.
+struct BlockToFinish {
+  /// Neighbouring outputs, from `first` on in a row of the sums and in the bias.
+  struct Run {
+    int first;
+    int count;
+    std::int64_t column;
+  };
+
+  const float* sums;  // [row][task_outputs]
+  int rows;
+  const float* gains;  // of each row
+  float scale;
+  const float* bias;
+  const Run* runs;
+  int run_count;
+  const Matrix* y;
+  /// The block has y's rows from this one on, or else those of the list from this place on.
+  std::int64_t first_row;
+  const std::int64_t* row_list;
+  OutputEnergy* energies;  // for each row, or null
 };
 
 inline constexpr int most_read_streams = 4;
@@ -248,18 +294,20 @@ struct BackendKernels {
   float (*prepare_bfloats)(const RowToPrepare&) = nullptr;
   /// Returns the number of outliers, whose `row` is 0. For a row that has more than
   /// `room`, or must run in float for another reason, it prepares zeros and returns -1.
-  int (*prepare_int8)(const RowToPrepare&, const Rounding&, InputNorms, Outlier* outliers, int room,
-                      RowNoise&) = nullptr;
-  RowEnergy (*weigh_row)(const float* values, InputNorms, std::int64_t steps) = nullptr;
-  /// The sum of the squares of `gain` times a row of outputs, or of the same without the bias if
-  /// that is less. It stops once it has found `enough`. The bias may be null.
-  float (*output_energy)(const ConstVector& outputs, const ConstVector* bias, float gain,
-                         float enough) = nullptr;
+  int (*prepare_int8)(const RowToPrepare&, const Rounding&, const Dither&, InputNorms,
+                      Outlier* outliers, int room, RowNoise&) = nullptr;
+  /// Sets each row of a task's sums to its factor times the same `task_outputs` values.
+  void (*start_sums)(const float* values, const float* factors, int rows, float* sums) = nullptr;
+  /// These two round whole steps in place to values of bfloat16, up or down at random, so that the
+  /// errors are independent. `first` tells the values from all others of their row.
+  BfloatNoise (*round_row_at_random)(float* values, InputNorms, std::int64_t steps) = nullptr;
+  void (*round_at_random)(float* values, std::int64_t count, std::int64_t first) = nullptr;
   /// Adds the squares of a task's weights to a sum for each row of its tiles, and to one for each
   /// column of its steps. It takes no activations.
   void (*add_squares)(const TransposedTask&, float* of_rows, float* of_columns) = nullptr;
   /// Stores `sums * gain + bias`. It may read a line past the end of either.
   void (*finish)(const float* sums, float gain, const float* bias, const Outputs&) = nullptr;
+  void (*finish_block)(const BlockToFinish&) = nullptr;
 
   PanelKernels float_panels{};
   PanelKernels bfloat_panels{};

@@ -6,9 +6,11 @@
 #include "kernels/convert.hpp"
 #include "kernels/energies.hpp"
 #include "kernels/expand.hpp"
+#include "kernels/finish.hpp"
 #include "kernels/probes.hpp"
 #include "kernels/product_floats.hpp"
 #include "kernels/product_transposed.hpp"
+#include "kernels/random_bfloats.hpp"
 #if PACKMUL_HAS_INT8
 #include "kernels/prepare_int8.hpp"
 #include "kernels/product_expanding.hpp"
@@ -44,12 +46,13 @@ consteval FormatKernels kernels_for() {
     table.multiply_int8 = multiply_int8<integers>;
     table.add_outliers = add_outliers<L>;
     table.rounding = rounding_for<integers>();
+    table.rounding.jitters_steps = has_jitter<integers>;
     if constexpr (has_float_table<L>)
       table.rounding.level_error = float_table<L.element>.byte_error;
   } else if constexpr (L.family == Family::Codes && has_vnni) {
     table.multiply_int8 = multiply_rounded<L>;
     table.add_outliers = add_outliers<L>;
-    table.rounding = {.group = step_columns};
+    table.rounding = {.group = step_columns, .jitters_steps = true};
     table.least_int8_rows = 24;
   }
 #endif
@@ -69,6 +72,7 @@ consteval FormatKernels kernels_for() {
   table.multiply_int8 = multiply_int8_expanding<L>;
   table.add_outliers = add_outliers<L>;
   table.rounding = rounding_for<expanded<L>>();
+  table.rounding.jitters_steps = has_jitter<expanded<L>>;
 #endif
   return table;
 }
@@ -93,8 +97,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   table.multiply_each = multiply_each;
   table.prepare_floats = prepare_floats<DType::Float32>;
   table.finish = finish;
-  table.weigh_row = weigh_row;
-  table.output_energy = output_energy;
+  table.finish_block = finish_block;
   table.add_squares = add_squares;
   table.float_panels = panel_kernels<1, multiply_add_shared>();
   table.multiply_few_transposed = multiply_few_transposed;
@@ -103,6 +106,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   table.spin_floats = spin<F32, float_step, 1>;
 #if PACKMUL_HAS_INT8
   table.prepare_int8 = prepare_int8;
+  table.start_sums = start_sums;
   table.spin_int8 = spin<U32, int8_step, 4>;
 #endif
 #if PACKMUL_HAS_SHORT_PANELS
@@ -113,6 +117,8 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
 #if PACKMUL_HAS_BF16
   if (use_bf16) {
     table.prepare_bfloats = prepare_floats<DType::BFloat16>;
+    table.round_row_at_random = round_row_at_random;
+    table.round_at_random = round_at_random;
     table.bfloat_panels = panel_kernels<2, add_dot_bfloats>();
     table.spin_bfloats = spin<F32, bfloat_step, 2>;
   }

@@ -45,6 +45,19 @@ PACKMUL_INLINE float* sums_at(const Task& task, int row, int tile) {
   return task.sums + row * task_outputs + tile * tile_rows;
 }
 
+PACKMUL_INLINE U32 lane_indices() {
+  U32 indices{};
+  PACKMUL_UNROLL
+  for (int i = 0; i < lanes; ++i) indices[i] = i;
+  return indices;
+}
+
+/// The high half of each is random enough to round by, also for consecutive indices.
+PACKMUL_INLINE U32 random_bits(U32 indices) {
+  const U32 spread = indices * 0x9E3779B9U;
+  return (spread ^ spread >> 15) * 0x85EBCA6BU;
+}
+
 /// Hides where a pointer or an integer came from. The compiler would hoist loads and offsets out of
 /// a loop, only to spill them.
 template <class T>

@@ -56,40 +56,34 @@ PACKMUL_INLINE void add_float_step(const Columns& columns, int step, const float
   }
 }
 
-/// Adds a span of some tiles, whose `columns` are open, to the sums of some rows.
-template <SumOrder Order, int Rows, int Tiles, class Columns>
-PACKMUL_INLINE void add_columns(const Columns* columns, const Task& task, int first_row,
-                                int first_tile, std::int64_t span) {
-  constexpr int chains = Order.chains;
+/// For few rows: decodes in registers.
+template <Layout L, int Rows, int Tiles>
+[[gnu::noinline]] void add_float_span(const Task& task, int first_row, int first_tile,
+                                      std::int64_t span) {
+  constexpr SumOrder order = sum_order<L>;
+  constexpr int chains = order.chains;
+  const int steps = steps_in_span(task.steps, span);
+  SpanColumns<L> columns[Tiles];
+  PACKMUL_UNROLL
+  for (int tile = 0; tile < Tiles; ++tile)
+    columns[tile].open(span_at<L>(task, first_tile + tile, span), steps);
   Floats dots[Tiles * Rows * chains];
   PACKMUL_UNROLL
   for (Floats& dot : dots) dot = {};
 
-  const int steps = steps_in_span(task.steps, span);
   const float* x =
       static_cast<const float*>(task.activations) + (span * task.rows + first_row) * span_columns;
   for (int step = 0; step < steps; ++step, x += step_columns) {
     PACKMUL_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
       if (Tiles > 1) forget(x);
-      add_float_step<Order, Rows, Tiles>(columns[tile], step, x, dots + tile * Rows * chains);
+      add_float_step<order, Rows, Tiles>(columns[tile], step, x, dots + tile * Rows * chains);
     }
   }
   PACKMUL_UNROLL
   for (int i = 0; i < Tiles * Rows * chains; ++i) {
     add_line(sums_at(task, first_row + i / chains % Rows, first_tile + i / chains / Rows), dots[i]);
   }
-}
-
-/// For few rows: decodes in registers.
-template <Layout L, int Rows, int Tiles>
-[[gnu::noinline]] void add_float_span(const Task& task, int first_row, int first_tile,
-                                      std::int64_t span) {
-  SpanColumns<L> columns[Tiles];
-  PACKMUL_UNROLL
-  for (int tile = 0; tile < Tiles; ++tile)
-    columns[tile].open(span_at<L>(task, first_tile + tile, span), steps_in_span(task.steps, span));
-  add_columns<sum_order<L>, Rows, Tiles>(columns, task, first_row, first_tile, span);
 }
 
 /// So many rows have room in the registers for their sums with one tile.
@@ -115,67 +109,100 @@ void multiply_few_floats(const Task& task) {
   }
 }
 
-/// A span of one tile, decoded into the cache. It then stands in for its `SpanColumns`.
+/// A span of a few tiles, decoded into the cache. It takes one chain of sums after the other, which
+/// leaves the registers to rows and tiles.
 template <SumOrder Order>
-class DecodedColumns {
+class DecodedSpan {
  public:
+  static constexpr int tiles = float_tile.tiles;
+
   template <Layout L>
-  [[gnu::noinline]] void fill(Span<L> span, int steps) {
+  [[gnu::noinline]] void fill(Span<L> span, int steps, int slot) {
     SpanColumns<L> columns;
     columns.open(span, steps);
     for (int step = 0; step < steps; ++step) {
-      const auto keep = [&](int column, const Floats& values)
-                            PACKMUL_INLINE_LAMBDA { values_[step][column] = values; };
-      if constexpr (Order.scaled_columns == 0) {
-        columns.template for_each<1>(step, keep);
-      } else {
+      const auto keep = [&](int column, const Floats& values) PACKMUL_INLINE_LAMBDA {
+        values_[step * step_columns + column][slot] = values;
+      };
+      if constexpr (is_scaled) {
         columns.template for_each_level<1>(step, keep);
-        for (int half = 0; half < 2; ++half)
-          scales_[step][half] = columns.scale(step, half * step_columns / 2);
+        for (int run = 0; run < step_runs; ++run)
+          scales_[step * step_runs + run][slot] = columns.scale(step, run * run_columns);
+      } else {
+        columns.template for_each<1>(step, keep);
       }
     }
   }
 
-  [[gnu::noinline]] void multiply(const Task& task, int tile, std::int64_t span) const {
-    for_row_groups<register_rows<Order>>(task.rows, [&]<int Rows>(int row) {
-      add_columns<Order, Rows, 1>(this, task, row, tile, span);
+  [[gnu::noinline]] void multiply(const Task& task, int first_tile, std::int64_t span) const {
+    const int runs = steps_in_span(task.steps, span) * step_runs;
+    const float* x = static_cast<const float*>(task.activations) + span * task.rows * span_columns;
+    for_row_groups<float_tile.rows / (is_scaled ? 2 : 1)>(task.rows, [&]<int Rows>(int row) {
+      for (int chain = 0; chain < Order.chains; ++chain)
+        add_chain<Rows>(chain, runs, x + row * span_columns, sums_at(task, row, first_tile));
     });
   }
 
-  template <int Tiles, class Visit>
-  PACKMUL_INLINE void for_each(int step, Visit visit) const {
-    PACKMUL_UNROLL
-    for (int column = 0; column < step_columns; ++column) {
-      Floats values = values_[step][column];
-      pin_line(values);
-      visit(column, values);
-    }
-  }
-
-  template <int Tiles, class Visit>
-  PACKMUL_INLINE void for_each_level(int step, Visit visit) const {
-    for_each<Tiles>(step, visit);
-  }
-
-  [[nodiscard]] PACKMUL_INLINE const Floats& scale(int step, int column) const {
-    return scales_[step][2 * column / step_columns];
-  }
-
  private:
-  Floats values_[span_steps][step_columns];
-  Floats scales_[span_steps][2];
+  static constexpr bool is_scaled = Order.scaled_columns != 0;
+  static constexpr int run_columns = is_scaled ? Order.scaled_columns : step_columns;
+  static constexpr int step_runs = step_columns / run_columns;
+
+  template <int Rows>
+  [[gnu::noinline]] void add_chain(int chain, int runs, const float* x, float* sums) const {
+    Floats dots[Rows * tiles];
+    Floats of_run[Rows * tiles];
+    Floats* const inner = is_scaled ? of_run : dots;
+    PACKMUL_UNROLL
+    for (Floats& dot : dots) dot = {};
+    for (int run = 0; run < runs; ++run) {
+      PACKMUL_UNROLL
+      for (Floats& sum : of_run) sum = {};
+#pragma GCC unroll 4
+      for (std::ptrdiff_t i = 0; i < run_columns; i += Order.chains) {
+        const std::ptrdiff_t column = run * run_columns + chain + i;
+        Floats weights[tiles];
+        PACKMUL_UNROLL
+        for (int tile = 0; tile < tiles; ++tile) weights[tile] = values_[column][tile];
+        PACKMUL_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          const auto value = shared_word<F32>(x + row * span_columns + column);
+          PACKMUL_UNROLL
+          for (int tile = 0; tile < tiles; ++tile) {
+            Floats& sum = inner[row * tiles + tile];
+            sum = each<multiply_add_shared>(weights[tile], value, sum);
+            pin_line(sum);
+          }
+        }
+      }
+      PACKMUL_UNROLL
+      for (int i = 0; i < (is_scaled ? Rows * tiles : 0); ++i)
+        dots[i] = each<multiply_add>(of_run[i], scales_[run][i % tiles], dots[i]);
+    }
+    PACKMUL_UNROLL
+    for (int i = 0; i < Rows * tiles; ++i)
+      add_line(sums + i / tiles * task_outputs + i % tiles * tile_rows, dots[i]);
+  }
+
+  Floats values_[span_columns][tiles];
+  Floats scales_[span_steps * step_runs][tiles];
 };
 
 /// For more rows than one pass takes, in the order of that pass. A float format costs so little to
 /// decode that each pass does it again.
 template <Layout L>
 void multiply_floats_in_passes(const Task& task) {
-  for (int tile = 0; tile < task.tile_count; ++tile) {
+  using Decoded = DecodedSpan<sum_order<L>>;
+  constexpr int tiles = L.family == Family::Codes ? Decoded::tiles : 1;
+  for (int tile = 0; tile < task.tile_count; tile += tiles) {
     for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
       if constexpr (L.family == Family::Codes) {
-        DecodedColumns<sum_order<L>> columns;
-        columns.template fill<L>(span_at<L>(task, tile, span), steps_in_span(task.steps, span));
-        columns.multiply(task, tile, span);
+        Decoded decoded;
+        for (int slot = 0; slot < tiles; ++slot) {
+          decoded.template fill<L>(span_at<L>(task, tile + slot, span),
+                                   steps_in_span(task.steps, span), slot);
+        }
+        decoded.multiply(task, tile, span);
       } else {
         for_row_groups<register_rows<sum_order<L>>>(task.rows, [&]<int Rows>(int row) {
           add_float_span<L, Rows, 1>(task, row, tile, span);

@@ -115,6 +115,8 @@ bool add_panel(const Task& task, std::int64_t span) {
     if (!has_vnni || task.rows < many_rows) return false;
     add_decoded<L>(task, span);
   } else if constexpr (has_vnni) {
+    // Under so wide a scale, nf4's levels in bytes leave no room for more error.
+    if (is_grouped<L> && L.has_table && task.head.group > span_columns) return false;
     RoundedPanel panel;
     if (!panel.fill<L>(task, span)) return false;
     panel.multiply(task, span);

@@ -11,6 +11,11 @@ PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
   return static_cast<const Int8Span*>(task.activations) + span * task.rows;
 }
 
+/// The others often enter a panel exactly: mxfp4, and those that hold ternary models.
+template <Layout L>
+inline constexpr bool has_jitter =
+    L.scale != Scale::PowerOfTwo&& L.group <= step_columns && !(is_grouped<L> && L.code_bits == 2);
+
 class RoundedPanel {
  public:
   /// False if rounding would lose too much, as it does on heavy-tailed weights.
@@ -74,13 +79,16 @@ class RoundedPanel {
   PACKMUL_INLINE bool fill_tiles(const Task& task, std::int64_t span, FillTile fill_tile) {
     steps_ = steps_in_span(task.steps, span);
     tiles_ = task.tile_count;
+    place_ = static_cast<std::uint32_t>(task.first_column + span * span_columns);
     Floats noise{};
+    Floats most_noise{};
     Floats energy{};
     Floats shares{};
     for (int tile = 0; tile < tiles_; ++tile) {
       const auto [squares, rounded] = fill_tile(tile);
       const Floats unit = scales_[tile] * scales_[tile];
       noise = each<multiply_add>(unit, rounded, noise);
+      most_noise = most_noise + each<where_any>(rounded, unit);
       energy = each<multiply_add>(unit, squares, energy);
       shares = each<multiply_add>(each<noise_share>(scales_[tile], squares), rounded, shares);
     }
@@ -90,16 +98,32 @@ class RoundedPanel {
     }
     // Judge the outputs both together and each for itself, so that large ones hide no small ones.
     const float allowed = most_error * most_error * 12 / static_cast<float>(steps_ * step_columns);
-    noise_ = sum_of_lanes(noise);
-    return noise_ <= allowed * sum_of_lanes(energy) &&
+    // A row may meet just those weights that have changed.
+    noise_ = sum_of_lanes(most_noise);
+    return sum_of_lanes(noise) <= allowed * sum_of_lanes(energy) &&
            sum_of_lanes(shares) <= allowed * static_cast<float>(tiles_ * tile_rows);
   }
+
+  PACKMUL_INLINE static F32 where_any(F32 share, F32 values) { return share > 0 ? values : F32{}; }
 
   PACKMUL_INLINE static F32 noise_share(F32 scale, F32 squares) {
     return scale == 0 ? F32{} : 1 / larger(squares, splat(1.0F));
   }
 
-  PACKMUL_INLINE static F32 to_fixed_point(F32 peak, float top) {
+  /// The level of each output's peak. It is 0 to 8 below 127, which takes the errors of all levels
+  /// from 16 on through a whole period.
+  [[nodiscard]] PACKMUL_INLINE Floats jittered_tops(int tile) const {
+    Floats tops;
+    PACKMUL_UNROLL
+    for (int part = 0; part < line_parts; ++part) {
+      const U32 outputs =
+          lane_indices() + static_cast<std::uint32_t>(tile * tile_rows + part * lanes);
+      tops.part[part] = 127 - to_floats(random_bits(outputs + place_) >> 16) * 0x1p-13F;
+    }
+    return tops;
+  }
+
+  PACKMUL_INLINE static F32 to_fixed_point(F32 peak, F32 top) {
     return peak == 0 ? F32{} : top * 256 / peak;
   }
 
@@ -150,11 +174,9 @@ class RoundedPanel {
     // A power of two between the scales keeps all groups exact that are within 8 times the largest.
     constexpr bool may_be_exact = L.scale == Scale::PowerOfTwo;
     // Wide groups have levels up to 2, and in a ternary model one scale: an even top keeps them
-    // exact.
-    constexpr float usual_top = L.group > step_columns ? 126 : 127;
-    // Of few levels, many would fall on ties, whose errors follow the column. None does under 120.
-    constexpr bool has_few_levels = is_grouped<L> && L.code_bits <= 3;
-    constexpr float top = may_be_exact ? 8 * zero_code<L> : (has_few_levels ? 120 : usual_top);
+    // exact. Of four levels, many would fall on ties, but none does under 120.
+    constexpr float fixed_top = may_be_exact ? 8 * zero_code<L> : (is_grouped<L> ? 120 : 126);
+    const Floats top = has_jitter<L> ? jittered_tops(tile) : filled(splat(fixed_top));
     const int steps = steps_;
     Affine groups[span_groups<L>];
     read_affines<L>(span, steps, groups);
@@ -163,7 +185,7 @@ class RoundedPanel {
       peak = each<raise_peak>(peak, value_of(0, groups[group]));
       peak = each<raise_peak>(peak, value_of(highest_code<L>, groups[group]));
     }
-    scales_[tile] = peak * (1 / top);
+    scales_[tile] = peak / top;
     const Floats factor = each<to_fixed_point>(peak, top);
 
     // The line is exact at the middle code, so a weight of zero stays zero.
@@ -207,8 +229,8 @@ class RoundedPanel {
             may_be_exact ? inexact * (1.0F / static_cast<float>(steps)) : filled(splat(1.0F))};
   }
 
-  PACKMUL_INLINE static F32 to_levels_factor(F32 peak) {
-    return peak > 0x1p-120F ? 127 / peak : F32{};
+  PACKMUL_INLINE static F32 to_levels_factor(F32 peak, F32 top) {
+    return peak > 0x1p-120F ? top / peak : F32{};
   }
 
   [[gnu::noinline]] Loss round_values(Floats* values, int tile, bool of_the_rest) {
@@ -222,8 +244,9 @@ class RoundedPanel {
       peaks[1] = each<raise_peak>(peaks[1], values[i + 1]);
     }
     const Floats peak = each<raise_peak>(peaks[0], peaks[1]);
-    Floats factor = each<to_levels_factor>(peak);
-    scales_[tile] = peak * (1.0F / 127);
+    const Floats top = jittered_tops(tile);
+    Floats factor = each<to_levels_factor>(peak, top);
+    scales_[tile] = peak / top;
     if (of_the_rest) {
       for (int i = 0; i < columns; ++i) {
         const Floats level = each<multiply_add>(values[i], factor, splat(rounder)) - rounder;
@@ -336,7 +359,8 @@ class RoundedPanel {
 
   Words quads_[span_steps * step_quads][task_tiles];
   Floats scales_[task_tiles];
-  float noise_;  // the squares of the steps that the outputs were rounded to
+  float noise_;          // the squares of the steps that the outputs were rounded to
+  std::uint32_t place_;  // the span's first column
   int steps_;
   int tiles_;
 };

@@ -93,8 +93,9 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
     const int run = std::gcd(rounding.group, weight.format().group_values());
     rounding.group = rounding.group > 0 && run >= step_columns ? run : 0;
   }
-  if (x.rows > batch_invariant_rows || rounding.level_error > 0)
-    describe_groups(weight.format(), rounding);
+  describe_groups(weight.format(), rounding);
+  // Few rows meet no panels.
+  if (x.rows <= batch_invariant_rows && rounding.level_error == 0) rounding.same_code_chance = 0;
   int unit = step_columns;
   if (transposed) {
     first_step = weight.first_column() / step_columns;

@@ -56,7 +56,8 @@ Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
 
 TaskTiles Cuts::tiles_of(const Call& call, std::int64_t group) const {
   // Few rows wait for memory. Tiles from far apart let each stream run on into the next task.
-  const bool spread = block_rows <= few_rows;
+  // Rows that must not depend on their neighbours all get the same tasks, and so the same energies.
+  const bool spread = block_rows <= batch_invariant_rows;
   const std::int64_t first = spread ? group : group * task_tiles;
   const std::int64_t step = spread ? groups : 1;
   const std::int64_t left = divide_up(call.tile_count - first, step);

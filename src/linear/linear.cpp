@@ -51,7 +51,7 @@ void multiply(const ConstMatrix& x, const Weight& weight, const Weight& original
     if (profile->unit == 0) continue;
     RoundingNoise noise(call, *profile, rows.count);
     run_pass(call, arithmetic, rows, &noise);
-    left = rows_over_bound(call, rows, noise.of_rows());
+    left = rows_over_bound(rows, noise.outcomes());
     rows = {std::ssize(left), left.data()};
   }
 }

@@ -12,8 +12,6 @@
 namespace packmul {
 namespace {
 
-static_assert(few_rows <= most_dot_rows);
-
 float* padded_gains(const Call& call, std::int64_t rank) {
   thread_local Scratch scratch;
   auto* gains = scratch.take<float>(rank);
@@ -73,25 +71,48 @@ LowRankTerm::LowRankTerm(const Call& call, Arithmetic arithmetic, std::int64_t b
       factors_(call, arithmetic, block_rows),
       gains_(padded_gains(call, factors_.rank)),
       projection_(call, factors_, gains_, block_rows, batch_rows) {
-  if (factors_.method == Factors::Method::Shorts) balance();
+  const bool in_shorts = factors_.method == Factors::Method::Shorts;
+  if (in_shorts || factors_.method == Factors::Method::BFloats) measure();
+  if (in_shorts) balance();
 }
 
-double LowRankTerm::rounding_noise() const {
+void LowRankTerm::measure() {
   const bool is_bfloat = factors_.method == Factors::Method::BFloats;
-  if (!is_bfloat && factors_.method != Factors::Method::Shorts) return 0;
   const LowRank& term = *call_.low_rank;
   const std::vector<Squares> down = squares_of(call_.kernels, term.down, true);
   const std::vector<Squares> up = squares_of(call_.kernels, term.up, false);
-  std::vector<float> gains(term.gains.size);
-  call_.kernels.widen(term.gains, gains.data());
-  double sum = 0;
-  for (std::size_t i = 0; i < gains.size(); ++i) {
-    // The row may meet the first factor where that is largest.
+  const auto inputs = static_cast<double>(call_.x.columns);
+  for (std::int64_t i = 0; i < term.gains.size; ++i) {
     const auto [first, second] =
         call_.transposed ? std::pair(up[i], down[i]) : std::pair(down[i], up[i]);
-    sum += squared(gains[i]) * first.peak * second.sum;
+    // The row may meet the first factor where that is largest. Errors at random may also be four
+    // deviations off, and those of int16 may line up with it.
+    const double noise =
+        is_bfloat ? squared(0.0033) * std::max<double>(first.peak, 16 * first.sum / inputs)
+                  : std::max(squared(0.0003) * first.peak, squared(0.0001) * first.sum);
+    down_noise_ += squared(gains_[i]) * noise * second.sum;
+    if (is_bfloat) up_norms_.push_back(std::sqrt(second.sum));
   }
-  return squared(is_bfloat ? 0.0025 : 0.0003) * sum;
+}
+
+/// Projections may be far larger than the row suggests, and then cancel on the way up.
+void LowRankTerm::add_noise(RoundingNoise* noise, std::int64_t first_row,
+                            std::int64_t count) const {
+  const std::int64_t ranks = std::ssize(up_norms_);
+  for (std::int64_t row = 0; ranks > 0 && row < count; ++row) {
+    float sum = 0;
+    for (std::int64_t first = 0; first < ranks; first += task_outputs) {
+      std::array<float, task_outputs> values;
+      const std::int64_t size = std::min<std::int64_t>(task_outputs, ranks - first);
+      call_.kernels.widen({projection_.values_at(row, first), size, DType::BFloat16},
+                          values.data());
+      sum = std::transform_reduce(
+          values.begin(), values.begin() + size, &up_norms_[first], sum, std::plus(),
+          [](float value, float norm) { return value * norm * value * norm; });
+    }
+    // Two factors, each rounded by at most 0.4%.
+    noise->add_adapters(first_row + row, squared(0.006) * sum);
+  }
 }
 
 int LowRankTerm::ranks_from(std::int64_t rank) const {

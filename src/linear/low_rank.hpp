@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
+#include "linear/noise.hpp"
 #include "linear/projection.hpp"
 
 namespace packmul {
@@ -16,14 +18,17 @@ class LowRankTerm {
   LowRankTerm& operator=(const LowRankTerm&) = delete;
 
   [[nodiscard]] const Projection& projection() const { return projection_; }
-  /// At most the squared error that rounding adds to the term, for a row whose squares sum to 1.
-  [[nodiscard]] double rounding_noise() const;
+  /// The squared error that rounding adds on the way down, for a row whose squares sum to 1.
+  [[nodiscard]] double rounding_noise() const { return down_noise_; }
+  /// Adds that of the way up, for a batch of `count` rows from `first_row` on.
+  void add_noise(RoundingNoise* noise, std::int64_t first_row, std::int64_t count) const;
 
   /// Applies the weight's scale to some tiles of sums, and adds the term. The first sum belongs to
-  /// output `origin`. With more than `few_rows`, `sums` is the start of a task's.
+  /// output `origin`. With more than `most_dot_rows`, `sums` is the start of a task's.
   void add(float* sums, int tiles, std::int64_t origin, std::int64_t first_row, int rows) const;
 
  private:
+  void measure();
   void balance();
   DenseTile up_tile(std::int64_t first_row, std::int64_t rank, TileValues& copy) const;
   [[nodiscard]] int ranks_from(std::int64_t rank) const;
@@ -33,6 +38,8 @@ class LowRankTerm {
   float* gains_;
   float* up_factors_ = nullptr;  // for each column of up, if it is balanced
   Projection projection_;
+  double down_noise_ = 0;
+  std::vector<float> up_norms_;  // of each rank, in bfloat16 only
 };
 
 }  // namespace packmul

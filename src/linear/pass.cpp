@@ -20,15 +20,13 @@
 namespace packmul {
 namespace {
 
-/// A task stores a few lines of each row of y. No hardware foresees those, so it asks this early.
-constexpr int rows_ahead = 6;
-
 constexpr Rounding chunk_rounding{.group = span_columns, .shared_spans = chunk_spans};
 
 /// What the calling thread keeps between calls.
 struct Memory {
   Scratch spans;
   Scratch gains;
+  Scratch steps;
   Scratch factors;
 };
 
@@ -42,12 +40,6 @@ std::int64_t span_bytes(Arithmetic arithmetic) {
   if (arithmetic == Arithmetic::Int8) return sizeof(Int8Span);
   return span_columns *
          size_of(arithmetic == Arithmetic::Float32 ? DType::Float32 : DType::BFloat16);
-}
-
-void prefetch(const Outputs& outputs) {
-  const std::int64_t size = outputs.stride == 1 ? outputs.count * size_of(outputs.type) : 0;
-  for (std::int64_t byte = 0; byte < size; byte += line_bytes)
-    __builtin_prefetch(static_cast<const std::uint8_t*>(outputs.data) + byte, 1);
 }
 
 class Pass {
@@ -66,11 +58,17 @@ class Pass {
         row_bytes_(spans_ * span_bytes(arithmetic)),
         cuts_(call, rows.count, row_bytes_ + Projection::row_bytes(call)),
         outliers_(arithmetic == Arithmetic::Int8, columns_, cuts_.block_rows, cuts_.batch_rows),
-        panels_(arithmetic == Arithmetic::Int8 && rounding_.same_code_chance > 0, cuts_, spans_) {
+        panels_(arithmetic == Arithmetic::Int8 && rounding_.same_code_chance > 0, cuts_, spans_),
+        energies_(noise != nullptr, cuts_) {
     thread_local Memory memory;
     prepared_ = memory.spans.take<std::uint8_t>(cuts_.batch_rows * row_bytes_ +
                                                 slack_spans * span_bytes(arithmetic));
     gains_ = memory.gains.take<float>(cuts_.batch_rows);
+    steps_ = memory.steps.take<float>(cuts_.batch_rows);
+    if (arithmetic == Arithmetic::Int8 && rounding_.same_code_chance > 0) {
+      rounding_.same_code_chance =
+          std::max(rounding_.same_code_chance, noise->profile().of_panels.shared);
+    }
     if (call.options.input_scale)
       factors_ = inverse_scales(*call.options.input_scale, memory.factors.take<float>(columns_));
     if (method_ == SparseMethod::Chunks) chunks_.emplace(call, cuts_);
@@ -116,6 +114,8 @@ class Pass {
           },
           cuts_.longest_run);
       panels_.add_to(noise_, first_, count_);
+      energies_.add_to(noise_, first_, count_);
+      if (low_rank_) low_rank_->add_noise(noise_, first_, count_);
     }
   }
 
@@ -160,17 +160,22 @@ class Pass {
         job.upcoming = part_of_row(call_.x, rows_[first_ + row + 1], 0, 0).data;
         job.upcoming_bytes = static_cast<int>(span_columns * size_of(call_.x.type));
       }
+      const Profile& profile = noise_->profile();
+      const Dither dither{profile.dither.get(), profile.dither_peak, profile.span_norms.data()};
       RowNoise noise{};
-      const int count = kernels.prepare_int8(job, rounding_, noise_->norms(),
+      const int count = kernels.prepare_int8(job, rounding_, dither, profile.norms.data(),
                                              outliers_.place_for(row), outliers_.room(), noise);
+      steps_[row] = noise.step;
       outliers_.set_count(row, count);
       if (count >= 0) noise_->note_int8(first_ + row, noise);
       const auto stride = static_cast<int>(job.span_stride);
       panels_.note_row(row, job.first_span, stride);
       if (chunks_) chunks_->fill(row, job.first_span, stride);
     } else {
-      if (noise_ != nullptr)
-        noise_->note_bfloats(first_ + row, kernels.weigh_row(values, noise_->norms(), call_.steps));
+      if (noise_ != nullptr) {
+        const InputNorms norms = noise_->profile().norms.data();
+        noise_->note_bfloats(first_ + row, kernels.round_row_at_random(values, norms, call_.steps));
+      }
       gains_[row] = (arithmetic_ == Arithmetic::Float32 ? kernels.prepare_floats
                                                         : kernels.prepare_bfloats)(job);
       outliers_.set_count(row, 0);
@@ -196,11 +201,28 @@ class Pass {
     return sums;
   }
 
+  /// In 8 bits they start at minus the product of the dither.
+  [[nodiscard]] float* first_sums(std::int64_t block, const TaskTiles& tiles) const {
+    const int rows = rows_in(block);
+    if (arithmetic_ != Arithmetic::Int8) return cleared_sums(1, rows);
+    std::array<float, task_outputs> offsets{};
+    for (int tile = 0; tile < tiles.count; ++tile) {
+      std::copy_n(&noise_->profile().dither_offsets[tiles[tile] * tile_rows], tile_rows,
+                  &offsets[tile * tile_rows]);
+    }
+    const std::int64_t room =
+        (groups_ ? round_up(rows, tile_rows) : rows) * task_outputs + tile_rows;
+    float* sums = workspace(room);
+    call_.kernels.start_sums(offsets.data(), steps_ + block * cuts_.block_rows, rows, sums);
+    std::fill(sums + rows * task_outputs, sums + room, 0.0F);
+    return sums;
+  }
+
   void multiply(std::int64_t block, std::int64_t group) const {
     const auto& [outliers, all_refused] = outliers_.block(block);
     if (all_refused) return;
     const TaskTiles tiles = cuts_.tiles_of(call_, group);
-    Task task = call_.task(tiles, spans_of(block), rows_in(block), cleared_sums(1, rows_in(block)));
+    Task task = call_.task(tiles, spans_of(block), rows_in(block), first_sums(block, tiles));
     task.panel_noise = panels_.of_task(block, group);
     if (call_.is_sparse) {
       multiply_sparse(task, block);
@@ -214,8 +236,7 @@ class Pass {
       call_.kernels.int8->scale_tile(task.sums + tile * tile_rows, task.rows,
                                      call_.head(tiles[tile]).scales);
     }
-    for (int tile = 0; tile < tiles.count; tile += tiles.run())
-      store(task.sums + tile * tile_rows, block, tiles[tile], tiles.run());
+    store(task.sums, block, group, tiles);
   }
 
   [[nodiscard]] Product dense_product() const {
@@ -246,35 +267,42 @@ class Pass {
     } else {
       call_.kernels.multiply_few_transposed(task);
     }
-    for (std::int64_t group = 0; group < groups; ++group) {
-      store(task.sums + group * task.rows * task_outputs, block, (first_group + group) * task_tiles,
-            task_tiles);
+    for (std::int64_t i = 0; i < groups; ++i) {
+      const std::int64_t first = (first_group + i) * task_tiles;
+      const auto count =
+          static_cast<int>(std::min<std::int64_t>(task_tiles, call_.tile_count - first));
+      store(task.sums + i * task.rows * task_outputs, block, first_group + i, {first, 1, count});
     }
   }
 
-  /// Completes and stores the sums of up to `most_tiles` consecutive tiles of outputs.
-  void store(float* sums, std::int64_t block, std::int64_t first_tile, int most_tiles) const {
-    const Matrix& y = call_.y;
-    const auto tiles =
-        static_cast<int>(std::min<std::int64_t>(most_tiles, call_.tile_count - first_tile));
+  /// Completes and stores the sums of a group's tiles.
+  void store(float* sums, std::int64_t block, std::int64_t group, const TaskTiles& tiles) const {
     const std::int64_t first_row = block * cuts_.block_rows;
     const int rows = rows_in(block);
-    const std::int64_t origin = first_tile * tile_rows - call_.outputs_before;
-    if (low_rank_) low_rank_->add(sums, tiles, origin, first_row, rows);
-    const float scale = low_rank_ ? 1 : call_.scale;
-
-    const OutputRange range = call_.outputs_of(first_tile, tiles);
-    std::array<float, task_outputs> bias{};
-    call_.read_bias(range.begin, range.count, bias.data());
-    const auto outputs = [&](int row) {
-      return Outputs{address_of(y, rows_[first_ + first_row + row], range.begin), range.count,
-                     y.type, y.column_stride};
-    };
-    for (int row = 0; row < rows; ++row) {
-      if (row + rows_ahead < rows) prefetch(outputs(row + rows_ahead));
-      call_.kernels.finish(sums + row * task_outputs + range.skipped,
-                           gains_[first_row + row] * scale, bias.data(), outputs(row));
+    std::array<float, task_outputs + tile_rows> bias{};
+    std::array<BlockToFinish::Run, task_tiles> runs;
+    int run_count = 0;
+    for (int tile = 0; tile < tiles.count; tile += tiles.run()) {
+      if (low_rank_) {
+        low_rank_->add(sums + tile * tile_rows, tiles.run(),
+                       tiles[tile] * tile_rows - call_.outputs_before, first_row, rows);
+      }
+      const OutputRange range = call_.outputs_of(tiles[tile], tiles.run());
+      const int first = tile * tile_rows + range.skipped;
+      call_.read_bias(range.begin, range.count, &bias[first]);
+      runs[run_count++] = {first, range.count, range.begin};
     }
+    call_.kernels.finish_block({.sums = sums,
+                                .rows = rows,
+                                .gains = gains_ + first_row,
+                                .scale = low_rank_ ? 1 : call_.scale,
+                                .bias = bias.data(),
+                                .runs = runs.data(),
+                                .run_count = run_count,
+                                .y = &call_.y,
+                                .first_row = first_ + first_row,
+                                .row_list = rows_.list,
+                                .energies = energies_.of_task(block, group)});
   }
 
   const Call& call_;
@@ -289,11 +317,13 @@ class Pass {
   Cuts cuts_;
   BatchOutliers outliers_;
   PanelNoise panels_;
+  TaskEnergies energies_;
   std::optional<Chunks> chunks_;
   std::optional<Groups> groups_;
   std::optional<LowRankTerm> low_rank_;
   std::uint8_t* prepared_;
   float* gains_;
+  float* steps_;                    // of each row's dither
   const float* factors_ = nullptr;  // for each column
 
   // The present batch.

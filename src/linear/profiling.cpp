@@ -1,4 +1,4 @@
-// Measures a weight's profile, with a pass for its norms and four thin products.
+// Measures a weight's profile, with a pass for its norms and a few thin products.
 
 #include "linear/profiling.hpp"
 
@@ -12,8 +12,10 @@
 #include <span>
 #include <utility>
 
+#include "linear/coherence.hpp"
 #include "linear/pass.hpp"
 #include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/parallel.hpp"
 
 namespace packmul {
@@ -22,16 +24,18 @@ namespace {
 using Floats = std::vector<float>;
 
 constexpr int probe_count = 4;
-constexpr double tiny = 0x1p-40;
+constexpr int span_probes = 8;
+/// The dither is the sum of so many uniform ones, each a step wide. One would do for the coarsest
+/// span, but the others' steps do not divide it.
+constexpr int dither_terms = 3;
 /// No norm counts as less than this share of the largest. Its square may have vanished.
 constexpr float least_norm = 0x1p-20F;
 /// Nor does the square of its rest count as less than this share of its own: it is a difference.
 constexpr float least_rest = 0x1p-16F;
 
 double dot(std::span<const float> a, std::span<const float> b) {
-  double total = 0;
-  for (std::size_t i = 0; i < a.size(); ++i) total += double{a[i]} * b[i];
-  return total;
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus(),
+                               std::multiplies<double>());
 }
 
 double sum(const Floats& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
@@ -44,40 +48,40 @@ double effective_count(const Floats& terms) {
   return squares == 0 ? 1 : squared(sum(terms)) / squares;
 }
 
-std::span<const float> row_of(const Floats& rows, int index) {
-  const std::size_t length = rows.size() / probe_count;
+std::span<const float> row_of(const Floats& rows, int index, int count = probe_count) {
+  const std::size_t length = rows.size() / count;
   return std::span(rows).subspan(index * length, length);
 }
 
-/// Each row over the norms.
-Floats over(const Floats& norms, Floats rows) {
-  for (auto row = rows.begin(); row != rows.end(); row += std::ssize(norms))
-    std::transform(row, row + std::ssize(norms), norms.begin(), row, std::divides());
-  return rows;
+std::uint32_t to_bfloat(float value) {
+  return (std::bit_cast<std::uint32_t>(value) + 0x8000) >> 16;
 }
 
-/// Rows of 1 and -1, each in runs of its own length and about half of each. They never change.
-Floats random_signs(std::size_t length, const std::array<std::size_t, probe_count>& runs) {
+Floats over(float unit, Floats values) {
+  for (float& value : values) value /= unit;
+  return values;
+}
+
+/// Rows of 1 and -1, with about half of each. They never change.
+Floats random_signs(int rows, std::size_t length) {
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed)
-  Floats signs(probe_count * length);
-  auto next = signs.begin();
-  for (const std::size_t run : runs) {
-    std::size_t left = (length + run - 1) / run;
-    for (std::size_t done = 0, negative = left / 2; done < length; done += run, --left) {
+  Floats signs(rows * length);
+  for (auto next = signs.begin(); next != signs.end();) {
+    for (std::size_t left = length, negative = length / 2; left > 0; --left) {
       const bool is_negative = random() % left < negative;
       if (is_negative) --negative;
-      next = std::fill_n(next, std::min(run, length - done), is_negative ? -1 : 1);
+      *next++ = is_negative ? -1 : 1;
     }
   }
   return signs;
 }
 
-/// Hutchinson's estimate of the squared cosines between different inputs' weights, once their parts
-/// `along` a direction are taken out. The probes agree unless the rank is low; then the worst
+/// Hutchinson's estimate of the squared dot products between different inputs' weights, once their
+/// parts `along` a direction are taken out. The probes agree unless the rank is low; then the worst
 /// counts.
-double squared_cosines(const Floats& probes, const Floats& images, const Floats& along,
-                       const Floats& left) {
-  double worst = tiny;
+double squared_overlaps(const Floats& probes, const Floats& images, const Floats& along,
+                        const Floats& left) {
+  double worst = 0x1p-100;
   for (int i = 0; i < probe_count; ++i) {
     const std::span<const float> probe = row_of(probes, i);
     const std::span<const float> image = row_of(images, i);
@@ -88,6 +92,19 @@ double squared_cosines(const Floats& probes, const Floats& images, const Floats&
     worst = std::max(worst, squares);
   }
   return worst;
+}
+
+/// Between the results of a span's probes. It is 1 / n for results that spread over n directions.
+double mean_squared_cosine(const Floats& results) {
+  std::array<double, span_probes> energies{};
+  double total = 0;
+  for (int i = 0; i < span_probes; ++i) {
+    const auto result = row_of(results, i, span_probes);
+    energies[i] = energy(result) + 0x1p-300;
+    for (int j = 0; j < i; ++j)
+      total += squared(dot(result, row_of(results, j, span_probes))) / (energies[i] * energies[j]);
+  }
+  return 2 * total / (span_probes * (span_probes - 1));
 }
 
 class Profiler {
@@ -108,15 +125,23 @@ class Profiler {
     if (profile.unit < 0x1p-30F) return {};
     for (float& norm : norms) norm = std::max(std::sqrt(norm), least_norm * profile.unit);
     profile.effective_outputs = static_cast<float>(effective_count(of_outputs));
-    const Floats dominant = split(norms, std::move(of_outputs), profile);
+    const auto [direction, dominant] = split(norms, std::move(of_outputs), profile);
+    measure_spans(norms, direction, profile);
     profile.norms.resize(call_.steps * step_columns);
-    const auto bfloat = [&](float norm) {
-      return (std::bit_cast<std::uint32_t>(norm / profile.unit) + 0x8000) >> 16;
-    };
-    for (std::size_t k = 0; k < norms.size(); ++k)
-      profile.norms[call_.columns_before + k] = bfloat(norms[k]) << 16 | bfloat(dominant[k]);
-    if (call_.rounding.level_error > 0 && call_.rounding.group > 0 && !call_.transposed)
-      measure_levels(profile);
+    for (std::size_t k = 0; k < norms.size(); ++k) {
+      profile.norms[call_.columns_before + k] =
+          to_bfloat(norms[k] / profile.unit) << 16 | to_bfloat(dominant[k]);
+    }
+    measure_coherence(call_, weight_, profile);
+    if (call_.rounding.group == 0 || call_.transposed || call_.kernels.prepare_int8 == nullptr)
+      return profile;
+    // Levels are measured without a dither, whose noise would hide theirs.
+    profile.dither = std::reinterpret_pointer_cast<std::uint32_t>(
+        allocate_zeroed(sizeof(std::uint32_t) * profile.norms.size()));
+    profile.dither_offsets.resize(call_.tile_count * tile_rows);
+    profile.span_norms.resize(2 * divide_up(call_.steps, span_steps));
+    if (call_.rounding.level_error > 0) measure_levels(profile);
+    add_dither(norms, profile);
     return profile;
   }
 
@@ -149,15 +174,15 @@ class Profiler {
   }
 
   /// Rows of inputs to rows of outputs, or `back`. With a profile, in 8 bits.
-  [[nodiscard]] Floats multiply(std::span<const float> rows, bool back,
+  [[nodiscard]] Floats multiply(const Weight& weight, std::span<const float> rows, bool back,
                                 const Profile* in_int8 = nullptr) const {
     const bool transposed = back != call_.transposed;
-    const std::int64_t from = transposed ? weight_.rows() : weight_.columns();
-    const std::int64_t to = transposed ? weight_.columns() : weight_.rows();
+    const std::int64_t from = transposed ? weight.rows() : weight.columns();
+    const std::int64_t to = transposed ? weight.columns() : weight.rows();
     const ConstMatrix x{rows.data(), std::ssize(rows) / from, from};
     Floats result(x.rows * to);
     const Matrix y{result.data(), x.rows, to};
-    Call call(x, weight_, transposed, y, options_, call_.executor);
+    Call call(x, weight, transposed, y, options_, call_.executor);
     call.scale = 1;
     if (in_int8 == nullptr) {
       run_pass(call, Arithmetic::Float32, {.count = x.rows});
@@ -168,58 +193,112 @@ class Profiler {
     return result;
   }
 
-  /// Finds the dominant direction by a step of power iteration, with each input's weights scaled to
-  /// a norm of 1. It need not converge: the split is exact along any direction.
-  /// Returns each norm's part along it, and leaves the rest.
-  Floats split(Floats& norms, Floats of_outputs, Profile& profile) const {
-    const std::size_t inputs = norms.size();
-    const Floats probes = random_signs(inputs, {1, 1, 1, 1});
-    const Floats images = over(norms, multiply(multiply(over(norms, probes), false), true));
+  /// Finds the dominant direction by a step of power iteration. It need not converge: the split is
+  /// exact along any direction. Returns it and each norm's part along it, in the profile's unit,
+  /// and leaves the rest.
+  std::pair<Floats, Floats> split(Floats& norms, Floats of_outputs, Profile& profile) const {
+    const auto apply = [&](std::span<const float> rows, bool back) {
+      return over(profile.unit, multiply(weight_, rows, back));
+    };
+    const Floats probes = random_signs(probe_count, norms.size());
+    const Floats images = apply(apply(probes, false), true);
     const auto longest =
         std::ranges::max({0, 1, 2, 3}, {}, [&](int i) { return energy(row_of(images, i)); });
-
-    // Three probes with long runs of one sign share the pass with the one that gives the direction.
-    Floats runs = random_signs(inputs, {1, 32, 128, max_dimension});
-    std::ranges::copy(row_of(images, longest), runs.begin());
-    const Floats results = multiply(over(norms, runs), false);
-    Floats direction(row_of(results, 0).begin(), row_of(results, 0).end());
+    Floats direction = apply(row_of(images, longest), false);
     const double length = std::sqrt(energy(direction));
     for (float& value : direction) value = length > 0 ? static_cast<float>(value / length) : 0;
-    Floats dominant = multiply(direction, true);
+    Floats dominant = apply(direction, true);
 
-    const Floats along = over(norms, dominant);
-    Floats left(inputs);  // of each input's squared norm
-    for (std::size_t k = 0; k < inputs; ++k) {
-      if (norms[k] <= least_norm * profile.unit) continue;
-      left[k] = std::max(1 - along[k] * along[k], least_rest);
-      norms[k] *= std::sqrt(left[k]);
+    Floats left(norms.size());  // of each input's squared norm
+    for (std::size_t k = 0; k < norms.size(); ++k) {
+      const auto square = static_cast<float>(squared(norms[k] / profile.unit));
+      left[k] = std::max(square - dominant[k] * dominant[k], least_rest * square);
+      norms[k] = std::sqrt(left[k]) * profile.unit;
     }
-    const auto gain = [&](int run) {
-      const auto result = row_of(results, run);
-      return std::max(1.0, (energy(result) - squared(dot(direction, result))) / sum(left));
-    };
-    profile.mean_gain = static_cast<float>(std::max({gain(1), gain(2), gain(3)}));
-
-    // Three things leave the rest few directions: inputs with like weights, a few outputs that
-    // outweigh the others, and runs of like neighbours, of which a row may reach only a few.
-    const double its_energy = energy(dominant);
+    // Inputs with like weights leave the rest few directions, and so do outputs that outweigh
+    // others.
+    const double its_energy = energy(dominant) * squared(profile.unit);
     for (std::size_t n = 0; n < of_outputs.size(); ++n) {
       of_outputs[n] =
           std::abs(of_outputs[n] - static_cast<float>(squared(direction[n]) * its_energy));
     }
-    const double rank = std::min({squared(sum(left)) / squared_cosines(probes, images, along, left),
-                                  effective_count(of_outputs), 16 / (squared(gain(1) - 1) + tiny)});
+    const double rank =
+        std::min(squared(sum(left)) / squared_overlaps(probes, images, dominant, left),
+                 effective_count(of_outputs));
     profile.effective_rank = static_cast<float>(std::max(rank, 1.0));
-    return dominant;
+    return {std::move(direction), std::move(dominant)};
+  }
+
+  /// All of a row's noise may lie in one span, whose weights may reach fewer directions and outputs
+  /// than the whole, as in a block-diagonal matrix.
+  void measure_spans(const Floats& rests, const Floats& direction, Profile& profile) const {
+    const std::int64_t inputs = std::ssize(rests);
+    const std::size_t outputs = direction.size();
+    for (std::int64_t first = -call_.columns_before; call_.steps > span_steps && first < inputs;
+         first += span_columns) {
+      const std::int64_t begin = std::max<std::int64_t>(first, 0);
+      const std::int64_t end = std::min(first + span_columns, inputs);
+      if (end <= begin) continue;
+      const Weight part =
+          call_.transposed ? weight_.slice_rows(begin, end) : weight_.slice_columns(begin, end);
+      Floats results =
+          multiply(part, over(profile.unit, random_signs(span_probes, end - begin)), false);
+      Floats of_outputs(outputs);
+      for (int i = 0; i < span_probes; ++i) {
+        const auto along = static_cast<float>(dot(direction, row_of(results, i, span_probes)));
+        for (std::size_t n = 0; n < outputs; ++n) {
+          float& result = results[i * outputs + n];
+          of_outputs[n] += result * result;
+          result -= along * direction[n];
+        }
+      }
+      if (sum(of_outputs) == 0) continue;
+      // These factors allow for the chance in so few probes.
+      const double reached = 1.5 * effective_count(of_outputs);
+      profile.effective_outputs = std::min(profile.effective_outputs, static_cast<float>(reached));
+      Floats squares(end - begin);
+      std::transform(&rests[begin], rests.data() + end, squares.begin(),
+                     [](float rest) { return rest * rest; });
+      const double overlap = mean_squared_cosine(results) / 1.5 - 1.2 / effective_count(squares);
+      if (overlap * profile.effective_rank > 1)
+        profile.effective_rank = static_cast<float>(1 / overlap);
+    }
+  }
+
+  /// It never changes, and is zero beside the view.
+  void add_dither(const Floats& rests, Profile& profile) const {
+    std::mt19937 random;  // NOLINT(bugprone-random-generator-seed)
+    Floats dither(rests.size());
+    for (std::size_t k = 0; k < rests.size(); ++k) {
+      float value = 0;
+      for (int i = 0; i < dither_terms; ++i)
+        value += static_cast<float>(random()) * 0x1p-32F - 0.5F;
+      const std::size_t column = call_.columns_before + k;
+      const std::uint32_t word = to_bfloat(0.99F * value) << 16 | (profile.norms[column] & 0xFFFF);
+      dither[k] = std::bit_cast<float>(word);
+      profile.dither.get()[column] = word;
+      const auto square = static_cast<float>(squared(rests[k] / profile.unit));
+      profile.span_norms[column / span_columns * 2] += square;
+      profile.span_norms[column / span_columns * 2 + 1] += square * square;
+    }
+    profile.dither_peak = 0.5F * dither_terms;
+    std::int64_t lane = call_.outputs_before;
+    for (const float product : multiply(weight_, dither, false)) {
+      // A row's scale is applied to the sums afterwards.
+      const float scale =
+          call_.has_row_scales ? call_.head(lane / tile_rows).scales[lane % tile_rows] : 1;
+      profile.dither_offsets[lane++] = scale == 0 ? 0 : -product / scale;
+    }
   }
 
   void measure_levels(Profile& profile) const {
     const auto inputs = static_cast<double>(weight_.columns());
-    Floats probes = random_signs(weight_.columns(), {1, 1, 1, max_dimension});
+    Floats probes = random_signs(probe_count, weight_.columns());
+    std::fill(probes.end() - weight_.columns(), probes.end(), 1.0F);
     // Such neighbours round to bytes without an error of their own, also where pairs are limited.
     for (std::size_t i = 0; i < probes.size(); ++i) probes[i] *= (i % 2 == 0 ? 63 : 64) / 63.5F;
-    Floats errors = multiply(probes, false, &profile);
-    std::ranges::transform(errors, multiply(probes, false), errors.begin(), std::minus());
+    Floats errors = multiply(weight_, probes, false, &profile);
+    std::ranges::transform(errors, multiply(weight_, probes, false), errors.begin(), std::minus());
     const auto noise = [&](int i) { return energy(row_of(errors, i)) / squared(profile.unit); };
     profile.level_noise = (noise(0) + noise(1) + noise(2)) / (3 * inputs);
     profile.level_bias = noise(3) / squared(inputs);
@@ -249,7 +328,7 @@ std::uint64_t fingerprint(const Weight& weight) {
 std::shared_ptr<const Profile> profile_of(const Call& call, const Weight& weight) {
   const ProfileCache::Key key{weight.first_row(), weight.rows(),       weight.first_column(),
                               weight.columns(),   call.columns_before, call.columns_after,
-                              call.transposed,    fingerprint(weight)};
+                              call.transposed,    &call.kernels,       fingerprint(weight)};
   if (auto known = weight.profiles().find(key)) return known;
   const auto profile = std::make_shared<Profile>(Profiler(call, weight).measure());
   // Each expert of a stack is a view. Only a window that slides over a weight comes to this limit.

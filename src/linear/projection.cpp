@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/parallel.hpp"
@@ -90,10 +91,18 @@ void Projection::pack_down() const {
     const std::int64_t tile = item / spans_;
     const std::int64_t span = item % spans_;
     TileValues copy;
-    factors_.kernels.down.pack(
-        tile_of(call_.kernels, factors_.down, tile * tile_rows,
-                span * span_columns - call_.columns_before, columns_in(span), copy),
-        static_cast<int>(tile % task_tiles), panels_at(tile, span));
+    DenseTile values = tile_of(call_.kernels, factors_.down, tile * tile_rows,
+                               span * span_columns - call_.columns_before, columns_in(span), copy);
+    if (factors_.method == Method::BFloats) {
+      for (int row = 0; values.values != copy.data() && row < tile_rows; ++row)
+        std::copy_n(values.values + row * values.row_stride, values.columns,
+                    &copy[row * values.columns]);
+      values = {copy.data(), values.columns, values.columns};
+      // The first chances are those of the rows.
+      call_.kernels.round_at_random(copy.data(), tile_rows * values.columns,
+                                    (spans_ + item) * std::ssize(copy));
+    }
+    factors_.kernels.down.pack(values, static_cast<int>(tile % task_tiles), panels_at(tile, span));
   });
 }
 
@@ -108,8 +117,6 @@ void Projection::run(std::int64_t count, const WidenRow& widen, const PrepareRow
   const std::int64_t parts = uses_panels ? 1 : std::min(tiles, threads);
   const std::int64_t at_once = uses_panels ? task_tiles : 1;
   const std::int64_t cycles = (group_rows + 2) * call_.steps * (16 + 2 * factors_.rank / parts);
-  const auto copy_row = factors_.method == Method::BFloats ? call_.kernels.prepare_bfloats
-                                                           : call_.kernels.prepare_floats;
 
   parallel_for(call_.executor, divide_up(count, group_rows) * parts, cycles, [&](std::int64_t job) {
     const std::int64_t first_row = job / parts * group_rows;
@@ -122,11 +129,11 @@ void Projection::run(std::int64_t count, const WidenRow& widen, const PrepareRow
                 scales.take<float>(rows * spans_)};
     for (int row = 0; row < rows; ++row) {
       float* values = widen(first_row + row);
-      if (factors_.method == Method::Shorts) {
+      if (factors_.method == Method::Shorts || factors_.method == Method::BFloats) {
         group.stripped[row] = prepare(first_row + row, values);
         round_row(group, row, values);
       } else {
-        copy_row({values, call_.steps, group.spans + row * span_bytes_, rows});
+        call_.kernels.prepare_floats({values, call_.steps, group.spans + row * span_bytes_, rows});
         if (row % parts == part) prepare(first_row + row, values);
       }
     }
@@ -136,7 +143,15 @@ void Projection::run(std::int64_t count, const WidenRow& widen, const PrepareRow
   });
 }
 
-void Projection::round_row(const Group& group, int row, float* values) const {
+void Projection::round_row(Group& group, int row, float* values) const {
+  if (factors_.method == Method::BFloats) {
+    for (const Outlier& outlier : std::exchange(group.stripped[row], {}).outliers)
+      values[outlier.column] = outlier.value;
+    call_.kernels.round_at_random(values, call_.steps * step_columns, 0);
+    call_.kernels.prepare_bfloats(
+        {values, call_.steps, group.spans + row * span_bytes_, group.rows});
+    return;
+  }
   for (const Outlier& outlier : group.stripped[row].outliers) {
     if (!is_giant(outlier, group.stripped[row])) values[outlier.column] = outlier.value;
   }

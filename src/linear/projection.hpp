@@ -40,7 +40,7 @@ class Projection {
   struct Group;
 
   void pack_down() const;
-  void round_row(const Group& group, int row, float* values) const;
+  void round_row(Group& group, int row, float* values) const;
   void project(const Group& group, std::int64_t first_tile, int tiles) const;
   void add_giants(const Stripped& row, std::int64_t first_rank, int ranks, float* sums) const;
 

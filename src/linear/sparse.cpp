@@ -1,6 +1,7 @@
 #include "linear/sparse.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/parallel.hpp"
@@ -37,14 +38,19 @@ Task chunk_of(const Call& call, const Task& task, std::int64_t chunk,
   return part;
 }
 
-Task expanded(const Task& chunk) {
+Task expanded(const Task& chunk, std::span<const int> quads) {
   // The spare line spreads the tiles over the cache's sets.
   constexpr std::size_t stride = dense_chunk_bytes + line_bytes;
   thread_local Scratch scratch;
   auto* lines = scratch.take<std::uint8_t>(task_tiles * stride);
   for (int tile = 0; tile < chunk.tile_count; ++tile) {
-    expand_sparse(*reinterpret_cast<const SparseRecord*>(chunk.tiles + tile * chunk.tile_stride),
-                  static_cast<int>(chunk.steps) * step_columns, lines + tile * stride);
+    const auto& record =
+        *reinterpret_cast<const SparseRecord*>(chunk.tiles + tile * chunk.tile_stride);
+    if (quads.empty()) {
+      expand_sparse(record, static_cast<int>(chunk.steps) * step_columns, lines + tile * stride);
+    } else {
+      expand_sparse_quads(record, quads, lines + tile * stride);
+    }
   }
   Task dense = chunk;
   dense.tiles = lines;
@@ -57,8 +63,14 @@ void add_sparse_outliers(const Call& call, const Task& task, std::span<const Out
     const std::int64_t chunk = outliers.front().column / chunk_columns;
     const auto end = std::ranges::partition_point(
         outliers, [=](const Outlier& it) { return it.column / chunk_columns == chunk; });
-    call.format_kernels.add_outliers(expanded(chunk_of(call, task, chunk, 0)), outliers.data(),
-                                     end - outliers.begin());
+    // Picking out more quads than this takes longer than expanding all.
+    std::array<int, 14> quads{};
+    const std::int64_t count = end - outliers.begin();
+    const std::size_t picked = count <= std::ssize(quads) ? count : 0;
+    for (std::size_t i = 0; i < picked; ++i) quads[i] = outliers[i].column % chunk_columns / 4;
+    call.format_kernels.add_outliers(
+        expanded(chunk_of(call, task, chunk, 0), std::span(quads).first(picked)), outliers.data(),
+        count);
     outliers = {end, outliers.end()};
   }
 }

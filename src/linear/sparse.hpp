@@ -29,7 +29,8 @@ Task chunk_of(const Call& call, const Task& task, std::int64_t chunk,
               std::int64_t activation_bytes);
 
 /// A task of one chunk, with dense tiles that last until this thread's next call.
-Task expanded(const Task& chunk);
+/// If any `quads` are given, only those are valid.
+Task expanded(const Task& chunk, std::span<const int> quads = {});
 
 void add_sparse_outliers(const Call& call, const Task& task, std::span<const Outlier> outliers);
 

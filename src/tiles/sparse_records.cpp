@@ -145,6 +145,21 @@ void merge(std::uint8_t* word, std::uint32_t codes) {
   rows::write(word, rows::read<std::uint32_t>(word) ^ codes);
 }
 
+template <class IsWanted>
+void merge_quads(const SparseRecord& record, std::uint8_t* lines, IsWanted is_wanted) {
+  const StripShape shape = strip_shapes[record.shape];
+  const std::uint8_t* batch = first_strip(record);
+  for (int strip = 0; strip < tile_rows / shape.height; ++strip) {
+    std::uint8_t* words = lines + 4 * strip * shape.height;
+    const int batches = record.batches[strip];
+    for_each_word(shape, batch, batches,
+                  [=](std::ptrdiff_t index, std::ptrdiff_t row, std::uint32_t word) {
+                    if (is_wanted(index)) merge(words + index * line_bytes + 4 * row, word);
+                  });
+    batch += batches * shape.batch_bytes;
+  }
+}
+
 }  // namespace
 
 Band::Band(std::int64_t columns)
@@ -201,18 +216,18 @@ void read_sparse_row(const SparseRecord& record, int lane, int columns, std::int
 }
 
 void expand_sparse(const SparseRecord& record, int columns, std::uint8_t* lines) {
-  const StripShape shape = strip_shapes[record.shape];
   std::fill_n(lines, columns * tile_rows, 0x80);
-  const std::uint8_t* batch = first_strip(record);
-  for (int strip = 0; strip < tile_rows / shape.height; ++strip) {
-    std::uint8_t* words = lines + 4 * strip * shape.height;
-    const int batches = record.batches[strip];
-    for_each_word(shape, batch, batches,
-                  [=](std::ptrdiff_t index, std::ptrdiff_t row, std::uint32_t word) {
-                    merge(words + index * line_bytes + 4 * row, word);
-                  });
-    batch += batches * shape.batch_bytes;
+  merge_quads(record, lines, [](std::ptrdiff_t /*quad*/) { return true; });
+}
+
+void expand_sparse_quads(const SparseRecord& record, std::span<const int> quads,
+                         std::uint8_t* lines) {
+  std::array<bool, chunk_quads> is_wanted{};
+  for (const int quad : quads) {
+    is_wanted[quad] = true;
+    std::fill_n(lines + quad * line_bytes, line_bytes, 0x80);
   }
+  merge_quads(record, lines, [&](std::ptrdiff_t quad) { return is_wanted[quad]; });
 }
 
 bool is_sound(const SparseRecord& record, int columns, std::span<const std::uint8_t> tiles) {

@@ -32,6 +32,9 @@ void read_sparse_row(const SparseRecord& record, int lane, int columns, std::int
 
 /// Writes the chunk as a dense tile holds it.
 void expand_sparse(const SparseRecord& record, int columns, std::uint8_t* lines);
+/// Writes only the lines of some quads.
+void expand_sparse_quads(const SparseRecord& record, std::span<const int> quads,
+                         std::uint8_t* lines);
 
 /// Whether all that the record points to lies within `tiles`, and its indices within `columns`.
 bool is_sound(const SparseRecord& record, int columns, std::span<const std::uint8_t> tiles);

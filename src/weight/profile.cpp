@@ -17,7 +17,9 @@ void ProfileCache::add(const Key& key, std::shared_ptr<const Profile> profile,
     profiles_.clear();
     bytes_ = 0;
   }
-  bytes_ += sizeof key + sizeof(Profile) + sizeof(std::uint32_t) * profile->norms.size();
+  const std::size_t words = (profile->dither ? 2 : 1) * profile->norms.size() +
+                            profile->span_norms.size() + profile->dither_offsets.size();
+  bytes_ += sizeof key + sizeof(Profile) + sizeof(std::uint32_t) * words;
   profiles_[key] = std::move(profile);
 }
 

@@ -10,6 +10,15 @@
 
 namespace packmul {
 
+/// Equal weights get equal errors when they are rounded again, and a row can add those up in full.
+struct Coherence {
+  /// The sum of the squared correlations between an input's errors and those of the others, beyond
+  /// the next term.
+  float correlations = 0;
+  /// The correlation that all inputs under one scale share, through which a mean adds up.
+  float shared = 0;
+};
+
 /// How errors in a product's inputs reach its outputs.
 ///
 /// Errors that are independent add up in their squares, each times the squared norm of its input's
@@ -26,14 +35,22 @@ struct Profile {
   float effective_rank = 1;
   /// The same for errors in the weights, each of which goes to its own output.
   float effective_outputs = 1;
-  /// Beside the dominant direction, errors that neighbouring inputs share cost so many times as
-  /// much as independent ones. It is large for weights that pool their inputs.
-  float mean_gain = 1;
+  /// Of weights that are rounded to bfloat16, to a panel's bytes, and to levels in bytes.
+  Coherence of_bfloats;
+  Coherence of_panels;
+  Coherence of_levels;
   /// Where levels are rounded to bytes, the squared error that this adds: for random inputs whose
   /// squares sum to 1, and for equal ones that sum to 1. Heavy tails crowd the weights into a few
   /// levels, and so make both large.
   double level_noise = 0;
   double level_bias = 0;
+
+  /// The kernels' `Dither`. These are empty where the product has no integers.
+  std::shared_ptr<std::uint32_t> dither;  // aligned to a line
+  float dither_peak = 0;
+  std::vector<float> span_norms;
+  /// What takes the dither off a kernel's sums, for each lane of the view's tiles.
+  std::vector<float> dither_offsets;
 };
 
 /// Keeps the profiles of the views of some tiles. Any thread may use it.
@@ -44,6 +61,8 @@ class ProfileCache {
     /// The zeros that a product puts around the inputs.
     int inputs_before, inputs_after;
     bool transposed;
+    /// Each back end's sums have their own last bits.
+    const void* backend;
     /// Of a few of the view's bytes. Tiles in shared memory may be written by another process.
     std::uint64_t fingerprint;
 

@@ -262,6 +262,12 @@ Weight Weight::scaled(float factor) const {
   return view;
 }
 
+Weight Weight::unscaled() const {
+  Weight view = *this;
+  view.scale_ = 1;
+  return view;
+}
+
 std::size_t Weight::blocks_size() const {
   if (format_.is_sparse()) return sparse_blocks_size(*this);
   if (format_.is_grouped()) check_starts_a_group("to_blocks", *this);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "support/fixtures.hpp"
@@ -85,6 +86,22 @@ TEST_P(LinearCancelling, ACrowdOfOutliersOverZeroWeights) {
     const Weight weight = Weight::quantize(make_array(outputs, inputs, value).input(), format);
     add_each_path(problems, weight,
                   [&](auto, auto at) { return random.gaussian() * (at % 4 == 1 ? 15.0F : 1); });
+  });
+}
+
+// Rounded to nearest, both factors would have periodic errors, which add up in full.
+TEST_P(LinearCancelling, PeriodicRowsMeetCosines) {
+  expect_fast_accurate([&](Problems& problems) {
+    const auto wave = [](double turns) {
+      return static_cast<float>(std::cos(2 * std::numbers::pi * turns));
+    };
+    const auto value = [&](double row, double column) {
+      return weight_size * wave((96 + row) * (column + 0.5) / (2 * inputs));
+    };
+    const Weight weight = Weight::quantize(make_array(64, inputs, value).input(), format);
+    add_each_path(problems, weight, [&](std::int64_t row, double column) {
+      return wave(column / static_cast<double>(3 + row % 30) + 0.37 * static_cast<double>(row));
+    });
   });
 }
 

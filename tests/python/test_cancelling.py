@@ -50,6 +50,12 @@ def test_nf4s_levels_where_heavy_tails_crowd_the_weights_into_a_few(rows):
         check(inputs, packmul.quantize(values, "nf4"))
 
 
+def test_nf4_with_a_scale_a_row_keeps_the_bound_for_gaussian_inputs():
+    weight, x = packmul.quantize(torch.randn(2048, 1024), "nf4_row"), torch.randn(64, 1024)
+    reference = x.double() @ weight.dequantize(torch.float64).t()
+    assert (F.linear(x, weight) - reference).norm() <= 0.012 * reference.norm()
+
+
 @pytest.mark.parametrize("format", ["int2", "int3", "int4", "q2_k", "q3_k", "q4_0"])
 def test_rows_with_a_short_period(format):
     weight = packmul.quantize(torch.randn(OUTPUTS, 4096), format)

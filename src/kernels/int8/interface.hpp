@@ -53,7 +53,7 @@ struct Int8Kernels {
   /// Joins `count` spans, `stride` apart, that share their scale.
   void (*join_spans)(const Int8Span* spans, int stride, int count, Int8Chunk&) = nullptr;
   /// The activations are groups, `group_stride` bytes apart. With `in_ints`, their scales do not
-  /// count, and the sums are int32.
+  /// count, and it sets the sums, in int32. Otherwise it reads them for whole vectors of rows.
   void (*multiply_sparse_groups)(const Task&, std::int64_t group_stride, bool in_ints) = nullptr;
   /// Fills one chunk of a group of `rows`, from spans that lie as in a Task of `task_rows`.
   void (*interleave)(const Int8Span* spans, int task_rows, int rows, std::int64_t steps,

@@ -177,6 +177,13 @@ inline void multiply_sparse_groups(const Task& task, std::int64_t group_stride, 
     const int rows = smaller(group_rows, task.rows - first);
     const int vectors = vectors_for(rows);
     F32 sums[task_outputs][group_vectors] = {};
+    for (int vector = 0; !in_ints && vector < vectors; ++vector) {
+      for (int output = 0; output < task.tile_count * tile_rows; output += 4) {
+        F32 columns[4];
+        read_four_columns(sums_at(task, first + vector * lanes, 0), task_outputs, output, columns);
+        for (int i = 0; i < 4; ++i) sums[output + i][vector] = columns[i];
+      }
+    }
     for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
       const std::uint8_t* scales = group + chunk * group_chunk_bytes(vectors);
       const std::int64_t size = group_chunk_bytes(vectors);

@@ -128,11 +128,6 @@ PACKMUL_INLINE U32 add_dot_four(U32 sums, U32 unsigned_bytes, const std::int8_t*
 
 PACKMUL_INLINE U32 byte_magnitudes(U32 bytes) { return as<U32>(_mm256_abs_epi8(raw(bytes))); }
 
-/// For each uint64, the sum of its unsigned bytes.
-PACKMUL_INLINE U32 sum_eight_bytes(U32 bytes) {
-  return as<U32>(_mm256_sad_epu8(raw(bytes), __m256i{}));
-}
-
 PACKMUL_INLINE U32 round_to_int(F32 values) { return as<U32>(_mm256_cvtps_epi32(values)); }
 
 /// Four vectors of small int32 as one of int8, in order.

@@ -112,10 +112,6 @@ PACKMUL_INLINE U32 add_dot_four(U32 sums, U32 unsigned_bytes, const std::int8_t*
 
 PACKMUL_INLINE U32 byte_magnitudes(U32 bytes) { return as<U32>(_mm512_abs_epi8(raw(bytes))); }
 
-PACKMUL_INLINE U32 sum_eight_bytes(U32 bytes) {
-  return as<U32>(_mm512_sad_epu8(raw(bytes), __m512i{}));
-}
-
 PACKMUL_INLINE U32 round_to_int(F32 values) { return as<U32>(_mm512_cvtps_epi32(values)); }
 
 PACKMUL_INLINE U32 narrow_to_bytes(U32 a, U32 b, U32 c, U32 d) {

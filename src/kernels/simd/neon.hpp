@@ -214,10 +214,6 @@ PACKMUL_INLINE U32 add_dot_four(U32 sums, U32 bytes, const std::int8_t* four) {
 
 PACKMUL_INLINE U32 byte_magnitudes(U32 bytes) { return as<U32>(vabsq_s8(as<int8x16_t>(bytes))); }
 
-PACKMUL_INLINE U32 sum_eight_bytes(U32 bytes) {
-  return as<U32>(vpaddlq_u32(vpaddlq_u16(vpaddlq_u8(as<U8>(bytes)))));
-}
-
 PACKMUL_INLINE U32 round_to_int(F32 values) { return as<U32>(vcvtnq_s32_f32(values)); }
 
 PACKMUL_INLINE U32 narrow_to_bytes(U32 a, U32 b, U32 c, U32 d) {
