@@ -21,6 +21,7 @@
 #include "layouts.hpp"
 #include "operands.hpp"
 #include "packmul/packmul.hpp"
+#include "weight/profile.hpp"
 
 namespace nb = nanobind;
 
@@ -82,6 +83,11 @@ Weight from_tiles(const Array<const std::uint8_t>& tiles, Format format, int64_t
                   int64_t columns) {
   const auto owner = std::make_shared<Array<const std::uint8_t>>(tiles);
   return Weight::from_tiles({owner, tiles.data()}, tiles.size(), format, rows, columns);
+}
+
+void watch_writes(const Weight& weight, const Array<const std::uint64_t>& count) {
+  if (count.size() != 1) throw Error("watch_writes: the count must be one number.");
+  weight.profiles().watch({std::make_shared<Array<const std::uint64_t>>(count), count.data()});
 }
 
 /// Writable only because PyTorch has no read-only tensors.
@@ -212,6 +218,7 @@ void bind_weight(nb::module_& module) {
       .def_static("from_codes", &from_codes, WithoutGil())
       .def("to_codes", &write_codes, WithoutGil())
       .def_static("from_tiles", &from_tiles)
+      .def("watch_writes", &watch_writes)
       .def_static("sparsify", &sparsified, WithoutGil())
       .def("grids", &grids, WithoutGil())
       .def("rounded_from", &rounded_from, WithoutGil())

@@ -326,9 +326,10 @@ std::uint64_t fingerprint(const Weight& weight) {
 }  // namespace
 
 std::shared_ptr<const Profile> profile_of(const Call& call, const Weight& weight) {
-  const ProfileCache::Key key{weight.first_row(), weight.rows(),       weight.first_column(),
-                              weight.columns(),   call.columns_before, call.columns_after,
-                              call.transposed,    &call.kernels,       fingerprint(weight)};
+  const ProfileCache::Key key{weight.first_row(),        weight.rows(),       weight.first_column(),
+                              weight.columns(),          call.columns_before, call.columns_after,
+                              call.transposed,           &call.kernels,       fingerprint(weight),
+                              weight.profiles().writes()};
   if (auto known = weight.profiles().find(key)) return known;
   const auto profile = std::make_shared<Profile>(Profiler(call, weight).measure());
   // Each expert of a stack is a view. Only a window that slides over a weight comes to this limit.

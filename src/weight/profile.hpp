@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 namespace packmul {
@@ -63,11 +64,17 @@ class ProfileCache {
     bool transposed;
     /// Each back end's sums have their own last bits.
     const void* backend;
-    /// Of a few of the view's bytes. Tiles in shared memory may be written by another process.
+    /// Of a few of the view's bytes, since borrowed tiles may be written again.
     std::uint64_t fingerprint;
+    std::uint64_t writes;
 
     auto operator<=>(const Key&) const = default;
   };
+
+  /// Whoever writes to the tiles, in any process, raises this count afterwards. Call it before any
+  /// product.
+  void watch(std::shared_ptr<const volatile std::uint64_t> writes) { writes_ = std::move(writes); }
+  [[nodiscard]] std::uint64_t writes() const { return writes_ ? *writes_ : 0; }
 
   /// Null if it has none.
   [[nodiscard]] std::shared_ptr<const Profile> find(const Key& key) const;
@@ -78,6 +85,7 @@ class ProfileCache {
   mutable std::mutex mutex_;
   std::map<Key, std::shared_ptr<const Profile>> profiles_;
   std::size_t bytes_ = 0;
+  std::shared_ptr<const volatile std::uint64_t> writes_;
 };
 
 }  // namespace packmul
