@@ -12,6 +12,7 @@ import llama_cpp_oracle as oracle
 import packmul
 from lora_models import randomize
 from packmul.cli.run import DEFAULT_MODEL
+from packmul.conversion.fine_tunes import FineTune, search_for_old_scales
 from packmul.conversion.stochastic import can_redraw
 
 pytestmark = pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")
@@ -165,7 +166,7 @@ def test_packing_an_expanded_model_keeps_its_fine_tune(format, way, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [4, 256])
-@pytest.mark.parametrize("size", [0.002, 0.01])
+@pytest.mark.parametrize("size", [0.002, 0.01, 0.07])
 @pytest.mark.parametrize("format", ["q3_k", "q4_0", "q4_1", "q4_k", "q5_0", "q8_0", "int4", "fp8"])
 def test_a_fine_tune_of_a_calibrated_base_survives_its_floats(format, size, rank, dtype, tmp_path):
     """Without the calibration, the quantizer does not find the base's scales again."""
@@ -264,11 +265,18 @@ def test_weights_without_a_fine_tune_are_rounded_as_ever(former, format, dtype):
     values = values if former is None else packmul.quantize(values, former).dequantize()
     layer = nn.Linear(512, 256, dtype=dtype)
     layer.weight.data.copy_(values)
-    # q4_0's fixed rule would clip one of the three levels, and a search holds them all.
-    importance = torch.ones(512) if (former, format) == ("tq2_0", "q4_0") else None
-    expected = packmul.quantize(layer.weight, format, importance=importance)
+    expected = packmul.quantize(layer.weight, format)
     packmul.quantize_model(layer, format, pure=True, progress=False)
     assert torch.equal(layer.weight.to_blocks(), expected.to_blocks())
+
+
+@pytest.mark.parametrize("shape", [(16, 256), (64, 768)])
+@pytest.mark.parametrize("peak", [0.7, 0.99])
+def test_uniform_weights_lie_near_no_grid(format, peak, shape):
+    """Their largest values set an MX block's scale, and may lie just below a power of two."""
+    values = peak * (2 * torch.rand(shape) - 1)
+    assert FineTune.merged_into(values, format) is None
+    assert search_for_old_scales(values, format) is None
 
 
 def test_a_real_fine_tune_keeps_its_gain_in_each_export(tmp_path):

@@ -19,8 +19,9 @@ SAMPLE_ROWS = 256
 _GLANCE_VALUES = 4096
 _MOST_BITS = 8.5
 _LEAST_GROUP = 16
-# Values off the grid have 0.9 to 1 times the error of a shaken copy.
-_MOST_ERROR = 0.75
+# Values off the grid have the error of a shaken copy.
+_MOST_ERROR = 0.96
+_CHANCE = 2.5
 # As a share of the weight. Less is no fine-tune, but may be the trace of some arithmetic.
 _LEAST_DELTA = 1e-4
 _LEAST_GAP = _LEAST_DELTA / 2
@@ -55,8 +56,8 @@ def needs_search(rows: Tensor, format: Format) -> bool:
     """Whether they have scales that the format's fixed rule would miss, as calibration gives."""
     if (base := _nearby_grid(rows, format)) is None:
         return False
-    gain = (rounded(rows, format) - rows).norm() - (base - rows).norm()
-    return bool(gain > _HALF_FLOAT_ERROR * rows.norm())
+    by_rule, by_search = ((it - rows).norm() for it in (rounded(rows, format), base))
+    return bool(by_rule > max(1.5 * by_search, by_search + _HALF_FLOAT_ERROR * rows.norm()))
 
 
 def even_importance(columns: int) -> Tensor:
@@ -76,13 +77,26 @@ def _nearby_grid(rows: Tensor, format: Format) -> Tensor | None:
         return None
     values = rows[: -(-_GLANCE_VALUES // rows.shape[1])]
     importance = even_importance(rows.shape[1])[None]
-    generator = torch.Generator("cpu").manual_seed(0)
-    shaken = values * torch.empty_like(values).uniform_(0.75, 1.25, generator=generator)
+    # Few values may be near by chance.
+    most = _MOST_ERROR - _CHANCE / sqrt(values.numel())
     try:
-        error, usual = ((it - rounded(it, format, importance)).norm() for it in (values, shaken))
-        return rounded(rows, format, importance) if error < _MOST_ERROR * usual else None
+        both = values, _shaken(values)
+        error, usual = ((it - rounded(it, format, importance)).norm() for it in both)
+        return rounded(rows, format, importance) if error < most * usual else None
     except Error:  # quantizing the whole weight will name the row
         return None
+
+
+def _shaken(values: Tensor) -> Tensor:
+    """Off any grid, but with each group's extremes, so that it gets the same scales."""
+    shaken = values.clone(memory_format=torch.contiguous_format)
+    groups = shaken.unfold(1, _LEAST_GROUP, _LEAST_GROUP)
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    generator = torch.Generator("cpu").manual_seed(0)
+    moved = groups * groups.new_empty(groups.shape).uniform_(0.75, 1.25, generator=generator)
+    moved = moved.where((low < moved) & (moved < high), 2 * groups - moved).clamp(low, high)
+    groups.copy_(moved.where((low < groups) & (groups < high), groups))
+    return shaken
 
 
 def _beyond_scales(error: Tensor, base: Tensor) -> Tensor:
