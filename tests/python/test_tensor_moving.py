@@ -1,5 +1,7 @@
 """Casts of modules, sizes in memory, shared and pinned memory, and other processes."""
 
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -82,6 +84,19 @@ def test_pinning_reaches_every_part(layer, monkeypatch):
     assert torch.ops.aten.is_pinned(weight)
     assert not torch.ops.aten.is_pinned(layer.weight)
     assert torch.equal(F.linear(x, weight.to("cpu", non_blocking=True), layer.bias), layer(x))
+
+
+def test_a_product_sees_a_write_to_the_last_rows_of_shared_memory():
+    values, x = torch.randn(160, 768), torch.randn(2, 768)
+    weight = packmul.quantize(values, "q8_0").share_memory_()
+    elsewhere = ForkingPickler.loads(ForkingPickler.dumps(weight))
+    for each in (weight, elsewhere):
+        F.linear(x, each)
+    values[16:] = torch.randn(144, 768) / 100
+    written = packmul.quantize(values, "q8_0")
+    weight.copy_(written)
+    for each in (weight, elsewhere):
+        assert torch.equal(F.linear(x, each), F.linear(x, written))
 
 
 def test_sharing_keeps_the_values_and_leaves_copies_apart(layer):

@@ -6,7 +6,9 @@ from fractions import Fraction
 from math import isfinite, nan, prod
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from packmul._base.formats import dense_format, has_own_rows
@@ -23,10 +25,27 @@ from packmul.devices.kernels import Kernels
 from packmul.devices.weight import DeviceWeight
 
 _TILE_ALIGNMENT = 64
+_COUNT_BYTES = 8
 _CPU = torch.device("cpu")
 
 #: What tiles do not say about themselves: format, rows, columns and scale.
 Header = tuple[Format, int, int, float]
+
+
+def shared_copy(part: Tensor) -> Tensor:
+    """Not in place: kernels and other storages still use the old address. Behind tiles lies a count
+    of the writes to them, since what each process has measured of them goes stale with a write."""
+    if part.dtype != torch.uint8 or part.ndim != 1:
+        shared: Tensor = torch.empty_like(part).share_memory_()
+    else:
+        shared = part.new_zeros(len(part) + _COUNT_BYTES).share_memory_()[: len(part)]
+    return shared.copy_(part)
+
+
+def _write_count(tiles: Tensor) -> NDArray[np.uint64] | None:
+    if not tiles.is_shared() or tiles.untyped_storage().nbytes() != len(tiles) + _COUNT_BYTES:
+        return None
+    return tiles.as_strided((_COUNT_BYTES,), (1,), len(tiles)).numpy().view(np.uint64)
 
 
 class Storage:
@@ -91,6 +110,8 @@ class Storage:
                     tiles = tiles.clone(memory_format=torch.contiguous_format)
                 if tiles.is_cpu:
                     weight = Weight.from_tiles(tiles.numpy(), *header[:3]).scaled(header[3])
+                    if (count := _write_count(tiles)) is not None:
+                        weight.watch_writes(count)
             if is_torch_forced() or weight is None:
                 weight = DeviceWeight.whole(tiles, *header)
         return Storage(tiles, header, weight, additions)
@@ -215,6 +236,8 @@ class Storage:
         if is_alike and self.is_shared() and not self.format.is_sparse:
             # Through NumPy, which minds neither version counters nor inference mode.
             self.tiles.numpy()[:] = other.tiles.numpy()
+            if (count := _write_count(self.tiles)) is not None:
+                count += 1
             return
         self.check_is_private(operation)
         self.take_values_of(other)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packmul._storage.storage import shared_copy
 from packmul.tensor.ops.table import implements, intercepts
 from packmul.tensor.packed import PackedTensor
 
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 def share_memory_(tensor: PackedTensor) -> PackedTensor:
     storage = tensor._storage
     if storage.weight is not None and storage.tiles.is_cpu and not storage.is_shared():
-        storage.take_values_of(storage.mapped(_shared_copy))
+        storage.take_values_of(storage.mapped(shared_copy))
     return tensor
 
 
@@ -40,12 +41,6 @@ def pin_memory(tensor: PackedTensor, device: torch.device | None = None) -> Pack
 def record_stream(tensor: PackedTensor, stream: Any) -> None:
     for part in tensor._storage.parts().values():
         aten.record_stream.default(part, stream)
-
-
-def _shared_copy(part: Tensor) -> Tensor:
-    """Not in place: kernels and other storages still use the old address."""
-    shared: Tensor = torch.empty_like(part).share_memory_()
-    return shared.copy_(part)
 
 
 def _send(tensor: PackedTensor) -> tuple[Any, ...]:
