@@ -161,6 +161,12 @@ OutputRange Call::outputs_of(std::int64_t first_tile, int most_tiles) const {
   return {begin, static_cast<int>(end - begin), static_cast<int>(begin - origin)};
 }
 
+void Call::prefetch_bias(std::int64_t tile) const {
+  if (!options.bias) return;
+  const OutputRange range = outputs_of(tile, 1);
+  __builtin_prefetch(part_of(*options.bias, range.begin + range.count - 1, 1).data);
+}
+
 void Call::read_bias(std::int64_t begin, int count, float* values) const {
   if (options.bias) kernels.widen(part_of(*options.bias, begin, count), values);
 }

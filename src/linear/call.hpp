@@ -55,6 +55,7 @@ struct Call {
   [[nodiscard]] OutputRange outputs_of(std::int64_t first_tile, int most_tiles) const;
   /// Without a bias it leaves the values as they are.
   void read_bias(std::int64_t begin, int count, float* values) const;
+  void prefetch_bias(std::int64_t tile) const;
   [[nodiscard]] const TileHead& head(std::int64_t tile) const {
     return *reinterpret_cast<const TileHead*>(heads + tile * tile_stride);
   }

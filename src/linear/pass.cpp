@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <optional>
+#include <vector>
 
 #include "linear/cuts.hpp"
 #include "linear/low_rank.hpp"
@@ -206,9 +208,12 @@ class Pass {
     const int rows = rows_in(block);
     if (arithmetic_ != Arithmetic::Int8) return cleared_sums(1, rows);
     std::array<float, task_outputs> offsets{};
+    const std::vector<float>& all = noise_->profile().dither_offsets;
     for (int tile = 0; tile < tiles.count; ++tile) {
-      std::copy_n(&noise_->profile().dither_offsets[tiles[tile] * tile_rows], tile_rows,
-                  &offsets[tile * tile_rows]);
+      const std::int64_t first = tiles[tile] * tile_rows;
+      std::memcpy(&offsets[tile * tile_rows], &all[first], line_bytes);
+      // The next task's. Beside the weights, no hardware follows such slow streams.
+      __builtin_prefetch(&all[std::min(first + 2 * tile_rows, std::ssize(all)) - 1]);
     }
     const std::int64_t room =
         (groups_ ? round_up(rows, tile_rows) : rows) * task_outputs + tile_rows;
@@ -222,6 +227,7 @@ class Pass {
     const auto& [outliers, all_refused] = outliers_.block(block);
     if (all_refused) return;
     const TaskTiles tiles = cuts_.tiles_of(call_, group);
+    for (int tile = 0; tile < tiles.count; ++tile) call_.prefetch_bias(tiles[tile]);
     Task task = call_.task(tiles, spans_of(block), rows_in(block), first_sums(block, tiles));
     task.panel_noise = panels_.of_task(block, group);
     if (call_.is_sparse) {
