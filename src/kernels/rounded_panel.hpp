@@ -13,8 +13,7 @@ PACKMUL_INLINE const Int8Span* int8_span(const Task& task, std::int64_t span) {
 
 /// The others often enter a panel exactly: mxfp4, and those that hold ternary models.
 template <Layout L>
-inline constexpr bool has_jitter =
-    L.scale != Scale::PowerOfTwo&& L.group <= step_columns && !(is_grouped<L> && L.code_bits == 2);
+inline constexpr bool has_jitter = L.scale != Scale::PowerOfTwo&& L.group <= step_columns;
 
 class RoundedPanel {
  public:
@@ -110,17 +109,20 @@ class RoundedPanel {
     return scale == 0 ? F32{} : 1 / larger(squares, splat(1.0F));
   }
 
+  /// 16 bits for each output, which differ between spans and between `turn`s below 4.
+  [[nodiscard]] PACKMUL_INLINE Words random_line(int tile, int turn) const {
+    const std::uint32_t first = place_ + turn * task_outputs + tile * tile_rows;
+    Words bits;
+    PACKMUL_UNROLL
+    for (std::uint32_t part = 0; part < line_parts; ++part)
+      bits.part[part] = random_bits(lane_indices() + (first + part * lanes)) >> 16;
+    return bits;
+  }
+
   /// The level of each output's peak. It is 0 to 8 below 127, which takes the errors of all levels
   /// from 16 on through a whole period.
   [[nodiscard]] PACKMUL_INLINE Floats jittered_tops(int tile) const {
-    Floats tops;
-    PACKMUL_UNROLL
-    for (int part = 0; part < line_parts; ++part) {
-      const U32 outputs =
-          lane_indices() + static_cast<std::uint32_t>(tile * tile_rows + part * lanes);
-      tops.part[part] = 127 - to_floats(random_bits(outputs + place_) >> 16) * 0x1p-13F;
-    }
-    return tops;
+    return each<to_floats>(random_line(tile, 0)) * -0x1p-13F + 127.0F;
   }
 
   PACKMUL_INLINE static F32 to_fixed_point(F32 peak, F32 top) {
@@ -174,8 +176,8 @@ class RoundedPanel {
     // A power of two between the scales keeps all groups exact that are within 8 times the largest.
     constexpr bool may_be_exact = L.scale == Scale::PowerOfTwo;
     // Wide groups have levels up to 2, and in a ternary model one scale: an even top keeps them
-    // exact. Of four levels, many would fall on ties, but none does under 120.
-    constexpr float fixed_top = may_be_exact ? 8 * zero_code<L> : (is_grouped<L> ? 120 : 126);
+    // exact.
+    constexpr float fixed_top = may_be_exact ? 8 * zero_code<L> : 126;
     const Floats top = has_jitter<L> ? jittered_tops(tile) : filled(splat(fixed_top));
     const int steps = steps_;
     Affine groups[span_groups<L>];
@@ -195,24 +197,35 @@ class RoundedPanel {
     Words squares{};
     Words nonzero{};  // counts in each byte
     Floats inexact{};
+    // A row could add up any bias of ties. With jitter they are few, and each output rounds them
+    // its own way. Without it, one half of each quad rounds them down, at random.
+    Floats rounder = filled(splat(128.5F * 256));
+    if constexpr (has_jitter<L>)
+      rounder = rounder - each<to_floats>(random_line(tile, 1)) * 0x1p-16F;
+    Words ties{};
     for (int step = 0; step < steps; ++step) {
       prefetch_step<L, 1>(span, step);
+      if (!has_jitter<L> && step % 2 == 0) {
+        const Words bits = random_line(tile, step / 2);
+        ties = bits | (bits ^ 0xFFFFU) << 16;
+      }
       PACKMUL_UNROLL
       for (int part = 0; part < step_groups<L>; ++part) {
         const Affine& group = groups[step * step_groups<L> + part];
         const Words slope = each<round_to_int>(group.scale * factor);
         if constexpr (may_be_exact) inexact = inexact + each<falls_between>(group.scale * factor);
         const Words start =
-            each<round_to_int>(value_of(middle, group) * factor + 128.5F * 256) - slope * middle;
+            each<round_to_int>(value_of(middle, group) * factor + rounder) - slope * middle;
         const Words slopes = each<pick_bytes>(slope, 0x01000100U);
-        // Half of the columns round ties down: activations with a mean would add up any bias.
-        const Words starts = each<pick_bytes>(start, 0x01000100U) - 0x10000U;
+        const Words starts = each<pick_bytes>(start, 0x01000100U);
         Words group_squares{};
         PACKMUL_UNROLL
         for (int quad = part * group_quads<L>; quad < (part + 1) * group_quads<L>; ++quad) {
           const Words own = read_codes<L>(step_at<L>(span, step), quad);
           if constexpr (counts_zeros) nonzero = nonzero + each<differ_from<middle>>(own);
-          const Words codes = each<map_codes>(own, slopes, starts);
+          const Words codes =
+              each<map_codes>(own, slopes, each<subtract_shorts>(starts, ties & 0x10001U));
+          ties = ties >> 1;
           quads_[step * step_quads + quad][tile] = to_dot_bytes(codes);
           const Words levels = each<byte_magnitudes>(codes ^ 0x80808080U);
           group_squares = each<add_dot_bytes>(group_squares, levels, levels);

@@ -89,7 +89,7 @@ void LowRankTerm::measure() {
     // deviations off, and those of int16 may line up with it.
     const double noise =
         is_bfloat ? squared(0.0033) * std::max<double>(first.peak, 16 * first.sum / inputs)
-                  : std::max(squared(0.0003) * first.peak, squared(0.0001) * first.sum);
+                  : std::max(squared(0.0003) * first.peak, squared(0.00025) * first.sum);
     down_noise_ += squared(gains_[i]) * noise * second.sum;
     if (is_bfloat) up_norms_.push_back(std::sqrt(second.sum));
   }

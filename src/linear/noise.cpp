@@ -37,7 +37,8 @@ double margin_for(const Coherence& coherence, double outputs) {
 RoundingNoise::RoundingNoise(const Call& call, const Profile& profile, std::int64_t rows)
     : profile_(profile),
       squared_scale_(squared(call.scale)),
-      input_margin_(margin_for(profile.effective_rank)),
+      input_margin_(std::max(margin_for(profile.effective_rank),
+                             1 + (squared(deviations) + 2) * profile.second_share)),
       bfloat_margin_(margin_for(profile.of_bfloats, profile.effective_outputs) +
                      profile.of_bfloats.shared * static_cast<float>(call.rounding.scale_group)),
       panel_margin_(margin_for(profile.of_panels, profile.effective_outputs)),

@@ -49,21 +49,31 @@ void BatchOutliers::collect(std::int64_t count, const Executor& executor) const 
   const auto rows_in = [&](std::int64_t block) {
     return static_cast<int>(std::min(block_rows_, count - block * block_rows_));
   };
-  const Outlier* place = sorted;
+  const Outlier* next = sorted;
   for (std::int64_t block = 0; block < blocks; ++block) {
-    std::size_t found = 0;
-    bool all_refused = true;
-    for (const int in_row : std::span(counts_ + block * block_rows_, rows_in(block))) {
-      found += std::max(0, in_row);
-      all_refused = all_refused && in_row < 0;
-    }
-    blocks_[block] = {{place, found}, all_refused};
-    place += found;
+    place(block, rows_in(block), next);
+    next += blocks_[block].outliers.size();
   }
   if (total == 0) return;
   parallel_for(executor, blocks, 2 * columns_ + 8 * total / blocks, [&](std::int64_t block) {
     sort(block * block_rows_, rows_in(block), sorted + (blocks_[block].outliers.data() - sorted));
   });
+}
+
+void BatchOutliers::collect_here(std::int64_t block, int rows) const {
+  auto* const sorted = memory().sorted.take<Outlier>(std::int64_t{rows} * room_);
+  place(block, rows, sorted);
+  if (!blocks_[block].outliers.empty()) sort(block * block_rows_, rows, sorted);
+}
+
+void BatchOutliers::place(std::int64_t block, int rows, const Outlier* start) const {
+  std::size_t found = 0;
+  bool all_refused = true;
+  for (const int in_row : std::span(counts_ + block * block_rows_, rows)) {
+    found += std::max(0, in_row);
+    all_refused = all_refused && in_row < 0;
+  }
+  blocks_[block] = {{start, found}, all_refused};
 }
 
 /// By column, so that rows share the decoding of weights.

@@ -28,9 +28,13 @@ class BatchOutliers {
 
   /// Gathers the first `count` rows into blocks.
   void collect(std::int64_t count, const Executor& executor) const;
+  /// Gathers one block of so many rows, for tasks that this thread runs before its next call.
+  void collect_here(std::int64_t block, int rows) const;
   [[nodiscard]] const Block& block(std::int64_t index) const { return blocks_[index]; }
 
  private:
+  /// Notes a block's size, and where its outliers will lie.
+  void place(std::int64_t block, int rows, const Outlier* start) const;
   void sort(std::int64_t first, int rows, Outlier* sorted) const;
 
   std::int64_t columns_;

@@ -84,37 +84,15 @@ class Pass {
     const Matrix& y = call_.y;
     if (y.column_stride == 1 && y.row_stride == y.columns)
       prefer_huge_pages(y.data, y.rows * y.columns * size_of(y.type));
-    // Rough cycles, to judge whether a job is worth threads.
-    const std::int64_t row_cycles = columns_ / 2 + 100;
-    const std::int64_t step_cycles =
-        (arithmetic_ == Arithmetic::Int8 ? 8 : 32) * (cuts_.block_rows + 2);
-    const std::int64_t task_cycles =
-        cuts_.task_groups * task_tiles * step_cycles * (call_.steps + 1);
-    const std::int64_t block_tasks = divide_up(cuts_.groups, cuts_.task_groups);
-    const auto multiply_task = call_.transposed ? &Pass::multiply_transposed : &Pass::multiply;
-
     for (first_ = 0; first_ < rows_.count; first_ += cuts_.batch_rows) {
       count_ = std::min(cuts_.batch_rows, rows_.count - first_);
-      if (low_rank_) {
-        low_rank_->projection().run(
-            count_, [&](std::int64_t row) { return widen(row); },
-            [&](std::int64_t row, float* values) {
-              prepare(row, values);
-              return stripped(row);
-            });
-      } else {
-        parallel_for(call_.executor, count_, row_cycles,
-                     [&](std::int64_t row) { prepare(row, widen(row)); });
-      }
-      outliers_.collect(count_, call_.executor);
-      if (groups_) groups_->fill(prepared_, count_);
       panels_.clear_tasks();
-      parallel_for(
-          call_.executor, divide_up(count_, cuts_.block_rows) * block_tasks, task_cycles,
-          [&](std::int64_t task) {
-            (this->*multiply_task)(task / block_tasks, task % block_tasks * cuts_.task_groups);
-          },
-          cuts_.longest_run);
+      if (is_thin()) {
+        run_whole_blocks();
+      } else {
+        prepare_batch();
+        run_tasks();
+      }
       panels_.add_to(noise_, first_, count_);
       energies_.add_to(noise_, first_, count_);
       if (low_rank_) low_rank_->add_noise(noise_, first_, count_);
@@ -122,6 +100,57 @@ class Pass {
   }
 
  private:
+  [[nodiscard]] std::int64_t blocks() const { return divide_up(count_, cuts_.block_rows); }
+
+  /// Roughly, to judge whether a job is worth threads.
+  [[nodiscard]] std::int64_t task_cycles() const {
+    const std::int64_t step_cycles =
+        (arithmetic_ == Arithmetic::Int8 ? 8 : 32) * (cuts_.block_rows + 2);
+    return cuts_.task_groups * task_tiles * step_cycles * (call_.steps + 1);
+  }
+
+  /// With so few outputs, handing prepared rows to another core takes as long as multiplying them.
+  [[nodiscard]] bool is_thin() const {
+    const bool is_plain = !low_rank_ && !call_.is_sparse && !call_.transposed;
+    return is_plain && cuts_.groups <= 4 && blocks() >= 2 * call_.executor.threads();
+  }
+
+  void run_whole_blocks() const {
+    parallel_for(call_.executor, blocks(), cuts_.groups * task_cycles(), [&](std::int64_t block) {
+      const std::int64_t first = block * cuts_.block_rows;
+      for (std::int64_t row = first; row < first + rows_in(block); ++row) prepare(row, widen(row));
+      outliers_.collect_here(block, rows_in(block));
+      for (std::int64_t group = 0; group < cuts_.groups; ++group) multiply(block, group);
+    });
+  }
+
+  void prepare_batch() const {
+    if (low_rank_) {
+      low_rank_->projection().run(
+          count_, [&](std::int64_t row) { return widen(row); },
+          [&](std::int64_t row, float* values) {
+            prepare(row, values);
+            return stripped(row);
+          });
+    } else {
+      parallel_for(call_.executor, count_, columns_ / 2 + 100,
+                   [&](std::int64_t row) { prepare(row, widen(row)); });
+    }
+    outliers_.collect(count_, call_.executor);
+    if (groups_) groups_->fill(prepared_, count_);
+  }
+
+  void run_tasks() const {
+    const std::int64_t block_tasks = divide_up(cuts_.groups, cuts_.task_groups);
+    const auto multiply_task = call_.transposed ? &Pass::multiply_transposed : &Pass::multiply;
+    parallel_for(
+        call_.executor, blocks() * block_tasks, task_cycles(),
+        [&](std::int64_t task) {
+          (this->*multiply_task)(task / block_tasks, task % block_tasks * cuts_.task_groups);
+        },
+        cuts_.longest_run);
+  }
+
   [[nodiscard]] int rows_in(std::int64_t block) const {
     return static_cast<int>(std::min(cuts_.block_rows, count_ - block * cuts_.block_rows));
   }

@@ -53,6 +53,11 @@ std::span<const float> row_of(const Floats& rows, int index, int count = probe_c
   return std::span(rows).subspan(index * length, length);
 }
 
+std::span<const float> longest_row(const Floats& rows) {
+  return row_of(rows,
+                std::ranges::max({0, 1, 2, 3}, {}, [&](int i) { return energy(row_of(rows, i)); }));
+}
+
 std::uint32_t to_bfloat(float value) {
   return (std::bit_cast<std::uint32_t>(value) + 0x8000) >> 16;
 }
@@ -202,9 +207,7 @@ class Profiler {
     };
     const Floats probes = random_signs(probe_count, norms.size());
     const Floats images = apply(apply(probes, false), true);
-    const auto longest =
-        std::ranges::max({0, 1, 2, 3}, {}, [&](int i) { return energy(row_of(images, i)); });
-    Floats direction = apply(row_of(images, longest), false);
+    Floats direction = apply(longest_row(images), false);
     const double length = std::sqrt(energy(direction));
     for (float& value : direction) value = length > 0 ? static_cast<float>(value / length) : 0;
     Floats dominant = apply(direction, true);
@@ -226,7 +229,24 @@ class Profiler {
         std::min(squared(sum(left)) / squared_overlaps(probes, images, dominant, left),
                  effective_count(of_outputs));
     profile.effective_rank = static_cast<float>(std::max(rank, 1.0));
+    profile.second_share = static_cast<float>(
+        second_gain(probes, images, direction, dominant, profile.unit) / sum(left));
     return {std::move(direction), std::move(dominant)};
+  }
+
+  /// The square of the second singular value, from below, by the same step of power iteration.
+  [[nodiscard]] double second_gain(const Floats& probes, Floats images, const Floats& direction,
+                                   const Floats& dominant, float unit) const {
+    const std::size_t inputs = dominant.size();
+    for (int i = 0; i < probe_count; ++i) {
+      const auto share = static_cast<float>(dot(dominant, row_of(probes, i)));
+      for (std::size_t k = 0; k < inputs; ++k) images[i * inputs + k] -= share * dominant[k];
+    }
+    const auto rest = longest_row(images);
+    Floats result = over(unit, multiply(weight_, rest, false));
+    const auto along = static_cast<float>(dot(direction, result));
+    for (std::size_t n = 0; n < result.size(); ++n) result[n] -= along * direction[n];
+    return energy(result) / (energy(rest) + 0x1p-300);
   }
 
   /// All of a row's noise may lie in one span, whose weights may reach fewer directions and outputs

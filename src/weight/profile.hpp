@@ -34,7 +34,9 @@ struct Profile {
   /// The rest of an error is spread over about so many independent directions. The fewer there are,
   /// the more its size depends on chance.
   float effective_rank = 1;
-  /// The same for errors in the weights, each of which goes to its own output.
+  /// The share of the rest that its strongest direction has.
+  float second_share = 0;
+  /// The number of directions for errors in the weights, each of which goes to its own output.
   float effective_outputs = 1;
   /// Of weights that are rounded to bfloat16, to a panel's bytes, and to levels in bytes.
   Coherence of_bfloats;

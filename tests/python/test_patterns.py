@@ -45,6 +45,10 @@ WEIGHTS = {
         torch.randn(256, 1) * torch.randn(INPUTS) + 0.2 * torch.randn(256, INPUTS)
     ),
     "nearly equal rows": lambda: torch.randn(INPUTS) + 0.03 * torch.randn(256, INPUTS),
+    "a few in one span": lambda: (
+        torch.randn(256, INPUTS)
+        * torch.where((torch.arange(256)[:, None] >= 4) & (TIME < 256), 0.01, 1)
+    ),
     "positive": lambda: torch.randn(128, INPUTS) + 3,
     "block diagonal": lambda: torch.block_diag(*torch.randn(INPUTS // 256, 4, 256)),
     "a span of rank 2": lambda: with_parallel_columns(slice(256), 1),
@@ -128,6 +132,19 @@ def test_inputs_whose_nearest_bytes_all_err_towards_what_the_weight_sees(format)
     x += 0.49 * (torch.randn(ROWS, len(directions)) @ directions).sign()
     x[:, ::256], x[:, 1::256] = 127, 0
     assert_within_contract(lambda part: F.linear(part, weight), x, values, format)
+
+
+@pytest.mark.parametrize("format", ["q5_0", "q8_0", "int2", "q2_0", "mxfp4"])
+def test_weights_on_a_tie_give_the_outputs_no_common_error(format):
+    time = torch.arange(8192)
+    # mxfp4 is rounded only in groups that are far smaller than their neighbours.
+    sizes = torch.where(time // 32 % 4 == 0, 0.07, 1)
+    weight = packmul.quantize(torch.randn(2048, len(time)) * sizes, format)
+    values = weight.dequantize(torch.float64)
+    for period in (1, 2, 4, 8):
+        x = torch.cos(2 * math.pi * time / period + 0.7).repeat(ROWS, 1)
+        errors = F.linear(x, weight)[0] - values @ x[0].double()
+        assert errors.mean().abs() <= 4 * errors.std() / math.sqrt(len(errors)), period
 
 
 def with_adapter(down, up):

@@ -34,6 +34,7 @@ PACKMUL_INLINE constexpr T smaller(T a, T b) {
 PACKMUL_INLINE F32 magnitude(F32 values) { return as<F32>(as<U32>(values) & 0x7FFFFFFFU); }
 PACKMUL_INLINE F32 to_floats(U32 ints) { return __builtin_convertvector(as<I32>(ints), F32); }
 PACKMUL_INLINE U32 add_shorts(U32 a, U32 b) { return as<U32>(as<U16>(a) + as<U16>(b)); }
+PACKMUL_INLINE U32 subtract_shorts(U32 a, U32 b) { return as<U32>(as<U16>(a) - as<U16>(b)); }
 
 template <class Vector>
 struct Line {
