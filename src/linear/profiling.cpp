@@ -112,6 +112,13 @@ double mean_squared_cosine(const Floats& results) {
   return 2 * total / (span_probes * (span_probes - 1));
 }
 
+/// How far the weights of some inputs spread.
+struct Spread {
+  double outputs = max_dimension;
+  /// One over their number of directions.
+  double overlap = 0;
+};
+
 class Profiler {
  public:
   Profiler(const Call& call, const Weight& weight)
@@ -180,14 +187,14 @@ class Profiler {
 
   /// Rows of inputs to rows of outputs, or `back`. With a profile, in 8 bits.
   [[nodiscard]] Floats multiply(const Weight& weight, std::span<const float> rows, bool back,
-                                const Profile* in_int8 = nullptr) const {
+                                const Executor& executor, const Profile* in_int8 = nullptr) const {
     const bool transposed = back != call_.transposed;
     const std::int64_t from = transposed ? weight.rows() : weight.columns();
     const std::int64_t to = transposed ? weight.columns() : weight.rows();
     const ConstMatrix x{rows.data(), std::ssize(rows) / from, from};
     Floats result(x.rows * to);
     const Matrix y{result.data(), x.rows, to};
-    Call call(x, weight, transposed, y, options_, call_.executor);
+    Call call(x, weight, transposed, y, options_, executor);
     call.scale = 1;
     if (in_int8 == nullptr) {
       run_pass(call, Arithmetic::Float32, {.count = x.rows});
@@ -203,7 +210,7 @@ class Profiler {
   /// and leaves the rest.
   std::pair<Floats, Floats> split(Floats& norms, Floats of_outputs, Profile& profile) const {
     const auto apply = [&](std::span<const float> rows, bool back) {
-      return over(profile.unit, multiply(weight_, rows, back));
+      return over(profile.unit, multiply(weight_, rows, back, call_.executor));
     };
     const Floats probes = random_signs(probe_count, norms.size());
     const Floats images = apply(apply(probes, false), true);
@@ -243,7 +250,7 @@ class Profiler {
       for (std::size_t k = 0; k < inputs; ++k) images[i * inputs + k] -= share * dominant[k];
     }
     const auto rest = longest_row(images);
-    Floats result = over(unit, multiply(weight_, rest, false));
+    Floats result = over(unit, multiply(weight_, rest, false, call_.executor));
     const auto along = static_cast<float>(dot(direction, result));
     for (std::size_t n = 0; n < result.size(); ++n) result[n] -= along * direction[n];
     return energy(result) / (energy(rest) + 0x1p-300);
@@ -252,37 +259,48 @@ class Profiler {
   /// All of a row's noise may lie in one span, whose weights may reach fewer directions and outputs
   /// than the whole, as in a block-diagonal matrix.
   void measure_spans(const Floats& rests, const Floats& direction, Profile& profile) const {
-    const std::int64_t inputs = std::ssize(rests);
-    const std::size_t outputs = direction.size();
-    for (std::int64_t first = -call_.columns_before; call_.steps > span_steps && first < inputs;
-         first += span_columns) {
+    const std::int64_t spans = divide_up(call_.steps, span_steps);
+    if (spans == 1) return;
+    std::vector<Spread> spreads(spans);
+    parallel_for(call_.executor, spans, 100 * std::ssize(direction), [&](std::int64_t span) {
+      const std::int64_t first = span * span_columns - call_.columns_before;
       const std::int64_t begin = std::max<std::int64_t>(first, 0);
-      const std::int64_t end = std::min(first + span_columns, inputs);
-      if (end <= begin) continue;
-      const Weight part =
-          call_.transposed ? weight_.slice_rows(begin, end) : weight_.slice_columns(begin, end);
-      Floats results =
-          multiply(part, over(profile.unit, random_signs(span_probes, end - begin)), false);
-      Floats of_outputs(outputs);
-      for (int i = 0; i < span_probes; ++i) {
-        const auto along = static_cast<float>(dot(direction, row_of(results, i, span_probes)));
-        for (std::size_t n = 0; n < outputs; ++n) {
-          float& result = results[i * outputs + n];
-          of_outputs[n] += result * result;
-          result -= along * direction[n];
-        }
-      }
-      if (sum(of_outputs) == 0) continue;
-      // These factors allow for the chance in so few probes.
-      const double reached = 1.5 * effective_count(of_outputs);
-      profile.effective_outputs = std::min(profile.effective_outputs, static_cast<float>(reached));
-      Floats squares(end - begin);
-      std::transform(&rests[begin], rests.data() + end, squares.begin(),
-                     [](float rest) { return rest * rest; });
-      const double overlap = mean_squared_cosine(results) / 1.5 - 1.2 / effective_count(squares);
+      const std::int64_t count = std::min(first + span_columns, std::ssize(rests)) - begin;
+      if (count <= 0) return;
+      spreads[span] =
+          spread_of(begin, std::span(rests).subspan(begin, count), direction, profile.unit);
+    });
+    for (const auto& [outputs, overlap] : spreads) {
+      profile.effective_outputs = std::min(profile.effective_outputs, static_cast<float>(outputs));
       if (overlap * profile.effective_rank > 1)
         profile.effective_rank = static_cast<float>(1 / overlap);
     }
+  }
+
+  /// Of the inputs from `begin` on, on the calling thread.
+  [[nodiscard]] Spread spread_of(std::int64_t begin, std::span<const float> rests,
+                                 const Floats& direction, float unit) const {
+    const std::int64_t end = begin + std::ssize(rests);
+    const Weight part =
+        call_.transposed ? weight_.slice_rows(begin, end) : weight_.slice_columns(begin, end);
+    Floats results =
+        multiply(part, over(unit, random_signs(span_probes, rests.size())), false, Threads(1));
+    const std::size_t outputs = direction.size();
+    Floats of_outputs(outputs);
+    for (int i = 0; i < span_probes; ++i) {
+      const auto along = static_cast<float>(dot(direction, row_of(results, i, span_probes)));
+      for (std::size_t n = 0; n < outputs; ++n) {
+        float& result = results[i * outputs + n];
+        of_outputs[n] += result * result;
+        result -= along * direction[n];
+      }
+    }
+    if (sum(of_outputs) == 0) return {};
+    Floats squares(rests.size());
+    std::ranges::transform(rests, squares.begin(), [](float rest) { return rest * rest; });
+    // These factors allow for the chance in so few probes.
+    return {1.5 * effective_count(of_outputs),
+            mean_squared_cosine(results) / 1.5 - 1.2 / effective_count(squares)};
   }
 
   /// It never changes, and is zero beside the view.
@@ -303,7 +321,7 @@ class Profiler {
     }
     profile.dither_peak = 0.5F * dither_terms;
     std::int64_t lane = call_.outputs_before;
-    for (const float product : multiply(weight_, dither, false)) {
+    for (const float product : multiply(weight_, dither, false, call_.executor)) {
       // A row's scale is applied to the sums afterwards.
       const float scale =
           call_.has_row_scales ? call_.head(lane / tile_rows).scales[lane % tile_rows] : 1;
@@ -317,8 +335,9 @@ class Profiler {
     std::fill(probes.end() - weight_.columns(), probes.end(), 1.0F);
     // Such neighbours round to bytes without an error of their own, also where pairs are limited.
     for (std::size_t i = 0; i < probes.size(); ++i) probes[i] *= (i % 2 == 0 ? 63 : 64) / 63.5F;
-    Floats errors = multiply(weight_, probes, false, &profile);
-    std::ranges::transform(errors, multiply(weight_, probes, false), errors.begin(), std::minus());
+    Floats errors = multiply(weight_, probes, false, call_.executor, &profile);
+    std::ranges::transform(errors, multiply(weight_, probes, false, call_.executor), errors.begin(),
+                           std::minus());
     const auto noise = [&](int i) { return energy(row_of(errors, i)) / squared(profile.unit); };
     profile.level_noise = (noise(0) + noise(1) + noise(2)) / (3 * inputs);
     profile.level_bias = noise(3) / squared(inputs);

@@ -64,7 +64,7 @@ void add_sparse_outliers(const Call& call, const Task& task, std::span<const Out
     const auto end = std::ranges::partition_point(
         outliers, [=](const Outlier& it) { return it.column / chunk_columns == chunk; });
     // Picking out more quads than this takes longer than expanding all.
-    std::array<int, 14> quads{};
+    std::array<int, 20> quads{};
     const std::int64_t count = end - outliers.begin();
     const std::size_t picked = count <= std::ssize(quads) ? count : 0;
     for (std::size_t i = 0; i < picked; ++i) quads[i] = outliers[i].column % chunk_columns / 4;
