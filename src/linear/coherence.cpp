@@ -203,9 +203,10 @@ void measure_coherence(const Call& call, const Weight& weight, Profile& profile)
   if (call.kernels.prepare_bfloats != nullptr) profile.of_bfloats = sample.measure(by_mantissa);
   if (call.transposed || call.rounding.group == 0) return;
   // int8's tiles have one scale a row, and enter a panel as they are.
-  if (!call.has_row_scales)
+  if (!call.has_row_scales) {
     profile.of_panels =
         sample.measure(by_level(span_columns, call.columns_before, call.rounding.jitters_steps));
+  }
   if (call.rounding.level_error > 0) {
     profile.of_levels =
         sample.measure(by_level(weight.format().group_values(), weight.first_column(), false));

@@ -35,7 +35,7 @@ constexpr float least_rest = 0x1p-16F;
 
 double dot(std::span<const float> a, std::span<const float> b) {
   return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus(),
-                               std::multiplies<double>());
+                               [](double x, double y) { return x * y; });
 }
 
 double sum(const Floats& values) { return std::accumulate(values.begin(), values.end(), 0.0); }

@@ -94,9 +94,10 @@ void Projection::pack_down() const {
     DenseTile values = tile_of(call_.kernels, factors_.down, tile * tile_rows,
                                span * span_columns - call_.columns_before, columns_in(span), copy);
     if (factors_.method == Method::BFloats) {
-      for (int row = 0; values.values != copy.data() && row < tile_rows; ++row)
+      for (int row = 0; values.values != copy.data() && row < tile_rows; ++row) {
         std::copy_n(values.values + row * values.row_stride, values.columns,
                     &copy[row * values.columns]);
+      }
       values = {copy.data(), values.columns, values.columns};
       // The first chances are those of the rows.
       call_.kernels.round_at_random(copy.data(), tile_rows * values.columns,
