@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "fields.hpp"
+#include "formats/small_floats.hpp"
 #include "host_threads.hpp"
 #include "packmul/operand.hpp"
 
@@ -67,6 +68,10 @@ void bind_operands(nb::module_& module) {
       .value("e8m0", BlockScale::E8M0)
       .value("e4m3", BlockScale::E4M3)
       .value("float32", BlockScale::Float32);
+  module.def("code_facts", [](CodeType type) {
+    const CodeFacts& it = code_facts[static_cast<int>(type)];
+    return std::tuple(it.bits, it.mantissa_bits, it.least_exponent, it.top_exponent, it.largest);
+  });
   module.def("quantize_operands", &quantize, WithoutGil());
   module.def("finite_peak", &peak, WithoutGil());
   module.def("dequantize_operand", &decode, WithoutGil());

@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "cuda/numbers.hpp"
-#include "kernels/operands/rounding.hpp"
 #include "operands/blocks.hpp"
+#include "quantize/code_rounding.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
 

@@ -4,25 +4,11 @@
 
 #include <array>
 #include <cstdint>
-#include <limits>
 
 #include "formats/levels.hpp"
 #include "packmul/format.hpp"
 
 namespace packmul {
-
-constexpr float small_float_value(SmallFloat type, int code) {
-  using Limits = std::numeric_limits<float>;
-  const int sign = 1 << (type.bits - 1);
-  const int magnitude = code & (sign - 1);
-  const int one = 1 << type.mantissa_bits;
-  const int exponent = magnitude < one ? 1 : magnitude / one;
-  const std::int64_t digits = magnitude < one ? magnitude : one + magnitude % one;
-  float value = static_cast<float>(digits << exponent) / static_cast<float>(one << type.bias);
-  if (magnitude > type.largest_code)
-    value = magnitude % one == 0 ? Limits::infinity() : Limits::quiet_NaN();
-  return (code & sign) != 0 ? -value : value;
-}
 
 using CodeValues = std::array<float, 256>;
 

@@ -4,6 +4,7 @@
 // constants.
 
 #include "formats/layout.hpp"
+#include "formats/small_floats.hpp"
 
 namespace packmul {
 
@@ -29,20 +30,5 @@ inline constexpr FloatTable bnb_fp4_table{
 
 template <Element Kind>
 inline constexpr const FloatTable& float_table = Kind == Element::Nf4 ? nf4_table : bnb_fp4_table;
-
-/// A sign, an exponent and a mantissa, with subnormals.
-struct SmallFloat {
-  int bits;
-  int mantissa_bits;
-  int bias;
-  int largest_code;  // of the finite magnitudes
-};
-
-constexpr SmallFloat small_float_of(const Layout& layout) {
-  const int mantissa_bits = layout.element == Element::E4M3 ? 3 : 2;
-  const int exponent_bits = layout.code_bits - 1 - mantissa_bits;
-  const int largest = layout.code_bits < 8 ? 0x1F : (mantissa_bits == 3 ? 0x7E : 0x7B);
-  return {layout.code_bits, mantissa_bits, (1 << (exponent_bits - 1)) - 1, largest};
-}
 
 }  // namespace packmul

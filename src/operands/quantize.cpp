@@ -9,8 +9,9 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/operands/rounding.hpp"
+#include "kernels/operands/interface.hpp"
 #include "operands/blocks.hpp"
+#include "quantize/code_rounding.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/message.hpp"

@@ -56,16 +56,15 @@ class GroupQuantizer {
       : spec_(format_specs[format.index()]),
         groups_(format.groups()),
         largest_(format.levels().back()),
-        table_(code_values(format)) {}
+        table_(code_values(format)),
+        small_floats_(code_type_of(spec_.layout)) {}
 
   /// The format's own rule. Nothing if the scale's type cannot hold its scale.
   [[nodiscard]] std::optional<Grid> by_rule(Interval range) const {
     const float low = lesser(range.low, 0);
     const float high = greater(range.high, 0);
-    if (groups_.scale_type == ScaleType::E8M0) {
-      const auto exponent = static_cast<int>(scale_to_bits(ScaleType::E8M0, greater(-low, high)));
-      return Grid{static_cast<std::uint32_t>(std::max(0, exponent - std::ilogb(largest_)))};
-    }
+    if (groups_.scale_type == ScaleType::E8M0)
+      return Grid{small_floats_.shared_exponent(greater(-low, high))};
     Grid grid{stored((groups_.has_zero_points ? high - low : greater(-low, high)) / largest_)};
     if (std::isinf(scale_of(grid))) return {};
     grid.zero_point = zero_point_near(-low * inverse_or_zero(scale_of(grid)));
@@ -142,8 +141,7 @@ class GroupQuantizer {
   void with_levels(Grid grid, Visit visit) const {
     const Layout& layout = spec_.layout;
     const int zero = grid.zero_point;
-    if (holds_small_floats(layout))
-      return visit(SmallFloatLevels(small_float_of(layout), largest_));
+    if (holds_small_floats(layout)) return visit(small_floats_);
     if (layout.element != Element::Integers) return visit(table_);
     visit(groups_.has_zero_points ? IntegerLevels(-zero, layout.top_code() - zero, 1, zero)
                                   : IntegerLevels(-127, 127, mxint8_unit, 0));
@@ -174,6 +172,7 @@ class GroupQuantizer {
   Grouping groups_;
   float largest_;
   TableLevels table_;
+  SmallFloatLevels small_floats_;
 };
 
 /// The largest magnitude that shares each group's scale, where several rows do.

@@ -11,6 +11,7 @@
 
 #include "formats/elements.hpp"
 #include "formats/levels.hpp"
+#include "quantize/code_rounding.hpp"
 
 namespace packmul::quantizer {
 
@@ -89,40 +90,23 @@ class TableLevels {
 
 class SmallFloatLevels {
  public:
-  SmallFloatLevels(SmallFloat type, float largest)
-      : type_(type),
-        largest_(four(largest)),
-        least_normal_(std::bit_cast<Four>(FourInts{} + ((128 - type.bias) << 23))) {}
+  explicit SmallFloatLevels(CodeType type)
+      : rounding_(code_facts[static_cast<int>(type)], BlockScale::E8M0) {}
 
-  [[nodiscard]] Four level(Four values) const {
-    const auto [shifter, sum] = shifted(values);
-    return std::bit_cast<Four>(bits_of(sum - shifter) | (bits_of(values) & INT32_MIN));
+  [[nodiscard]] Four level(Four values) const { return rounding_.nearest_value(values); }
+  [[nodiscard]] FourInts code(Four values) const {
+    return std::bit_cast<FourInts>(rounding_.nearest(values));
   }
 
-  [[nodiscard]] FourInts code(Four values) const {
-    const auto [shifter, sum] = shifted(values);
-    const int first_exponent = 128 - type_.bias + 23 - type_.mantissa_bits;
-    const FourInts binades = (bits_of(shifter) >> 23) - first_exponent;
-    const FourInts sign = (bits_of(values) >> 31) & (1 << (type_.bits - 1));
-    return (binades << type_.mantissa_bits) + (bits_of(sum) - bits_of(shifter)) + sign;
+  /// The E8M0 scale that the MX specification gives a block with this amax.
+  [[nodiscard]] std::uint32_t shared_exponent(float amax) const {
+    return rounding_.choose(bits_of(four(amax)) & INT32_MAX, ScaleRule::Floor, 1).scales[0];
   }
 
  private:
-  struct Shifted {
-    Four shifter;  // a power of two whose last place is the magnitude's own
-    Four sum;
-  };
+  using FourWords [[gnu::vector_size(16)]] = std::uint32_t;
 
-  [[nodiscard]] Shifted shifted(Four values) const {
-    const Four size = clamped(std::bit_cast<Four>(bits_of(values) & INT32_MAX), Four{}, largest_);
-    const FourInts exponent = bits_of(size > least_normal_ ? size : least_normal_) & 0x7F800000;
-    const auto shifter = std::bit_cast<Four>(exponent + ((23 - type_.mantissa_bits) << 23));
-    return {shifter, size + shifter};
-  }
-
-  SmallFloat type_;
-  Four largest_;
-  Four least_normal_;
+  CodeRounding<Four, FourInts, FourWords> rounding_;
 };
 
 }  // namespace packmul::quantizer

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from packmul._native import Format
+from packmul._native import CodeType, Format, code_facts
 
 FORMAT = "nvfp4"
 
-_LARGEST = 448 * 6
+NVFP4_LARGEST = code_facts(CodeType.e4m3)[-1] * code_facts(CodeType.e2m1)[-1]
 # In a row that peaks lower, the groups' subnormal scales add over a fifth to the error. Weights of
 # the usual size take no scale, since it is not in their blocks.
 _LEAST_ROW_PEAK = 2**-5
@@ -31,7 +31,7 @@ def scale_for_peaks(peaks: Tensor) -> float:
     largest = float(peaks.max())
     scale = 2.0 ** max(math.frexp(largest)[1] - _PEAK_EXPONENT, _LEAST_EXPONENT)
     has_small_rows = bool(((peaks > 0) & (peaks < _LEAST_ROW_PEAK)).any())
-    return scale if largest > _LARGEST or (has_small_rows and scale < 1) else 1.0
+    return scale if largest > NVFP4_LARGEST or (has_small_rows and scale < 1) else 1.0
 
 
 def split_off(matrix: Tensor, format: Format) -> tuple[Tensor, float]:

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packmul._storage.tensor_scales import NVFP4_LARGEST
 from packmul.operands.schemes import ELEMENTS, Element, Scheme
 
 _LOW_WORD = 0xFFFFFFFF
-_NVFP4_SCALES = (2.0**-6, 448.0)
+_NVFP4_SCALES = 2.0 ** ELEMENTS["e4m3"].min_exponent, ELEMENTS["e4m3"].largest
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -57,7 +58,7 @@ def nvfp4_tensor_scale(amax: Tensor, least_amax: Tensor | None) -> Tensor:
     if least_amax is not None:
         amax = torch.maximum(amax, least_amax.reshape(()))
     # The floor keeps the reciprocal of the two scales' product finite.
-    return _divided(amax, 448 * 6).clamp(min=_SMALLEST_NORMAL / _NVFP4_SCALES[0])
+    return _divided(amax, NVFP4_LARGEST).clamp(min=_SMALLEST_NORMAL / _NVFP4_SCALES[0])
 
 
 def dequantize(

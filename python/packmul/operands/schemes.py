@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from packmul._native import Error
+from packmul._native import CodeType, Error, code_facts
 
 SCALE_RULES = ("floor", "ceil")
 _TILE = 128
@@ -19,14 +19,7 @@ class Element(NamedTuple):
     largest: float
 
 
-ELEMENTS = {
-    "e4m3": Element(8, 3, -6, 8, 448.0),
-    "e5m2": Element(8, 2, -14, 15, 57344.0),
-    "e2m3": Element(6, 3, 0, 2, 7.5),
-    "e3m2": Element(6, 2, -2, 4, 28.0),
-    "e2m1": Element(4, 1, 0, 2, 6.0),
-    "int8": Element(8, 6, 0, 0, 127 / 64),
-}
+ELEMENTS = {it.name: Element(*code_facts(it)) for it in CodeType}
 
 
 class Scheme(NamedTuple):

@@ -3,8 +3,9 @@
 // From rows of float32 to scales and codes.
 
 #include "kernels/loops.hpp"
-#include "kernels/operands/rounding.hpp"
+#include "kernels/operands/interface.hpp"
 #include "kernels/simd/transpose.hpp"
+#include "quantize/code_rounding.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

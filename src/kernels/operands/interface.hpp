@@ -2,6 +2,7 @@
 
 // What training's operands need of a back end. Like kernels/interface.hpp, it holds no code.
 
+#include "formats/small_floats.hpp"
 #include "kernels/interface.hpp"
 #include "packmul/operand.hpp"
 
@@ -9,21 +10,6 @@ namespace packmul {
 
 /// Rows of values, peaks and factors are padded with zeros to a multiple of this.
 inline constexpr int row_unit = 128;
-
-/// A sign, an exponent and a mantissa, or with no exponent, two's complement.
-struct CodeFacts {
-  int bits;
-  int mantissa_bits;
-  int least_exponent;  // of the smallest normal number
-  int top_exponent;
-  float largest;
-  /// What makes every value a whole number within a signed byte, or 0 if nothing does.
-  float to_integers;
-};
-
-inline constexpr CodeFacts code_facts[]{{8, 3, -6, 8, 448, 0}, {8, 2, -14, 15, 57344, 0},
-                                        {6, 3, 0, 2, 7.5F, 8}, {6, 2, -2, 4, 28, 0},
-                                        {4, 1, 0, 2, 6, 2},    {8, 6, 0, 0, 127.0F / 64, 64}};
 
 /// One row on its way to codes.
 struct RowToEncode {

@@ -3,7 +3,8 @@
 // From codes and scales, or a matrix of floats, to pieces of rows in float32.
 
 #include "kernels/convert.hpp"
-#include "kernels/operands/rounding.hpp"
+#include "kernels/operands/interface.hpp"
+#include "quantize/code_rounding.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

@@ -1,11 +1,11 @@
 #pragma once
 
-// How training's operands choose scales and round to codes. A processor compiles this for its
-// vectors and a GPU for single numbers, so both make the same bits.
+// The encoder of MX and FP8, for weights and for training: it chooses scales and rounds to codes. A
+// processor compiles this for its vectors and a GPU for single numbers, so both make the same bits.
 
 #include <type_traits>
 
-#include "kernels/operands/interface.hpp"
+#include "formats/small_floats.hpp"
 #include "tiles/steps/parts.hpp"
 
 namespace packmul {
@@ -89,6 +89,13 @@ class CodeRounding {
   [[nodiscard]] PACKMUL_DEVICE U nearest(F scaled) const {
     scaled = without_nan(scaled);
     return with_sign(nearest_size(magnitude(scaled)), scaled);
+  }
+
+  /// What those codes stand for, where no value is NaN.
+  [[nodiscard]] PACKMUL_DEVICE F nearest_value(F scaled) const {
+    const F clipped = smaller(magnitude(scaled), largest_);
+    const F anchor = as<F>(binade_of(clipped) + (dropped_ << 23));
+    return as<F>(as<U>(clipped + anchor - anchor) | (as<U>(scaled) & 0x80000000U));
   }
 
   [[nodiscard]] PACKMUL_DEVICE U stochastic(F scaled, U keys) const {
