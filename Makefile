@@ -156,7 +156,7 @@ lint: $(stamps)/linters $(package)-test
 	@echo clang-format; $(bin)/clang-format --dry-run -Werror $(cpp_files)
 	$(bin)/ruff format --check
 	$(bin)/ruff check
-	$(bin)/mypy
+	MYPYPATH=$(BUILD)/python/python/types $(bin)/mypy
 	$(configure) -B $(BUILD)/release
 	find src tests examples -name '*.cpp' ! -name windows.cpp | $(tidy) $(BUILD)/release
 	echo src/runtime/system/windows.cpp | $(tidy) $(BUILD)/release \

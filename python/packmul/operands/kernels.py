@@ -16,6 +16,8 @@ from packmul.operands.schemes import code_columns
 
 #: What `quantize` fills: tensors, element, shape with block, and least magnitudes.
 Copy = tuple[list[Tensor], str, list[int], Tensor | None]
+#: The addresses of codes and scales, the shape, a block's shape, types and the tensor scale.
+_Operand = tuple[int, int, int, int, int, int, CodeType, BlockScale, float]
 
 _SCALE_TYPES = {
     torch.uint8: BlockScale.e8m0,
@@ -79,7 +81,7 @@ def in_rows(values: Tensor) -> Tensor:
     return values if values.stride(1) == 1 else values.contiguous()
 
 
-def native_operand(parts: list[Tensor], element: str, sizes: list[int]) -> "_native._Operand":
+def native_operand(parts: list[Tensor], element: str, sizes: list[int]) -> _Operand:
     codes, scales, *tensor_scale = parts
     rows, columns, height, width = sizes
     if element not in CodeType.__members__ or min(height, width) < 1:
