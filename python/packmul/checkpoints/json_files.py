@@ -1,4 +1,4 @@
-"""JSON files, which are in UTF-8, as transformers reads them."""
+"""JSON files, with errors that name them."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,11 @@ from typing import Any
 from packmul._native import Error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, *, for_transformers: bool = False) -> dict[str, Any]:
+    """transformers reads only plain UTF-8, and takes some files that it cannot read for absent."""
     try:
-        return parse_json(path.read_text("utf-8"), str(path))
+        text = path.read_text("utf-8") if for_transformers else path.read_bytes()
+        return parse_json(text, str(path))
     except UnicodeError as error:
         raise Error(f"{path}: not valid JSON: {error}") from None
     except OSError as error:

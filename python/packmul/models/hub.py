@@ -144,7 +144,7 @@ def load_config(source: str, **options: Any) -> Any:
     for path in find_all(folder_of(source, options), MODEL_SETTINGS):
         settings.check_not_rotated(path.parent)
         if path.name == _GENERATION and options.get("generation_config") is None:
-            read_json(path)  # transformers would take a damaged one for absent
+            read_json(path, for_transformers=True)
     if isinstance(given, transformers.PretrainedConfig):
         return given
     folder = Path(source, options.get("subfolder") or "")
@@ -152,7 +152,7 @@ def load_config(source: str, **options: Any) -> Any:
         raise Error(f"the folder {str(folder)!r} holds no config.json, so it is not a model")
     for path in files:
         # transformers' own errors for a damaged file name neither the place nor the setting.
-        stored = settings.Settings(str(path), read_json(path))
+        stored = settings.Settings(str(path), read_json(path, for_transformers=True))
         settings.in_config(stored)
         check_counts(stored.values, stored.where)
     hub_options = {key: options[key] for key in _CONFIG_OPTIONS if key in options}
