@@ -12,10 +12,6 @@ from packmul.devices import cpu
 OUTPUTS, INPUTS = 83, 768
 
 
-def error(y, reference):
-    return ((y.detach().cpu().double() - reference).norm() / reference.norm()).item()
-
-
 def student_t(*shape):
     return torch.distributions.StudentT(3.0).sample(shape)
 

@@ -136,10 +136,6 @@ def outputs(model):
         return model(TOKENS, **extra)[0]
 
 
-def error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
-
-
 def stored_tensors(architecture, model):
     config = model.config
     known = {name: value for value, name in gguf.MODEL_ARCH_NAMES.items()}

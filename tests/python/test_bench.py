@@ -13,6 +13,7 @@ import torch
 
 import ggml_reference
 import packmul
+from accuracy import error
 from ggml_reference import GGML_FORMATS
 from packmul.bench import contenders, ggml, ggml_library, machine, memory, report
 from packmul.bench.timing import Contender, Timing, WrongResultError, apart_from_other_threads, race
@@ -48,10 +49,6 @@ def decode(blocks, fmt):
     return ggml_reference.decode(blocks, fmt).astype(np.float64)
 
 
-def relative_error(values, reference):
-    return np.linalg.norm(values - reference) / np.linalg.norm(reference)
-
-
 @pytest.mark.parametrize("fmt", GGML_FORMATS)
 def test_ggml_product_matches_float64_on_every_path_and_copy(fmt):
     blocks = ggml.quantize(contenders.random_weight(SHAPE).numpy(), fmt)
@@ -61,7 +58,7 @@ def test_ggml_product_matches_float64_on_every_path_and_copy(fmt):
         linear = ggml.Linear(ggml.Weights(blocks, fmt, SHAPE, path, copies=2), x, threads=2)
         for _ in range(2):
             linear.output[:] = np.nan
-            assert relative_error(linear(), x @ weight.T) < 0.012, (path, rows)
+            assert error(linear(), x @ weight.T) < 0.012, (path, rows)
 
 
 @pytest.mark.parametrize("fmt", GGML_FORMATS)
@@ -71,7 +68,7 @@ def test_ggml_quantizes_to_public_bytes(fmt):
     blocks = ggml.quantize(weight, fmt.upper())
     assert blocks.dtype == np.uint8
     assert blocks.shape == (SHAPE[0], SHAPE[1] // info.block_values * info.block_bytes)
-    assert relative_error(decode(blocks, fmt), weight) < (
+    assert error(decode(blocks, fmt), weight) < (
         0.9 if info.bits < 2.5 else max(3 * 2**-info.bits, 0.01)
     )
 

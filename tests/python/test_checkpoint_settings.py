@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import packmul
-from gguf_models import error
+from accuracy import error
 from packmul.cli.main import main
 from tiny_models import build, output
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import packmul
+from accuracy import error
 from hub_stand_in import serving
 from packmul import PackedTensor
 from packmul.cli.main import main
@@ -143,10 +144,6 @@ def logits(model):
         return model(TOKENS).logits
 
 
-def distance(actual, wanted):
-    return float((actual.double() - wanted).norm() / wanted.double().norm())
-
-
 def loaded(folder, *format, **options):
     return packmul.from_pretrained(folder, *format, progress=False, **options)
 
@@ -169,7 +166,7 @@ def test_weights_have_the_values_of_their_own_package(case, written, forbid_dequ
     for weight in packed.values():
         matrix = weight[1].t() if weight.ndim == 3 else weight
         x = torch.randn(3, matrix.shape[1])
-        assert distance(F.linear(x, matrix), F.linear(x, values(matrix))) < 0.02
+        assert error(F.linear(x, matrix), F.linear(x, values(matrix))) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -184,7 +181,7 @@ def test_a_model_runs_and_saves(case, written, tmp_path, exact, forbid_dequantiz
     forbid_dequantize()
     model = loaded(written / case)
     twin = float_twin(written / case, tmp_path)
-    assert distance(logits(model), logits(twin)) < 1e-4
+    assert error(logits(model), logits(twin)) < 1e-4
     assert model.generation_config.repetition_penalty == 1.5
     assert model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (1, 9)
     is_tied = model.lm_head.weight is model.get_input_embeddings().weight
@@ -220,7 +217,7 @@ def test_options_of_from_pretrained(written):
     model, info = loaded(folder, dtype="bfloat16", use_cache=False, output_loading_info=True)
     assert (model.dtype, model.config.use_cache) == (torch.bfloat16, False)
     assert not any(info.values())
-    assert distance(logits(model), logits(loaded(folder))) < 0.05
+    assert error(logits(model), logits(loaded(folder))) < 0.05
     assert {it.format for it in loaded(folder, "q4_0", pure=True).quantization_report} == {"q4_0"}
     with pytest.raises(packmul.Error, match="'colour' is neither"):
         loaded(folder, colour=1)
@@ -343,7 +340,7 @@ def test_scaled_fp8_of_comfyui(form, kind, tmp_path, exact, forbid_dequantize):
     wanted = model(x)
     packmul.load_into(model.to("meta"), store(tensors, tmp_path, metadata=metadata), progress=False)
     assert model[2].weight.format == ("fp8" if kind == torch.float8_e4m3fn else "fp8_e5m2")
-    assert distance(model(x).detach(), wanted.detach()) < 1e-5
+    assert error(model(x).detach(), wanted.detach()) < 1e-5
 
 
 def test_another_format_of_comfyui_is_refused(tmp_path):
@@ -373,8 +370,9 @@ def test_parts_lie_in_any_shards(first, written, edited):
         loaded(folder)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("case", ["gptq-4", "awq", "float"])
-def test_settings_in_any_file(case, written, edited):
+def test_settings_in_any_file_and_encoding(case, encoding, written, edited):
     folder = edited("awq" if case == "float" else case)
     wanted = logits(loaded(folder))
     if case == "gptq-4":
@@ -385,9 +383,13 @@ def test_settings_in_any_file(case, written, edited):
         move_settings(folder, None)
         store({key: it.contiguous() for key, it in expected(folder).items()}, folder)
     shard(folder, ["a.safetensors", "b.safetensors"])
-    assert torch.equal(values(packmul.load(folder)[WEIGHT]), expected(folder)[WEIGHT])
     model = loaded(folder)
-    assert distance(logits(model), wanted) < 0.05
+    for file in folder.glob("*.json"):
+        file.write_text(
+            json.dumps(json.loads(file.read_text()), indent=1), encoding, newline="\r\n"
+        )
+    assert torch.equal(values(packmul.load(folder)[WEIGHT]), expected(folder)[WEIGHT])
+    assert error(logits(model), wanted) < 0.05
     assert (model.generation_config.repetition_penalty, model.name_or_path) == (1.5, str(folder))
 
 

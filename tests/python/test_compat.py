@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import ggml_reference
 import packmul
+from accuracy import error
 from packmul.compat import GGMLTensor
 
 NUMBER_TYPES = {Type.F64: "f8", Type.I8: "i1", Type.I16: "i2", Type.I32: "i4", Type.I64: "i8"}
@@ -34,10 +35,6 @@ def wrapped(*shape, kind=Type.Q8_0, dtype=torch.float32):
 def assert_holds(tensor, values):
     assert type(tensor) is GGMLTensor
     assert_close(tensor.get_dequantized_tensor(), values, rtol=0, atol=0)
-
-
-def error(y, reference):
-    return ((y.double() - reference).norm() / reference.norm()).item()
 
 
 @pytest.fixture(autouse=True)

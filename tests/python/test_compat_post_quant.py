@@ -13,9 +13,9 @@ from torch.nn.functional import linear
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 import packmul
+from accuracy import error
 from packmul.compat import PostQuantWeight, implements
 from packmul.compat.post_quant import weight as weight_module
-from training_layers import error
 
 aten = torch.ops.aten
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu

@@ -12,7 +12,7 @@ import transformers
 
 import llama_cpp_oracle as oracle
 import packmul
-from gguf_models import error
+from accuracy import error
 from hub_stand_in import serving
 from llama_cpp_oracle import SIZES
 from lora_models import TARGETS, randomize

@@ -12,6 +12,7 @@ import transformers
 import gguf_models
 import llama_cpp_oracle as oracle
 import packmul
+from accuracy import error
 from packmul import Error
 from packmul.calibration import load_importance, measure_importance, save_importance
 from packmul.cli.main import main
@@ -56,9 +57,9 @@ def convert(format, source="model", output="out.gguf", **options):
     return packmul.convert(source, output, format, progress=False, **options)
 
 
-def error(model, path, tokens=TOKENS):
+def logit_error(model, path, tokens=TOKENS):
     expected = model(torch.tensor([tokens])).logits[0].detach()
-    return float((oracle.logits(path, tokens) - expected).norm() / expected.norm())
+    return error(oracle.logits(path, tokens), expected)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -66,7 +67,9 @@ def test_folded_scales_leave_llama_cpp_the_same_model(tmp_path, save, name):
     model = save(name)
     convert("q8_0", output="plain.gguf", calibration=None)
     report = convert("q8_0", method="smoothquant")
-    assert error(model, tmp_path / "out.gguf") < 1.5 * error(model, tmp_path / "plain.gguf")
+    assert logit_error(model, tmp_path / "out.gguf") < 1.5 * logit_error(
+        model, tmp_path / "plain.gguf"
+    )
     with packmul.load("plain.gguf") as plain, packmul.load("out.gguf") as scaled:
         for norm in ("blk.0.attn_norm.weight", "blk.1.ffn_norm.weight"):
             assert not torch.allclose(plain[norm], scaled[norm], rtol=0.05)
@@ -81,7 +84,7 @@ def test_a_method_gives_an_ordinary_file_with_less_error(tmp_path, save, tokeniz
     plain = convert("q4_0", output="plain.gguf", calibration=None)
     report = convert("q4_0", method=method)
     assert (report.method, report.bytes_after) == (method, plain.bytes_after)
-    errors = [error(model, tmp_path / name, tokens) for name in ("out.gguf", "plain.gguf")]
+    errors = [logit_error(model, tmp_path / name, tokens) for name in ("out.gguf", "plain.gguf")]
     assert errors[0] < errors[1]
 
 
@@ -90,7 +93,7 @@ def test_a_layer_left_in_float16_is_not_scaled(tmp_path, save):
     report = convert("q8_0", method="smoothquant", layer_formats={"attn_v": "f16"})
     unscaled = {t.name.split(".")[-2] for t in report.tensors if NO_PLACE in t.notes}
     assert unscaled == {"attn_q", "attn_k", "attn_output"}
-    assert error(model, tmp_path / "out.gguf") < 0.04
+    assert logit_error(model, tmp_path / "out.gguf") < 0.04
 
 
 def test_a_gguf_calibrates_like_its_folder(save):
@@ -110,7 +113,7 @@ def test_experts_and_encoders_from_a_gguf(save, case, method):
     report = convert("q8_0", "in.gguf", method=method)
     assert not any("without statistics" in note for t in report.tensors for note in t.notes)
     found = gguf_models.outputs(packmul.from_pretrained("out.gguf", progress=False))
-    assert gguf_models.error(found, gguf_models.outputs(model)) < 0.1
+    assert error(found, gguf_models.outputs(model)) < 0.1
 
 
 def test_kept_names(save):
@@ -174,7 +177,7 @@ def test_bits_on_the_command_line(tmp_path, save, capsys):
     assert 5.8 < report["bits_per_weight"] <= 6
     assert len({tensor["format"] for tensor in report["tensors"]}) > 2
     convert("q5_0", output="plain.gguf", calibration=None, pure=True)
-    assert error(model, tmp_path / "out.gguf") < error(model, tmp_path / "plain.gguf")
+    assert logit_error(model, tmp_path / "out.gguf") < logit_error(model, tmp_path / "plain.gguf")
 
 
 def test_a_budget_that_gguf_cannot_meet_says_what_can(save):

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import packmul
-from gguf_models import error
+from accuracy import error
 
 KNOWN = "flux sd1 sdxl sd3 aura hidream cosmos ltxv hyvid wan lumina2 qwen_image"
 REPLACED = (nn.Linear, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.GroupNorm)

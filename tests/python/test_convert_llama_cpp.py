@@ -11,6 +11,7 @@ from tokenizers import pre_tokenizers
 
 import llama_cpp_oracle as oracle
 import packmul
+from accuracy import error
 from llama_cpp_oracle import SIZES, TEXTS
 from packmul.cli.run import DEFAULT_MODEL
 from packmul.converter import source
@@ -55,10 +56,6 @@ def _small_slabs(monkeypatch):
 
 def convert(folder, format="f16", **options):
     return packmul.convert(folder, folder / "out.gguf", format, progress=False, **options)
-
-
-def error(found, expected):
-    return float((found - expected).norm() / expected.norm())
 
 
 def assert_runs_like(model, path, limit=3e-3):

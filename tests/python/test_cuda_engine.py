@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import packmul
-from device_weights import INPUTS, OUTPUTS, error, gaussian
+from accuracy import error
+from device_weights import INPUTS, OUTPUTS, gaussian
 from emulated_card import EmulatedCard
 from packmul import operands, training
 from packmul.devices import choice, cuda, plain

@@ -12,7 +12,7 @@ from torch import nn
 
 import packmul
 import saved_models
-from gguf_models import error
+from accuracy import error
 from packmul import Error
 
 pytestmark = pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import packmul
-from gguf_models import error
+from accuracy import error
 
 pytestmark = pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")
 

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from packmul._native import Precision
 
 import packmul
+from accuracy import error
 from packmul._base.tensors import native_matrix
-from packmul._native import Precision
 from packmul.devices import cpu
 
 ROWS, COLUMNS = 147, 512
@@ -27,11 +28,6 @@ def adapters(rank):
     """Slices, as a view of a weight has them."""
     down, up = torch.randn(rank, COLUMNS + 9)[:, 9:], torch.randn(ROWS + 3, rank + 1)[3:, 1:]
     return down, up, torch.randn(2 * rank)[::2] / 4
-
-
-def error(y, reference):
-    assert y.shape == reference.shape
-    return ((y.double() - reference).norm() / reference.norm()).item()
 
 
 def test_transposed(format, bound):

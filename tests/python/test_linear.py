@@ -11,13 +11,10 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import packmul
+from accuracy import error
 
 OUTPUTS, INPUTS = 83, 768
 ROW_COUNTS = [1, 5, 19, 130]
-
-
-def error(y, reference):
-    return ((y.double() - reference).norm() / reference.norm()).item()
 
 
 def linear_error(x, weight):

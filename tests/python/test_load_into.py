@@ -14,8 +14,9 @@ import transformers
 from torch import nn
 
 import packmul
+from accuracy import error
 from flux_models import with_original_names
-from gguf_models import TOKENS, build, error, outputs, write, write_case
+from gguf_models import TOKENS, build, outputs, write, write_case
 from packmul import PackedTensor
 
 pytestmark = pytest.mark.usefixtures("exact")

@@ -18,8 +18,8 @@ import gguf_models
 import llama_cpp_oracle
 import packmul
 import tiny_models
+from accuracy import error
 from ggml_reference import GGML_FORMATS
-from gguf_models import error
 from lora_models import all_blocks, factors, held, output, packed_weights, pair, with_peft
 from packmul import PackedTensor, add_lora, list_loras, remove_lora, rescale_lora
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import packmul
 import tiny_models
-from gguf_models import error
+from accuracy import error
 from lora_models import all_blocks, factors, held, output, pair, with_peft
 from packmul import LoraWarning, add_lora, bake_lora, list_loras
 

@@ -13,8 +13,9 @@ from torch import nn
 
 import packmul
 import tiny_models
+from accuracy import error
 from flux_models import with_original_names
-from gguf_models import error, write
+from gguf_models import write
 from lora_models import all_blocks, factors, held, lora_config, output, pair, randomize
 from packmul import DeltaWarning, add_lora, list_loras, remove_lora
 

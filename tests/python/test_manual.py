@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import manual_files
 import packmul
-from gguf_models import error
+from accuracy import error
 from manual_pages import MANUAL, ROOT, anchors, blocks, commands, compiled, links, prose
 from packmul.cli.main import _build_parser, main
 from tiny_models import formats

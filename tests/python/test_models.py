@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import packmul
+from accuracy import error
 from packmul import PackedTensor
 from packmul.models import plan
 
@@ -99,10 +100,6 @@ def pack_with_dense_twin(model, format="q8_0", **options):
 def logits(model):
     extra = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
     return model(TOKENS, **extra).logits
-
-
-def error(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
 def identities(model):

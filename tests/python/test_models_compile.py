@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import packmul
-from gguf_models import error
+from accuracy import error
 from older_pytorch import skip_before
 from packmul import PackedTensor
 from tiny_models import dense_twin, formats, inputs, output, packed

@@ -6,8 +6,9 @@ import transformers
 from torch import nn
 
 import packmul
+from accuracy import error
 from gguf_models import build as build_stored
-from gguf_models import error, outputs, write, write_case
+from gguf_models import outputs, write, write_case
 from tiny_models import build, dense_twin, formats, inputs, output, packed
 
 IMPLEMENTATIONS = ["grouped_mm", "batched_mm", "eager"]

@@ -9,17 +9,8 @@ import torch
 import transformers
 
 import packmul
-from gguf_models import (
-    CASES,
-    PIECES,
-    TOKENS,
-    build,
-    error,
-    outputs,
-    stored_tensors,
-    write,
-    write_case,
-)
+from accuracy import error
+from gguf_models import CASES, PIECES, TOKENS, build, outputs, stored_tensors, write, write_case
 
 pytestmark = pytest.mark.usefixtures("exact")
 

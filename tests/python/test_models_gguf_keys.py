@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import packmul
-from gguf_models import CASES, build, error, outputs, write, write_case
+from accuracy import error
+from gguf_models import CASES, build, outputs, write, write_case
 
 pytestmark = pytest.mark.usefixtures("exact")
 

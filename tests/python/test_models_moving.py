@@ -13,7 +13,7 @@ from accelerate.utils import set_module_tensor_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import packmul
-from gguf_models import error
+from accuracy import error
 from packmul import PackedTensor
 from tiny_models import build, dense_twin, formats, output, packed
 

@@ -14,7 +14,7 @@ from torch import nn
 import gguf_models
 import packmul
 import tiny_models
-from gguf_models import error
+from accuracy import error
 from lora_models import all_blocks, lora_config, output, packed_weights, pair, randomize, with_peft
 from packmul import DeltaWarning, PackedTensor
 from packmul._base.text import size_text

@@ -4,7 +4,7 @@ import peft
 import pytest
 
 import packmul
-from gguf_models import error
+from accuracy import error
 from test_checkpoint_settings import GPTQMODEL, with_divisors, write
 from tiny_models import build, formats, output
 

@@ -10,8 +10,9 @@ import transformers
 from torch import nn
 
 import packmul
+from accuracy import error
 from ggml_reference import decode
-from gguf_models import build, error, outputs, write, write_case
+from gguf_models import build, outputs, write, write_case
 from packmul.devices import cpu
 from tiny_models import ENCODER, formats, output, packed
 from tiny_models import build as build_tiny

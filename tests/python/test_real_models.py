@@ -14,7 +14,7 @@ import transformers
 from matplotlib import cbook, image
 
 import packmul
-from gguf_models import error
+from accuracy import error
 from tiny_models import dense_twin
 
 GPT2 = "openai-community/gpt2"

@@ -14,7 +14,7 @@ from torch import nn
 
 import llama_cpp_oracle as oracle
 import packmul
-from gguf_models import error
+from accuracy import error
 from packmul import Error, PackedTensor, PackmulConfig
 from packmul.calibration import measure_importance
 from packmul.converter import source

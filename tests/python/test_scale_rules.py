@@ -5,7 +5,8 @@ import torch
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
 import packmul
-from training_layers import TORCHAO_ELEMENTS, TORCHAO_RULES, by_torchao, error
+from accuracy import error
+from training_layers import TORCHAO_ELEMENTS, TORCHAO_RULES, by_torchao
 
 FORMATS = [*TORCHAO_ELEMENTS, "mxint8", "nvfp4", "fp8", "fp8_tensor", "fp8_e5m2_block"]
 

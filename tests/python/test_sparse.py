@@ -14,7 +14,7 @@ from torch.ao.pruning import WeightNormSparsifier
 from torch.testing import assert_close
 
 import packmul
-from gguf_models import error
+from accuracy import error
 from packmul import PackedTensor
 
 BLOCKS = [(1, 4), (8, 1), (16, 1), (1, 1), (2, 2), (4, 4), (3, 5), (32, 32)]

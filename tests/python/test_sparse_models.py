@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import packmul
-from gguf_models import error
+from accuracy import error
 from packmul.cli.main import main
 from tiny_models import build, dense_twin, formats, output
 

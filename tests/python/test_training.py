@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import packmul
+from accuracy import error
 from packmul.operands.schemes import SCHEMES
 from packmul.training import quantize_operand, reuse_weights
 from training_layers import (
@@ -20,7 +21,6 @@ from training_layers import (
     Quantizations,
     assert_same,
     by_torchao,
-    error,
     expected_products,
     products,
     rounded,

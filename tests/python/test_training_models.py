@@ -10,10 +10,11 @@ from transformers.pytorch_utils import Conv1D
 
 import packmul
 import tiny_models
+from accuracy import error
 from packmul import PackedTensor
 from packmul.operands.schemes import SCHEMES
 from packmul.training import Recipe, TrainingLayer, reuse_weights
-from training_layers import Quantizations, error, expected_products, rounded
+from training_layers import Quantizations, expected_products, rounded
 
 TOKENS = torch.randint(1, 100, (8, 9), generator=torch.Generator().manual_seed(2))
 

@@ -17,10 +17,6 @@ TORCHAO_ELEMENTS = {
 TORCHAO_RULES = {"floor": ScaleCalculationMode.FLOOR, "ceil": ScaleCalculationMode.RCEIL}
 
 
-def error(result, reference):
-    return float((result.detach().double() - reference.detach()).norm() / reference.detach().norm())
-
-
 def products(layer, x, gradient, call=None):
     """The output, and the gradients of the input, the weight and any bias."""
     x = x.detach().requires_grad_()

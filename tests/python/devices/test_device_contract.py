@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import packmul
-from device_weights import INPUTS, OUTPUTS, error, gaussian, pack, student_t
+from accuracy import error
+from device_weights import INPUTS, OUTPUTS, gaussian, pack, student_t
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 ROW_COUNTS = 1, 3, 16, 70, 130

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import packmul
-from device_weights import INPUTS, OUTPUTS, error, gaussian
+from accuracy import error
+from device_weights import INPUTS, OUTPUTS, gaussian
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 import packmul
 import tiny_models
-from device_weights import error
+from accuracy import error
 from tiny_models import dense_twin as twin
 
 

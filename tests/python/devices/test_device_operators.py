@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import packmul
-from device_weights import error, gaussian, without_waiting
+from accuracy import error
+from device_weights import gaussian, without_waiting
 from packmul.devices import cpu
 from packmul.devices.products import DeviceKernels
 from packmul.devices.slabs import slab_size

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import packmul
-from device_weights import error, gaussian
+from accuracy import error
+from device_weights import gaussian
 from packmul import PackedTensor
 from packmul.compat import PostQuantWeight, WeightTensorWithLinearActivationScaleMetadata
 

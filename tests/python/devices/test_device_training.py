@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import packmul
-from device_weights import error, student_t, without_waiting
+from accuracy import error
+from device_weights import student_t, without_waiting
 from packmul import operands
 from packmul.operands import kernels
 from packmul.operands.schemes import SCHEMES
