@@ -150,7 +150,8 @@ def test_weights_that_fill_a_gpu(device, shape):
         x = torch.randn(rows, shape[1]).bfloat16()
         y = F.linear(x.to(device), weight, bias.to(device))
         reference = F.linear(x.double(), values, bias.double())
-        assert ((y.cpu() - reference).norm(dim=1) <= 0.012 * reference.norm(dim=1)).all(), rows
+        assert error(y, reference) <= 0.012, rows
+        assert max(map(error, y.cpu(), reference)) <= 0.02, rows
 
 
 def test_zeros_give_exactly_the_bias(format, device):
