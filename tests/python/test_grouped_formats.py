@@ -300,7 +300,8 @@ class TestOperators:
         source, output = tmp_path / "w.safetensors", tmp_path / "w.gguf"
         packmul.save({"layer.weight": weight}, source)
         packmul.convert(source, output, "q8_0")
-        expected = packmul.quantize(weight, "q8_0").to_blocks()
+        # The values lie on a grid, so the scales are searched for, as with an importance.
+        expected = packmul.quantize(weight, "q8_0", importance=torch.ones(256)).to_blocks()
         assert torch.equal(packmul.load(output)["layer.weight"].to_blocks(), expected)
         with pytest.raises(Error, match="GGUF has no type for int4"):
             packmul.convert(source, output, "int4")
