@@ -39,12 +39,13 @@ def test_the_architecture_page_lists_each():
 
 def test_a_library_is_left_alone_until_there_is_a_need(run_python):
     code = """
-        import safetensors.torch, torch, torch.distributed.fsdp
+        import torch, torch.distributed.fsdp
         from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
         def functions():
             ddp = torch.distributed._broadcast_coalesced
-            return safetensors.torch.save_file, ddp, FSDPParamGroup.unshard
+            moving = torch.nn.modules.module.is_traceable_wrapper_subclass
+            return moving, ddp, FSDPParamGroup.unshard
 
         def show():
             print(*(int(now is not then) for now, then in zip(functions(), before)), sep="")
@@ -60,6 +61,17 @@ def test_a_library_is_left_alone_until_there_is_a_need(run_python):
         show()
     """
     assert run_python(code).split() == ["000", "110", "111"]
+
+
+def test_a_function_that_was_imported_by_name_still_pickles(run_python):
+    code = """
+        import pickle, torch, packmul
+        from safetensors.torch import save_file
+
+        packmul.quantize(torch.randn(2, 32), "q8_0")
+        print(pickle.loads(pickle.dumps(save_file)) is save_file)
+    """
+    assert run_python(code) == "True"
 
 
 @pytest.fixture

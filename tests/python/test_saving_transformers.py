@@ -1,6 +1,7 @@
 """transformers' from_pretrained and save_pretrained with packed weights."""
 
 import copy
+import gc
 import json
 import pickle
 import sys
@@ -15,6 +16,7 @@ from torch import nn
 
 import gguf_models
 import packmul
+import tiny_models
 from packmul import Error, PackedTensor, PackmulConfig
 from saved_models import (
     TOKENS,
@@ -358,3 +360,12 @@ def test_without_packmul_it_is_refused_and_a_late_import_is_enough(saved, run_py
         print(load().lm_head.weight.format)
     """)
     assert printed.split() == ["refused", "q8_0"]
+
+
+def test_a_shallow_copy_outlives_its_original():
+    original = tiny_models.build("llama")
+    packmul.quantize_model(original, "q8_0", progress=False)
+    twin, state = copy.copy(original), original.state_dict()
+    del original
+    gc.collect()
+    assert not copy.deepcopy(twin).load_state_dict(state).missing_keys

@@ -63,6 +63,14 @@ IS_PARAMETER, LOCAL_TENSOR, IS_UNDER_FSDP = "_is_param", "_local_tensor", "_is_f
 
 # Modules
 ConvNd = nn.modules.conv._ConvNd
+#: The public one holds the module weakly, which breaks a shallow copy of it.
+register_load_pre_hook = nn.Module._register_load_state_dict_pre_hook
+
+
+def without_compilation(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
 Table = Callable[[nn.Module], dict[Any, Any]]
 buffers_of: Table = attrgetter("_buffers")
 load_pre_hooks_of: Table = attrgetter("_load_state_dict_pre_hooks")

@@ -14,7 +14,9 @@ def mark_packed(model: nn.Module) -> None:
     That is how Trainer resumes. Any other module is left as it is.
     """
     if hasattr(model, "save_pretrained") and not was_packed(model):
-        model.register_load_state_dict_pre_hook(unflatten_in_place)
+        from packmul._base.internals import register_load_pre_hook
+
+        register_load_pre_hook(model, unflatten_in_place)
 
 
 def was_packed(model: nn.Module) -> bool:
@@ -25,11 +27,10 @@ def was_packed(model: nn.Module) -> bool:
     return unflatten_in_place in hooks
 
 
-def unflatten_in_place(*arguments: Any) -> None:
+def unflatten_in_place(state_dict: dict[str, Any], *_: Any) -> None:
     """Pickled models name this hook, so it must keep its module and name."""
     from packmul.checkpoints.safetensors import flat, layout
 
-    state_dict = arguments[-7]  # after the module, which older pickles' hooks are not given
     if any(map(layout.is_reserved, state_dict)):
         tensors = flat.unflatten(state_dict)
         state_dict.clear()

@@ -20,7 +20,7 @@ Patches = dict[str, dict[str, str]]
 
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 
-#: Readers, which may make the first packed tensor, and a function that programs import by name.
+#: Readers, which may make the first packed tensor, and functions that programs import by name.
 FROM_THE_START: Patches = {
     "accelerate.checkpointing": {"load_model": "for_accelerate.load_model"},
     "peft": {
@@ -28,6 +28,7 @@ FROM_THE_START: Patches = {
         "peft_model.get_peft_model_state_dict": "for_peft.state_dict",
         "utils.get_peft_model_state_dict": "for_peft.state_dict",
     },
+    "safetensors.torch": {"save_file": "for_safetensors.save_file"},
     "sentence_transformers.base.modules.module": {
         "load_safetensors_file": "for_sentence_transformers.load_file",
         "load_safetensors_model": "for_sentence_transformers.load_model",
@@ -52,7 +53,6 @@ FOR_PACKED_TENSORS: Patches = {
         "BaseTuner.unmerge_adapter": "for_peft.merge",
     },
     "peft.utils.other": {"ModulesToSaveWrapper.update": "for_peft.copy_module"},
-    "safetensors.torch": {"save_file": "for_safetensors.save_file"},
     "sentence_transformers.base.model": {"BaseModel.save": "for_sentence_transformers.save"},
     "sentence_transformers.base.modules.module": {
         "save_safetensors_model": "for_sentence_transformers.save_model"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from packmul import PackedTensor
-from packmul._base.internals import buffers_of, load_pre_hooks_of, modules_of, parameters_of
+from packmul._base.internals import buffers_of, modules_of, parameters_of
 from packmul.models.slots import check_is_module, find_tied_buffers, find_tied_slots
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,7 +43,6 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value
-    load_pre_hooks_of(twin).clear()  # they refer to the original
     return twin
 
 
