@@ -51,6 +51,27 @@ def test_the_tokenizer_is_given_left_out_or_asked_for(folder, tmp_path):
         converted(folder, path, tokenizer=tokenizer)
 
 
+def test_a_models_own_folder_is_left_as_it_is(folder, monkeypatch):
+    (folder / "work").mkdir()
+    monkeypatch.chdir(folder / "work")
+    before = {it: it.read_bytes() for it in folder.glob("*.*")}
+    model = packmul.from_pretrained("..", "q4_0", progress=False)
+    converted(torch.compile(model), folder / "out.gguf")
+    with pytest.raises(packmul.Error, match="would overwrite"):
+        converted(model, folder / "config.json")
+    assert {it: it.read_bytes() for it in folder.glob("*.*") if it.suffix != ".gguf"} == before
+    metadata = packmul.load(folder / "out.gguf").metadata
+    assert (metadata["general.name"], metadata["tokenizer.ggml.model"]) == ("tiny", "gpt2")
+
+
+def test_the_tokenizer_of_one_among_several_models_is_not_guessed(folder, tmp_path):
+    oracle.save_llama(folder / "second")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, subfolder="second")
+    for tokenizer, cause in (None, "any of the folders"), ("second", "takes a transformers"):
+        with pytest.raises(packmul.Error, match=cause):
+            converted(model, tmp_path / "a.gguf", tokenizer=tokenizer)
+
+
 def test_any_module_keeps_its_names(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(32, 8))
     converted(model, tmp_path / "a.gguf", "f32")

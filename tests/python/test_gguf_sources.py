@@ -37,8 +37,26 @@ def test_a_vision_projector_is_no_second_model(tmp_path):
     assert list(packmul.load(tmp_path)) == ["a", "b"]
 
 
+@pytest.mark.parametrize("name", ["config.json", "model_index.json", "adapter_config.json"])
+def test_a_gguf_converts_whatever_settings_lie_beside_it(name, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    packmul.save(TENSORS, folder / "m.gguf")
+    (folder / name).write_text('{"quantization_config": {"quant_method": "hqq"}}')
+    packmul.convert(folder, tmp_path / "out.gguf")
+    assert list(packmul.load(tmp_path / "out.gguf")) == ["a", "b"]
+
+
+def test_shards_that_count_from_zero_need_their_index(tmp_path):
+    for number, (name, tensor) in enumerate(TENSORS.items()):
+        packmul.save({name: tensor}, tmp_path / f"model-{number:05}-of-00001.safetensors")
+    for use in packmul.load, lambda folder: packmul.convert(folder, folder / "out.gguf"):
+        with pytest.raises(packmul.Error, match="has no index"):
+            use(tmp_path)
+
+
 def test_a_tag_picks_a_format_and_the_cache_serves_it_offline(tmp_path, run_python):
     names = "m-Q4_0", "m-IQ4_0", "m.q4_k_m", "m-Q4_K", "BF16/m-BF16", "m-F16", "mmproj-F16"
+    names += ("mmproj-Q5_K_M",)
     files = {}
     for name in names:
         (path,) = packmul.save(TENSORS, tmp_path / "m.gguf", metadata={"general.name": name})

@@ -19,6 +19,7 @@ from packmul.checkpoints.shards import (
     USUAL_NAMES,
     listed_in,
     numbered_parts,
+    set_name,
     shard_names,
 )
 
@@ -63,7 +64,8 @@ def find_place(
     inside = checked_path(operation, subfolder).as_posix() if subfolder else ""
     text = source if isinstance(source, str) else ""
     match, tag = _REPOSITORY.fullmatch(text), None
-    is_file = not (name or inside) and text.lower().endswith(FILE_ENDINGS)
+    endings = FILE_ENDINGS if needs_owner else (GGUF, SAFETENSORS)
+    is_file = not (name or inside) and text.lower().endswith(endings)
     folder: Folder
     if os.path.lexists(path):
         _check_no_revision(path, options.get("revision"))
@@ -106,19 +108,21 @@ def only_model(folder: Folder, endings: Sequence[str], tag: str | None = None) -
         wanted = " and no ".join(f"{it} file" for it in ([GGUF] if tag else endings))
         raise Error(f"{folder} holds no {wanted}.")
     ending, found = next(iter(kinds.items()))
+    if ending == GGUF:
+        # A vision projector is a part of the model beside it.
+        found = [name for name in found if "mmproj" not in Path(name).name.lower()] or found
     if tag is not None:
         whole_word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
         if not (tagged := [name for name in found if whole_word.search(name)]):
             raise Error(f"{folder} holds no {tag} model. It has: {_listed(found)}.")
         found = tagged
-    if ending == GGUF:
-        # A vision projector is a part of the model beside it.
-        found = [name for name in found if "mmproj" not in Path(name).name.lower()] or found
-    else:
+    if ending == SAFETENSORS:
         usual = [name for name in found if PART.sub(r"\1\4", name) in USUAL_NAMES]
         indices = [name for name in names if name.endswith(SAFETENSORS + INDEX_SUFFIX)]
         indices = [name for name in indices if name in INDEX_NAMES] or indices
         found = usual if len(usual) == 1 else indices or usual or found
+        if not indices and set_name(found[0]) and len(numbered_parts(found[0])) == 1:
+            _refuse_unlisted_shards(folder, found[0], names)
     if len(found) > 1:
         raise Error(f"{folder} holds {len(found)} models. Name one of them: {_listed(found)}.")
     return found[0]
@@ -183,6 +187,12 @@ def _refuse_rivals(folder: Folder, chosen: str) -> None:
         rivals = []
     if rivals:
         raise Error(f"{folder} holds 2 models. Name one of them: {chosen!r}, {rivals[0]!r}.")
+
+
+def _refuse_unlisted_shards(folder: Folder, first: str, names: Iterable[str]) -> None:
+    """Where they count from 0, their names do not tell how many there are."""
+    if sum(set_name(name) == set_name(first) for name in names) > 1 or "-00000-of-" in first:
+        raise Error(f"{folder} has no index to say which of its safetensors files are the model.")
 
 
 def _is_packed_save(folder: Path) -> bool:

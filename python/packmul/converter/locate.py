@@ -56,7 +56,7 @@ def find_input(source: PathLike, filename: str | None, revision: str | None) -> 
     folder, name, tag = place
     if name in files.PEFT_WEIGHTS:
         return files.fetch(place)
-    if name is not None or tag is not None:
+    if name is not None or tag is not None or _holds_only_gguf(folder):
         name = name or only_model(folder, [GGUF], tag)
         fetch_model(folder, name)
         if (path := folder.fetch(name)).exists():
@@ -71,6 +71,13 @@ def find_input(source: PathLike, filename: str | None, revision: str | None) -> 
         return first
     find_all(folder, _SETTINGS)
     return folder.fetch_matching(_PATTERNS)
+
+
+def _holds_only_gguf(folder: Folder) -> bool:
+    """The settings beside such a file are those of the model that it was made from."""
+    names = folder.names() if isinstance(folder, LocalFolder) else []
+    has_others = any(it.endswith(SAFETENSORS) or it in files.PEFT_WEIGHTS for it in names)
+    return not has_others and any(it.lower().endswith(GGUF) for it in names)
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
