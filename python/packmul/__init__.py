@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from packmul.blocks import dequantize, from_blocks, to_blocks
     from packmul.checkpoints import load, save
     from packmul.codes import from_codes, to_codes
-    from packmul.conversion import quantize
     from packmul.converter.job import convert
     from packmul.integer import int8_codes, uint8_linear
     from packmul.integrations.config import PackmulConfig
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     )
     from packmul.models import QuantizationReport, load_into, load_tokenizer, skeleton
     from packmul.pretrained import from_pretrained
+    from packmul.quantizers import quantize
     from packmul.quantizing import quantize_model
     from packmul.sparse import sparsify
     from packmul.tensor import PackedTensor
@@ -104,7 +104,7 @@ _LAZY_MODULES = {
     "load_into": "models",
     "load_tokenizer": "models",
     "prepare_training": "training",
-    "quantize": "conversion",
+    "quantize": "quantizers",
     "quantize_model": "quantizing",
     "remove_lora": "lora",
     "rescale_lora": "lora",

@@ -12,9 +12,9 @@ from packmul._base.tensors import as_numbers
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
-from packmul.conversion import as_matrix, values_to_pack
 from packmul.devices import cpu
 from packmul.integer import int8_codes
+from packmul.quantizers import as_matrix, values_to_pack
 from packmul.tensor import PackedTensor
 
 Scale = Literal["row", "tensor"] | float | Tensor

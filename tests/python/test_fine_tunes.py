@@ -12,8 +12,8 @@ import llama_cpp_oracle as oracle
 import packmul
 from lora_models import randomize
 from packmul.cli.run import DEFAULT_MODEL
-from packmul.conversion.fine_tunes import FineTune, search_for_old_scales
-from packmul.conversion.stochastic import can_redraw
+from packmul.quantizers.fine_tunes import FineTune, search_for_old_scales
+from packmul.quantizers.stochastic import can_redraw
 
 pytestmark = pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")
 

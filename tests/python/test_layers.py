@@ -22,7 +22,7 @@ LAYERS = [
     "models",
     "checkpoints",
     "recipe sparse",
-    "conversion",
+    "quantizers",
     "codes integer",
     "blocks",
     "operands tensor",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from packmul import Error, format_info
-from packmul.conversion.feedback import can_refine
+from packmul.quantizers.gptq import can_refine
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from packmul.models import empty, hub
 from packmul.models.architectures import describe
 from packmul.models.architectures.base import Description, NoLayout
 from packmul.models.language.configs import build_config
-from packmul.models.language.header import EMBEDDING, HEAD, Header
+from packmul.models.language.hparams import EMBEDDING, HEAD, Hyperparameters
 from packmul.models.language.names import tensor_name_map
 from packmul.models.slots import find_tied_slots
 
@@ -75,7 +75,7 @@ def _base_config(base: Any) -> Any:
         if not hub.is_gguf(base):
             return hub.load_config(hub.checked_source(base))
         with Checkpoint(locate(base, None)) as file:
-            return build_config(Header(file), {})
+            return build_config(Hyperparameters(file), {})
     except Error as error:
         raise Error(f"{str(error).rstrip('.')}; {way_out}") from error
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from packmul.conversion.fine_tunes import MORE_BITS, FineTune, search_for_old_scales
 from packmul.converter.plan import Decision
 from packmul.converter.source import Source
+from packmul.quantizers.fine_tunes import MORE_BITS, FineTune, search_for_old_scales
 
 
 def keeping_fine_tunes(

@@ -13,9 +13,9 @@ from torch import Tensor
 from packmul import Error
 from packmul.checkpoints import Checkpoint, transposed
 from packmul.checkpoints.writing import scale_name_of
-from packmul.conversion.fine_tunes import MORE_BITS
 from packmul.converter.plan import Decision
 from packmul.converter.source import Source, SourceTensor, dense, is_quantized
+from packmul.quantizers.fine_tunes import MORE_BITS
 
 
 def gguf_source(checkpoint: Checkpoint) -> Source:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from packmul.converter.source import INTEGER_FORMATS, SourceTensor
-from packmul.models.sources import DIFFUSION_PREFIX
+from packmul.models.loading.stored import DIFFUSION_PREFIX
 from packmul.recipe.places import OUTER_LAYER
 
 FLAT_ROW = 256

@@ -23,7 +23,6 @@ from packmul.calibration.imatrix import checked_imatrix_output, load_importance
 from packmul.checkpoints import Checkpoint, GGUFWriter
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
-from packmul.conversion import stochastic
 from packmul.converter import in_memory
 from packmul.converter.adapters import adapter_format
 from packmul.converter.calibrating import TextCalibration
@@ -39,6 +38,7 @@ from packmul.converter.report import ConversionReport, TensorReport
 from packmul.converter.small_weights import holding_small_weights
 from packmul.converter.source import Source, dense
 from packmul.converter.tensor_scales import with_tensor_scales, without_own_scale
+from packmul.quantizers import stochastic
 from packmul.recipe.mixtures import Mixture
 
 _QUANTIZATION_VERSION = 2

@@ -18,7 +18,7 @@ from packmul.converter.source import Source, SourceTensor, transposed
 from packmul.models.architectures import describe, writers_of
 from packmul.models.architectures.base import Architecture, Description, NoLayout
 from packmul.models.hub import import_transformers, load_config, loading
-from packmul.models.language.header import EMBEDDING, HEAD
+from packmul.models.language.hparams import EMBEDDING, HEAD
 from packmul.models.language.names import tensor_name_map
 
 _GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|T5EncoderModel)$")

@@ -14,8 +14,8 @@ from packmul.checkpoints.reading import PLAIN_DTYPES, Checkpoint
 from packmul.checkpoints.safetensors.flat import assemble
 from packmul.checkpoints.safetensors.reading import as_matrix
 from packmul.checkpoints.writing import scale_of
-from packmul.conversion.fine_tunes import FineTune
 from packmul.converter.source import SourceTensor, dense
+from packmul.quantizers.fine_tunes import FineTune
 
 
 class PackedWeights:

@@ -22,8 +22,8 @@ from packmul.converter.source import (
     is_quantized,
     transposed,
 )
+from packmul.models.loading.stored import has_diffusion_prefix
 from packmul.models.patterns import Patterns, nearest_names
-from packmul.models.sources import has_diffusion_prefix
 from packmul.recipe import heads, refusals
 from packmul.recipe.mixtures import Mixture
 from packmul.recipe.places import Matrix, find_places

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from packmul.conversion.small_weights import FORMAT, MORE_BITS, is_too_small
 from packmul.converter.plan import Decision
+from packmul.quantizers.small_weights import FORMAT, MORE_BITS, is_too_small
 
 
 def holding_small_weights(decision: Decision) -> Decision:

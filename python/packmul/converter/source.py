@@ -12,7 +12,7 @@ from torch import Tensor
 
 from packmul import PackedTensor
 from packmul.checkpoints.source import PathLike
-from packmul.conversion.fine_tunes import FineTune
+from packmul.quantizers.fine_tunes import FineTune
 from packmul.recipe.places import Matrix
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")

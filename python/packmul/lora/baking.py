@@ -11,14 +11,14 @@ from torch import Tensor
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._storage import input_orders
-from packmul.conversion import stochastic
-from packmul.conversion.fine_tunes import FineTune, Rounding, Survival, float32, has_changes
 from packmul.lora import origins
 from packmul.lora.components import models_of
 from packmul.lora.problems import LoraWarning
 from packmul.lora.report import BakedLayer, BakeReport
 from packmul.lora.weights import row_ranges
 from packmul.models.slots import Slot, stored_bytes
+from packmul.quantizers import stochastic
+from packmul.quantizers.fine_tunes import FineTune, Rounding, Survival, float32, has_changes
 from packmul.recipe.rules import fitting_format
 
 

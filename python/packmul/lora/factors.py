@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from packmul.conversion.fine_tunes import float32
 from packmul.lora.problems import Refusals, finite_number
+from packmul.quantizers.fine_tunes import float32
 
 # PEFT's own state dicts have the adapter's name after lora_A.
 _ROLES = {

@@ -14,7 +14,7 @@ from packmul.lora.files import Contents
 from packmul.lora.layers import Layers
 from packmul.models.architectures import architecture_named
 from packmul.models.hub import is_transformers_model
-from packmul.models.language.header import EMBEDDING
+from packmul.models.language.hparams import EMBEDDING
 from packmul.models.language.names import halves_from_pairs, name_table
 
 _FACTOR = re.compile(r"(.+\.weight)\.lora_([ab])")

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from packmul import PackedTensor
 from packmul._base.internals import parameters_of
 from packmul.models.hub import is_transformers_model
+from packmul.models.loading.stored import have_same_values
 from packmul.models.slots import Slot
-from packmul.models.sources import have_same_values
 
 _ORIGIN = "_packmul_lora_origin"
 _DECLARED_TIES = "_packmul_declared_ties"

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from packmul import Error, PackedTensor, quantize
 from packmul._base.internals import parameters_of
 from packmul._base.tensors import FLOAT_FORMATS
-from packmul.conversion.fine_tunes import float32
 from packmul.models.layers import weight_names
 from packmul.models.slots import Slot
+from packmul.quantizers.fine_tunes import float32
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _VALUES_AT_ONCE = 1 << 22

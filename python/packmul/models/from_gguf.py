@@ -13,7 +13,7 @@ from packmul.checkpoints import Checkpoint
 from packmul.models import empty
 from packmul.models.language.configs import build_config, check_config
 from packmul.models.language.generation import generation_settings
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
@@ -25,16 +25,16 @@ def load_model(
 ) -> Any:
     """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
     with naming_file(tensors):
-        header = Header(tensors)
+        hparams = Hyperparameters(tensors)
         building = empty.take_options(options, torch.float32)
         placement = Placement.taken_from(options)
         options.pop("trust_remote_code", None)
-        config = _config(header, options)
+        config = _config(hparams, options)
         if config.model_type == "gemma2" and config.attn_logit_softcapping:
             # Older releases of transformers choose SDPA, which has no soft cap.
             building.setdefault("attn_implementation", "eager")
         model = empty.build(config, building)
-        generation = generation_settings(header)
+        generation = generation_settings(hparams)
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
     model.quantization_report = repacker.report()
@@ -42,19 +42,19 @@ def load_model(
     if model.can_generate():
         for name, value in generation.items():
             setattr(model.generation_config, name, value)
-        if model.generation_config.pad_token_id is None and (stops := header.vocabulary.stops()):
+        if model.generation_config.pad_token_id is None and (stops := hparams.vocabulary.stops()):
             model.generation_config.pad_token_id = stops[0]
     return model.eval()
 
 
-def _config(header: Header, options: dict[str, Any]) -> Any:
+def _config(hparams: Hyperparameters, options: dict[str, Any]) -> Any:
     config = options.pop("config", None)
     if config is None:
-        config = build_config(header, options)
+        config = build_config(hparams, options)
     elif options:
         raise Error(f"with a config, give {next(iter(options))!r} as one of its settings")
     else:
-        check_config(header, config)
+        check_config(hparams, config)
     config = copy.deepcopy(config)
-    config.name_or_path = os.fspath(header.tensors.path)
+    config.name_or_path = os.fspath(hparams.tensors.path)
     return config

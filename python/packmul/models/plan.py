@@ -9,9 +9,6 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul._base.errors import printable_errors
-from packmul.conversion import small_weights, values_to_pack
-from packmul.conversion.fine_tunes import MORE_BITS, FineTune, float32, search_for_old_scales
-from packmul.conversion.stochastic import redrawn
 from packmul.models.layers import is_pointwise, is_supported_layer
 from packmul.models.patterns import (
     LayerFilter,
@@ -23,6 +20,9 @@ from packmul.models.patterns import (
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import WeightReport
 from packmul.models.slots import Slot, find_tied_slots, stored_bytes
+from packmul.quantizers import small_weights, values_to_pack
+from packmul.quantizers.fine_tunes import MORE_BITS, FineTune, float32, search_for_old_scales
+from packmul.quantizers.stochastic import redrawn
 from packmul.recipe import heads, refusals
 from packmul.recipe.mixtures import Mixture
 from packmul.recipe.places import Matrix, Place, find_places

@@ -7,7 +7,7 @@ from typing import Any
 
 from packmul import Error
 from packmul.models import hub
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.tokenizer import build_tokenizer, load_saved
 from packmul.models.loading.into import naming_file
 
@@ -22,7 +22,7 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
     """
     if hub.is_gguf(name_or_path, kwargs.get("gguf_file"), kwargs.get("subfolder")):
         with hub.open_gguf(name_or_path, kwargs) as tensors, naming_file(tensors):
-            return build_tokenizer(Header(tensors), **kwargs)
+            return build_tokenizer(Hyperparameters(tensors), **kwargs)
     source = hub.checked_source(name_or_path)
     hub.prepare_tokenizer(source, kwargs)
     with hub.loading("the tokenizer of", source):

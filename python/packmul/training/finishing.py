@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints.resuming import mark_packed
-from packmul.conversion.scale_rules import pack
+from packmul.quantizers.scale_rules import pack
 from packmul.training.layers import TrainingLayer, is_under_fsdp, restore_class, training_layers
 
 

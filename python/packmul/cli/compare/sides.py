@@ -19,8 +19,8 @@ from packmul.converter.locate import find_input, read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.source import SourceTensor, transposed
 from packmul.models.architectures.base import NoLayout
-from packmul.models.language.header import EMBEDDING, HEAD
-from packmul.models.sources import DIFFUSION_PREFIX, has_diffusion_prefix
+from packmul.models.language.hparams import EMBEDDING, HEAD
+from packmul.models.loading.stored import DIFFUSION_PREFIX, has_diffusion_prefix
 
 #: What the user named, and a file or subfolder of that.
 Named = tuple[str, str | None]

@@ -20,7 +20,7 @@ from packmul.cli.run import answer, measure
 from packmul.cli.run.compare import comparison
 from packmul.models import hub, load_tokenizer, published
 from packmul.models.language.configs import build_config
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.loading.into import naming_file
 from packmul.models.placing import checked_device
 from packmul.models.slots import release_checkpoint
@@ -144,7 +144,7 @@ def _open_gguf(arguments: argparse.Namespace) -> tuple[str, Any]:
     """The file's path on this machine, and its configuration."""
     with hub.open_gguf(arguments.model, {"gguf_file": arguments.gguf_file}) as tensors:
         with naming_file(tensors):
-            config = build_config(Header(tensors), {})
+            config = build_config(Hyperparameters(tensors), {})
         source = str(tensors.path)
     loader = hub.model_class(config)
     if not loader.can_generate():

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.keys import RMS_EPSILON, Values
 
 #: The arguments of a transformers configuration.
@@ -64,13 +64,13 @@ class Architecture:
     #: Whether a norm's output goes only into its block, and never along the residual path.
     is_pre_norm = False
 
-    def read(self, header: Header) -> Settings:
+    def read(self, hparams: Hyperparameters) -> Settings:
         """transformers' defaults stand in for the keys that the file lacks."""
         settings = {}
         for key, setting in self.keys.items():
-            if key in self.needed or header.get(key) is not None:
-                whole = header.layers if key == "block_count" else header.count
-                settings[setting] = header.number(key) if key.endswith("epsilon") else whole(key)
+            if key in self.needed or hparams.get(key) is not None:
+                whole = hparams.layers if key == "block_count" else hparams.count
+                settings[setting] = hparams.number(key) if key.endswith("epsilon") else whole(key)
         return settings
 
     def write(self, config: Any) -> Description:

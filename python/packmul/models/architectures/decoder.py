@@ -7,7 +7,7 @@ from typing import Any
 from packmul.models.architectures.base import Architecture, Description, Settings, require
 from packmul.models.counts import MOST_EXPERTS
 from packmul.models.language import rope
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.keys import RMS_EPSILON, head_size_of
 
 _LARGEST_HEAD = 1 << 16
@@ -30,19 +30,19 @@ class Decoder(Architecture):
     is_pre_norm = True
     activations: tuple[str, ...] = ("silu",)
 
-    def read(self, header: Header) -> Settings:
-        settings = super().read(header)
+    def read(self, hparams: Hyperparameters) -> Settings:
+        settings = super().read(hparams)
         heads = settings["num_attention_heads"]
-        width = _attention_width(header) or settings["hidden_size"]
-        head_size = header.count(_HEAD_SIZE_KEYS[0], width // heads)
+        width = _attention_width(hparams) or settings["hidden_size"]
+        head_size = hparams.count(_HEAD_SIZE_KEYS[0], width // heads)
         # The rotary embedding's table is made before any tensor is compared with the model.
-        header.limited(_HEAD_SIZE_KEYS[0], head_size, _LARGEST_HEAD)
+        hparams.limited(_HEAD_SIZE_KEYS[0], head_size, _LARGEST_HEAD)
         for key in _HEAD_SIZE_KEYS:
-            if header.count(key, head_size) != head_size:
-                raise header.bad_value(key, f"the size of a head, {head_size}")
+            if hparams.count(key, head_size) != head_size:
+                raise hparams.bad_value(key, f"the size of a head, {head_size}")
         if heads % settings.setdefault("num_key_value_heads", heads):
-            raise header.bad_value("attention.head_count_kv", f"a divisor of {heads}")
-        rotation = rope.parameters(header, head_size)
+            raise hparams.bad_value("attention.head_count_kv", f"a divisor of {heads}")
+        rotation = rope.parameters(hparams, head_size)
         return settings | {"head_dim": head_size, "rope_parameters": rotation}
 
     def write(self, config: Any) -> Description:
@@ -75,25 +75,25 @@ class Decoder(Architecture):
             require(kind in ("default", "linear", "dynamic"), f"the rope scaling {kind}")
 
 
-def _attention_width(header: Header) -> int | None:
+def _attention_width(hparams: Hyperparameters) -> int | None:
     """Where two tensors agree on it, so that a misshapen one is still named as such."""
-    tensors, names = header.tensors, ("blk.0.attn_q.weight", "blk.0.attn_output.weight")
+    tensors, names = hparams.tensors, ("blk.0.attn_q.weight", "blk.0.attn_output.weight")
     query, output = (tensors.info(name).shape if name in tensors else () for name in names)
     return query[0] if query and query == output[::-1] else None
 
 
-def read_biases(header: Header) -> Settings:
-    return {"attention_bias": "blk.0.attn_output.bias" in header.tensors}
+def read_biases(hparams: Hyperparameters) -> Settings:
+    return {"attention_bias": "blk.0.attn_output.bias" in hparams.tensors}
 
 
-def read_experts(header: Header, count_name: str) -> Settings:
-    count, used = header.count("expert_count"), header.count("expert_used_count")
+def read_experts(hparams: Hyperparameters, count_name: str) -> Settings:
+    count, used = hparams.count("expert_count"), hparams.count("expert_used_count")
     return {
-        count_name: header.limited("expert_count", count, MOST_EXPERTS),
-        "num_experts_per_tok": header.limited("expert_used_count", used, count),
+        count_name: hparams.limited("expert_count", count, MOST_EXPERTS),
+        "num_experts_per_tok": hparams.limited("expert_used_count", used, count),
     }
 
 
-def read_window(header: Header) -> int | None:
+def read_window(hparams: Hyperparameters) -> int | None:
     key = "attention.sliding_window"
-    return header.count(key) if header.get(key) else None
+    return hparams.count(key) if hparams.get(key) else None

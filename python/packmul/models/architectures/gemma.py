@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from packmul.models.architectures.base import TANH_GELU, Description, Settings, require
 from packmul.models.architectures.decoder import Decoder, read_window
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.keys import Values, windowed_layers
 
 QUERY_SCALAR = "query_pre_attn_scalar"
@@ -41,18 +41,18 @@ class _WindowedGemma(_AnyGemma):
     #: llama.cpp reads no key for the attention scale, and tells the one exception by its depth.
     layers_of_27b: ClassVar[int]
 
-    def read(self, header: Header) -> Settings:
-        settings, window = super().read(header), read_window(header) or self.usual_window
-        layers, pattern = settings["num_hidden_layers"], header.get(_PATTERN)
+    def read(self, hparams: Hyperparameters) -> Settings:
+        settings, window = super().read(hparams), read_window(hparams) or self.usual_window
+        layers, pattern = settings["num_hidden_layers"], hparams.get(_PATTERN)
         if not isinstance(pattern, list):
-            period = 0 if pattern == 0 else header.count(_PATTERN, self.period)
+            period = 0 if pattern == 0 else hparams.count(_PATTERN, self.period)
             pattern = windowed_layers(layers, period)
-        if header.get(_SCALE):
-            settings[QUERY_SCALAR] = _query_scalar(header)
+        if hparams.get(_SCALE):
+            settings[QUERY_SCALAR] = _query_scalar(hparams)
         elif layers == self.layers_of_27b:
             settings[QUERY_SCALAR] = settings["hidden_size"] // settings["num_attention_heads"]
         kinds = ["sliding_attention" if window and it else "full_attention" for it in pattern]
-        window = window or header.count("context_length", 2**17)
+        window = window or hparams.count("context_length", 2**17)
         return settings | {"sliding_window": window, "layer_types": kinds}
 
     def write(self, config: Any) -> Description:
@@ -70,10 +70,10 @@ class _WindowedGemma(_AnyGemma):
         return description
 
 
-def _query_scalar(header: Header) -> int:
-    scale = header.number(_SCALE)
+def _query_scalar(hparams: Hyperparameters) -> int:
+    scale = hparams.number(_SCALE)
     if not 2**-15 <= scale <= 1 or not math.isclose(scale**-2, round(scale**-2), rel_tol=1e-5):
-        raise header.bad_value(_SCALE, "one over the root of a whole number")
+        raise hparams.bad_value(_SCALE, "one over the root of a whole number")
     return round(scale**-2)
 
 
@@ -82,10 +82,10 @@ class Gemma2(_WindowedGemma):
     model_types = written_from = ("gemma2",)
     usual_window, period, layers_of_27b = 4096, 2, 46
 
-    def read(self, header: Header) -> Settings:
-        return super().read(header) | {
-            _ATTENTION_CAP: header.number(_ATTENTION_CAP, 50.0),
-            _FINAL_CAP: header.number(_FINAL_CAP, 30.0),
+    def read(self, hparams: Hyperparameters) -> Settings:
+        return super().read(hparams) | {
+            _ATTENTION_CAP: hparams.number(_ATTENTION_CAP, 50.0),
+            _FINAL_CAP: hparams.number(_FINAL_CAP, 30.0),
         }
 
     def write(self, config: Any) -> Description:
@@ -107,11 +107,14 @@ class Gemma3(_WindowedGemma):
     allows_untied_head = True
     usual_window, period, layers_of_27b = None, 6, 62
 
-    def read(self, header: Header) -> Settings:
-        settings = super().read(header)
-        local = {"rope_type": "default", "rope_theta": header.number("rope.freq_base_swa", 10000.0)}
+    def read(self, hparams: Hyperparameters) -> Settings:
+        settings = super().read(hparams)
+        local = {
+            "rope_type": "default",
+            "rope_theta": hparams.number("rope.freq_base_swa", 10000.0),
+        }
         rotations = {"full_attention": settings["rope_parameters"], "sliding_attention": local}
-        cap = header.number(_FINAL_CAP) if header.get(_FINAL_CAP) else None
+        cap = hparams.number(_FINAL_CAP) if hparams.get(_FINAL_CAP) else None
         return settings | {_FINAL_CAP: cap, "rope_parameters": rotations}
 
     def write(self, config: Any) -> Description:

@@ -9,7 +9,7 @@ from packmul.models.architectures.base import (
     Settings,
     require,
 )
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.keys import EPSILON
 
 _KEYS = {
@@ -29,11 +29,11 @@ class Gpt2(Architecture):
     applies_tensor_scales = True
     is_pre_norm = True
 
-    def read(self, header: Header) -> Settings:
+    def read(self, hparams: Hyperparameters) -> Settings:
         # The keys that llama.cpp's converter writes for these two do not come from the weights.
-        return super().read(header) | {
-            "n_positions": header.rows("position_embd.weight"),
-            "n_inner": header.rows("blk.0.ffn_up.weight"),
+        return super().read(hparams) | {
+            "n_positions": hparams.rows("position_embd.weight"),
+            "n_inner": hparams.rows("blk.0.ffn_up.weight"),
         }
 
     def write(self, config: Any) -> Description:

@@ -4,7 +4,7 @@ from typing import Any
 
 from packmul.models.architectures.base import Description, Settings
 from packmul.models.architectures.decoder import Decoder, read_biases, read_experts, read_window
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 
 
 class Llama(Decoder):
@@ -13,15 +13,15 @@ class Llama(Decoder):
     written_from = "llama", "mistral"
     rotates_neighbours = True
 
-    def read(self, header: Header) -> Settings:
-        settings, window = super().read(header), read_window(header)
-        if header.get("expert_count"):
-            experts = read_experts(header, "num_local_experts")
+    def read(self, hparams: Hyperparameters) -> Settings:
+        settings, window = super().read(hparams), read_window(hparams)
+        if hparams.get("expert_count"):
+            experts = read_experts(hparams, "num_local_experts")
             return settings | experts | {"model_type": "mixtral", "sliding_window": window}
         if window is not None:
             return settings | {"model_type": "mistral", "sliding_window": window}
-        has_mlp_bias = "blk.0.ffn_down.bias" in header.tensors
-        return settings | read_biases(header) | {"mlp_bias": has_mlp_bias}
+        has_mlp_bias = "blk.0.ffn_down.bias" in hparams.tensors
+        return settings | read_biases(hparams) | {"mlp_bias": has_mlp_bias}
 
     def write(self, config: Any) -> Description:
         description = super().write(config)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from packmul.models.architectures.base import Description, Settings, require
 from packmul.models.architectures.decoder import Decoder, read_biases, read_experts
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.keys import Values, head_size_of
 
 
@@ -29,21 +29,21 @@ class Qwen3(_Qwen):
     name = "qwen3"
     model_types = written_from = ("qwen3",)
 
-    def read(self, header: Header) -> Settings:
-        return super().read(header) | read_biases(header)
+    def read(self, hparams: Hyperparameters) -> Settings:
+        return super().read(hparams) | read_biases(hparams)
 
 
 class _QwenMoe(Decoder):
     applies_tensor_scales = False
     normalizes_expert_weights: ClassVar[bool]
 
-    def read(self, header: Header) -> Settings:
-        settings, fused = super().read(header), "blk.0.ffn_gate_up_exps.weight"
-        is_fused = fused in header.tensors
-        width = header.rows(fused) // 2 if is_fused else header.rows("blk.0.ffn_up_exps.weight")
-        normalizes = header.get("expert_weights_norm", self.normalizes_expert_weights)
+    def read(self, hparams: Hyperparameters) -> Settings:
+        settings, fused = super().read(hparams), "blk.0.ffn_gate_up_exps.weight"
+        is_fused = fused in hparams.tensors
+        width = hparams.rows(fused) // 2 if is_fused else hparams.rows("blk.0.ffn_up_exps.weight")
+        normalizes = hparams.get("expert_weights_norm", self.normalizes_expert_weights)
         settings |= {"moe_intermediate_size": width, "norm_topk_prob": bool(normalizes)}
-        return settings | read_experts(header, "num_experts")
+        return settings | read_experts(hparams, "num_experts")
 
 
 class Qwen2Moe(_QwenMoe):
@@ -51,9 +51,9 @@ class Qwen2Moe(_QwenMoe):
     model_types = ("qwen2_moe",)
     normalizes_expert_weights = False
 
-    def read(self, header: Header) -> Settings:
-        shared = header.rows("blk.0.ffn_up_shexp.weight")
-        return super().read(header) | {"shared_expert_intermediate_size": shared}
+    def read(self, hparams: Hyperparameters) -> Settings:
+        shared = hparams.rows("blk.0.ffn_up_shexp.weight")
+        return super().read(hparams) | {"shared_expert_intermediate_size": shared}
 
     def values_in_effect(self, config: Any) -> Values:
         return {"expert_shared_count": (1, 0)}
@@ -64,5 +64,5 @@ class Qwen3Moe(_QwenMoe):
     model_types = ("qwen3_moe",)
     normalizes_expert_weights = True
 
-    def read(self, header: Header) -> Settings:
-        return super().read(header) | read_biases(header)
+    def read(self, hparams: Hyperparameters) -> Settings:
+        return super().read(hparams) | read_biases(hparams)

@@ -9,7 +9,7 @@ from packmul.models.architectures.base import (
     Settings,
     require,
 )
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.keys import EPSILON, RMS_EPSILON, Values
 
 _KEYS = {
@@ -35,21 +35,21 @@ class _AnyT5(Architecture):
     def holds(self, config: Any) -> bool:
         return bool(config.architectures != ["T5EncoderModel"]) == self.has_head
 
-    def read(self, header: Header) -> Settings:
-        settings = super().read(header)
-        is_gated = "enc.blk.0.ffn_gate.weight" in header.tensors
+    def read(self, hparams: Hyperparameters) -> Settings:
+        settings = super().read(hparams)
+        is_gated = "enc.blk.0.ffn_gate.weight" in hparams.tensors
         # UMT5 has a position bias in every layer, and T5 only in the first.
-        family = "UMT5" if "enc.blk.1.attn_rel_b.weight" in header.tensors else "T5"
+        family = "UMT5" if "enc.blk.1.attn_rel_b.weight" in hparams.tensors else "T5"
         head = "ForConditionalGeneration" if self.has_head else "EncoderModel"
         # By this setting transformers tells the first T5, which scales its logits, from later ones.
-        if header.get("logit_scale"):
-            settings["tie_word_embeddings"] = header.number("logit_scale") != 1
+        if hparams.get("logit_scale"):
+            settings["tie_word_embeddings"] = hparams.number("logit_scale") != 1
         return settings | {
             "model_type": family.lower(),
             "architectures": [family + head],
-            "num_decoder_layers": header.layers("decoder_block_count", settings["num_layers"]),
+            "num_decoder_layers": hparams.layers("decoder_block_count", settings["num_layers"]),
             "feed_forward_proj": "gated-gelu" if is_gated else "relu",
-            "decoder_start_token_id": int(header.get("decoder_start_token_id", 0)),
+            "decoder_start_token_id": int(hparams.get("decoder_start_token_id", 0)),
         }
 
     def write(self, config: Any) -> Description:

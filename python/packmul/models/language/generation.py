@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from packmul import Error
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 
 # From transformers' name to the key, and the value's type.
 SAMPLING_KEYS: dict[str, tuple[str, type]] = {
@@ -20,8 +20,8 @@ SAMPLING_KEYS: dict[str, tuple[str, type]] = {
 }
 
 
-def generation_settings(header: Header) -> dict[str, Any]:
-    settings, vocabulary = _sampling(header), header.vocabulary
+def generation_settings(hparams: Hyperparameters) -> dict[str, Any]:
+    settings, vocabulary = _sampling(hparams), hparams.vocabulary
     if stops := vocabulary.stops():
         settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     if suppressed := vocabulary.id_list("suppress_tokens"):
@@ -29,10 +29,10 @@ def generation_settings(header: Header) -> dict[str, Any]:
     return settings
 
 
-def _sampling(header: Header) -> dict[str, Any]:
+def _sampling(hparams: Hyperparameters) -> dict[str, Any]:
     stated = {}
     for name, (key, kind) in SAMPLING_KEYS.items():
-        if (value := header.tensors.metadata.get(key)) is None:
+        if (value := hparams.tensors.metadata.get(key)) is None:
             continue
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise Error(f"its key {key!r} must be a number, not {value!r:.60}")

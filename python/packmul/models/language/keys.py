@@ -7,7 +7,7 @@ from typing import Any
 
 from packmul import Error
 from packmul.models.language import rope
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 
 EPSILON = "attention.layer_norm_epsilon"
 RMS_EPSILON = "attention.layer_norm_rms_epsilon"
@@ -28,23 +28,23 @@ _ACTIVATIONS = {"silu": ("silu", "swiglu"), "gelu": ("gelu", "geglu"), "relu": (
 Values = dict[str, tuple[Any, ...]]
 
 
-def check_keys(header: Header, config: Any, own: Values, epsilon_key: str) -> None:
+def check_keys(hparams: Hyperparameters, config: Any, own: Values, epsilon_key: str) -> None:
     """A key that is not known here passes only as zero, which turns llama.cpp's features off."""
     has_rope = hasattr(config, "rope_parameters")
-    values = _attention(header, config) | _layers(header, config, epsilon_key) | own
+    values = _attention(hparams, config) | _layers(hparams, config, epsilon_key) | own
     if has_rope:
-        rope.check_scaling(header, config)
+        rope.check_scaling(hparams, config)
         values |= _rope(config)
-    for key in header.own_keys():
+    for key in hparams.own_keys():
         is_rope = key in rope.SCALING_KEYS or (key.startswith("rope.") and not has_rope)
         if is_rope or key in _NO_ARITHMETIC or key.startswith(_OTHER_PARTS):
             continue
-        stated = header.get(key)
+        stated = hparams.get(key)
         if key in values and not any(_is_same(stated, value) for value in values[key]):
-            raise header.bad_value(key, f"{values[key][0]!r:.60} for this model")
+            raise hparams.bad_value(key, f"{values[key][0]!r:.60} for this model")
         if key not in values and (stated is False or not _is_same(stated, 0)):
             raise Error(
-                f"its key {f'{header.architecture}.{key}'!r} may change the model's arithmetic, "
+                f"its key {f'{hparams.architecture}.{key}'!r} may change the model's arithmetic, "
                 "and packmul cannot apply it"
             )
 
@@ -63,12 +63,12 @@ def head_size_of(config: Any) -> int:
     return size
 
 
-def _attention(header: Header, config: Any) -> Values:
+def _attention(hparams: Hyperparameters, config: Any) -> Values:
     heads = config.num_attention_heads
     scale = getattr(config, "query_pre_attn_scalar", head_size_of(config)) ** -0.5
     is_causal = getattr(config, "is_causal", True)
     is_causal = is_causal and not getattr(config, "use_bidirectional_attention", False)
-    return _windows(header, config) | {
+    return _windows(hparams, config) | {
         "attention.head_count": (heads,),
         "attention.head_count_kv": (getattr(config, "num_key_value_heads", heads),),
         "attention.scale": (scale, 0),
@@ -78,17 +78,17 @@ def _attention(header: Header, config: Any) -> Values:
     }
 
 
-def _windows(header: Header, config: Any) -> Values:
+def _windows(hparams: Hyperparameters, config: Any) -> Values:
     window, layers = getattr(config, "sliding_window", None), config.num_hidden_layers
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
     windowed = [bool(window) and kind == "sliding_attention" for kind in kinds]
     sizes = [window] if any(windowed) else [0]
     # A window that holds the whole context is none.
-    context, stated = header.get("context_length"), header.get("attention.sliding_window")
+    context, stated = hparams.get("context_length"), hparams.get("attention.sliding_window")
     if not any(windowed) and isinstance(context, int) and isinstance(stated, int):
         sizes.append(max(context, stated))
     patterns: list[Any] = [windowed]
-    period = header.get("attention.sliding_window_pattern")
+    period = hparams.get("attention.sliding_window_pattern")
     if isinstance(period, int) and windowed == windowed_layers(layers, period):
         patterns.append(period)
     return {
@@ -102,14 +102,14 @@ def windowed_layers(layers: int, period: int) -> list[bool]:
     return [not period or (layer + 1) % period != 0 for layer in range(layers)]
 
 
-def _layers(header: Header, config: Any, own: str) -> Values:
+def _layers(hparams: Hyperparameters, config: Any, own: str) -> Values:
     epsilon = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
     other = EPSILON if own == RMS_EPSILON else RMS_EPSILON
     names = ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn")
     activation = next(filter(None, (getattr(config, name, None) for name in names)))
     return {
         own: (epsilon,),
-        other: (epsilon,) if header.get(own) is None else (header.get(other),),
+        other: (epsilon,) if hparams.get(own) is None else (hparams.get(other),),
         "hidden_activation": (activation, *_ACTIVATIONS.get(activation.split("_")[0], ())),
         "embedding_scale": (1, 0),
         "residual_scale": (1, 0),

@@ -19,9 +19,9 @@ from packmul.models.architectures.base import Architecture
 from packmul.models.hub import is_transformers_model
 from packmul.models.language import rope
 from packmul.models.language.configs import check_config, check_model_type
-from packmul.models.language.header import EMBEDDING, HEAD, Header
+from packmul.models.language.hparams import EMBEDDING, HEAD, Hyperparameters
+from packmul.models.loading.stored import StoredTensor
 from packmul.models.slots import Slot, find_tied_slots
-from packmul.models.sources import Source
 
 _EXPERTS = re.compile(r"layers\.(\d+)\.mlp\.experts\.(gate_up|down)_proj$")
 _ROTATED = re.compile(r"\.attn_([qk])\.(?:weight|bias)$")
@@ -36,16 +36,16 @@ def tensor_name_map(architecture: str, layers: int, purpose: str) -> Any:
 def check_model(model: Any, tensors: Checkpoint) -> None:
     """Holds a transformers model that the caller has built to a file in llama.cpp's layout."""
     if is_transformers_model(model) and EMBEDDING in tensors and not hasattr(model, "token_embd"):
-        check_config(Header(tensors), model.config)
+        check_config(Hyperparameters(tensors), model.config)
 
 
 def name_table(model: Any, tensors: Checkpoint) -> Callable[[str], str]:
     """From a parameter's name to llama.cpp's, by the table that transformers uses too."""
-    header = Header(tensors)
+    hparams = Hyperparameters(tensors)
     config = model.config
-    check_model_type(header, config)
+    check_model_type(hparams, config)
     layers = max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0))
-    table = tensor_name_map(header.architecture, layers, "reading llama.cpp's tensor names")
+    table = tensor_name_map(hparams.architecture, layers, "reading llama.cpp's tensor names")
 
     def stored_name(name: str) -> str:
         if match := _EXPERTS.search(name):
@@ -59,16 +59,19 @@ def name_table(model: Any, tensors: Checkpoint) -> Callable[[str], str]:
 
 
 def translated(
-    model: Any, tensors: Checkpoint, stored: Mapping[str, Source], stored_name: Callable[[str], str]
-) -> dict[str, Source]:
+    model: Any,
+    tensors: Checkpoint,
+    stored: Mapping[str, StoredTensor],
+    stored_name: Callable[[str], str],
+) -> dict[str, StoredTensor]:
     """The sources under the model's names. Those that it has no place for keep their own."""
-    header, config = Header(tensors), model.config
-    architecture = architecture_named(header.architecture)
+    hparams, config = Hyperparameters(tensors), model.config
+    architecture = architecture_named(hparams.architecture)
     left = {name: source for name, source in stored.items() if not _has_no_effect(name, model)}
     if architecture.rotates_neighbours and left.pop(rope.FACTORS, None) is not None:
-        rope.check_factors(header, config)
+        rope.check_factors(hparams, config)
     if not architecture.has_conv1d:
-        _split_attention(left, header)
+        _split_attention(left, hparams)
     _join_experts(left)
 
     sources, used = {}, set()
@@ -98,8 +101,8 @@ def _has_no_effect(name: str, model: Any) -> bool:
 
 
 def _undone(
-    name: str, source: Source, slot: Slot, architecture: Architecture, config: Any
-) -> Source:
+    name: str, source: StoredTensor, slot: Slot, architecture: Architecture, config: Any
+) -> StoredTensor:
     if slot.transposed and len(source.shape) == 2:
         return source.then(Tensor.t, source.shape[::-1])
     if architecture.norm_offset and name.endswith("norm.weight"):
@@ -116,19 +119,19 @@ def halves_from_pairs(heads: int, tensor: Tensor) -> Tensor:
     return tensor[order.reshape(-1)]
 
 
-def _layers_with(sources: Mapping[str, Source], part: str) -> list[tuple[str, str]]:
+def _layers_with(sources: Mapping[str, StoredTensor], part: str) -> list[tuple[str, str]]:
     """What stands before and after `part` in the names that have it."""
     return [name.partition(part)[::2] for name in sources if part in name]
 
 
-def _split_attention(sources: dict[str, Source], header: Header) -> None:
+def _split_attention(sources: dict[str, StoredTensor], hparams: Hyperparameters) -> None:
     for layer, suffix in _layers_with(sources, ".attn_qkv."):
         names = [f"{layer}.attn_{letter}.{suffix}" for letter in "qkv"]
         if any(name in sources for name in names):
             continue
         fused = sources.pop(f"{layer}.attn_qkv.{suffix}")
-        heads = header.count("attention.head_count")
-        key_heads = header.count("attention.head_count_kv", heads)
+        heads = hparams.count("attention.head_count")
+        key_heads = hparams.count("attention.head_count_kv", heads)
         head_size, rest = divmod(fused.shape[0], heads + 2 * key_heads)
         if rest:
             raise Error(f"tensor {fused.stored_name!r} has {fused.shape[0]} rows, not whole heads")
@@ -141,7 +144,7 @@ def _split_attention(sources: dict[str, Source], header: Header) -> None:
             start += rows
 
 
-def _join_experts(sources: dict[str, Source]) -> None:
+def _join_experts(sources: dict[str, StoredTensor]) -> None:
     for layer, suffix in _layers_with(sources, ".ffn_gate_exps."):
         gate_name, up_name, name = (
             f"{layer}.ffn_{part}_exps.{suffix}" for part in ("gate", "up", "gate_up")
@@ -154,10 +157,10 @@ def _join_experts(sources: dict[str, Source]) -> None:
         del sources[gate_name], sources[up_name]
         experts, rows, columns = gate.shape
         read = partial(_read_joined, gate, up)
-        sources[name] = Source(f"{gate_name} + {up_name}", (experts, 2 * rows, columns), read)
+        sources[name] = StoredTensor(f"{gate_name} + {up_name}", (experts, 2 * rows, columns), read)
 
 
-def _read_joined(gate: Source, up: Source) -> Tensor:
+def _read_joined(gate: StoredTensor, up: StoredTensor) -> Tensor:
     stacks = gate.read(), up.read()
     kinds = {
         (s._storage.format.name, s.scale) if isinstance(s, PackedTensor) else s.dtype

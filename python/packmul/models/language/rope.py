@@ -10,7 +10,7 @@ from torch import Tensor
 
 from packmul import Error
 from packmul.models.hub import import_transformers
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 
 FACTORS = "rope_freqs.weight"
 
@@ -40,33 +40,33 @@ def of_layers(config: Any, kind: str) -> dict[str, Any]:
     return found
 
 
-def parameters(header: Header, head_size: int) -> dict[str, Any]:
+def parameters(hparams: Hyperparameters, head_size: int) -> dict[str, Any]:
     """The `rope_parameters` of a configuration."""
-    theta = header.number("rope.freq_base", 10000.0)
-    scaling = _scaling(header)
-    if FACTORS in header.tensors:
+    theta = hparams.number("rope.freq_base", 10000.0)
+    scaling = _scaling(hparams)
+    if FACTORS in hparams.tensors:
         if scaling["rope_type"] != "default":
             raise Error(f"it has both {FACTORS!r} and {scaling['rope_type']} rope scaling")
-        scaling = _scaling_by_factors(header, theta, head_size)
+        scaling = _scaling_by_factors(hparams, theta, head_size)
     return {"rope_theta": theta, **scaling}
 
 
-def check_factors(header: Header, config: Any) -> None:
+def check_factors(hparams: Hyperparameters, config: Any) -> None:
     """The file's factors have no parameter to go to, so the configuration must imply them."""
     head_size = getattr(config, "head_dim", None) or (
         config.hidden_size // config.num_attention_heads
     )
-    factors = _read_factors(header, head_size)
+    factors = _read_factors(hparams, head_size)
     if not torch.allclose(implied_factors(config, head_size), factors, rtol=1e-4):
         raise Error(
             f"tensor {FACTORS!r} scales the rotary embedding in a way that the model's "
-            f"configuration does not; it needs rope_parameters={parameters(header, head_size)}"
+            f"configuration does not; it needs rope_parameters={parameters(hparams, head_size)}"
         )
 
 
-def check_scaling(header: Header, config: Any) -> None:
+def check_scaling(hparams: Hyperparameters, config: Any) -> None:
     """A file without scaling may be given some, as Qwen's are for long texts."""
-    stated = _scaling(header)
+    stated = _scaling(hparams)
     if stated["rope_type"] == "default":
         return
     own = YARN_DEFAULTS | {k: v for k, v in of_layers(config, "full").items() if v is not None}
@@ -83,21 +83,23 @@ def check_scaling(header: Header, config: Any) -> None:
             )
 
 
-def _scaling(header: Header) -> dict[str, Any]:
-    kind = header.get("rope.scaling.type", "linear")
+def _scaling(hparams: Hyperparameters) -> dict[str, Any]:
+    kind = hparams.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
-        raise header.bad_value("rope.scaling.type", "'none', 'linear' or 'yarn'")
-    key = "rope.scaling.factor" if header.get("rope.scaling.factor") else "rope.scale_linear"
-    is_amplified = kind == "yarn" and header.get(_YARN_KEYS["attention_factor"])
-    if kind == "none" or (header.get(key) in (None, 0, 1) and not is_amplified):
+        raise hparams.bad_value("rope.scaling.type", "'none', 'linear' or 'yarn'")
+    key = "rope.scaling.factor" if hparams.get("rope.scaling.factor") else "rope.scale_linear"
+    is_amplified = kind == "yarn" and hparams.get(_YARN_KEYS["attention_factor"])
+    if kind == "none" or (hparams.get(key) in (None, 0, 1) and not is_amplified):
         return {"rope_type": "default"}
-    scaling: dict[str, Any] = {"rope_type": kind, "factor": header.number(key)}
+    scaling: dict[str, Any] = {"rope_type": kind, "factor": hparams.number(key)}
     if kind == "yarn":
-        context = header.count("context_length")
-        original = header.count("rope.scaling.original_context_length", context)
+        context = hparams.count("context_length")
+        original = hparams.count("rope.scaling.original_context_length", context)
         scaling["original_max_position_embeddings"] = original
-        scaling["truncate"] = bool(header.get("rope.scaling.yarn_truncate", True))
-        scaling |= {name: header.number(key) for name, key in _YARN_KEYS.items() if header.get(key)}
+        scaling["truncate"] = bool(hparams.get("rope.scaling.yarn_truncate", True))
+        scaling |= {
+            name: hparams.number(key) for name, key in _YARN_KEYS.items() if hparams.get(key)
+        }
         # The converter also stores vLLM's attn_factor here, which is set to cancel YaRN's own.
         own = 1 + 0.1 * math.log(scaling["factor"])
         if math.isclose(scaling.get("attention_factor", 0) * own, 1, rel_tol=1e-5):
@@ -105,8 +107,8 @@ def _scaling(header: Header) -> dict[str, Any]:
     return scaling
 
 
-def _scaling_by_factors(header: Header, theta: float, head_size: int) -> dict[str, Any]:
-    factors = _read_factors(header, head_size)
+def _scaling_by_factors(hparams: Hyperparameters, theta: float, head_size: int) -> dict[str, Any]:
+    factors = _read_factors(hparams, head_size)
     llama3 = {**_LLAMA3, "factor": float(factors.max())}
     trial = import_transformers().LlamaConfig(
         head_dim=head_size,
@@ -122,15 +124,15 @@ def _scaling_by_factors(header: Header, theta: float, head_size: int) -> dict[st
         "long_factor": factors.tolist(),
         "factor": 1.0,
         "attention_factor": 1.0,
-        "original_max_position_embeddings": header.count("context_length"),
+        "original_max_position_embeddings": hparams.count("context_length"),
     }
 
 
-def _read_factors(header: Header, head_size: int) -> Tensor:
-    shape = list(header.tensors.info(FACTORS).shape)
+def _read_factors(hparams: Hyperparameters, head_size: int) -> Tensor:
+    shape = list(hparams.tensors.info(FACTORS).shape)
     if shape != [head_size // 2]:
         raise Error(f"tensor {FACTORS!r} has the shape {shape}, not [{head_size // 2}]")
-    factors = header.tensors[FACTORS].float()
+    factors = hparams.tensors[FACTORS].float()
     if not ((factors > 0) & (factors < math.inf)).all():
         raise Error(f"tensor {FACTORS!r} must hold numbers above zero")
     return factors

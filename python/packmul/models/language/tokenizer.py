@@ -8,7 +8,7 @@ from typing import Any
 from packmul import Error
 from packmul._base.text import cause_of
 from packmul.models import hub
-from packmul.models.language.header import Header
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.vocabulary import PREFIX, TokenType, Vocabulary
 
 _TEMPLATE = "tokenizer.chat_template"
@@ -23,7 +23,7 @@ _ROLES = {
 _TAKEN_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
-def build_tokenizer(header: Header, **settings: Any) -> Any:
+def build_tokenizer(hparams: Hyperparameters, **settings: Any) -> Any:
     """`settings` are transformers', and `pre_tokenizer` stands in for `tokenizer.ggml.pre`."""
     transformers = hub.import_transformers()
     settings.pop("trust_remote_code", None)
@@ -32,7 +32,7 @@ def build_tokenizer(header: Header, **settings: Any) -> Any:
     keys |= {"add_prefix_space": "add_space_prefix", "pre_tokenizer": "pre"}
     given = {PREFIX + key: settings.pop(name, None) for name, key in keys.items()}
     vocabulary = Vocabulary(
-        header.tensors.metadata | {key: it for key, it in given.items() if it is not None}
+        hparams.tensors.metadata | {key: it for key, it in given.items() if it is not None}
     )
     if not vocabulary.tokens:
         raise Error("it holds no tokenizer")
@@ -45,7 +45,7 @@ def build_tokenizer(header: Header, **settings: Any) -> Any:
     options = dict.fromkeys(_ROLES) | {name: vocabulary.tokens[at] for name, at in whole.items()}
     try:
         tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=backend, **options | _options(header, vocabulary) | settings
+            tokenizer_object=backend, **options | _options(hparams, vocabulary) | settings
         )
     except Exception as error:
         raise Error(f"its tokenizer cannot be built: {cause_of(error)}") from error
@@ -131,14 +131,14 @@ def _special_ids(vocabulary: Vocabulary) -> dict[str, int]:
     return {name: index for name, index in ids.items() if index is not None}
 
 
-def _options(header: Header, vocabulary: Vocabulary) -> dict[str, Any]:
+def _options(hparams: Hyperparameters, vocabulary: Vocabulary) -> dict[str, Any]:
     type_ids = ["token_type_ids"] if vocabulary.model == "bert" else []
     options = {
         "clean_up_tokenization_spaces": vocabulary.get("clean_spaces", False),
         "model_input_names": ["input_ids", *type_ids, "attention_mask"],
     }
-    if header.get("context_length"):
-        options["model_max_length"] = header.count("context_length")
+    if hparams.get("context_length"):
+        options["model_max_length"] = hparams.count("context_length")
     # `save_pretrained` makes file names of the templates' names.
     templates = {
         re.sub(r"\W", "_", key[len(_TEMPLATE) + 1 :]) or "default": text

@@ -15,7 +15,7 @@ from torch import Tensor
 from packmul import Error, fallbacks
 from packmul.models.loading.fitting import shapes_agree
 from packmul.models.loading.joining import joinable
-from packmul.models.sources import Source
+from packmul.models.loading.stored import StoredTensor
 
 # Old checkpoints hold these tables, which today's models compute.
 _COMPUTED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$"
@@ -24,8 +24,10 @@ _CLIP_HEAD = r"^(text_projection(\.weight)?|logit_scale)$"
 
 
 def converted(
-    model: Any, sources: Mapping[str, Source], placed: Mapping[str, Source] | None = None
-) -> dict[str, Source]:
+    model: Any,
+    sources: Mapping[str, StoredTensor],
+    placed: Mapping[str, StoredTensor] | None = None,
+) -> dict[str, StoredTensor]:
     """The sources as `from_pretrained` would make them, beside those that are `placed` already.
 
     Those without a place keep their names.
@@ -51,7 +53,7 @@ def converted(
     return result
 
 
-def converted_if_needed(model: Any, sources: Mapping[str, Source]) -> dict[str, Source]:
+def converted_if_needed(model: Any, sources: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """For a file that may have the model's own names, or those of its checkpoint."""
     own = _own_names(model, {name: source.shape for name, source in sources.items()})
     placed = {name: source for name, source in sources.items() if name in own}
@@ -98,10 +100,10 @@ class _Conversion:
 
     def __init__(self, model: Any, target: str, converter: Any) -> None:
         self._model, self._target, self._converter = model, target, converter
-        self.inputs: list[tuple[str, Source]] = []
+        self.inputs: list[tuple[str, StoredTensor]] = []
         self._waiting: dict[str, Tensor] = {}
 
-    def outputs(self) -> dict[str, Source]:
+    def outputs(self) -> dict[str, StoredTensor]:
         first, *others = (source.stored_name for _, source in self.inputs)
         label = f"{first} and {len(others)} more" if others else first
         try:
@@ -109,7 +111,7 @@ class _Conversion:
         except (RuntimeError, ValueError) as error:
             raise Error(f"tensor {label!r} cannot become {self._target}: {error}") from error
         return {
-            name: Source(label, tuple(value.shape), partial(self._read, name))
+            name: StoredTensor(label, tuple(value.shape), partial(self._read, name))
             for name, value in empty.items()
         }
 

@@ -13,9 +13,9 @@ from packmul import Error
 from packmul._base.progress import progress_bar
 from packmul.models.loading import buffers
 from packmul.models.loading.fitting import fit, shapes_agree
+from packmul.models.loading.stored import StoredTensor, have_same_values
 from packmul.models.report import merge_numbered
 from packmul.models.slots import Slot, find_tied_buffers, find_tied_slots
-from packmul.models.sources import Source, have_same_values
 
 Conversion = Callable[[Tensor, Slot], Tensor]
 
@@ -34,7 +34,7 @@ class LoadReport:
 
 def fill(
     model: nn.Module,
-    sources: Mapping[str, Source],
+    sources: Mapping[str, StoredTensor],
     *,
     strict: bool,
     progress: bool,
@@ -82,7 +82,7 @@ def _tied_groups(model: nn.Module) -> list[list[Slot]]:
     return list(groups.values())
 
 
-def _check_shapes(slots: Iterable[Slot], sources: Mapping[str, Source]) -> None:
+def _check_shapes(slots: Iterable[Slot], sources: Mapping[str, StoredTensor]) -> None:
     wrong = [
         f"tensor {source.stored_name!r} has the shape {list(source.shape)}, but {slot.name} "
         f"needs {list(slot.parameter.shape)}"
@@ -118,7 +118,7 @@ def _some(names: list[str]) -> str:
 
 
 def _load(
-    slots: list[Slot], sources: Mapping[str, Source], convert: Conversion | None
+    slots: list[Slot], sources: Mapping[str, StoredTensor], convert: Conversion | None
 ) -> dict[Slot, Tensor]:
     """Tied slots share one tensor, except where the file gives them different values."""
     first, *others = (slot for slot in slots if slot.name in sources)

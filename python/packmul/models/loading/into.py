@@ -15,11 +15,11 @@ from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.resuming import mark_packed
 from packmul.models.hub import import_transformers, is_transformers_model
 from packmul.models.language import names as language_names
-from packmul.models.language.header import EMBEDDING
+from packmul.models.language.hparams import EMBEDDING
 from packmul.models.loading import converting, original_names, published
 from packmul.models.loading.filling import Conversion, LoadReport, fill
+from packmul.models.loading.stored import file_sources
 from packmul.models.slots import check_is_module
-from packmul.models.sources import file_sources
 
 
 def load_into(

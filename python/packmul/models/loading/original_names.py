@@ -14,10 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from packmul import Error
 from packmul._base.internals import tree_leaves
-from packmul.models.sources import DIFFUSION_PREFIX, Source
+from packmul.models.loading.stored import DIFFUSION_PREFIX, StoredTensor
 
 
-def renamed_if_needed(model: nn.Module, sources: dict[str, Source]) -> dict[str, Source]:
+def renamed_if_needed(
+    model: nn.Module, sources: dict[str, StoredTensor]
+) -> dict[str, StoredTensor]:
     """The sources under a diffusers model's names, if they have others."""
     converter = _find_converter(model)
     if converter is None:
@@ -48,8 +50,8 @@ def _find_converter(model: nn.Module) -> Callable[..., dict[str, Any]] | None:
 
 
 def _converted(
-    converter: Callable[..., dict[str, Any]], sources: Mapping[str, Source]
-) -> dict[str, Source]:
+    converter: Callable[..., dict[str, Any]], sources: Mapping[str, StoredTensor]
+) -> dict[str, StoredTensor]:
     """Sources that the converter leaves out keep their names, and so count as unexpected."""
     stored = {name: source.read() for name, source in sources.items()}
     origins: dict[int, tuple[str, ...]] = {
@@ -72,7 +74,9 @@ def _converted(
         names = origins.get(id(value), (name,))
         used.update(names)
         # Once handed over, a tensor that has to be packed or cast is not held twice.
-        result[name] = Source(" + ".join(names), tuple(value.shape), partial(renamed.pop, name))
+        result[name] = StoredTensor(
+            " + ".join(names), tuple(value.shape), partial(renamed.pop, name)
+        )
     return {name: s for name, s in sources.items() if s.stored_name not in used} | result
 
 

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.published.settings import CONFIG_KEYS
+from packmul.models.loading.stored import StoredTensor
 from packmul.models.slots import Slot, find_tied_slots
-from packmul.models.sources import Source
 
 
 def adapted(
-    model: nn.Module, sources: Mapping[str, Source], tensors: PublishedCheckpoint
-) -> dict[str, Source]:
+    model: nn.Module, sources: Mapping[str, StoredTensor], tensors: PublishedCheckpoint
+) -> dict[str, StoredTensor]:
     slots = {slot.name: slot for slots in find_tied_slots(model) for slot in slots}
     result = {}
     for name, source in sources.items():

@@ -8,8 +8,8 @@ from torch import Tensor
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._native import Format, Weight
 from packmul._storage.storage import Storage
-from packmul.conversion import grids
 from packmul.devices import cpu
+from packmul.quantizers import grids
 from packmul.tensor import PackedTensor
 
 _VALUES_AT_ONCE = 1 << 20

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from packmul._native import Format
 from packmul._storage.near_grid import middle_rows, rounded
-from packmul.conversion.fine_tunes import float32
+from packmul.quantizers.fine_tunes import float32
 
 #: It has the range of float32.
 FORMAT = "bf16"

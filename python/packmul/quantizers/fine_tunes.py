@@ -26,7 +26,7 @@ from packmul._storage.near_grid import (
     needs_search,
     rounded,
 )
-from packmul.conversion import stochastic
+from packmul.quantizers import stochastic
 from packmul.tensor import PackedTensor
 
 MORE_BITS = "fine-tuned weights, whose change fewer bits would lose"

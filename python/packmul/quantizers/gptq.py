@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packmul._base.internals import DisableAutocast
 from packmul._native import Error, Format, Weight
-from packmul.conversion import grids
+from packmul.quantizers import grids
 
 _BATCH_COLUMNS = 128
 #: Added to the diagonal, as shares of its mean. The last outweighs any rounding of a true Hessian.

@@ -19,22 +19,24 @@ DIFFUSION_PREFIX = "model.diffusion_model."
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class StoredTensor:
     """Where one of a model's tensors comes from."""
 
     stored_name: str
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
-    def then(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...] = ()) -> Source:
+    def then(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...] = ()) -> StoredTensor:
         """This tensor after a change, which gives it `shape` or keeps its own."""
-        return Source(self.stored_name, shape or self.shape, lambda: change(self.read()))
+        return StoredTensor(self.stored_name, shape or self.shape, lambda: change(self.read()))
 
 
-def file_sources(tensors: Checkpoint, wanted: Collection[str]) -> dict[str, Source]:
+def file_sources(tensors: Checkpoint, wanted: Collection[str]) -> dict[str, StoredTensor]:
     """The tensors that belong to a model with the `wanted` names, their scales applied."""
     sources = {
-        name: Source(name, tuple(tensors.info(name).shape), partial(tensors.__getitem__, name))
+        name: StoredTensor(
+            name, tuple(tensors.info(name).shape), partial(tensors.__getitem__, name)
+        )
         for name in tensors
     }
     if has_diffusion_prefix(sources) and not has_diffusion_prefix(wanted):
@@ -77,12 +79,12 @@ def has_diffusion_prefix(names: Iterable[str]) -> bool:
     return any(name.startswith(DIFFUSION_PREFIX) for name in names)
 
 
-def _is_scale_of(scale: Source, weight: Source) -> bool:
+def _is_scale_of(scale: StoredTensor, weight: StoredTensor) -> bool:
     is_per_expert = len(weight.shape) == 3 and scale.shape == weight.shape[:1]
     return len(weight.shape) >= 2 and (prod(scale.shape) == 1 or is_per_expert)
 
 
-def _scaled(scale: Source, weight: Tensor) -> Tensor:
+def _scaled(scale: StoredTensor, weight: Tensor) -> Tensor:
     factors = scale.read().float().reshape(-1)
     if not factors.isfinite().all():
         raise Error(f"its scale {scale.stored_name!r} is not finite")

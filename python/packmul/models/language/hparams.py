@@ -15,7 +15,7 @@ EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
 
 
-class Header:
+class Hyperparameters:
     """Keys are given without the architecture's name, which they start with in the file."""
 
     def __init__(self, tensors: Checkpoint) -> None:

@@ -11,10 +11,10 @@ from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul.blocks import check_shape, matrix_shape
-from packmul.conversion import feedback, fine_tunes
-from packmul.conversion.scale_rules import pack_by_rule
-from packmul.conversion.statistics import checked_hessians, checked_importance
 from packmul.devices import cpu
+from packmul.quantizers import fine_tunes, gptq
+from packmul.quantizers.scale_rules import pack_by_rule
+from packmul.quantizers.statistics import checked_hessians, checked_importance
 from packmul.tensor import PackedTensor
 
 
@@ -76,8 +76,8 @@ def quantize(
     else:
         matrix, tensor_scale = tensor_scales.split_off(matrix, info)
         packed = cpu.quantize(matrix, info, importance)
-    if hessians is not None and matrix.numel() and feedback.can_refine(info):
-        packed = feedback.refined(packed, matrix, hessians)
+    if hessians is not None and matrix.numel() and gptq.can_refine(info):
+        packed = gptq.refined(packed, matrix, hessians)
     if tensor_scale != 1:
         packed = packed.scaled(tensor_scale)
     additions = additions and additions.mapped(lambda part: part.to(weight.device))
