@@ -60,12 +60,13 @@ void finish_block_as(const BlockToFinish& given) {
     std::uint8_t* const start = start_of(row);
     const std::uint8_t* const ahead = start_of(smaller(row + rows_ahead, block.rows - 1));
     const float gain = block.gains[row] * block.scale;
+    const float* const bias = block.bias + row * block.bias_stride;
     LaneEnergies energies;
     for (int i = 0; i < block.run_count; ++i) {
       const auto [first, count, column] = block.runs[i];
       for (int byte = 0; y.column_stride == 1 && byte < count * size; byte += line_bytes)
         __builtin_prefetch(ahead + column * size + byte, 1);
-      finish_run<Type>(block.sums + row * task_outputs + first, gain, block.bias + first,
+      finish_run<Type>(block.sums + row * task_outputs + first, gain, bias + first,
                        {start + column * y.column_stride * size, count, Type, y.column_stride},
                        energies);
     }

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the driver in src/linear and the kernels agree on. It holds no code, because the two are
+// What the driver of products and the kernels agree on. It holds no code, because the two are
 // compiled for different instruction sets.
 
 #include <array>
@@ -180,7 +180,8 @@ using InputNorms = const std::uint32_t*;
 /// A dither is added to a row before it is rounded to 8 bits, and its product is taken off the
 /// result. The errors are then as large as without it, but independent, whatever the row holds.
 struct Dither {
-  /// As `InputNorms`, but the high half is the dither, in steps of the row's coarsest span.
+  /// As `InputNorms`, but the high half is the dither, in steps of the row's coarsest span. That
+  /// half is the same for all weights.
   const std::uint32_t* words;
   /// No dither is larger.
   float peak;
@@ -198,11 +199,12 @@ struct RowNoise {
   float rest_variance;
   /// The error along the dominant direction.
   float dominant;
-  /// The error from `Rounding::level_error`. Beside it, the sums of the rounded values and of the
-  /// spans' `exposure`.
+  /// The error from `Rounding::level_error`. Beside it, the sums of the rounded values, of the
+  /// spans' `exposure` and of their energies.
   float of_levels;
   float sum;
   float exposure;
+  float rounded_energy;
   /// The row itself.
   float input;
 };
@@ -257,6 +259,7 @@ struct BlockToFinish {
   const float* gains;  // of each row
   float scale;
   const float* bias;
+  int bias_stride;  // 0 if all rows have the same
   const Run* runs;
   int run_count;
   const Matrix* y;
@@ -296,6 +299,9 @@ struct BackendKernels {
   /// `room`, or must run in float for another reason, it prepares zeros and returns -1.
   int (*prepare_int8)(const RowToPrepare&, const Rounding&, const Dither&, InputNorms,
                       Outlier* outliers, int room, RowNoise&) = nullptr;
+  /// Turns the noise of a row that `prepare_int8` has just rounded into that for another weight.
+  void (*predict_int8)(const RowToPrepare&, const Rounding&, const Dither&, InputNorms,
+                       RowNoise&) = nullptr;
   /// Sets each row of a task's sums to its factor times the same `task_outputs` values.
   void (*start_sums)(const float* values, const float* factors, int rows, float* sums) = nullptr;
   /// These two round whole steps in place to values of bfloat16, up or down at random, so that the

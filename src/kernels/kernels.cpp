@@ -106,6 +106,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   table.spin_floats = spin<F32, float_step, 1>;
 #if PACKMUL_HAS_INT8
   table.prepare_int8 = prepare_int8;
+  table.predict_int8 = predict_int8;
   table.start_sums = start_sums;
   table.spin_int8 = spin<U32, int8_step, 4>;
 #endif

@@ -332,6 +332,7 @@ class Pass {
                                 .gains = gains_ + first_row,
                                 .scale = low_rank_ ? 1 : call_.scale,
                                 .bias = bias.data(),
+                                .bias_stride = 0,
                                 .runs = runs.data(),
                                 .run_count = run_count,
                                 .y = &call_.y,

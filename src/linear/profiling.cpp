@@ -313,7 +313,7 @@ class Profiler {
         value += static_cast<float>(random()) * 0x1p-32F - 0.5F;
       const std::size_t column = call_.columns_before + k;
       const std::uint32_t word = to_bfloat(0.99F * value) << 16 | (profile.norms[column] & 0xFFFF);
-      dither[k] = std::bit_cast<float>(word);
+      dither[k] = std::bit_cast<float>(word & 0xFFFF0000);
       profile.dither.get()[column] = word;
       const auto square = static_cast<float>(squared(rests[k] / profile.unit));
       profile.span_norms[column / span_columns * 2] += square;
