@@ -15,7 +15,7 @@ import torch
 from held_out import WINDOW, compared, losses
 
 import packmul
-from packmul.cli.run.measure import english_text
+from packmul.bench.language import english_text
 
 
 def log_probabilities(path: Path, windows: torch.Tensor, threads: int) -> Iterator[torch.Tensor]:

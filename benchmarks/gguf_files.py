@@ -7,31 +7,46 @@ python benchmarks/gguf_files.py --formats q4_k,f32 --megabytes 1000 --threads 4
 import argparse
 import random
 import string
+import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import script
 import torch
 
 import packmul
+from packmul.bench.table import markdown
+from packmul.bench.timing import Contender, race
 from packmul.checkpoints import GGUFWriter
-from packmul.cli.bench import choose_formats, parse_shape, parse_threads
+from packmul.cli import options
 
-TOKENS = 250_000
-REPEATS = 5
+TOKENS, TENSORS = 250_000, 500
 
 
-def best_seconds(call: Callable[[], object]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        result = call()  # noqa: F841 (freeing it is not part of the time)
-        return time.perf_counter() - start
+def timed(
+    read: Callable[[], Any], count: Callable[[Any], int], wanted: int, seconds: float
+) -> float:
+    """`count` must find in the result as much as was written. Freeing it is not timed."""
+    results = []
 
-    return min(once() for _ in range(REPEATS))
+    @contextmanager
+    def freeing() -> Iterator[None]:
+        yield
+        results.clear()
+
+    def run() -> Any:
+        results.append(read())
+        return results[-1]
+
+    reference = torch.tensor(wanted)
+    contender = Contender("read", run, reference, 0, freeing, lambda it: torch.tensor(count(it)))
+    return race([contender], seconds)["read"].seconds
 
 
 def write_vocabulary(path: Path) -> None:
@@ -44,7 +59,7 @@ def write_vocabulary(path: Path) -> None:
         "tokenizer.ggml.scores": [generator.random() for _ in words],
         "tokenizer.ggml.token_type": [1] * TOKENS,
     }
-    packmul.save({f"blk.{i}.weight": torch.zeros(8) for i in range(500)}, path, metadata)
+    packmul.save({f"blk.{i}.weight": torch.zeros(8) for i in range(TENSORS)}, path, metadata)
 
 
 def write_tensors(path: Path, format: str, shape: tuple[int, int], megabytes: int) -> None:
@@ -67,43 +82,52 @@ def process_bytes(field: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
-def measure_reading(path: Path, threads: int) -> tuple[float, float]:
+def measure_reading(path: Path, threads: int, seconds: float) -> tuple[float, float]:
     """GB/s, and the rise of peak memory over the tensors' size. It needs a process of its own."""
     torch.set_num_threads(threads)
     with packmul.load(path) as tensors:
-        size = sum(tensors.info(name).nbytes for name in tensors)
+        count, size = len(tensors), sum(tensors.info(name).nbytes for name in tensors)
         tensors.read_rows(next(iter(tensors)), 0, 16)  # so that no import counts as memory
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = process_bytes("VmRSS")
     read_all(path)
     peak = process_bytes("VmHWM") - before
-    return size / best_seconds(lambda: read_all(path)) / 1e9, peak / size
+    return size / timed(lambda: read_all(path), len, count, seconds) / 1e9, peak / size
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--formats", nargs="+", help="such as q4_k,q8_0 (default: all)")
-    parser.add_argument("--shape", type=parse_shape, default="4096x4096", metavar="NxK")
-    parser.add_argument("--megabytes", type=int, default=400, help="of each file")
-    parser.add_argument("--threads", type=parse_threads, default=torch.get_num_threads())
-    parser.add_argument("--folder", help="for the files (default: the temporary one)")
-    arguments = parser.parse_args()
+def rows(path: Path, arguments: argparse.Namespace) -> Iterator[list[str]]:
+    for format in options.choose_formats(arguments.formats, arguments.shape[1]):
+        write_tensors(path, format, arguments.shape, arguments.megabytes)
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            job = process.submit(measure_reading, path, arguments.threads, arguments.seconds)
+            speed, memory = job.result()
+        yield [format, f"{speed:.1f}", f"{memory:.2f}"]
 
+
+def measure(arguments: argparse.Namespace) -> None:
+    script.start(arguments)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        path = Path(folder, "model.gguf")
-        write_vocabulary(path)
-        opening = best_seconds(lambda: packmul.load(path))
-        converting = best_seconds(lambda: packmul.load(path).metadata)
-        print(f"A header with {TOKENS:,} tokens, merges, scores and types (target 0.2 s):")
-        print(f"{opening:.3f} s to open, {converting:.3f} s with `metadata` as Python lists.\n")
-        print("| Format | GB/s (target 2) | Peak memory / size (target 1.1 + one tensor) |")
-        print("|---|---|---|")
-        for format in choose_formats(arguments.formats, arguments.shape[1]):
-            write_tensors(path, format, arguments.shape, arguments.megabytes)
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                speed, memory = process.submit(measure_reading, path, arguments.threads).result()
-            print(f"| {format} | {speed:.1f} | {memory:.3f} |", flush=True)
+        write_vocabulary(path := Path(folder, "model.gguf"))
+        opening = timed(lambda: packmul.load(path), len, TENSORS, arguments.seconds)
+        converting = timed(
+            lambda: packmul.load(path).metadata,
+            lambda metadata: len(metadata["tokenizer.ggml.merges"]),
+            TOKENS,
+            arguments.seconds,
+        )
+        print(
+            f"\nA header with {TOKENS:,} tokens and as many merges opens in {opening:.3f} s, "
+            f"or in {converting:.2f} s with `metadata` as Python lists.\n"
+        )
+        for line in markdown(["format", "GB/s", "peak memory over size"], rows(path, arguments)):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = script.parser(__doc__)
+    parser.add_argument("--formats", nargs="+", help="such as q4_k,q8_0 (default: all)")
+    parser.add_argument("--shape", type=options.shape, default="4096x4096", metavar="NxK")
+    parser.add_argument("--megabytes", type=options.count, default=400, help="of each file")
+    parser.add_argument("--folder", help="for the files (default: the temporary one)")
+    script.add_timing(parser, seconds=0.5)
+    sys.exit(script.run(parser, None, measure))

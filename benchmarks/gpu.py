@@ -4,16 +4,16 @@ The exit status is 1 if one is missed. The targets are set for an H100.
 """
 
 import argparse
-import dataclasses
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from packmul.bench import report
-from packmul.bench.device import grid, hardware, table
-from packmul.bench.grid import Settings
-from packmul.cli import bench as arguments_of_bench
+import script
+
+from packmul.bench import device
+from packmul.bench.grid import Cell, Grid
+from packmul.bench.table import to_json
+from packmul.cli import options
 
 LLAMA = (1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336)
 FLUX = (3072, 3072), (12288, 3072), (3072, 12288), (21504, 3072), (3072, 15360)
@@ -23,48 +23,46 @@ LEAST_SHARE_OF_BANDWIDTH, FROM_BYTES = 0.8, 32e6
 SPEEDUPS_OVER_BF16 = {range(2, 33): 2.5, range(64, 513): 1.0, range(4096, 4097): 1.3}
 
 
-def missed_targets(cell: grid.Cell) -> list[str]:
+def missed_targets(cell: Cell, bandwidth: float) -> list[str]:
+    speed, share = cell.speed_over("dense_bf16"), cell.gb_s / bandwidth
     missed = [
-        f"{cell.speedup_over_dense_bf16:.2f} x bf16, not {least}"
+        f"{speed:.2f} x bf16, not {least}"
         for rows, least in SPEEDUPS_OVER_BF16.items()
-        if cell.rows in rows and cell.speedup_over_dense_bf16 < least
+        if cell.rows in rows and speed < least
     ]
-    if (share := cell.share_of_bandwidth) is not None:
+    if cell.rows == 1:
         if cell.weight_bytes >= FROM_BYTES and share < LEAST_SHARE_OF_BANDWIDTH:
             missed.append(f"{share:.0%} of the bandwidth, not {LEAST_SHARE_OF_BANDWIDTH:.0%}")
-        if (int4 := cell.low_bit_peers.get("int4")) and int4.seconds < cell.packmul.seconds:
+        if (cell.speed_over("pytorch int4") or 1) < 1:
             missed.append("behind PyTorch's int4")
     return missed
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--shapes", nargs="+", type=arguments_of_bench.parse_shape, default=LLAMA + FLUX)
-    add("--rows", type=arguments_of_bench.parse_rows, default=ROWS)
-    add("--seconds", type=arguments_of_bench.parse_seconds, default=0.01)
-    add("--device", default="cuda")
-    add("--json", type=Path, help="rewritten after each shape")
-    arguments = parser.parse_args(argv)
-
-    here = hardware.survey(hardware.open_device(arguments.device), arguments.seconds)
-    print(*table.describe(here), sep="\n")
-    results, misses = [], []
+def measure(arguments: argparse.Namespace) -> int:
+    machine, cells = script.start(arguments, arguments.device), []
+    settings = {"rows": arguments.rows, "seconds": arguments.seconds}
     for shape in arguments.shapes:
-        name = "{} x {}".format(*shape)
-        print("", name, table.column_names(is_cuda=True), sep="\n")
-        settings = Settings(["q4_k"], arguments.rows, shape, "fast", arguments.seconds)
-        for cell in grid.measure(here, settings, with_operators=False):
-            print(table.table_row(cell))
-            results.append({"shape": shape, **dataclasses.asdict(cell)})
-            if missed := missed_targets(cell):
-                misses.append(f"MISSED {name}, {cell.rows} rows: {'; '.join(missed)}")
+        grid = Grid(machine, shape, **settings)
+        cells += device.table(grid, ["q4_k"], with_operators=False).show()
         if arguments.json:
-            machine = dataclasses.asdict(here)
-            document = {"version": report.JSON_VERSION, "machine": machine, "results": results}
-            report.write_whole(arguments.json, json.dumps(document))
-    print("", *misses, f"{len(misses)} of {len(results)} cells miss a target", sep="\n")
+            options.write_whole(arguments.json, to_json(machine, settings, cells))
+    misses = [
+        f"MISSED {cell}: {'; '.join(missed)}"
+        for cell in cells
+        if (missed := missed_targets(cell, machine.gb_s))
+    ]
+    print("", *misses, f"{len(misses)} of {len(cells)} cells miss a target", sep="\n")
     return int(bool(misses))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = script.parser(__doc__)
+    parser.add_argument("--shapes", nargs="+", type=options.shape, default=LLAMA + FLUX)
+    parser.add_argument("--rows", type=options.rows, default=ROWS)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--json", type=Path, help="rewritten after each shape")
+    script.add_timing(parser, seconds=0.01)
+    return script.run(parser, argv, measure)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import packmul
-from packmul.cli.run.measure import english_text
+from packmul.bench.language import english_text
 
 WINDOW = 512
 

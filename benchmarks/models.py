@@ -6,20 +6,24 @@ python benchmarks/models.py gpt2 mixtral --threads 2
 
 import argparse
 import copy
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import diffusers
+import script
 import torch
 import transformers
 from matplotlib import cbook, pyplot
 from torch import Tensor, nn
 
 import packmul
+from packmul.bench.language import english_text
+from packmul.bench.table import figure, markdown
 from packmul.bench.timing import Contender, race
-from packmul.cli.run.measure import english_text
+from packmul.cli import options
 from packmul.models.layers import is_supported_layer
 
 FORMATS = ("q8_0", "q4_k")
@@ -206,36 +210,27 @@ def rows(name: str, seconds: float) -> Iterator[list[str]]:
             name,
             task,
             " / ".join(f"{share:.0%}" for share in shares),
-            *(f"{1000 * times[kind]:.1f}" for kind in ("bf16", "f32", *FORMATS)),
+            *(figure(1000 * times[kind]) for kind in ("bf16", "f32", *FORMATS)),
             *(" / ".join(f"{times[p] / times[f]:.2f}" for f in FORMATS) for p in ("bf16", "f32")),
             " / ".join(f"{value:.1%}" for value in errors),
         ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("models", nargs="*", help=f"any of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each contender and task")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.models) - WORKLOADS.keys():
-        parser.error(f"there is no model {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
-    torch.set_num_threads(arguments.threads)
+def measure(arguments: argparse.Namespace) -> None:
+    script.start(arguments)
     transformers.logging.disable_progress_bar()
-
-    both = " / ".join(FORMATS)
-    print(f"Back end {packmul.backend()}, {arguments.threads} threads, torch {torch.__version__}\n")
-    headings = ["Model", "Input", "In linear layers, f32 / q4_k"]
-    headings += [f"{kind}, ms" for kind in ("bf16", "f32", *FORMATS)]
-    headings += [f"Speed-up over {peer}, {both}" for peer in ("bf16", "f32")]
-    headings += [f"Error, {both}"]
-    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
-    for name in arguments.models or WORKLOADS:
-        for row in rows(name, arguments.seconds):
-            print(f"| {' | '.join(row)} |", flush=True)
+    headings = ["model", "input", "in linear layers, f32 / q4_k"]
+    headings += [f"{kind} ms" for kind in ("bf16", "f32", *FORMATS)]
+    headings += [f"{it}, {' / '.join(FORMATS)}" for it in ("x bf16", "x f32", "error")]
+    found = (row for name in arguments.models or WORKLOADS for row in rows(name, arguments.seconds))
+    print()
+    for line in markdown(headings, found):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser, names = script.parser(__doc__), f"any of {', '.join(WORKLOADS)}"
+    known = options.expecting(names, str, WORKLOADS.__contains__)
+    parser.add_argument("models", nargs="*", type=known, help=f"{names}; by default all")
+    script.add_timing(parser, seconds=1.0)
+    sys.exit(script.run(parser, None, measure))

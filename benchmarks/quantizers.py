@@ -3,51 +3,67 @@
 python benchmarks/quantizers.py
 """
 
-import time
-from collections.abc import Callable
+import argparse
+import sys
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
+import script
 import torch
 from torch import Tensor
 
 import packmul
-from packmul.bench import ggml
+from packmul.bench import ggml, ggml_library
+from packmul.bench.table import markdown
+from packmul.bench.timing import Contender, race
+from packmul.bench.weights import gaussian, random_weight
+from packmul.cli import options
 
 SHAPE = 256, 1024
+# The error of all zeros. Any quantizer does better.
+WORST_ERROR = 1
 
 
-def timed(call: Callable[[], Any]) -> tuple[Any, float]:
-    """The quickest of three, so that ggml's building of its tables does not count."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        result = call()
-        times.append(time.perf_counter() - start)
-    return result, min(times)
-
-
-def cells(values: Tensor, format: str, importance: Tensor | None) -> list[str]:
+def shares(format: str, importance: Tensor | None, seconds: float) -> Iterator[str]:
+    """Of ggml's squared error, then of its time."""
+    values, factors = random_weight(SHAPE), 1 if importance is None else importance.sqrt()
     weights = None if importance is None else importance.numpy()
-    ours, our_time = timed(partial(packmul.quantize, values, format, importance=importance))
-    blocks, their_time = timed(partial(ggml.quantize, values.numpy(), format, weights))
-    errors = [
-        ((it.dequantize() - values).square() * (1 if importance is None else importance)).sum()
-        for it in (ours, packmul.from_blocks(blocks, format, SHAPE))
+    contenders = [
+        Contender(
+            "packmul",
+            partial(packmul.quantize, values, format, importance=importance),
+            values * factors,
+            WORST_ERROR,
+            values=lambda packed: packed.dequantize() * factors,
+        ),
+        Contender(
+            "ggml",
+            partial(ggml.quantize, values.numpy(), format, weights),
+            values * factors,
+            WORST_ERROR,
+            values=lambda blocks: packmul.from_blocks(blocks, format, SHAPE).dequantize() * factors,
+        ),
     ]
-    return [f"{errors[0] / errors[1]:.2f}", f"{our_time / their_time:.2f}"]
+    ours, theirs = race(contenders, seconds).values()
+    yield f"{(ours.error / theirs.error) ** 2:.2f}"
+    yield f"{ours.seconds / theirs.seconds:.2f}"
 
 
-def main() -> None:
+def measure(arguments: argparse.Namespace) -> None:
+    ggml_library.load()  # Without ggml, this says why.
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-    values, importance = 0.02 * torch.randn(SHAPE), (1.5 * torch.randn(SHAPE[1])).exp()
-    print("| Format | Error | Time | With importance: error | Time |\n|---|--:|--:|--:|--:|")
-    for format in packmul.formats():
-        if ggml.has_format(format) and packmul.format_info(format).block_values > 1:
-            row = [format, *cells(values, format, None), *cells(values, format, importance)]
-            print(f"| {' | '.join(row)} |", flush=True)
+    importance = (1.5 * gaussian(1, SHAPE[1])[0]).exp()
+    rows = (
+        [it, *shares(it, None, arguments.seconds), *shares(it, importance, arguments.seconds)]
+        for it in options.choose_formats(arguments.formats, SHAPE[1])
+        if ggml.has_format(it) and packmul.format_info(it).block_values > 1
+    )
+    for line in markdown(["format", "error", "time", "error with importance", "time"], rows):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = script.parser(__doc__)
+    parser.add_argument("--formats", nargs="+", metavar="NAME", help="default: all of ggml's")
+    parser.add_argument("--seconds", type=options.seconds, default=0.05, metavar="S")
+    sys.exit(script.run(parser, None, measure))

@@ -24,7 +24,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import packmul
-from packmul.cli.run.measure import english_text
+from packmul.bench.language import english_text
 from packmul.models.slots import unpack_weights
 
 #: A label, and the arguments of `quantize_model`.

@@ -1,75 +1,60 @@
-"""Measures the speed targets that campaign.py does not, and prints the figures as Markdown.
+"""Times the cases that campaign.py does not, and names those that miss their targets.
 
 python benchmarks/targets.py                        everything
 python benchmarks/targets.py small exact --formats q4_k,q8_0
 """
 
 import argparse
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
-import torch
-from target_sections import activations, adapting, calls, input_scale, model, operators
-from target_sections.section import Options, Table
+import script
+from target_sections import activations, adapting, calls, model, section
 
 import packmul
-from packmul.bench import machine, report
-from packmul.cli import bench as arguments_of_bench
+from packmul.bench.grid import Grid
+from packmul.bench.table import Table
+from packmul.cli import options
 
-SECTIONS: dict[str, Callable[[Options], Iterable[Table]]] = {
+CASES = {
     "activations": activations.against_gaussian,
     "exact": calls.exact,
     "small": calls.small_weight,
     "backward": adapting.backward,
     "adapters": adapting.adapters,
-    "input_scale": input_scale.added_time,
-    "operators": operators.against_diffusers,
-    "model": model.against_llama_cpp,
+    "input_scale": calls.input_scale,
+    "operators": calls.operators,
 }
+SECTIONS = *CASES, "model"
+
+
+def measure(arguments: argparse.Namespace) -> None:
+    sections, inputs = arguments.sections or SECTIONS, arguments.shape[1]
+    formats = options.choose_formats(arguments.formats, inputs)
+    if arguments.formats is None:
+        formats = [name for name in formats if packmul.format_info(name).block_values > 1]
+    if not formats:
+        raise packmul.Error(f"no quantized format fits rows of {inputs} values")
+    arguments.formats = formats
+    grid = Grid(script.start(arguments), arguments.shape, (1, 32, 512), arguments.seconds)
+    cells = []
+    if cases := [CASES[name](grid, arguments) for name in sections if name in CASES]:
+        caption = "Weight: {} x {}, median time of a call".format(*grid.shape)
+        cells += Table(caption, section.COLUMNS, itertools.chain(*cases)).show()
+    if "model" in sections:
+        cells += model.against_llama_cpp(grid, arguments).show()
+    print("", *filter(None, map(section.miss, cells)), sep="\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(argv)
-    torch.set_num_threads(arguments.threads)
-    try:
-        formats = arguments_of_bench.choose_formats(arguments.formats, arguments.shape[1])
-        if arguments.formats is None:
-            formats = [name for name in formats if packmul.format_info(name).block_values > 1]
-        if not formats:
-            raise packmul.Error(f"no quantized format fits rows of {arguments.shape[1]} values")
-        options = Options(
-            machine=machine.survey(),
-            formats=formats,
-            shape=arguments.shape,
-            seconds=arguments.seconds,
-            recorded_model=arguments.recorded_model,
-            tiny_llama=arguments.tiny_llama,
-        )
-        print("\n".join(f"- {line}" for line in report.describe(options.machine)), flush=True)
-        for name in arguments.sections or SECTIONS:
-            for table in SECTIONS[name](options):
-                print(f"\n{table.markdown()}", flush=True)
-    except (packmul.Error, OSError) as error:
-        print(f"targets.py: error: {error}", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
+    parser = script.parser(__doc__)
+    add, names = parser.add_argument, ", ".join(SECTIONS)
+    known = options.expecting(f"any of {names}", str, SECTIONS.__contains__)
+    add("sections", nargs="*", type=known, metavar="SECTION", help=f"{names} (default: all)")
     add("--formats", nargs=1, metavar="NAME,...", help="default: every quantized format")
-    add("--shape", type=arguments_of_bench.parse_shape, default="4096x4096", metavar="NxK")
-    add("--threads", type=arguments_of_bench.parse_threads, default=2)
-    add(
-        "--seconds",
-        type=arguments_of_bench.parse_seconds,
-        default=0.5,
-        help="how long each contender runs for each figure",
-    )
+    add("--shape", type=options.shape, default="4096x4096", metavar="NxK")
+    script.add_timing(parser, seconds=0.5, threads=2)
     add(
         "--recorded-model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -77,11 +62,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="the Llama-like model, or its folder, whose activations are recorded",
     )
     add("--tiny-llama", action="store_true", help="try the model section on a tiny model")
-    arguments = parser.parse_args(argv)
-    for name in arguments.sections:
-        if name not in SECTIONS:
-            parser.error(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}")
-    return arguments
+    return script.run(parser, argv, measure)
 
 
 if __name__ == "__main__":

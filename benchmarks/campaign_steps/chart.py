@@ -7,22 +7,23 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from campaign_steps.results import Cell, Results
 from campaign_steps.summary import grouped, over, quantized
+from packmul.bench.grid import Cell
+from packmul.bench.machine import Machine
 
 _SHAPE = 4096, 4096
 _COLOURS = {"q4_k": "tab:blue", "q8_0": "tab:orange", "iq2_xs": "tab:green"}
 
 
-def draw(results: Results) -> str:
+def draw(machine: Machine, results: list[Cell]) -> str:
     """An SVG, which is the same for the same results."""
     style = {"svg.fonttype": "none", "svg.hashsalt": "packmul", "font.size": 9}
     with matplotlib.rc_context(style):  # type: ignore[arg-type]
         figure = Figure(figsize=(9, 3.8), layout="constrained")
         rates, speeds = figure.subplots(1, 2)
-        _draw_rates(rates, results)
-        _draw_speeds(speeds, results.cells)
-        counts = sorted({cell.rows for cell in results.cells})
+        _draw_rates(rates, machine, results)
+        _draw_speeds(speeds, results)
+        counts = sorted({cell.rows for cell in results})
         for axes in (rates, speeds):
             axes.set(xscale="log", xlabel="Rows")
             axes.set_xticks(counts, map(str, counts))
@@ -35,10 +36,10 @@ def draw(results: Results) -> str:
     return picture.getvalue()
 
 
-def _draw_rates(axes: Any, results: Results) -> None:
-    shapes = [cell.shape for cell in results.cells]
+def _draw_rates(axes: Any, machine: Machine, results: list[Cell]) -> None:
+    shapes = [cell.shape for cell in results]
     shape = _SHAPE if _SHAPE in shapes else shapes[0]
-    curves = grouped((it for it in results.cells if it.shape == shape), lambda it: it.format)
+    curves = grouped((it for it in results if it.shape == shape), lambda it: it.format)
 
     def line(cells: list[Cell], peer: str, **style: Any) -> None:
         rates = {it.rows: it.gop_s / speed for it, speed in over(peer, cells).items()}
@@ -48,7 +49,7 @@ def _draw_rates(axes: Any, results: Results) -> None:
         line(curves[name], "packmul", color=colour, marker=".", label=name)
         line(curves[name], "ggml", color=colour, linestyle="--", label=f"ggml {name}")
     line(next(iter(curves.values())), "dense_bf16", color="grey", label="PyTorch bf16")
-    axes.axhline(results.machine.limits.int8_gop_s, color="black", linestyle=":", label="int8 peak")
+    axes.axhline(machine.limits["int8_gop_s"], color="black", linestyle=":", label="int8 peak")
     axes.set(title=f"Gop/s on a {shape[0]} x {shape[1]} weight", ylim=(0, None))
 
 

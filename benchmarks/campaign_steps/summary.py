@@ -1,18 +1,29 @@
-"""A campaign's results as Markdown: each target beside its figures, and a row for each format."""
+"""A campaign's results as Markdown: an overview, and a row for each format."""
 
 import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
-from campaign_steps.results import Cell, Results, is_of_floats, is_quantized
+from packmul.bench.grid import Cell
+from packmul.bench.machine import Machine
+from packmul.bench.table import markdown
 
+MANY_ROWS = 512
 SHOWN_ROWS = 1, 8, 32, 128, 512, 4096
 _LARGE_BYTES = 8_000_000
-_NOISE = 0.9
 
 Figures = dict[Cell, float]
+
+
+def is_quantized(format: str) -> bool:
+    return format not in ("f16", "bf16", "f32")
+
+
+def is_of_floats(format: str) -> bool:
+    """Of 8 bits or more."""
+    return not is_quantized(format) or "fp8" in format
 
 
 def figures(cells: Iterable[Cell], of: Callable[[Cell], float | None]) -> Figures:
@@ -34,35 +45,39 @@ def quantized(cells: Iterable[Cell]) -> list[Cell]:
     return [cell for cell in cells if is_quantized(cell.format)]
 
 
-def targets_table(results: Results, avx2: Results | None) -> list[str]:
-    cells, threads = results.cells, results.machine.threads
+def overview(machine: Machine, cells: list[Cell], avx2: list[Cell]) -> list[str]:
     dense = [it for it in cells if it.format not in ("f32", "sparse_int8")]
     floats = over("peak", (it for it in dense if is_of_floats(it.format)))
     integers = over("peak", (it for it in dense if not is_of_floats(it.format)))
-    probes = figures(cells, _probe_scaling)
-    probe = statistics.geometric_mean(probes.values()) if probes else threads
-    lines = [
-        ("Speed over ggml", over("ggml", quantized(cells)), 1, ".2f"),
-        ("Speed over dense bf16", over("dense_bf16", quantized(cells)), 1, ".2f"),
-        ("AVX2 on both sides: speed over ggml", over("ggml", avx2.cells if avx2 else []), 1, ".2f"),
-        ("1 row, from 4 bits and 8 MB: share of the read limit", _read(cells), 0.9, ".0%"),
-        ("From 512 rows: share of the int8 peak", integers, 0.7, ".0%"),
-        ("The same, 8- and 16-bit floats: of the bf16 peak", floats, 0.8, ".0%"),
-        ("No cliff: time, and time a row, against fewer rows", _steps(cells), _NOISE, ".2f"),
-        (
-            f"{threads} threads over one at 512 rows (the probe: {probe:.2f})",
-            over("one_thread", cells),
-            min(0.95 * threads, probe),
-            ".2f",
-        ),
-    ]
-    rows = [_target_row(*line) for line in lines if line[1]]
-    return _table(["Case", "Target", "Cells that meet it", "Mean", "Worst", "Worst cell"], rows, 4)
-
-
-def formats_table(results: Results) -> list[str]:
+    probes = figures(cells, lambda it: it.speed_over("peak_on_one_thread", ours="peak"))
+    probe = f" (bare multiplications: {_mean(probes, '.2f')})" if probes else ""
+    peers = {
+        "Speed over ggml": over("ggml", quantized(cells)),
+        "Speed over dense bf16": over("dense_bf16", quantized(cells)),
+        "Speed over ggml, with AVX2 on both sides": over("ggml", avx2),
+    }
+    shares = {
+        "Share of the read limit at 1 row, from 4 bits and 8 MB": _read(cells),
+        "Share of the int8 peak, from 512 rows": integers,
+        "Share of the bf16 peak, for 8- and 16-bit floats": floats,
+    }
+    scaling = {
+        "Step to the next larger batch": _steps(cells),
+        f"{machine.threads} threads over one, at 512 rows{probe}": over("one_thread", cells),
+    }
     rows = []
-    for name, cells in grouped(results.cells, lambda cell: cell.format).items():
+    for case, found in (peers | shares | scaling).items():
+        if found:
+            style, worst = ".0%" if case in shares else ".2f", min(found, key=found.__getitem__)
+            ahead = f"{sum(it >= 1 for it in found.values()):,}" if case in peers else ""
+            mean, least = _mean(found, style), f"{found[worst]:{style}}"
+            rows.append([case, f"{len(found):,}", ahead, mean, least, str(worst)])
+    return list(markdown(["Case", "Cells", "Ahead in", "Mean", "Worst", "Worst cell"], rows))
+
+
+def formats_table(results: list[Cell]) -> list[str]:
+    rows = []
+    for name, cells in grouped(results, lambda cell: cell.format).items():
         by_rows = grouped(cells, lambda cell: cell.rows)
         peak = _mean(over("peak", cells), ".0%")
         rows.append(
@@ -76,7 +91,7 @@ def formats_table(results: Results) -> list[str]:
         )
     over_ggml = [f"x ggml, {SHOWN_ROWS[0]} row", *(f"{count:,}" for count in SHOWN_ROWS[1:])]
     names = ["Format", *over_ggml, "x bf16, 1 row", "32", "512", "Of read limit", "Of peak"]
-    return _table(names, rows, len(names) - 1)
+    return list(markdown(names, rows))
 
 
 def _read(cells: Iterable[Cell]) -> Figures:
@@ -85,14 +100,10 @@ def _read(cells: Iterable[Cell]) -> Figures:
     return over("read", (it for it in large if 8 * it.weight_bytes >= 4 * math.prod(it.shape)))
 
 
-def _probe_scaling(cell: Cell) -> float | None:
-    return cell.peak_on_one_thread / cell.peak if cell.peak and cell.peak_on_one_thread else None
-
-
 def _steps(cells: Iterable[Cell]) -> Figures:
     """Below 1 where more rows take less time, or more time a row."""
     return {
-        more: min(more.packmul / fewer.packmul, more.gop_s / fewer.gop_s)
+        more: min(fewer.gb_s / more.gb_s, more.gop_s / fewer.gop_s)
         for fewer, more in _neighbours(cells)
     }
 
@@ -102,19 +113,5 @@ def _neighbours(cells: Iterable[Cell]) -> Iterator[tuple[Cell, Cell]]:
         yield from itertools.pairwise(sorted(curve, key=lambda cell: cell.rows))
 
 
-def _target_row(case: str, found: Figures, bound: float, style: str) -> list[str]:
-    worst = min(found, key=found.__getitem__)
-    met = sum(value >= bound for value in found.values())
-    counts = f"{met:,} of {len(found):,}"
-    mean, least = _mean(found, style), f"{found[worst]:{style}}"
-    return [case, f"{bound:{style}}", counts, mean, least, str(worst)]
-
-
 def _mean(found: Figures, style: str) -> str:
     return f"{statistics.geometric_mean(found.values()):{style}}" if found else ""
-
-
-def _table(names: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> list[str]:
-    """The `numbers` columns after the first are set to the right."""
-    rule = ["--:" if 0 < place <= numbers else "---" for place in range(len(names))]
-    return [f"| {' | '.join(row)} |" for row in (names, rule, *rows)]

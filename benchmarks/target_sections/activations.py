@@ -1,7 +1,8 @@
 """Activations recorded from a language model, outliers and all, against Gaussian ones."""
 
+import dataclasses
 import math
-import statistics
+from argparse import Namespace
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 
 from packmul import Error
-from packmul.bench.contenders import QuantizedWeight, gaussian, random_weight
-from packmul.bench.report import figure
-from packmul.bench.timing import Contender, race
-from target_sections.section import Options, Table, Target
+from packmul.bench.grid import Cell, Grid
+from packmul.bench.timing import Contender
+from packmul.bench.weights import Weight, gaussian
+from target_sections.section import case
 
 # k_proj and v_proj have q_proj's input, and up_proj has gate_proj's.
 _KINDS = ("q_proj", "o_proj", "gate_proj", "down_proj")
@@ -21,48 +22,20 @@ _CALLS_OF_ROWS = {1: 16, 8: 4, 32: 2, 512: 1}
 _GAUSSIAN = "Gaussian"
 # The error contract sets no bound on one real layer, so this one only catches wrong results.
 _TOLERANCE = 0.05
-_OVER_GAUSSIAN = Target("Slowest / Gaussian", "at most", 1.2)
 
 
-def against_gaussian(options: Options) -> Iterator[Table]:
+def against_gaussian(grid: Grid, options: Namespace) -> Iterator[Cell]:
     recorded = _choose_layers(_record(options.recorded_model))
-    inputs = {name: _widen(x, options.shape[1]) for name, x in recorded.items()}
-    inputs[_GAUSSIAN] = gaussian(_TOKENS, options.shape[1])
-    table = Table(
-        "Recorded activations",
-        f"The inputs of {len(recorded)} layers of {options.recorded_model} on {_TOKENS} tokens of "
-        f"Python's documentation: of {', '.join(_KINDS)}, the middle layer and the one with the "
-        f"strongest outliers. Each token's values are repeated to fit {options.weight}. Times of "
-        "few rows are means over several tokens.",
-        [
-            "Format",
-            "Rows",
-            "Gaussian, ms",
-            "Median layer / Gaussian",
-            _OVER_GAUSSIAN.heading,
-            "Slowest layer",
-            "Largest error",
-        ],
-    )
-    values = random_weight(options.shape)
-    for fmt in options.formats:
-        weight = QuantizedWeight(values, fmt, rotate=True)
+    inputs = {name: _widen(x, grid.shape[1]) for name, x in recorded.items()}
+    inputs[_GAUSSIAN] = gaussian(_TOKENS, grid.shape[1])
+    for weight in map(grid.packed, options.formats):
         for rows, calls in _CALLS_OF_ROWS.items():
             contenders = [_contender(name, weight, x, rows, calls) for name, x in inputs.items()]
-            timings = race(contenders, options.seconds)
-            baseline = timings.pop(_GAUSSIAN).seconds
-            ratios = {name: timing.seconds / baseline for name, timing in timings.items()}
-            slowest = max(ratios, key=ratios.__getitem__)
-            table.add(
-                fmt,
-                str(rows),
-                figure(baseline / calls * 1e3),
-                f"{statistics.median(ratios.values()):.2f}",
-                _OVER_GAUSSIAN.judge(ratios[slowest]),
-                slowest.removeprefix("model.layers."),
-                f"{max(timing.error for timing in timings.values()):.1%}",
-            )
-    yield table
+            cell = grid.measure(weight, inputs[_GAUSSIAN][:rows], contenders)
+            layers = sorted(recorded, key=cell.seconds)
+            for kind, place, most in ("median", len(layers) // 2, None), ("slowest", -1, 1.2):
+                name = f"Recorded, {kind} ({layers[place].removeprefix('model.layers.')})"
+                yield case(cell, name, _GAUSSIAN, most, ours=layers[place])
 
 
 def _record(model_name: str) -> dict[str, torch.Tensor]:
@@ -107,15 +80,13 @@ def _widen(x: torch.Tensor, columns: int) -> torch.Tensor:
     return x.repeat(1, math.ceil(columns / x.shape[1]))[:, :columns].contiguous()
 
 
-def _contender(
-    name: str, weight: QuantizedWeight, x: torch.Tensor, rows: int, calls: int
-) -> Contender:
+def _contender(name: str, weight: Weight, x: torch.Tensor, rows: int, calls: int) -> Contender:
     """Calls on tokens from all over the text, timed together so that a slow one counts."""
-    batches = [part[-rows:] for part in x.chunk(calls)]
-    linears = [weight.packmul_call(batch) for batch in batches]
-    return Contender(
-        name,
-        linears[0] if calls == 1 else lambda: torch.cat([linear() for linear in linears]),
-        weight.reference(torch.cat(batches)),
-        _TOLERANCE,
+    parts = [weight.product(name, part[-rows:], tolerance=_TOLERANCE) for part in x.chunk(calls)]
+    return dataclasses.replace(
+        parts[0],
+        run=lambda: [part.run() for part in parts],
+        reference=torch.cat([part.reference for part in parts]),
+        values=lambda results: torch.cat(list(map(parts[0].values, results))),
+        products=calls,
     )

@@ -1,100 +1,59 @@
 """What fine-tuning needs: gradients through a frozen weight, and adapters beside it."""
 
+import dataclasses
+import itertools
+from argparse import Namespace
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch.nn import functional
 
 import packmul
-from packmul.bench.contenders import gaussian, on_huge_pages, pack_like, random_weight
-from packmul.bench.timing import Contender, Timing, race
-from target_sections.section import Options, Table, Target, milliseconds
+from packmul.bench.grid import Cell, Grid
+from packmul.bench.timing import Contender
+from packmul.bench.weights import FAST_TOLERANCE, Weight, gaussian
+from target_sections.section import DTYPES, case
 
 _ROWS = 512
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-_TOLERANCE = 0.02
-_SLOW_CALL_SECONDS = 1.0
-_BACKWARD_OVER_BF16 = Target("Time of packmul / dense bf16", "at most", 1.2)
+_TWO_DTYPES = "float32", "bfloat16"
 _ADAPTERS, _RANK, _ADAPTED_SIZE = 4, 16, 3072
-_ADDED_TIME = Target("Added time", "at most", 0.15, ".1%")
 
 
-def backward(options: Options) -> Iterator[Table]:
-    table = Table(
-        f"Input gradients, {_ROWS} rows",
-        f"The backward pass of `F.linear` on {options.weight} in `fast`.",
-        [
-            "Format",
-            "Gradients",
-            "packmul, ms",
-            "Dense float32, ms",
-            "Dense bf16, ms",
-            _BACKWARD_OVER_BF16.heading,
-        ],
-    )
-    values = random_weight(options.shape)
+def backward(grid: Grid, options: Namespace) -> Iterator[Cell]:
+    x = gaussian(_ROWS, grid.shape[1])
     peers = [
-        _backward(f"dense {name}", on_huge_pages(values.to(dtype))[0], values, dtype)
-        for name, dtype in _DTYPES.items()
+        _backward(f"dense_{it}", grid.dense(DTYPES[it]), x.to(DTYPES[it])) for it in _TWO_DTYPES
     ]
-    timings: dict[str, Timing] = {}
-    for fmt in options.formats:
-        weight = pack_like(values, fmt)
-        ours = [_backward(name, weight, weight.dequantize(), it) for name, it in _DTYPES.items()]
-        timings |= race([*ours, *peers], options.seconds)
-        # Without instructions for it, a dtype can take a minute a call. Once is enough then.
-        peers = [peer for peer in peers if timings[peer.name].seconds < _SLOW_CALL_SECONDS]
-        dense_bf16 = timings["dense bfloat16"]
-        for name in _DTYPES:
-            table.add(
-                fmt,
-                name,
-                *map(milliseconds, (timings[name], timings["dense float32"], dense_bf16)),
-                _BACKWARD_OVER_BF16.judge(timings[name].seconds / dense_bf16.seconds),
-            )
-    yield table
+    for weight in map(grid.packed, options.formats):
+        ours = [_backward(it, weight, x.to(DTYPES[it])) for it in _TWO_DTYPES]
+        cell = grid.measure(weight, x, [*ours, *peers])
+        yield case(cell, "Input gradient, float32", "dense_float32", None, ours="float32")
+        for name in _TWO_DTYPES:
+            yield case(cell, f"Input gradient, {name}", "dense_bfloat16", 1.2, ours=name)
 
 
-def adapters(options: Options) -> Iterator[Table]:
-    outputs, inputs = (min(size, _ADAPTED_SIZE) for size in options.shape)
-    table = Table(
-        f"{_ADAPTERS} adapters of rank {_RANK}",
-        f"`F.linear` on a {outputs} x {inputs} weight in `fast`. Only {_ROWS} rows have a target.",
-        ["Format", "Activations", "Rows", "Without, ms", "With, ms", _ADDED_TIME.heading],
-    )
-    for fmt in options.formats:
-        base = pack_like(random_weight((outputs, inputs)), fmt)
-        weights = {"without": base, "with": _with_adapters(base)}
-        for name, dtype in _DTYPES.items():
-            for rows in (1, _ROWS):
-                x = gaussian(rows, inputs).to(dtype)
-                contenders = [_forward(label, weight, x) for label, weight in weights.items()]
-                plain, adapted = race(contenders, options.seconds).values()
-                added = adapted.seconds / plain.seconds - 1
-                verdict = _ADDED_TIME.judge(added) if rows == _ROWS else f"({added:.1%})"
-                table.add(fmt, name, str(rows), milliseconds(plain), milliseconds(adapted), verdict)
-    yield table
+def adapters(grid: Grid, options: Namespace) -> Iterator[Cell]:
+    grid = dataclasses.replace(grid, shape=tuple(min(it, _ADAPTED_SIZE) for it in grid.shape))
+    for base in map(grid.packed, options.formats):
+        adapted = Weight(grid.machine, base.format, _with_adapters(base.tensor))
+        base.rotates = adapted.rotates = False
+        for name, rows in itertools.product(_TWO_DTYPES, (1, _ROWS)):
+            x = gaussian(rows, grid.shape[1]).to(DTYPES[name])
+            both = [adapted.packed_product(x), base.packed_product(x, name="none")]
+            most = 1.15 if rows == _ROWS else None
+            yield case(grid.measure(base, x, both), f"{_ADAPTERS} adapters, {name}", "none", most)
 
 
-def _backward(
-    name: str, weight: torch.Tensor, values: torch.Tensor, dtype: torch.dtype
-) -> Contender:
-    outputs, inputs = weight.shape
-    x = gaussian(_ROWS, inputs).to(dtype).requires_grad_()
-    gradient = gaussian(_ROWS, outputs, seed=2).to(dtype)
-    y = functional.linear(x, weight)
+def _backward(name: str, weight: Weight, x: torch.Tensor) -> Contender:
+    x, (tensor,) = x.clone().requires_grad_(), weight.clones(x.dtype, 1)
+    gradient = gaussian(len(x), len(tensor), seed=2).to(x.dtype)
+    y = functional.linear(x, tensor)
     return Contender(
         name,
         lambda: torch.autograd.grad(y, x, gradient, retain_graph=True)[0],
-        gradient.double() @ values.double(),
-        _TOLERANCE,
+        gradient.double() @ weight.values[weight.order],
+        FAST_TOLERANCE,
     )
-
-
-def _forward(name: str, weight: packmul.PackedTensor, x: torch.Tensor) -> Contender:
-    reference = x.double() @ weight.dequantize().double().T
-    return Contender(name, partial(functional.linear, x, weight), reference, _TOLERANCE)
 
 
 def _with_adapters(base: packmul.PackedTensor) -> packmul.PackedTensor:

@@ -1,86 +1,61 @@
-"""Single calls on Gaussian data: in `exact`, and on a small weight."""
+"""Single calls on Gaussian data."""
 
+import dataclasses
+import itertools
+from argparse import Namespace
 from collections.abc import Iterator
 
-import torch
+from packmul.bench import device, diffusers_peer
+from packmul.bench.grid import Cell, Grid
+from packmul.bench.weights import Weight, exact_tolerance, gaussian
+from target_sections.section import DTYPES, case
 
-from packmul.bench.contenders import DensePeer, QuantizedWeight, gaussian, random_weight
-from packmul.bench.report import figure
-from packmul.bench.timing import race
-from target_sections.section import Options, Table, Target, milliseconds
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_EXACT_OVER_FAST = Target("Time of exact / fast", "at most", 2.5)
-_EXACT_OVER_DENSE = Target("x dense", "at least", 1.0)
-_SMALL_OVER_DENSE = Target("Time of packmul / dense", "at most", 4.0)
-_SMALL_SHAPE = (64, 256)
+_SMALL_SHAPE = 64, 256
+_TWO_DTYPES = "float32", "bfloat16"
 
 
-def exact(options: Options) -> Iterator[Table]:
-    one_row = Table(
-        "`exact`, 1 row",
-        f"Both modes on {options.weight} that comes from memory.",
-        ["Format", "Activations", "exact, ms", "fast, ms", _EXACT_OVER_FAST.heading],
-    )
-    many_rows = Table(
-        "`exact`, 512 rows",
-        f"Against PyTorch's dense linear on {options.weight} in the activations' dtype.",
-        ["Format", "Activations", "exact, ms", "Dense, ms", _EXACT_OVER_DENSE.heading],
-    )
-    values = random_weight(options.shape)
-    peers = {name: DensePeer(values, dtype, rotate=False) for name, dtype in _DTYPES.items()}
-    for fmt in options.formats:
-        weight = QuantizedWeight(values, fmt, rotate=True)
-        for name, dtype in _DTYPES.items():
-            one_row.add(fmt, name, *_exact_against_fast(options, weight, dtype))
-            many_rows.add(fmt, name, *_exact_against_dense(options, weight, dtype, peers[name]))
-    yield one_row
-    yield many_rows
+def exact(grid: Grid, options: Namespace) -> Iterator[Cell]:
+    """Beside `fast` at one row, and beside PyTorch's dense linear in the same dtype at many."""
+    peers = {name: grid.dense(dtype) for name, dtype in DTYPES.items()}
+    for weight in map(grid.packed, options.formats):
+        for name, dtype in DTYPES.items():
+            x = gaussian(1, grid.shape[1]).to(dtype)
+            modes = [weight.packed_product(x, "exact"), weight.packed_product(x, "fast", "fast")]
+            yield case(grid.measure(weight, x, modes), f"`exact`, {name}", "fast", 2.5, "`fast`")
+            x = gaussian(512, grid.shape[1]).to(dtype)
+            dense = peers[name].product(f"dense_{name}", x, tolerance=exact_tolerance(dtype))
+            cell = grid.measure(weight, x, [weight.packed_product(x, "exact"), dense])
+            yield case(cell, f"`exact`, {name}", dense.name, 1)
 
 
-def small_weight(options: Options) -> Iterator[Table]:
-    table = Table(
-        f"A {_SMALL_SHAPE[0]} x {_SMALL_SHAPE[1]} weight, 1 row",
-        "Both weights stay in the cache, so this is mostly the fixed cost of a call.",
-        ["Format", "Activations", "packmul, µs", "Dense, µs", _SMALL_OVER_DENSE.heading],
-    )
-    values = random_weight(_SMALL_SHAPE)
-    for fmt in options.formats:
-        weight = QuantizedWeight(values, fmt, rotate=False)
-        for name in ("float32", "bfloat16"):
-            x = gaussian(1, _SMALL_SHAPE[1]).to(_DTYPES[name])
-            ours = weight.packmul_contender(x, weight.reference(x), "fast")
-            peer = DensePeer(values, x.dtype, rotate=False)
-            dense, timings = peer.race_against([ours], 1, options.seconds)
-            packed = timings[ours.name]
-            table.add(
-                fmt,
-                name,
-                figure(packed.seconds * 1e6),
-                figure(dense.seconds * 1e6),
-                _SMALL_OVER_DENSE.judge(packed.seconds / dense.seconds),
-            )
-    yield table
+def small_weight(grid: Grid, options: Namespace) -> Iterator[Cell]:
+    """Both weights stay in the cache, so this is mostly the fixed cost of a call."""
+    grid = dataclasses.replace(grid, shape=_SMALL_SHAPE)
+    for format, name in itertools.product(options.formats, _TWO_DTYPES):
+        weight, dense = grid.packed(format), grid.dense(DTYPES[name])
+        weight.rotates = dense.rotates = False
+        x = gaussian(1, grid.shape[1]).to(DTYPES[name])
+        cell = grid.measure(
+            weight, x, [weight.packed_product(x), dense.product(f"dense_{name}", x)]
+        )
+        yield case(cell, "A {} x {} weight, {}".format(*grid.shape, name), f"dense_{name}", 4)
 
 
-def _exact_against_fast(options: Options, weight: QuantizedWeight, dtype: torch.dtype) -> list[str]:
-    x = gaussian(1, options.shape[1]).to(dtype)
-    reference = weight.reference(x)
-    modes = [
-        weight.packmul_contender(x, reference, "exact"),
-        weight.packmul_contender(x, reference, "fast"),
-    ]
-    precise, fast = race(modes, options.seconds).values()
-    ratio = precise.seconds / fast.seconds
-    return [milliseconds(precise), milliseconds(fast), _EXACT_OVER_FAST.judge(ratio)]
+def input_scale(grid: Grid, options: Namespace) -> Iterator[Cell]:
+    """Both sides round the same activations."""
+    scale = gaussian(1, grid.shape[1], seed=3)[0].exp()
+    for plain in map(grid.packed, options.formats):
+        scaled = Weight(grid.machine, plain.format, plain.tensor.with_input_scale(scale))
+        for x in grid.inputs():
+            both = [scaled.packed_product(x * scale), plain.packed_product(x, name="none")]
+            yield case(grid.measure(plain, x, both), "An input scale", "none", 1.03)
 
 
-def _exact_against_dense(
-    options: Options, weight: QuantizedWeight, dtype: torch.dtype, peer: DensePeer
-) -> list[str]:
-    x = gaussian(512, options.shape[1]).to(dtype)
-    ours = weight.packmul_contender(x, weight.reference(x), "exact")
-    dense, timings = peer.race_against([ours], len(x), options.seconds)
-    precise = timings[ours.name]
-    speedup = dense.seconds / precise.seconds
-    return [milliseconds(precise), milliseconds(dense), _EXACT_OVER_DENSE.judge(speedup)]
+def operators(grid: Grid, options: Namespace) -> Iterator[Cell]:
+    """The path in plain PyTorch operators, which any device can take, on CPU tensors."""
+    for weight in map(grid.packed, filter(diffusers_peer.has_format, options.formats)):
+        for name, rows in itertools.product(_TWO_DTYPES, (1, 512)):
+            x = gaussian(rows, grid.shape[1]).to(DTYPES[name])
+            ours = device.plain_product(weight, x, "packmul")
+            cell = grid.measure(weight, x, [ours, *diffusers_peer.contenders(weight, x)])
+            yield case(cell, f"`torch` back end, {name}", "diffusers", 1)

@@ -54,7 +54,9 @@ def _no_log(level: int, text: bytes, context: Any) -> None:
 
 
 @contextlib.contextmanager
-def opened(path: Path, most_tokens: int) -> Iterator[dict[str, Generate]]:
+def opened(
+    path: Path, most_tokens: int, repackings: Sequence[bool]
+) -> Iterator[dict[str, Generate]]:
     """In each of its settings, since the best differs from case to case.
 
     Repacked weights, the default, generate faster, but turn off its tiled path for prompts.
@@ -63,7 +65,7 @@ def opened(path: Path, most_tokens: int) -> Iterator[dict[str, Generate]]:
     batches = sorted({min(most_tokens, _DEFAULT_BATCH), most_tokens})
     peers: dict[str, Generate] = {}
     with contextlib.ExitStack() as cleanup:
-        for repacks in (True, False):
+        for repacks in repackings:
             model = _load(path, repacks)
             cleanup.callback(llama_cpp.llama_model_free, model)
             size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))

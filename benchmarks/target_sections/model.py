@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 import packmul
-from packmul.bench.contenders import pack_like, random_weight
-from packmul.bench.report import figure
-from packmul.bench.timing import Contender, race
-from target_sections.section import Options, Table, Target
+from packmul.bench.grid import Cell, Grid
+from packmul.bench.table import Table, figure, speed_over
+from packmul.bench.timing import Contender, Timing, race
+from packmul.bench.weights import pack_like, random_weight
+from target_sections.section import case
 
 _FORMAT = "q4_k"
 _LLAMA_1B = {
@@ -38,51 +40,60 @@ _DISTINCT_ROWS = 509
 # Rounding adds up over the layers. Unrelated logits would differ by 1.4.
 _TOLERANCE = 0.2
 _SECONDS_MULTIPLE = 10
-_GENERATION = Target("x llama.cpp", "at least", 1)
-_PROMPT = Target("x llama.cpp", "at least", 2)
+# A call that takes longer is timed once.
+_PATIENCE = 5
 
 Runs = dict[str, Callable[[], Tensor]]
 
 
-def against_llama_cpp(options: Options) -> Iterator[Table]:
-    from target_sections import llama_cpp_peer
+def against_llama_cpp(grid: Grid, options: Namespace) -> Table:
+    def rate(name: str) -> Callable[[Cell], str]:
+        return lambda cell: figure(cell.rows / cell.timings[name].seconds)
 
     model = _random_llama(_TINY_LLAMA if options.tiny_llama else _LLAMA_1B)
-    table = Table(
-        f"A Llama-shaped model in {_FORMAT}",
-        f"{model.num_parameters() / 1e6:,.0f} million random parameters. Generation is greedy, for "
-        f"{_NEW_TOKENS} tokens from a prompt of one. llama.cpp's best setting counts.",
-        ["Case", "How", "Tokens/s", "llama.cpp, tokens/s", "Its setting", "x llama.cpp", "Target"],
-    )
-    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+    caption = f"A Llama-shaped model of {model.num_parameters():,} random weights in {_FORMAT}"
+    columns = {
+        "case".ljust(28): lambda cell: cell.details["case"],
+        "tokens": lambda cell: f"{cell.rows:,}",
+        "tokens/s": rate("packmul"),
+        "llama.cpp": rate("other"),
+        "x llama.cpp": speed_over("other"),
+        "its best setting": lambda cell: cell.details["beside"],
+    }
+    return Table(caption, columns, _cells(model, grid.seconds * _SECONDS_MULTIPLE))
+
+
+@torch.inference_mode()
+def _cells(model: Any, seconds: float) -> Iterator[Cell]:
+    from target_sections import llama_cpp_peer
+
+    with tempfile.TemporaryDirectory() as folder:
         llama_cpp_peer.save(model, path := Path(folder, "model.gguf"))
-        cases = [("Generation", _generating(model), [1], _NEW_TOKENS, _GENERATION)]
+        cases = [(_generating(model), [1], _NEW_TOKENS, 1)]
         for length in _PROMPT_TOKENS:
             prompt = torch.arange(1, length + 1) % model.config.vocab_size
-            ours = _reading(model, prompt[None])
-            cases.append((f"A prompt of {length:,}", ours, prompt.tolist(), 1, _PROMPT))
-        for case, ours, first, steps, target in cases:
-            with llama_cpp_peer.opened(path, max(len(first), min(_PROMPT_TOKENS))) as peers:
+            cases.append((_reading(model, prompt[None]), prompt.tolist(), 1, 0.5))
+        repackings = [True, False]
+        for ours, first, steps, most in cases:
+            with llama_cpp_peer.opened(
+                path, max(len(first), _PROMPT_TOKENS[0]), repackings
+            ) as peers:
                 theirs = {name: functools.partial(it, first, steps) for name, it in peers.items()}
-                seconds = _timed(ours, theirs, options.seconds * _SECONDS_MULTIPLE)
-            rates = {name: len(first) * steps / it for name, it in seconds.items()}
-            best = max(theirs, key=rates.__getitem__)
-            for name in ours:
-                verdict = target.judge(rates[name] / rates[best])
-                figures = figure(rates[name]), figure(rates[best])
-                table.add(case, name, *figures, best, verdict, str(target.bound))
-    yield table
+                timings = _timed(ours, theirs, seconds)
+            shape = model.config.hidden_size, model.config.hidden_size
+            cell = Cell(_FORMAT, shape, len(first) * steps, path.stat().st_size, 1, timings)
+            best = cell.fastest(*theirs)
+            yield from (case(cell, name, best, most, ours=name) for name in ours)
+            if len(first) > 1:  # Repacking acts on the products, which a longer prompt repeats.
+                repackings = ["repacking on" in best]
 
 
-def _timed(ours: Runs, theirs: Runs, seconds: float) -> dict[str, float]:
-    reference = next(iter(theirs.values()))()
-    for run in ours.values():
-        run()  # compiles
-    runs = ours | theirs
-    timings = race(
-        [Contender(name, run, reference, _TOLERANCE) for name, run in runs.items()], seconds
-    )
-    return {name: timing.seconds for name, timing in timings.items()}
+def _timed(ours: Runs, theirs: Runs, seconds: float) -> dict[str, Timing]:
+    reference, *_ = [run() for run in ours.values()]  # A first call may compile.
+    contenders = [
+        Contender(name, it, reference, _TOLERANCE) for name, it in (ours | theirs).items()
+    ]
+    return race(contenders, seconds, _PATIENCE)
 
 
 def _random_llama(sizes: dict[str, Any]) -> Any:
@@ -152,10 +163,10 @@ def _generating(model: Any) -> Runs:
             _, token = compiled(token)
         return first
 
-    return {"`generate`": by_generate, "compiled steps, no guards": by_steps}
+    return {"`generate`": by_generate, "Compiled steps, no guards": by_steps}
 
 
 def _reading(model: Any, prompt: Tensor) -> Runs:
     """Fills a cache and gives the last token's logits, as `generate`'s first step does."""
 
-    return {"eager": lambda: model(prompt, use_cache=True, logits_to_keep=1).logits[0, -1]}
+    return {"A prompt": lambda: model(prompt, use_cache=True, logits_to_keep=1).logits[0, -1]}

@@ -1,68 +1,36 @@
-"""What every section is given, and the tables that it gives back."""
+"""Every section gives cases: one of our times beside another, and the most that it should be."""
 
 import dataclasses
-import operator
-import sys
-from typing import Literal
 
-from packmul.bench.machine import Machine
-from packmul.bench.report import figure
-from packmul.bench.timing import Timing
+import torch
 
-_RELATIONS = {"above": operator.gt, "at least": operator.ge, "at most": operator.le}
+from packmul.bench.grid import Cell
+from packmul.bench.table import CASE, Column, speed_over, time_of
 
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    machine: Machine
-    formats: list[str]
-    shape: tuple[int, int]
-    seconds: float
-    recorded_model: str
-    tiny_llama: bool
-
-    @property
-    def weight(self) -> str:
-        return f"a {self.shape[0]} x {self.shape[1]} weight"
+COLUMNS: dict[str, Column] = {
+    "case".ljust(40): lambda cell: cell.details["case"],
+    **CASE,
+    "ms": time_of("packmul"),
+    "error": lambda cell: f"{cell.timings['packmul'].error:.0e}",
+    "beside".rjust(16): lambda cell: cell.details["beside"],
+    "its ms": time_of("other"),
+    "time over it": speed_over("packmul", ours="other"),
+}
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """A bound on a ratio."""
-
-    name: str
-    relation: Literal["above", "at least", "at most"]
-    bound: float
-    style: str = ".2f"
-
-    @property
-    def heading(self) -> str:
-        return f"{self.name} (target: {self.relation} {self.bound:{self.style}})"
-
-    def judge(self, ratio: float | None) -> str:
-        if ratio is None:
-            return "not measured"
-        met = _RELATIONS[self.relation](ratio, self.bound)
-        return f"{ratio:{self.style}}" + ("" if met else " **missed**")
+def case(
+    cell: Cell, name: str, other: str, most: float | None, beside: str = "", ours: str = "packmul"
+) -> Cell:
+    """The contenders `ours` and `other` of a cell. `most` is the target for their times' ratio."""
+    timings = {"packmul": cell.timings[ours], "other": cell.timings[cell.fastest(other)]}
+    details = {"case": name, "beside": beside or other.replace("_", " "), "most": most}
+    return dataclasses.replace(cell, timings=timings, details=cell.details | details)
 
 
-@dataclasses.dataclass
-class Table:
-    title: str
-    method: str
-    columns: list[str]
-    rows: list[list[str]] = dataclasses.field(default_factory=list)
-
-    def add(self, *entries: str) -> None:
-        """Adds a row, and shows it on stderr as progress."""
-        self.rows.append(list(entries))
-        print(f"{self.title}: {' | '.join(entries)}", file=sys.stderr, flush=True)
-
-    def markdown(self) -> str:
-        rule = ["---", *["---:"] * (len(self.columns) - 1)]
-        lines = [f"| {' | '.join(row)} |" for row in [self.columns, rule, *self.rows]]
-        return "\n".join([f"### {self.title}", "", self.method, "", *lines])
-
-
-def milliseconds(timing: Timing) -> str:
-    return figure(timing.seconds * 1e3)
+def miss(cell: Cell) -> str | None:
+    ratio, most = cell.speed_over("packmul", ours="other"), cell.details["most"]
+    if most is None or ratio <= most:
+        return None
+    return f"MISSED {cell.details['case']}, {cell}: {ratio:.2f} times as long, not at most {most}"

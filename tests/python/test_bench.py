@@ -15,8 +15,9 @@ import ggml_reference
 import packmul
 from accuracy import error
 from ggml_reference import GGML_FORMATS
-from packmul.bench import contenders, ggml, ggml_library, machine, memory, report
+from packmul.bench import ggml, ggml_library, grid, machine, memory, weights
 from packmul.bench.timing import Contender, Timing, WrongResultError, apart_from_other_threads, race
+from packmul.cli import options
 from packmul.cli.main import main
 
 SHAPE = (64, 512)
@@ -51,10 +52,10 @@ def decode(blocks, fmt):
 
 @pytest.mark.parametrize("fmt", GGML_FORMATS)
 def test_ggml_product_matches_float64_on_every_path_and_copy(fmt):
-    blocks = ggml.quantize(contenders.random_weight(SHAPE).numpy(), fmt)
+    blocks = ggml.quantize(weights.random_weight(SHAPE).numpy(), fmt)
     weight = decode(blocks, fmt)
     for path, rows in itertools.product(ggml.paths(fmt, SHAPE), (1, 9, 70)):
-        x = contenders.gaussian(rows, SHAPE[1]).numpy()
+        x = weights.gaussian(rows, SHAPE[1]).numpy()
         linear = ggml.Linear(ggml.Weights(blocks, fmt, SHAPE, path, copies=2), x, threads=2)
         for _ in range(2):
             linear.output[:] = np.nan
@@ -63,7 +64,7 @@ def test_ggml_product_matches_float64_on_every_path_and_copy(fmt):
 
 @pytest.mark.parametrize("fmt", GGML_FORMATS)
 def test_ggml_quantizes_to_public_bytes(fmt):
-    weight = contenders.random_weight(SHAPE).numpy()
+    weight = weights.random_weight(SHAPE).numpy()
     info = packmul.format_info(fmt)
     blocks = ggml.quantize(weight, fmt.upper())
     assert blocks.dtype == np.uint8
@@ -82,7 +83,7 @@ def test_ggml_repacks_where_it_can():
 
 def test_what_would_abort_ggml_raises_instead():
     blocks = ggml.quantize(np.ones(SHAPE, np.float32), "q4_0")
-    weights = ggml.Weights(blocks, "q4_0", SHAPE)
+    ones = ggml.Weights(blocks, "q4_0", SHAPE)
     with pytest.raises(packmul.Error, match="no format"):
         ggml.quantize(np.ones(SHAPE, np.float32), "nf4")
     with pytest.raises(packmul.Error, match="blocks of 256"):
@@ -92,9 +93,9 @@ def test_what_would_abort_ggml_raises_instead():
     with pytest.raises(packmul.Error, match="cannot multiply"):
         ggml.Weights(blocks[1:], "q4_0", (63, 512), "CPU_REPACK")
     with pytest.raises(packmul.Error, match="shape"):
-        ggml.Linear(weights, np.ones((1, 256), np.float32), threads=1)
+        ggml.Linear(ones, np.ones((1, 256), np.float32), threads=1)
     with pytest.raises(packmul.Error, match="thread"):
-        ggml.Linear(weights, np.ones((1, 512), np.float32), threads=0)
+        ggml.Linear(ones, np.ones((1, 512), np.float32), threads=0)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_what_would_abort_ggml_raises_instead():
     ids=["scaled", "shifted", "a row left out", "nan", "wrong shape"],
 )
 def test_a_wrong_contender_is_caught_before_anything_is_timed(spoil):
-    reference = contenders.gaussian(8, 64)
+    reference = weights.gaussian(8, 64)
     calls = []
 
     def contender(name, result):
@@ -140,42 +141,45 @@ def test_contenders_take_turns_inside_their_contexts():
 
 
 @pytest.mark.parametrize("rows", [1, 32, 33])
-def test_few_rows_rotate_through_more_than_the_cache_holds(monkeypatch, rows):
-    weight = contenders.QuantizedWeight(contenders.random_weight(SHAPE), "q4_0", rotate=True)
-    monkeypatch.setattr(contenders.functional, "linear", lambda x, packed: packed)
-    call = weight.packmul_call(torch.zeros(rows, SHAPE[1]))
-    addresses = {call().data_ptr() for _ in range(2 * weight.copies)}
-    assert weight.copies * weight.public_bytes >= 4 * memory.last_level_cache_bytes()
-    assert len(addresses) == (weight.copies if rows <= 32 else 1)
+def test_few_rows_rotate_through_more_than_the_cache_holds(rows):
+    weight = grid.Grid(machine.survey(), SHAPE, [rows], 1).packed("q4_0")
+    product = weight.product("it", torch.zeros(rows, SHAPE[1]), lambda x, packed: packed)
+    copies = weight.copies(1)
+    addresses = {product.run().data_ptr() for _ in range(2 * copies)}
+    assert copies * weight.blocks.nbytes >= 4 * memory.last_level_cache_bytes()
+    assert len(addresses) == product.copies == (copies if rows <= 32 else 1)
 
 
-@pytest.mark.parametrize(("seconds", "entries"), [(0.001, [1, 1, 1]), (1.0, [1, 0, 1])])
+@pytest.mark.parametrize(("seconds", "entries"), [(0.001, [2, 2, 2]), (1.0, [2, 1, 2])])
 def test_only_a_slow_dense_peer_is_measured_once_a_row_count(monkeypatch, seconds, entries):
     raced = []
 
-    def pretend_race(racers, _):
+    def pretend_race(racers, *_):
         raced.append(len(racers))
         return {racer.name: Timing(seconds, 3, 0) for racer in racers}
 
-    monkeypatch.setattr(contenders, "race", pretend_race)
-    peer = contenders.DensePeer(contenders.random_weight(SHAPE), torch.bfloat16, rotate=False)
-    assert [peer.race_against([], rows, 1)[0].seconds for rows in (8, 8, 9)] == [seconds] * 3
+    monkeypatch.setattr(grid, "race", pretend_race)
+    cells = grid.Grid(machine.survey(), SHAPE, [8, 8, 9], 1)
+    weight = cells.dense()
+    for x in cells.inputs(torch.bfloat16):
+        both = [weight.product(name, x) for name in ("packmul", "dense_bf16")]
+        assert cells.measure(weight, x, both).seconds("dense_bf16") == seconds
     assert raced == entries
 
 
 def test_json_file(tmp_path, capsys):
     path = tmp_path / "results.json"
-    options = ["--formats", "Q4_K,f16", "q8_0", "--rows", "1,40", "--threads", "1"]
-    assert main([*QUICK, *options, "--json", str(path)]) == 0
+    flags = ["--formats", "Q4_K,f16", "q8_0", "--rows", "1,40", "--threads", "1"]
+    assert main([*QUICK, *flags, "--json", str(path)]) == 0
     assert list(tmp_path.iterdir()) == [path]
     assert "ggml CPU" in capsys.readouterr().out
 
     document = json.loads(path.read_text())
-    assert document["version"] == 1
+    assert document["version"] == 2
     here = document["machine"]
     assert here["processor"]
     assert (here["backend"], here["threads"], here["limits"]) == (packmul.backend(), 1, LIMITS)
-    assert {"packmul", "torch", "ggml", "llama-cpp-python"} <= set(here["versions"])
+    assert {"packmul", "torch", "llama-cpp-python"} <= set(here["versions"])
     results = document["results"]
     cases = list(itertools.product(["q4_k", "f16", "q8_0"], [1, 40]))
     assert [(result["format"], result["rows"]) for result in results] == cases
@@ -183,7 +187,6 @@ def test_json_file(tmp_path, capsys):
         ours = result["packmul"]["seconds"]
         theirs = {name: timing["seconds"] for name, timing in result["ggml"].items()}
         assert list(theirs) == ggml.paths(result["format"], SHAPE)
-        assert theirs[result["best_ggml_path"]] == min(theirs.values())
         assert result["speedup_over_ggml"] == min(theirs.values()) / ours
         assert result["speedup_over_dense_bf16"] == result["dense_bf16"]["seconds"] / ours
         assert result["gop_s"] == pytest.approx(2 * result["rows"] * 64 * 512 / ours / 1e9)
@@ -200,14 +203,14 @@ def test_int4_runs_beside_its_own_peers(capsys, fmt):
     # They are oracles too: each multiplies the same codes, scales and zero points.
     assert peers["PyTorch float32"]["error"] < 1e-5
     assert min(peers, key=lambda name: peers[name]["seconds"]) in output.err
-    assert [(it["format"], it["int4_peers"]) for it in others] == [("nf4", {}), ("fp8", {})]
+    assert [it["format"] for it in others if "int4_peers" not in it] == ["nf4", "fp8"]
 
 
 def test_training_runs_beside_bf16_and_torchao(capsys):
     assert main([*QUICK, "--training", "mxfp8,MXINT8,mxfp4", "--rows", "32,5", "--json"]) == 0
     output = capsys.readouterr()
     results = json.loads(output.out)["results"]
-    with_peers = [(it["format"], it["rows"]) for it in results if it["torchao"] and it["to_mx"]]
+    with_peers = [(it["format"], it["rows"]) for it in results if {"torchao", "to_mx"} < {*it}]
     assert with_peers == [("mxfp8", 32), ("mxfp4", 32)]
     assert len(results) == 6
     assert all(it["float32_error"] < 1e-5 for it in results)
@@ -220,7 +223,7 @@ def test_json_on_standard_output_in_exact_without_ggml(capsys):
     output = capsys.readouterr()
     (result,) = json.loads(output.out)["results"]
     assert result["packmul"]["error"] < 1e-5
-    assert (result["ggml"], result["speedup_over_ggml"]) == ({}, None)
+    assert not {"ggml", "speedup_over_ggml"} & {*result}
     assert "llama-cpp-python is not installed" in output.err
 
 
@@ -228,7 +231,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     path = tmp_path / "results.json"
     path.write_text("old")
     with pytest.raises(UnicodeEncodeError):
-        report.write_whole(path, "new \ud800")
+        options.write_whole(path, "new \ud800")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
@@ -267,33 +270,31 @@ def test_the_command_is_declared_without_torch():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_targets_prints_a_table_for_each_target(monkeypatch, capsys):
+def test_targets_prints_a_row_for_each_case(monkeypatch, capsys):
     monkeypatch.syspath_prepend(BENCHMARKS)
     import targets
     from target_sections import activations
 
-    recorded = {
-        f"model.layers.{n}.mlp.down_proj": contenders.gaussian(512, 96, n) for n in range(3)
-    }
+    recorded = {f"model.layers.{n}.mlp.down_proj": weights.gaussian(512, 96, n) for n in range(3)}
     monkeypatch.setattr(activations, "_record", lambda name: recorded)
-    options = ["--formats", "q4_k", "--shape", "64x256", "--seconds", "0.001", "--tiny-llama"]
+    flags = ["--formats", "q4_k", "--shape", "64x256", "--seconds", "0.001", "--tiny-llama"]
     with torch.compiler.set_stance("force_eager"):
-        assert targets.main([*options, "--threads", "1"]) == 0
-    _, *sections = capsys.readouterr().out.split("### ")
-    assert len(sections) == 9
-    for section in sections:
-        rows = [line for line in section.splitlines() if line.startswith("|")]
-        assert len(rows) >= 3
-        assert "target" in rows[0].lower()
+        assert targets.main([*flags, "--threads", "1"]) == 0
+    _, _, cases, _, model, *_ = capsys.readouterr().out.split("\n\n")
+    for table, count in (cases, 32), (model, 4):
+        rows = table.splitlines()
+        assert len(rows) == 2 + count
         assert len({row.count("|") for row in rows}) == 1
 
 
-def test_a_missed_target_is_marked(monkeypatch):
+def test_a_missed_target_is_named(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
-    from target_sections.section import Target
+    from target_sections.section import case, miss
 
-    assert Target("speed", "at least", 1.8).judge(1.8) == "1.80"
-    assert Target("speed", "at least", 1.8).judge(1.7) == "1.70 **missed**"
-    assert Target("speed", "above", 1).judge(1.0) == "1.00 **missed**"
-    assert Target("time", "at most", 2.5).judge(2.6) == "2.60 **missed**"
-    assert Target("time", "at most", 2.5).judge(None) == "not measured"
+    timings = {"packmul": Timing(5.0, 3, 0), "fast": Timing(2.0, 3, 0)}
+    cell = grid.Cell("q4_k", SHAPE, 1, 1, 1, timings)
+    assert miss(case(cell, "exact", "fast", 2.5)) is None
+    assert miss(case(cell, "exact", "fast", None)) is None
+    assert miss(case(cell, "exact", "fast", 2.4)) == (
+        "MISSED exact, q4_k, 64 x 512, 1 row: 2.50 times as long, not at most 2.4"
+    )

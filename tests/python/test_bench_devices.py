@@ -3,15 +3,15 @@
 import json
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import packmul
-from packmul.bench import memory
-from packmul.bench.device import clock, grid, peers, weights
-from packmul.bench.timing import Contender, Timing, WrongResultError
+from packmul.bench import diffusers_peer, grid, machine, memory
+from packmul.bench.timing import Contender, Timing, WrongResultError, race_graphs
 from packmul.cli.main import main
 from packmul.devices import plain
 
@@ -21,13 +21,16 @@ TARGETS = str(Path(__file__).parents[2] / "benchmarks/gpu.py")
 
 @pytest.fixture(autouse=True)
 def _small_cache(monkeypatch):
+    monkeypatch.syspath_prepend(Path(TARGETS).parent)
     monkeypatch.setattr(memory, "last_level_cache_bytes", lambda: 32 << 10)
 
 
 @pytest.fixture
 def without_diffusers(monkeypatch):
-    peers._load.cache_clear()
-    monkeypatch.setitem(sys.modules, "diffusers", None)
+    diffusers_peer._load.cache_clear()
+    monkeypatch.setitem(sys.modules, "diffusers.quantizers.gguf.utils", None)
+    yield
+    diffusers_peer._load.cache_clear()
 
 
 def test_the_report_holds_what_was_measured(capsys):
@@ -41,15 +44,17 @@ def test_the_report_holds_what_was_measured(capsys):
     assert [(it["format"], it["rows"], it["copies"]) for it in results] == [
         ("q4_k", 1, 12), ("q4_k", 520, 1), ("nf4", 1, 12), ("nf4", 520, 1),
     ]  # fmt: skip
-    assert [it["diffusers"] is None for it in results] == [False, False, True, True]
+    assert ["diffusers" not in it for it in results] == [False, False, True, True]
     for it in results:
         ours = it["packmul"]["seconds"]
-        operators = min(it[name]["seconds"] for name in ("plain", "diffusers") if it[name])
-        assert it["speedup_over_operators"] == operators / ours
+        assert it["speedup_over_plain"] == it["plain"]["seconds"] / ours
+        if decoders := [way["seconds"] for way in it.get("diffusers", {}).values()]:
+            assert it["speedup_over_diffusers"] == min(decoders) / ours
         assert it["speedup_over_dense_bf16"] == it["dense_bf16"]["seconds"] / ours
-    bandwidth = max(here["copy_gb_s"], here["read_gb_s"]) * 1e9
+    bandwidth = max(here["limits"]["copy_gb_s"], here["limits"]["read_gb_s"]) * 1e9
     share = 80 * 144 / results[0]["packmul"]["seconds"] / bandwidth
-    assert [it["share_of_bandwidth"] for it in results[:2]] == [pytest.approx(share), None]
+    rows = [line.split("|") for line in output.err.splitlines() if line.startswith("| q4_k")]
+    assert [it[4].strip() for it in rows] == [f"{share:.0%}", ""]
 
 
 def test_every_format_passes_its_checks_without_diffusers(capsys, without_diffusers):
@@ -83,24 +88,25 @@ def test_a_forced_back_end_is_explained_in_both_headers(run_python):
 def test_a_wrong_decoder_is_not_timed(monkeypatch, capsys, without_diffusers):
     monkeypatch.setattr(plain.engine, "decode", lambda weight, out, divisor: out.fill_(0.02))
     assert main([*QUICK, "--formats", "q4_0", "--rows", "1"]) != 0
-    assert "q4_0 gave a wrong result" in capsys.readouterr().err
+    assert "q4_0, 80 x 256, 1 row: plain gave a wrong result" in capsys.readouterr().err
 
 
 def test_copies_lie_apart_and_exceed_the_cache(device):
-    source = weights.OnDevice((64, 256), device, 1 << 16)
-    copies = source.copies(packmul.quantize(source.few, "q4_0"))
+    here = replace(machine.survey("cpu", 1e-4), device=str(device), last_level_cache_bytes=1 << 16)
+    weight = grid.Grid(here, (64, 256), [1], 1).packed("q4_0")
+    copies = weight.clones(torch.bfloat16, weight.copies(1))
     assert len({it._tiles.data_ptr() for it in copies}) * 64 * 144 >= 4 << 16
     assert {it.device for it in copies} == {device}
 
 
 def test_the_peer_uploads_nothing_after_its_first_call():
     weight = packmul.quantize(torch.randn(16, 256), "q5_k")
-    x, blocks, constants = torch.eye(256), weight.to_blocks(), peers.KeptConstants()
+    x, blocks, constants = torch.eye(256), weight.to_blocks(), diffusers_peer.KeptConstants()
     with constants:
-        peers.linear(x, blocks, None, "q5_k", torch.float32)
-    for mode, uploads in (constants, False), (peers.KeptConstants(), True):
+        diffusers_peer.linear(x, blocks, name="q5_k", dtype=torch.float32)
+    for mode, uploads in (constants, False), (diffusers_peer.KeptConstants(), True):
         with torch.profiler.profile() as profile, mode:
-            y = peers.linear(x, blocks, None, "q5_k", torch.float32)
+            y = diffusers_peer.linear(x, blocks, name="q5_k", dtype=torch.float32)
         assert any(it.name == "aten::lift_fresh" for it in profile.events()) == uploads
         assert torch.equal(y.T, weight.dequantize())
 
@@ -119,24 +125,10 @@ def test_the_peer_uploads_nothing_after_its_first_call():
     ],
 )
 def test_missed_targets_are_named(rows, seconds, missed):
-    ours, bf16, int4 = (Timing(it, 1, 0) for it in (seconds, 2.5, 3.0))
-    share = 0.8 / seconds if rows == 1 else None
-    cell = grid.Cell(
-        "q4_k",
-        rows,
-        33e6,
-        1,
-        ours,
-        bf16,
-        None,
-        None,
-        {"int4": int4},
-        {},
-        share,
-        2.5 / seconds,
-        None,
-    )
-    assert "; ".join(runpy.run_path(TARGETS)["missed_targets"](cell)) == missed
+    times = {"packmul": seconds, "dense_bf16": 2.5, "pytorch int4": 3.0}
+    timings = {name: Timing(it, 1, 0) for name, it in times.items()}
+    cell = grid.Cell("q4_k", (4096, 4096), rows, 80 * 10**9, 1, timings)
+    assert "; ".join(runpy.run_path(TARGETS)["missed_targets"](cell, 100)) == missed
 
 
 def test_a_missed_target_fails_the_run_and_keeps_its_figures(tmp_path, capsys):
@@ -182,7 +174,7 @@ class PretendGpu:
         monkeypatch.setattr(torch.cuda, "Event", Event)
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
 
-    def contender(self, seconds, in_a_graph=1.0):
+    def contender(self, seconds, copies, in_a_graph=1.0):
         def run():
             result, value = torch.zeros(1), 1.0 if self.captured is None else in_a_graph
 
@@ -193,12 +185,12 @@ class PretendGpu:
             work() if self.captured is None else self.captured.append(work)
             return result
 
-        return Contender(str(seconds), run, torch.ones(1), 0)
+        return Contender(str(seconds), run, torch.ones(1), 0, copies=copies)
 
 
 def test_graphs_give_the_time_of_one_call(monkeypatch):
     gpu = PretendGpu(monkeypatch)
-    timings = clock.race_graphs([gpu.contender(1e-5), gpu.contender(0.3)], [6, 1], 0.01)
+    timings = race_graphs([gpu.contender(1e-5, 6), gpu.contender(0.3, 1)], 0.01)
     assert [it.seconds for it in timings.values()] == pytest.approx([1e-5, 0.3])
     with pytest.raises(WrongResultError):
-        clock.race_graphs([gpu.contender(1e-5, in_a_graph=2.0)], [2], 0.01)
+        race_graphs([gpu.contender(1e-5, 2, in_a_graph=2.0)], 0.01)

@@ -11,6 +11,7 @@ import torch
 
 from packmul import _native
 from packmul.bench import memory
+from packmul.bench.timing import Timing
 
 LIMITS = {"read_gb_s": 10.0, "int8_gop_s": 400.0, "bf16_gop_s": 0.0, "f32_gop_s": 100.0}
 QUICK = ["--shapes", "64x256", "--seconds", "0.0001", "--patience", "0.001"]
@@ -36,14 +37,14 @@ def measured(campaign, tmp_path):
 
 
 def test_each_cell_has_its_peers_and_limits(campaign, measured):
-    cells = campaign.Results.load(measured).cells
+    cells = campaign.load(measured)[1]
     expected = itertools.product(["q4_k", "fp8", "sparse_int8"], [1, 8, 512])
     assert [(it.format, it.rows) for it in cells] == list(expected)
     for cell in cells:
-        assert cell.dense_bf16 > 0
-        assert (cell.ggml is not None) == (cell.format == "q4_k")
-        assert (cell.read is not None) == (cell.rows == 1)
-        assert (cell.one_thread is not None) == (cell.rows == 512)
+        assert cell.seconds("dense_bf16") > 0
+        assert (cell.seconds("ggml") is not None) == (cell.format == "q4_k")
+        assert (cell.seconds("read") is not None) == (cell.rows == 1)
+        assert (cell.seconds("one_thread") is not None) == (cell.rows == 512)
 
 
 def test_a_contender_cannot_pass_on_the_outputs_of_another(campaign, tmp_path, monkeypatch, capsys):
@@ -53,18 +54,19 @@ def test_a_contender_cannot_pass_on_the_outputs_of_another(campaign, tmp_path, m
     assert "CPU gave a wrong result" in capsys.readouterr().err
 
 
-def test_the_summary_counts_misses_and_names_the_worst(campaign, measured):
-    results = campaign.Results.load(measured)
-    first = dataclasses.replace(results.cells[0], packmul=1.0, ggml=8.0)
-    results.cells = [
-        first,
-        dataclasses.replace(first, rows=2, packmul=4.0, ggml=2.0),  # more time a row
-        dataclasses.replace(first, rows=4, packmul=3.0, ggml=6.0),  # less time
-    ]
-    table = campaign.summary.targets_table(results, None)
-    assert "| Speed over ggml | 1.00 | 2 of 3 | 2.00 | 0.50 | q4_k, 64 x 256, 2 rows |" in table
-    (cliffs,) = (line for line in table if line.startswith("| No cliff"))
-    assert "| 0 of 2 | 0.61 | 0.50 |" in cliffs
+def test_the_summary_counts_leads_and_names_the_worst(campaign, measured):
+    machine, (first, *_) = campaign.load(measured)
+
+    def cell(rows, ours, theirs):
+        timings = {"packmul": Timing(ours, 1, 0), "ggml CPU": Timing(theirs, 1, 0)}
+        return dataclasses.replace(first, rows=rows, timings=timings)
+
+    # The second takes more time a row, and the third less time.
+    cells = [cell(1, 1.0, 8.0), cell(2, 4.0, 2.0), cell(4, 3.0, 6.0)]
+    table = [" ".join(it.split()) for it in campaign.summary.overview(machine, cells, [])]
+    assert "| Speed over ggml | 3 | 2 | 2.00 | 0.50 | q4_k, 64 x 256, 2 rows |" in table
+    (steps,) = (line for line in table if line.startswith("| Step to"))
+    assert "| 2 | | 0.61 | 0.50 |" in steps
 
 
 def test_drawing_replaces_only_its_part_of_the_page(campaign, measured, tmp_path):
@@ -77,6 +79,7 @@ def test_drawing_replaces_only_its_part_of_the_page(campaign, measured, tmp_path
     assert text.endswith("\nafter\n")
     assert "\nold\n" not in text
     assert "| sparse_int8 |" in text
+    assert "target" not in text.lower()
     assert "ggml q4_k" in ElementTree.parse(tmp_path / "speed.svg").getroot().itertext()
     assert campaign.main(command) == 0
     assert page.read_text() == text

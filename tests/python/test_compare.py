@@ -203,7 +203,7 @@ def test_failures_take_one_line(files, compare, tmp_path, monkeypatch):
         "with --file-b": (a, tmp_path / "empty"),
         "must end in .png": (a, a, "--plot", a),
         "writable folder": (a, a, "--plot", tmp_path / "absent" / "errors.png"),
-        "pip install matplotlib": (a, a, "--plot", tmp_path / "errors.png"),
+        "pip install -U matplotlib": (a, a, "--plot", tmp_path / "errors.png"),
     }
     for cause, arguments in failures.items():
         status, output, message = compare(*arguments)

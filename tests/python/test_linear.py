@@ -106,7 +106,7 @@ def test_sums_beyond_float16_stay_finite(format):
 def test_the_variable_chooses_the_back_end(backend, run_python):
     code = """
         import json, packmul, torch
-        from packmul.bench.contenders import pack_like
+        from packmul.bench.weights import pack_like
         torch.manual_seed(0)
         worst = {"fast": [], "exact": []}
         for format in packmul.formats():

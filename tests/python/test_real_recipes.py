@@ -17,8 +17,8 @@ from torch import nn
 
 import llama_cpp_oracle as oracle
 import packmul
+from packmul.bench.language import english_tokens
 from packmul.cli.run import DEFAULT_MODEL
-from packmul.cli.run.measure import english_tokens
 from packmul.models.slots import unpack_weights
 
 GPT2 = "openai-community/gpt2"

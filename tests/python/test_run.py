@@ -15,8 +15,9 @@ import transformers
 import packmul
 from gguf_models import PIECES, build, write_case
 from packmul._base.text import printable
+from packmul.bench import language
 from packmul.cli.main import main
-from packmul.cli.run import DEFAULT_MODEL, answer, compare, demo, measure
+from packmul.cli.run import DEFAULT_MODEL, answer, demo
 
 CLEAR_SCREEN = "\x1b[2J"
 WORDS = [f"{CLEAR_SCREEN}first", "the", "a", "is", "of", "user", "assistant", "<unk>"]
@@ -134,19 +135,19 @@ def test_perplexity_matches_the_models_own_loss():
     with torch.no_grad():
         full, rest = (model(part, labels=part).loss for part in (tokens[:, :25], tokens[:, 24:]))
     expected = float(((24 * full + 10 * rest) / 34).exp())
-    assert measure.perplexity(model, tokens[0]) == pytest.approx(expected, rel=1e-5)
+    assert language.perplexity(model, tokens[0]) == pytest.approx(expected, rel=1e-5)
 
 
 def test_float_model_gets_its_best_dtype_in_each_row(monkeypatch):
     packed, narrow, wide = tiny_llama(), tiny_llama().bfloat16(), tiny_llama()
     speeds = {
-        packed: measure.Speed(prompt=800, generation=60),
-        narrow: measure.Speed(prompt=10, generation=30),
-        wide: measure.Speed(prompt=200, generation=20),
+        packed: language.Speed(prompt=800, generation=60),
+        narrow: language.Speed(prompt=10, generation=30),
+        wide: language.Speed(prompt=200, generation=20),
     }
-    monkeypatch.setattr(measure, "_time_generation", lambda model, tokens: speeds[model])
+    monkeypatch.setattr(language, "_time_generation", lambda model, tokens: speeds[model])
     table = str(
-        compare.comparison(packed, {"bfloat16": narrow, "float32": wide}, word_tokenizer(), 8)
+        language.comparison(packed, {"bfloat16": narrow, "float32": wide}, word_tokenizer(), 8)
     )
     assert re.search(r"generation, tokens/s +60.0 +30.0 \(bfloat16\) +2.00", table)
     assert re.search(r"prompt, tokens/s +800.0 +200.0 \(float32\) +4.00", table)
@@ -260,9 +261,9 @@ class TestGguf:
         result = self.run(
             capsys, write_case(file, "llama"), "--perplexity-tokens", 20, "--max-new-tokens", 1
         )
-        text = measure.text_to_score(packmul.load_tokenizer(file), 20)
+        text = language.text_to_score(packmul.load_tokenizer(file), 20)
         with packmul.precision("exact"):
-            expected = measure.perplexity(packmul.from_pretrained(file), *text)
+            expected = language.perplexity(packmul.from_pretrained(file), *text)
         assert result["perplexity"] == pytest.approx(expected)
 
     def test_format(self, file, capsys):
@@ -294,14 +295,14 @@ class TestDemoModel:
         model = packmul.from_pretrained(DEFAULT_MODEL, "q4_k", dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
         # Chance moves the ratio by 0.2% over 1,024 tokens, and by 0.06% over these.
-        tokens = measure.english_tokens(tokenizer, 12289)
+        tokens = language.english_tokens(tokenizer, 12289)
         with packmul.precision("exact"):
-            exact = measure.perplexity(model, tokens)
+            exact = language.perplexity(model, tokens)
         with packmul.precision("fast"):
-            assert measure.perplexity(model, tokens) == pytest.approx(exact, rel=0.005)
+            assert language.perplexity(model, tokens) == pytest.approx(exact, rel=0.005)
 
     def test_command_end_to_end(self, capsys, monkeypatch):
-        monkeypatch.setattr(measure, "_TIMED_ROUNDS", 1)
+        monkeypatch.setattr(language, "_TIMED_ROUNDS", 1)
         options = ["--max-new-tokens", "16", "--perplexity-tokens", "256"]
         assert main(["run", "--prompt", "What is the capital of France?", *options]) == 0
         output = capsys.readouterr().out

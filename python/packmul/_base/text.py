@@ -42,7 +42,7 @@ def table_lines(rows: Sequence[Sequence[str]], aligns: str, widest: int = 80) ->
     return (table_line(row, widths, aligns) for row in rows)
 
 
-def table_line(cells: Sequence[str], widths: Iterable[int], aligns: str = "<") -> str:
+def table_line(cells: Sequence[str], widths: Iterable[int], aligns: str, gap: str = "  ") -> str:
     """For rows that are shown as they come. Columns beyond `aligns` are aligned to the right."""
     places = zip(cells, aligns.ljust(len(cells), ">"), widths, strict=False)
-    return "  ".join(f"{cell:{align}{width}}" for cell, align, width in places).rstrip()
+    return gap.join(f"{cell:{align}{width}}" for cell, align, width in places).rstrip()

@@ -1,1 +1,6 @@
-"""Times packmul beside its peers. `packmul bench` and `benchmarks/targets.py` are built on this."""
+"""Times packmul beside its peers, for `packmul bench` and the scripts in `benchmarks`.
+
+A `Grid` is one shape on one `Machine`. It makes each `Weight`, races the contenders that multiply
+by it, and gives a `Cell`. A `Table` prints cells. `cpu`, `device`, `sparse` and `training` each
+choose the contenders and the columns of one table.
+"""

@@ -7,6 +7,8 @@ it uses this processor's instructions.
 import contextlib
 import ctypes
 import itertools
+import math
+import mmap
 import weakref
 
 import numpy as np
@@ -31,8 +33,10 @@ _GRAPH_NODES = 64
 
 
 def has_format(fmt: str) -> bool:
-    """Whether this is one of ggml's formats."""
-    return fmt.lower() in _TYPE_IDS
+    """Whether there is a usable ggml, and this is one of its formats."""
+    with contextlib.suppress(Error):
+        return fmt.lower() in _TYPE_IDS and bool(ggml_library.features())
+    return False
 
 
 def block_size(fmt: str) -> tuple[int, int]:
@@ -48,23 +52,13 @@ def quantize(
     values = np.ascontiguousarray(array, dtype=np.float32)
     columns = values.shape[-1]
     blocks = np.empty((*values.shape[:-1], _row_bytes(fmt, columns)), dtype=np.uint8)
+    library, kind, rows = ggml_library.load(), _type_id(fmt), math.prod(values.shape[:-1])
+    weights = np.full(columns, 1 if importance is None else importance, np.float32)
+    is_weighted = importance is not None or library.ggml_quantize_requires_imatrix(kind)
     if values.size:
-        library = ggml_library.load()
-        rows = values.size // columns
-        weights = np.ones(columns, dtype=np.float32)
-        weights[:] = 1 if importance is None else importance
-        is_weighted = importance is not None or library.ggml_quantize_requires_imatrix(
-            _type_id(fmt)
-        )
-        library.ggml_quantize_chunk(
-            _type_id(fmt),
-            values.ctypes.data,
-            blocks.ctypes.data,
-            0,
-            rows,
-            columns,
-            weights.ctypes.data if is_weighted else None,
-        )
+        matrix = weights.ctypes.data if is_weighted else None
+        source, target = values.ctypes.data, blocks.ctypes.data
+        library.ggml_quantize_chunk(kind, source, target, 0, rows, columns, matrix)
     return blocks
 
 
@@ -96,8 +90,9 @@ class Weights:
         blocks = np.ascontiguousarray(blocks)
         self.shape = shape
         self.path = path
-        self.tensors, address, size = _allocate(_cleanup_of(self), path, fmt, shape, copies)
-        with filling_huge_pages(address, size):
+        self.tensors, buffer = _allocate(_cleanup_of(self), path, fmt, shape, copies)
+        address = library.ggml_backend_buffer_get_base(buffer)
+        with filling_huge_pages(address, library.ggml_backend_buffer_get_size(buffer)):
             for tensor in self.tensors:
                 library.ggml_backend_tensor_set(tensor, blocks.ctypes.data, 0, blocks.nbytes)
 
@@ -123,11 +118,7 @@ class Linear:
             raise Error(f"ggml needs activations of shape (rows, {inputs}), not {x.shape}")
         if threads < 1:
             raise Error(f"ggml needs at least one thread, not {threads}")
-        if (
-            not 0
-            < products
-            < min(_GRAPH_NODES, len(weights.tensors) + 1 if rotate else _GRAPH_NODES)
-        ):
+        if not 0 < products < _GRAPH_NODES or (rotate and products > len(weights.tensors)):
             raise Error(f"ggml's graph cannot hold {products} products")
 
         library = ggml_library.load()
@@ -135,8 +126,10 @@ class Linear:
         tensors = weights.tensors if rotate else weights.tensors[:1] * products
         context = _new_context(cleanup, tensors=1 + len(tensors), graphs=len(tensors))
         self._weights = weights
-        self._input = _floats(len(x), inputs)
-        self._input[:] = x
+        self._input = np.ascontiguousarray(x, np.float32)
+        if self._input.ctypes.data % _ALIGNMENT:
+            self._input = _floats(len(x), inputs)
+            self._input[:] = x
         self.output = _floats(len(x), outputs) if output is None else output
         activations = library.ggml_new_tensor_2d(context, _F32, inputs, len(x))
         library.ggml_backend_tensor_alloc(
@@ -154,6 +147,7 @@ class Linear:
 
         plan = library.ggml_graph_plan(graphs[0], threads, _new_threadpool(cleanup, threads))
         self._work = huge_page_bytes(max(plan.work_size, 1))
+        self._work[:: mmap.PAGESIZE] = 0  # A call that is timed once must fault no page in.
         plan.work_data = self._work.ctypes.data
         self._plan = ctypes.pointer(plan)
         self._compute = library.ggml_graph_compute
@@ -166,7 +160,7 @@ class Linear:
 
 
 def _type_id(fmt: str) -> int:
-    if not has_format(fmt):
+    if fmt.lower() not in _TYPE_IDS:
         raise Error(f"ggml has no format {fmt!r}")
     return _TYPE_IDS[fmt.lower()]
 
@@ -182,7 +176,7 @@ def _row_bytes(fmt: str, columns: int) -> int:
 def _can_multiply(path: str, fmt: str, shape: tuple[int, int]) -> bool:
     library = ggml_library.load()
     with contextlib.ExitStack() as cleanup:
-        (weight,), _, _ = _allocate(cleanup, path, fmt, shape, copies=1)
+        (weight,), _ = _allocate(cleanup, path, fmt, shape, copies=1)
         context = _new_context(cleanup, tensors=2)
         x = library.ggml_new_tensor_2d(context, _F32, shape[1], 1)
         product = library.ggml_mul_mat(context, weight, x)
@@ -191,25 +185,16 @@ def _can_multiply(path: str, fmt: str, shape: tuple[int, int]) -> bool:
 
 def _allocate(
     cleanup: contextlib.ExitStack, path: str, fmt: str, shape: tuple[int, int], copies: int
-) -> tuple[list[int], int, int]:
-    """Unfilled weight tensors in one new buffer, with the buffer's address and size."""
-    library = ggml_library.load()
-    buffer_type = ggml_library.buffer_types()[path]
+) -> tuple[list[int], int]:
+    """Unfilled weight tensors, and the one new buffer that holds them."""
+    library, kind = ggml_library.load(), _type_id(fmt)
     context = _new_context(cleanup, tensors=copies)
-    tensors = [
-        library.ggml_new_tensor_2d(context, _type_id(fmt), shape[1], shape[0])
-        for _ in range(copies)
-    ]
-    stride = library.ggml_backend_buft_get_alloc_size(buffer_type, tensors[0])
-    stride += -stride % _ALIGNMENT
-    buffer = library.ggml_backend_buft_alloc_buffer(buffer_type, stride * copies)
-    if buffer is None:
-        raise MemoryError(f"ggml could not allocate {stride * copies} bytes")
+    tensors = [library.ggml_new_tensor_2d(context, kind, *shape[::-1]) for _ in range(copies)]
+    buffer_type = ggml_library.buffer_types()[path]
+    if not (buffer := library.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)):
+        raise MemoryError(f"ggml could not allocate {copies} weights of {shape[0]} x {shape[1]}")
     cleanup.callback(library.ggml_backend_buffer_free, buffer)
-    address = library.ggml_backend_buffer_get_base(buffer)
-    for index, tensor in enumerate(tensors):
-        library.ggml_backend_tensor_alloc(buffer, tensor, address + index * stride)
-    return tensors, address, stride * copies
+    return tensors, buffer
 
 
 def _floats(rows: int, columns: int) -> NDArray[np.float32]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import itertools
 import sys
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -36,6 +37,7 @@ class _Feature(ctypes.Structure):
 
 _LogCallback = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
 _WARNING_AND_ERROR = (3, 4)
+_FEATURE_OF_BACKEND = {"avx2": "AVX2", "avxvnni": "AVX_VNNI", "avx512": "AVX512", "amx": "AMX_INT8"}
 
 # The result's type, then the arguments'.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -67,8 +69,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_cpu_buffer_type": (c_void_p,),
     "ggml_backend_cpu_buffer_from_ptr": (c_void_p, c_void_p, c_size_t),
     "ggml_backend_buft_name": (c_char_p, c_void_p),
-    "ggml_backend_buft_get_alloc_size": (c_size_t, c_void_p, c_void_p),
-    "ggml_backend_buft_alloc_buffer": (c_void_p, c_void_p, c_size_t),
+    "ggml_backend_alloc_ctx_tensors_from_buft": (c_void_p, c_void_p, c_void_p),
+    "ggml_backend_buffer_get_size": (c_size_t, c_void_p),
     "ggml_backend_buffer_get_base": (c_void_p, c_void_p),
     "ggml_backend_buffer_free": (None, c_void_p),
     "ggml_backend_tensor_alloc": (c_int, c_void_p, c_void_p, c_void_p),
@@ -115,24 +117,28 @@ def cpu_device() -> int:
 def buffer_types() -> dict[str, int]:
     """The processor's buffer types by name: the plain one, then those that repack weights."""
     library = load()
-    found = [library.ggml_backend_cpu_buffer_type()]
     extra = _extension("ggml_backend_dev_get_extra_bufts", POINTER(c_void_p))(cpu_device())
-    for buffer_type in extra:
-        if buffer_type is None:
-            break
-        found.append(buffer_type)
+    found = [library.ggml_backend_cpu_buffer_type(), *itertools.takewhile(bool, extra)]
     return {library.ggml_backend_buft_name(it).decode(): it for it in found}
 
 
 def features() -> list[str]:
     """The instruction sets and options that this ggml was built with."""
-    names = []
     registry = load().ggml_backend_cpu_reg()
-    for feature in _extension("ggml_backend_get_features", POINTER(_Feature))(registry):
-        if feature.name is None:
-            break
-        names.append(feature.name.decode())
-    return names
+    found = _extension("ggml_backend_get_features", POINTER(_Feature))(registry)
+    return [it.name.decode() for it in itertools.takewhile(lambda it: it.name, found)]
+
+
+def describe(backend: str) -> str:
+    """Whether there is a ggml, and one that is a fair peer for this back end of ours."""
+    try:
+        built = f"ggml {load().ggml_version().decode()}: built with {', '.join(features())}"
+    except Error as error:
+        advice = "pip install --no-binary llama-cpp-python llama-cpp-python"
+        return f"ggml: not measured, as {error}. To add it: {advice}"
+    if (needed := _FEATURE_OF_BACKEND.get(backend)) and needed not in features():
+        return f"{built}. Without {needed} it is no fair peer; build it for this processor"
+    return built
 
 
 def shares_threads_with_torch() -> bool:

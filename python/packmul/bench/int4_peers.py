@@ -1,9 +1,9 @@
-"""PyTorch's and onnxruntime's products with an int4 weight, as contenders."""
+"""PyTorch's and onnxruntime's products with the same int4 codes, scales and zero points."""
 
 import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import packmul
-from packmul.bench.contenders import Rotation, on_huge_pages
+from packmul.bench.memory import on_huge_pages
 from packmul.bench.timing import Contender, apart_from_other_threads
+from packmul.bench.weights import Weight
 
 _GROUP_SIZES = (32, 64, 128, 256)
-_TOLERANCE = 0.02
 _INT8_ACTIVATIONS = 4  # onnxruntime's accuracy level
 
 
@@ -23,107 +23,95 @@ def has_onnxruntime() -> bool:
     return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
 
 
-class Int4Peers:
-    """The same codes, scales and zero points in each library that takes them."""
+def contenders(weight: Weight, x: Tensor) -> Iterator[Contender]:
+    (outputs, inputs), group = weight.tensor.shape, packmul.format_info(weight.format).group_values
+    if weight.tensor.format != "int4" or group not in _GROUP_SIZES or inputs % group:
+        return
+    for dtype in (torch.bfloat16, torch.float32) if outputs % 16 == 0 else ():
+        with contextlib.suppress(AttributeError, RuntimeError):  # a private operator
+            yield _pytorch(weight, x.to(dtype), group)
+    if has_onnxruntime():
+        yield _matmul_n_bits(weight, x, group)
 
-    def __init__(self, weight: packmul.PackedTensor, rotate: bool) -> None:
-        self._codes, scales, zero_points = packmul.to_codes(weight)
-        assert zero_points is not None
-        self._scales, self._zero_points = scales.float(), zero_points
-        self._group = weight._storage.format.group_values
-        self._nbytes, self._rotate = weight.nbytes, rotate
-        self._rotations: dict[str, Rotation] = {}
 
-    def contenders(self, x: Tensor, reference: Tensor) -> list[Contender]:
-        outputs, inputs = self._codes.shape
-        if self._group not in _GROUP_SIZES or inputs % self._group:
-            return []
-        found = []
-        for dtype in (torch.bfloat16, torch.float32) if outputs % 16 == 0 else ():
-            with contextlib.suppress(AttributeError, RuntimeError):  # a private operator
-                found.append(self._pytorch(x.to(dtype), reference))
-        return [*found, self._onnxruntime(x, reference)] if has_onnxruntime() else found
+def scales_and_zeros(weight: packmul.PackedTensor) -> Tensor:
+    """As PyTorch takes them: for each group and output, the scale and the value of code 8."""
+    _, scales, zero_points = packmul.to_codes(weight)
+    assert zero_points is not None
+    return torch.stack([scales.float().t(), ((8 - zero_points.float()) * scales.float()).t()], -1)
 
-    def _weights(self, name: str, make: Callable[[], Any], rows: int) -> Iterator[Any]:
-        if name not in self._rotations:
-            self._rotations[name] = Rotation(make, self._nbytes, self._rotate)
-        return self._rotations[name].for_rows(rows)
 
-    @functools.cached_property
-    def _packed_by_pytorch(self) -> Tensor:
-        packed: Tensor = torch.ops.aten._convert_weight_to_int4pack_for_cpu(self._codes.int(), 1)
-        return packed
+def _pytorch(weight: Weight, x: Tensor, group: int) -> Contender:
+    """It gets activations in its own dtype, which only helps it."""
+    linear, pack = torch._weight_int4pack_mm_for_cpu, torch._convert_weight_to_int4pack_for_cpu
 
-    def _pytorch(self, x: Tensor, reference: Tensor) -> Contender:
-        """It gets activations in its own dtype, which only helps it."""
-        linear, group = torch._weight_int4pack_mm_for_cpu, self._group
+    @functools.cache
+    def parts() -> tuple[Tensor, Tensor]:
+        codes = packmul.to_codes(weight.tensor)[0].int()
+        return pack(codes, 1), scales_and_zeros(weight.tensor).to(x.dtype)
 
-        def make() -> list[Tensor]:
-            middles = (8 - self._zero_points.float()) * self._scales
-            grids = torch.stack([self._scales.t(), middles.t()], -1).to(x.dtype)
-            return [on_huge_pages(part)[0] for part in (self._packed_by_pytorch, grids)]
+    contender = weight.product(
+        f"int4_peers PyTorch {str(x.dtype).removeprefix('torch.')}",
+        x,
+        lambda x, packed: linear(x, packed[0], group, packed[1]),
+        lambda: [on_huge_pages(part)[0] for part in parts()],
+    )
+    contender.run()
+    return contender
 
-        name = f"PyTorch {str(x.dtype).removeprefix('torch.')}"
-        weights = self._weights(name, make, len(x))
 
-        def run() -> Tensor:
-            codes, grids = next(weights)
-            return linear(x, codes, group, grids)
+def _matmul_n_bits(weight: Weight, x: Tensor, group: int) -> Contender:
+    """Its input and output are bound ahead."""
+    model = weight.kept("onnx", lambda: _onnx_model(weight.tensor, group))
+    y = np.empty((len(x), len(weight.tensor)), np.float32)
 
-        run()
-        return Contender(name, run, reference, _TOLERANCE)
+    @functools.cache
+    def binding(session: Any) -> Any:
+        bound = session.io_binding()
+        bound.bind_cpu_input("x", x.numpy())
+        bound.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+        return bound
 
-    def _onnxruntime(self, x: Tensor, reference: Tensor) -> Contender:
-        """Its input and output are bound ahead."""
-        model = self._onnx_model
-        sessions = self._weights("onnxruntime", lambda: _session(model), len(x))
-        y = np.empty(reference.shape, np.float32)
+    def run(_: Tensor, session: Any) -> Any:
+        session.run_with_iobinding(binding(session))
+        return y
 
-        @functools.cache
-        def binding(session: Any) -> Any:
-            bound = session.io_binding()
-            bound.bind_cpu_input("x", x.numpy())
-            bound.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
-            return bound
+    name = "int4_peers onnxruntime"
+    return weight.product(name, x, run, lambda: _session(model), context=apart_from_other_threads)
 
-        def run() -> Any:
-            session = next(sessions)
-            session.run_with_iobinding(binding(session))
-            return y
 
-        return Contender("onnxruntime", run, reference, _TOLERANCE, apart_from_other_threads)
+def _onnx_model(weight: packmul.PackedTensor, group: int) -> bytes:
+    from onnx import TensorProto, helper, numpy_helper
 
-    @functools.cached_property
-    def _onnx_model(self) -> bytes:
-        from onnx import TensorProto, helper, numpy_helper
-
-        outputs, inputs = self._codes.shape
-        parts = {
-            "codes": _in_pairs(self._codes).view(outputs, -1, self._group // 2),
-            "scales": self._scales,
-            "zero_points": _in_pairs(self._zero_points),
-        }
-        node = helper.make_node(
-            "MatMulNBits",
-            ["x", *parts],
-            ["y"],
-            domain="com.microsoft",
-            K=inputs,
-            N=outputs,
-            bits=4,
-            block_size=self._group,
-            accuracy_level=_INT8_ACTIVATIONS,
-        )
-        graph = helper.make_graph(
-            [node],
-            "linear",
-            [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", inputs])],
-            [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", outputs])],
-            [numpy_helper.from_array(part.numpy(), name) for name, part in parts.items()],
-        )
-        versions = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-        model = helper.make_model(graph, opset_imports=versions, ir_version=8)
-        return bytes(model.SerializeToString())
+    codes, scales, zero_points = packmul.to_codes(weight)
+    assert zero_points is not None
+    outputs, inputs = codes.shape
+    parts = {
+        "codes": _in_pairs(codes).view(outputs, -1, group // 2),
+        "scales": scales.float(),
+        "zero_points": _in_pairs(zero_points),
+    }
+    node = helper.make_node(
+        "MatMulNBits",
+        ["x", *parts],
+        ["y"],
+        domain="com.microsoft",
+        K=inputs,
+        N=outputs,
+        bits=4,
+        block_size=group,
+        accuracy_level=_INT8_ACTIVATIONS,
+    )
+    graph = helper.make_graph(
+        [node],
+        "linear",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", inputs])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", outputs])],
+        [numpy_helper.from_array(part.numpy(), name) for name, part in parts.items()],
+    )
+    versions = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=versions, ir_version=8)
+    return bytes(model.SerializeToString())
 
 
 def _in_pairs(nibbles: Tensor) -> Tensor:

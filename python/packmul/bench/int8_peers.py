@@ -1,7 +1,6 @@
 """PyTorch's int8 products, dense and block-sparse, as contenders."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,144 +8,134 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul.bench.contenders import Rotation, on_huge_pages
+import packmul
+from packmul.bench.memory import on_huge_pages
 from packmul.bench.timing import Contender
+from packmul.bench.weights import Weight
 
 _ZERO_POINT = 64
 _OUTPUT_ZERO_POINT = 128
 _TOLERANCE = 0.03
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """Activations as codes and as floats, and their product with a weight."""
+class Int8Products:
+    """Activations as codes and as floats, and every int8 product of them with one weight."""
 
-    codes: Tensor
-    scale: float
-    zero_point: int
-    floats: Tensor
-    product: Tensor
-    output_scale: float
-    output_zero_point: int
-
-    @staticmethod
-    def of(x: Tensor, weight: Tensor) -> "Problem":
+    def __init__(self, weight: Weight, x: Tensor) -> None:
         """Codes have 7 bits, as PyTorch's kernels saturate on more. That changes no time."""
         scale = float(x.abs().max()) / (_ZERO_POINT - 1)
-        levels = (x / scale).round()
-        product = (levels * scale).double() @ weight.double().T
-        output_scale = max(float(product.abs().max()), 1e-9) / 127
-        codes = (levels + _ZERO_POINT).to(torch.uint8)
-        return Problem(
-            codes, scale, _ZERO_POINT, levels * scale, product, output_scale, _OUTPUT_ZERO_POINT
-        )
+        self._levels = (x / scale).round()
+        self._x, self._codes = self._levels * scale, (self._levels + _ZERO_POINT).to(torch.uint8)
+        largest = float((self._x @ weight.tensor.dequantize().T).abs().max())
+        self._input = scale, _ZERO_POINT
+        self._output = max(largest, 1e-9) / 127, _OUTPUT_ZERO_POINT
+        self._weight = weight
+        self._weight_codes, self._scales = packmul.int8_codes(weight.tensor)
 
-    def giving_floats(self, name: str, run: Callable[[], Any]) -> Contender:
-        return Contender(name, run, self.product, _TOLERANCE)
+    def ours(self) -> list[Contender]:
+        linear, codes = packmul.uint8_linear, self._codes
+        (scale, zero_point), (output_scale, output_zero_point) = self._input, self._output
 
-    def giving_codes(self, name: str, run: Callable[[], Any]) -> Contender:
+        def multiply(_: Tensor, weight: packmul.PackedTensor) -> Tensor:
+            return linear(
+                codes,
+                weight,
+                input_scale=scale,
+                input_zero_point=zero_point,
+                output_scale=output_scale,
+                output_zero_point=output_zero_point,
+            )
+
+        return [self._weight.product("packmul", self._x), self._giving_codes("uint8", multiply)]
+
+    def dense(self) -> list[Contender]:
+        makers = self._fbgemm, self._fbgemm_dynamic, self._onednn, self._int_mm, self._weight_only
+        return _that_run(*makers)
+
+    def sparse(self) -> list[Contender]:
+        return _that_run(self._fbgemm_sparse)
+
+    def _giving_codes(self, name: str, *how: Any, **options: Any) -> Contender:
         def values(y: Tensor) -> Tensor:
             codes = y.int_repr() if y.is_quantized else y
-            return (codes.double() - self.output_zero_point) * self.output_scale
+            return (codes.double() - _OUTPUT_ZERO_POINT) * self._output[0]
 
-        return Contender(name, run, self.product, _TOLERANCE, values=values)
-
-
-class Int8Peers:
-    """Every int8 product that this PyTorch has for a weight."""
-
-    def __init__(self, codes: Tensor, scales: Tensor, rotate: bool) -> None:
-        self._codes, self._scales, self._rotate = codes, scales, rotate
-        self._rotations: dict[str, Rotation] = {}
-
-    def dense(self, problem: Problem) -> list[Contender]:
-        makers = self._fbgemm, self._fbgemm_dynamic, self._onednn, self._int_mm, self._weight_only
-        return _that_run(problem, *makers)
-
-    def sparse(self, problem: Problem) -> list[Contender]:
-        return _that_run(problem, self._fbgemm_sparse)
-
-    def _weights(
-        self, name: str, make: Callable[[], Any], problem: Problem, nbytes: int | None = None
-    ) -> Iterator[Any]:
-        if name not in self._rotations:
-            self._rotations[name] = Rotation(make, nbytes or self._codes.nbytes, self._rotate)
-        return self._rotations[name].for_rows(len(problem.codes))
+        options |= {"tolerance": _TOLERANCE, "values": values}
+        return self._weight.product(name, self._x, *how, **options)
 
     def _quantized_weight(self) -> Tensor:
-        zeros = torch.zeros(len(self._codes), dtype=torch.int64)
+        zeros = torch.zeros(len(self._scales), dtype=torch.int64)
         return torch._make_per_channel_quantized_tensor(
-            self._codes, self._scales.double(), zeros, 0
+            self._weight_codes, self._scales.double(), zeros, 0
         )
 
-    def _fbgemm_weights(self, problem: Problem) -> Iterator[Any]:
-        prepack = torch.ops.quantized.linear_prepack
-        return self._weights("fbgemm", lambda: prepack(self._quantized_weight(), None), problem)
+    def _fbgemm_weight(self) -> Any:
+        return torch.ops.quantized.linear_prepack(self._quantized_weight(), None)
 
-    def _plain_weights(self, problem: Problem) -> Iterator[Any]:
-        return self._weights("plain", lambda: on_huge_pages(self._codes)[0], problem)
+    def _plain_weight(self) -> Tensor:
+        return on_huge_pages(self._weight_codes)[0]
 
-    def _fbgemm(self, problem: Problem) -> Contender:
-        return _static("fbgemm", torch.ops.quantized.linear, self._fbgemm_weights(problem), problem)
+    def _static(self, linear: Any) -> Callable[..., Any]:
+        x, output = torch._make_per_tensor_quantized_tensor(self._codes, *self._input), self._output
+        return lambda _, weight: linear(x, weight, *output)
 
-    def _fbgemm_sparse(self, problem: Problem) -> Contender:
-        def prepack() -> Any:
-            return torch.ops.sparse.qlinear_prepack(self._quantized_weight(), None, 1, 4)
+    def _fbgemm(self) -> Contender:
+        multiply = self._static(torch.ops.quantized.linear)
+        return self._giving_codes("dense fbgemm", multiply, self._fbgemm_weight, key="fbgemm")
 
-        nbytes = max(2 * int(self._codes.count_nonzero()), self._codes.nbytes // 16)
-        weights = self._weights("sparse", prepack, problem, nbytes)
-        return _static("fbgemm sparse", torch.ops.sparse.qlinear, weights, problem)
-
-    def _fbgemm_dynamic(self, problem: Problem) -> Contender:
-        linear, weights = torch.ops.quantized.linear_dynamic, self._fbgemm_weights(problem)
-        return problem.giving_floats(
-            "fbgemm dynamic", lambda: linear(problem.floats, next(weights), True)
+    def _fbgemm_sparse(self) -> Contender:
+        ops, codes = torch.ops.sparse, self._weight_codes
+        return self._giving_codes(
+            "fbgemm_sparse",
+            self._static(ops.qlinear),
+            lambda: ops.qlinear_prepack(self._quantized_weight(), None, 1, 4),
+            nbytes=max(2 * int(codes.count_nonzero()), codes.nbytes // 16),
         )
 
-    def _onednn(self, problem: Problem) -> Contender:
-        ops, (rows, _) = torch.ops.onednn, problem.codes.shape
+    def _fbgemm_dynamic(self) -> Contender:
+        name, linear = "dense fbgemm dynamic", torch.ops.quantized.linear_dynamic
+        return self._weight.product(
+            name, self._x, lambda x, it: linear(x, it, True), self._fbgemm_weight, key="fbgemm"
+        )
 
-        def prepack() -> Any:
-            return ops.qlinear_prepack(self._codes, problem.codes.shape)
-
-        weights = self._weights(f"onednn {rows}", prepack, problem)
-        x = problem.codes, problem.scale, problem.zero_point
-        rest = self._scales, torch.zeros(len(self._codes), dtype=torch.int32), None
-        output: Any = problem.output_scale, problem.output_zero_point, None, "none", [], ""
+    def _onednn(self) -> Contender:
+        ops, x = torch.ops.onednn, (self._codes, *self._input)
+        zeros = torch.zeros(len(self._scales), dtype=torch.int32)
+        rest: Any = self._scales, zeros, None, *self._output, None, "none", [], ""
         linear = ops.qlinear_pointwise.default
-        return problem.giving_codes("oneDNN", lambda: linear(*x, next(weights), *rest, *output))
-
-    def _int_mm(self, problem: Problem) -> Contender:
-        """It leaves out scaling, which only helps it."""
-        x = (problem.codes.int() - problem.zero_point).to(torch.int8)
-        weights = self._plain_weights(problem)
-        return dataclasses.replace(
-            problem.giving_floats("_int_mm", lambda: torch._int_mm(x, next(weights).t())),
-            values=lambda sums: sums * (self._scales * problem.scale),
+        return self._giving_codes(
+            "dense oneDNN",
+            lambda _, weight: linear(*x, weight, *rest),
+            lambda: ops.qlinear_prepack(self._weight_codes, self._codes.shape),
+            key=("oneDNN", len(self._codes)),
         )
 
-    def _weight_only(self, problem: Problem) -> Contender:
-        x, scales = problem.floats.bfloat16(), self._scales.bfloat16()
-        weights = self._plain_weights(problem)
+    def _int_mm(self) -> Contender:
+        """It leaves out scaling, which only helps it."""
+        x = self._levels.to(torch.int8)
+        return self._weight.product(
+            "dense _int_mm",
+            self._x,
+            lambda _, weight: torch._int_mm(x, weight.t()),
+            self._plain_weight,
+            values=lambda sums: sums * (self._scales * self._input[0]),
+        )
+
+    def _weight_only(self) -> Contender:
+        name, x, scales = "dense int8pack_mm", self._x.bfloat16(), self._scales.bfloat16()
         if x.shape[1] % 16:  # it reads past shorter rows
             raise NotImplementedError
-        return problem.giving_floats(
-            "int8pack_mm", lambda: torch._weight_int8pack_mm(x, next(weights), scales)
+        return self._weight.product(
+            name, x, lambda x, it: torch._weight_int8pack_mm(x, it, scales), self._plain_weight
         )
 
 
-def _static(name: str, linear: Any, weights: Iterator[Any], problem: Problem) -> Contender:
-    x = torch._make_per_tensor_quantized_tensor(problem.codes, problem.scale, problem.zero_point)
-    output = problem.output_scale, problem.output_zero_point
-    return problem.giving_codes(name, lambda: linear(x, next(weights), *output))
-
-
-def _that_run(problem: Problem, *makers: Callable[[Problem], Contender]) -> list[Contender]:
+def _that_run(*makers: Callable[[], Contender]) -> list[Contender]:
     """Most of these are deprecated or private, so a PyTorch may lack any."""
     contenders = []
     for make in makers:
         with contextlib.suppress(AttributeError, RuntimeError, NotImplementedError):
-            contender = make(problem)
+            contender = make()
             contender.run()
             contenders.append(contender)
     return contenders

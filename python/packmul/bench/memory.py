@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from packmul import Error
@@ -31,9 +32,8 @@ def last_level_cache_bytes() -> int:
     return max(sizes, default=0) or _ASSUMED_CACHE_BYTES
 
 
-def copies_beyond_cache(nbytes: int, cache_bytes: int | None = None) -> int:
+def copies_beyond_cache(nbytes: int, cache_bytes: int) -> int:
     """How many copies of a weight fill the last-level cache several times, within reason."""
-    cache_bytes = cache_bytes or last_level_cache_bytes()
     return min(math.ceil(_CACHE_MULTIPLE * cache_bytes / nbytes), _MOST_COPIES)
 
 
@@ -67,6 +67,12 @@ def huge_page_bytes(size: int) -> NDArray[np.uint8]:
     aligned = memory[-memory.ctypes.data % _HUGE_PAGE :]
     _advise(aligned.ctypes.data, whole_pages, _MADV_HUGEPAGE)
     return aligned[:size]
+
+
+def on_huge_pages(tensor: torch.Tensor, copies: int = 1) -> list[torch.Tensor]:
+    """Copies of a dense tensor in the kind of memory that packed weights have."""
+    memory = torch.from_numpy(huge_page_bytes(tensor.nbytes * copies)).view(tensor.dtype)
+    return list(memory.view(copies, *tensor.shape).copy_(tensor).unbind())
 
 
 def _advise(address: int, size: int, advice: int) -> None:

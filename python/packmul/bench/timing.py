@@ -1,7 +1,12 @@
-"""Checks contenders, then times them in turns, so that a noisy machine treats them alike."""
+"""The clock of all benchmarks.
+
+It checks contenders, then times them in turns, so that a noisy machine treats them alike. On CUDA
+it times the replays of a graph by events, and elsewhere the calls by the host's clock.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import math
 import statistics
@@ -16,6 +21,12 @@ from packmul import Error
 _ROUNDS = 30
 _FEWEST_SAMPLES = 3
 _SHORTEST_SAMPLE_SECONDS = 100e-6
+_GRAPH_ROUNDS = 7
+# Beside this, the gap between two replays does not count.
+_SHORTEST_GRAPH_SECONDS = 500e-6
+# Likewise the wait for the last of so many eager calls.
+_EAGER_CALLS = 32
+_HOST = torch.device("cpu")
 
 
 class WrongResultError(Error):
@@ -27,6 +38,7 @@ class Contender:
     """A call to time, and the result that it must give."""
 
     name: str
+    """A peer, or a peer and one of its ways after a space, such as `ggml CPU_REPACK`."""
     run: Callable[[], Any]
     """Returns a tensor or an array."""
     reference: torch.Tensor
@@ -37,6 +49,8 @@ class Contender:
     """What a result stands for."""
     products: float = 1
     """How many a call does. Its time is that of one."""
+    copies: int = 1
+    """In so many calls it passes through all the copies of its weight."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +63,24 @@ class Timing:
 
 
 def race(
-    contenders: Sequence[Contender], seconds: float, patience: float = 30
+    contenders: Sequence[Contender],
+    seconds: float,
+    patience: float = 30,
+    device: torch.device = _HOST,
+    eager: bool = False,
 ) -> dict[str, Timing]:
-    """Times each contender for about `seconds`, or up to `patience` if a few calls need that."""
+    """Times each contender for about `seconds`, or up to `patience` if a few calls need that.
+
+    With `eager`, the calls on a device come from Python in a row, and no graph holds them.
+    """
+    if device.type == "cuda" and not eager:
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()  # Each graph of the last race had a pool of its own.
+            torch.cuda.synchronize()
+            with torch.cuda.stream(_side_stream(device)):
+                return race_graphs(contenders, seconds)
+    if device.type != "cpu":
+        contenders = [_awaited(it, _EAGER_CALLS if eager else 1, device) for it in contenders]
     runners = [_Runner(contender, patience) for contender in contenders]
     order = list(runners)
     with _without_garbage_collection():
@@ -61,6 +90,19 @@ def race(
                     runner.take_turn(seconds / _ROUNDS)
             order.reverse()
     return {runner.contender.name: runner.timing() for runner in runners}
+
+
+def race_graphs(contenders: Sequence[Contender], seconds: float) -> dict[str, Timing]:
+    """The host only queues the turns, so the GPU never waits for it within one."""
+    graphs = [_Graph(it, it.copies, seconds / _GRAPH_ROUNDS) for it in contenders]
+    order = list(graphs)
+    order[-1].queue(1)
+    for _ in range(_GRAPH_ROUNDS):
+        for graph in order:
+            graph.take_turn()
+        order.reverse()
+    torch.cuda.synchronize()
+    return {it.name: graph.timing() for it, graph in zip(contenders, graphs, strict=True)}
 
 
 def check(contender: Contender, result: Any) -> float:
@@ -128,6 +170,73 @@ class _Runner:
     def timing(self) -> Timing:
         seconds = statistics.median(self._samples) / self.contender.products
         return Timing(seconds, len(self._samples), self._error)
+
+
+class _Graph:
+    """Some calls of a contender. What is checked is the result of a replay."""
+
+    def __init__(self, contender: Contender, calls: int, turn_seconds: float) -> None:
+        seconds = self._capture(contender, calls)
+        if seconds < _SHORTEST_GRAPH_SECONDS:
+            seconds = self._capture(contender, calls * math.ceil(_SHORTEST_GRAPH_SECONDS / seconds))
+        self._replays = math.ceil(turn_seconds / seconds)
+        self._turns: list[tuple[Any, Any]] = []
+
+    def _capture(self, contender: Contender, calls: int) -> float:
+        """Returns the time of a replay."""
+        self._graph, self._calls = torch.cuda.CUDAGraph(), calls
+        with contender.context():
+            contender.run()  # It may load kernels and constants, which no capture can.
+            torch.cuda.synchronize()
+            self._graph.capture_begin()
+            try:
+                for _ in range(calls - 1):
+                    contender.run()
+                result = contender.run()
+            finally:
+                self._graph.capture_end()
+        self.queue(1)
+        trial = self.queue(1)
+        torch.cuda.synchronize()
+        self._error = check(contender, result)
+        return _seconds(trial)
+
+    def queue(self, replays: int) -> tuple[Any, Any]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(replays):
+            self._graph.replay()
+        end.record()
+        return start, end
+
+    def take_turn(self) -> None:
+        self._turns.append(self.queue(self._replays))
+
+    def timing(self) -> Timing:
+        seconds = statistics.median(map(_seconds, self._turns)) / (self._replays * self._calls)
+        return Timing(seconds, len(self._turns), self._error)
+
+
+def _seconds(events: tuple[Any, Any]) -> float:
+    return float(events[0].elapsed_time(events[1])) / 1e3
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """The default stream cannot be captured, and each new one costs cuBLAS a workspace."""
+    return torch.cuda.Stream(device)
+
+
+def _awaited(contender: Contender, count: int, device: torch.device) -> Contender:
+    run = contender.run
+
+    def call() -> Any:
+        for _ in range(count):
+            result = run()
+        torch.accelerator.synchronize(device)
+        return result
+
+    return dataclasses.replace(contender, run=call, products=count)
 
 
 @contextlib.contextmanager

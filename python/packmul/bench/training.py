@@ -1,23 +1,29 @@
-"""Measures a layer's forward and backward pass in each recipe, beside plain bf16 and torchao."""
+"""`packmul bench --training`: a layer's forward and backward pass, beside bf16 and torchao."""
 
-import dataclasses
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from packmul._base.text import table_line
-from packmul.bench.contenders import exact_tolerance, gaussian, random_weight
-from packmul.bench.report import figure
-from packmul.bench.timing import Contender, Timing, check, race
+from packmul.bench.grid import Cell, Grid
+from packmul.bench.table import CASE, Table, speed_over, time_of
+from packmul.bench.timing import Contender, check
+from packmul.bench.weights import Weight, exact_tolerance, gaussian, random_weight
 from packmul.training import Operand, prepare_training, quantize_operand
 
-_WIDTHS = {
-    "format": 10, "rows": 5, "ms": 7, "error": 8, "bf16 ms": 8, "of bf16": 8, "torchao ms": 11,
-    "x torchao": 10, "quantize ms": 12, "to_mx ms": 9, "x to_mx": 8,
-}  # fmt: skip
+_COLUMNS = CASE | {
+    "ms": time_of("packmul"),
+    "error": lambda cell: f"{cell.details['float32_error']:.0e}",
+    "bf16 ms": time_of("dense_bf16"),
+    "x bf16": speed_over("dense_bf16"),
+    "torchao ms": time_of("torchao"),
+    "x torchao": speed_over("torchao", style=".1f"),
+    "quantize ms": time_of("quantize"),
+    "to_mx ms": time_of("to_mx"),
+    "x to_mx": speed_over("to_mx", ours="quantize", style=".1f"),
+}
 _TORCHAO_ELEMENTS = {
     "mxfp8": "float8_e4m3fn",
     "mxfp8_e5m2": "float8_e5m2",
@@ -28,74 +34,32 @@ _TORCHAO_ELEMENTS = {
 _BLOCK = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    training: Sequence[str]
-    rows: Sequence[int]
-    shape: tuple[int, int]
-    seconds: float
-    compiled: bool
-    """Whether torchao runs under torch.compile."""
+def table(grid: Grid, formats: Sequence[str], compiled: bool) -> Table:
+    """With `compiled`, torchao runs under torch.compile."""
+    peer = "compiled" if compiled else "eager"
+    note = f"torchao is {peer}" if _has_torchao() else "To add torchao: pip install torchao"
+    caption = (
+        f"Weight: {grid.shape[0]} x {grid.shape[1]} in bfloat16. Median time of forward and "
+        f"backward with all quantizing, and of quantizing one copy of the weight. {note}."
+    )
+    weight, inputs = random_weight(grid.shape).bfloat16(), grid.inputs(torch.bfloat16)
+    cells = (_cell(grid, weight, x, fmt, compiled) for fmt in formats for x in inputs)
+    return Table(caption, _COLUMNS, cells)
 
 
-@dataclasses.dataclass(frozen=True)
-class Cell:
-    """Passes are in bfloat16 and include all quantizing. Quantizers make one copy of the weight."""
-
-    format: str
-    rows: int
-    packmul: Timing
-    float32_error: float
-    """The largest of the three results', from the float64 product of the same operands."""
-    dense_bf16: Timing
-    torchao: Timing | None
-    quantize: Timing
-    to_mx: Timing | None
-
-
-def has_torchao() -> bool:
+def _has_torchao() -> bool:
     return importlib.util.find_spec("torchao") is not None
 
 
-def measure(settings: Settings) -> Iterator[Cell]:
-    weight = random_weight(settings.shape).bfloat16()
-    for fmt in settings.training:
-        for rows in settings.rows:
-            yield _measure_cell(settings, weight, fmt, rows)
-
-
-def heading(settings: Settings) -> str:
-    outputs, inputs = settings.shape
-    peer = "compiled" if settings.compiled else "eager"
-    note = f"torchao is {peer}" if has_torchao() else "To add torchao: pip install torchao"
-    return (
-        f"Weight: {outputs} x {inputs} in bfloat16. Median time of forward and backward, and of "
-        f"quantizing the weight. {note}.\n\n{table_line([*_WIDTHS], _WIDTHS.values())}"
-    )
-
-
-def table_row(cell: Cell) -> str:
-    def beside(ours: Timing, peer: Timing | None) -> list[str]:
-        if peer is None:
-            return ["", ""]
-        return [figure(peer.seconds * 1e3), f"{peer.seconds / ours.seconds:.1f}"]
-
-    ours, dense = cell.packmul.seconds, cell.dense_bf16.seconds
-    entries = [cell.format, str(cell.rows), figure(ours * 1e3), f"{cell.float32_error:.0e}"]
-    entries += [figure(dense * 1e3), f"{ours / dense:.2f}", *beside(cell.packmul, cell.torchao)]
-    entries += [figure(cell.quantize.seconds * 1e3), *beside(cell.quantize, cell.to_mx)]
-    return table_line(entries, _WIDTHS.values())
-
-
-def _measure_cell(settings: Settings, weight: Tensor, fmt: str, rows: int) -> Cell:
-    outputs, inputs = settings.shape
-    x, gradient = gaussian(rows, inputs).bfloat16(), gaussian(rows, outputs, seed=2).bfloat16()
+def _cell(grid: Grid, weight: Tensor, x: Tensor, fmt: str, compiled: bool) -> Cell:
+    gradient = gaussian(len(x), len(weight), seed=2).bfloat16()
     matrices = x, weight, gradient
     copies = [quantize_operand(matrix, fmt, along_columns=True) for matrix in matrices]
     decoded = [[_values(copy).double() for copy in both] for both in copies]
     exact = _products(*decoded)
     plain = _products(*([matrix.double()] * 2 for matrix in matrices))
 
+    # The largest error of the three results, from the float64 product of the same operands.
     in_float32 = _pass("packmul in float32", _prepared(weight.float(), fmt), x, gradient, exact)
     results = zip(in_float32.run(), exact, strict=True)
     tolerance = exact_tolerance(torch.float32)
@@ -107,27 +71,17 @@ def _measure_cell(settings: Settings, weight: Tensor, fmt: str, rows: int) -> Ce
     def quantize() -> Any:
         return quantize_operand(weight, fmt)[0]
 
-    passes = [
+    contenders = [
         _pass("packmul", _prepared(weight, fmt), x, gradient, exact),
-        _pass("bf16", _layer(weight), x, gradient, plain),
+        _pass("dense_bf16", _layer(weight), x, gradient, plain),
+        Contender("quantize", quantize, decoded[1][0], 0, values=_values),
     ]
-    quantizers = [Contender("quantize", quantize, decoded[1][0], 0, values=_values)]
-    fits = all(size % _BLOCK == 0 for size in (rows, outputs, inputs))
-    if fmt in _TORCHAO_ELEMENTS and fits and has_torchao():
-        layer, to_mx = _torchao(weight, fmt, copies[1][0], settings.compiled)
-        passes.append(_pass("torchao", layer, x, gradient, exact))
-        quantizers.append(to_mx)
-    timings = race(passes, settings.seconds) | race(quantizers, settings.seconds)
-    return Cell(
-        format=fmt,
-        rows=rows,
-        packmul=timings["packmul"],
-        float32_error=error,
-        dense_bf16=timings["bf16"],
-        torchao=timings.get("torchao"),
-        quantize=timings["quantize"],
-        to_mx=timings.get("to_mx"),
-    )
+    fits = all(size % _BLOCK == 0 for size in (len(x), *weight.shape))
+    if fmt in _TORCHAO_ELEMENTS and fits and _has_torchao():
+        layer, to_mx = _torchao(weight, fmt, copies[1][0], compiled)
+        contenders += [to_mx, _pass("torchao", layer, x, gradient, exact)]
+    uncopied = Weight(grid.machine, fmt, weight, rotates=False)
+    return grid.measure(uncopied, x, contenders, float32_error=error)
 
 
 def _values(copy: Operand | None) -> Tensor:

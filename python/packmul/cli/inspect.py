@@ -14,6 +14,7 @@ from packmul._base.text import printable_name, size_text, table_lines
 from packmul.checkpoints import Header, Part, TensorInfo, type_name
 from packmul.checkpoints.shards import shards_of
 from packmul.checkpoints.source import is_safetensors, locate
+from packmul.cli.options import add_command
 
 if TYPE_CHECKING:
     from packmul.checkpoints.published.header import PublishedHeader
@@ -25,20 +26,18 @@ _SHOWN_ITEMS = 6
 _SHOWN_CHARACTERS = 80
 _WIDEST_COLUMN = 48
 
-_EXAMPLES = """examples:
-  packmul inspect model-Q4_K_M.gguf
-  packmul inspect model-00001-of-00003.gguf --summary
-  packmul inspect model.gguf --json | jq -r '.metadata["tokenizer.chat_template"]'"""
 
-
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
+def add_parser(subparsers: Any) -> None:
+    parser = add_command(
+        subparsers,
         "inspect",
-        help="show a GGUF or safetensors file's metadata, tensors and formats",
-        description="Checks a file's header, and shows its metadata, tensors, formats and "
-        "bits a weight.\nShapes are in PyTorch's order. No tensor is read.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        _run,
+        "show a GGUF or safetensors file's metadata, tensors and formats",
+        "Checks a file's header, and shows its metadata, tensors, formats and bits a weight. "
+        "Shapes are in PyTorch's order. No tensor is read.",
+        "model-Q4_K_M.gguf",
+        "model-00001-of-00003.gguf --summary",
+        """model.gguf --json | jq -r '.metadata["tokenizer.chat_template"]'""",
     )
     parser.add_argument(
         "file",
@@ -53,7 +52,6 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     detail.add_argument("--summary", action="store_true", help="show only the files and formats")
     detail.add_argument("--full", action="store_true", help="do not shorten strings and arrays")
     parser.add_argument("--json", action="store_true", help="write JSON, with nothing shortened")
-    parser.set_defaults(handler=_run)
 
 
 def _read(path: Path) -> AnyHeader:

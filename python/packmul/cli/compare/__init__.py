@@ -6,33 +6,29 @@ import argparse
 import json
 import math
 import sys
-import textwrap
 from pathlib import Path
 from typing import Any
 
 from packmul.cli.compare import plot
 from packmul.cli.compare.report import Comparison
+from packmul.cli.options import add_command, expecting
 
-_DESCRIPTION = (
-    "Prints each tensor's error |B - A| / |A|, worst first. A model for llama.cpp can be compared "
-    "with the Hugging Face model that it came from: names and row order are matched."
-)
-_EXAMPLES = """\
-examples:
-  packmul compare HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf
-  packmul compare model-f16.gguf model-q4.gguf --top 10 --plot errors.png
-  packmul compare flux1-dev.safetensors flux.gguf --json
-  packmul compare old.gguf new.gguf --max-error 0
-"""
+_count = expecting("a whole number", int, lambda it: it >= 0)
+_limit = expecting("a number from 0 up, such as 0.1", float, lambda it: 0 <= it < math.inf)
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "compare",
-        help="show how far each tensor of one model is from another's",
-        description=textwrap.fill(_DESCRIPTION, 78),
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        _handle,
+        "show how far each tensor of one model is from another's",
+        "Prints each tensor's error |B - A| / |A|, worst first. A model for llama.cpp can be "
+        "compared with the Hugging Face model that it came from: names and row order are matched.",
+        "HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf",
+        "model-f16.gguf model-q4.gguf --top 10 --plot errors.png",
+        "flux1-dev.safetensors flux.gguf --json",
+        "old.gguf new.gguf --max-error 0",
     )
     kinds = "a .gguf, a .safetensors, a model's folder or a Hub name"
     parser.add_argument("a", metavar="A", help=f"the reference: {kinds}")
@@ -53,7 +49,6 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
-    parser.set_defaults(handler=_handle)
 
 
 def _handle(arguments: argparse.Namespace) -> int:
@@ -83,19 +78,3 @@ def _judge(comparison: Comparison, limit: float) -> int:
             file=sys.stderr,
         )
     return 1 if above or unmatched else 0
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def _limit(text: str) -> float:
-    try:
-        limit = float(text)
-    except ValueError:
-        limit = math.nan
-    if not 0 <= limit < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up, such as 0.1")
-    return limit

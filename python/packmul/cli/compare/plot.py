@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import os
 import re
 from collections import defaultdict
 from importlib import import_module
@@ -12,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from packmul import Error
+from packmul._base.imports import import_optional
 from packmul._base.text import printable_name
 from packmul.cli.compare.report import Comparison, Difference, percent
+from packmul.cli.options import check_writable, write_whole
 
 _ENDINGS = (".png", ".svg", ".pdf")
 _MOST_KINDS = 40
@@ -25,12 +26,8 @@ def check(path: Path) -> None:
     """Fails before the work rather than after it."""
     if path.suffix.lower() not in _ENDINGS:
         raise Error(f"the plot {str(path)!r} must end in {', '.join(_ENDINGS)}")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise Error(f"cannot write the plot {str(path)!r}: give a file in a writable folder")
-    try:
-        import_module("matplotlib")
-    except ImportError as error:
-        raise Error(f"--plot needs matplotlib (pip install matplotlib): {error}") from error
+    check_writable(path)
+    import_optional("matplotlib", "--plot")
 
 
 def save(comparison: Comparison, path: Path) -> None:
@@ -38,12 +35,7 @@ def save(comparison: Comparison, path: Path) -> None:
     # Names are text, not formulas, whatever the user's own settings say.
     with import_module("matplotlib").rc_context({"text.parse_math": False, "text.usetex": False}):
         _draw(comparison).savefig(picture, format=path.suffix[1:].lower(), dpi=130)
-    partial = path.with_name(f".packmul-{os.getpid()}.partial")
-    try:
-        partial.write_bytes(picture.getvalue())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(path, picture.getvalue())
 
 
 def _draw(comparison: Comparison) -> Any:

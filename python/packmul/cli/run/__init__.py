@@ -6,36 +6,28 @@ import argparse
 from typing import Any
 
 import packmul
+from packmul.cli import options
 from packmul.recipe.mixtures import Mixture
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_FORMAT = "q4_k"
 DEFAULT_PERPLEXITY_TOKENS = 1024
 
-_DESCRIPTION = """\
-Answers a prompt, through the model's chat template if it has one.
-
-A GGUF file or another tool's quantized checkpoint runs as it is stored. A float model is
-packed first, and its size, tokens a second and perplexity are then printed beside the
-float model's."""
-
-_EXAMPLES = """\
-examples:
-  packmul run model.gguf --prompt "What is gravity?"
-  packmul run model-f16.gguf --format q4_k --json
-  packmul run model.gguf --device cuda
-  packmul run some-org/model-GGUF --gguf-file model-Q4_K_M.gguf
-  packmul run openai-community/gpt2 --format q8_0 --prompt "Once upon a time"
-"""
-
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = options.add_command(
+        subparsers,
         "run",
-        help="answer a prompt with a GGUF file, or with a model packed on the spot",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        _handle,
+        "answer a prompt with a GGUF file, or with a model packed on the spot",
+        "Answers a prompt, through the model's chat template if it has one. A GGUF file or another "
+        "tool's quantized checkpoint runs as it is stored. A float model is packed first, and its "
+        "size, tokens a second and perplexity are then printed beside the float model's.",
+        'model.gguf --prompt "What is gravity?"',
+        "model-f16.gguf --format q4_k --json",
+        "model.gguf --device cuda",
+        "some-org/model-GGUF --gguf-file model-Q4_K_M.gguf",
+        'openai-community/gpt2 --format q8_0 --prompt "Once upon a time"',
     )
     parser.add_argument(
         "model",
@@ -56,7 +48,7 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument(
         "--layer-format",
-        type=_layer_format,
+        type=options.layer_format,
         action="append",
         default=[],
         metavar="PATTERN=FORMAT",
@@ -66,14 +58,14 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--prompt", metavar="TEXT", help="what to answer, or to continue")
     parser.add_argument(
         "--max-new-tokens",
-        type=_positive,
+        type=options.count,
         default=96,
         metavar="N",
         help="longest answer (default: %(default)s)",
     )
     parser.add_argument(
         "--perplexity-tokens",
-        type=_positive,
+        type=options.count,
         metavar="N",
         help=f"how much text to score (default: {DEFAULT_PERPLEXITY_TOKENS} beside a float model, "
         "and otherwise none)",
@@ -81,21 +73,11 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--device", default="cpu", help="where to compute, such as cuda (default: %(default)s)"
     )
-    parser.add_argument(
-        "--threads", type=_positive, metavar="N", help="for both models (default: PyTorch's choice)"
-    )
-    parser.add_argument(
-        "--precision",
-        choices=("fast", "exact"),
-        default="fast",
-        help="of the packed products (default: %(default)s)",
-    )
+    options.add_compute_options(parser)
     parser.add_argument("--no-compare", action="store_true", help="do not load the float model")
+    parser.set_defaults(default_format=DEFAULT_FORMAT, default_tokens=DEFAULT_PERPLEXITY_TOKENS)
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object at the end, and nothing else"
-    )
-    parser.set_defaults(
-        handler=_handle, default_format=DEFAULT_FORMAT, default_tokens=DEFAULT_PERPLEXITY_TOKENS
     )
 
 
@@ -103,24 +85,12 @@ def _handle(arguments: argparse.Namespace) -> int:
     # A mistyped format or PACKMUL_BACKEND should not wait for torch and transformers to load.
     if arguments.format is not None:
         Mixture.named(arguments.format)
+    layer_formats: dict[str, str] = {}
+    for pattern, name in arguments.layer_format:
+        layer_formats.setdefault(pattern, packmul.format_info(name).name)
+    arguments.layer_format = layer_formats
     packmul.backend()
     from packmul.cli.run.demo import run_demo
 
     run_demo(arguments)
     return 0
-
-
-def _layer_format(text: str) -> tuple[str, str]:
-    pattern, _, format = text.rpartition("=")
-    if not pattern:
-        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT")
-    try:
-        return pattern, packmul.format_info(format).name
-    except packmul.Error as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)

@@ -9,7 +9,7 @@ import torch
 
 from packmul import Error
 from packmul._base.text import printable
-from packmul.cli.run.measure import Stopwatch, context_length
+from packmul.bench import language
 from packmul.models.hub import import_transformers
 
 
@@ -49,7 +49,7 @@ def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:
 
 def answer_length(config: Any, prompt: torch.Tensor, wanted: int) -> int:
     """How many new tokens fit after the prompt."""
-    length, context = prompt.shape[1], context_length(config)
+    length, context = prompt.shape[1], language.context_length(config)
     if context is None:
         return wanted
     if length >= context:
@@ -57,7 +57,6 @@ def answer_length(config: Any, prompt: torch.Tensor, wanted: int) -> int:
     return min(wanted, context - length)
 
 
-@torch.inference_mode()
 def generate(
     model: Any, tokenizer: Any, prompt: torch.Tensor, max_new_tokens: int, *, printing: bool
 ) -> Answer:
@@ -73,15 +72,5 @@ def generate(
         tokenizer, skip_prompt=True, skip_special_tokens=True
     )
     streamer.on_finalized_text = take_piece
-    stopwatch, prompt = Stopwatch(streamer), prompt.to(model.device)
-    model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        do_sample=False,
-        num_beams=1,
-        max_new_tokens=max_new_tokens,
-        streamer=stopwatch,
-    )
-    _, first, *later = stopwatch.times
-    speed = len(later) / (later[-1] - first) if later else None
-    return Answer("".join(pieces), prompt.shape[1], 1 + len(later), speed)
+    count, speed = language.generate(model, prompt, streamer, max_new_tokens=max_new_tokens)
+    return Answer("".join(pieces), prompt.shape[1], count, speed.generation or None)

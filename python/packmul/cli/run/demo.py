@@ -16,8 +16,8 @@ import torch
 import packmul
 from packmul import Error
 from packmul._base.text import one_line, printable, size_text
-from packmul.cli.run import answer, measure
-from packmul.cli.run.compare import comparison
+from packmul.bench import language
+from packmul.cli.run import answer
 from packmul.models import hub, load_tokenizer, published
 from packmul.models.language.configs import build_config
 from packmul.models.language.hparams import Hyperparameters
@@ -69,15 +69,15 @@ def run_demo(arguments: argparse.Namespace) -> None:
         if is_quantized or arguments.no_compare:
             show(f"\n{reply.summary()}")
             if arguments.perplexity_tokens:
-                tokens, start = measure.text_to_score(tokenizer, arguments.perplexity_tokens)
-                scored = measure.perplexity(packed, tokens, start)
+                tokens, start = language.text_to_score(tokenizer, arguments.perplexity_tokens)
+                scored = language.perplexity(packed, tokens, start)
                 show(f"Perplexity: {scored:.2f} over {len(tokens) - 1} tokens of Python's manual.")
         else:
             print("\nMeasuring beside the float model...", file=sys.stderr)
             floats = _load_floats(source, packed.num_parameters())
             floats = {name: model.to(device) for name, model in floats.items()}
             count = arguments.perplexity_tokens or arguments.default_tokens
-            figures = comparison(packed, floats, tokenizer, count)
+            figures = language.comparison(packed, floats, tokenizer, count)
             scored = figures.perplexity.packed
             show(f"\n{figures}")
 
@@ -163,15 +163,12 @@ def _open_checkpoint(arguments: argparse.Namespace) -> tuple[str, Any]:
 
 
 def _load_packed(source: str, format: str | None, arguments: argparse.Namespace) -> Any:
-    layer_formats: dict[str, str] = {}
-    for pattern, name in arguments.layer_format:
-        layer_formats.setdefault(pattern, name)
     # Every processor is quick at float32, and packed weights are no larger for it.
     model, info = from_pretrained(
         source,
         format,
         pure=arguments.pure,
-        layer_formats=layer_formats or None,
+        layer_formats=arguments.layer_format or None,
         dtype=torch.float32,
         output_loading_info=True,
     )

@@ -1,1 +1,0 @@
-"""`packmul bench --device`: products on any PyTorch device."""
