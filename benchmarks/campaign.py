@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--shapes", nargs="+", type=options.shape, default=shapes, metavar="NxK")
     add("--rows", type=options.rows, default=_ROWS, metavar="M,...")
     script.add_timing(timing, seconds=0.012, threads=2)
-    add("--patience", type=options.seconds, default=0.1, help="a longer call is timed once")
+    add("--patience", type=options.seconds, default=0.025, help="a longer call is timed once")
     add("--ggml-only", action="store_true", help="only its quantized formats, and no dense peer")
 
     draw = commands.add_parser("draw", help="rewrite the tables and the chart of performance.md")

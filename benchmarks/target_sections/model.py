@@ -148,7 +148,7 @@ def _generating(model: Any) -> Runs:
         return logits
 
     def step(token: Tensor) -> tuple[Tensor, Tensor]:
-        logits = model(token, past_key_values=cache).logits[0, -1]
+        logits = model(token, cache=cache).logits[0, -1]
         return logits, logits.argmax().view(1, 1)
 
     step(start)  # The cache allocates on its first use.

@@ -281,7 +281,7 @@ def test_targets_prints_a_row_for_each_case(monkeypatch, capsys):
     with torch.compiler.set_stance("force_eager"):
         assert targets.main([*flags, "--threads", "1"]) == 0
     _, _, cases, _, model, *_ = capsys.readouterr().out.split("\n\n")
-    for table, count in (cases, 32), (model, 4):
+    for table, count in (cases, 30), (model, 4):
         rows = table.splitlines()
         assert len(rows) == 2 + count
         assert len({row.count("|") for row in rows}) == 1

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -65,7 +64,7 @@ def _cells(grid: Grid, formats: Sequence[str]) -> Iterator[Cell]:
 def native_copies(weight: Weight) -> tuple[list[_native.Weight], Iterator[_native.Weight]]:
     """The weight's copies for loops in C++, and their one rotation."""
 
-    def make() -> Any:
+    def make() -> tuple[list[_native.Weight], Iterator[_native.Weight]]:
         info, shape = packmul.format_info(weight.format), weight.tensor.shape
         tiles = memory.on_huge_pages(weight.tensor._tiles, weight.copies(1))
         copies = [_native.Weight.from_tiles(it.numpy(), info, *shape) for it in tiles]

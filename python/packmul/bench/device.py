@@ -67,6 +67,6 @@ def plain_product(weight: Weight, x: Tensor, name: str = "plain") -> Contender:
 
     def prepack() -> Any:
         tiles = weight.tensor.to(x.device).clone()._tiles
-        return DeviceWeight.whole(tiles, format, *weight.tensor.shape, 1)
+        return DeviceWeight.whole(tiles, format, len(weight.tensor), x.shape[1], 1)
 
     return weight.product(name, x, lambda x, it, bias=None: kernels.linear(x, it, bias), prepack)

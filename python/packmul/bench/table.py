@@ -76,7 +76,7 @@ def to_json(machine: Machine, settings: Mapping[str, Any], cells: Iterable[Cell]
 
 def _result(cell: Cell) -> dict[str, Any]:
     """Each peer has a field with its timing, or with the timing of each of its ways."""
-    result = vars(cell) | cell.details | {"gb_s": cell.gb_s, "gop_s": cell.gop_s}
+    result: dict[str, Any] = vars(cell) | cell.details | {"gb_s": cell.gb_s, "gop_s": cell.gop_s}
     del result["timings"], result["details"]
     for name, timing in cell.timings.items():
         peer, _, way = name.partition(" ")
