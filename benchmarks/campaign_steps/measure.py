@@ -39,6 +39,8 @@ def _cells(
     # A weight's first product measures its profile. Like ggml's repacking, that is not timed.
     first = _fields(all_x[:FEW_ROWS]), _fields(all_y[:FEW_ROWS])
     _native.multiply_by_each(cpu.native_copies(weight)[0], *first, threads)
+    # A long call is timed once, so the threads' scratch memory must have grown by then.
+    torch.nn.functional.linear(all_x, weight.distinct)
     for rows in sorted(grid.rows):
         x, y, products = all_x[:rows], all_y[:rows], _products(grid, rows)
         sharing = [_ours("packmul", weight, x, y, products, threads)]

@@ -150,6 +150,18 @@ def test_few_rows_rotate_through_more_than_the_cache_holds(rows):
     assert len(addresses) == product.copies == (copies if rows <= 32 else 1)
 
 
+@pytest.mark.parametrize("fmt", ["iq2_xs", "int4", "nvfp4"])
+def test_a_weight_of_drawn_rows_takes_the_arithmetic_of_a_whole_one(fmt):
+    """The check runs a weight of low rank in bfloat16, whose error is a third of int8's."""
+    shape, x = (1536, 3072), weights.gaussian(256, 3072)
+    drawn = grid.Grid(machine.survey(), shape, [len(x)], 1).packed(fmt).tensor
+    errors = [
+        error(torch.nn.functional.linear(x, it), x.double() @ it.dequantize().double().T)
+        for it in (drawn, weights.pack_like(weights.random_weight(shape), fmt))
+    ]
+    assert errors[0] == pytest.approx(errors[1], rel=0.1)
+
+
 @pytest.mark.parametrize(("seconds", "entries"), [(0.001, [2, 2, 2]), (1.0, [2, 1, 2])])
 def test_only_a_slow_dense_peer_is_measured_once_a_row_count(monkeypatch, seconds, entries):
     raced = []

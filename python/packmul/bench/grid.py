@@ -13,7 +13,8 @@ from packmul.bench.machine import Machine
 from packmul.bench.timing import Contender, Timing, WrongResultError, race
 from packmul.bench.weights import Weight, gaussian, pack_like, random_weight
 
-_DISTINCT_ROWS = 64
+# With far fewer, a weight has so low a rank that the check of `fast` runs it again in float.
+_DISTINCT_ROWS = 1024
 # A dense peer's way that is so many times slower than its fastest cannot become the fastest.
 _HOPELESS = 3
 
@@ -73,7 +74,7 @@ class Grid:
     @functools.cached_property
     def distinct(self) -> Tensor:
         """The values of the rows that this grid's weights are drawn from."""
-        return random_weight((_DISTINCT_ROWS, self.shape[1]))
+        return random_weight((min(self.shape[0], _DISTINCT_ROWS), self.shape[1]))
 
     def drawn(self, format: str, distinct: Tensor, bias: Tensor | None = None) -> Weight:
         order = torch.randperm(self.shape[0], generator=torch.Generator().manual_seed(0))
