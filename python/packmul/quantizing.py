@@ -11,17 +11,18 @@ from torch import Tensor, nn
 
 from packmul import Error
 from packmul._base.errors import printable_errors
-from packmul.calibration.model import Calibration
+from packmul.calibration.batches import checked_batches
+from packmul.calibration.budget import checked_bits
+from packmul.calibration.driver import Calibration
+from packmul.calibration.methods import Method
 from packmul.models.packing import apply_recipe
+from packmul.models.parameters import ModelTensor
 from packmul.models.patterns import LayerFilter
-from packmul.models.plan import LayerFormats, Recipe
+from packmul.models.plan import BEFORE_BUDGET, LayerFormats, Recipe
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import check_is_module
 from packmul.recipe.mixtures import name_with_options
-
-# Under a size budget, the plan starts from this: it fits every row that a smaller format does.
-_BEFORE_BUDGET = "q8_0"
 
 
 @printable_errors()
@@ -78,7 +79,7 @@ def quantize_model(
         raise Error("quantize_model needs either a format or bits")
     if bits is not None and sparsity:
         raise Error(f"pruning needs the format {SPARSE}, not bits")
-    start = name_with_options(format, group_size, scaling, scale_dtype) or _BEFORE_BUDGET
+    start = name_with_options(format, group_size, scaling, scale_dtype) or BEFORE_BUDGET
     pruning, is_calibrated = Pruning(sparsity, block), calibration is not None
     recipe = Recipe(
         start, filter, layer_formats, pruning, importance, pure=pure, is_calibrated=is_calibrated
@@ -89,5 +90,6 @@ def quantize_model(
         return apply_recipe(model, recipe, progress=progress)
     if importance is not None:
         raise Error("give either importance or calibration data, which measures it")
-    calibrate = partial(Calibration(calibration, method, bits).run, model, progress=progress)
-    return apply_recipe(model, recipe, calibrate, progress=progress)
+    named, bits = Method.named(method), None if bits is None else checked_bits(bits)
+    driver = Calibration[ModelTensor](model, checked_batches(calibration), named, progress=progress)
+    return apply_recipe(model, recipe, partial(driver.run, bits=bits), progress=progress)

@@ -10,7 +10,8 @@ from torch import nn
 import tiny_models
 from packmul.calibration import measure_importance, passes
 from packmul.calibration.batches import checked_batches
-from packmul.calibration.model import float_weights, is_table
+from packmul.calibration.driver import float_weights
+from packmul.models.slots import is_table
 
 
 def importance(model, batches):

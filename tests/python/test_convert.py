@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 import packmul
 from packmul import Error
 from packmul.cli.main import main
-from packmul.converter import importance, source
-from packmul.converter.mixtures import writable_formats
+from packmul.converter import source
+from packmul.models import plan
+from packmul.recipe.mixtures import writable_formats
 
 
 @pytest.fixture(autouse=True)
@@ -317,7 +318,7 @@ def test_ctrl_c_leaves_the_old_file(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return packmul.quantize(values, format)
 
-    monkeypatch.setattr(importance, "quantize", interrupt_the_second)
+    monkeypatch.setattr(plan, "quantize", interrupt_the_second)
     assert main(["convert", "m.gguf", "m.gguf", "--pure"]) == 130
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
 

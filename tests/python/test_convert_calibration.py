@@ -17,8 +17,8 @@ from packmul import Error
 from packmul.calibration import load_importance, measure_importance, save_importance
 from packmul.cli.main import main
 from packmul.converter import source
-from packmul.converter.calibrating import NO_PLACE
-from packmul.converter.importance import NOT_IN_MATRIX
+from packmul.converter.calibrating import NOT_IN_MATRIX
+from packmul.converter.folding import NO_PLACE
 
 TEXT = "\n".join(oracle.CORPUS[:120]).strip() + "\nnaïve café, 你好"
 SIZES = oracle.SIZES | {"num_key_value_heads": 4}
@@ -147,12 +147,11 @@ def test_a_saved_matrix_holds_the_models_statistics_and_gives_the_same_file(
     assert settings == [["text.txt"], 2]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_text_reads_the_same_in_any_encoding_and_line_ends(tmp_path, save, encoding):
+def test_text_reads_the_same_with_a_byte_order_mark_and_any_line_ends(tmp_path, save):
     save()
     short = TEXT[-200:]
     (tmp_path / "text.txt").write_text(short, encoding="utf-8")
-    (tmp_path / "other.txt").write_text(short + "\n", encoding=encoding, newline="\r\n")
+    (tmp_path / "other.txt").write_text(short + "\n", encoding="utf-8-sig", newline="\r\n")
     convert("q4_0")
     convert("q4_0", output="other.gguf", calibration="other.txt")
     assert (tmp_path / "out.gguf").read_bytes() == (tmp_path / "other.gguf").read_bytes()
@@ -228,7 +227,9 @@ def test_each_expert_is_rounded_by_its_own_importance(tmp_path, monkeypatch, fil
     [
         ("--calibration absent.txt", "absent.txt: there is no such calibration text"),
         ("--calibration blank.txt", "blank.txt: the calibration text is empty"),
-        ("--calibration latin.txt", "latin.txt: calibration text must be UTF-8 or UTF-16"),
+        ("--calibration latin.txt", "latin.txt: calibration text must be UTF-8"),
+        ("--calibration utf-16.txt", "utf-16.txt: calibration text must be UTF-8"),
+        ("--calibration utf-16-be.txt", "utf-16-be.txt: calibration text must be UTF-8"),
         ("--calibration text.txt --method best", "no calibration method 'best'"),
         ("--calibration text.txt --calibration-tokens 0", "tokens must be positive"),
         ("--calibration text.txt --imatrix good.gguf", "either an importance matrix or"),
@@ -257,7 +258,8 @@ def test_a_mistake_is_one_line(tmp_path, monkeypatch, capsys, options, message):
     save_importance({"w.weight": torch.ones(32)}, "sizes.gguf")
     files = {
         "text.txt": b"Some text.",
-        "blank.txt": "\r\n".encode("utf-16"),
+        "blank.txt": "\r\n".encode("utf-8-sig"),
+        **{f"{it}.txt": "Some text.".encode(it) for it in ("utf-16", "utf-16-be")},
         "latin.txt": "a café au lait".encode("latin-1"),
         "cut.dat": dat_matrix({"w.weight": torch.ones(256)}, 1)[:500],
         "nan.dat": dat_matrix({"w.weight": torch.full((256,), torch.nan)}, 1),

@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 
 import gguf
 import peft
@@ -18,11 +17,11 @@ from accuracy import error
 from packmul import Error, PackedTensor, PackmulConfig
 from packmul.calibration import measure_importance
 from packmul.converter import source
+from packmul.converter.constraints import constrained
 from packmul.converter.inputs import safetensors_source
-from packmul.converter.mixtures import writable_formats
-from packmul.converter.plan import Planner
+from packmul.models.parameters import plan_model
 from packmul.models.plan import Recipe
-from packmul.recipe.mixtures import Mixture, mixture_names
+from packmul.recipe.mixtures import mixture_names, writable_formats
 from packmul.recipe.places import Matrix
 from packmul.recipe.refusals import has_few_levels
 from tiny_models import FLUX, formats
@@ -131,14 +130,16 @@ class TestOneMeaning:
         names = {*writable_formats(), *mixture_names()}
         for name in sorted(it for it in names if not has_few_levels(it)):
             recipe = Recipe(name, None, None, is_calibrated=True)
-            plan = recipe.plan(model, before_loading=True)
-            expected = {it.slots[0].name: it.requested for it in plan if it.requested}
-            mixture = replace(Mixture.named(name), has_statistics=True)
-            for decision in Planner(files, mixture, {}).plan():
+            plan = plan_model(model, recipe, before_loading=True)
+            expected = {it.tensor.name: it.requested for it in plan if it.requested}
+            for decision in recipe.plan(constrained(files), ()):
                 tensor = decision.tensor
-                own_name = tensor.matrix.names[0] if tensor.matrix else tensor.origin
+                own_name = tensor.matrix.names[0] if tensor.slots else tensor.origin
                 if files.is_for_llama_cpp and Matrix((tensor.name,), ()).is_position_table:
-                    assert decision.format == "f32"  # all that llama.cpp takes
+                    assert (decision.format, tensor.kept_format) == (
+                        None,
+                        "f32",
+                    )  # all that llama.cpp takes
                 else:
                     assert decision.requested == expected.get(own_name), (name, tensor.name)
 

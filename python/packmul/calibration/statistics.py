@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 UNREACHED = "never reached, so rounded without statistics"
+NOT_A_PRODUCT = "not a weight of the running model as stored, so rounded without statistics"
 IDLE_EXPERTS = "some experts never reached, so rounded by the others' statistics"
 DEAD_CHANNELS = "dead input channels, which were zero throughout"
 SINGULAR = "a singular Hessian, which was damped; more data would help"

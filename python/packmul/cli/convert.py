@@ -9,8 +9,12 @@ import textwrap
 from typing import Any
 
 from packmul._base.text import printable_name
-from packmul.converter.mixtures import writable_format, writable_formats, writable_mixture
-from packmul.recipe.mixtures import mixture_names
+from packmul.recipe.mixtures import (
+    check_convertible,
+    check_writable,
+    mixture_names,
+    writable_formats,
+)
 
 _EXAMPLES = """\
 examples:
@@ -117,10 +121,11 @@ def _add_calibration_options(group: Any) -> None:
 def _handle(arguments: argparse.Namespace) -> int:
     # A mistyped format should not wait for PyTorch to load.
     if arguments.format is not None:
-        writable_mixture(arguments.format)
+        check_convertible(arguments.format)
     overrides: dict[str, str] = {}
     for pattern, format in arguments.layer_format:
-        overrides.setdefault(pattern, writable_format(format))
+        check_writable(format)
+        overrides.setdefault(pattern, format)
     if arguments.quiet:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from packmul.converter.job import convert

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from packmul import Error, format_info
 from packmul.checkpoints import Checkpoint
 from packmul.checkpoints.source import PathLike, locate
 from packmul.converter.llama_layout import current_name, in_rotary_order
-from packmul.converter.source import Source, SourceTensor
+from packmul.converter.source import Source, SourceTensor, in_memory
 from packmul.lora import files
 from packmul.lora.layers import Layers
 from packmul.lora.plan import Change, plan
@@ -114,10 +114,5 @@ def _factors(
     up = up * (len(down) / alpha if alpha else 1)
     if name == EMBEDDING:
         down, up = up, down.t()
-    yield _tensor(f"{name}.lora_a", down)
-    yield in_rotary_order(_tensor(f"{name}.lora_b", up), description)
-
-
-def _tensor(name: str, values: Tensor) -> SourceTensor:
-    rows = values.contiguous()
-    return SourceTensor(name, tuple(rows.shape), "f32", rows.nbytes, lambda a, b: rows[a:b])
+    yield in_memory(f"{name}.lora_a", down, nbytes=down.nbytes)
+    yield in_rotary_order(in_memory(f"{name}.lora_b", up, nbytes=up.nbytes), description)

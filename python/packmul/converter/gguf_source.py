@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -13,9 +12,9 @@ from torch import Tensor
 from packmul import Error
 from packmul.checkpoints import Checkpoint, transposed
 from packmul.checkpoints.writing import scale_name_of
-from packmul.converter.plan import Decision
-from packmul.converter.source import Source, SourceTensor, dense, is_quantized
-from packmul.quantizers.fine_tunes import MORE_BITS
+from packmul.converter.source import Source, SourceTensor, dense
+from packmul.converter.writing import FileDecision, written_format
+from packmul.models.candidates import is_quantized
 
 
 def gguf_source(checkpoint: Checkpoint) -> Source:
@@ -35,33 +34,13 @@ def gguf_source(checkpoint: Checkpoint) -> Source:
     return Source(tensors, dict(checkpoint.metadata))
 
 
-def requantization_note(decisions: list[Decision]) -> list[str]:
-    """A model that was fine-tuned while packed has no float one to be converted instead."""
-    twice = Counter(
-        decision.tensor.stored_format
-        for decision in decisions
-        if decision.is_changed
-        and is_quantized(decision.tensor.stored_format)
-        and is_quantized(decision.format)
-        and decision.tensor.fine_tune is None
-        and decision.more_bits != MORE_BITS
-    )
-    if not twice:
-        return []
-    counts = ", ".join(f"{count} {format}" for format, count in twice.most_common())
-    return [
-        f"Quantizing tensors that already are ({counts}) adds to their error; "
-        "the float model would give a better file."
-    ]
-
-
-def fold_scales(decisions: list[Decision], checkpoint: Checkpoint) -> list[Decision]:
+def fold_scales(decisions: list[FileDecision], checkpoint: Checkpoint) -> list[FileDecision]:
     """Multiplies each `X.weight` that gets another format by `X.scale`, which then goes."""
     folded = {}
     for decision in decisions:
         tensor = decision.tensor
         has_scale = scale_name_of(tensor.name) in checkpoint
-        if has_scale and decision.is_changed and is_quantized(tensor.format):
+        if has_scale and is_quantized(tensor.format) and written_format(decision) != tensor.format:
             folded[tensor.name] = replace(decision, tensor=with_scale(tensor, checkpoint))
     gone = set(map(scale_name_of, folded))
     return [folded.get(d.tensor.name, d) for d in decisions if d.tensor.name not in gone]

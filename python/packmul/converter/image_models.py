@@ -9,8 +9,6 @@ from packmul.converter.source import INTEGER_FORMATS, SourceTensor
 from packmul.models.loading.stored import DIFFUSION_PREFIX
 from packmul.recipe.places import OUTER_LAYER
 
-FLAT_ROW = 256
-
 _SMALL = 1024
 
 # ComfyUI takes these off a file's names.
@@ -90,4 +88,4 @@ def kept_format(tensor: SourceTensor) -> str:
 def _is_decoded(tensor: SourceTensor) -> bool:
     """Whether it is the weight of a layer that ComfyUI-GGUF replaces with its own."""
     is_weight = tensor.name.endswith(".weight") and not _WEIGHT_OF_NO_LAYER.search(tensor.name)
-    return is_weight and len(tensor.orig_shape or tensor.shape) in (2, 4)
+    return is_weight and len(tensor.own_shape) in (2, 4)

@@ -5,47 +5,46 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import replace
-from math import lcm
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from packmul import Error, PackedTensor, quantize
+from packmul import Error
 from packmul._base.errors import printable_errors
-from packmul._base.heap import HeapTrimmer
-from packmul._base.progress import progress_bar
+from packmul._base.formats import is_codebook
 from packmul._base.text import printable_name
+from packmul._native import Format
 from packmul.calibration.imatrix import checked_imatrix_output, load_importance
-from packmul.checkpoints import Checkpoint, GGUFWriter
-from packmul.checkpoints.reading import PLAIN_DTYPES
+from packmul.checkpoints import Checkpoint
 from packmul.checkpoints.source import PathLike, checked_path
 from packmul.converter import in_memory
 from packmul.converter.adapters import adapter_format
-from packmul.converter.calibrating import TextCalibration
-from packmul.converter.fine_tunes import keeping_fine_tunes
-from packmul.converter.gguf_source import fold_scales, gguf_source, requantization_note
-from packmul.converter.importance import codebook_note, quantized_rows, with_importance
+from packmul.converter.calibrating import CalibrationText, with_imatrix
+from packmul.converter.constraints import constrained
+from packmul.converter.gguf_source import fold_scales, gguf_source
 from packmul.converter.inputs import is_gguf, safetensors_source
 from packmul.converter.locate import find_input
-from packmul.converter.mixtures import file_type, writable_format, writable_mixture
 from packmul.converter.overwriting import check_distinct, check_spared
-from packmul.converter.plan import Decision, Planner, upright_unless_packed, with_joined_parts_alike
-from packmul.converter.report import ConversionReport, TensorReport
-from packmul.converter.small_weights import holding_small_weights
-from packmul.converter.source import Source, dense
-from packmul.converter.tensor_scales import with_tensor_scales, without_own_scale
-from packmul.quantizers import stochastic
-from packmul.recipe.mixtures import Mixture
+from packmul.converter.source import Source, TensorError
+from packmul.converter.writing import (
+    FileDecision,
+    with_joined_parts_alike,
+    with_tensor_scales,
+    writing,
+    written_format,
+)
+from packmul.models.candidates import is_quantized
+from packmul.models.plan import BEFORE_BUDGET, LayerFormats, Recipe
+from packmul.models.report import ConversionReport
+from packmul.quantizers.fine_tunes import MORE_BITS
+from packmul.recipe.mixtures import Mixture, check_convertible, check_writable
 
 _QUANTIZATION_VERSION = 2
 _DEFAULT_FORMAT = "q4_k"
 _DEFAULT_TOKENS = 65536
-# Under a size budget, the plan starts from this: it fits every row that a smaller format does.
-_BEFORE_BUDGET = "q8_0"
 
 
 def convert(
@@ -53,7 +52,7 @@ def convert(
     output: PathLike,
     format: str | None = None,
     *,
-    layer_formats: Mapping[str, str] | None = None,
+    layer_formats: LayerFormats | None = None,
     pure: bool = False,
     keep_names: bool = False,
     filename: str | None = None,
@@ -78,8 +77,8 @@ def convert(
         output: the file to write. It may be `source` if that is one file, and stays whole if the
             conversion fails.
         format: a format, or one of llama.cpp's mixtures such as "q4_k_m". The default is q4_k.
-        layer_formats: maps glob patterns to formats. A pattern matches the whole or the end of a
-            tensor's name in the output, and the first match counts.
+        layer_formats: maps glob patterns to formats, or to None for no change. A pattern matches
+            the whole or the end of a tensor's name in the output, and the first match counts.
         pure: gives every matrix the named format, even one that would destroy the model.
         keep_names: keeps the checkpoint's tensor names even if llama.cpp could run the model.
         filename: a file or subfolder of `source`.
@@ -89,7 +88,7 @@ def convert(
         base: an adapter's model, in place of the one that it names. Its weights are not read.
         tokenizer: of a model in memory, or False for none. The default is the one that lies where
             the model was loaded from.
-        calibration: a text file to run the model on. The float model is then loaded whole.
+        calibration: a UTF-8 file to run the model on. The float model is then loaded whole.
         calibration_tokens: how much of the text to use; 65,536 by default.
         method: as in `quantize_model`. Scales are folded into the layers before.
         bits: in place of `format`, the most bits a weight may take on average in the file.
@@ -102,11 +101,12 @@ def convert(
     """
     if format is not None and bits is not None:
         raise Error("give either a format or bits")
-    has_format = format is not None
-    if format is None:
-        format = _DEFAULT_FORMAT if bits is None else _BEFORE_BUDGET
-    mixture = writable_mixture(format, pure=pure)
-    overrides = _checked_overrides(layer_formats or {})
+    start = format if format is not None else _DEFAULT_FORMAT if bits is None else BEFORE_BUDGET
+    check_convertible(start)
+    is_calibrated = calibration is not None or imatrix is not None
+    recipe = Recipe(start, None, layer_formats, pure=pure, is_calibrated=is_calibrated)
+    for named in filter(None, recipe.layer_formats.values()):
+        check_writable(named)
     target = _checked_output(output)
     with printable_errors(), ExitStack() as files:
         if calibration is not None and imatrix is not None:
@@ -145,51 +145,86 @@ def convert(
         if pre_tokenizer and model.metadata.get("tokenizer.ggml.pre") != pre_tokenizer:
             raise Error(f"{path}: the output has no byte-level tokenizer, so no pre-tokenizer")
         if model.is_adapter:
-            asked = mixture.format if has_format else None
-            mixture = Mixture.named(adapter_format(model, asked), pure=True)
+            factors = adapter_format(model, None if format is None else recipe.mixture.format)
+            recipe = Recipe(factors, None, layer_formats, pure=True, is_calibrated=is_calibrated)
         elif base is not None:
             raise Error(f"{path} is no adapter, so it has no base")
 
-        mixture = replace(mixture, has_statistics=bool(text or importance))
-        decisions = Planner(model, mixture, overrides).plan()
-        if checkpoint is not None:
-            decisions = fold_scales(decisions, checkpoint)
-        if bits is None:
-            decisions = keeping_fine_tunes(decisions, model, may_grow=not pure)
-        decisions = list(with_tensor_scales(with_joined_parts_alike(decisions), model))
-        if bits is None and not pure:
-            decisions = with_joined_parts_alike(list(map(holding_small_weights, decisions)))
-        if mixture.has_statistics and not (save_imatrix or any(d.is_rounded for d in decisions)):
+        files.enter_context(_naming_input(path))
+        plan = _plan(recipe, model, checkpoint, may_grow=not pure)
+        if is_calibrated and not (save_imatrix or any(it.is_rounded for it in plan)):
             model.notes.append("No tensor is rounded, so the calibration has no effect.")
         if importance is not None:
-            decisions = with_importance(decisions, importance, checked_path("convert", imatrix))
-        model.notes += requantization_note(decisions)
-        model.notes += [] if mixture.has_statistics else codebook_note(decisions)
-        for note in model.notes:
-            print(f"Note: {printable_name(note)}", file=sys.stderr)
+            plan = with_imatrix(plan, importance, checked_path("convert", imatrix))
+        model.notes += _notes_on_formats(plan, is_calibrated)
+        _show(model.notes)
         if text is not None:
-            decisions = text.apply(path, checkpoint, model, decisions, progress=progress)
-        if bits is not None:
-            mixture = _budgeted_mixture(bits, decisions)
-        decisions = list(map(upright_unless_packed, decisions))
-        plan = {d.stored_name: (d.shape, d.format, d.stored_shape) for d in decisions}
-        with GGUFWriter(target, plan, _metadata(model, mixture)) as writer:
-            weights = sum(decision.tensor.size for decision in decisions)
-            with progress_bar("Converting", weights, progress) as bar:
-                for decision in decisions:
-                    for rows in _converted_slabs(decision, path):
-                        writer.write(decision.stored_name, without_own_scale(rows))
-                        bar.update(rows.numel())
-            # Windows does not replace a file that is open.
-            files.close()
-    used = text.method.name if text else "importance" if importance else None
-    return _report(target, model, mixture, decisions, used)
+            plan = text.apply(path, checkpoint, model, plan, progress=progress)
+        _show(losses := _notes_on_fine_tunes(plan))
+        mixture = recipe.mixture if bits is None else _budgeted_mixture(bits, plan)
+        with writing(target, plan, _metadata(model, mixture), progress=progress) as tensors:
+            files.close()  # Windows does not replace a file that is open
+    report: ConversionReport = ConversionReport.of(
+        tensors,
+        output=str(target),
+        format=mixture.name,
+        architecture=model.architecture,
+        layout="llama.cpp" if model.is_for_llama_cpp or model.is_adapter else "state_dict",
+        tensors=tensors,
+        notes=(*model.notes, *losses),
+        method=text.method.name if text else "importance" if importance else None,
+    )
+    return report
 
 
-def _checked_overrides(layer_formats: Mapping[str, str]) -> dict[str, str]:
-    if not isinstance(layer_formats, Mapping) or not all(type(p) is str for p in layer_formats):
-        raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
-    return {pattern: writable_format(format) for pattern, format in layer_formats.items()}
+def _plan(
+    recipe: Recipe, source: Source, checkpoint: Checkpoint | None, *, may_grow: bool
+) -> list[FileDecision]:
+    tensors = {tensor.name: tensor for tensor in constrained(source)}
+    layers = {name for it in tensors.values() for use in it.uses for name in use.spellings}
+    plan = recipe.plan(list(tensors.values()), layers)
+    recipe.check(plan)
+    if checkpoint is not None:
+        plan = fold_scales(plan, checkpoint)
+    plan = [it.guided_by_norm(lambda name: tensors[name].whole()) for it in plan]
+    plan = with_joined_parts_alike([it.fitted(may_grow=may_grow) for it in plan])
+    return list(with_tensor_scales(plan, source, may_grow=may_grow))
+
+
+@contextmanager
+def _naming_input(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except TensorError as error:
+        raise Error(f"{path}: {error}") from None
+
+
+def _notes_on_formats(plan: list[FileDecision], is_calibrated: bool) -> Iterator[str]:
+    rounded = [it for it in plan if it.is_rounded]
+    # A model that was fine-tuned while packed has no float one to be converted instead.
+    untuned = (it.tensor for it in rounded if not it.tensor.fine_tune and it.more_bits != MORE_BITS)
+    if twice := Counter(it.stored_format for it in untuned if is_quantized(it.stored_format)):
+        counts = ", ".join(f"{count} {format}" for format, count in twice.most_common())
+        yield (
+            f"Quantizing tensors that already are ({counts}) adds to their error; "
+            "the float model would give a better file."
+        )
+    if not is_calibrated and any(is_codebook(Format(str(it.format))) for it in rounded):
+        yield "IQ1 to IQ3 lose much more without --calibration or --imatrix."
+
+
+def _notes_on_fine_tunes(plan: list[FileDecision]) -> list[str]:
+    if not (lost := [it.format for it in plan if it.loses_fine_tune]):
+        return []
+    return [
+        f"The fine-tune of {len(lost)} tensors is lost in {lost[0]}, which can only round to "
+        "nearest. Give them another format, or convert the adapter on its own."
+    ]
+
+
+def _show(notes: list[str]) -> None:
+    for note in notes:
+        print(f"Note: {printable_name(note)}", file=sys.stderr)
 
 
 def _checked_output(output: PathLike) -> Path:
@@ -208,11 +243,11 @@ def _checked_calibration(
     method: str | None,
     bits: float | None,
     to: PathLike | None,
-) -> TextCalibration | None:
+) -> CalibrationText | None:
     if text is not None:
         save_to = None if to is None else checked_imatrix_output(_checked_output(to))
         count = _DEFAULT_TOKENS if tokens is None else tokens
-        return TextCalibration(checked_path("convert", text), count, method, bits, save_to)
+        return CalibrationText(checked_path("convert", text), count, method, bits, save_to)
     given = {"a method": method, "bits": bits, "saving an imatrix": to, "a token count": tokens}
     for option, value in given.items():
         if value is not None:
@@ -220,11 +255,11 @@ def _checked_calibration(
     return None
 
 
-def _budgeted_mixture(bits: float, decisions: list[Decision]) -> Mixture:
+def _budgeted_mixture(bits: float, plan: list[FileDecision]) -> Mixture:
     """The file's type is that of most of its weights."""
     weights = Counter[str]()
-    for decision in decisions:
-        weights[decision.format] += decision.tensor.size
+    for decision in plan:
+        weights[written_format(decision)] += decision.tensor.size
     return Mixture(f"{float(bits):g} bits", weights.most_common(1)[0][0])
 
 
@@ -235,60 +270,5 @@ def _model_name(source: PathLike) -> str:
 
 def _metadata(model: Source, mixture: Mixture) -> dict[str, Any]:
     metadata = {**model.metadata, "general.quantization_version": _QUANTIZATION_VERSION}
-    metadata["general.file_type"] = file_type(mixture)
+    metadata["general.file_type"] = mixture.file_type
     return {key: value for key, value in metadata.items() if value is not None}
-
-
-def _converted_slabs(decision: Decision, path: Path) -> Iterator[Tensor]:
-    tensor, row_length = decision.tensor, decision.stored_shape[-1]
-    if row_length != tensor.shape[-1]:
-        tensor = replace(tensor, row_group=lcm(row_length, tensor.shape[-1]) // tensor.shape[-1])
-    first_row, heap = 0, HeapTrimmer(8 << 20)
-    for slab in tensor.slabs():
-        heap.count(4 * slab.numel())  # its values in float32
-        rows = slab if row_length == tensor.shape[-1] else dense(slab).reshape(-1, row_length)
-        try:
-            if decision.is_stochastic and decision.is_changed:
-                values = dense(rows)
-                nearest = without_own_scale(
-                    quantize(values, decision.format, importance=decision.search)
-                )
-                yield stochastic.redrawn(cast(PackedTensor, nearest), values)
-            elif decision.is_rounded:
-                yield from quantized_rows(decision, dense(rows), first_row)
-            else:
-                yield _narrowed(dense(rows), decision.format) if decision.is_changed else rows
-        except Error as error:
-            start = f" (rows count from {first_row})" if first_row else ""
-            raise Error(f"{path}: tensor {tensor.name!r}{start}: {error}") from None
-        first_row += len(rows)
-
-
-def _narrowed(values: Tensor, format: str) -> Tensor:
-    narrowed = values.to(PLAIN_DTYPES[format])
-    if (overflows := narrowed.isinf() & values.isfinite()).any():
-        first = float(values[overflows][0])
-        raise Error(f"the value {first:g} is too large for {format}; bf16 or f32 would hold it")
-    return narrowed
-
-
-def _report(
-    output: Path, model: Source, mixture: Mixture, decisions: list[Decision], method: str | None
-) -> ConversionReport:
-    tensors = [
-        TensorReport(
-            *(d.stored_name, d.shape, d.tensor.stored_format, d.format, d.requested, d.reason),
-            *(d.nbytes, d.notes, d.more_bits),
-        )
-        for d in decisions
-    ]
-    return ConversionReport(
-        str(output),
-        mixture.name,
-        model.architecture,
-        "llama.cpp" if model.is_for_llama_cpp or model.is_adapter else "state_dict",
-        tuple(tensors),
-        tuple(model.notes),
-        sum(tensor.nbytes for tensor in model.tensors),
-        method,
-    )

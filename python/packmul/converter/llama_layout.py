@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors.table import natural_order
 from packmul.converter.defaults import pooling_type
-from packmul.converter.source import Source, SourceTensor, transposed
+from packmul.converter.source import Source, SourceTensor, in_memory, transposed
 from packmul.models.architectures import describe, writers_of
 from packmul.models.architectures.base import Architecture, Description, NoLayout
 from packmul.models.hub import import_transformers, load_config, loading
@@ -54,8 +53,7 @@ def llama_cpp_source(folder: Path, model_type: object, stored: list[SourceTensor
     _settle_head(named, config, architecture)
     source = Source([_rearranged(named[name], description) for name in sorted(named, key=_order)])
     if (factors := description.rope_factors) is not None:
-        shape, read = tuple(factors.shape), lambda start, stop: factors[None]
-        source.tensors.append(SourceTensor("rope_freqs.weight", shape, "f32", 0, read))
+        source.tensors.append(in_memory("rope_freqs.weight", factors, nbytes=0))
 
     keys = {"vocab_size": named[EMBEDDING].shape[0], **description.keys}
     if pooling is not None:
@@ -158,7 +156,7 @@ def _rearranged(tensor: SourceTensor, description: Description) -> SourceTensor:
     if len(tensor.shape) == 1:
         # llama.cpp's element-wise operators take float32 only.
         shift = architecture.norm_offset * name.endswith("norm.weight")
-        tensor = replace(_then(tensor, lambda rows: rows.float() + shift), format="f32")
+        tensor = replace(tensor.then(lambda rows: rows.float() + shift), format="f32")
     if architecture.has_conv1d and name.startswith("blk.") and len(tensor.shape) == 2:
         return replace(transposed(tensor), is_transposed=False)
     return in_rotary_order(tensor, description)
@@ -181,8 +179,4 @@ def _interleaved(tensor: SourceTensor, head_size: int) -> SourceTensor:
             return rows[torch.arange(len(rows)).view(halves[:3]).mT.flatten()]
         return rows.view(halves).transpose(1, 2).reshape(rows.shape)
 
-    return replace(_then(tensor, reorder), row_group=1 if is_bias else head_size)
-
-
-def _then(tensor: SourceTensor, change: Callable[[Tensor], Tensor]) -> SourceTensor:
-    return replace(tensor, read=lambda start, stop: change(tensor.read(start, stop)))
+    return replace(tensor.then(reorder), row_group=1 if is_bias else head_size)

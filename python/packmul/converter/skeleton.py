@@ -13,11 +13,12 @@ import torch
 
 from packmul import Error
 from packmul.checkpoints.published.reading import PublishedCheckpoint
+from packmul.converter.constraints import layers_obstacle
 from packmul.converter.source import SourceTensor, transposed
 from packmul.models import empty, hub
 from packmul.models.loading.converting import targets
 from packmul.models.loading.published import is_spare_bias, is_stored_transposed
-from packmul.models.plan import obstacle_to_packing, outline
+from packmul.models.parameters import outline
 from packmul.models.slots import Slot, find_tied_slots
 
 
@@ -54,10 +55,10 @@ def _with_slots(
 
 
 def _as_weight(tensor: SourceTensor, slots: list[Slot]) -> SourceTensor:
-    matrix, obstacle = outline(slots), obstacle_to_packing(slots)
-    tensor = replace(tensor, matrix=matrix, obstacle=obstacle)
+    matrix = outline(slots)
+    tensor = replace(tensor, matrix=matrix, slots=slots)
     # Some checkpoints hold experts the other way round than their model does.
     is_reversed = tensor.shape == (*matrix.shape[:-2], *matrix.shape[:-3:-1])
     is_as_held = tensor.shape == slots[0].parameter.shape
     is_transposed = slots[0].transposed if is_as_held else is_reversed
-    return transposed(tensor) if is_transposed and obstacle is None else tensor
+    return transposed(tensor) if is_transposed and not layers_obstacle(tensor) else tensor

@@ -3,46 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field, replace
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul import PackedTensor
+from packmul import Error, PackedTensor, format_info
+from packmul._storage.near_grid import SAMPLE_ROWS
 from packmul.checkpoints.source import PathLike
+from packmul.models.candidates import Candidate, is_quantized
 from packmul.quantizers.fine_tunes import FineTune
-from packmul.recipe.places import Matrix
 
-FLOAT_FORMATS = ("f32", "f16", "bf16")
 INTEGER_FORMATS = ("i8", "i16", "i32", "i64")
 SLAB_VALUES = 1 << 21
 
+_FLAT_ROW = 256
 
-def is_quantized(format: str) -> bool:
-    return format not in (*FLOAT_FORMATS, "f64", *INTEGER_FORMATS)
+
+class TensorError(Error):
+    """Names a tensor, and not yet its file."""
 
 
 def dense(rows: Tensor) -> Tensor:
     return rows.dequantize(torch.float32) if isinstance(rows, PackedTensor) else rows.float()
 
 
-@dataclass(frozen=True)
-class SourceTensor:
-    """A tensor that is still on disk."""
+@dataclass(frozen=True, eq=False)
+class SourceTensor(Candidate):
+    """A tensor that is still on disk. Its `format` is the ggml type of what `read` returns."""
 
-    name: str
-    shape: tuple[int, ...]
-    """As stored, which is not the true shape where `orig_shape` gives that."""
-    format: str
-    """The ggml type of what `read` returns."""
-    nbytes: int
     read: Callable[[int, int], Tensor]
     """Gives the rows from one index up to another, as a matrix."""
+    _: KW_ONLY
     row_group: int = 1
     """Both indices must be multiples of this."""
-    orig_shape: tuple[int, ...] | None = None
     decoded_from: str | None = None
     """The format in the file, where `read` has to return float values."""
     origin: str | None = None
@@ -51,18 +48,48 @@ class SourceTensor:
     """For a weight with a delta or adapters: samples it, in rows of this length if it has such."""
     is_transposed: bool = False
     """Whether it is the transpose of the tensor of this name, whose inputs run down its columns."""
-    matrix: Matrix | None = None
-    """The model's weight that it is, or is a part of, if the model is known."""
-    obstacle: str | None = None
-    """Why that model cannot run it packed."""
+    is_pointwise: bool = False
+    """Whether it is a 1 x 1 convolution's, whose blocks run along its input channels."""
+    may_be_flat: bool = False
+    """Whether it may be stored in rows of 256, if its own do not fit the format."""
+    kept_format: str | None = None
+    """Its format if it is not quantized, where the file's reader needs another than it has."""
 
     @property
     def stored_format(self) -> str:
         return self.decoded_from or self.format
 
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
+    def row_length_for(self, format: str) -> int:
+        length = self.shape[1 if self.is_pointwise else -1]
+        is_misfit = length % format_info(format).block_values != 0
+        is_flat = is_misfit and self.may_be_flat and self.size % _FLAT_ROW == 0
+        return _FLAT_ROW if is_flat else length
+
+    def carried_fine_tune(self, row_length: int) -> FineTune | None:
+        tune = self.fine_tune(self.shape[-1]) if self.fine_tune else None
+        return tune.mapped(lambda rows: _recut(rows, row_length)) if tune else None
+
+    def sample(self, row_length: int) -> Tensor:
+        rows, group = prod(self.shape[:-1]), self.row_group
+        wanted = SAMPLE_ROWS * max(1, row_length // self.shape[-1] if self.is_pointwise else 1)
+        count = min(rows, -(-wanted // group) * group)
+        start = (rows - count) // 2 // group * group
+        return _recut(dense(self.read(start, start + count)[:wanted]), row_length)
+
+    def whole(self) -> Tensor:
+        return dense(self.read(0, prod(self.shape[:-1]))).reshape(self.shape)
+
+    @contextmanager
+    def naming(self, first_row: int = 0) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            start = f" (rows count from {first_row})" if first_row else ""
+            raise TensorError(f"tensor {self.name!r}{start}: {error}") from None
+
+    def then(self, change: Callable[[Tensor], Tensor]) -> SourceTensor:
+        """With a change to any rows that are read."""
+        return replace(self, read=lambda start, stop: change(self.read(start, stop)))
 
     def slabs(self) -> Iterator[Tensor]:
         """All rows in order, a few megabytes at a time."""
@@ -74,9 +101,19 @@ class SourceTensor:
             yield self.read(start, min(start + step, rows))
 
 
+def _recut(rows: Tensor, length: int) -> Tensor:
+    return rows.flatten()[: rows.numel() // length * length].view(-1, length)
+
+
+def in_memory(name: str, values: Tensor, *, nbytes: int) -> SourceTensor:
+    """Of float32 values, which take `nbytes` in the input."""
+    rows = values.reshape(-1, values.shape[-1]).contiguous()
+    return SourceTensor(name, tuple(values.shape), "f32", nbytes, lambda a, b: rows[a:b])
+
+
 def transposed(tensor: SourceTensor) -> SourceTensor:
     """Each of its matrices, which are read whole."""
-    *leading, rows, columns = tensor.orig_shape or tensor.shape
+    *leading, rows, columns = tensor.own_shape
     # Where blocks span rows, they may span matrices too.
     count = prod(leading) if tensor.orig_shape else 1
     stored_rows, group = count * rows * columns // (tensor.shape[-1] or 1), count * columns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from packmul import Error
 from packmul.checkpoints.safetensors import layout
+from packmul.models.packing import Packer
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import LayerFormats, Recipe
 from packmul.recipe.mixtures import name_with_options
@@ -60,6 +62,9 @@ class PackmulConfig(QuantizationConfigMixin):
         if self.format is None:
             raise Error("PackmulConfig needs a format to pack a model in, such as 'q4_k'")
         return Recipe(self.format, self.filter, self.layer_formats, pure=self.pure)
+
+    def packer(self, model: torch.nn.Module, maybe_tied: Collection[str] = ()) -> Packer:
+        return Packer(model, self.recipe(), maybe_tied, progress=self.progress)
 
     def to_keep(self) -> PackmulConfig:
         """For a loaded model, which a function would keep from being pickled."""

@@ -22,8 +22,8 @@ from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
-from packmul.integrations.packer import Packer
 from packmul.integrations.saving import postponed, save_staged
+from packmul.models.packing import Packer
 from packmul.models.placing import ValueSize, check_device_map
 from packmul.models.slots import unpack_weights
 
@@ -78,7 +78,7 @@ class PackmulQuantizer(DiffusersQuantizer):
         # from_single_file, which alone passes the tensors, calls every file quantized.
         is_single_file = "state_dict" in options and self.quantization_config.format is not None
         if is_single_file or not self.pre_quantized:
-            self._packer = Packer(model, self.quantization_config)
+            self._packer = self.quantization_config.packer(model)
             self._value_bytes = self._packer.value_bytes
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -21,8 +21,8 @@ from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
-from packmul.integrations.packer import Packer
 from packmul.integrations.saving import postponed, save_staged
+from packmul.models.packing import Packer
 from packmul.models.placing import check_device_map
 from packmul.models.slots import unpack_weights
 
@@ -73,7 +73,7 @@ class PackmulQuantizer(HfQuantizer):
         self._files = [InputFile(os.fsencode(file)) for file in files]
         if not self.pre_quantized:
             ties = model.all_tied_weights_keys
-            self._packer = Packer(model, self.quantization_config, {*ties, *ties.values()})
+            self._packer = self.quantization_config.packer(model, {*ties, *ties.values()})
             sizes = self._packer.value_bytes
         elif files and files[0].suffix == ".safetensors":
             sizes, self._file = SafetensorsHeader(files).value_bytes(), files[0]

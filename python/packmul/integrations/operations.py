@@ -15,7 +15,7 @@ from transformers.core_model_loading import ConversionOps, WeightConverter, Weig
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors import flat, layout
-from packmul.integrations.packer import Packer
+from packmul.models.packing import Packer
 
 OnError = Callable[[Error], None]
 

@@ -15,9 +15,9 @@ from packmul.models.language.configs import build_config, check_config
 from packmul.models.language.generation import generation_settings
 from packmul.models.language.hparams import Hyperparameters
 from packmul.models.loading.into import load_tensors, naming_file
+from packmul.models.packing import Repacker
 from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
-from packmul.models.repacking import Repacker
 
 
 def load_model(
@@ -37,7 +37,7 @@ def load_model(
         generation = generation_settings(hparams)
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
-    model.quantization_report = repacker.report()
+    model.quantization_report = repacker.finish()
     placement.apply(model)
     if model.can_generate():
         for name, value in generation.items():

@@ -1,121 +1,135 @@
-"""Decides each weight's format, or why it stays in float."""
+"""Decides each tensor's format and how it is rounded, or why it stays as it is.
+
+Every way to quantize a model has the same stages. A source lists its tensors as `Candidate`s,
+`Recipe.plan` makes a `Decision` for each, calibration may refine those, and a sink carries them
+out: `packing` into a model, or `converter.writing` into a GGUF.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from packmul import Error, PackedTensor, format_info, quantize
-from packmul._base.errors import printable_errors
-from packmul.models.layers import is_pointwise, is_supported_layer
-from packmul.models.patterns import (
-    LayerFilter,
-    Patterns,
-    check_filter,
-    nearest_names,
-    passes_filter,
-)
+from packmul.models.candidates import Candidate, is_quantized
+from packmul.models.patterns import LayerFilter, Patterns, check_filter, nearest_names
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import WeightReport
-from packmul.models.slots import Slot, find_tied_slots, stored_bytes
-from packmul.quantizers import small_weights, values_to_pack
-from packmul.quantizers.fine_tunes import MORE_BITS, FineTune, float32, search_for_old_scales
+from packmul.quantizers import fine_tunes, small_weights
+from packmul.quantizers.fine_tunes import FineTune, float32, search_for_old_scales
 from packmul.quantizers.stochastic import redrawn
 from packmul.recipe import heads, refusals
 from packmul.recipe.mixtures import Mixture
-from packmul.recipe.places import Matrix, Place, find_places
 from packmul.recipe.rules import Choice, choose, fitting_format, misfit_reason
 
 LayerFormats = Mapping[str, str | None]
+T = TypeVar("T", bound=Candidate)
+
+#: Under a size budget, the plan starts from this: it fits every row that a smaller format does.
+BEFORE_BUDGET = "q8_0"
 
 _NO_PRUNING = Pruning()
 
 
-@dataclass(frozen=True)
-class Decision:
-    """What to do with one parameter. With no `format` it stays as it is, for `reason`."""
+@dataclass(frozen=True, eq=False)
+class Decision(Generic[T]):
+    """What to do with one tensor. With no `format` it stays as it is, for `reason`."""
 
-    slots: list[Slot]
+    tensor: T
     format: str | None = None
     requested: str | None = None
     reason: str | None = None
-    pruning: Pruning = _NO_PRUNING
-    importance: Tensor | None = field(default=None, compare=False)
-    is_named: bool = False
-    """Whether `layer_formats` chose its format."""
-    notes: tuple[str, ...] = ()
     more_bits: str | None = None
     """Why the recipe asks for more bits than the format that was named."""
-    is_forced: bool = False
-    """Whether the caller insists on the format, whatever it does to the model."""
+    is_named: bool = False
+    """Whether `layer_formats` chose its format."""
+    pruning: Pruning = _NO_PRUNING
+    importance: Tensor | None = None
     norm: tuple[str, ...] = ()
-    """For a head: the names of the last norm's parameters, which guide its rounding."""
+    """For a head: the names of the last norm's tensors, which guide its rounding."""
     is_stochastic: bool = False
     """Whether rounding to nearest would lose a fine-tune."""
-    search: Tensor | None = field(default=None, compare=False)
+    loses_fine_tune: bool = False
+    """Whether it would, and the format allows no other rounding."""
+    search: Tensor | None = None
     """For values that were packed before: the importance that finds their scales again."""
+    notes: tuple[str, ...] = ()
+    """What calibration found amiss."""
+    packed: Tensor | None = None
+    """The result, if calibration has made it."""
 
-    def fitted_to(self, matrix: Tensor) -> Decision:
-        """With more bits or another rounding, where these values need it."""
-        if self.format and not self.is_forced and small_weights.is_too_small(matrix, self.format):
-            return self._widened(small_weights.FORMAT, small_weights.MORE_BITS)
-        decision = self._with_fine_tune(matrix)
-        if decision.format is None:
-            return decision
-        return replace(decision, search=search_for_old_scales(matrix, decision.format))
+    @property
+    def is_changed(self) -> bool:
+        return self.format not in (None, self.tensor.format)
 
-    def _widened(self, format: str, cause: str) -> Decision:
-        return replace(self, format=format, requested=format, reason=None, more_bits=cause)
+    @property
+    def is_rounded(self) -> bool:
+        return self.is_changed and is_quantized(str(self.format))
 
-    def _with_fine_tune(self, matrix: Tensor) -> Decision:
-        """For values that a packed model had before it was fine-tuned and expanded."""
-        if self.format is None or (tune := FineTune.merged_into(matrix, self.format)) is None:
+    @property
+    def row_length(self) -> int:
+        """Floats have no blocks to fit, so they keep the tensor's rows."""
+        if self.format is None or not is_quantized(self.format):
+            return self.tensor.shape[-1]
+        return self.tensor.row_length_for(self.format)
+
+    def in_format(self, format: str, more_bits: str | None = None) -> Decision[T]:
+        """What the values have shown holds only for the format that they were tried in."""
+        plain = replace(self, is_stochastic=False, loses_fine_tune=False, search=None)
+        return replace(plain, format=format, requested=format, reason=None, more_bits=more_bits)
+
+    def fitted(self, *, may_grow: bool) -> Decision[T]:
+        """With more bits or another rounding, where its values need it."""
+        if not (self.is_changed and self.tensor.has_values):
             return self
-        format, is_stochastic, _ = tune.rounding(self.format, may_grow=not self.is_forced)
-        decision = replace(self, is_stochastic=is_stochastic)
-        return decision if format == self.format else decision._widened(format, MORE_BITS)
+        decision, format, may_grow = self, str(self.format), may_grow and not self.is_named
+        rows = self.tensor.sample(self.row_length)
+        if may_grow and small_weights.is_too_small(rows, format):
+            return self.in_format(small_weights.FORMAT, small_weights.MORE_BITS)
+        tune = self.tensor.carried_fine_tune(self.row_length) or FineTune.merged_into(rows, format)
+        if tune is not None:
+            format, is_stochastic, is_lost = tune.rounding(format, may_grow=may_grow)
+            if format != self.format:
+                decision = self.in_format(format, fine_tunes.MORE_BITS)
+                rows = self.tensor.sample(decision.row_length)
+            decision = replace(decision, is_stochastic=is_stochastic, loses_fine_tune=is_lost)
+        return replace(decision, search=search_for_old_scales(rows, format))
 
-    def check_values(self, matrix: Tensor) -> None:
-        if not self.is_forced and refusals.has_few_levels(str(self.format)):
-            rows = matrix[(0,) * (matrix.dim() - 2)][: refusals.SAMPLE_ROWS]
-            refusals.check_levels(str(self.format), values_to_pack("quantize", rows).float())
-
-    def guided_by_norm(self, model: nn.Module) -> Decision:
-        """Once the model has its values."""
-        vectors = [model.get_parameter(name) for name in self.norm]
+    def guided_by_norm(self, values_of: Callable[[str], Tensor]) -> Decision[T]:
+        vectors = list(map(values_of, self.norm))
         if self.importance is not None or not vectors or any(it.is_meta for it in vectors):
             return self
         return replace(self, importance=heads.head_importance(*vectors))
 
-    def pack(self, slot: Slot, values: Tensor) -> Tensor:
-        """Values with the slot's shape, in blocks along the layer's inputs."""
-        matrix = slot.as_matrix(values)
-        self.check_values(matrix)
+    def pack(
+        self, rows: Tensor, storable: Callable[[PackedTensor], PackedTensor] = lambda it: it
+    ) -> Tensor:
+        """All of the tensor, or some rows. A sink may change their scales with `storable`."""
         if self.format == SPARSE:
-            return slot.from_matrix(self.pruning.apply(matrix, self.importance))
-        importance = (
-            self.search if self.is_stochastic or self.importance is None else self.importance
-        )
-        packed = quantize(matrix, str(self.format), importance=importance)
-        return slot.from_matrix(redrawn(packed, float32(matrix)) if self.is_stochastic else packed)
+            return self.pruning.apply(rows, self.importance)
+        is_guided = self.importance is not None and not self.is_stochastic
+        importance = self.importance if is_guided else self.search
+        packed = storable(quantize(rows, str(self.format), importance=importance))
+        return redrawn(packed, float32(rows)) if self.is_stochastic else packed
 
-    def report(self, result: Tensor, bytes_before: int) -> WeightReport:
-        """How it turned out: `result` took the parameter's place."""
-        format = result._storage.format.name if isinstance(result, PackedTensor) else None
+    def report(self, name: str, format: str | None, nbytes: int) -> WeightReport:
+        """How it turned out: the sink holds it under this name, in this format and size."""
         stayed_dense = (self.format, format) == (SPARSE, "int8")
         return WeightReport(
-            name=self.slots[0].name,
-            tied=tuple(slot.name for slot in self.slots[1:]),
-            shape=() if nn.parameter.is_lazy(result) else tuple(result.shape),
+            name=name,
+            tied=tuple(use.name for use in self.tensor.uses[1:]),
+            shape=self.tensor.own_shape,
             format=format,
             requested=self.requested,
             reason="too few zeros for skipping them to pay" if stayed_dense else self.reason,
-            bytes_before=bytes_before,
-            bytes_after=stored_bytes(result),
+            bytes_before=self.tensor.nbytes,
+            bytes_after=nbytes,
             notes=self.notes,
             more_bits=self.more_bits,
+            source_format=self.tensor.stored_format,
         )
 
 
@@ -141,178 +155,103 @@ class Recipe:
         if layer_formats is not None and not isinstance(layer_formats, Mapping):
             raise Error(f"layer_formats must map patterns to formats, not be {layer_formats!r}")
         mixture = Mixture.named(format, pure=pure)
-        self._filter = filter
-        self._layer_formats = {
+        self.filter = filter
+        self.layer_formats = {
             pattern: _checked_layer_format(pattern, name)
             for pattern, name in (layer_formats or {}).items()
         }
-        self._patterns = Patterns(self._layer_formats)
-        self._importance = dict(importance or {})
+        self.importance = dict(importance or {})
+        self._patterns = Patterns(self.layer_formats)
         self._pruning = pruning
-        if pruning.is_asked_for and SPARSE not in (mixture.format, *self._layer_formats.values()):
+        formats = {mixture.format, *self.layer_formats.values()}
+        if pruning.is_asked_for and SPARSE not in formats:
             if mixture.format != "int8":
                 raise Error(f"pruning needs the format {SPARSE}, not {mixture.format}")
             mixture = Mixture.named(SPARSE, pure=pure)
-        if pruning.has_block and not {SPARSE, "int8"} & {
-            mixture.format,
-            *self._layer_formats.values(),
-        }:
+        if pruning.has_block and formats.isdisjoint((SPARSE, "int8")):
             raise Error(f"block is for pruning, which needs the format {SPARSE}")
-        self._mixture = replace(mixture, has_statistics=is_calibrated or bool(importance))
+        self.mixture = replace(mixture, has_statistics=is_calibrated or bool(importance))
 
-    @printable_errors()
-    def plan(self, model: nn.Module, *, before_loading: bool = False) -> list[Decision]:
-        """A decision for each of the model's parameters; tied ones share theirs.
-
-        `before_loading` says that the parameters on the meta device are about to get values.
-        """
-        self._check_patterns_match(model)
-        self._check_importance_names(model)
-        groups = find_tied_slots(model)
-        matrices = {slots[0]: outline(slots) for slots in groups if _is_matrix(slots[0])}
-        places = find_places(list(matrices.values()))
-        decisions = []
-        for slots in groups:
-            if reason := self._reason_to_keep(slots, before_loading):
-                decisions.append(Decision(slots, reason=reason))
-                continue
-            matrix = matrices[slots[0]]
-            decision = self._decide(slots, matrix, places[matrix])
-            if places[matrix].role == "head" and self._guides_head(decision):
-                decision = replace(decision, norm=_last_norm(groups, matrix))
-            if not before_loading:
-                decision = decision.guided_by_norm(model).fitted_to(slots[0].matrix)
-            decisions.append(decision)
-        return decisions
-
-    def check(self, decisions: Iterable[Decision]) -> None:
-        """Refuses a format that would destroy the model, as far as that needs no values."""
-        for decision in decisions:
-            if decision.format is not None and not decision.is_forced:
-                refusals.check_statistics(self._mixture, decision.format)
-
-    def _guides_head(self, decision: Decision) -> bool:
-        return not self._mixture.is_pure and decision.format not in (None, SPARSE)
-
-    def _check_importance_names(self, model: nn.Module) -> None:
-        layers = [name for name, _ in model.named_modules(remove_duplicate=False)]
-        known = {*layers, *(name for name, _ in model.named_parameters(remove_duplicate=False))}
-        for name in self._importance.keys() - known:
-            raise Error(f"importance: the model has no {name!r}" + nearest_names(str(name), layers))
-
-    def _importance_of(self, slots: list[Slot]) -> Tensor | None:
-        names = (name for slot in slots for name in (slot.name, slot.layer))
-        return next((self._importance[name] for name in names if name in self._importance), None)
-
-    def _check_patterns_match(self, model: nn.Module) -> None:
-        modules = model.named_modules(remove_duplicate=False)
-        layers = [name for name, module in modules if is_supported_layer(module)]
+    def plan(self, tensors: Sequence[T], layers: Collection[str]) -> list[Decision[T]]:
+        """By names and shapes alone. `layers` are all the names that a pattern may match."""
         for pattern in self._patterns.unused(layers):
+            names = sorted({name.removesuffix(".weight") for name in layers})
             raise Error(
-                f"layer_formats: {pattern!r} matches no layer that can be packed"
-                + nearest_names(pattern, layers)
+                f"layer_formats: {pattern!r} matches no matrix that can be packed"
+                + nearest_names(pattern, names)
             )
+        shapes = {tensor.name: tensor.own_shape for tensor in tensors}
+        return [self._with_norm(self._decide(tensor), shapes) for tensor in tensors]
 
-    def _reason_to_keep(self, slots: list[Slot], before_loading: bool) -> str | None:
-        first = slots[0]
-        if isinstance(first.parameter, PackedTensor):
-            return "already packed"
-        if first.is_vector:
-            return "a vector"
-        # One slot left in float keeps the others there: packing them would make a second copy.
-        for slot in slots:
-            if reason := slot.obstacle(needs_values=not before_loading) or self._exclusion(slot):
-                return reason if slot is first else f"tied to {slot.name}: {reason}"
-        for slot in slots[1:]:
-            if slot.matrix.stride() != first.matrix.stride():
-                return f"tied to {slot.name}, which reads it transposed"
-        return None
+    def fitted(self, decision: Decision[T]) -> Decision[T]:
+        return decision.fitted(may_grow=not self.mixture.is_pure)
 
-    def _decide(self, slots: list[Slot], matrix: Matrix, place: Place) -> Decision:
-        named = self._named_format(slots)
-        choice = Choice(named) if named else choose(self._mixture, matrix, place)
+    def check(self, decisions: Iterable[Decision[T]]) -> None:
+        """Refuses a format that would destroy the model, unless the caller insists on it."""
+        for decision in decisions:
+            tensor, format = decision.tensor, str(decision.format)
+            if decision.is_rounded and not (decision.is_named or self.mixture.is_pure):
+                refusals.check_statistics(self.mixture, format)
+                if refusals.has_few_levels(format) and tensor.has_values:
+                    with tensor.naming():
+                        refusals.check_levels(format, tensor.sample(decision.row_length))
+
+    def _decide(self, tensor: T) -> Decision[T]:
+        if tensor.barrier or tensor.matrix is None or tensor.place is None:
+            return Decision(tensor, reason=tensor.barrier)
+        named = {}
+        # One use left in float keeps the others there: packing them would make a second copy.
+        for use in tensor.uses:
+            pattern, reason = self._patterns.first(*use.spellings), use.obstacle
+            if pattern is not None:
+                named[use.name] = format = self.layer_formats[pattern]
+                reason = None if format else f"excluded by the pattern {pattern!r}"
+            if reason:
+                tie = "" if use is tensor.uses[0] else f"tied to {use.name}: "
+                return Decision(tensor, reason=tie + reason)
+        if len(set(named.values())) > 1:
+            choices = (f"{name.removesuffix('.weight')} as {it}" for name, it in named.items())
+            raise Error(f"layer_formats: tied layers need one format, but got {', '.join(choices)}")
+        format = next(iter(named.values()), None)
+        choice = Choice(format) if named else choose(self.mixture, tensor.matrix, tensor.place)
         if (requested := choice.format) is None:
-            return Decision(slots, reason=choice.reason)
+            return Decision(tensor, reason=choice.reason)
         decision = Decision(
-            slots,
+            tensor,
             requested,
             requested,
-            pruning=self._pruning,
-            importance=self._importance_of(slots),
-            is_named=bool(named),
             more_bits=choice.reason,
-            is_forced=bool(named) or self._mixture.is_pure,
+            is_named=bool(named),
+            pruning=self._pruning,
+            importance=self._importance_of(tensor),
         )
-        if requested == SPARSE and is_table(slots) and not named:
+        if requested == SPARSE and tensor.matrix.is_table and not named:
             reason = "an embedding, which pruning would not speed up"
             return replace(decision, format="int8", reason=reason)
-        if (format := fitting_format(requested, matrix.shape[-1])) == requested:
+        return _in_fitting_format(decision, requested)
+
+    def _importance_of(self, tensor: Candidate) -> Tensor | None:
+        names = (name for use in tensor.uses for name in (use.name, *use.spellings))
+        return next((self.importance[name] for name in names if name in self.importance), None)
+
+    def _with_norm(
+        self, decision: Decision[T], shapes: Mapping[str, tuple[int, ...]]
+    ) -> Decision[T]:
+        is_head = decision.tensor.place is not None and decision.tensor.place.role == "head"
+        if not is_head or self.mixture.is_pure or decision.format in (None, SPARSE):
             return decision
-        misfit = misfit_reason(requested, matrix.shape[-1])
-        if format_info(format).bits >= 8 * slots[0].parameter.element_size():
-            return Decision(slots, None, requested, f"{misfit}, nor a format that saves memory")
-        return replace(decision, format=format, reason=misfit)
-
-    def _exclusion(self, slot: Slot) -> str | None:
-        if not passes_filter(self._filter, slot.layer, slot.module):
-            return "excluded by the filter"
-        pattern = self._first_pattern(slot)
-        if pattern is not None and self._layer_formats[pattern] is None:
-            return f"excluded by the pattern {pattern!r}"
-        return _own_forward(slot) if pattern is None else None
-
-    def _first_pattern(self, slot: Slot) -> str | None:
-        return self._patterns.first(slot.layer)
-
-    def _named_format(self, slots: list[Slot]) -> str | None:
-        named = {
-            slot.layer: self._layer_formats[pattern]
-            for slot in slots
-            if (pattern := self._first_pattern(slot)) is not None
-        }
-        if len(set(named.values())) > 1:
-            choices = ", ".join(f"{layer} as {name}" for layer, name in named.items())
-            raise Error(f"layer_formats: tied layers need one format, but got {choices}")
-        return next(iter(named.values()), None)
+        return replace(decision, norm=heads.last_norm(shapes, decision.row_length))
 
 
-def is_table(slots: Sequence[Slot]) -> bool:
-    return any(isinstance(slot.module, nn.Embedding) for slot in slots)
-
-
-def obstacle_to_packing(slots: Sequence[Slot]) -> str | None:
-    """Why the model's own layers keep this weight in float, unless `layer_formats` names it."""
-    reasons = (slot.obstacle(needs_values=False) or _own_forward(slot) for slot in slots)
-    return next(filter(None, reasons), None)
-
-
-def _own_forward(slot: Slot) -> str | None:
-    if not slot.has_custom_forward:
-        return None
-    return f"{type(slot.module).__name__} has its own forward; name it in layer_formats to pack it"
-
-
-def _is_matrix(slot: Slot) -> bool:
-    """Those that stay as they are count too, so that each of the others keeps its place."""
-    return not (slot.is_vector or nn.parameter.is_lazy(slot.parameter))
-
-
-def outline(slots: list[Slot]) -> Matrix:
-    first = slots[0]
-    shape = tuple(first.parameter.shape)
-    if is_pointwise(first.module):
-        shape = shape[:2]
-    elif first.transposed:
-        shape = (*shape[:-2], shape[-1], shape[-2])
-    is_multiplied = any(isinstance(slot.module, nn.Linear) for slot in slots)
-    names = tuple(slot.name for slot in slots)
-    looked_up = is_table(slots)
-    return Matrix(names, shape, is_pointwise(first.module), looked_up and is_multiplied, looked_up)
-
-
-def _last_norm(groups: list[list[Slot]], head: Matrix) -> tuple[str, ...]:
-    plain = (slot for slot, *_ in groups if type(slot.parameter) is nn.Parameter)
-    return heads.last_norm({it.name: tuple(it.parameter.shape) for it in plain}, head.shape[-1])
+def _in_fitting_format(decision: Decision[T], requested: str) -> Decision[T]:
+    tensor = decision.tensor
+    length = tensor.row_length_for(requested)
+    if (format := fitting_format(requested, length)) == requested:
+        return decision
+    misfit = misfit_reason(requested, length)
+    if not is_quantized(format) and tensor.format not in ("f32", "f64"):
+        return Decision(tensor, None, requested, f"{misfit}, nor a format that saves memory")
+    return replace(decision, format=format, reason=misfit)
 
 
 def _checked_layer_format(pattern: object, format: str | None) -> str | None:

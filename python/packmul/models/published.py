@@ -21,9 +21,9 @@ from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, shards_of
 from packmul.checkpoints.source import fetch_model, transformers_weights
 from packmul.models import empty, hub
 from packmul.models.loading.into import load_tensors, naming_file
+from packmul.models.packing import Repacker
 from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
-from packmul.models.repacking import Repacker
 
 _NEEDLESS_OPTIONS = ("config", "use_safetensors", "weights_only")
 
@@ -74,7 +74,7 @@ def load_model(
             raise Error("its configuration names a scheme, but none of its tensors is quantized")
         repacker = Repacker(model, recipe)
         load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
-    model.quantization_report = repacker.report()
+    model.quantization_report = repacker.finish()
     _add_adapter(model, folder)
     placement.apply(model)
     if model.can_generate():

@@ -1,33 +1,35 @@
-"""What `quantize_model` did, as data and as text."""
+"""What became of each weight, as data and as text. Pickled models name these classes."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from math import prod
-
-from torch import Tensor, nn
+from typing import Any
 
 from packmul._base.text import printable_name, size_text
-from packmul.models.slots import stored_bytes
+from packmul.checkpoints.reading import PLAIN_DTYPES
 
+VECTOR = "a vector"
+
+_JSON_VERSION = 1
 _LAYER_INDEX = re.compile(r"(?<![^.])(?:0|[1-9][0-9]*)(?=\.)")
 
 
 @dataclass(frozen=True)
 class WeightReport:
-    """What became of one parameter of two or more dimensions."""
+    """What became of one parameter, or of one tensor of a file."""
 
     name: str
     tied: tuple[str, ...]
     """The other names of the same values."""
     shape: tuple[int, ...]
     format: str | None
-    """None for a weight left in float."""
+    """None for a model's weight that is left in float. A file's tensors all have one."""
     requested: str | None
     """None where packing was not tried."""
     reason: str | None
@@ -38,6 +40,7 @@ class WeightReport:
     """What calibration found amiss."""
     more_bits: str | None = None
     """Why the recipe requested more bits than the format that was named."""
+    source_format: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,11 +52,13 @@ class QuantizationReport:
     """Biases, norm weights and other vectors, which always stay in float."""
     vector_values: int = 0
 
-    @staticmethod
-    def of(weights: Iterable[WeightReport], vectors: Iterable[Tensor]) -> QuantizationReport:
-        known = [vector for vector in vectors if not nn.parameter.is_lazy(vector)]
-        sizes = sum(map(stored_bytes, known)), sum(vector.numel() for vector in known)
-        return QuantizationReport(tuple(weights), *sizes)
+    @classmethod
+    def of(cls, tensors: Iterable[WeightReport], /, **others: Any) -> Any:
+        weights, vectors = list[WeightReport](), list[WeightReport]()
+        for tensor in tensors:
+            (vectors if tensor.reason == VECTOR else weights).append(tensor)
+        sizes = sum(it.bytes_after for it in vectors), sum(prod(it.shape) for it in vectors)
+        return cls(tuple(weights), *sizes, **others)
 
     @property
     def packed(self) -> tuple[WeightReport, ...]:
@@ -94,42 +99,90 @@ class QuantizationReport:
         return iter(self.weights)
 
     def __repr__(self) -> str:
-        counts = Counter(weight.format for weight in self.packed).most_common()
-        formats = ", ".join(f"{count} {name}" for name, count in counts)
-        lines = [
-            f"Packed {len(self.packed)} of {len(self.weights)} weights"
-            + (f" ({formats})" if formats else "")
-            + f": {size_text(self.bytes_before)} -> {size_text(self.bytes_after)}"
-            + f", {self.bits_per_weight:.2f} bits a weight",
-            *more_bits_lines((it.more_bits, it.format, it.bytes_after) for it in self.packed),
-        ]
-        groups: dict[str, list[WeightReport]] = defaultdict(list)
+        return "\n".join(map(printable_name, self.lines()))
+
+    def lines(self) -> list[str]:
+        widened, groups = defaultdict(list), defaultdict(list)
         for weight in self.weights:
+            if weight.more_bits is not None and weight.format is not None:
+                widened[weight.more_bits].append(weight)
             if weight.reason is not None:
                 groups[_heading(weight)].append(weight)
             for note in weight.notes:
                 groups[f"Calibration: {note}"].append(weight)
+        sizes = f"{size_text(self.bytes_before)} -> {size_text(self.bytes_after)}"
+        lines = [f"{self._title()}: {sizes}, {self.bits_per_weight:.2f} bits a weight"]
+        for reason, weights in widened.items():
+            lines.append(f"More bits for {reason}: {_counts(weights)} ({_size(weights)})")
         for heading, weights in groups.items():
-            lines.append(f"{heading} ({size_text(sum(w.bytes_after for w in weights))}):")
+            lines.append(f"{heading} ({_size(weights)}):")
             names = (" = ".join((weight.name, *weight.tied)) for weight in weights)
             lines += [f"  {name}" for name in merge_numbered(names)]
         if self.vector_bytes:
-            lines.append(
-                f"Left in float: biases and other vectors ({size_text(self.vector_bytes)})"
-            )
-        return "\n".join(map(printable_name, lines))
+            size = size_text(self.vector_bytes)
+            lines.append(f"Left in float: biases and other vectors ({size})")
+        return lines
+
+    def _title(self) -> str:
+        formats = f" ({_counts(self.packed)})" if self.packed else ""
+        return f"Packed {len(self.packed)} of {len(self.weights)} weights{formats}"
 
 
-def more_bits_lines(weights: Iterable[tuple[str | None, str | None, int]]) -> Iterator[str]:
-    """A line for each reason, from each weight's reason, format and size."""
-    groups: dict[str, list[tuple[str | None, int]]] = defaultdict(list)
-    for reason, format, size in weights:
-        if reason is not None:
-            groups[reason].append((format, size))
-    for reason, members in groups.items():
-        counts = Counter(format for format, _ in members).most_common()
-        formats = ", ".join(f"{count} {name}" for name, count in counts)
-        yield f"More bits for {reason}: {formats} ({size_text(sum(size for _, size in members))})"
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ConversionReport(QuantizationReport):
+    """With what only a file has."""
+
+    output: str
+    format: str
+    """The mixture's name, or the format's where there is no mixture."""
+    architecture: str | None
+    layout: str
+    """Whose tensor names the file has: "llama.cpp" or "state_dict"."""
+    tensors: tuple[WeightReport, ...]
+    """In the file's order, and with the vectors."""
+    notes: tuple[str, ...]
+    method: str | None
+    """The calibration method, if there was one."""
+
+    @property
+    def bytes_before(self) -> int:
+        return sum(tensor.bytes_before for tensor in self.tensors)
+
+    @property
+    def left_in_float(self) -> tuple[WeightReport, ...]:
+        return tuple(it for it in self.tensors if it.reason and it.format in PLAIN_DTYPES)
+
+    def to_dict(self) -> dict[str, Any]:
+        own = "output", "format", "architecture", "layout", "notes", "method"
+        sizes = "bytes_before", "bytes_after", "bits_per_weight"
+        return {
+            "version": _JSON_VERSION,
+            **{key: getattr(self, key) for key in (*own, *sizes)},
+            "tensors": list(map(_as_json, self.tensors)),
+            "fallbacks": list(map(_as_json, self.fallbacks)),
+            "left_in_float": [tensor.name for tensor in self.left_in_float],
+        }
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable_name, (*self.lines(), *self.notes)))
+
+    def _title(self) -> str:
+        recipe = self.format if self.method is None else f"{self.format} by {self.method}"
+        return f"{self.output} in {recipe} ({_counts(self.tensors)})"
+
+
+def _as_json(tensor: WeightReport) -> dict[str, Any]:
+    keys = "name", "shape", "source_format", "format", "requested", "reason", "notes", "more_bits"
+    return {key: getattr(tensor, key) for key in keys} | {"nbytes": tensor.bytes_after}
+
+
+def _counts(weights: Iterable[WeightReport]) -> str:
+    counts = Counter(weight.format for weight in weights).most_common()
+    return ", ".join(f"{count} {format}" for format, count in counts)
+
+
+def _size(weights: Iterable[WeightReport]) -> str:
+    return size_text(sum(weight.bytes_after for weight in weights))
 
 
 def _heading(weight: WeightReport) -> str:

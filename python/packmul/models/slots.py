@@ -118,6 +118,10 @@ def find_tied_buffers(model: nn.Module) -> list[list[Slot]]:
     return _find_tied(model, nn.Module.named_buffers)
 
 
+def is_table(slots: Iterable[Slot]) -> bool:
+    return any(isinstance(slot.module, nn.Embedding) for slot in slots)
+
+
 def unpack_weights(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     for slots in find_tied_slots(model):
         made: dict[tuple[int, ...], nn.Parameter] = {}

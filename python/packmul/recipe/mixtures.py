@@ -164,6 +164,15 @@ _INT4: tuple[_Rule, ...] = (
 )
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 _CODEBOOK_MIXTURES = {"iq2_m": "iq2_s", "iq3_xs": "iq3_s", "iq3_m": "iq3_s"}
+# `general.file_type`.
+_FILE_TYPES = {
+    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9, "q2_k": 10,
+    "q3_k_s": 11, "q3_k_m": 12, "q3_k_l": 13, "q4_k_s": 14, "q4_k_m": 15, "q5_k_s": 16,
+    "q5_k_m": 17, "q6_k": 18, "q2_k_s": 21, "iq4_nl": 25, "iq4_xs": 30, "bf16": 32, "tq1_0": 36,
+    "tq2_0": 37, "mxfp4": 38, "nvfp4": 39, "q1_0": 40, "q2_0": 41, "iq2_xxs": 19, "iq2_xs": 20,
+    "iq3_xs": 22, "iq3_xxs": 23, "iq1_s": 24, "iq3_s": 26, "iq3_m": 27, "iq2_s": 28, "iq2_m": 29,
+    "iq1_m": 31,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -188,6 +197,11 @@ class Mixture:
     @property
     def head_format(self) -> str:
         return "q5_k" if self.name in (*_SMALLEST, "iq3_xxs") else "q6_k"
+
+    @property
+    def file_type(self) -> int | None:
+        names = (self.name, self.format, f"{self.format}_s")
+        return next((_FILE_TYPES[name] for name in names if name in _FILE_TYPES), None)
 
     def format_at(self, place: Place) -> str:
         """For a matrix other than the head."""
@@ -228,3 +242,21 @@ def name_with_options(
         return None
     format = full_name(Mixture.named(name).format if is_mixture(name) else name, *options)
     return name.lower() if is_mixture(name) else format
+
+
+def writable_formats() -> list[str]:
+    """Those that a GGUF can hold."""
+    return [it.name for it in map(format_info, formats()) if not has_own_rows(it)]
+
+
+def check_writable(format: str) -> None:
+    if has_own_rows(info := format_info(format)):
+        nearest = "q4_k" if info.bits < 6 else "q8_0"
+        raise Error(f"GGUF has no type for {info.name}; {nearest} is the nearest")
+
+
+def check_convertible(name: str) -> None:
+    if not isinstance(name, str) or name.lower() not in (*formats(), *mixture_names()):
+        choices = ", ".join((*writable_formats(), *mixture_names()))
+        raise Error(f"there is no format {name!r} to convert to; choose from {choices}")
+    check_writable(Mixture.named(name).format)

@@ -17,9 +17,6 @@ _FEW_LEVELS = ("q1_0", "tq1_0", "tq2_0", "q2_0")
 _MOST_ERROR_ON_LEVELS = 0.02
 _WAY_OUT = "take q3_k or more, or insist with pure=True (--pure)"
 
-#: How many of a matrix's rows `check_levels` needs to see.
-SAMPLE_ROWS = 64
-
 
 def check_statistics(mixture: Mixture, format: str) -> None:
     """A mixture of more bits may give such a format to the few matrices that bear it."""
