@@ -10,8 +10,7 @@ from torch import nn
 
 from packmul import Error
 from packmul._base.errors import printable_errors
-from packmul.models import hub, published
-from packmul.models.from_gguf import load_model
+from packmul.models import hub, prequantized
 from packmul.models.packing import apply_recipe
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import LayerFormats, Recipe
@@ -70,14 +69,14 @@ def from_pretrained(
     if hub.is_gguf(name_or_path, kwargs.get("gguf_file"), kwargs.get("subfolder")):
         wants_info = kwargs.pop("output_loading_info", False)
         with hub.open_gguf(name_or_path, kwargs) as tensors:
-            model = load_model(tensors, recipe, progress=progress, **kwargs)
+            model = prequantized.load_gguf(tensors, recipe, progress=progress, **kwargs)
         return (model, _faultless_info()) if wants_info else model
 
     source = hub.checked_source(name_or_path)
     config = hub.load_config(source, **kwargs)
-    if published.is_published(source, config, kwargs):
+    if prequantized.is_published(source, config, kwargs):
         wants_info = kwargs.pop("output_loading_info", False)
-        model = published.load_model(source, config, recipe, progress=progress, **kwargs)
+        model = prequantized.load_published(source, config, recipe, progress=progress, **kwargs)
         return (model, _faultless_info()) if wants_info else model
 
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)) or "auto"

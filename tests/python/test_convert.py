@@ -107,6 +107,7 @@ def test_mixtures_overrides_and_pure():
     assert chosen("q4_k") == chosen("Q4_K_M") == ["q6_k", "q4_k", "q6_k", "q4_k", "q6_k"]
     overrides = {"v_proj": "F16", "0.*": "q8_0"}
     assert chosen("q4_k", layer_formats=overrides) == ["q6_k", "q4_k", "f16", "q8_0", "q8_0"]
+    assert chosen("q4_k", layer_formats={"0.*": None}) == ["q6_k", "q4_k", "f32", "f32", "f32"]
     with pytest.raises(Error, match=r"'v_prog' matches no matrix.*v_proj"):
         chosen("q4_k", layer_formats={"v_prog": "q8_0"})
 

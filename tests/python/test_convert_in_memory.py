@@ -1,5 +1,6 @@
 """`convert` on a model in memory gives the file that its folder gives."""
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -76,3 +77,38 @@ def test_any_module_keeps_its_names(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(32, 8))
     converted(model, tmp_path / "a.gguf", "f32")
     torch.testing.assert_close(dict(packmul.load(tmp_path / "a.gguf")), model.state_dict())
+
+
+@pytest.mark.parametrize("has_eos", [True, False])
+def test_a_ggufs_model_gives_its_tokenizer_back(has_eos, tmp_path):
+    oracle.byte_level_tokenizer(use_regex=True).save_pretrained(tmp_path / "tiny")
+    oracle.save_llama(tmp_path / "tiny", eos_token_id=1)
+    converted(tmp_path / "tiny", first := tmp_path / "a.gguf")
+    with packmul.load(first) as file:
+        kept = {
+            key: it for key, it in file.metadata.items() if has_eos or "eos_token_id" not in key
+        }
+        packmul.save(file, first, kept)
+    converted(packmul.from_pretrained(first, progress=False), second := tmp_path / "b.gguf")
+    before, after = (
+        {key: it.contents() for key, it in gguf.GGUFReader(path).fields.items() if "token" in key}
+        for path in (first, second)
+    )
+    assert gguf.TokenType.UNUSED in before["tokenizer.ggml.token_type"]
+    assert after == before
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_oss"])
+def test_transposed_weights_keep_their_blocks(kind, tmp_path):
+    """GPTQ's codes and scales are not those that quantizing their values again would give."""
+    sizes = {"vocab_size": 64, "hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size": 256}
+    more = experts | {"num_key_value_heads": 4} if kind == "gpt_oss" else {}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **more)
+    model, again = (transformers.AutoModelForCausalLM.from_config(config) for _ in range(2))
+    tokens = torch.arange(64)[None]
+    packmul.quantize_model(model, "q4_k", calibration=tokens, method="gptq", progress=False)
+    converted(model, tmp_path / "a.gguf", "q4_k")
+    packmul.load_into(again, tmp_path / "a.gguf", progress=False)
+    for name, weight in model.named_parameters():
+        assert torch.equal(again.get_parameter(name).dequantize(), weight.dequantize()), name

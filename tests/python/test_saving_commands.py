@@ -79,9 +79,9 @@ def test_compare_sees_the_values(file, tensors, capsys):
 
 def test_convert_keeps_blocks_where_it_can_and_else_starts_from_the_values(tensors):
     report = packmul.convert("packed.safetensors", "out.gguf", "q4_0", pure=True, progress=False)
-    assert "(2 q4_0) adds to their error" in report.notes[0]
+    assert "(1 q4_0) adds to their error" in report.notes[0]
     expected = {name: packmul.quantize(it, "q4_0") for name, it in tensors.items() if it.ndim == 2}
-    kept = {name: tensors[name] for name in ("rows.weight", "tied\x1b.weight", "bias")}
+    kept = {it: tensors[it] for it in tensors.keys() - {"scaled.weight", "changed.weight"}}
     assert_same_tensors(packmul.load("out.gguf"), expected | kept)
 
 
@@ -92,7 +92,7 @@ def test_a_saved_model_compares_with_llama_cpps_layout(make, tmp_path, capsys, m
     packmul.quantize_model(model, "q8_0", progress=False)
     model.save_pretrained(tmp_path / "saved", max_shard_size="30KB")
     report = packmul.convert(tmp_path / "saved", file, "q8_0", progress=False)
-    assert (report.layout, bool(report.notes)) == ("llama.cpp", make is gpt2)
+    assert (report.layout, report.notes) == ("llama.cpp", ())
     run(capsys, "compare", tmp_path / "saved", file, "--max-error", "0")
     again = make()
     packmul.load_into(again, file, progress=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from packmul import Error, format_info
-from packmul.quantizers.gptq import can_refine
+from packmul.quantizers.grids import has_grids
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def is_rounded(format: str) -> bool:
 
 
 def takes_feedback(format: str) -> bool:
-    return can_refine(format_info(format))
+    return has_grids(format_info(format))
 
 
 def takes_clipping(format: str) -> bool:

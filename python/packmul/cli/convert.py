@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import textwrap
+from inspect import signature
 from typing import Any
 
 from packmul._base.text import printable_name
@@ -71,7 +72,10 @@ def add_parser(subparsers: Any) -> None:
         help="keep the checkpoint's tensor names, for packmul.load_into rather than llama.cpp",
     )
     parser.add_argument(
-        "--file", metavar="NAME", help="a file or subfolder of IN, such as model-f16.gguf"
+        "--file",
+        dest="filename",
+        metavar="NAME",
+        help="a file or subfolder of IN, such as model-f16.gguf",
     )
     parser.add_argument("--revision", help="a branch, tag or commit of a Hub repository")
     parser.add_argument(
@@ -130,26 +134,11 @@ def _handle(arguments: argparse.Namespace) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from packmul.converter.job import convert
 
-    report = convert(
-        arguments.source,
-        arguments.output,
-        arguments.format,
-        layer_formats=overrides,
-        pure=arguments.pure,
-        keep_names=arguments.keep_names,
-        filename=arguments.file,
-        revision=arguments.revision,
-        architecture=arguments.architecture,
-        pre_tokenizer=arguments.pre_tokenizer,
-        base=arguments.base,
-        calibration=arguments.calibration,
-        calibration_tokens=arguments.calibration_tokens,
-        method=arguments.method,
-        bits=arguments.bits,
-        imatrix=arguments.imatrix,
-        save_imatrix=arguments.save_imatrix,
-        progress=not arguments.quiet,
-    )
+    # The other options have the names of its parameters.
+    options = {
+        key: it for key, it in vars(arguments).items() if key in signature(convert).parameters
+    }
+    report = convert(**options, layer_formats=overrides, progress=not arguments.quiet)
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:

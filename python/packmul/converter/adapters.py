@@ -12,7 +12,7 @@ from torch import nn
 from packmul import Error, format_info
 from packmul.checkpoints import Checkpoint
 from packmul.checkpoints.source import PathLike, locate
-from packmul.converter.llama_layout import current_name, in_rotary_order
+from packmul.converter.llama_layout import current_name, in_rotary_order, llama_cpp_names
 from packmul.converter.source import Source, SourceTensor, in_memory
 from packmul.lora import files
 from packmul.lora.layers import Layers
@@ -22,8 +22,7 @@ from packmul.models import empty, hub
 from packmul.models.architectures import describe
 from packmul.models.architectures.base import Description, NoLayout
 from packmul.models.language.configs import build_config
-from packmul.models.language.hparams import EMBEDDING, HEAD, Hyperparameters
-from packmul.models.language.names import tensor_name_map
+from packmul.models.language.hparams import EMBEDDING, Hyperparameters
 from packmul.models.slots import find_tied_slots
 
 _VISION_PARTS = {"vision_tower", "multi_modal_projector"}
@@ -83,24 +82,20 @@ def _base_config(base: Any) -> Any:
 def _by_stored_name(
     changes: list[Change], model: Any, description: Description
 ) -> dict[str, Change]:
-    keys, refusals = description.keys, Refusals()
-    layers = max(keys["block_count"], keys.get("decoder_block_count", 0))
-    names = tensor_name_map(
-        description.architecture.name, layers, "writing an adapter for llama.cpp"
-    )
+    rename, refusals = llama_cpp_names(description), Refusals()
     tied = {slot.module for slots in find_tied_slots(model) if len(slots) > 1 for slot in slots}
     named = {}
     for change in changes:
         slot = change.slot
-        own = current_name(slot.name)
-        name = HEAD if own == "lm_head.weight" else names.get_name(own, (".weight",))
+        name = rename(current_name(slot.name))
         if slot.module in tied:
             # llama.cpp finds an adapter by the tensor's name, and fails on the second use.
             cause = "llama.cpp cannot adapt a tied embedding or head; merge the adapter instead"
             refusals.add(cause, slot.layer)
         elif name is None or (isinstance(slot.module, nn.Embedding) and name != EMBEDDING):
             refusals.add("llama.cpp adapts no such layer; merge the adapter instead", slot.layer)
-        named[name] = change
+        else:
+            named[name] = change
     refusals.check()
     return named
 

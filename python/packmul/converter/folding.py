@@ -15,9 +15,10 @@ from torch import Tensor
 
 from packmul.calibration.driver import Calibration
 from packmul.calibration.statistics import Statistics
-from packmul.converter.source import Source, SourceTensor, dense
+from packmul.converter.source import Source, SourceTensor
 from packmul.converter.writing import FileDecision, written_bytes, written_format
 from packmul.models.architectures import ARCHITECTURES
+from packmul.quantizers.fine_tunes import float32
 
 NO_PLACE = "no scale, since no layer before it could take one"
 
@@ -100,7 +101,7 @@ def _outputs_divided(tensor: SourceTensor, scale: Tensor) -> SourceTensor:
     divisors = torch.cat([scale.new_ones(tensor.shape[0] - len(scale)), scale])
 
     def read(start: int, stop: int) -> Tensor:
-        values = dense(tensor.read(start, stop))
+        values = float32(tensor.read(start, stop))
         return values / (divisors if len(tensor.shape) == 1 else divisors[start:stop, None])
 
     return replace(tensor, read=read)

@@ -12,9 +12,10 @@ from torch import Tensor
 from packmul import Error
 from packmul.checkpoints import Checkpoint, transposed
 from packmul.checkpoints.writing import scale_name_of
-from packmul.converter.source import Source, SourceTensor, dense
+from packmul.converter.source import Source, SourceTensor
 from packmul.converter.writing import FileDecision, written_format
 from packmul.models.candidates import is_quantized
+from packmul.quantizers.fine_tunes import float32
 
 
 def gguf_source(checkpoint: Checkpoint) -> Source:
@@ -55,10 +56,12 @@ def with_scale(tensor: SourceTensor, checkpoint: Checkpoint) -> SourceTensor:
             f"{checkpoint.path}: tensor {name!r} has {count} values, which is neither one nor "
             f"one for each matrix of {tensor.name!r}"
         )
-    factors = dense(checkpoint[name]).reshape(-1, 1)
+    factors = float32(checkpoint[name]).reshape(-1, 1)
     rows_for_each = prod(tensor.shape[:-1]) // count
 
     def read(start: int, stop: int) -> Tensor:
-        return dense(tensor.read(start, stop)) * factors[torch.arange(start, stop) // rows_for_each]
+        return (
+            float32(tensor.read(start, stop)) * factors[torch.arange(start, stop) // rows_for_each]
+        )
 
     return replace(tensor, read=read)

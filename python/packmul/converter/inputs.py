@@ -14,8 +14,8 @@ from packmul.converter.llama_layout import llama_cpp_source
 from packmul.converter.locate import read_config, weight_files
 from packmul.converter.safetensors import read_safetensors
 from packmul.converter.skeleton import with_layers
-from packmul.converter.source import Source, SourceTensor
-from packmul.converter.vocabulary import describe_vocabulary
+from packmul.converter.source import Source, SourceTensor, transposed
+from packmul.converter.tokenizer_keys import describe_vocabulary
 from packmul.lora import files
 from packmul.lora.factors import has_lora_role
 from packmul.models.architectures.base import NoLayout
@@ -94,6 +94,8 @@ def _model_source(
     if model_type and not architecture:
         source.tensors = with_layers(path, source.tensors)
     architecture = architecture or image_models.detect_architecture(t.name for t in tensors)
+    if architecture not in image_models.ARCHITECTURES:  # ComfyUI reads no transposed weights
+        source.tensors = [transposed(it) if it.read_transposed else it for it in source.tensors]
     if architecture:
         source.metadata["general.architecture"] = architecture
     source.notes += image_models.notes_on(architecture)

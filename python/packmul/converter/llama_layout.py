@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors.table import natural_order
-from packmul.converter.defaults import pooling_type
+from packmul.converter.generation_keys import pooling_type
 from packmul.converter.source import Source, SourceTensor, in_memory, transposed
 from packmul.models.architectures import describe, writers_of
 from packmul.models.architectures.base import Architecture, Description, NoLayout
@@ -49,7 +50,11 @@ def llama_cpp_source(folder: Path, model_type: object, stored: list[SourceTensor
     has_head = "lm_head.weight" in tensors or config.tie_word_embeddings
     if not has_head and pooling is None and architecture.has_head:
         raise NoLayout("the checkpoint has no output head")
-    named = _named_for_llama_cpp(tensors, description)
+    named, rename = {}, llama_cpp_names(description)
+    for old, tensor in tensors.items():
+        if (new := rename(old)) is None:
+            raise NoLayout(f"llama.cpp has no place for tensor {old!r}")
+        named[new] = replace(tensor, name=new, origin=old)
     _settle_head(named, config, architecture)
     source = Source([_rearranged(named[name], description) for name in sorted(named, key=_order)])
     if (factors := description.rope_factors) is not None:
@@ -122,18 +127,13 @@ def current_name(name: str) -> str:
     return name
 
 
-def _named_for_llama_cpp(
-    tensors: dict[str, SourceTensor], description: Description
-) -> dict[str, SourceTensor]:
+def llama_cpp_names(description: Description) -> Callable[[str], str | None]:
+    """From the `current_name` of a model's tensor to the file's, if that has a place for it."""
     layers = max(description.keys["block_count"], description.keys.get("decoder_block_count", 0))
-    names = tensor_name_map(description.architecture.name, layers, "writing a model for llama.cpp")
-    named = {}
-    for old, tensor in tensors.items():
-        new = HEAD if old == "lm_head.weight" else names.get_name(old, (".weight", ".bias"))
-        if new is None:
-            raise NoLayout(f"llama.cpp has no place for tensor {old!r}")
-        named[new] = replace(tensor, name=new, origin=old)
-    return named
+    names = tensor_name_map(description.architecture.name, layers, "writing a file for llama.cpp")
+    return lambda own: (
+        HEAD if own == "lm_head.weight" else names.get_name(own, (".weight", ".bias"))
+    )
 
 
 def _settle_head(named: dict[str, SourceTensor], config: Any, architecture: Architecture) -> None:

@@ -8,14 +8,13 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from packmul import Error, PackedTensor, format_info
+from packmul import Error, format_info
 from packmul._storage.near_grid import SAMPLE_ROWS
 from packmul.checkpoints.source import PathLike
 from packmul.models.candidates import Candidate, is_quantized
-from packmul.quantizers.fine_tunes import FineTune
+from packmul.quantizers.fine_tunes import FineTune, float32
 
 INTEGER_FORMATS = ("i8", "i16", "i32", "i64")
 SLAB_VALUES = 1 << 21
@@ -25,10 +24,6 @@ _FLAT_ROW = 256
 
 class TensorError(Error):
     """Names a tensor, and not yet its file."""
-
-
-def dense(rows: Tensor) -> Tensor:
-    return rows.dequantize(torch.float32) if isinstance(rows, PackedTensor) else rows.float()
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +43,8 @@ class SourceTensor(Candidate):
     """For a weight with a delta or adapters: samples it, in rows of this length if it has such."""
     is_transposed: bool = False
     """Whether it is the transpose of the tensor of this name, whose inputs run down its columns."""
+    read_transposed: Callable[[int, int], Tensor] | None = None
+    """For a weight whose blocks run down its columns: gives those, as the rows of its transpose."""
     is_pointwise: bool = False
     """Whether it is a 1 x 1 convolution's, whose blocks run along its input channels."""
     may_be_flat: bool = False
@@ -74,10 +71,10 @@ class SourceTensor(Candidate):
         wanted = SAMPLE_ROWS * max(1, row_length // self.shape[-1] if self.is_pointwise else 1)
         count = min(rows, -(-wanted // group) * group)
         start = (rows - count) // 2 // group * group
-        return _recut(dense(self.read(start, start + count)[:wanted]), row_length)
+        return _recut(float32(self.read(start, start + count)[:wanted]), row_length)
 
     def whole(self) -> Tensor:
-        return dense(self.read(0, prod(self.shape[:-1]))).reshape(self.shape)
+        return float32(self.read(0, prod(self.shape[:-1]))).reshape(self.shape)
 
     @contextmanager
     def naming(self, first_row: int = 0) -> Iterator[None]:
@@ -114,25 +111,27 @@ def in_memory(name: str, values: Tensor, *, nbytes: int) -> SourceTensor:
 def transposed(tensor: SourceTensor) -> SourceTensor:
     """Each of its matrices, which are read whole."""
     *leading, rows, columns = tensor.own_shape
+    turned = replace(
+        tensor,
+        shape=(*leading, columns, rows),
+        orig_shape=None,
+        is_transposed=not tensor.is_transposed,
+        read_transposed=None,
+    )
+    if tensor.read_transposed is not None:
+        return replace(turned, format=tensor.stored_format, read=tensor.read_transposed)
     # Where blocks span rows, they may span matrices too.
     count = prod(leading) if tensor.orig_shape else 1
     stored_rows, group = count * rows * columns // (tensor.shape[-1] or 1), count * columns
 
     def read(start: int, stop: int) -> Tensor:
         values = tensor.read(start // group * stored_rows, stop // group * stored_rows)
-        values = dense(values) if is_quantized(tensor.format) else values
+        values = float32(values) if is_quantized(tensor.format) else values
         return values.reshape(-1, rows, columns).mT.contiguous().view(-1, rows)
 
-    return replace(
-        tensor,
-        shape=(*leading, columns, rows),
-        format="f32" if is_quantized(tensor.format) else tensor.format,
-        read=read,
-        row_group=group,
-        orig_shape=None,
-        decoded_from=tensor.stored_format,
-        is_transposed=not tensor.is_transposed,
-    )
+    format = "f32" if is_quantized(tensor.format) else tensor.format
+    stored = tensor.stored_format
+    return replace(turned, format=format, read=read, row_group=group, decoded_from=stored)
 
 
 @dataclass

@@ -23,12 +23,13 @@ from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.transposed import SUFFIX
 from packmul.checkpoints.writing import scale_name_of
 from packmul.converter import image_models
-from packmul.converter.source import Source, SourceTensor, dense, in_memory, transposed
+from packmul.converter.source import Source, SourceTensor, in_memory, transposed
 from packmul.devices import cpu
 from packmul.models.architectures import ARCHITECTURES
 from packmul.models.candidates import is_quantized
 from packmul.models.plan import Decision
 from packmul.models.report import VECTOR, WeightReport
+from packmul.quantizers.fine_tunes import float32
 
 FileDecision = Decision[SourceTensor]
 
@@ -76,7 +77,7 @@ def with_tensor_scales(
     wanting = [it for it in decisions if it.format == tensor_scales.FORMAT and it.is_rounded]
     peaks: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in (decision.tensor for decision in wanting):
-        peaks[tensor.matrix] += [tensor_scales.row_peaks(dense(it)) for it in tensor.slabs()]
+        peaks[tensor.matrix] += [tensor_scales.row_peaks(float32(it)) for it in tensor.slabs()]
     by_weight = {it: tensor_scales.scale_for_peaks(torch.cat(peaks[it])) for it in peaks}
     scales = {decision: by_weight[decision.tensor.matrix] for decision in wanting}
     for decision in decisions:
@@ -99,7 +100,7 @@ def _is_scale_applied(name: str, source: Source) -> bool:
 
 
 def _divided(tensor: SourceTensor, scale: float) -> SourceTensor:
-    return tensor.then(lambda rows: dense(rows) / scale)
+    return tensor.then(lambda rows: float32(rows) / scale)
 
 
 @contextmanager
@@ -146,14 +147,14 @@ def _slabs(decision: FileDecision) -> Iterator[Tensor]:
     first_row, heap = 0, HeapTrimmer(8 << 20)
     for slab in tensor.slabs():
         heap.count(4 * slab.numel())  # its values in float32
-        rows = slab if length == tensor.shape[-1] else dense(slab).reshape(-1, length)
+        rows = slab if length == tensor.shape[-1] else float32(slab).reshape(-1, length)
         with tensor.naming(first_row):
             if format == tensor.format:
                 yield rows
             elif decision.is_rounded or decision.is_stochastic:
-                yield from _quantized(decision, dense(rows), first_row)
+                yield from _quantized(decision, float32(rows), first_row)
             else:
-                yield _narrowed(dense(rows), format)
+                yield _narrowed(float32(rows), format)
         first_row += len(rows)
 
 
@@ -183,5 +184,5 @@ def _without_own_scale(rows: Any) -> Any:
     """A few small rows may take a scale of their own, where the file has one for all."""
     if not isinstance(rows, PackedTensor) or rows.scale == 1:
         return rows
-    weight = cpu.quantize(dense(rows), format_info(rows.format))
+    weight = cpu.quantize(float32(rows), format_info(rows.format))
     return from_blocks(cpu.to_blocks(weight), rows.format, rows.shape)

@@ -16,7 +16,7 @@ from packmul.checkpoints.resuming import mark_packed
 from packmul.models.parameters import Interrupted, ModelTensor, format_of, plan_model
 from packmul.models.plan import Decision, Recipe
 from packmul.models.report import QuantizationReport
-from packmul.models.slots import Slot, find_tied_slots, stored_bytes
+from packmul.models.slots import Slot, find_tied_slots, install, stored_bytes
 
 Plan = list[Decision[ModelTensor]]
 
@@ -41,7 +41,7 @@ def apply_recipe(
                 bar.update(decision.tensor.size if decision.packed is None else 0)
     except KeyboardInterrupt as error:
         raise Interrupted(f"{str(error) or 'interrupted'}; the model is unchanged") from None
-    _install(chosen, results)
+    install(results)
     mark_packed(model)
     final = {it.tensor.name: it for it in (*decisions, *chosen)}
     return _report(final.values(), results)
@@ -102,8 +102,8 @@ class Packer:
                 decision = Decision(tensor, reason="not in the checkpoint, so yet to train")
             elif decision.format:
                 self._recipe.check([decision])
-                results |= _packed(decision)
-                _install([decision], results)
+                install(packed := _packed(decision))
+                results |= packed
             decisions.append(decision)
         self._bar.update(self._bar.total - self._bar.n)
         self._bar.close()
@@ -145,8 +145,8 @@ class Repacker:
             tensor = replace(ModelTensor.of(slots), format=stored.format, nbytes=stored.nbytes)
             decision = replace(decision, tensor=tensor)
             if decision.format and decision.norm:
-                results |= _packed(decision.guided_by_norm(self._model.get_parameter))
-                _install([decision], results)
+                install(packed := _packed(decision.guided_by_norm(self._model.get_parameter)))
+                results |= packed
             elif decision.reason is None and not isinstance(tensor.values, PackedTensor):
                 decision = replace(decision, reason=tensor.barrier or "not quantized in the file")
             decisions.append(decision)
@@ -163,18 +163,6 @@ def _packed(decision: Decision[ModelTensor]) -> dict[Slot, Tensor]:
         for slot in tensor.slots
     }
     return {slot: by_orientation[slot.transposed] for slot in tensor.slots}
-
-
-def _install(decisions: Plan, results: Mapping[Slot, Tensor]) -> None:
-    try:
-        for tensor in (decision.tensor for decision in decisions):
-            with tensor.naming():
-                for slot in tensor.slots:
-                    setattr(slot.module, slot.attribute, results[slot])
-    except BaseException:
-        for slot in (slot for decision in decisions for slot in decision.tensor.slots):
-            slot.restore()
-        raise
 
 
 def _report(

@@ -94,7 +94,9 @@ def plan_model(
     for index, tensor in enumerate(tensors):
         barrier = tensor.barrier or _barrier(tensor.slots, recipe.filter, before_loading)
         place = places[tensor.matrix] if tensor.matrix else None
-        tensors[index] = replace(tensor, barrier=barrier, place=place)
+        # What a loader is about to overwrite says nothing of the weight.
+        values = tensor.values.to("meta") if before_loading and not barrier else tensor.values
+        tensors[index] = replace(tensor, barrier=barrier, place=place, values=values)
     decisions = recipe.plan(
         tensors, [name for name in modules if is_supported_layer(modules[name])]
     )

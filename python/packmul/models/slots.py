@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -116,6 +116,20 @@ def find_tied_slots(model: nn.Module) -> list[list[Slot]]:
 
 def find_tied_buffers(model: nn.Module) -> list[list[Slot]]:
     return _find_tied(model, nn.Module.named_buffers)
+
+
+def install(replacements: Mapping[Slot, torch.Tensor]) -> None:
+    """Gives each slot its tensor, or on any failure none."""
+    try:
+        for slot, tensor in replacements.items():
+            try:
+                setattr(slot.module, slot.attribute, tensor)
+            except Exception as error:
+                raise Error(f"cannot replace {slot.name}: {error}") from error
+    except BaseException:
+        for slot in replacements:
+            slot.restore()
+        raise
 
 
 def is_table(slots: Iterable[Slot]) -> bool:

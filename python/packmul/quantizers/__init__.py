@@ -12,7 +12,7 @@ from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul.blocks import check_shape, matrix_shape
 from packmul.devices import cpu
-from packmul.quantizers import fine_tunes, gptq
+from packmul.quantizers import fine_tunes, gptq, grids
 from packmul.quantizers.scale_rules import pack_by_rule
 from packmul.quantizers.statistics import checked_hessians, checked_importance
 from packmul.tensor import PackedTensor
@@ -76,7 +76,7 @@ def quantize(
     else:
         matrix, tensor_scale = tensor_scales.split_off(matrix, info)
         packed = cpu.quantize(matrix, info, importance)
-    if hessians is not None and matrix.numel() and gptq.can_refine(info):
+    if hessians is not None and matrix.numel() and grids.has_grids(info):
         packed = gptq.refined(packed, matrix, hessians)
     if tensor_scale != 1:
         packed = packed.scaled(tensor_scale)

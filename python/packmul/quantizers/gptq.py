@@ -12,16 +12,12 @@ import torch
 from torch import Tensor
 
 from packmul._base.internals import DisableAutocast
-from packmul._native import Error, Format, Weight
+from packmul._native import Error, Weight
 from packmul.quantizers import grids
 
 _BATCH_COLUMNS = 128
 #: Added to the diagonal, as shares of its mean. The last outweighs any rounding of a true Hessian.
 _DAMPINGS = 0.01, 0.1, 1.0
-
-
-def can_refine(format: Format) -> bool:
-    return grids.has_grids(format)
 
 
 def refined(weight: Weight, values: Tensor, hessians: Tensor) -> Weight:

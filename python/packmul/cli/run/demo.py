@@ -18,7 +18,7 @@ from packmul import Error
 from packmul._base.text import one_line, printable, size_text
 from packmul.bench import language
 from packmul.cli.run import answer
-from packmul.models import hub, load_tokenizer, published
+from packmul.models import hub, load_tokenizer, prequantized
 from packmul.models.language.configs import build_config
 from packmul.models.language.hparams import Hyperparameters
 from packmul.models.loading.into import naming_file
@@ -49,7 +49,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
     with _quiet_transformers(), packmul.precision(arguments.precision):
         # All that can be checked comes before the weights are loaded.
         source, config = _open_gguf(arguments) if is_gguf else _open_checkpoint(arguments)
-        is_quantized = is_gguf or published.is_published(source, config, {})
+        is_quantized = is_gguf or prequantized.is_published(source, config, {})
         format = _format(arguments, is_quantized)
         if arguments.perplexity_tokens and config.is_encoder_decoder:
             raise Error("--perplexity-tokens needs a causal language model")

@@ -8,7 +8,7 @@ from packmul.models.architectures.base import Architecture, Description, Setting
 from packmul.models.counts import MOST_EXPERTS
 from packmul.models.language import rope
 from packmul.models.language.hparams import Hyperparameters
-from packmul.models.language.keys import RMS_EPSILON, head_size_of
+from packmul.models.language.keys import RMS_EPSILON
 
 _LARGEST_HEAD = 1 << 16
 _HEAD_SIZE_KEYS = "attention.key_length", "attention.value_length", "rope.dimension_count"
@@ -51,7 +51,7 @@ class Decoder(Architecture):
         is_causal = not getattr(config, "use_bidirectional_attention", False)
         require(is_causal and getattr(config, "is_causal", True), "bidirectional attention")
         description = super().write(config)
-        description.keys |= dict.fromkeys(_HEAD_SIZE_KEYS, head_size_of(config))
+        description.keys |= dict.fromkeys(_HEAD_SIZE_KEYS, rope.head_size_of(config))
         self._write_rope(description, config)
         return description
 
@@ -69,7 +69,7 @@ class Decoder(Architecture):
                 require(is_usual, f"YaRN's {option}")
             keys["rope.scaling.original_context_length"] = own["original_max_position_embeddings"]
         elif kind == "llama3" and self.rotates_neighbours:
-            description.rope_factors = rope.implied_factors(config, head_size_of(config))
+            description.rope_factors = rope.implied_factors(config, rope.head_size_of(config))
         else:
             # Dynamic scaling starts only beyond the context length.
             require(kind in ("default", "linear", "dynamic"), f"the rope scaling {kind}")

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 from packmul.models.architectures.base import Description, Settings, require
 from packmul.models.architectures.decoder import Decoder, read_biases, read_experts
 from packmul.models.language.hparams import Hyperparameters
-from packmul.models.language.keys import Values, head_size_of
+from packmul.models.language.keys import Values
+from packmul.models.language.rope import head_size_of
 
 
 class _Qwen(Decoder):

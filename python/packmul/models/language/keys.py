@@ -58,14 +58,9 @@ def _is_same(stated: Any, value: Any) -> bool:
     return bool(stated == value)
 
 
-def head_size_of(config: Any) -> int:
-    size: int = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
-    return size
-
-
 def _attention(hparams: Hyperparameters, config: Any) -> Values:
     heads = config.num_attention_heads
-    scale = getattr(config, "query_pre_attn_scalar", head_size_of(config)) ** -0.5
+    scale = getattr(config, "query_pre_attn_scalar", rope.head_size_of(config)) ** -0.5
     is_causal = getattr(config, "is_causal", True)
     is_causal = is_causal and not getattr(config, "use_bidirectional_attention", False)
     return _windows(hparams, config) | {
@@ -130,7 +125,7 @@ def _rope(config: Any) -> Values:
     return {
         "rope.freq_base": (full["rope_theta"],),
         "rope.freq_base_swa": (local["rope_theta"],),
-        "rope.dimension_count": (head_size_of(config) * full.get("partial_rotary_factor", 1),),
+        "rope.dimension_count": (rope.head_size_of(config) * full.get("partial_rotary_factor", 1),),
         "rope.scaling.attn_factor": (1,),
         "rope.scaling.yarn_ext_factor": (1, -1),
     }

@@ -51,11 +51,14 @@ def parameters(hparams: Hyperparameters, head_size: int) -> dict[str, Any]:
     return {"rope_theta": theta, **scaling}
 
 
+def head_size_of(config: Any) -> int:
+    size: int = getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
+    return size
+
+
 def check_factors(hparams: Hyperparameters, config: Any) -> None:
     """The file's factors have no parameter to go to, so the configuration must imply them."""
-    head_size = getattr(config, "head_dim", None) or (
-        config.hidden_size // config.num_attention_heads
-    )
+    head_size = head_size_of(config)
     factors = _read_factors(hparams, head_size)
     if not torch.allclose(implied_factors(config, head_size), factors, rtol=1e-4):
         raise Error(

@@ -15,7 +15,7 @@ from packmul.models.loading import buffers
 from packmul.models.loading.fitting import fit, shapes_agree
 from packmul.models.loading.stored import StoredTensor, have_same_values
 from packmul.models.report import merge_numbered
-from packmul.models.slots import Slot, find_tied_buffers, find_tied_slots
+from packmul.models.slots import Slot, find_tied_buffers, find_tied_slots, install
 
 Conversion = Callable[[Tensor, Slot], Tensor]
 
@@ -65,7 +65,7 @@ def fill(
         for slots, size in zip(found, sizes, strict=True):
             replacements |= _load(slots, sources, convert)
             bar.update(size)
-    _install(replacements)
+    install(replacements)
     for place, value in computed.items():
         setattr(place.module, place.attribute, value)
     return LoadReport(missing + still_lost, unexpected)
@@ -138,13 +138,3 @@ def _load(
     except (Error, RuntimeError) as error:
         raise Error(f"tensor {sources[current.name].stored_name!r}: {error}") from error
     return {slot: distinct.get(slot, distinct[first]) for slot in slots}
-
-
-def _install(replacements: Mapping[Slot, Tensor]) -> None:
-    try:
-        for slot, tensor in replacements.items():
-            setattr(slot.module, slot.attribute, tensor)
-    except BaseException:
-        for slot in replacements:
-            slot.restore()
-        raise

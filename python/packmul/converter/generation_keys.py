@@ -28,7 +28,11 @@ def describe_generation(source: Source, folder: Path, config: Any) -> None:
     source.metadata.update(_sampling_keys(settings, path))
     size = source.count("vocab_size")
     ends = [getattr(it, "eos_token_id", None) for it in (config, config.get_text_config())]
-    _describe_stops(source, _ids([settings.get("eos_token_id"), *ends], size, folder))
+    stops = _ids([settings.get("eos_token_id"), *ends], size, folder)
+    # A GGUF's model may stop only at tokens that llama.cpp knows by their text, and have no EOS.
+    if stops and (_ids(ends, size, folder) or stops[0] not in _known_stops(source)):
+        source.metadata.setdefault(PREFIX + "eos_token_id", stops[0])
+    _describe_stops(source, stops)
     if suppressed := _ids([settings.get("suppress_tokens")], size, folder):
         source.metadata[PREFIX + "suppress_tokens"] = suppressed
 
@@ -59,12 +63,13 @@ def _sampling_keys(settings: dict[str, Any], path: Path) -> dict[str, Any]:
     }
 
 
+def _known_stops(source: Source) -> list[int]:
+    return Vocabulary(source.metadata, source.count("vocab_size")).stops_in_llama_cpp()
+
+
 def _describe_stops(source: Source, stops: list[int]) -> None:
     """llama.cpp has three keys for them, and knows the usual ones by their text."""
-    metadata, size = source.metadata, source.count("vocab_size")
-    if stops:
-        metadata.setdefault(PREFIX + "eos_token_id", stops[0])
-    known = Vocabulary(metadata, size).stops_in_llama_cpp()
+    metadata, known = source.metadata, _known_stops(source)
     others = [index for index in stops if index not in known]
     for role, index in zip(("eot", "eom"), others, strict=False):
         metadata[f"{PREFIX}{role}_token_id"] = index

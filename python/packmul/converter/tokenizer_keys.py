@@ -13,7 +13,7 @@ import numpy as np
 
 from packmul import Error
 from packmul.checkpoints.json_files import read_json
-from packmul.converter.defaults import describe_generation
+from packmul.converter.generation_keys import describe_generation
 from packmul.converter.pre_tokenizers import rule_name, steps
 from packmul.converter.source import Source
 from packmul.models.hub import load_config, loading
@@ -115,9 +115,9 @@ def _tokens(
 
     tokens, kinds, seen = [], [], set()
     for index in range(size):
-        text = texts.get(index)
+        text = texts.get(index, f"[PAD{index}]")
         # llama.cpp aborts on a token that occurs twice.
-        if text is None or text in seen:
+        if text == f"[PAD{index}]" or text in seen:
             text, kind = f"[PAD{index}]", TokenType.UNUSED
         elif scheme != "gpt2" and index == tokenizer.unk_token_id:
             kind = TokenType.UNKNOWN

@@ -1,8 +1,9 @@
-"""`from_pretrained` for another tool's quantized checkpoint."""
+"""`from_pretrained` for a GGUF, or another tool's checkpoint: builds the model, and fills it."""
 
 from __future__ import annotations
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from packmul import Error
 from packmul._base.tensors import DTYPES
-from packmul.checkpoints import load
+from packmul.checkpoints import Checkpoint, load
 from packmul.checkpoints.folder import HUB_OPTIONS, Folder
 from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.published import schemes, settings
@@ -20,12 +21,55 @@ from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, shards_of
 from packmul.checkpoints.source import fetch_model, transformers_weights
 from packmul.models import empty, hub
+from packmul.models.language.configs import build_config, check_config
+from packmul.models.language.generation import generation_settings
+from packmul.models.language.hparams import Hyperparameters
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.packing import Repacker
 from packmul.models.placing import Placement
 from packmul.models.plan import Recipe
 
 _NEEDLESS_OPTIONS = ("config", "use_safetensors", "weights_only")
+
+
+def load_gguf(tensors: Checkpoint, recipe: Recipe | None, *, progress: bool, **options: Any) -> Any:
+    """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
+    with naming_file(tensors):
+        hparams = Hyperparameters(tensors)
+        building = empty.take_options(options, torch.float32)
+        placement = Placement.taken_from(options)
+        options.pop("trust_remote_code", None)
+        config = _gguf_config(hparams, options)
+        if config.model_type == "gemma2" and config.attn_logit_softcapping:
+            # Older releases of transformers choose SDPA, which has no soft cap.
+            building.setdefault("attn_implementation", "eager")
+        model = empty.build(config, building)
+        generation = generation_settings(hparams)
+        _fill(model, tensors, recipe, progress)
+    placement.apply(model)
+    if model.can_generate():
+        for name, value in generation.items():
+            setattr(model.generation_config, name, value)
+        if model.generation_config.pad_token_id is None and (stops := hparams.vocabulary.stops()):
+            model.generation_config.pad_token_id = stops[0]
+    return model.eval()
+
+
+def _gguf_config(hparams: Hyperparameters, options: dict[str, Any]) -> Any:
+    config = options.pop("config", None)
+    if config is None:
+        config = build_config(hparams, options)
+    elif options:
+        raise Error(f"with a config, give {next(iter(options))!r} as one of its settings")
+    else:
+        check_config(hparams, config)
+    return _changed(config, {"name_or_path": os.fspath(hparams.tensors.path)})
+
+
+def _fill(model: Any, tensors: Checkpoint, recipe: Recipe | None, progress: bool) -> None:
+    repacker = Repacker(model, recipe)
+    load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
+    model.quantization_report = repacker.finish()
 
 
 def is_published(source: str, config: Any, options: dict[str, Any]) -> bool:
@@ -46,7 +90,7 @@ def is_published(source: str, config: Any, options: dict[str, Any]) -> bool:
     return path is not None and PublishedHeader(shards_of(path)).scheme is not None
 
 
-def load_model(
+def load_published(
     source: str, config: Any, recipe: Recipe | None, *, progress: bool, **options: Any
 ) -> Any:
     """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
@@ -60,8 +104,7 @@ def load_model(
     stored_type = next((it for it in DTYPES if it == config.dtype), torch.float32)
     building = empty.take_options(options, stored_type)
     placement = Placement.taken_from(options)
-    config = _changed(config, options)
-    config.name_or_path = source
+    config = _changed(config, options | {"name_or_path": source})
     model = empty.build(config, building, trust_remote_code=is_trusted)
 
     if (path := _weights_in(folder)) is None:
@@ -72,9 +115,7 @@ def load_model(
     with load(path) as tensors, naming_file(tensors):
         if not isinstance(tensors, PublishedCheckpoint):
             raise Error("its configuration names a scheme, but none of its tensors is quantized")
-        repacker = Repacker(model, recipe)
-        load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
-    model.quantization_report = repacker.finish()
+        _fill(model, tensors, recipe, progress)
     _add_adapter(model, folder)
     placement.apply(model)
     if model.can_generate():
