@@ -71,8 +71,8 @@ def test_operands_on_tensor_cores(card, format, monkeypatch):
     for (i, transpose_a), (j, transpose_b) in itertools.product(
         [(0, False), (1, False), (2, True)], [(0, True), (1, True), (2, False)]
     ):
-        sides = *operands._flat(factors[i]), *operands._flat(factors[j])
-        product = operands.tensor_cores.multiply(gpu, *sides, transpose_a, transpose_b)
+        sides = operands.Factors(factors[i], factors[j], transpose_a, transpose_b)
+        product = gpu.on_tensor_cores(sides)
         assert (product is None) == (format == "fp8_block" and i + j > 0)
         a, b = exact[i].t() if transpose_a else exact[i], exact[j].t() if transpose_b else exact[j]
         assert product is None or error(product, a @ b) <= 1e-6

@@ -40,7 +40,7 @@ FORMATS = [name for name in SCHEMES if not name.endswith("_row")]
 def _on_each_path(request, monkeypatch):
     """The emulation is what other devices run. The CUDA kernels run on the host."""
     if request.param != "kernels":
-        native = CudaOperands(EmulatedCard()) if request.param == "cuda" else None
+        native = CudaOperands(EmulatedCard()) if request.param == "cuda" else operands.emulation
         monkeypatch.setattr(operands, "_kernels_for", lambda *_: native)
 
 
@@ -246,7 +246,7 @@ def test_kernels_equal_the_emulation_at_any_size_and_option(fmt, monkeypatch):
         ours = quantize_operand(values, fmt, **options)
         decoded = [operand.dequantize() for operand in ours]
         with monkeypatch.context() as patch:
-            patch.setattr(operands, "_kernels_for", lambda *_: None)
+            patch.setattr(operands, "_kernels_for", lambda *_: operands.emulation)
             emulated = quantize_operand(values, fmt, **options)
             for operand, other, own in zip(ours, emulated, decoded, strict=True):
                 assert_same(operand, other)

@@ -4,46 +4,34 @@ The work is done in operators over plain tensors, so that tracers see one node f
 Nothing here records gradients.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from packmul._base.internals import DisableAutocast
+from packmul._base.operators import define
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul.devices import is_torch_forced
-from packmul.devices.arithmetic import has_quick_bfloat16
-from packmul.operands import cuda, emulation, kernels, tensor_cores
-from packmul.operands.schemes import SCALE_RULES, Scheme, code_columns, scheme_of
+from packmul.operands import cuda, emulation, kernels
+from packmul.operands.operand import Copy, Factors, Matrix, flat, operand_of
+from packmul.operands.operand import Operand as Operand
+from packmul.operands.schemes import SCALE_RULES, scheme_of
 
 
-@dataclass(frozen=True, eq=False)
-class Operand:
-    """A quantized matrix, never stored transposed.
+class Kernels(Protocol):
+    """What the CPU's kernels, a GPU's and their emulation each do."""
 
-    Attributes:
-        codes: uint8 of the matrix's shape. e2m1 has two to a byte, the even column in the low half.
-        scales: one for each block: E8M0 as uint8, float8_e4m3fn or float32.
-        tensor_scale: a float32 scalar that multiplies nvfp4's values.
-        element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", or "int8", whose value is code / 64.
-        block: the rows and columns that share a scale, at least 1 each. Those at the edges may be
-            cut short.
-    """
+    def finite_amax(self, values: Tensor) -> Tensor: ...
 
-    codes: Tensor
-    scales: Tensor
-    tensor_scale: Tensor | None
-    element: str
-    shape: tuple[int, int]
-    block: tuple[int, int]
+    def quantize(
+        self, values: Tensor, copies: Sequence[Copy], rule: str, seed: Tensor | None, first_row: int
+    ) -> None: ...
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        values: Tensor = torch.ops.packmul.dequantize_operand(*_flat(self), dtype)
-        return values
+    def dequantize(self, operand: Operand, dtype: torch.dtype) -> Tensor: ...
+
+    def multiply(self, factors: Factors, bias: Tensor | None, dtype: torch.dtype) -> Tensor: ...
 
 
 def quantize_operand(
@@ -89,34 +77,15 @@ def quantize_operand(
     directions = [True] * along_rows + [False] * along_columns
     if scheme.has_one_copy:
         directions, amax_rows = [True], amax_columns if amax_rows is None else amax_rows
-    parts = torch.ops.packmul.quantize_operand(
-        values.detach(),
-        format,
-        directions,
-        scale_rule,
-        seed,
-        first_row,
-        amax_rows,
-        amax_columns,
-        tensor_amax,
-    )
-    copies = [
-        Operand(
-            parts[2 * index],
-            parts[2 * index + 1],
-            parts[-1] if scheme.scaling == "nvfp4" else None,
-            scheme.element,
-            (rows, columns),
-            scheme.block(rows, columns, direction),
-        )
-        for index, direction in enumerate(directions)
-    ]
+    options = scale_rule, seed, first_row, amax_rows, amax_columns, tensor_amax
+    parts = torch.ops.packmul.quantize_operand(values.detach(), format, directions, *options)
+    copies = _copies(parts, format, values.shape, directions)
     return copies[0] if along_rows else None, copies[-1] if along_columns else None
 
 
 def multiply(
-    a: Operand | Tensor,
-    b: Operand | Tensor,
+    a: Matrix,
+    b: Matrix,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -141,18 +110,12 @@ def multiply(
             raise Error(
                 f"multiply: one operand is on {device}, and another on {_device_of(other)}."
             )
-    product: Tensor = torch.ops.packmul.multiply_operands(
-        *_flat(a),
-        *_flat(b),
-        transpose_a,
-        transpose_b,
-        None if bias is None else bias.detach(),
-        dtype,
-    )
+    options = transpose_a, transpose_b, None if bias is None else bias.detach(), dtype
+    product: Tensor = torch.ops.packmul.multiply_operands(*flat(a), *flat(b), *options)
     return product
 
 
-def _device_of(matrix: Operand | Tensor) -> torch.device:
+def _device_of(matrix: Matrix) -> torch.device:
     return matrix.codes.device if isinstance(matrix, Operand) else matrix.device
 
 
@@ -174,12 +137,15 @@ def _check_amax(amax: Tensor, shape: tuple[int, int]) -> None:
         )
 
 
-def _flat(matrix: Operand | Tensor) -> tuple[list[Tensor], str, list[int]]:
-    """As the operators take it: tensors, element, and shape with block. Floats have no element."""
-    if not isinstance(matrix, Operand):
-        return [matrix.detach()], "", [*matrix.shape]
-    scale = [] if matrix.tensor_scale is None else [matrix.tensor_scale]
-    return [matrix.codes, matrix.scales, *scale], matrix.element, [*matrix.shape, *matrix.block]
+def _copies(
+    parts: list[Tensor], format: str, shape: Sequence[int], directions: Sequence[bool]
+) -> list[Operand]:
+    """Of the codes and scales for each direction, and then the tensor scale if there is one."""
+    scheme, shared = scheme_of(format), parts[2 * len(directions) :]
+    return [
+        scheme.operand(parts[2 * index : 2 * index + 2] + shared, shape, along_rows)
+        for index, along_rows in enumerate(directions)
+    ]
 
 
 def _quantize(
@@ -193,127 +159,70 @@ def _quantize(
     amax_columns: Tensor | None,
     tensor_amax: Tensor | None,
 ) -> list[Tensor]:
-    """Codes and scales for each direction, then the tensor scale if there is one."""
-    scheme = scheme_of(format)
     if seed is not None and not seed.is_cpu:
         seed = seed.to(values.device)
-    native = _kernels_for(values, amax_rows, amax_columns)
-    scale = None
-    if scheme.scaling == "nvfp4":
-        peak = (native or emulation).finite_peak(values)
-        scale = emulation.nvfp4_tensor_scale(peak, tensor_amax)
-    shared = [] if scale is None else [scale]
+    chosen = _kernels_for(values, amax_rows, amax_columns)
+    parts = _describe_copies(values, format, directions)
+    if scheme_of(format).scaling == "nvfp4":
+        parts[-1] = emulation.nvfp4_tensor_scale(chosen.finite_amax(values), tensor_amax)
     least = [amax_rows if along_rows else amax_columns for along_rows in directions]
-    if native is None:
-        made = (
-            emulation.quantize(values, scheme, along_rows, scale_rule, seed, first_row, amax, scale)
-            for along_rows, amax in zip(directions, least, strict=True)
-        )
-        return [*chain.from_iterable(made), *shared]
-    parts = _describe_copies(values, format, directions)[: 2 * len(directions)]
-    rows, columns = values.shape
-    copies = [
-        (
-            [*parts[2 * index : 2 * index + 2], *shared],
-            scheme.element,
-            [rows, columns, *scheme.block(rows, columns, along_rows)],
-            least[index],
-        )
-        for index, along_rows in enumerate(directions)
-    ]
-    native.quantize(values, copies, scale_rule, seed, first_row)
-    return [*parts, *shared]
+    copies = zip(_copies(parts, format, values.shape, directions), least, strict=True)
+    chosen.quantize(values, list(copies), scale_rule, seed, first_row)
+    return parts
 
 
-def _kernels_for(first: Tensor, *others: Tensor | None) -> Any:
-    """The CPU's or a GPU's, or None where PyTorch's operators do the work."""
+def _kernels_for(first: Tensor, *others: Tensor | None) -> Kernels:
     device = first.device
     if is_torch_forced() or any(it is not None and it.device != device for it in others):
-        return None
-    return kernels if first.is_cpu else cuda.kernels_for(device)
+        return emulation
+    return kernels if first.is_cpu else cuda.kernels_for(device) or emulation
 
 
 def _describe_copies(
     values: Tensor, format: str, directions: Sequence[bool], *_: object
 ) -> list[Tensor]:
-    scheme: Scheme = scheme_of(format)
-    rows, columns = values.shape
-    parts = []
-    for along_rows in directions:
-        shape = scheme.scales_shape(rows, columns, along_rows)
-        parts += [
-            values.new_empty(rows, code_columns(scheme.element, columns), dtype=torch.uint8),
-            values.new_empty(shape, dtype=scheme.scale_dtype),
-        ]
+    scheme = scheme_of(format)
+    parts = [it for along_rows in directions for it in scheme.empty_parts(values, along_rows)]
     if scheme.scaling == "nvfp4":
         parts.append(values.new_empty((), dtype=torch.float32))
     return parts
 
 
-def _dequantize(
-    parts: list[Tensor], element: str, sizes: list[int], dtype: torch.dtype = torch.float32
-) -> Tensor:
-    if not element:
-        return parts[0].to(dtype)
-    if dtype in DTYPES and (native := _kernels_for(*parts)):
-        return cast(Tensor, native.dequantize(parts, element, sizes, dtype))
-    rows, columns, height, width = sizes
-    scale = parts[2] if len(parts) > 2 else None
-    values = emulation.dequantize(
-        parts[0], parts[1], scale, element, (rows, columns), (height, width)
-    )
-    return values.to(dtype)
+def _dequantize(parts: list[Tensor], element: str, sizes: list[int], dtype: torch.dtype) -> Tensor:
+    chosen: Kernels = _kernels_for(*parts) if dtype in DTYPES else emulation
+    return chosen.dequantize(operand_of(parts, element, sizes), dtype)
 
 
 def _describe_values(parts: list[Tensor], _: str, sizes: list[int], dtype: torch.dtype) -> Tensor:
     return parts[0].new_empty(sizes[:2], dtype=dtype)
 
 
+def _factors(*arguments: Any) -> Factors:
+    a, b = (operand_of(*it) if it[1] else it[0][0] for it in (arguments[:3], arguments[3:6]))
+    return Factors(a, b, *arguments[6:8])
+
+
 def _multiply(*arguments: Any) -> Tensor:
-    native = _kernels_for(*arguments[0], *arguments[3], arguments[8])
-    if native is kernels:
-        return kernels.multiply(_describe_product(*arguments), *arguments)
-    transpose_a, transpose_b, bias, dtype = arguments[6:]
-    with DisableAutocast():
-        product = None
-        if native is not None and has_quick_bfloat16(native.card.device):
-            product = tensor_cores.multiply(native, *arguments[:8])
-        if product is None:
-            a, b = _dequantize(*arguments[:3]), _dequantize(*arguments[3:6])
-            product = (a.t() if transpose_a else a) @ (b.t() if transpose_b else b)
-    if bias is not None:
-        product += bias
-    return product.to(dtype)
+    chosen = _kernels_for(*arguments[0], *arguments[3], arguments[8])
+    return chosen.multiply(_factors(*arguments), *arguments[8:])
 
 
 def _describe_product(*arguments: Any) -> Tensor:
-    a, _, a_sizes, _, _, b_sizes, transpose_a, transpose_b, _, dtype = arguments
-    product: Tensor = a[0].new_empty(a_sizes[transpose_a], b_sizes[not transpose_b], dtype=dtype)
-    return product
+    return _factors(*arguments).empty_product(arguments[-1])
 
 
-_library = torch.library.Library("packmul", "FRAGMENT")
-
-
-def _define(schema: str, run: Callable[..., object], describe: Callable[..., object]) -> None:
-    name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"packmul::{name}", describe, lib=_library)
-
-
-_define(
+define(
     "quantize_operand(Tensor values, str format, bool[] directions, str scale_rule, Tensor? seed, "
     "SymInt first_row, Tensor? amax_rows, Tensor? amax_columns, Tensor? tensor_amax) -> Tensor[]",
     _quantize,
     _describe_copies,
 )
-_define(
+define(
     "dequantize_operand(Tensor[] parts, str element, SymInt[] sizes, ScalarType dtype) -> Tensor",
     _dequantize,
     _describe_values,
 )
-_define(
+define(
     "multiply_operands(Tensor[] a, str a_element, SymInt[] a_sizes, Tensor[] b, str b_element, "
     "SymInt[] b_sizes, bool transpose_a, bool transpose_b, Tensor? bias, ScalarType dtype) "
     "-> Tensor",

@@ -1,11 +1,15 @@
-"""Quantizing and decoding operands in plain PyTorch, on any device."""
+"""Quantizing, decoding and multiplying operands in plain PyTorch, on any device."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packmul._base.internals import DisableAutocast
 from packmul._storage.tensor_scales import NVFP4_LARGEST
-from packmul.operands.schemes import ELEMENTS, Element, Scheme
+from packmul.operands.operand import Copy, Factors, Operand
+from packmul.operands.schemes import ELEMENTS, Element
 
 _LOW_WORD = 0xFFFFFFFF
 _NVFP4_SCALES = 2.0 ** ELEMENTS["e4m3"].min_exponent, ELEMENTS["e4m3"].largest
@@ -13,26 +17,24 @@ _SMALLEST_NORMAL = 2.0**-126
 
 
 def quantize(
-    values: Tensor,
-    scheme: Scheme,
-    along_rows: bool,
-    scale_rule: str,
-    seed: Tensor | None,
-    first_row: int,
-    least_amax: Tensor | None,
-    tensor_scale: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The codes and the scales of one copy."""
-    rows, columns = values.shape
-    values, element = values.float().contiguous(), ELEMENTS[scheme.element]
-    block = scheme.block(rows, columns, along_rows)
-    blocks = _as_blocks(values, block)
+    values: Tensor, copies: Sequence[Copy], rule: str, seed: Tensor | None, first_row: int
+) -> None:
+    values = values.float().contiguous()
+    noise = None if seed is None else _uniform(seed, first_row, values.shape, values.device)
+    for copy, least_amax in copies:
+        copy.codes.copy_(_encode(_scaled(values, copy, rule, least_amax), copy.element, noise))
+
+
+def _scaled(values: Tensor, copy: Operand, rule: str, least_amax: Tensor | None) -> Tensor:
+    """Fills in the copy's scales, and divides the values by them."""
+    element, tensor_scale = ELEMENTS[copy.element], copy.tensor_scale
+    blocks = _as_blocks(values, copy.block)
     amax = blocks.abs().amax((1, 3), keepdim=True)
     if least_amax is not None:
         amax = torch.maximum(amax, least_amax[:, None, :, None])
     is_finite = amax.isfinite()
-    if scheme.scaling == "mx":
-        exponents = _exponents(amax, element, scale_rule)
+    if copy.scales.dtype == torch.uint8:
+        exponents = _exponents(amax, element, rule)
         scales = torch.where(is_finite, exponents + 127, 255).to(torch.uint8)
         scaled = blocks * _power_of_two(-exponents)
     elif tensor_scale is not None:
@@ -43,12 +45,11 @@ def quantize(
         wanted = _divided(amax, element.largest).clamp(min=_SMALLEST_NORMAL)
         scales = torch.where(is_finite, wanted, torch.nan)
         scaled = blocks / scales
-    scaled = _as_matrix(torch.where(is_finite, scaled, 0), rows, columns)
-    noise = None if seed is None else _uniform(seed, first_row, rows, columns, values.device)
-    return _encode(scaled, scheme.element, noise), scales[:, 0, :, 0].contiguous()
+    copy.scales.copy_(scales[:, 0, :, 0])
+    return _as_matrix(torch.where(is_finite, scaled, 0), *copy.shape)
 
 
-def finite_peak(values: Tensor) -> Tensor:
+def finite_amax(values: Tensor) -> Tensor:
     finite = values.float().abs().nan_to_num(0, 0)
     return finite.amax() if finite.numel() else finite.new_zeros(())
 
@@ -61,24 +62,33 @@ def nvfp4_tensor_scale(amax: Tensor, least_amax: Tensor | None) -> Tensor:
     return _divided(amax, NVFP4_LARGEST).clamp(min=_SMALLEST_NORMAL / _NVFP4_SCALES[0])
 
 
-def dequantize(
-    codes: Tensor,
-    scales: Tensor,
-    tensor_scale: Tensor | None,
-    element: str,
-    shape: tuple[int, int],
-    block: tuple[int, int],
-) -> Tensor:
-    if element == "e2m1":
-        codes = torch.stack((codes & 15, codes >> 4), -1).flatten(1)[:, : shape[1]]
+def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
+    codes, scales = operand.codes, operand.scales
+    if operand.element == "e2m1":
+        codes = torch.stack((codes & 15, codes >> 4), -1).flatten(1)[:, : operand.shape[1]]
     if scales.dtype == torch.uint8:
         factors = torch.where(scales == 255, torch.nan, _power_of_two(scales.int() - 127))
     else:
         factors = scales.float()
-    values = _as_blocks(_decode(codes, element), block) * factors[:, None, :, None]
-    if tensor_scale is not None:
-        values *= tensor_scale
-    return _as_matrix(values, *shape)
+    values = _as_blocks(_decode(codes, operand.element), operand.block) * factors[:, None, :, None]
+    if operand.tensor_scale is not None:
+        values *= operand.tensor_scale
+    return _as_matrix(values, *operand.shape).to(dtype)
+
+
+def multiply(
+    factors: Factors,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    decode: Callable[[Operand, torch.dtype], Tensor] = dequantize,
+) -> Tensor:
+    a, b = (
+        decode(it, torch.float32) if isinstance(it, Operand) else it.float()
+        for it in (factors.a, factors.b)
+    )
+    with DisableAutocast():
+        product = torch.mm(*factors.oriented(a, b))
+    return (product if bias is None else product.add_(bias)).to(dtype)
 
 
 def _divided(values: Tensor, divisor: float) -> Tensor:
@@ -147,9 +157,9 @@ def _decode(codes: Tensor, name: str) -> Tensor:
     return torch.where(every & sign_bit != 0, -table, table)[codes.int()]
 
 
-def _uniform(seed: Tensor, first_row: int, rows: int, columns: int, device: torch.device) -> Tensor:
+def _uniform(seed: Tensor, first_row: int, shape: Sequence[int], device: torch.device) -> Tensor:
     """Numbers in [0, 1) that depend only on the seed and on the place in the whole matrix."""
-    seed = seed.to(device)
+    seed, (rows, columns) = seed.to(device), shape
     key = _mixed(_mixed(seed >> 32) + (seed & _LOW_WORD))
     of_rows = _mixed(key + _mixed(torch.arange(first_row, first_row + rows, device=device)))
     of_columns = _mixed(_mixed(key) + torch.arange(columns, device=device))

@@ -4,7 +4,7 @@ The extension sees only addresses, so each tensor's size is checked here.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor, get_num_threads
@@ -12,10 +12,9 @@ from torch import Tensor, get_num_threads
 from packmul import _native
 from packmul._base.tensors import native_matrix, native_vector
 from packmul._native import BlockScale, CodeType, Error
+from packmul.operands.operand import Copy, Factors, Operand
 from packmul.operands.schemes import code_columns
 
-#: What `quantize` fills: tensors, element, shape with block, and least magnitudes.
-Copy = tuple[list[Tensor], str, list[int], Tensor | None]
 #: The addresses of codes and scales, the shape, a block's shape, types and the tensor scale.
 _Operand = tuple[int, int, int, int, int, int, CodeType, BlockScale, float]
 
@@ -26,49 +25,39 @@ _SCALE_TYPES = {
 }
 
 
-def finite_peak(values: Tensor) -> Tensor:
+def finite_amax(values: Tensor) -> Tensor:
     values = in_rows(values)
-    peak = _native.finite_peak(native_matrix(values), get_num_threads())
-    return torch.full((), peak, dtype=torch.float32, device="cpu")
+    amax = _native.finite_peak(native_matrix(values), get_num_threads())
+    return torch.full((), amax, dtype=torch.float32, device="cpu")
 
 
 def quantize(
-    values: Tensor,
-    copies: Sequence[Copy],
-    scale_rule: str,
-    seed: Tensor | None,
-    first_row: int,
+    values: Tensor, copies: Sequence[Copy], rule: str, seed: Tensor | None, first_row: int
 ) -> None:
     values = in_rows(values)
-    least = [None if amax is None else amax.contiguous() for *_, amax in copies]
-    wanted = [
-        (native_operand(*copy[:3]), 0 if amax is None else amax.data_ptr())
-        for copy, amax in zip(copies, least, strict=True)
-    ]
+    copies = [(copy, None if amax is None else amax.contiguous()) for copy, amax in copies]
+    wanted = [(native_operand(copy), address(amax)) for copy, amax in copies]
     number = None if seed is None else int(seed)
     _native.quantize_operands(
-        native_matrix(values), wanted, scale_rule == "ceil", number, first_row, get_num_threads()
+        native_matrix(values), wanted, rule == "ceil", number, first_row, get_num_threads()
     )
 
 
-def dequantize(parts: list[Tensor], element: str, sizes: list[int], dtype: torch.dtype) -> Tensor:
-    parts = [part.contiguous() for part in parts]
-    operand = native_operand(parts, element, sizes)
-    values = parts[0].new_empty(sizes[:2], dtype=dtype)
-    _native.dequantize_operand(operand, native_matrix(values), get_num_threads())
+def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
+    operand = contiguous(operand)
+    native, values = native_operand(operand), operand.codes.new_empty(operand.shape, dtype=dtype)
+    _native.dequantize_operand(native, native_matrix(values), get_num_threads())
     return values
 
 
-def multiply(product: Tensor, *arguments: Any) -> Tensor:
-    """Fills `product`. The arguments are the operator's."""
-    a, a_element, a_sizes, b, b_element, b_sizes, transpose_a, transpose_b, bias, _ = arguments
-    a = [part.contiguous() for part in a] if a_element else a
-    b = [part.contiguous() for part in b] if b_element else b
+def multiply(factors: Factors, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    a, b = (contiguous(it) if isinstance(it, Operand) else it for it in (factors.a, factors.b))
+    product = factors.empty_product(dtype)
     _native.multiply_operands(
-        native_operand(a, a_element, a_sizes) if a_element else native_matrix(a[0]),
-        transpose_a,
-        native_operand(b, b_element, b_sizes) if b_element else native_matrix(b[0]),
-        transpose_b,
+        native_operand(a) if isinstance(a, Operand) else native_matrix(a),
+        factors.transpose_a,
+        native_operand(b) if isinstance(b, Operand) else native_matrix(b),
+        factors.transpose_b,
         None if bias is None else native_vector(bias := bias.float()),
         native_matrix(product),
         get_num_threads(),
@@ -76,14 +65,25 @@ def multiply(product: Tensor, *arguments: Any) -> Tensor:
     return product
 
 
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def contiguous(operand: Operand) -> Operand:
+    if operand.codes.is_contiguous() and operand.scales.is_contiguous():
+        return operand
+    return replace(operand, codes=operand.codes.contiguous(), scales=operand.scales.contiguous())
+
+
 def in_rows(values: Tensor) -> Tensor:
     """PyTorch transposes in blocks, which beats gathering each row."""
     return values if values.stride(1) == 1 else values.contiguous()
 
 
-def native_operand(parts: list[Tensor], element: str, sizes: list[int]) -> _Operand:
-    codes, scales, *tensor_scale = parts
-    rows, columns, height, width = sizes
+def native_operand(operand: Operand, *, reads_scale: bool = True) -> _Operand:
+    """A GPU's tensor scale is not read, which would wait for the device."""
+    codes, scales, element = operand.codes, operand.scales, operand.element
+    (rows, columns), (height, width) = operand.shape, operand.block
     if element not in CodeType.__members__ or min(height, width) < 1:
         raise Error(f"There is no operand of {element!r} in blocks of {height} x {width}.")
     shapes = (rows, code_columns(element, columns)), (-(-rows // height), -(-columns // width))
@@ -96,5 +96,5 @@ def native_operand(parts: list[Tensor], element: str, sizes: list[int]) -> _Oper
             f"{list(scales.shape)}."
         )
     types = CodeType[element], _SCALE_TYPES[scales.dtype]
-    scale = float(tensor_scale[0]) if tensor_scale else 1.0
+    scale = float(operand.tensor_scale) if reads_scale and operand.tensor_scale is not None else 1.0
     return codes.data_ptr(), scales.data_ptr(), rows, columns, height, width, *types, scale

@@ -1,10 +1,13 @@
 """What each training format is made of: its element, its scales and the shape of its blocks."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from packmul._native import CodeType, Error, code_facts
+from packmul.operands.operand import Operand, operand_of
 
 SCALE_RULES = ("floor", "ceil")
 _TILE = 128
@@ -57,6 +60,18 @@ class Scheme(NamedTuple):
             1 if is_one_high and rows > 0 else (rows + height - 1) // height,
             1 if is_one_wide and columns > 0 else (columns + width - 1) // width,
         )
+
+    def operand(self, parts: Sequence[Tensor], shape: Sequence[int], along_rows: bool) -> Operand:
+        rows, columns = shape
+        return operand_of(parts, self.element, (*shape, *self.block(rows, columns, along_rows)))
+
+    def empty_parts(self, values: Tensor, along_rows: bool) -> list[Tensor]:
+        """The codes and the scales for a copy of the matrix."""
+        rows, columns = values.shape
+        return [
+            values.new_empty(rows, code_columns(self.element, columns), dtype=torch.uint8),
+            values.new_empty(self.scales_shape(rows, columns, along_rows), dtype=self.scale_dtype),
+        ]
 
 
 SCHEMES = {

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from packmul.training.copies import ReusedCopies
-from packmul.training.layers import is_under_fsdp, training_layers
-from packmul.training.products import draw_seeds
+from packmul.training.layers import ReusedCopies, is_under_fsdp, training_layers
+from packmul.training.linear import draw_seeds
 
 
 @contextmanager

@@ -7,16 +7,45 @@ and state dict stay as they are.
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from packmul._base.events import FIRST_PREPARED_LAYER, announce
-from packmul._base.internals import IS_UNDER_FSDP
+from packmul._base.internals import IS_UNDER_FSDP, version_of
 from packmul._native import Error
 from packmul.models.layers import is_transposed
 from packmul.models.slots import check_is_module
-from packmul.training.copies import ReusedCopies
-from packmul.training.products import draw_seeds, linear
+from packmul.training.linear import WeightCopies, draw_seeds, linear, quantize_weight
 from packmul.training.recipe import ROLES, Recipe
+
+
+class ReusedCopies:
+    """A weight's quantized copies, kept from one call of its layer to the next."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._copies: WeightCopies | None = None
+        self._weight: Tensor | None = None
+        self._stamp = 0, 0
+
+    def of(
+        self, weight: Tensor, recipe: Recipe, seeds: Tensor | None, transposed: bool
+    ) -> WeightCopies | None:
+        """None if the layer must quantize for itself."""
+        # A graph can neither read a version counter nor, inside a checkpoint, keep anything.
+        if torch.compiler.is_compiling():
+            return self._copies if weight is self._weight else None
+        if type(weight) not in (nn.Parameter, Tensor) or weight.is_inference():
+            return None
+        stamp = version_of(weight), weight.data_ptr()
+        if weight is not self._weight or stamp != self._stamp:
+            self.forget()
+            with torch.inference_mode(False):  # autograd will not save an inference tensor
+                self._copies = quantize_weight(weight, recipe, seeds, transposed, backward=True)
+            self._weight, self._stamp = weight, stamp
+        return self._copies
 
 
 class TrainingLayer(nn.Module):

@@ -14,9 +14,8 @@ from torch import Tensor
 from packmul._base.internals import DisableAutocast, current_graph_task_id
 from packmul._native import Error
 from packmul.integrations.distributed.lease import Lease
-from packmul.integrations.distributed.shares import Rounding, Share
+from packmul.integrations.distributed.shares import Rounding, Share, Transfer
 from packmul.integrations.distributed.stand_in import StandIn
-from packmul.integrations.distributed.transfer import Transfer
 from packmul.operands import Operand
 from packmul.operands.schemes import scheme_of
 from packmul.training.layers import TrainingLayer

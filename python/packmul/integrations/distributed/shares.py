@@ -1,13 +1,15 @@
 """Quantizes a matrix whose rows are spread over ranks, to the bits that one process would get.
 
-Ranks first agree on the peak of each block that has rows on more than one. Each then quantizes its
+Ranks first agree on the amax of each block that has rows on more than one. Each then quantizes its
 own rows, and sends their codes and the scales of the blocks that start there.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -44,26 +46,26 @@ class Share:
         self.scale_row_bytes = self.scale_columns * self.scheme.scale_dtype.itemsize
         self.code_bytes = max(self.row_counts) * self.code_row_bytes
         self.scale_bytes = max(self.scale_row_counts) * self.scale_row_bytes
-        self.tensor_scale: Tensor | None = None
+        self.tensor_scales: list[Tensor] = []  # nvfp4's one
 
-    def peaks(self, values: Tensor) -> Tensor:
+    def amax(self, values: Tensor) -> Tensor:
         """The magnitudes of which `message` needs the maximum over all ranks. Often none."""
         height, width = self.block
-        peaks = values.new_zeros(len(self.straddling), self.scale_columns)
+        amax = values.new_zeros(len(self.straddling), self.scale_columns)
         for place, row in self._own_straddling():
             part = values[max(0, row * height - self.start) : (row + 1) * height - self.start]
             of_columns = pad(part.abs().amax(0), (0, -self.shape[1] % width))
-            peaks[place] = of_columns.view(-1, width).amax(1)
+            amax[place] = of_columns.view(-1, width).amax(1)
         # A reduction may drop NaN. Inf spoils a block just as well.
-        peaks = peaks.flatten().nan_to_num(torch.inf, torch.inf)
+        amax = amax.flatten().nan_to_num(torch.inf, torch.inf)
         if self.scheme.scaling != "nvfp4":
-            return peaks
+            return amax
         finite = values.abs().nan_to_num_(0, 0).amax() if len(values) else values.new_zeros(())
-        return torch.cat([peaks, finite[None]])
+        return torch.cat([amax, finite[None]])
 
-    def message(self, values: Tensor, peaks: Tensor, seed: int | None) -> Tensor:
+    def message(self, values: Tensor, amax: Tensor, seed: int | None) -> Tensor:
         """Bytes, as many on each rank."""
-        height, peaks = self.block[0], peaks.float()
+        height, amax = self.block[0], amax.float()
         # Zeros stand for the rows of the first block that lie on other ranks.
         has_any_height = self.scheme.scaling in ("row", "tensor")
         margin = 0 if has_any_height or not len(values) else self.start % height
@@ -72,10 +74,10 @@ class Share:
         least = None
         if straddling := self._own_straddling():
             size = self.scheme.scales_shape(len(values), self.shape[1], self.along_rows)
-            least = peaks.new_zeros(size)
+            least = amax.new_zeros(size)
             for place, row in straddling:
                 first = place * self.scale_columns
-                least[row - self.start // height] = peaks[first : first + self.scale_columns]
+                least[row - self.start // height] = amax[first : first + self.scale_columns]
         copy = quantize_operand(
             values,
             self.rounding.format,
@@ -86,26 +88,20 @@ class Share:
             first_row=self.start - margin,
             amax_rows=least if self.along_rows else None,
             amax_columns=None if self.along_rows else least,
-            tensor_amax=peaks[-1] if self.scheme.scaling == "nvfp4" else None,
+            tensor_amax=amax[-1] if self.scheme.scaling == "nvfp4" else None,
         )[not self.along_rows]
         assert copy is not None
-        self.tensor_scale = copy.tensor_scale
+        self.tensor_scales = copy.parts()[2:]
         codes, scales = copy.codes[margin:], copy.scales[self.start % height > 0 :]
         return torch.cat([padded(codes, self.code_bytes), padded(scales, self.scale_bytes)])
 
     def joined(self, messages: Tensor) -> Operand:
         """The whole copy, from a row of `messages` for each rank."""
         codes, scales = messages.split([self.code_bytes, self.scale_bytes], 1)
-        return Operand(
-            _stacked(codes, self.row_counts, self.code_row_bytes),
-            _stacked(scales, self.scale_row_counts, self.scale_row_bytes).view(
-                self.scheme.scale_dtype
-            ),
-            self.tensor_scale,
-            self.scheme.element,
-            self.shape,
-            self.block,
-        )
+        codes = _stacked(codes, self.row_counts, self.code_row_bytes)
+        scales = _stacked(scales, self.scale_row_counts, self.scale_row_bytes)
+        parts = codes, scales.view(self.scheme.scale_dtype), *self.tensor_scales
+        return self.scheme.operand(parts, self.shape, self.along_rows)
 
     def _own_straddling(self) -> list[tuple[int, int]]:
         """Those with rows on this rank, each after its place in `straddling`."""
@@ -113,6 +109,39 @@ class Share:
             return []
         edges = self.start // self.block[0], (self.stop - 1) // self.block[0]
         return [(place, row) for place, row in enumerate(self.straddling) if row in edges]
+
+
+class Transfer:
+    """One all-gather of several weights' copies.
+
+    It starts at once, and runs in the background until somebody needs a copy.
+    """
+
+    def __init__(self, parts: Sequence[tuple[Share, Tensor, int | None]], group: Any) -> None:
+        """Each part has a share, its rows and its seed."""
+        own_amax = [share.amax(rows) for share, rows, _ in parts]
+        amax = torch.cat(own_amax)
+        if len(amax):
+            dist.all_reduce(amax, dist.ReduceOp.MAX, group)
+        agreed = amax.split([len(own) for own in own_amax])
+        messages = [
+            share.message(rows, own, seed)
+            for (share, rows, seed), own in zip(parts, agreed, strict=True)
+        ]
+        sent = torch.cat(messages)
+        received = sent.new_empty(group.size(), len(sent))
+        self._shares = [share for share, _, _ in parts]
+        self._messages = received.split([len(message) for message in messages], 1)
+        self._work = dist.all_gather_into_tensor(received.view(-1), sent, group, async_op=True)
+        self._copies: list[Operand] = []
+
+    def copies(self) -> list[Operand]:
+        if self._work is not None:
+            self._work.wait()
+            pairs = zip(self._shares, self._messages, strict=True)
+            self._copies = [share.joined(messages) for share, messages in pairs]
+            self._work, self._messages = None, ()
+        return self._copies
 
 
 def _differences(starts: list[int]) -> list[int]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from packmul._base.internals import OpOverload, disabled_torch_function
+from packmul._base.operators import define, library
 from packmul._native import Error
 from packmul.operands import Operand
 from packmul.operands.schemes import scheme_of
@@ -50,11 +51,8 @@ class StandIn(Wrapper):
     def quantized_copy(self, along_rows: bool) -> Operand:
         if not torch.compiler.is_compiling():
             return _suppliers[int(self._key)].copy(along_rows)
-        codes, scales, *rest = torch.ops.packmul.gathered_copy(self, along_rows)
-        scheme, (rows, columns) = scheme_of(self._format), self.shape
-        block = scheme.block(rows, columns, along_rows)
-        tensor_scale = rest[0] if rest else None
-        return Operand(codes, scales, tensor_scale, scheme.element, (rows, columns), block)
+        parts = torch.ops.packmul.gathered_copy(self, along_rows)
+        return scheme_of(self._format).operand(parts, self.shape, along_rows)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"StandIn(format={self._format!r}, shape={list(self.shape)}, dtype={self.dtype})"
@@ -98,10 +96,8 @@ def _is_same_view(func: Any, args: tuple[Any, ...]) -> bool:
 
 
 def _copy_by_key(key: Tensor, along_rows: bool, *_: object) -> list[Tensor]:
-    copy = _suppliers[int(key)].copy(along_rows)
     # Clones, since a compiled graph writes over the results that it has finished with.
-    parts = copy.codes, copy.scales, copy.tensor_scale
-    return [part.clone() for part in parts if part is not None]
+    return [part.clone() for part in _suppliers[int(key)].copy(along_rows).parts()]
 
 
 def _describe_copy(
@@ -113,11 +109,10 @@ def _describe_copy(
     return parts
 
 
-_library = torch.library.Library("packmul", "FRAGMENT")
-_library.define("gathered_copy(Tensor weight, bool along_rows) -> Tensor[]")
-_library.define(
+library.define("gathered_copy(Tensor weight, bool along_rows) -> Tensor[]")
+define(
     "copy_by_key(Tensor key, bool along_rows, str format, SymInt[] shape, Device device) "
-    "-> Tensor[]"
+    "-> Tensor[]",
+    _copy_by_key,
+    _describe_copy,
 )
-_library.impl("copy_by_key", _copy_by_key, "CompositeExplicitAutograd")
-torch.library.register_fake("packmul::copy_by_key", _describe_copy, lib=_library)

@@ -10,9 +10,8 @@ from packmul._base.internals import forward_ad_level, version_of
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul.operands import Operand, multiply, quantize_operand
+from packmul.operands.operand import Matrix
 from packmul.training.recipe import ROLES, Recipe
-
-Matrix = Operand | Tensor
 
 
 class WeightCopies(NamedTuple):
