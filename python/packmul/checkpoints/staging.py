@@ -34,14 +34,14 @@ class Stage:
         self._pending[path] = PendingFile(tensors, path, metadata, digest)
 
     def commit(self) -> None:
-        for file in self._pending.values():
-            file.finish()
-        for file in self._pending.values():
-            file.put_in_place()
+        for pending in self._pending.values():
+            pending.finish()
+        for pending in self._pending.values():
+            pending.file.put_in_place()
 
     def close(self) -> None:
-        for file in self._pending.values():
-            file.close()
+        for pending in self._pending.values():
+            pending.file.close()
 
 
 _current: ContextVar[Stage | None] = ContextVar("stage", default=None)

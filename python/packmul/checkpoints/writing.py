@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from packmul import _native
+from packmul._base.errors import prefixed
 from packmul._base.formats import has_own_rows
 from packmul._base.tensors import cpu_values
 from packmul._native import Error
@@ -54,7 +55,7 @@ class GGUFWriter:
         self.paths: list[Path] = []
         with writing(self.path):
             _check_options(self.path, version, byte_order, split_bytes)
-            entries = _entries({} if metadata is None else metadata)
+            entries = [_entry(*it) for it in metadata_items({} if metadata is None else metadata)]
             self._plan = {name: _planned(name, *fields) for name, fields in plan.items()}
         try:
             self._writer = _native.GGUFWriter(
@@ -101,9 +102,8 @@ class GGUFWriter:
         if not (isinstance(tensor, Tensor) and tensor.dtype == torch.uint8):
             if (given := format_of(name, tensor)) != format:
                 raise Error(f"tensor {name!r} is planned as {format}, but came as {given}.")
-            if not _fits(tensor.shape, shape, format) and tensor.shape[-1:] != (
-                *stored_shape[-1:],
-            ):
+            has_stored_rows = list(tensor.shape[-1:]) == stored_shape[-1:]
+            if not (_fits(tensor.shape, shape, format) or has_stored_rows):
                 raise Error(
                     f"tensor {name!r} is planned as {shape}, but came as {list(tensor.shape)}."
                 )
@@ -111,22 +111,16 @@ class GGUFWriter:
             scale_name = scale_name_of(name.removesuffix(transposed.SUFFIX))
             if scale_name not in self._plan:
                 raise Error(f"tensor {name!r} has a scale, so the plan needs {scale_name!r}.")
-        try:
+        with prefixed(f"tensor {name!r}: "):
             if tensor.is_meta:
                 raise Error("it is on meta, and has no data.")
             if isinstance(tensor, PackedTensor):
                 return to_blocks(cast(PackedTensor, tensor.cpu())).reshape(-1)
             return bytes_of(tensor)
-        except Error as error:
-            raise Error(f"tensor {name!r}: {error}") from error
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise Error(f"cannot write {str(path)!r}: {error}") from error.__cause__
+def writing(path: Path) -> AbstractContextManager[None]:
+    return prefixed(f"cannot write {str(path)!r}: ")
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
@@ -153,18 +147,20 @@ def _check_options(path: Path, version: object, byte_order: object, split_bytes:
         raise Error(f"split_bytes must be a positive integer, not {split_bytes!r}.")
 
 
-def _entries(metadata: Mapping[str, Any]) -> list[tuple[str, int, Any]]:
+def metadata_items(metadata: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     if not isinstance(metadata, Mapping):
         raise Error(f"the metadata must be a mapping, not {type(metadata).__name__}.")
-    entries = []
     for key, value in metadata.items():
         if not isinstance(key, str):
             raise Error(f"a key must be a string, not {key!r}.")
-        try:
-            entries.append((key, *encode(value)))
-        except Error as error:
-            raise Error(f"key {key!r}: {error}.") from None
-    return entries
+        yield key, value
+
+
+def _entry(key: str, value: Any) -> tuple[str, int, Any]:
+    try:
+        return key, *encode(value)
+    except Error as error:
+        raise Error(f"key {key!r}: {error}.") from None
 
 
 def _planned(
@@ -187,26 +183,9 @@ def _fits(given: Sequence[int], planned: Sequence[int], format: str) -> bool:
 
 def format_of(name: str, tensor: object) -> str:
     if isinstance(tensor, PackedTensor):
-        if tensor.adapters or tensor.delta is not None:
-            raise Error(
-                f"tensor {name.removesuffix(transposed.SUFFIX)!r} has a delta or adapters, which "
-                "GGUF cannot hold. Save to .safetensors, or call packmul.bake_lora first."
-            )
-        if tensor._storage.input_scale is not None:
-            raise Error(
-                f"tensor {name.removesuffix(transposed.SUFFIX)!r} has an input scale, which GGUF "
-                "cannot hold. Save to .safetensors, or fold the scale into the layer before."
-            )
-        if tensor._storage.input_order is not None:
-            raise Error(
-                f"tensor {name.removesuffix(transposed.SUFFIX)!r} has an input order, which GGUF "
-                "cannot hold. Save to .safetensors, or quantize it again."
-            )
-        if has_own_rows(format := tensor._storage.format):
-            raise Error(
-                f"tensor {name.removesuffix(transposed.SUFFIX)!r} is in {format.name}, which "
-                "GGUF lacks. Save to .safetensors, or quantize it to q8_0."
-            )
+        if (obstacle := _obstacle(tensor)) is not None:
+            name, (cause, remedy) = name.removesuffix(transposed.SUFFIX), obstacle
+            raise Error(f"tensor {name!r} {cause}. Save to .safetensors, or {remedy}.")
         return tensor.format
     if not isinstance(tensor, Tensor):
         raise Error(f"{name!r} must be a tensor, not {type(tensor).__name__}.")
@@ -214,6 +193,19 @@ def format_of(name: str, tensor: object) -> str:
         kinds = ", ".join(str(it).removeprefix("torch.") for it in _PLAIN_FORMATS)
         raise Error(f"tensor {name!r} is {tensor.dtype}, which GGUF lacks. It has {kinds}.")
     return _PLAIN_FORMATS[tensor.dtype]
+
+
+def _obstacle(weight: PackedTensor) -> tuple[str, str] | None:
+    """Why GGUF cannot hold it, and what would help."""
+    if weight.adapters or weight.delta is not None:
+        return "has a delta or adapters, which GGUF cannot hold", "call packmul.bake_lora first"
+    if weight._storage.input_scale is not None:
+        return "has an input scale, which GGUF cannot hold", "fold the scale into the layer before"
+    if weight._storage.input_order is not None:
+        return "has an input order, which GGUF cannot hold", "quantize it again"
+    if has_own_rows(format := weight._storage.format):
+        return f"is in {format.name}, which GGUF lacks", "quantize it to q8_0"
+    return None
 
 
 def scale_of(tensor: object) -> float:

@@ -9,6 +9,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from packmul import Error, PackedTensor, format_info, quantize
+from packmul._base.errors import prefixed
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._storage import input_orders
 from packmul.lora import origins
@@ -51,10 +52,8 @@ def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -
 
     baked, layers = {}, []
     for key, (name, slot) in slots.items():
-        try:
+        with prefixed(f"cannot bake {name!r} (the model is unchanged): "):
             weight, layer = _baked(name, slot, formats[key], may_grow=format is None)
-        except Error as error:
-            raise Error(f"cannot bake {name!r} (the model is unchanged): {error}") from error
         layers.append(layer)
         if not dry_run:
             baked[key] = weight
@@ -67,10 +66,8 @@ def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -
 
 
 def _checked_format(format: str) -> str:
-    try:
+    with prefixed("bake_lora takes a format, and bakes what add_lora added: "):
         return format_info(format).name
-    except Error as error:
-        raise Error(f"bake_lora takes a format, and bakes what add_lora added: {error}") from error
 
 
 def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
+from packmul._base.errors import prefixed
 from packmul.checkpoints.resuming import mark_packed
 from packmul.quantizers.scale_rules import pack
 from packmul.training.layers import TrainingLayer, is_under_fsdp, restore_class, training_layers
@@ -23,11 +24,8 @@ def finish_training(model: nn.Module) -> nn.Module:
     packed: dict[object, nn.Parameter] = {}
     for name, layer in layers.items():
         if layer.recipe.weight is not None and _copy_key(layer) not in packed:
-            try:
+            with prefixed(f"cannot pack {name or 'the layer'} (the model is unchanged): "):
                 packed[_copy_key(layer)] = nn.Parameter(_pack(layer), requires_grad=False)
-            except Error as error:
-                cause = f"cannot pack {name or 'the layer'} (the model is unchanged): {error}"
-                raise Error(cause) from error
     weights = {layer: packed.get(_copy_key(layer), layer.weight) for layer in layers.values()}
     for layer, weight in weights.items():
         layer.weight = weight

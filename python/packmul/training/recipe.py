@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
+from packmul._base.errors import prefixed
 from packmul._native import Error
 from packmul.operands.schemes import SCALE_RULES, canonical_name
 
@@ -77,7 +78,5 @@ def as_recipe(given: RecipeLike) -> Recipe:
 def _checked_format(role: str, format: str | None) -> str | None:
     if format is None:
         return None
-    try:
+    with prefixed(f"recipe: the {role}: "):
         return canonical_name(format)
-    except Error as error:
-        raise Error(f"recipe: the {role}: {error}") from None

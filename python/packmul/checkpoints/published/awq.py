@@ -6,27 +6,16 @@ import numpy as np
 
 from packmul._base.counting import divided_up
 from packmul.checkpoints.published import fields, integers
-from packmul.checkpoints.published.layer import (
-    FLOATS,
-    WORDS,
-    Bytes,
-    Codes,
-    Entries,
-    Layer,
-    Parts,
-    layers_with,
-    read_bytes,
-    read_floats,
-)
+from packmul.checkpoints.published.layer import WORDS, Codes, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
-from packmul.checkpoints.safetensors.table import Entry
+from packmul.checkpoints.safetensors.table import FLOATS, Bytes, Entry
 
 _OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     _group_size(settings)
-    layers = layers_with(entries, "qweight", "qzeros")
+    layers = entries.layers_with("qweight", "qzeros")
     return (_layer(parts, _group_size(settings.of_module(parts.module))) for parts in layers)
 
 
@@ -48,7 +37,7 @@ def _layer(parts: Parts, group_size: int) -> Layer:
     zeros = parts.take("qzeros", WORDS, (divided_up(columns, length), words))
 
     def unpack() -> Codes:
-        factors = read_floats(scales).T
+        factors = scales.read_floats().T
         return integers.in_groups(
             _by_output(codes), factors, scales.kind, _by_output(zeros), length
         )
@@ -57,7 +46,7 @@ def _layer(parts: Parts, group_size: int) -> Layer:
 
 
 def _by_output(entry: Entry) -> Bytes:
-    words = fields.transposed_words(read_bytes(entry)).view("<u4")
+    words = fields.transposed_words(entry.read_bytes()).view("<u4")
     rows, columns = words.shape
     codes = np.empty((rows, 8, columns), np.uint8)
     for slab in fields.slabs(rows, 8 * columns):

@@ -1,27 +1,16 @@
 """bitsandbytes: NF4 and FP4 in blocks of the flattened weight, and int8 with a scale a row."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from math import lcm, prod
 
 import numpy as np
 
 from packmul._base.counting import divided_up
 from packmul._native import Error
-from packmul.checkpoints.json_files import parse_json
 from packmul.checkpoints.published import fields, integers
-from packmul.checkpoints.published.layer import (
-    FLOATS,
-    Codes,
-    Entries,
-    Floats,
-    Layer,
-    Parts,
-    layers_with,
-    read_bytes,
-    read_floats,
-)
+from packmul.checkpoints.published.layer import Codes, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
+from packmul.checkpoints.safetensors.table import FLOATS, Floats
 
 _STATES = {f"weight.quant_state.bitsandbytes__{it}": it for it in ("nf4", "fp4")}
 MARKS = (*_STATES, "weight.absmax", "SCB")
@@ -36,7 +25,7 @@ _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 
 def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
-    for parts in layers_with(entries, *MARKS, "weight.quant_map", "weight_format"):
+    for parts in entries.layers_with(*MARKS, "weight.quant_map", "weight_format"):
         is_int8 = "SCB" in parts or "weight_format" in parts
         yield _int8_layer(parts) if is_int8 else _four_bit_layer(parts)
 
@@ -44,20 +33,19 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
 def _int8_layer(parts: Parts) -> Layer:
     codes = parts.take("weight", ["I8"], (None, None))
     largest = parts.take("SCB", FLOATS, codes.shape[:1])
-    if (layout := parts.optional("weight_format")) and read_bytes(layout).any():
+    if (layout := parts.optional("weight_format")) and layout.read_bytes().any():
         raise Error(f"{layout.where} names a GPU's tiled layout, and packmul reads only rows")
     return parts.layer(
         "int8",
         codes.shape,
-        lambda: integers.scaled_rows(read_bytes(codes), read_floats(largest) / np.float32(127)),
+        lambda: integers.scaled_rows(codes.read_bytes(), largest.read_floats() / np.float32(127)),
     )
 
 
 def _four_bit_layer(parts: Parts) -> Layer:
     codes = parts.take("weight")
     role = next((it for it in _STATES if it in parts), next(iter(_STATES)))
-    text, table = parts.take(role, ["U8"]), parts.take("weight.quant_map", FLOATS, (16,))
-    state = Settings(text.where, parse_json(read_bytes(text).tobytes(), text.where))
+    state, table = parts.settings(role), parts.take("weight.quant_map", FLOATS, (16,))
     shape, block = state.sizes("shape"), state.choice("blocksize", among=_BLOCK_SIZES)
     values = prod(shape)
     if codes.nbytes != divided_up(values, 2):
@@ -68,12 +56,12 @@ def _four_bit_layer(parts: Parts) -> Layer:
     read_scales = _scale_reader(parts, state, divided_up(values, block))
 
     def unpack() -> Codes:
-        if not np.allclose(read_floats(table), _TABLES[_STATES[role]], atol=0.004):
+        if not np.allclose(table.read_floats(), _TABLES[_STATES[role]], atol=0.004):
             raise Error(f"{table.where} is not the table of {_STATES[role]}")
         # Blocks may span the weight's rows, but not these.
         columns = lcm(shape[-1], block)
         rows = divided_up(values, columns)
-        pairs, scales = read_bytes(codes).reshape(-1), read_scales()
+        pairs, scales = codes.read_bytes().reshape(-1), read_scales()
         flat = np.zeros(rows * columns, np.uint8)
         for slab in fields.slabs(len(pairs), 2):
             even_first = (pairs[slab] >> 4 | pairs[slab] << 4).view(np.uint8)
@@ -87,7 +75,7 @@ def _four_bit_layer(parts: Parts) -> Layer:
 
 def _scale_reader(parts: Parts, state: Settings, blocks: int) -> Callable[[], Floats]:
     if state.get("nested_blocksize") is None:
-        return partial(read_floats, parts.take("weight.absmax", FLOATS, (blocks,)))
+        return parts.take("weight.absmax", FLOATS, (blocks,)).read_floats
     length = state.choice("nested_blocksize", among=_BLOCK_SIZES)
     offset = state.get("nested_offset")
     if type(offset) not in (int, float):
@@ -97,7 +85,7 @@ def _scale_reader(parts: Parts, state: Settings, blocks: int) -> Callable[[], Fl
     scales = parts.take("weight.nested_absmax", FLOATS, (divided_up(blocks, length),))
 
     def read() -> Floats:
-        factors = read_floats(scales).repeat(length)[:blocks]
-        return read_floats(table)[read_bytes(codes)] * factors + np.float32(offset)
+        factors = scales.read_floats().repeat(length)[:blocks]
+        return table.read_floats()[codes.read_bytes()] * factors + np.float32(offset)
 
     return read

@@ -2,19 +2,10 @@
 
 from collections.abc import Iterator
 
-from packmul.checkpoints.json_files import parse_json
 from packmul.checkpoints.published import fp8
-from packmul.checkpoints.published.layer import (
-    FLOATS,
-    Blocks,
-    Entries,
-    Layer,
-    Parts,
-    layers_with,
-    read_bytes,
-    read_floats,
-)
+from packmul.checkpoints.published.layer import Blocks, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
+from packmul.checkpoints.safetensors.table import FLOATS
 
 MARKS = ("scaled_fp8", "scale_weight", "comfy_quant")
 METADATA_KEY = "_quantization_metadata"
@@ -24,13 +15,12 @@ _FORMATS = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8_e5m2"}
 def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     """`settings` are those in the file's metadata."""
     listed = settings.section("layers")
-    for parts in layers_with(entries, "weight", "scale_weight", "weight_scale", "comfy_quant"):
+    for parts in entries.layers_with("weight", "scale_weight", "weight_scale", "comfy_quant"):
         # The metadata may name a layer without the model's prefix.
         names = (parts.module.split(".", dots)[-1] for dots in range(3))
         own = next((listed.section(name) for name in names if name in listed.values), None)
         if "comfy_quant" in parts:
-            text = parts.anew().take("comfy_quant", ["U8"])
-            own = Settings(text.where, parse_json(read_bytes(text).tobytes(), text.where))
+            own = parts.anew().settings("comfy_quant")
         if own is not None:
             own.check_is_plain_product()
             own.section("params").check_is_plain_product()
@@ -48,6 +38,6 @@ def _float_layer(parts: Parts, scale_role: str) -> Layer | None:
     scale = parts.take(scale_role, FLOATS, (), (1,))
 
     def unpack() -> Blocks:
-        return Blocks(read_bytes(weight), weight.shape, read_floats(scale).item())
+        return Blocks(weight.read_bytes(), weight.shape, scale.read_floats().item())
 
     return parts.layer(weight.kind.lower(), weight.shape, unpack)

@@ -8,22 +8,9 @@ import numpy as np
 from packmul._base.counting import divided_up
 from packmul._native import Error
 from packmul.checkpoints.published import fields, fp4, fp8, integers
-from packmul.checkpoints.published.layer import (
-    FLOATS,
-    INDICES,
-    WORDS,
-    Blocks,
-    Bytes,
-    Codes,
-    Entries,
-    Layer,
-    Parts,
-    layers_with,
-    read_bytes,
-    read_floats,
-    read_indices,
-)
+from packmul.checkpoints.published.layer import INDICES, WORDS, Blocks, Codes, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
+from packmul.checkpoints.safetensors.table import FLOATS, Bytes
 
 _LAYOUTS = (
     "pack-quantized",
@@ -55,7 +42,7 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     # The layers under `ignore` are those with a float weight and nothing else.
     return (
         _layer(parts, targets.groups_of(parts.module), settings)
-        for parts in layers_with(entries, "weight", "weight_packed", "weight_scale")
+        for parts in entries.layers_with("weight", "weight_packed", "weight_scale")
         if "weight_packed" in parts
         or "weight_scale" in parts
         or parts.witness.kind in ("I8", *fp8.FORMATS)
@@ -112,7 +99,7 @@ def _layer_in(parts: Parts, weights: Settings) -> Layer:
 
 def _check_no_zero_point(parts: Parts) -> None:
     """Old releases stored zeros for symmetric weights."""
-    if (zeros := parts.optional("weight_zero_point")) and read_bytes(zeros).any():
+    if (zeros := parts.optional("weight_zero_point")) and zeros.read_bytes().any():
         raise Error(f"{zeros.where} is not zero, though the weight is symmetric")
 
 
@@ -142,7 +129,7 @@ def _fp4_layer(parts: Parts, weights: Settings) -> Layer:
     divisor = parts.take("weight_global_scale", FLOATS, (1,), ())
 
     def unpack() -> Blocks:
-        if (value := read_floats(divisor).item()) <= 0:
+        if (value := divisor.read_floats().item()) <= 0:
             raise Error(f"{divisor.where} is {value:g}, and must be positive")
         return fp4.nvfp4(codes, scales, 1 / value)
 
@@ -153,7 +140,7 @@ def _integer_layer(parts: Parts, weights: Settings) -> Layer:
     bits = weights.choice("num_bits", among=integers.BIT_WIDTHS, default=8)
     if is_packed := "weight" not in parts:
         codes = parts.take("weight_packed", WORDS, (None, None))
-        rows, columns = read_indices(parts.take("weight_shape", INDICES, (2,))).tolist()
+        rows, columns = parts.take("weight_shape", INDICES, (2,)).read_indices().tolist()
         parts.take("weight_packed", WORDS, (rows, divided_up(columns * bits, 32)))
     else:
         codes = parts.take("weight", ["I8"], (None, None))
@@ -178,13 +165,13 @@ def _integer_layer(parts: Parts, weights: Settings) -> Layer:
         if zeros is None:
             return np.full(grid, middle)
         if zeros.kind == "I8":
-            return read_bytes(zeros).reshape(grid) + middle
-        return fields.unpack(fields.transposed_words(read_bytes(zeros)), bits, grid[0]).T
+            return zeros.read_bytes().reshape(grid) + middle
+        return fields.unpack(fields.transposed_words(zeros.read_bytes()), bits, grid[0]).T
 
     def unpack() -> Codes | Blocks:
-        values, by_row = read_bytes(codes), np.arange(rows) // height
+        values, by_row = codes.read_bytes(), np.arange(rows) // height
         values = fields.unpack(values, bits, columns) if is_packed else values
-        factors = read_floats(scales).reshape(grid)[by_row]
+        factors = scales.read_floats().reshape(grid)[by_row]
         if bits == 8 and zeros is None and width == columns:
             return integers.scaled_rows(values - middle if is_packed else values, factors)
         if not is_packed:

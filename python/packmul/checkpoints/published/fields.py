@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from packmul._base.counting import divided_up
-from packmul.checkpoints.published.layer import Bytes
+from packmul.checkpoints.safetensors.table import Bytes
 
 _SLAB_VALUES = 1 << 18
 _BAND_ROWS = 64

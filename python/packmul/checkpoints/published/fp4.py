@@ -5,8 +5,8 @@ import numpy as np
 from packmul._base.counting import divided_up
 from packmul._native import Error
 from packmul.checkpoints.published import fields
-from packmul.checkpoints.published.layer import Blocks, Bytes, read_bytes
-from packmul.checkpoints.safetensors.table import Entry
+from packmul.checkpoints.published.layer import Blocks
+from packmul.checkpoints.safetensors.table import Bytes, Entry
 
 _E8M0_NAN = 255
 _E4M3_NAN = 127  # Higher bytes are negative.
@@ -14,17 +14,17 @@ _GROUPS_IN_NVFP4_BLOCK = 4
 
 
 def mxfp4(codes: Entry, scales: Entry) -> Blocks:
-    exponents = read_bytes(scales).reshape(-1)
+    exponents = scales.read_bytes().reshape(-1)
     if exponents.max() == _E8M0_NAN:
         raise Error(f"{scales.where} holds NaN")
     blocks = np.empty((len(exponents), 17), np.uint8)
     blocks[:, 0] = exponents
-    blocks[:, 1:] = _split_halves(read_bytes(codes).reshape(-1, 16))
+    blocks[:, 1:] = _split_halves(codes.read_bytes().reshape(-1, 16))
     return Blocks(blocks, (*scales.shape[:-1], 32 * scales.shape[-1]))
 
 
 def nvfp4(codes: Entry, scales: Entry, factor: float) -> Blocks:
-    factors, pairs = read_bytes(scales), read_bytes(codes)
+    factors, pairs = scales.read_bytes(), codes.read_bytes()
     if factors.max() >= _E4M3_NAN:
         raise Error(f"{scales.where} holds NaN or a negative scale")
     rows, groups = factors.shape

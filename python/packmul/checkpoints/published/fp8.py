@@ -8,19 +8,9 @@ import numpy as np
 
 from packmul._base.counting import divided_up
 from packmul._native import Error
-from packmul.checkpoints.published.layer import (
-    FLOATS,
-    Codes,
-    Entries,
-    Floats,
-    Layer,
-    Parts,
-    layers_with,
-    read_bytes,
-    read_floats,
-)
+from packmul.checkpoints.published.layer import Codes, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
-from packmul.checkpoints.safetensors.table import Entry
+from packmul.checkpoints.safetensors.table import FLOATS, Entry, Floats
 
 FORMATS = {"F8_E4M3": "fp8", "F8_E5M2": "fp8_e5m2"}
 _SCALES = (*FLOATS, "U8", "F8_E8M0")
@@ -36,7 +26,7 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     settings.choice("expert_dtype", among=["fp8"], default="fp8")
     for weight in _WEIGHTS:
         roles = [weight + suffix for suffix in _SUFFIXES]
-        for parts in layers_with(entries, weight, *roles):
+        for parts in entries.layers_with(weight, *roles):
             scale = next((role for role in roles if role in parts), None)
             # Without settings, 8-bit floats that have no scale are a plain cast.
             if scale is not None or (settings.values and parts.witness.kind.startswith("F8")):
@@ -55,11 +45,11 @@ def is_from_gptqmodel(settings: Settings) -> bool:
 def _factor_reader(settings: Settings, *, is_inverse: bool) -> Callable[[Entry], Floats]:
     if is_inverse and is_from_gptqmodel(settings):
         return _reciprocals
-    return _not_divisors if is_inverse and not settings.values else read_floats
+    return _not_divisors if is_inverse and not settings.values else Entry.read_floats
 
 
 def _reciprocals(scales: Entry) -> Floats:
-    divisors = read_floats(scales)
+    divisors = scales.read_floats()
     if divisors.min() < np.finfo(np.float32).tiny:
         raise Error(f"{scales.where} divides the weight, and must be positive")
     return np.asarray(1 / divisors)
@@ -67,7 +57,7 @@ def _reciprocals(scales: Entry) -> Floats:
 
 def _not_divisors(scales: Entry) -> Floats:
     """As factors, GPTQModel's would put a weight above 448 in every row."""
-    factors = read_floats(scales)
+    factors = scales.read_floats()
     if factors.min() >= 1 and factors.max() > 1:
         raise Error(
             f"{scales.where} is large enough to be a divisor, and no config.json beside the file "
@@ -82,7 +72,7 @@ def layer(
     tile: tuple[int, ...] | None = None,
     role: str = "weight",
     format: str | None = None,
-    read_factors: Callable[[Entry], Floats] = read_floats,
+    read_factors: Callable[[Entry], Floats] = Entry.read_floats,
 ) -> Layer:
     """The scales' shape tells what each covers. With a `format`, the codes may be plain bytes."""
     codes = parts.take(role, [*FORMATS, "U8"] if format else FORMATS)
@@ -110,7 +100,7 @@ def layer(
         by_row = factors[:, np.arange(rows) // height].reshape(prod(stack) * rows, -1)
         kind = scales.kind if scales.kind in FLOATS and read_factors is not _reciprocals else "F32"
         options = {} if is_mx else _options(width, columns)
-        return Codes(read_bytes(codes).reshape(-1, columns), by_row, kind, options)
+        return Codes(codes.read_bytes().reshape(-1, columns), by_row, kind, options)
 
     return parts.layer("mxfp8" if is_mx else format, codes.shape, unpack, role)
 

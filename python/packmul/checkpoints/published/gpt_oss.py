@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from packmul.checkpoints.published import fp4
-from packmul.checkpoints.published.layer import Entries, Layer, layers_with
+from packmul.checkpoints.published.layer import Entries, Layer
 from packmul.checkpoints.published.settings import Settings
 
 _STACKS = ("gate_up_proj", "down_proj")
@@ -14,7 +14,7 @@ MARKS = tuple(f"{stack}_blocks" for stack in _STACKS)
 
 def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     for stack in _STACKS:
-        for parts in layers_with(entries, f"{stack}_blocks", f"{stack}_scales"):
+        for parts in entries.layers_with(f"{stack}_blocks", f"{stack}_scales"):
             codes = parts.take(f"{stack}_blocks", ["U8"], (None, None, None, 16))
             scales = parts.take(f"{stack}_scales", ["U8", "F8_E8M0"], codes.shape[:-1])
             experts, rows, groups = scales.shape

@@ -6,20 +6,9 @@ import numpy as np
 
 from packmul._base.counting import divided_up
 from packmul.checkpoints.published import fields, integers
-from packmul.checkpoints.published.layer import (
-    FLOATS,
-    INDICES,
-    WORDS,
-    Bytes,
-    Codes,
-    Entries,
-    Layer,
-    Parts,
-    layers_with,
-    read_bytes,
-    read_floats,
-)
+from packmul.checkpoints.published.layer import INDICES, WORDS, Codes, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
+from packmul.checkpoints.safetensors.table import FLOATS, Bytes
 
 #: How much less than the zero point each layout stores.
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
@@ -30,7 +19,7 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
     settings.choice("is_marlin_format", among=[False], default=False)
     return (
         _layer(parts, settings.of_module(parts.module), _ZERO_OFFSETS[layout])
-        for parts in layers_with(entries, "qweight", "qzeros", "g_idx")
+        for parts in entries.layers_with("qweight", "qzeros", "g_idx")
     )
 
 
@@ -49,7 +38,7 @@ def _layer(parts: Parts, settings: Settings, zero_offset: int) -> Layer:
     has_borrows = bits != 3 and "gptqmodel" in str(settings.section("meta").get("quantizer"))
 
     def read_zero_points() -> Bytes:
-        stored = read_bytes(zeros)
+        stored = zeros.read_bytes()
         if has_borrows:
             offsets = np.uint32(zero_offset * (0xFFFFFFFF // (2**bits - 1)))
             return fields.unpack((stored.view("<u4") + offsets).view(np.uint8), bits, rows)
@@ -57,8 +46,8 @@ def _layer(parts: Parts, settings: Settings, zero_offset: int) -> Layer:
         return zero_points
 
     def unpack() -> Codes:
-        values = fields.unpack(fields.transposed_words(read_bytes(codes)), bits, columns)
-        factors, zero_points = read_floats(scales).T, read_zero_points()
+        values = fields.unpack(fields.transposed_words(codes.read_bytes()), bits, columns)
+        factors, zero_points = scales.read_floats().T, read_zero_points()
         return integers.in_groups(values, factors, scales.kind, zero_points.T, length, groups)
 
     return parts.layer(f"int{bits}", (rows, columns), unpack)

@@ -8,11 +8,11 @@ from pathlib import Path
 from packmul._native import Error
 from packmul.checkpoints.header import TensorInfo
 from packmul.checkpoints.published import schemes
-from packmul.checkpoints.published.layer import FLOATS, Layer
+from packmul.checkpoints.published.layer import Entries, Layer
 from packmul.checkpoints.published.settings import check_not_rotated, read_config, read_quantization
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
-from packmul.checkpoints.safetensors.table import natural_order
+from packmul.checkpoints.safetensors.table import FLOATS, natural_order
 
 # They tell a GPU how to round activations, and are no part of any weight.
 _ACTIVATION_SCALE = re.compile(
@@ -44,21 +44,21 @@ class PublishedHeader(SafetensorsHeader):
         return name in self.layers or super().is_packed(name)
 
     def _find_layers(self, path: Path) -> None:
-        config = read_config(path.parent)
+        config, entries = read_config(path.parent), Entries(self.entries)
         settings = read_quantization(path.parent, config)
         if settings is None or settings.get("quant_method") == layout.METHOD:
-            scheme = schemes.shown_by(self.entries, self.metadata, str(path))
+            scheme = schemes.shown_by(entries, self.metadata, str(path))
         else:
             scheme = schemes.named_by(settings)
         if scheme is None:
             return
         self.scheme, self.dtype_name = scheme.name, config.get("dtype", "torch_dtype")
         self.transposes_conv1d = scheme.transposes_conv1d
-        self.layers = {layer.name: layer for layer in scheme.find_layers(self.entries)}
+        self.layers = {layer.name: layer for layer in scheme.find_layers(entries)}
         used = {part.key for layer in self.layers.values() for part in layer.parts}
         self.set_aside = [key for key in self.tensors if key not in used and self._is_hint(key)]
         used.update(self.set_aside)
-        left = {key: entry for key, entry in self.entries.items() if key not in used}
+        left = Entries({key: entry for key, entry in entries.items() if key not in used})
         schemes.check_all_are_read(left, self.layers, scheme)
         for name in left.keys() & self.layers.keys():
             raise Error(f"{left[name].where} is there a second time, quantized")

@@ -3,8 +3,8 @@
 import numpy as np
 
 from packmul._native import Error
-from packmul.checkpoints.published.layer import Blocks, Bytes, Codes, Floats, read_indices
-from packmul.checkpoints.safetensors.table import Entry
+from packmul.checkpoints.published.layer import Blocks, Codes
+from packmul.checkpoints.safetensors.table import Bytes, Entry, Floats
 
 BIT_WIDTHS = (2, 3, 4, 8)
 
@@ -24,7 +24,7 @@ def in_groups(
     """Unsigned codes. With act-order, the columns of each group are brought together."""
     columns, order = codes.shape[1], None
     if group_of_column is not None:
-        groups, in_order = read_indices(group_of_column), np.arange(columns) // length
+        groups, in_order = group_of_column.read_indices(), np.arange(columns) // length
         if not np.array_equal(groups, in_order):
             order = np.argsort(groups, kind="stable")
             if not np.array_equal(groups[order], in_order):

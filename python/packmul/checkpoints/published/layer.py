@@ -8,14 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packmul._native import Error
-from packmul.checkpoints.safetensors.table import Entry
+from packmul.checkpoints.json_files import parse_json
+from packmul.checkpoints.published.settings import Settings
+from packmul.checkpoints.safetensors.table import Bytes, Entry, Floats
 
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
-Entries = Mapping[str, Entry]
 Shape = tuple[int, ...]
 
-FLOATS = ("F16", "BF16", "F32")
 WORDS = ("I32", "U32")
 INDICES = ("I32", "I64")
 
@@ -60,7 +58,7 @@ class Layer:
 class Parts:
     """The tensors whose names start alike, checked as a scheme takes them."""
 
-    def __init__(self, entries: Entries, prefix: str, witness: Entry) -> None:
+    def __init__(self, entries: Mapping[str, Entry], prefix: str, witness: Entry) -> None:
         self._entries, self.prefix, self.witness = entries, prefix, witness
         self._taken: dict[str, Entry] = {}
 
@@ -93,46 +91,29 @@ class Parts:
     ) -> Entry | None:
         return self.take(role, kinds, *shapes) if role in self else None
 
+    def settings(self, role: str) -> Settings:
+        """Those that a tensor holds as JSON."""
+        text = self.take(role, ["U8"])
+        return Settings(text.where, parse_json(text.read_bytes().tobytes(), text.where))
+
     def layer(
         self, format: str, shape: Shape, unpack: Callable[[], Codes | Blocks], role: str = "weight"
     ) -> Layer:
         return Layer(self.prefix + role, format, shape, tuple(self._taken.values()), unpack)
 
 
-def layers_with(entries: Entries, *roles: str) -> list[Parts]:
-    """Each layer that has a tensor in one of the roles."""
-    found: dict[str, Parts] = {}
-    for key, entry in entries.items():
-        for role in roles:
-            if key == role or key.endswith(f".{role}"):
-                prefix = key.removesuffix(role)
-                found.setdefault(prefix, Parts(entries, prefix, entry))
-    return list(found.values())
+class Entries(dict[str, Entry]):
+    """A checkpoint's stored tensors by name."""
 
-
-def read_bytes(entry: Entry) -> Bytes:
-    """With the bytes of each value along the last dimension."""
-    memory = np.empty(entry.nbytes, np.uint8)
-    entry.read_into(memory.data)
-    return memory.reshape(*entry.shape[:-1], -1)
-
-
-def read_indices(entry: Entry) -> NDArray[np.int64]:
-    return read_bytes(entry).view("<i4" if entry.kind == "I32" else "<i8").astype(np.int64)
-
-
-def read_floats(entry: Entry) -> Floats:
-    """Finite values. Single bytes are E8M0: powers of two."""
-    raw = read_bytes(entry)
-    if entry.kind == "BF16":
-        values = (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    elif entry.kind in FLOATS:
-        values = raw.view("<f2" if entry.kind == "F16" else "<f4").astype(np.float32, copy=False)
-    else:
-        values = np.append(np.exp2(np.arange(-127.0, 128.0)), np.nan).astype(np.float32)[raw]
-    if not np.isfinite(values).all():
-        raise Error(f"{entry.where} holds NaN or Inf")
-    return values.reshape(entry.shape)
+    def layers_with(self, *roles: str) -> list[Parts]:
+        """Each layer that has a tensor in one of the roles."""
+        found: dict[str, Parts] = {}
+        for key, entry in self.items():
+            for role in roles:
+                if key == role or key.endswith(f".{role}"):
+                    prefix = key.removesuffix(role)
+                    found.setdefault(prefix, Parts(self, prefix, entry))
+        return list(found.values())
 
 
 def _fits(shape: Shape, wanted: Sequence[int | None]) -> bool:

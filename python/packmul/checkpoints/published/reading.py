@@ -6,11 +6,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from packmul._base.errors import prefixed
 from packmul._base.tensors import FLOAT_FORMATS
-from packmul._native import Error
 from packmul.blocks import from_blocks
 from packmul.checkpoints.published.header import PublishedHeader
-from packmul.checkpoints.published.layer import Blocks, Codes, Layer, read_floats
+from packmul.checkpoints.published.layer import Blocks, Codes, Layer
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.codes import from_codes
 from packmul.tensor import PackedTensor
@@ -43,14 +43,12 @@ class PublishedCheckpoint(SafetensorsCheckpoint):
             return super()._make(name)
         layer = self._header.layers[name]
         unpacked = layer.unpack()
-        try:
+        with prefixed(f"{layer.parts[0].where} cannot be packed: "):
             weight = _as_weight(_packed(unpacked, layer.format, self._compute_type), layer)
             if layer.input_scale is None:
                 return weight
-            factors = torch.from_numpy(read_floats(layer.input_scale)).flatten()
+            factors = torch.from_numpy(layer.input_scale.read_floats()).flatten()
             return cast(PackedTensor, weight).with_input_scale(1 / factors)
-        except Error as error:
-            raise Error(f"{layer.parts[0].where} cannot be packed: {error}") from error
 
     def _stored_bytes(self, name: str) -> int:
         if self.is_quantized(name):

@@ -16,8 +16,9 @@ from packmul.checkpoints.published import (
     gpt_oss,
     gptq,
 )
-from packmul.checkpoints.published.layer import FLOATS, Entries, Layer, Parts, layers_with
+from packmul.checkpoints.published.layer import Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
+from packmul.checkpoints.safetensors.table import FLOATS
 
 _Finder = Callable[[Entries, Settings], Iterable[Layer]]
 #: By `quant_method`. A finder checks the settings also where there are no tensors.
@@ -56,23 +57,23 @@ class Scheme:
 def named_by(settings: Settings) -> Scheme:
     """Refuses what the settings alone show to be unreadable."""
     scheme = Scheme(settings.choice("quant_method", among=_FINDERS), settings)
-    scheme.find_layers({})
+    scheme.find_layers(Entries())
     return scheme
 
 
 def shown_by(entries: Entries, metadata: Mapping[str, Any], where: str) -> Scheme | None:
-    if comfy.METADATA_KEY in metadata or layers_with(entries, *comfy.MARKS):
+    if comfy.METADATA_KEY in metadata or entries.layers_with(*comfy.MARKS):
         where = f"{where}: {comfy.METADATA_KEY}"
         listed = parse_json(str(metadata.get(comfy.METADATA_KEY, "{}")), where)
         if listed or any(it.kind not in FLOATS for it in entries.values()):
             return Scheme(_COMFY, Settings(where, listed))
-    for parts in layers_with(entries, *_AMBIGUOUS):
+    for parts in entries.layers_with(*_AMBIGUOUS):
         if parts.witness.kind not in FLOATS or f"{parts.prefix}weight_scale" in entries:
             raise _unexplained(parts.witness.where)
     for name, marks in (("bitsandbytes", bitsandbytes.MARKS), ("mxfp4", gpt_oss.MARKS)):
-        if layers_with(entries, *marks):
+        if entries.layers_with(*marks):
             return Scheme(name, Settings(where, {}))
-    for parts in layers_with(entries, *fp8.MARKS):
+    for parts in entries.layers_with(*fp8.MARKS):
         weight = entries.get(parts.witness.key.rpartition("_scale")[0])
         if weight is not None and weight.kind.startswith("F8"):
             return Scheme("fp8", Settings(where, {}))
@@ -84,8 +85,8 @@ def shown_by(entries: Entries, metadata: Mapping[str, Any], where: str) -> Schem
 def check_all_are_read(left: Entries, layers: Mapping[str, Layer], scheme: Scheme) -> None:
     """Codes that stayed apart from their scales would load without complaint, as noise."""
     marks = (*_AMBIGUOUS, *fp8.MARKS, *gpt_oss.MARKS, *bitsandbytes.MARKS, "weight_zero_point")
-    strays = [parts.witness for parts in layers_with(left, *marks)]
-    weights = (parts.witness for parts in layers_with(left, "weight"))
+    strays = [parts.witness for parts in left.layers_with(*marks)]
+    weights = (parts.witness for parts in left.layers_with("weight"))
     strays += [it for it in weights if it.kind in ("I8", "U8", "I32", "U32")]
     for key, entry in left.items():
         role = key.rpartition(".")[2]

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor
 
+from packmul._base.errors import prefixed
 from packmul._base.internals import cdata_of
 from packmul._base.tensors import cpu_values
 from packmul._native import Error
@@ -25,10 +26,8 @@ def flatten(state_dict: Mapping[str, Tensor], *, share: bool = True) -> dict[str
             raise Error(f"a tensor's name must be a string, not {name!r}.")
         if not isinstance(tensor, Tensor):
             raise Error(f"{name!r} must be a tensor, not {type(tensor).__name__}.")
-        try:
+        with prefixed(f"tensor {name!r}: "):
             flattener.add(name, unwrapped(tensor))
-        except Error as error:
-            raise Error(f"tensor {name!r}: {error}") from error
     return flattener.tensors
 
 
@@ -53,10 +52,8 @@ def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def assemble(name: str, stored: layout.Stored, parts: dict[str, Tensor]) -> Tensor:
     if stored.header is None:
         return parts["values"]
-    try:
+    with prefixed(f"tensor {name!r}: "):
         return from_state(stored.header, parts)
-    except Error as error:
-        raise Error(f"tensor {name!r}: {str(error).removeprefix('load: ')}") from error
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from packmul._base.errors import prefixed
 from packmul._base.formats import format_info
 from packmul._native import Error
 from packmul.checkpoints.header import Part, TensorInfo
@@ -26,12 +26,12 @@ class SafetensorsHeader:
         self.metadata: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
         for table in tables:
-            with _naming(table.path):
+            with prefixed(f"{table.path}: "):
                 self.metadata |= _metadata(table)
             for entry in table.entries:
                 if (other := self.entries.setdefault(entry.key, entry)) is not entry:
                     raise Error(f"{entry.where} is also in {other.path.name}")
-        with _naming(paths[0]):
+        with prefixed(f"{paths[0]}: "):
             self.stored = layout.find_tensors(self.entries, self._description)
             names = sorted(self.stored, key=natural_order)
             self.tensors = {name: self._info(name) for name in names}
@@ -56,9 +56,7 @@ class SafetensorsHeader:
         entry = self.entries[key]
         if entry.nbytes > layout.LONGEST_DESCRIPTION:
             raise Error(f"its description is longer than {layout.LONGEST_DESCRIPTION} bytes")
-        text = bytearray(entry.nbytes)
-        entry.read_into(memoryview(text))
-        return bytes(text)
+        return entry.read_bytes().tobytes() if entry.nbytes else b""
 
     def _info(self, name: str) -> TensorInfo:
         stored, entry = self.stored[name], self.first_entry(name)
@@ -74,14 +72,6 @@ class SafetensorsHeader:
 def has_descriptions(path: str | os.PathLike[str]) -> bool:
     """Whether it holds packed or tied tensors, which other loaders would not put together."""
     return any(layout.is_reserved(entry.key) for entry in read_table(Path(path)).entries)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise Error(f"{path}: {error}") from None
 
 
 def _check_same_save(tables: Sequence[Table]) -> None:
@@ -110,10 +100,8 @@ def _metadata(table: Table) -> dict[str, Any]:
 
 def _format_and_shape(name: str, header: dict[str, Any]) -> tuple[str, tuple[int, ...]]:
     """The rest of the header is checked when the weight is read."""
-    try:
+    with prefixed(f"tensor {name!r}: "):
         geometry = header.get("geometry")
         if not isinstance(geometry, list) or not geometry or not are_sizes(geometry[0]):
             raise Error("its description has no valid shape")
         return format_info(header.get("format", "")).name, tuple(geometry[0])
-    except Error as error:
-        raise Error(f"tensor {name!r}: {error}") from None

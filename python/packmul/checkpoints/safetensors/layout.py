@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packmul._base import state_versions
+from packmul._base.errors import prefixed
 from packmul._native import Error
 
 #: The `quant_method` in a saved model's configuration.
@@ -68,10 +69,8 @@ def find_tensors(keys: Collection[str], read: Callable[[str], bytes]) -> dict[st
     for key in keys:
         if key.endswith(SUFFIX):
             name = key.removesuffix(SUFFIX)
-            try:
+            with prefixed(f"tensor {name!r}: "):
                 described[name] = _decoded(name, read(key), keys)
-            except Error as error:
-                raise Error(f"tensor {name!r}: {str(error).removeprefix('load: ')}") from None
     found = {name: it for name, it in described.items() if isinstance(it, Stored)}
     used = {key for stored in found.values() for key in stored.keys.values()}
     for key in keys:

@@ -8,6 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from packmul._base.errors import prefixed
 from packmul._base.text import cause_of
 from packmul._native import Error
 from packmul.checkpoints.header import TensorInfo
@@ -50,10 +51,8 @@ class SafetensorsCheckpoint(Checkpoint):
             part: self._parts.get(key, id(stored), partial(self._read_part, name, key))
             for part, key in stored.keys.items()
         }
-        try:
+        with prefixed(f"{self._header.first_entry(name).path}: "):
             tensor = assemble(name, stored, parts)
-        except Error as error:
-            raise Error(f"{self._header.first_entry(name).path}: {error}") from error
         if self.dtype is not None and isinstance(tensor, PackedTensor):
             return tensor.to(self.dtype)
         return tensor

@@ -13,8 +13,15 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from packmul._native import Error, InputFile
 
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+FLOATS = ("F16", "BF16", "F32")
 HEADER_LIMIT = 100_000_000  # The format's own.
 _MOST_DIMENSIONS = 64
 
@@ -54,6 +61,28 @@ class Entry:
     def read_into(self, memory: memoryview, start: int = 0) -> None:
         if memory.nbytes and not self.file.read(self.offset + start, memory.cast("B")):
             raise Error(f"{self.where} cannot be read: the file was cut off after it was opened")
+
+    def read_bytes(self) -> Bytes:
+        """With the bytes of each value along the last dimension."""
+        memory = np.empty(self.nbytes, np.uint8)
+        self.read_into(memory.data)
+        return memory.reshape(*self.shape[:-1], -1)
+
+    def read_indices(self) -> NDArray[np.int64]:
+        return self.read_bytes().view("<i4" if self.kind == "I32" else "<i8").astype(np.int64)
+
+    def read_floats(self) -> Floats:
+        """Finite values. Single bytes are E8M0: powers of two."""
+        raw = self.read_bytes()
+        if self.kind == "BF16":
+            values = (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        elif self.kind in FLOATS:
+            values = raw.view("<f2" if self.kind == "F16" else "<f4").astype(np.float32, copy=False)
+        else:
+            values = np.append(np.exp2(np.arange(-127.0, 128.0)), np.nan).astype(np.float32)[raw]
+        if not np.isfinite(values).all():
+            raise Error(f"{self.where} holds NaN or Inf")
+        return values.reshape(self.shape)
 
 
 @dataclass(frozen=True)

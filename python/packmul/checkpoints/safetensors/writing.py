@@ -16,7 +16,7 @@ from packmul._native import Digest, Error, OutputFile
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.flat import flatten
 from packmul.checkpoints.safetensors.table import HEADER_LIMIT, TYPES
-from packmul.checkpoints.writing import bytes_of, pieces, writing
+from packmul.checkpoints.writing import bytes_of, metadata_items, pieces, writing
 
 _KINDS = {f"torch.{name}": kind for kind, (name, _) in TYPES.items()}
 
@@ -29,8 +29,9 @@ def write_safetensors(
     # Otherwise it is an ordinary file, whose metadata other loaders judge.
     if layout.JSON_KEYS in texts or any(map(layout.is_reserved, tensors)):
         texts[layout.VERSION_KEY] = str(layout.VERSION)
-    with closing(PendingFile(tensors, path, texts)) as file:
-        file.finish()
+    pending = PendingFile(tensors, path, texts)
+    with closing(pending.file) as file:
+        pending.finish()
         file.put_in_place()
 
 
@@ -38,6 +39,7 @@ class PendingFile:
     """Plain tensors on the disk, in a file that has no name until it is put in place.
 
     Shards that share a `digest` get the same id, so all are written before any is finished.
+    Of a `file` that is closed before it is in place, nothing is left.
     """
 
     def __init__(
@@ -51,31 +53,24 @@ class PendingFile:
         with writing(path):
             self._table = _table(tensors)
             header = self._header()
-        self._file, self._size = OutputFile(os.fsencode(path)), len(header)
+        self.file, self._size = OutputFile(os.fsencode(path)), len(header)
         with ExitStack() as on_error:
-            on_error.callback(self.close)
+            on_error.callback(self.file.close)
             if digest is not None:
                 digest.add(header)
             for name in self._table:
                 with writing(path):
                     data = bytes_of(tensors[name]).numpy()
                 for start, stop in pieces(data.size, "i8"):
-                    self._file.write(self._size + start, data[start:stop])
+                    self.file.write(self._size + start, data[start:stop])
                     if digest is not None:
                         digest.add(data[start:stop])
                 self._size += data.size
             on_error.pop_all()
 
     def finish(self) -> None:
-        self._file.write(0, self._header())
-        self._file.finish(self._size)
-
-    def put_in_place(self) -> None:
-        self._file.put_in_place()
-
-    def close(self) -> None:
-        """Of a file that is not in place, nothing is left."""
-        self._file.close()
+        self.file.write(0, self._header())
+        self.file.finish(self._size)
 
     def _header(self) -> bytes:
         if self._digest is not None:
@@ -107,12 +102,8 @@ def _table(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
-    if not isinstance(metadata, Mapping):
-        raise Error(f"the metadata must be a mapping, not {type(metadata).__name__}.")
     texts, encoded = {}, []
-    for key, value in metadata.items():
-        if not isinstance(key, str):
-            raise Error(f"a key must be a string, not {key!r}.")
+    for key, value in metadata_items(metadata):
         if key in (layout.VERSION_KEY, layout.JSON_KEYS, layout.SAVE_ID):
             continue
         # A string from a GGUF may hold bytes that are not UTF-8, which only JSON can escape.
