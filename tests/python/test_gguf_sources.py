@@ -105,3 +105,14 @@ def test_a_repository_gives_every_part(hub, run_python):
     *values, error = run_python(code, **hub).splitlines()
     assert values == ["0.0", "8.0", "2"]
     assert "the Hub repository 'org/model' did not give 'other.gguf': " in error
+
+
+def test_offline_a_missing_tag_is_laid_to_the_cache(tmp_path):
+    options = {"cache_dir": tmp_path, "local_files_only": True, "revision": "a" * 40}
+    with pytest.raises(packmul.Error, match="the cache lacks the list of files"):
+        packmul.load("org/model:Q4_0", **options)
+    (snapshot := tmp_path / "models--org--model/snapshots" / ("a" * 40)).mkdir(parents=True)
+    packmul.save(TENSORS, snapshot / "m-Q8_0.gguf")
+    assert len(packmul.load("org/model:Q8_0", **options)) == len(TENSORS)
+    with pytest.raises(packmul.Error, match=r"not reached, and the cached part of .* no Q4_0"):
+        packmul.load("org/model:Q4_0", **options)

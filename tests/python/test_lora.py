@@ -287,7 +287,7 @@ class TestSources:
         folder.rename(repository / "snapshots" / ("a" * 40))
         options = {"cache_dir": tmp_path / "cache", "local_files_only": True, "revision": "a" * 40}
         assert check("someone/style", **options) == "style"
-        with pytest.raises(packmul.Error, match=r"'someone/other' did not give the list of files"):
+        with pytest.raises(packmul.Error, match=r"cache lacks the list of files.*'someone/other'"):
             check("someone/other", **options)
 
     def test_a_hub_repository_with_one_file_of_any_name(self, case, monkeypatch):

@@ -8,13 +8,19 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from packmul._base.imports import import_optional
 from packmul._base.text import cause_of
 from packmul._native import Error
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+
+
+class Listing(NamedTuple):
+    names: list[str]
+    owner: str
+    """For messages. The cache may know only a part of a repository."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,9 @@ class LocalFolder:
             return _visible(os.listdir(self.path))
         except OSError as error:
             raise Error(f"cannot read {str(self.path)!r}: {error.strerror}.") from error
+
+    def listing(self) -> Listing:
+        return Listing(self.names(), str(self))
 
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(self.path / name)
@@ -64,8 +73,13 @@ class HubFolder:
 
     def names(self) -> list[str]:
         """Of its files, and of those in its subfolders."""
-        files = [it for it in map(PurePosixPath, self._listing()) if self.inside in it.parents]
-        return _visible(str(it.relative_to(self.inside)) for it in files)
+        return self.listing().names
+
+    def listing(self) -> Listing:
+        names, is_whole = self._listing()
+        files = [it for it in map(PurePosixPath, names) if self.inside in it.parents]
+        owner = str(self) if is_whole else f"the Hub was not reached, and the cached part of {self}"
+        return Listing(_visible(str(it.relative_to(self.inside)) for it in files), owner)
 
     def is_folder(self, name: str) -> bool:
         try:
@@ -131,17 +145,18 @@ class HubFolder:
             self._hub.hf_hub_download(self.repository, str(self.inside / name), **self.options)
         )
 
-    def _listing(self) -> list[str]:
+    def _listing(self) -> tuple[list[str], bool]:
+        """The repository's files, and whether those are all."""
         hub, failure = self._hub, None
         if not self._is_offline:
             try:
-                return list(
-                    hub.list_repo_files(self.repository, **self._picked("revision", "token"))
-                )
+                return hub.list_repo_files(
+                    self.repository, **self._picked("revision", "token")
+                ), True
             except Exception as error:
                 failure = error
         if (tree := self._cached_tree()) is not None:
-            return tree
+            return tree, True
         try:
             cache = self._picked("cache_dir", "revision")
             root = Path(hub.snapshot_download(self.repository, local_files_only=True, **cache))
@@ -151,7 +166,7 @@ class HubFolder:
         # No file that the cache lacks could take a GGUF's place, as it could any other's.
         if failure and not (names := [it for it in names if it.lower().endswith(".gguf")]):
             raise self._failure("the list of files", failure) from failure
-        return names
+        return names, False
 
     def _cached_tree(self) -> list[str] | None:
         hub, cache = self._hub, self._picked("cache_dir", "revision")
@@ -168,6 +183,11 @@ class HubFolder:
         return None if (tree := self._cached_tree()) is None else name in tree
 
     def _failure(self, wanted: str, error: Exception) -> Error:
+        if isinstance(error, FileNotFoundError) and self._is_offline:  # as the client's is
+            return Error(
+                f"there is no folder {self.repository!r}, and the cache lacks {wanted} of {self}. "
+                "HF_HUB_OFFLINE or local_files_only keeps the Hub from being asked."
+            )
         return Error(
             f"there is no folder {self.repository!r}, and {self} did not give {wanted}: "
             f"{cause_of(error)}"

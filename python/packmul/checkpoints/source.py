@@ -102,11 +102,11 @@ def locate(source: PathLike, filename: PathLike | None = None, **options: Any) -
 
 def only_model(folder: Folder, endings: Sequence[str], tag: str | None = None) -> str:
     """The file or index of the one model with the first ending that the folder has."""
-    names = folder.names()
+    names, owner = folder.listing()
     kinds = {it: found for it in ([GGUF] if tag else endings) if (found := _models(names, it))}
     if not kinds:
         wanted = " and no ".join(f"{it} file" for it in ([GGUF] if tag else endings))
-        raise Error(f"{folder} holds no {wanted}.")
+        raise Error(f"{owner} holds no {wanted}.")
     ending, found = next(iter(kinds.items()))
     if ending == GGUF:
         # A vision projector is a part of the model beside it.
@@ -114,7 +114,7 @@ def only_model(folder: Folder, endings: Sequence[str], tag: str | None = None) -
     if tag is not None:
         whole_word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
         if not (tagged := [name for name in found if whole_word.search(name)]):
-            raise Error(f"{folder} holds no {tag} model. It has: {_listed(found)}.")
+            raise Error(f"{owner} holds no {tag} model. It has: {_listed(found)}.")
         found = tagged
     if ending == SAFETENSORS:
         usual = [name for name in found if PART.sub(r"\1\4", name) in USUAL_NAMES]
