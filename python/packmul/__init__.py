@@ -4,13 +4,13 @@ Importing this package does not import PyTorch: the names that need it load on f
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from packmul import _native, _unpickling, integrations
 from packmul._backends import backend, backends
 from packmul._base.fallbacks import fallbacks, set_fallbacks
 from packmul._base.formats import format_info, formats
-from packmul._base.imports import after_import
+from packmul._base.imports import after_import, lazy_names
 from packmul._base.precision import precision, set_precision
 from packmul._base.warnings import DeltaWarning, FallbackWarning
 from packmul._native import Error
@@ -84,46 +84,31 @@ __all__ = [
 ]
 
 _LAZY_PACKAGES = ("calibration", "checkpoints", "compat", "training")
-_LAZY_MODULES = {
-    "BakeReport": "lora",
-    "LoraWarning": "lora",
-    "PackedTensor": "tensor",
-    "PackmulConfig": "integrations.config",
-    "QuantizationReport": "models",
-    "add_lora": "lora",
-    "bake_lora": "lora",
-    "convert": "converter.job",
-    "dequantize": "blocks",
-    "finish_training": "training",
-    "from_blocks": "blocks",
-    "from_codes": "codes",
-    "from_pretrained": "pretrained",
-    "int8_codes": "integer",
-    "list_loras": "lora",
-    "load": "checkpoints",
-    "load_into": "models",
-    "load_tokenizer": "models",
-    "prepare_training": "training",
-    "quantize": "quantizers",
-    "quantize_model": "quantizing",
-    "remove_lora": "lora",
-    "rescale_lora": "lora",
-    "save": "checkpoints",
-    "skeleton": "models",
-    "sparsify": "sparse",
-    "to_blocks": "blocks",
-    "to_codes": "codes",
-    "uint8_linear": "integer",
+_LAZY_NAMES = {
+    "blocks": ["dequantize", "from_blocks", "to_blocks"],
+    "checkpoints": ["load", "save"],
+    "codes": ["from_codes", "to_codes"],
+    "converter.job": ["convert"],
+    "integer": ["int8_codes", "uint8_linear"],
+    "integrations.config": ["PackmulConfig"],
+    "lora": [
+        "BakeReport",
+        "LoraWarning",
+        "add_lora",
+        "bake_lora",
+        "list_loras",
+        "remove_lora",
+        "rescale_lora",
+    ],
+    "models": ["QuantizationReport", "load_into", "load_tokenizer", "skeleton"],
+    "pretrained": ["from_pretrained"],
+    "quantizers": ["quantize"],
+    "quantizing": ["quantize_model"],
+    "sparse": ["sparsify"],
+    "tensor": ["PackedTensor"],
+    "training": ["finish_training", "prepare_training"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _LAZY_PACKAGES:
-        return import_module(f"packmul.{name}")
-    if name not in _LAZY_MODULES:
-        raise AttributeError(f"module 'packmul' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"packmul.{_LAZY_MODULES[name]}"), name)
-    return value
+__getattr__ = lazy_names(__name__, _LAZY_NAMES, _LAZY_PACKAGES)
 
 
 def __dir__() -> list[str]:

@@ -4,22 +4,15 @@ So `torch.load(weights_only=True)` can be told of them before PyTorch is importe
 """
 
 from functools import partial
-from importlib import import_module
-from typing import Any
 
-from packmul._base.imports import after_import
+from packmul._base.imports import after_import, lazy_names
 
 _HOMES = {
-    "rebuild": "packmul.tensor.state",
-    "rebuild_scaled": "packmul.compat.activation_scale",
-    "rebuild_post_quant": "packmul.compat.post_quant.weight",
+    "tensor.state": ["rebuild"],
+    "compat.activation_scale": ["rebuild_scaled"],
+    "compat.post_quant.weight": ["rebuild_post_quant"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = lazy_names(__name__, _HOMES)
 
 
 def _call(name: str, *arguments: object) -> object:
@@ -27,5 +20,5 @@ def _call(name: str, *arguments: object) -> object:
 
 
 def allow_in_torch_load() -> None:
-    builders = [(partial(_call, name), f"{__name__}.{name}") for name in _HOMES]
+    builders = [(partial(_call, name), f"{__name__}.{name}") for (name,) in _HOMES.values()]
     after_import("torch.serialization", lambda module: module.add_safe_globals(builders))

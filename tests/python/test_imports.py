@@ -5,8 +5,8 @@ def test_each_lazy_module_imports_first(run_python):
     code = """
         import os, traceback, torch, torch._dynamo, packmul
 
-        names = {module: name for name, module in packmul._LAZY_MODULES.items()}
-        for name in (*names.values(), *packmul._LAZY_PACKAGES, "compat.PostQuantWeight"):
+        names = [names[0] for names in packmul._LAZY_NAMES.values()]
+        for name in (*names, *packmul._LAZY_PACKAGES, "compat.PostQuantWeight"):
             if os.fork() == 0:  # which saves importing PyTorch each time
                 try:
                     eval(f"packmul.{name}")

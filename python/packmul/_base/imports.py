@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -23,6 +23,24 @@ def import_optional(module: str, purpose: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise Error(f"{purpose} needs {package} (pip install -U {package}): {error}") from error
+
+
+def lazy_names(
+    package: str, homes: Mapping[str, Sequence[str]], submodules: Sequence[str] = ()
+) -> Callable[[str], Any]:
+    """A module's `__getattr__`. `homes` has the names that it takes from each module of packmul."""
+    home_of = {name: home for home, names in homes.items() for name in names}
+
+    def load(name: str) -> Any:
+        if name in submodules:
+            return import_module(f"{package}.{name}")
+        if name not in home_of:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        value = getattr(import_module(f"packmul.{home_of[name]}"), name)
+        setattr(sys.modules[package], name, value)
+        return value
+
+    return load
 
 
 @cache

@@ -40,7 +40,7 @@ class Part:
     alignment: int | None
 
 
-class Header:
+class GGUFHeader:
     def __init__(self, reader: _native.GGUFReader) -> None:
         self._reader = reader
         self.parts = tuple(
@@ -53,11 +53,11 @@ class Header:
         }
 
     @staticmethod
-    def read(path: str | os.PathLike[str]) -> "Header":
+    def read(path: str | os.PathLike[str]) -> "GGUFHeader":
         """Opens the file and any other parts, checks them, and closes them again."""
         reader = _native.GGUFReader(os.fsencode(path))
         reader.close()
-        return Header(reader)
+        return GGUFHeader(reader)
 
     @cached_property
     def metadata(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul._storage.tiling import stored_shape
 from packmul.blocks import from_blocks
-from packmul.checkpoints.header import Header, Part, TensorInfo
+from packmul.checkpoints.header import GGUFHeader, Part, TensorInfo
 from packmul.checkpoints.rotations import refuse_rotated
 from packmul.checkpoints.source import PathLike
 from packmul.tensor import PackedTensor
@@ -40,7 +40,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, path: PathLike, dtype: torch.dtype | None = None) -> None:
         self._reader = _native.GGUFReader(os.fsencode(path))
-        self._header = Header(self._reader)
+        self._header = GGUFHeader(self._reader)
         self._dtype = dtype or torch.float32
         self.dtype: torch.dtype | None = self._dtype
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packmul._base.text import printable_name, size_text, table_lines
-from packmul.checkpoints import Header, Part, TensorInfo, type_name
+from packmul.checkpoints import GGUFHeader, Part, TensorInfo, type_name
 from packmul.checkpoints.shards import shards_of
 from packmul.checkpoints.source import is_safetensors, locate
 from packmul.cli.options import add_command
@@ -19,7 +19,7 @@ from packmul.cli.options import add_command
 if TYPE_CHECKING:
     from packmul.checkpoints.published.header import PublishedHeader
 
-    AnyHeader = Header | PublishedHeader
+    AnyHeader = GGUFHeader | PublishedHeader
 
 _JSON_VERSION = 1
 _SHOWN_ITEMS = 6
@@ -56,7 +56,7 @@ def add_parser(subparsers: Any) -> None:
 
 def _read(path: Path) -> AnyHeader:
     if not is_safetensors(path):
-        return Header.read(path)
+        return GGUFHeader.read(path)
     from packmul.checkpoints.published.header import PublishedHeader  # a GGUF needs no numpy
 
     return PublishedHeader(shards_of(path))
@@ -112,7 +112,7 @@ def _document(header: AnyHeader, is_summary: bool) -> dict[str, Any]:
         "formats": _totals_by_format(_untied(tensors)),
         "total": _totals(_untied(tensors)),
     }
-    if not isinstance(header, Header) and header.scheme:
+    if not isinstance(header, GGUFHeader) and header.scheme:
         document["scheme"] = {
             "name": header.scheme,
             "weights": len(header.layers),
@@ -152,7 +152,7 @@ def _for_json(value: Any) -> Any:
 def _lines(header: AnyHeader, is_summary: bool, is_full: bool) -> Iterator[str]:
     for part in header.parts:
         yield f"{printable_name(str(part.path))}: {size_text(part.nbytes)}, {_kind(part)}"
-    if not isinstance(header, Header) and header.scheme:
+    if not isinstance(header, GGUFHeader) and header.scheme:
         aside = f", tensors set aside: {len(header.set_aside):,}" if header.set_aside else ""
         yield f"Scheme: {header.scheme}, quantized weights: {len(header.layers):,}{aside}"
     tensors = list(header.tensors.values())
@@ -180,7 +180,7 @@ def _kind(part: Part) -> str:
 
 
 def _type_name(header: AnyHeader, value: Any) -> str:
-    if isinstance(header, Header):
+    if isinstance(header, GGUFHeader):
         return type_name(value)
     return "string" if isinstance(value, str) else "json"
 

@@ -1,8 +1,8 @@
 """Classes that stand in for other libraries' own, with packmul's kernels behind them."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from packmul._base.imports import lazy_names
 from packmul.compat.activation_scale import (
     WeightTensorWithLinearActivationScaleMetadata,
     to_weight_tensor_with_linear_activation_scale_metadata,
@@ -21,13 +21,9 @@ __all__ = [
 if TYPE_CHECKING:
     from packmul.compat import sparse
     from packmul.compat.post_quant import PostQuantWeight, implements
-else:
 
-    def __getattr__(name: str) -> Any:
-        # On first use, since it needs the quantized dtypes that PyTorch means to remove.
-        if name == "sparse":
-            return import_module("packmul.compat.sparse")
-        # These bring in training and the models, which the other classes do without.
-        if name in ("PostQuantWeight", "implements"):
-            return getattr(import_module("packmul.compat.post_quant"), name)
-        raise AttributeError(f"module 'packmul.compat' has no attribute {name!r}")
+# The first brings in training and the models, which the other classes do without. `sparse` needs
+# the quantized dtypes that PyTorch means to remove.
+__getattr__ = lazy_names(
+    __name__, {"compat.post_quant": ["PostQuantWeight", "implements"]}, ["sparse"]
+)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul._base.errors import prefixed
+from packmul._base.formats import dense_format
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._storage import input_orders
 from packmul.lora import origins
@@ -79,7 +80,7 @@ def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:
         return None
     own = weight._storage.format
     if requested is None or own.bits > format_info(requested).bits:
-        requested = "int8" if own.is_sparse else own.name  # a LoRA leaves no zeros
+        requested = dense_format(own).name  # a LoRA leaves no zeros
     return fitting_format(requested, slot.matrix.shape[-1])
 
 

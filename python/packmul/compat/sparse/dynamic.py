@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from packmul._native import Error
-from packmul.compat.sparse import float_modules, products
+from packmul.compat.sparse import float_modules
 from packmul.compat.sparse.layer import Layer
-from packmul.compat.sparse.operators import is_scripting, is_tracing
+from packmul.compat.sparse.operators import dynamic, is_scripting, is_tracing
 
 __all__ = ["Linear"]
 
@@ -28,7 +28,7 @@ class Linear(Layer):
         if is_scripting() or is_tracing():
             y: Tensor = torch.ops.packmul.qlinear_dynamic(*params._parts, params._bias, x.detach())
             return y
-        return products.dynamic(params._multiply, x)
+        return dynamic(params._multiply, x)
 
     @classmethod
     def from_float(cls, mod: nn.Module, use_precomputed_fake_quant: bool = False) -> "Linear":

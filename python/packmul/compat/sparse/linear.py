@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packmul.compat.sparse import checks, float_modules, products
+from packmul.compat.sparse import checks, float_modules
 from packmul.compat.sparse.layer import Layer
-from packmul.compat.sparse.operators import is_scripting, is_tracing
+from packmul.compat.sparse.operators import is_scripting, is_tracing, static
 from packmul.compat.sparse.params import LinearPackedParams
 
 __all__ = ["Linear", "LinearPackedParams"]
@@ -44,7 +44,7 @@ class Linear(Layer):
                 *params._parts, params._bias, x, scale, zero_point
             )
             return y
-        return products.static(params._multiply, x, scale, zero_point)
+        return static(params._multiply, x, scale, zero_point)
 
     @classmethod
     def from_float(cls, mod: nn.Module, use_precomputed_fake_quant: bool = False) -> "Linear":

@@ -1,9 +1,11 @@
-"""The layers' steps as operators, since TorchScript and tracers cannot call Python otherwise.
+"""What the layers compute, also as operators, since TorchScript and tracers cannot call Python.
 
-Saved TorchScript files name them, so their names and signatures must stay.
+Saved TorchScript files name the operators, so their names and signatures must stay.
 """
 
 from collections.abc import Callable
+from ctypes import c_float
+from math import isfinite, nan
 from typing import Any
 
 import torch
@@ -11,12 +13,20 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from packmul._base.internals import is_jit_tracing, len_torch_dispatch_stack
-from packmul.compat.sparse import products, weights
+from packmul._base.operators import define
+from packmul._base.tensors import cpu_values, is_plain
+from packmul._native import Error
+from packmul.compat.sparse import weights
+from packmul.compat.sparse.checks import describe, output_range
+from packmul.compat.sparse.weights import codes_of
 
+#: `uint8_linear` with a weight and bias: codes, then the input's and the output's scale and zero.
+Multiply = Callable[[Tensor, float, int, float | None, int], Tensor]
+
+# The quantizer multiplies by the reciprocal, which must be finite.
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _WEIGHT = "Tensor[] weight, str layout, SymInt[] view"
 _PARTS = "(Tensor[], str, int[])"
-
-_library = torch.library.Library("packmul", "FRAGMENT")
 
 is_scripting: Callable[[], bool] = torch.jit.is_scripting  # type: ignore[attr-defined]
 
@@ -27,12 +37,50 @@ def is_tracing() -> bool:
     return is_compiling() or is_jit_tracing() or len_torch_dispatch_stack() > 0
 
 
-def _define(schema: str, run: Callable[..., Any]) -> None:
-    _library.define(schema)
-    _library.impl(schema.partition("(")[0], run, "CompositeExplicitAutograd")
+def static(multiply: Multiply, x: Tensor, scale: float, zero_point: int) -> Tensor:
+    if not isinstance(x, Tensor) or x.dtype is not torch.quint8 or not x.is_cpu:
+        raise Error(
+            f"sparse.Linear: the input must be a torch.quint8 tensor on the CPU, not "
+            f"{describe(x)}. Put a QuantStub before the layer, or use sparse.dynamic.Linear."
+        )
+    if x.qscheme() is not torch.per_tensor_affine:
+        raise Error("sparse.Linear: the input must have one scale, not one for each channel.")
+    if not x.ndim:
+        raise Error("sparse.Linear: the input needs at least one dimension.")
+    # The kernels check the scale's value.
+    if type(scale) is not float or type(zero_point) is not int or not 0 <= zero_point <= 255:
+        scale, zero_point = output_range("sparse.Linear", scale, zero_point)
+    y = multiply(codes_of(x, torch.uint8), x.q_scale(), x.q_zero_point(), scale, zero_point)
+    return torch._make_per_tensor_quantized_tensor(y, scale, zero_point)
 
 
-def _define_product(name: str, arguments: str, product: Callable[..., Tensor]) -> None:
+def dynamic(multiply: Multiply, x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise Error(f"sparse.dynamic.Linear: the input must be a float tensor, not {describe(x)}.")
+    if not x.ndim:
+        raise Error("sparse.dynamic.Linear: the input needs at least one dimension.")
+    if x.requires_grad or not is_plain(x):
+        x = cpu_values("sparse.dynamic.Linear", "the input", x)
+    if x.dtype is not torch.float32:
+        return dynamic(multiply, x.float()).to(x.dtype)
+    low = high = 0.0
+    if x.numel():
+        least, most = torch.aminmax(x)
+        low, high = least.item(), most.item()
+    if not isfinite(high - low):
+        # A row with NaN or Inf has no codes, and must not spoil the range of the others.
+        is_lost = ~x.isfinite().all(dim=-1, keepdim=True)
+        return dynamic(multiply, x.masked_fill(is_lost, 0)).masked_fill_(is_lost, nan)
+    low, high = min(low, 0.0), max(high, 0.0)
+    step = max((high - low) / 255, _SMALLEST_SCALE) if high > low else 1.0
+    scale, zero_point = c_float(step).value, round(-low / step)
+    quantized = torch.quantize_per_tensor(x, scale, zero_point, torch.quint8)
+    return multiply(codes_of(quantized, torch.uint8), scale, zero_point, None, 0)
+
+
+def _define_product(
+    name: str, arguments: str, product: Callable[..., Tensor], describe: Any = None
+) -> None:
     def run(
         weight: list[Tensor], layout: str, view: list[int], bias: Tensor | None, *rest: object
     ) -> Tensor:
@@ -43,25 +91,24 @@ def _define_product(name: str, arguments: str, product: Callable[..., Tensor]) -
 
         return product(multiply, *rest)
 
-    _define(f"{name}({_WEIGHT}, Tensor? bias, {arguments}) -> Tensor", run)
+    define(f"{name}({_WEIGHT}, Tensor? bias, {arguments}) -> Tensor", run, describe)
 
 
-_define_product("qlinear", "Tensor input, float scale, int zero_point", products.static)
-_define_product("qlinear_dynamic", "Tensor input", products.dynamic)
-torch.library.register_fake(
-    "packmul::qlinear_dynamic",
+_define_product("qlinear", "Tensor input, float scale, int zero_point", static)
+_define_product(
+    "qlinear_dynamic",
+    "Tensor input",
+    dynamic,
     lambda weight, layout, view, bias, x: x.new_empty(*x.shape[:-1], view[0]),
-    lib=_library,
 )
-_define(
+define(
     "qlinear_pack(Tensor weight, Tensor? bias, int block_rows, int block_columns)"
     f" -> ({_PARTS}, Tensor, Tensor?)",
     weights.pack,
 )
-_define(f"qlinear_unpack({_WEIGHT}, Tensor scales) -> Tensor", weights.unpack)
-_define(f"qlinear_store({_WEIGHT}) -> (int, str, int[], Tensor)", weights.store)
-_define(
-    "qlinear_restore(int version, str format, int[] shape, Tensor blocks)"
-    " -> (Tensor[], str, int[])",
+define(f"qlinear_unpack({_WEIGHT}, Tensor scales) -> Tensor", weights.unpack)
+define(f"qlinear_store({_WEIGHT}) -> (int, str, int[], Tensor)", weights.store)
+define(
+    f"qlinear_restore(int version, str format, int[] shape, Tensor blocks) -> {_PARTS}",
     weights.restore,
 )

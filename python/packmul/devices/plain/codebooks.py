@@ -6,7 +6,7 @@ from torch import Tensor
 
 from packmul._native import Format, layouts
 from packmul.devices.plain.bits import EACH_BYTE, Unpacker, look_up, table
-from packmul.devices.plain.values import Levels
+from packmul.devices.plain.values import Decoder, Levels
 from packmul.devices.plain.window import STEP, Window, by_rows
 
 _Flags = layouts.Flags
@@ -15,13 +15,12 @@ _GATHER_BITS = 0x01020408
 _ALL_FOUR = 15
 
 
-class Codebooks:
+class Codebooks(Decoder):
     cost = 2
 
     def __init__(self, format: Format, device: torch.device) -> None:
-        records = layouts.records(format)
-        self._layout, self._place = layout, _ = records.layout, records.geometry
-        self.record_columns = layout.block
+        super().__init__(format, device)
+        records, layout = self._records, self._layout
         self._subs, self._high_indices, self._flags = (
             Unpacker(it, device) if it else None
             for it in (records.subs, records.high_indices, records.flags)

@@ -6,17 +6,14 @@ from torch import Tensor
 
 from packmul._native import Format, layouts
 from packmul.devices.plain.bits import Unpacker, less, look_up, table
-from packmul.devices.plain.values import Levels
+from packmul.devices.plain.values import Decoder, Levels
 from packmul.devices.plain.window import LANES, Window, by_rows
 
 
-class Codes:
-    cost = 1
-
+class Codes(Decoder):
     def __init__(self, format: Format, device: torch.device) -> None:
-        records = layouts.records(format)
-        self._layout, self._place = layout, _ = records.layout, records.geometry
-        self.record_columns = layout.block
+        super().__init__(format, device)
+        records, layout = self._records, self._layout
         self._codes = Unpacker(records.codes, device)
         self._subs = Unpacker(records.subs, device) if records.subs else None
         scales = layouts.byte_scales(format)
@@ -65,13 +62,9 @@ def _pairs_of(levels: list[int], device: torch.device) -> Tensor:
     return table(pairs.view(np.int16).reshape(-1), np.int16, device)
 
 
-class BaseThree:
-    cost = 1
-
+class BaseThree(Decoder):
     def __init__(self, format: Format, device: torch.device) -> None:
-        records = layouts.records(format)
-        self._zero, self._place = records.layout.code_zero, records.geometry
-        self.record_columns = records.layout.block
+        super().__init__(format, device)
         places = sorted(
             (first_code + digit * count + i, (first_byte + i) // 4, 3**digit)
             for first_byte, count, first_code, digits in layouts.digit_runs
@@ -88,6 +81,8 @@ class BaseThree:
         fractions = (
             by_rows(words).view(torch.uint8).view(-1, self.record_columns).mul_(self._powers)
         )
-        levels = fractions.to(torch.int16).mul_(3).bitwise_right_shift_(8).sub_(self._zero)
+        levels = (
+            fractions.to(torch.int16).mul_(3).bitwise_right_shift_(8).sub_(self._layout.code_zero)
+        )
         scales = by_rows(window.in_records(place, torch.float16, 0), torch.float32)
         return Levels(levels.view(window.rows, -1), scales)

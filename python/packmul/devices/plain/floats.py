@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from packmul._native import Format, layouts
-from packmul.devices.plain.values import Levels
+from packmul.devices.plain.values import Decoder, Levels
 from packmul.devices.plain.window import LANES, Window, by_rows
 
 # The type of the values, and that of what a row has between its neighbours' values.
@@ -15,14 +15,10 @@ _TYPES = {
 }
 
 
-class Floats:
-    cost = 1
-
+class Floats(Decoder):
     def __init__(self, format: Format, device: torch.device) -> None:
-        records = layouts.records(format)
-        self._place = records.geometry
-        self.record_columns = self._place.record_columns
-        self._type, self._unit = _TYPES[records.layout.family]
+        super().__init__(format, device)
+        self._type, self._unit = _TYPES[self._layout.family]
 
     def __call__(self, window: Window) -> Levels:
         return Levels(by_rows(self._units(window)).view(self._type))

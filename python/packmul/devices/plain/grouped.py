@@ -9,22 +9,18 @@ from torch import Tensor
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._native import Format, layouts
 from packmul.devices.plain.bits import Unpacker, less, look_up, table
-from packmul.devices.plain.values import Levels
+from packmul.devices.plain.values import Decoder, Levels
 from packmul.devices.plain.window import LANES, Window, by_rows
 
 _SCALE_TYPES = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 
 
-class Grouped:
-    cost = 1
-
+class Grouped(Decoder):
     def __init__(self, format: Format, device: torch.device) -> None:
-        records = layouts.records(format)
-        self._layout, self._place = records.layout, records.geometry
-        self.record_columns = self._place.record_columns
+        super().__init__(format, device)
         self._group = format.group_values
         self._head = layouts.grouped_head(format)
-        self._codes = Unpacker(records.codes, device)
+        self._codes = Unpacker(self._records.codes, device)
         values = layouts.code_values(format)
         self._values = None if self._layout.holds_integers else table(values, np.float32, device)
         self._scale_type = _SCALE_TYPES.get(format.scale_type, torch.uint8)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from packmul._native import Format, layouts
 from packmul.devices.plain.bits import EACH_BYTE, less, table
-from packmul.devices.plain.values import Levels
+from packmul.devices.plain.values import Decoder, Levels
 from packmul.devices.plain.window import LANES, Window, by_rows
 
 
@@ -14,29 +14,22 @@ def _row_scales(window: Window) -> Tensor:
     return by_rows(window.numbers(torch.float32, layouts.row_scales_at))
 
 
-class Int8:
-    cost = 1
-
-    def __init__(self, format: Format, device: torch.device) -> None:
-        records = layouts.records(format)
-        self._zero, self._place = records.layout.code_zero, records.geometry
-        self.record_columns = self._place.record_columns
-
+class Int8(Decoder):
     def __call__(self, window: Window) -> Levels:
-        levels = by_rows(less(window.steps(self._place), self._zero)).view(torch.int8)
+        levels = by_rows(less(window.steps(self._place), self._layout.code_zero)).view(torch.int8)
         return Levels(levels, _row_scales(window))
 
 
-class SparseInt8:
+class SparseInt8(Decoder):
     """No shape may depend on the data, so each row of a chunk reads as many quads as it could have.
 
     Those beyond its strip count as zeros.
     """
 
     cost = 4
-    record_columns = layouts.chunk_columns
 
     def __init__(self, format: Format, device: torch.device) -> None:
+        self.record_columns = layouts.chunk_columns
         # All by shape, in words. `slot` counts the quads of a strip, and `lane` the rows of a tile.
         height, quads, index_bytes, batch_bytes = np.transpose(layouts.strip_shapes)[..., None]
         slot, lane = np.arange(self.record_columns // 4), np.arange(LANES)

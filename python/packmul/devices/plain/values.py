@@ -1,10 +1,11 @@
 """What each decoder returns, and the arithmetic that makes values of it."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from packmul._native import Format, layouts
 from packmul.devices.plain.window import Window
 
 
@@ -49,12 +50,17 @@ class Levels(NamedTuple):
             out.copy_(self.in_float32())
 
 
-class Decoder(Protocol):
+class Decoder:
     """Reads the tiles of one format. It holds all its constants on one device."""
 
-    record_columns: int
-    """A window starts and ends at multiples of this."""
-    cost: int
-    """Its temporaries for each value, in units of about 8 bytes."""
+    #: Its temporaries for each value, in units of about 8 bytes.
+    cost = 1
 
-    def __call__(self, window: Window) -> Levels: ...
+    def __init__(self, format: Format, device: torch.device) -> None:
+        self._records = layouts.records(format)
+        self._layout, self._place = self._records.layout, self._records.geometry
+        #: A window starts and ends at multiples of this.
+        self.record_columns = self._place.record_columns
+
+    def __call__(self, window: Window) -> Levels:
+        raise NotImplementedError
