@@ -64,7 +64,7 @@ IS_PARAMETER, LOCAL_TENSOR, IS_UNDER_FSDP = "_is_param", "_local_tensor", "_is_f
 # Modules
 ConvNd = nn.modules.conv._ConvNd
 #: The public one holds the module weakly, which breaks a shallow copy of it.
-register_load_pre_hook = nn.Module._register_load_state_dict_pre_hook
+register_load_pre_hook: Callable[..., object] = nn.Module._register_load_state_dict_pre_hook
 
 
 def without_compilation(module: nn.Module) -> nn.Module:

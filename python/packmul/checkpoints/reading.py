@@ -18,7 +18,6 @@ from packmul._storage.storage import Storage
 from packmul._storage.tiling import stored_shape
 from packmul.blocks import from_blocks
 from packmul.checkpoints.header import GGUFHeader, Part, TensorInfo
-from packmul.checkpoints.rotations import refuse_rotated
 from packmul.checkpoints.source import PathLike
 from packmul.tensor import PackedTensor
 
@@ -64,7 +63,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         info = self._readable(name)
-        refuse_rotated(info, self.metadata, self.path)
+        self._refuse_rotated(info)
         if info.format in PLAIN_DTYPES or info.numel == 0:
             return self._read(info, info.shape, 0)
         _, columns = stored_shape(info.shape, format_info(info.format))
@@ -145,6 +144,16 @@ class Checkpoint(Mapping[str, Tensor]):
                 name, f"has the type {info.format}, which is no format for weights. See read_bytes."
             )
         return info
+
+    def _refuse_rotated(self, info: TensorInfo) -> None:
+        """Every matrix counts, since each version of these keys may list them in another way."""
+        key = next((key for key in self.metadata if key.startswith("prism.hadamard.")), None)
+        if key is not None and len(info.shape) > 1:
+            raise Error(
+                f"cannot read {str(self.path)!r}: its key {key!r} says that weights such as "
+                f"{info.name!r} need a Hadamard transform of their inputs, which packmul does not "
+                "apply. read_rows gives the rotated values."
+            )
 
     def _error(self, name: str, cause: str) -> Error:
         return Error(f"cannot read {str(self.path)!r}: tensor {name!r} {cause}")

@@ -12,7 +12,6 @@ from packmul.checkpoints.reading import Checkpoint
 from packmul.checkpoints.safetensors.writing import write_safetensors
 from packmul.checkpoints.source import PathLike, checked_path
 from packmul.checkpoints.transposed import as_stored
-from packmul.checkpoints.wrappers import unwrapped
 from packmul.checkpoints.writing import (
     ByteOrder,
     GGUFWriter,
@@ -20,6 +19,7 @@ from packmul.checkpoints.writing import (
     pieces,
     scale_name_of,
     scale_of,
+    unwrapped,
     writing,
 )
 

@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import singledispatch
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -20,7 +21,6 @@ from packmul.checkpoints import transposed
 from packmul.checkpoints.metadata import encode
 from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.checkpoints.source import PathLike, checked_path
-from packmul.checkpoints.wrappers import unwrapped
 from packmul.tensor import PackedTensor
 
 #: For each tensor its shape and format, and perhaps the shape that the file is to list.
@@ -121,6 +121,12 @@ class GGUFWriter:
 
 def writing(path: Path) -> AbstractContextManager[None]:
     return prefixed(f"cannot write {str(path)!r}: ")
+
+
+@singledispatch
+def unwrapped(tensor: Tensor) -> Tensor:
+    """What a file holds of it. A subclass that only wraps another tensor registers that."""
+    return tensor
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

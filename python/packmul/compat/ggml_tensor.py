@@ -14,11 +14,17 @@ import torch
 from torch import Tensor
 
 from packmul._base import internals
+from packmul._base.formats import format_info, formats
 from packmul._base.internals import DisableTorchFunctionSubclass, OpOverload, tree_map_only
 from packmul._base.precision import exact_unless_chosen
+from packmul._base.tensors import DTYPES
 from packmul._native import Error
-from packmul.checkpoints.wrappers import unwrapped
-from packmul.compat import ggml_data
+from packmul._storage.geometry import Geometry
+from packmul._storage.storage import Storage
+from packmul._storage.tiling import stored_shape
+from packmul.blocks import from_blocks
+from packmul.checkpoints.reading import PLAIN_DTYPES
+from packmul.checkpoints.writing import unwrapped
 from packmul.tensor import PackedTensor
 from packmul.tensor.ops.table import decompose, written_tensors
 from packmul.tensor.wrapper import Wrapper
@@ -61,7 +67,7 @@ class GGMLTensor(Wrapper):
         if not isinstance(compute_dtype, torch.dtype) or not compute_dtype.is_floating_point:
             raise Error(f"GGMLTensor: compute_dtype must be a float type, not {compute_dtype!r}.")
         format = ggml_quantization_type.name.lower()
-        held = ggml_data.hold(data, format, torch.Size(tensor_shape), compute_dtype)
+        held = _hold(data, format, torch.Size(tensor_shape), compute_dtype)
         return cls._wrap(held, data.dtype, data.shape, ggml_quantization_type, compute_dtype)
 
     @classmethod
@@ -87,7 +93,7 @@ class GGMLTensor(Wrapper):
     @property
     def quantized_data(self) -> Tensor:
         """The data as it was given. If it is packed, each access rebuilds it as a copy."""
-        return ggml_data.public_data(self._held, self._quantized_shape, self.dtype)
+        return _public_data(self._held, self._quantized_shape, self.dtype)
 
     @quantized_data.setter
     def quantized_data(self, data: Tensor) -> None:
@@ -108,7 +114,7 @@ class GGMLTensor(Wrapper):
 
     def get_dequantized_tensor(self) -> Tensor:
         """The values as a dense tensor in `compute_dtype`."""
-        return ggml_data.dense(self._held.to(self.compute_dtype))
+        return _dense(self._held.to(self.compute_dtype))
 
     def numel(self) -> int:
         """The data's count, so that its product with `element_size()` is the packed size."""
@@ -204,7 +210,7 @@ def _on_values(
         result = func(*map(values, args), **{name: values(kwargs[name]) for name in kwargs})
     if type(result) is Tensor:
         return result
-    return tree_map_only(PackedTensor, ggml_data.dense, result)
+    return tree_map_only(PackedTensor, _dense, result)
 
 
 def _refuse_changes(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -227,6 +233,49 @@ def _read_only(operation: str) -> Error:
         f"{operation}: a GGMLTensor cannot be changed in place. Change its "
         "get_dequantized_tensor(), and load state dicts with assign=True."
     )
+
+
+def _hold(data: Tensor, format: str, shape: torch.Size, compute_dtype: torch.dtype) -> Tensor:
+    """The values: packed, or the data itself if it is numbers that no product would convert."""
+    number_type = PLAIN_DTYPES.get(format)
+    if number_type is None and format not in formats():
+        raise Error(f"GGMLTensor: {format.upper()} is not a type that weights are stored in.")
+    if data.dtype not in (torch.uint8, number_type):
+        raise Error(f"GGMLTensor: {format.upper()} data cannot be {data.dtype}.")
+    if number_type is None:
+        info = format_info(format)
+        needed = shape.numel() / info.block_values * info.block_bytes
+    else:
+        needed = shape.numel() * number_type.itemsize
+    if data.nbytes != needed:
+        raise Error(
+            f"GGMLTensor: shape {list(shape)} in {format.upper()} takes {needed:.12g} bytes, but "
+            f"the data has {data.nbytes}."
+        )
+    flat = data.detach().reshape(-1)
+    is_converted = len(shape) == 2 and number_type != compute_dtype and format in formats()
+    if number_type is not None and not is_converted:
+        return flat.view(number_type).view(shape)
+    dtype = compute_dtype if compute_dtype in DTYPES else torch.float32
+    raw = flat.view(torch.uint8)
+    if raw.is_meta:
+        info = format_info(format)
+        storage = Storage.of_tiles(raw, (info, *stored_shape(shape, info), 1.0))
+        return PackedTensor._wrap(storage, Geometry.contiguous(shape), dtype)
+    return from_blocks(raw, format, shape, dtype)
+
+
+def _public_data(held: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The inverse of `_hold`, given the data's shape and dtype."""
+    if held.is_meta:
+        return torch.empty(shape, dtype=dtype, device="meta")
+    if isinstance(held, PackedTensor):
+        held = held.to_blocks()
+    return held.reshape(-1).view(dtype).view(shape)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, PackedTensor) else tensor
 
 
 torch.serialization.add_safe_globals([rebuild])

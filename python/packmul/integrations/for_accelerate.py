@@ -3,8 +3,6 @@
 They hand a state dict straight to that package, which holds only plain tensors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path

@@ -1,8 +1,5 @@
 """The quantizer that diffusers calls as it loads and saves. Importing this registers it."""
 
-from __future__ import annotations
-
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,23 +13,17 @@ from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
 from packmul._base.internals import parameters_of
-from packmul._native import InputFile
 from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.saving import postponed, save_staged
-from packmul.models.packing import Packer
-from packmul.models.placing import ValueSize, check_device_map
-from packmul.models.slots import unpack_weights
+from packmul.models.placing import ValueSize
 
 
-class PackmulQuantizer(DiffusersQuantizer):
-    quantization_config: Any  # ours has the base class of transformers
+class PackmulQuantizer(weights.QuantizerBase, DiffusersQuantizer):
     is_serializable = True
-    is_trainable = True
-    is_compileable = True
     supports_parallel_loading = False
     use_keep_in_fp32_modules = True
 
@@ -41,18 +32,13 @@ class PackmulQuantizer(DiffusersQuantizer):
         self._forget_load()
 
     def _forget_load(self) -> None:
-        self._packer: Packer | None = None
         self._value_bytes: dict[str, float] = {}
         self._checkpoint: SafetensorsCheckpoint | None = None
-        self._files: list[InputFile] = []
         self._names: dict[str, str] = {}  # by the one key that stands for each tensor
         # Tied names give one stored tensor, and get one parameter.
         self._parameters: dict[object, tuple[Tensor, nn.Parameter]] = {}
 
     # Placing
-
-    def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
-        check_device_map(device_map)
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, Any]:
         return {name: ValueSize(size) for name, size in self._value_bytes.items()}
@@ -62,8 +48,7 @@ class PackmulQuantizer(DiffusersQuantizer):
     def maybe_update_loaded_keys(
         self, loaded_keys: list[str], checkpoint_files: list[str]
     ) -> list[str]:
-        # diffusers maps them, and would not notice a write.
-        self._files = [InputFile(os.fsencode(file)) for file in checkpoint_files]
+        self._watch(checkpoint_files)
         if not any(map(layout.is_reserved, loaded_keys)):
             return loaded_keys
         header = SafetensorsHeader([Path(file) for file in checkpoint_files])
@@ -91,8 +76,7 @@ class PackmulQuantizer(DiffusersQuantizer):
     def check_if_quantized_param(
         self, model: Any, param_value: Tensor, param_name: str, state_dict: Any, **options: Any
     ) -> bool:
-        is_expected = self._packer is not None and self._packer.expects(param_name)
-        return is_expected or isinstance(state_dict[param_name], PackedTensor)
+        return self._will_pack(param_name) or isinstance(state_dict[param_name], PackedTensor)
 
     def check_quantized_param_shape(self, name: str, needed: Tensor, stored: Tensor) -> None:
         raise Error(
@@ -126,19 +110,9 @@ class PackmulQuantizer(DiffusersQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         if self._checkpoint is not None:
             self._checkpoint.close()
-        if self._packer is not None:
-            model.quantization_report = self._packer.finish(model)
-        files = self._files
         self._forget_load()
-        self.quantization_config = self.quantization_config.to_keep()
+        self._finish_loading(model)
         model.register_to_config(quantization_config=self.quantization_config)
-        weights.finish_loading(model)
-        for file in files:
-            file.require_unchanged()
-        return model
-
-    def _dequantize(self, model: Any) -> Any:
-        unpack_weights(model)
         return model
 
     # Saving

@@ -5,8 +5,6 @@ adapter may hold: those that it trains, such as a classifier, and the embedding 
 factors. It also makes exact the products by which other kinds of adapter are merged.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -3,8 +3,6 @@
 They hand their weights straight to the safetensors package, which holds only plain tensors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The quantizer that transformers calls as it loads and saves. Importing this registers it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,25 +14,17 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 
 from packmul import Error, PackedTensor
-from packmul._native import InputFile
 from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.saving import postponed, save_staged
-from packmul.models.packing import Packer
-from packmul.models.placing import check_device_map
-from packmul.models.slots import unpack_weights
 
 # Where other ranks wait for the one that writes.
 _BARRIER = "barrier_after_gathered_checkpoint_save"
 
 
-class PackmulQuantizer(HfQuantizer):
-    quantization_config: PackmulConfig
-    is_trainable = True
-    is_compileable = True
-
+class PackmulQuantizer(weights.QuantizerBase, HfQuantizer):
     def __init__(
         self,
         quantization_config: PackmulConfig,
@@ -46,21 +36,16 @@ class PackmulQuantizer(HfQuantizer):
         self._forget_load()
 
     def _forget_load(self) -> None:
-        self._packer: Packer | None = None
         self._value_bytes: dict[int, float] = {}  # by the id of the parameter on meta
         self._own_names: list[str] = []  # only while a checkpoint of packed weights is read
         # transformers would replace an operation's error with one that names no cause.
         self._errors: list[Error] = []
         self._file: Path | None = None
-        self._files: list[InputFile] = []
 
     def is_serializable(self) -> bool:
         return True
 
     # Placing
-
-    def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
-        check_device_map(device_map)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return self._value_bytes.get(id(param), param.element_size())
@@ -69,8 +54,7 @@ class PackmulQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         files, sizes = [Path(file) for file in options.get("checkpoint_files") or ()], {}
-        # transformers maps them, and would not notice a write.
-        self._files = [InputFile(os.fsencode(file)) for file in files]
+        self._watch(files)
         if not self.pre_quantized:
             ties = model.all_tied_weights_keys
             self._packer = self.quantization_config.packer(model, {*ties, *ties.values()})
@@ -86,7 +70,7 @@ class PackmulQuantizer(HfQuantizer):
                 self._value_bytes[id(parameter)] = size
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
-        return self._packer is not None and self._packer.expects(param_name)
+        return self._will_pack(param_name)
 
     def get_quantize_ops(self) -> Any:
         from packmul.integrations.operations import Pack
@@ -116,21 +100,11 @@ class PackmulQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         if self._errors:
             raise Error(f"{self._file}: {self._errors[0]}") if self._file else self._errors[0]
-        if self._packer is not None:
-            model.quantization_report = self._packer.finish(model)
         if self._own_names:
             model._weight_conversions = None
-        files = self._files
         self._forget_load()
-        self.quantization_config = self.quantization_config.to_keep()
+        self._finish_loading(model)
         model.config.quantization_config = self.quantization_config
-        weights.finish_loading(model)
-        for file in files:
-            file.require_unchanged()
-        return model
-
-    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        unpack_weights(model, dtype)
         return model
 
     # Saving

@@ -67,12 +67,12 @@ FOR_PACKED_TENSORS: Patches = {
     },
 }
 FOR_PACKED_SHARDS: Patches = {
-    "torch.distributed": {"_broadcast_coalesced": "distributed.replicas.broadcast_coalesced"},
+    "torch.distributed": {"_broadcast_coalesced": "distributed.broadcasts.broadcast_coalesced"},
     "torch.distributed._state_dict_utils": {
-        "_broadcast_tensors": "distributed.state_dicts.broadcast_tensors"
+        "_broadcast_tensors": "distributed.broadcasts.broadcast_tensors"
     },
     "torch.distributed.checkpoint._state_dict_stager": {
-        "StateDictStager._offload_tensor": "distributed.state_dicts.offload_tensor"
+        "StateDictStager._offload_tensor": "distributed.broadcasts.offload_tensor"
     },
     f"{_FSDP2}._fsdp_param": {
         "FSDPParam._init_sharded_param": "distributed.frozen.make_shard",

@@ -1,7 +1,5 @@
 """Runs another library's save of a packed model in a staged folder."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import signature

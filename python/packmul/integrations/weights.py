@@ -1,18 +1,22 @@
 """What the quantizers of transformers and diffusers have in common."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
+import torch
 from torch import nn
 
 from packmul import Error, PackedTensor
+from packmul._native import InputFile
 from packmul.checkpoints.resuming import mark_packed, was_packed
 from packmul.checkpoints.safetensors import layout
 from packmul.integrations.config import PackmulConfig
-from packmul.models.slots import release_checkpoint
+from packmul.models.packing import Packer
+from packmul.models.placing import check_device_map
+from packmul.models.slots import release_checkpoint, unpack_weights
 
 
 def has_packed_weights(model: nn.Module) -> bool:
@@ -47,11 +51,40 @@ def replaced(owner: object, **attributes: object) -> Iterator[None]:
         held.update(before)
 
 
-def finish_loading(model: nn.Module) -> None:
-    # The flag only forbids: casts, training and compiling, all of which packed weights allow.
-    model.is_quantized = False  # type: ignore[assignment]
-    release_checkpoint(model)
-    mark_packed(model)
+class QuantizerBase:
+    """Goes before each library's own base class."""
+
+    quantization_config: Any
+    is_trainable = True
+    is_compileable = True
+    _packer: Packer | None = None
+    _files: Sequence[InputFile] = ()
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
+        check_device_map(device_map)
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        unpack_weights(model, dtype)
+        return model
+
+    def _watch(self, files: Iterable[str | os.PathLike[str]]) -> None:
+        """The library maps them, and would not notice a write."""
+        self._files = [InputFile(os.fsencode(file)) for file in files]
+
+    def _will_pack(self, name: str) -> bool:
+        return self._packer is not None and self._packer.expects(name)
+
+    def _finish_loading(self, model: Any) -> None:
+        if self._packer is not None:
+            model.quantization_report = self._packer.finish(model)
+        files, self._files, self._packer = self._files, (), None
+        self.quantization_config = self.quantization_config.to_keep()
+        # The flag only forbids: casts, training and compiling, all of which packed weights allow.
+        model.is_quantized = False
+        release_checkpoint(model)
+        mark_packed(model)
+        for file in files:
+            file.require_unchanged()
 
 
 def _config_of(model: nn.Module) -> object:

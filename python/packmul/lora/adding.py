@@ -1,7 +1,5 @@
 """Adds, rescales and removes LoRAs. Each call prepares every weight before it replaces any."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from functools import partial

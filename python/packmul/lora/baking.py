@@ -1,7 +1,5 @@
 """Quantizes weights together with what was added to them, and measures what that loses."""
 
-from __future__ import annotations
-
 import warnings
 from math import isfinite, sqrt
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """Which model of a pipeline each of a LoRA's layers is for."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 
 from torch import nn

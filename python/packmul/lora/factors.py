@@ -1,7 +1,5 @@
 """Pairs a state dict's tensors into each layer's two factors, whichever tool named them."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Mapping

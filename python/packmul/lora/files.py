@@ -1,7 +1,5 @@
 """Finds a LoRA's file, on this machine or on the Hub, and reads its tensors and settings."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finds the layers of a model that a name in a LoRA file stands for."""
 
-from __future__ import annotations
-
 import importlib
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Reads llama.cpp's GGUF adapters into PEFT's names and row order."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

@@ -4,8 +4,6 @@ diffusers' own LoRA converters will not do: they drop tensors that they do not k
 published models' widths. Names here have underscores for dots, as in kohya's files.
 """
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

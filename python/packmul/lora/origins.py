@@ -4,8 +4,6 @@ Adapters themselves live in the weights, and are saved with them. A weight that 
 being a float parameter, and stops being tied.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace

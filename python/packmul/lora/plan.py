@@ -1,7 +1,5 @@
 """Works out, without changing the model, what a LoRA adds to each of its weights."""
 
-from __future__ import annotations
-
 import difflib
 import warnings
 from collections.abc import Mapping

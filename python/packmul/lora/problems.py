@@ -1,7 +1,5 @@
 """How the LoRA calls say that something is amiss."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any

@@ -1,7 +1,5 @@
 """What baking lost, as data and as text."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What PEFT's LoraConfig says of a layer's scale, and which of its options are no plain LoRA."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Collection, Mapping

@@ -1,7 +1,5 @@
 """Gives one layer's weight an adapter. A float weight is wrapped, bit for bit, to take one."""
 
-from __future__ import annotations
-
 from math import prod
 
 import torch

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from packmul._base.counting import divided_up
-from packmul.checkpoints.published import fields, integers
+from packmul.checkpoints.published import unpacking
 from packmul.checkpoints.published.layer import WORDS, Codes, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
 from packmul.checkpoints.safetensors.table import FLOATS, Bytes, Entry
@@ -32,13 +32,13 @@ def _group_size(settings: Settings) -> int:
 def _layer(parts: Parts, group_size: int) -> Layer:
     codes = parts.take("qweight", WORDS, (None, None))
     columns, words = codes.shape
-    length = integers.group_length(group_size, columns)
+    length = unpacking.group_length(group_size, columns)
     scales = parts.take("scales", FLOATS, (divided_up(columns, length), 8 * words))
     zeros = parts.take("qzeros", WORDS, (divided_up(columns, length), words))
 
     def unpack() -> Codes:
         factors = scales.read_floats().T
-        return integers.in_groups(
+        return unpacking.in_groups(
             _by_output(codes), factors, scales.kind, _by_output(zeros), length
         )
 
@@ -46,10 +46,10 @@ def _layer(parts: Parts, group_size: int) -> Layer:
 
 
 def _by_output(entry: Entry) -> Bytes:
-    words = fields.transposed_words(entry.read_bytes()).view("<u4")
+    words = unpacking.transposed_words(entry.read_bytes()).view("<u4")
     rows, columns = words.shape
     codes = np.empty((rows, 8, columns), np.uint8)
-    for slab in fields.slabs(rows, 8 * columns):
+    for slab in unpacking.slabs(rows, 8 * columns):
         for nibble, output in enumerate(_OUTPUT_OF_NIBBLE):
             codes[slab, output] = words[slab] >> 4 * nibble
         codes[slab] &= 15

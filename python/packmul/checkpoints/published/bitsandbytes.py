@@ -7,7 +7,7 @@ import numpy as np
 
 from packmul._base.counting import divided_up
 from packmul._native import Error
-from packmul.checkpoints.published import fields, integers
+from packmul.checkpoints.published import unpacking
 from packmul.checkpoints.published.layer import Codes, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
 from packmul.checkpoints.safetensors.table import FLOATS, Floats
@@ -38,7 +38,7 @@ def _int8_layer(parts: Parts) -> Layer:
     return parts.layer(
         "int8",
         codes.shape,
-        lambda: integers.scaled_rows(codes.read_bytes(), largest.read_floats() / np.float32(127)),
+        lambda: unpacking.scaled_rows(codes.read_bytes(), largest.read_floats() / np.float32(127)),
     )
 
 
@@ -63,9 +63,9 @@ def _four_bit_layer(parts: Parts) -> Layer:
         rows = divided_up(values, columns)
         pairs, scales = codes.read_bytes().reshape(-1), read_scales()
         flat = np.zeros(rows * columns, np.uint8)
-        for slab in fields.slabs(len(pairs), 2):
+        for slab in unpacking.slabs(len(pairs), 2):
             even_first = (pairs[slab] >> 4 | pairs[slab] << 4).view(np.uint8)
-            flat[2 * slab.start :][: 2 * len(even_first)] = fields.nibbles(even_first)
+            flat[2 * slab.start :][: 2 * len(even_first)] = unpacking.nibbles(even_first)
         scales = np.pad(scales, (0, rows * columns // block - len(scales)))
         matrix = flat.reshape(rows, columns)
         return Codes(matrix, scales.reshape(rows, -1), "F32", {"group_size": block})

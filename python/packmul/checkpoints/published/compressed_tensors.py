@@ -7,7 +7,7 @@ import numpy as np
 
 from packmul._base.counting import divided_up
 from packmul._native import Error
-from packmul.checkpoints.published import fields, fp4, fp8, integers
+from packmul.checkpoints.published import fp8, unpacking
 from packmul.checkpoints.published.layer import INDICES, WORDS, Blocks, Codes, Entries, Layer, Parts
 from packmul.checkpoints.published.settings import Settings
 from packmul.checkpoints.safetensors.table import FLOATS, Bytes
@@ -112,7 +112,7 @@ def _tile(weights: Settings, rows: int, columns: int) -> tuple[int, int]:
         return height, min(width, columns)
     if strategy in ("tensor", "channel"):
         return rows if strategy == "tensor" else 1, columns
-    return 1, integers.group_length(weights.size("group_size"), columns)
+    return 1, unpacking.group_length(weights.size("group_size"), columns)
 
 
 def _fp4_layer(parts: Parts, weights: Settings) -> Layer:
@@ -125,19 +125,19 @@ def _fp4_layer(parts: Parts, weights: Settings) -> Layer:
     scales = parts.take("weight_scale", kinds, (rows, columns // length))
     _check_no_zero_point(parts)
     if length == 32:
-        return parts.layer("mxfp4", (rows, columns), partial(fp4.mxfp4, codes, scales))
+        return parts.layer("mxfp4", (rows, columns), partial(unpacking.mxfp4, codes, scales))
     divisor = parts.take("weight_global_scale", FLOATS, (1,), ())
 
     def unpack() -> Blocks:
         if (value := divisor.read_floats().item()) <= 0:
             raise Error(f"{divisor.where} is {value:g}, and must be positive")
-        return fp4.nvfp4(codes, scales, 1 / value)
+        return unpacking.nvfp4(codes, scales, 1 / value)
 
     return parts.layer("nvfp4", (rows, columns), unpack)
 
 
 def _integer_layer(parts: Parts, weights: Settings) -> Layer:
-    bits = weights.choice("num_bits", among=integers.BIT_WIDTHS, default=8)
+    bits = weights.choice("num_bits", among=unpacking.BIT_WIDTHS, default=8)
     if is_packed := "weight" not in parts:
         codes = parts.take("weight_packed", WORDS, (None, None))
         rows, columns = parts.take("weight_shape", INDICES, (2,)).read_indices().tolist()
@@ -166,17 +166,17 @@ def _integer_layer(parts: Parts, weights: Settings) -> Layer:
             return np.full(grid, middle)
         if zeros.kind == "I8":
             return zeros.read_bytes().reshape(grid) + middle
-        return fields.unpack(fields.transposed_words(zeros.read_bytes()), bits, grid[0]).T
+        return unpacking.bit_fields(unpacking.transposed_words(zeros.read_bytes()), bits, grid[0]).T
 
     def unpack() -> Codes | Blocks:
         values, by_row = codes.read_bytes(), np.arange(rows) // height
-        values = fields.unpack(values, bits, columns) if is_packed else values
+        values = unpacking.bit_fields(values, bits, columns) if is_packed else values
         factors = scales.read_floats().reshape(grid)[by_row]
         if bits == 8 and zeros is None and width == columns:
-            return integers.scaled_rows(values - middle if is_packed else values, factors)
+            return unpacking.scaled_rows(values - middle if is_packed else values, factors)
         if not is_packed:
             values += middle
         zero_points = read_zero_points()[by_row]
-        return integers.in_groups(values, factors, scales.kind, zero_points, width, groups)
+        return unpacking.in_groups(values, factors, scales.kind, zero_points, width, groups)
 
     return parts.layer(f"int{bits}", (rows, columns), unpack)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from packmul.checkpoints.published import fp4
+from packmul.checkpoints.published import unpacking
 from packmul.checkpoints.published.layer import Entries, Layer
 from packmul.checkpoints.published.settings import Settings
 
@@ -18,6 +18,6 @@ def find_layers(entries: Entries, settings: Settings) -> Iterator[Layer]:
             codes = parts.take(f"{stack}_blocks", ["U8"], (None, None, None, 16))
             scales = parts.take(f"{stack}_scales", ["U8", "F8_E8M0"], codes.shape[:-1])
             experts, rows, groups = scales.shape
-            unpack = partial(fp4.mxfp4, codes, scales)
+            unpack = partial(unpacking.mxfp4, codes, scales)
             layer = parts.layer("mxfp4", (experts, 32 * groups, rows), unpack, stack)
             yield replace(layer, is_transposed=True)

@@ -11,7 +11,7 @@ from packmul._base.tensors import cpu_values
 from packmul._native import Error
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.table import TYPES
-from packmul.checkpoints.wrappers import unwrapped
+from packmul.checkpoints.writing import unwrapped
 from packmul.tensor import PackedTensor
 from packmul.tensor.state import from_state, to_state
 

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from packmul._native import Error
 from packmul.compat.sparse import checks
-from packmul.compat.sparse.entries import ModuleWithEntries
-from packmul.compat.sparse.params import LinearPackedParams, read_entries
+from packmul.compat.sparse.params import LinearPackedParams, ModuleWithEntries, read_entries
 
 
 class Layer(ModuleWithEntries):

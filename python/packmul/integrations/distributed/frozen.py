@@ -18,8 +18,8 @@ from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Header, Storage
 from packmul._storage.tiling import TILE_ROWS
 from packmul.devices.weight import DeviceWeight
+from packmul.integrations.distributed.broadcasts import broadcast
 from packmul.integrations.distributed.lease import Lease, padded
-from packmul.integrations.distributed.replicas import broadcast
 from packmul.tensor import PackedTensor, pieces, resharding
 
 

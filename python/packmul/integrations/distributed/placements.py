@@ -17,7 +17,7 @@ from packmul._base.formats import has_own_rows
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
-from packmul.integrations.distributed.replicas import broadcast
+from packmul.integrations.distributed.broadcasts import broadcast
 from packmul.tensor import PackedTensor, pieces
 from packmul.tensor.ops.fallback import fall_back
 from packmul.tensor.ops.views import swapped

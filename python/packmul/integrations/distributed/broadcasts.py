@@ -1,9 +1,9 @@
-"""Packed weights in the state dicts that `torch.distributed` stages or broadcasts.
+"""Packed weights that DDP or a distributed checkpoint broadcasts or stages.
 
-It would give each a dense tensor of the same shape, and fill that.
+PyTorch would give each a dense tensor of the same shape, and fill that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import getmodule
 from typing import Any
 
@@ -13,6 +13,30 @@ from torch import Tensor
 
 from packmul._base.internals import LOCAL_TENSOR
 from packmul.tensor import PackedTensor
+
+
+def broadcast_coalesced(
+    original: Callable[..., None],
+    process_group: Any,
+    tensors: Sequence[Tensor],
+    buffer_size: int,
+    src: int = 0,
+) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, PackedTensor):
+            received = broadcast(tensor, process_group, src)
+            if process_group.rank() != src:
+                tensor.detach().copy_(received)
+    if dense := [tensor for tensor in tensors if not isinstance(tensor, PackedTensor)]:
+        original(process_group, dense, buffer_size, src)
+
+
+def broadcast(tensor: PackedTensor, group: Any, source: int) -> PackedTensor:
+    """The source rank's tensor. It travels as its public bytes."""
+    message: list[Any] = [tensor.detach()]
+    dist.broadcast_object_list(message, group=group, group_src=source)
+    received: PackedTensor = message[0].to(tensor.device)
+    return received
 
 
 def offload_tensor(
