@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import Error, PackedTensor
+from packmul import Error
 from packmul.checkpoints.safetensors.table import natural_order
 from packmul.converter.generation_keys import pooling_type
 from packmul.converter.source import Source, SourceTensor, in_memory, transposed
@@ -172,11 +172,9 @@ def in_rotary_order(tensor: SourceTensor, description: Description) -> SourceTen
 def _interleaved(tensor: SourceTensor, head_size: int) -> SourceTensor:
     """transformers rotates a head's two halves against each other, and llama.cpp neighbours."""
     is_bias = len(tensor.shape) == 1
-    halves = (-1, 2, head_size // 2, 1 if is_bias else tensor.shape[1])
 
-    def reorder(rows: Tensor) -> Tensor:
-        if isinstance(rows, PackedTensor):  # a gather keeps the blocks
-            return rows[torch.arange(len(rows)).view(halves[:3]).mT.flatten()]
-        return rows.view(halves).transpose(1, 2).reshape(rows.shape)
+    def reorder(rows: Tensor) -> Tensor:  # a gather keeps a packed weight's blocks
+        order = torch.arange(rows.shape[is_bias]).view(-1, 2, head_size // 2).mT.flatten()
+        return rows[:, order] if is_bias else rows[order]
 
     return replace(tensor.then(reorder), row_group=1 if is_bias else head_size)

@@ -6,6 +6,7 @@ import base64
 import importlib.util
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ import numpy as np
 from packmul import Error
 from packmul.checkpoints.json_files import read_json
 from packmul.converter.generation_keys import describe_generation
-from packmul.converter.pre_tokenizers import rule_name, steps
 from packmul.converter.source import Source
 from packmul.models.hub import load_config, loading
+from packmul.models.language.splitting import DIGIT, GPT2, NUMBER, RULES
 from packmul.models.language.tokenizer import load_saved
 from packmul.models.language.vocabulary import PREFIX, SPACE, TokenType
 
@@ -54,7 +55,7 @@ def _describe_tokenizer(
     tokens, kinds = _tokens(tokenizer, saved, scheme, size)
     keys: dict[str, Any] = {"model": scheme, "pre": "default"}
     if scheme == "gpt2":
-        keys["pre"] = pre_tokenizer or rule_name(saved)
+        keys["pre"] = pre_tokenizer or _rule_name(saved)
         keys["merges"] = [" ".join(pair) for pair in _merges(saved)]
         if keys["pre"] is None:
             raise Error(
@@ -69,7 +70,7 @@ def _describe_tokenizer(
         keys["scores"] = np.array([scores.get(token, lowest) for token in tokens], np.float32)
     keys |= {"tokens": tokens, "token_type": [int(kind) for kind in kinds]}
     keys |= _special_tokens(tokenizer, config, folder, size)
-    if any(step["type"] == "NFC" for step in steps(saved.get("normalizer"))):
+    if any(step["type"] == "NFC" for step in _steps(saved.get("normalizer"))):
         keys["normalizer.nfc"] = True
     source.metadata.update({PREFIX + key: value for key, value in keys.items()})
     source.metadata.update(_chat_templates(tokenizer.chat_template))
@@ -87,9 +88,45 @@ def _scheme(saved: dict[str, Any]) -> str | None:
         return "t5"
     if "merges" not in model:
         return None
-    if any(step["type"] == "ByteLevel" for step in steps(saved.get("pre_tokenizer"))):
+    if any(step["type"] == "ByteLevel" for step in _steps(saved.get("pre_tokenizer"))):
         return "gpt2"
     return "llama" if model.get("byte_fallback") else None
+
+
+def _rule_name(tokenizer: dict[str, Any]) -> str | None:
+    """llama.cpp's name for the way in which a byte-level tokenizer splits text, if it has one."""
+    if any(step["type"] != "NFC" for step in _steps(tokenizer.get("normalizer"))):
+        return None
+    splits = (_patterns(step) for step in _steps(tokenizer.get("pre_tokenizer")))
+    patterns = tuple(pattern for split in splits for pattern in split)
+    wanted = patterns, bool(tokenizer["model"].get("ignore_merges")), True
+    rules = (
+        (name, (it.patterns, it.ignores_merges, it.is_byte_level)) for name, it in RULES.items()
+    )
+    return next((name for name, rule in rules if rule == wanted), None)
+
+
+def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """A normalizer or pre-tokenizer, with its sequences unrolled."""
+    if stage is None:
+        return
+    if stage["type"] != "Sequence":
+        yield stage
+    for step in stage.get("normalizers") or stage.get("pretokenizers") or ():
+        yield from _steps(step)
+
+
+def _patterns(step: dict[str, Any]) -> tuple[str | None, ...]:
+    """None stands for a step that no rule has."""
+    if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
+        return (GPT2,) if step.get("use_regex", True) else ()
+    if step["type"] == "Digits":
+        return (DIGIT if step["individual_digits"] else NUMBER,)
+    # The patterns that keep only their matches match everything.
+    keeps_matches = (step.get("behavior"), step.get("invert"))
+    if step["type"] == "Split" and keeps_matches in (("Isolated", False), ("Removed", True)):
+        return (step["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n"),)
+    return (None,)
 
 
 def _merges(saved: dict[str, Any]) -> list[list[str]]:
@@ -140,7 +177,7 @@ def _sentencepiece_keys(tokenizer: Any, saved: dict[str, Any]) -> dict[str, Any]
     keys: dict[str, Any] = {"add_space_prefix": tokenizer.tokenize("a")[0].startswith(SPACE)}
     if isinstance(saved["model"]["vocab"], list):
         keys["remove_extra_whitespaces"] = tokenizer.tokenize("a  a") == tokenizer.tokenize("a a")
-    for step in steps(saved.get("normalizer")):
+    for step in _steps(saved.get("normalizer")):
         if table := step.get("precompiled_charsmap"):
             keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(table), np.uint8)
     return keys

@@ -1,10 +1,12 @@
 """From dense values to packed tensors."""
 
+from math import prod
+
 import torch
 from torch import Tensor
 
 from packmul._base.formats import format_info
-from packmul._base.tensors import check_dtype, cpu_values
+from packmul._base.tensors import as_numbers, check_dtype, cpu_values
 from packmul._native import Error
 from packmul._storage import input_scales, tensor_scales
 from packmul._storage.additions import Additions
@@ -14,7 +16,6 @@ from packmul.blocks import check_shape, matrix_shape
 from packmul.devices import cpu
 from packmul.quantizers import fine_tunes, gptq, grids
 from packmul.quantizers.scale_rules import pack_by_rule
-from packmul.quantizers.statistics import checked_hessians, checked_importance
 from packmul.tensor import PackedTensor
 
 
@@ -59,9 +60,9 @@ def quantize(
     info = format_info(format, group_size=group_size, scaling=scaling, scale_dtype=scale_dtype)
     values = values_to_pack("quantize", weight)
     matrix, shape = as_matrix(values), Geometry.contiguous(values.shape).without_window().shape
-    hessians = None if hessian is None else checked_hessians(hessian, shape)
+    hessians = None if hessian is None else _checked_hessians(hessian, shape)
     if importance is not None:
-        importance = checked_importance(importance, shape)
+        importance = _checked("the importance", importance, shape, shape[-1:])
     elif hessians is not None:
         importance = hessians.diagonal(0, 1, 2)
     additions = None
@@ -100,3 +101,24 @@ def values_to_pack(operation: str, weight: Tensor) -> Tensor:
 
 def as_matrix(values: Tensor) -> Tensor:
     return values.reshape(matrix_shape(values.shape))
+
+
+def _checked_hessians(hessian: object, shape: tuple[int, ...]) -> Tensor:
+    hessians = _checked("the hessian", hessian, shape, shape[-1:] * 2)
+    if not hessians.isfinite().all() or (hessians.diagonal(0, 1, 2) < 0).any():
+        raise Error("quantize: the hessian must be finite, with a diagonal that is not negative.")
+    return hessians
+
+
+def _checked(what: str, given: object, shape: tuple[int, ...], each: tuple[int, ...]) -> Tensor:
+    """A statistic for each matrix of a weight of this shape, or one for all."""
+    tensor = as_numbers("quantize", what, given)
+    allowed = dict.fromkeys([each, (*shape[:-2], *each)])
+    if tensor.is_complex() or tuple(tensor.shape) not in (*allowed, (1, *each)):
+        shapes = " or ".join(str(list(it)) for it in allowed)
+        raise Error(
+            f"quantize: {what} of a weight of shape {list(shape)} is real and of shape {shapes}, "
+            f"not {tensor.dtype} of shape {list(tensor.shape)}."
+        )
+    count = prod(tensor.shape[: -len(each)])
+    return tensor.float().reshape(count, *each)
