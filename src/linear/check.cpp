@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <utility>
 
 #include "runtime/arithmetic.hpp"
@@ -23,25 +24,43 @@ double surplus_of(const RowOutcome& row, double snr) {
   return std::isfinite(surplus) ? surplus : -1;
 }
 
-/// Many rows share the call's bound, so that the better ones make up for the worse.
-std::vector<std::int64_t> over_shared_bound(std::span<const RowOutcome> rows) {
+/// The surplus that a row can be counted on for once it has run again in a finer arithmetic.
+double surplus_to_come(const RowOutcome& row) {
+  constexpr double share_beyond_bfloat16_noise = 0.75;
+  const double least_norm = std::sqrt(row.energy) - std::sqrt(row.noise);
+  const bool is_known = std::isfinite(least_norm) && least_norm > 0;
+  return is_known ? share_beyond_bfloat16_noise * squared(least_norm) : 0;
+}
+
+/// Many rows share the call's bound, so that the better ones make up for the worse. The best are
+/// those that run again, so few of them have to.
+std::vector<std::int64_t> over_shared_bound(std::span<const RowOutcome> rows, double& surplus) {
   std::vector<std::int64_t> over;
-  std::vector<std::pair<double, std::int64_t>> poor;  // with their signal-to-noise ratio
-  double left = 0;
+  double to_come = 0;
+  const auto keeps_own_bound = [&](std::int64_t i) {
+    return surplus_of(rows[i], least_row_snr) >= 0;
+  };
   for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
-    if (surplus_of(rows[i], least_row_snr) < 0) {
+    if (keeps_own_bound(i)) {
+      surplus += surplus_of(rows[i], least_call_snr);
+    } else {
       over.push_back(i);
-      continue;
+      to_come += surplus_to_come(rows[i]);
     }
-    const double surplus = surplus_of(rows[i], least_call_snr);
-    left += surplus;
-    if (surplus < 0) poor.emplace_back(rows[i].energy / rows[i].noise, i);
   }
-  if (left >= 0) return over;
-  std::ranges::sort(poor);
-  for (auto worst = poor.begin(); worst != poor.end() && left < 0; ++worst) {
-    left -= surplus_of(rows[worst->second], least_call_snr);
-    over.push_back(worst->second);
+  if (surplus + to_come >= 0) return over;
+
+  std::vector<std::pair<double, std::int64_t>> gains;  // from running each of the others again
+  for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
+    if (keeps_own_bound(i))
+      gains.emplace_back(surplus_to_come(rows[i]) - surplus_of(rows[i], least_call_snr), i);
+  }
+  std::ranges::sort(gains, std::greater());
+  for (auto best = gains.begin(); best != gains.end() && surplus + to_come < 0; ++best) {
+    const std::int64_t i = best->second;
+    surplus -= surplus_of(rows[i], least_call_snr);
+    to_come += surplus_to_come(rows[i]);
+    over.push_back(i);
   }
   std::ranges::sort(over);
   return over;
@@ -49,10 +68,11 @@ std::vector<std::int64_t> over_shared_bound(std::span<const RowOutcome> rows) {
 
 }  // namespace
 
-std::vector<std::int64_t> rows_over_bound(RowSet rows, std::span<const RowOutcome> outcomes) {
+std::vector<std::int64_t> rows_over_bound(RowSet rows, std::span<const RowOutcome> outcomes,
+                                          double& surplus) {
   std::vector<std::int64_t> over;
   if (rows.count > batch_invariant_rows) {
-    over = over_shared_bound(outcomes);
+    over = over_shared_bound(outcomes, surplus);
   } else {
     // Each of few rows is judged as if it were the whole call.
     for (std::int64_t i = 0; i < rows.count; ++i) {

@@ -10,7 +10,10 @@
 namespace packmul {
 
 /// Compares the squared error of each of some rows with its result. Returns, in rising order, the
-/// rows that must be computed again for the others to keep the error contract.
-std::vector<std::int64_t> rows_over_bound(RowSet rows, std::span<const RowOutcome> outcomes);
+/// rows that must be computed again for the call to keep the error contract.
+/// `surplus` is the energy that the call's finished rows have beyond what its bound asks for. It
+/// starts at 0. While it is negative, the rows that are left must make up for it.
+std::vector<std::int64_t> rows_over_bound(RowSet rows, std::span<const RowOutcome> outcomes,
+                                          double& surplus);
 
 }  // namespace packmul

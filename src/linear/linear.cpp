@@ -29,10 +29,11 @@ Arithmetic choose_arithmetic(const Call& call, std::int64_t rows, Arithmetic coa
   return may_round && suits_bfloats ? Arithmetic::BFloat16 : Arithmetic::Float32;
 }
 
-/// Whether it may lose more than `Precision::Exact` would.
-bool needs_check(const Call& call, Arithmetic arithmetic) {
+/// Whether it may lose more than `Precision::Exact` would, or must make up for earlier rows.
+bool needs_check(const Call& call, Arithmetic arithmetic, double surplus) {
   if (call.options.precision == Precision::Exact || arithmetic == Arithmetic::Float32) return false;
-  return arithmetic == Arithmetic::Int8 || !is_in_bfloat16(call) || call.low_rank != nullptr;
+  return arithmetic == Arithmetic::Int8 || !is_in_bfloat16(call) || call.low_rank != nullptr ||
+         surplus < 0;
 }
 
 /// Runs all rows in the quickest arithmetic, and those that it has served badly in finer ones.
@@ -42,16 +43,17 @@ void multiply(const ConstMatrix& x, const Weight& weight, const Weight& original
   if (y.rows == 0 || y.columns == 0) return;
   const Call call(x, weight, transposed, y, options, executor);
   std::vector<std::int64_t> left;
+  double surplus = 0;
   Arithmetic coarsest = x.columns == 0 ? Arithmetic::Float32 : Arithmetic::Int8;
   for (RowSet rows{.count = x.rows}; rows.count > 0;) {
     const Arithmetic arithmetic = choose_arithmetic(call, rows.count, coarsest);
-    if (!needs_check(call, arithmetic)) return run_pass(call, arithmetic, rows);
+    if (!needs_check(call, arithmetic, surplus)) return run_pass(call, arithmetic, rows);
     coarsest = arithmetic == Arithmetic::Int8 ? Arithmetic::BFloat16 : Arithmetic::Float32;
     const auto profile = profile_of(call, original);
     if (profile->unit == 0) continue;
     RoundingNoise noise(call, *profile, rows.count);
     run_pass(call, arithmetic, rows, &noise);
-    left = rows_over_bound(rows, noise.outcomes());
+    left = rows_over_bound(rows, noise.outcomes(), surplus);
     rows = {std::ssize(left), left.data()};
   }
 }

@@ -196,23 +196,52 @@ TEST_P(LinearCancellingTerms, AdaptersThatOutweighTheWeight) {
   });
 }
 
+/// Each row's distance from `exact`.
+std::vector<double> row_errors(const Problem& problem, Backend backend) {
+  const Array fast = problem.run(backend, Precision::Fast, DType::Float32);
+  const Array exact = problem.run(backend, Precision::Exact, DType::Float32);
+  std::vector<double> errors;
+  for (int row = 0; row < fast.rows(); ++row) {
+    double error = 0;
+    double energy = 0;
+    for (int out = 0; out < fast.columns(); ++out) {
+      error += std::pow(fast.get(row, out) - exact.get(row, out), 2);
+      energy += std::pow(exact.get(row, out), 2);
+    }
+    errors.push_back(std::sqrt(error / energy));
+  }
+  return errors;
+}
+
 // The check must not buy its bound by running everything in float.
 TEST_P(LinearCancellingTerms, OrdinaryRowsStayInEightBits) {
   const Weight weight = gaussian_weight(random, Format("q4_0"), 256, inputs);
   for (const int rows : {4, 50}) {
     const Problem problem(gaussian_array(random, rows, inputs), weight);
-    const Array fast = problem.run(backend, Precision::Fast, DType::Float32);
-    const Array exact = problem.run(backend, Precision::Exact, DType::Float32);
-    for (int row = 0; row < rows; ++row) {
-      double error = 0;
-      double energy = 0;
-      for (int out = 0; out < fast.columns(); ++out) {
-        error += std::pow(fast.get(row, out) - exact.get(row, out), 2);
-        energy += std::pow(exact.get(row, out), 2);
-      }
-      EXPECT_EQ(std::sqrt(error / energy) > 0.004, backend.name() != "portable") << row;
+    for (const double error : row_errors(problem, backend))
+      EXPECT_EQ(error > 0.004, backend.name() != "portable");
+  }
+}
+
+TEST_P(LinearCancellingTerms, RowsThatRunAgainMakeUpForTheOthers) {
+  const auto half_zeros = [&](auto, auto at) {
+    return at % 2 == 0 ? 0 : weight_size * random.gaussian();
+  };
+  const Weight weight =
+      Weight::quantize(make_array(512, inputs, half_zeros).input(), Format("q8_0"));
+  std::ptrdiff_t most_over = 0;
+  for (const float loud : {2.0F, 2.5F, 3.0F, 3.5F, 4.0F}) {
+    for (const DType type : {DType::Float32, DType::BFloat16}) {
+      const auto value = [&](auto, auto at) {
+        return random.gaussian() * (at % 2 == 0 ? loud : 1);
+      };
+      const Problem problem(make_array(64, inputs, value, type), weight, Tolerance{Scope::Call});
+      EXPECT_TRUE(problem.accepts(problem.run(backend, Precision::Fast, type), Precision::Fast));
+      const auto is_over = [](double error) { return error > general_bound; };
+      most_over = std::max(most_over, std::ranges::count_if(row_errors(problem, backend), is_over));
     }
   }
+  EXPECT_EQ(most_over >= 8, backend.name() != "portable") << most_over;
 }
 
 }  // namespace
