@@ -1,6 +1,6 @@
 #pragma once
 
-// ggml's K-quants: 256 values share a float16 scale, and each group has a small integer sub-scale.
+// ggml's K-quants: a super-block of 256 values has a float16 scale, and each group a sub-scale.
 
 #include "formats/spec.hpp"
 

@@ -25,10 +25,10 @@ class CodebookFit {
   PACKMUL_WIDE_VECTORS static bool fit(const float* values, const float* weights,
                                        CodebookBlock& block) {
     block = {};
-    const float peak = largest_magnitude(values, L.block);
-    if (!fits_half(2 * peak / table[level_count - 1] / widest * L.scale_divisor)) return false;
-    if (peak < 0x1p-30F) return true;
-    return CodebookFit(values, weights, peak, block).run(peak);
+    const float amax = amax_of(values, L.block);
+    if (!fits_half(2 * amax / table[level_count - 1] / widest * L.scale_divisor)) return false;
+    if (amax < 0x1p-30F) return true;
+    return CodebookFit(values, weights, amax, block).run(amax);
   }
 
  private:
@@ -83,10 +83,10 @@ class CodebookFit {
     float error = infinity;
   };
 
-  CodebookFit(const float* values, const float* weights, float peak, CodebookBlock& block)
+  CodebookFit(const float* values, const float* weights, float amax, CodebookBlock& block)
       : block_(block) {
     for (int i = 0; i < L.block; ++i) {
-      targets_[i] = values[i] / peak;
+      targets_[i] = values[i] / amax;
       weights_[i] = weights == nullptr ? 1 : weights[i];
     }
     for (int eight = 0; !shifts && eight < L.block / 8; ++eight) take_signs(eight);
@@ -110,7 +110,7 @@ class CodebookFit {
     block_.flags[eight] = flags == Flags::SevenOfEight ? signs & 0x7F : signs;
   }
 
-  bool run(float peak) {
+  bool run(float amax) {
     std::array<float, groups> ideal;
     for (int group = 0; group < groups; ++group) ideal[group] = search(group);
     const float unit = std::ranges::max(ideal) / widest;
@@ -130,7 +130,7 @@ class CodebookFit {
       all.products += factor * best.sums.products;
       all.squares += factor * factor * best.sums.squares;
     }
-    const float scale = all.products / all.squares * peak * L.scale_divisor;
+    const float scale = all.products / all.squares * amax * L.scale_divisor;
     if (!fits_half(scale)) return false;
     for (int i = 0; i < 4; ++i) block_.scale_nibbles[i] = float_to_half(scale) >> (4 * i) & 15;
     return true;
@@ -147,8 +147,7 @@ class CodebookFit {
     }
     const float size = std::sqrt(squares / total);
     const float low = 0.72F * size / typical_level;
-    const float high =
-        greater(1.9F * low, largest_magnitude(targets, L.group) / table[level_count - 1]);
+    const float high = greater(1.9F * low, amax_of(targets, L.group) / table[level_count - 1]);
     constexpr int count = shifts ? scale_count : scale_count - 1;
     const float ratio = std::pow(high * inverse_or_zero(low), 1.0F / (count - 1));
     Scales scales{low};
@@ -229,7 +228,7 @@ class CodebookFit {
   }
 
   CodebookBlock& block_;
-  std::array<float, L.block> targets_;  // over the peak, and without the signs that flags give
+  std::array<float, L.block> targets_;  // over the amax, and without the signs that flags give
   std::array<float, L.block> weights_;
   std::array<std::array<Candidate, trial_lanes>, L.block / entry_values> candidates_;
 };

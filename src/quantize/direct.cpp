@@ -43,7 +43,7 @@ PACKMUL_WIDE_VECTORS bool fit_extreme(const Layout& layout, const float* values,
 bool fit_magnitude(const Layout& layout, const float* values, Block& block) {
   const int zero = layout.code_zero;
   const auto highest_level = static_cast<float>(std::min(zero, layout.top_code() - zero));
-  const float scale = largest_magnitude(values, layout.block) / highest_level;
+  const float scale = amax_of(values, layout.block) / highest_level;
   if (!fits_half(scale)) return false;
   block.scale = float_to_half(scale);
   block.offset = 0;

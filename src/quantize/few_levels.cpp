@@ -69,19 +69,19 @@ class FewLevels {
 
 PACKMUL_WIDE_VECTORS bool fit_few_levels(const Layout& layout, const float* values,
                                          const float* weights, Block& block) {
-  const float peak = largest_magnitude(values, layout.block);
-  if (!fits_half(peak)) return false;
+  const float amax = amax_of(values, layout.block);
+  if (!fits_half(amax)) return false;
   const FewLevels levels(layout, values, weights);
   // Four levels are lopsided, so the scale's sign matters.
   constexpr std::array shares{1.0F, 0.4F, -0.4F};
   const std::size_t count = level_count(layout) - 1;
   FewLevels::Fit best;
   for (const float share : std::span(shares).first(count)) {
-    FewLevels::Fit fit = levels.refit(share * peak);
+    FewLevels::Fit fit = levels.refit(share * amax);
     if (share < 1) fit = levels.refit(fit.step);
     if (fit.gain > best.gain) best = fit;
   }
-  levels.store(clamp(best.step, -peak, peak), block);
+  levels.store(clamp(best.step, -amax, amax), block);
   return true;
 }
 

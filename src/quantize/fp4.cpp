@@ -62,7 +62,7 @@ int float8_below(float value) {
 
 PACKMUL_WIDE_VECTORS bool fit_exponent(const float* values, const float* weights, Block& block) {
   constexpr int count = spec::mxfp4.layout.block;
-  const float largest = largest_magnitude(values, count);
+  const float largest = amax_of(values, count);
   // Kernels need room to sum a span's products before they apply the activations' scale.
   if (largest >= 0x1p100F) return false;
   // Kernels take the lowest scale for zero, so it gets no other codes.
@@ -90,7 +90,7 @@ PACKMUL_WIDE_VECTORS bool fit_float8_scales(const float* values, const float* we
                                             Block& block) {
   constexpr Layout layout = spec::nvfp4.layout;
   for (int group = 0; group < layout.block / layout.group; ++group, values += layout.group) {
-    const float fitting = largest_magnitude(values, layout.group) * 2 / top_level;
+    const float fitting = amax_of(values, layout.group) * 2 / top_level;
     if (fitting > 1.125F * float8_scale(largest_float8_scale)) return false;
     std::uint8_t* codes = &block.codes[group * layout.group];
     const float* own = weights == nullptr ? nullptr : weights + group * layout.group;

@@ -45,7 +45,7 @@ float total(Four values) { return (values[0] + values[2]) + (values[1] + values[
 std::vector<float> padded_row(const ConstMatrix& values, Index row, Format format) {
   std::vector<float> floats(round_up(values.columns, least_group));
   read_values(part_of_row(values, row, 0, values.columns), floats.data());
-  if (!(largest_magnitude(floats.data(), static_cast<int>(floats.size())) < too_large))
+  if (!(amax_of(floats.data(), static_cast<int>(floats.size())) < too_large))
     fail_to_quantize(floats, format, row, 0);
   return floats;
 }
@@ -176,28 +176,28 @@ class GroupQuantizer {
 };
 
 /// The largest magnitude that shares each group's scale, where several rows do.
-class SharedPeaks {
+class SharedAmax {
  public:
-  SharedPeaks(const ConstMatrix& values, Format format, const Executor& executor)
+  SharedAmax(const ConstMatrix& values, Format format, const Executor& executor)
       : band_rows_(format.groups().scaling == Scaling::Block ? square_block : max_dimension),
         groups_(divide_up(values.columns, format.group_values())),
-        peaks_(values.rows * groups_) {
+        amax_(values.rows * groups_) {
     const Index size = format.group_values();
     parallel_for(executor, groups_ == 0 ? 0 : values.rows, values.columns, [&](Index row) {
       const std::vector<float> floats = padded_row(values, row, format);
       for (Index group = 0; group < groups_; ++group) {
         const auto count = static_cast<int>(std::min(size, values.columns - group * size));
-        peaks_[row * groups_ + group] = largest_magnitude(&floats[group * size], count);
+        amax_[row * groups_ + group] = amax_of(&floats[group * size], count);
       }
     });
-    for (Index i = 0; i < std::ssize(peaks_); ++i) {
-      float& shared = peaks_[place(i / groups_, i % groups_)];
-      shared = greater(shared, peaks_[i]);
+    for (Index i = 0; i < std::ssize(amax_); ++i) {
+      float& shared = amax_[place(i / groups_, i % groups_)];
+      shared = greater(shared, amax_[i]);
     }
   }
 
   [[nodiscard]] Interval range(Index row, Index group) const {
-    return {0, peaks_[place(row, group)]};
+    return {0, amax_[place(row, group)]};
   }
 
  private:
@@ -207,7 +207,7 @@ class SharedPeaks {
 
   Index band_rows_;
   Index groups_;
-  std::vector<float> peaks_;
+  std::vector<float> amax_;
 };
 
 /// Packs each group on the grid that `choose(row, index, group)` gives.
@@ -253,7 +253,7 @@ std::vector<Grid> grids_of(const Weight& weight, const Executor& executor) {
 Weight quantize_grouped(const ConstMatrix& values, Format format, const Importance& importance,
                         const Executor& executor) {
   const GroupQuantizer quantizer(format);
-  std::optional<SharedPeaks> shared;
+  std::optional<SharedAmax> shared;
   if (format.groups().scaling >= Scaling::Tensor) shared.emplace(values, format, executor);
   const auto choose = [&](Index row, Index index, const Group& group) {
     if (shared) return quantizer.by_rule(shared->range(row, index));

@@ -18,9 +18,9 @@ void raise_and_normalize(std::span<float> weights) {
   if (alive.empty()) alive.push_back(1);
   const auto middle = alive.begin() + std::ssize(alive) / 2;
   std::ranges::nth_element(alive, middle);
-  const float peak = std::ranges::max(alive);
-  const float floor = std::max(*middle / peak / 1024, 0x1p-40F);
-  for (float& weight : weights) weight = std::max(weight / peak, floor);
+  const float largest = std::ranges::max(alive);
+  const float floor = std::max(*middle / largest / 1024, 0x1p-40F);
+  for (float& weight : weights) weight = std::max(weight / largest, floor);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "quantize/numbers.hpp"
 #include "runtime/arithmetic.hpp"
 #include "tiles/int8_rows.hpp"
 #include "tiles/values.hpp"
@@ -12,11 +13,8 @@ namespace packmul {
 namespace {
 
 /// Compares bits, so that a NaN wins.
-float peak_of(std::span<const float> values) {
-  std::int32_t peak = 0;
-  for (const float value : values)
-    peak = std::max(peak, std::bit_cast<std::int32_t>(value) & 0x7FFFFFFF);
-  return std::bit_cast<float>(peak);
+float row_amax(std::span<const float> values) {
+  return quantizer::amax_of(values.data(), static_cast<int>(values.size()));
 }
 
 /// Clips the largest values by up to a half, where their columns count for little.
@@ -43,11 +41,11 @@ float best_scale(std::span<const float> values, const float* weights) {
 std::vector<float> checked_row(const ConstMatrix& values, std::int64_t row, Format format) {
   std::vector<float> floats(values.columns);
   read_values(part_of_row(values, row, 0, values.columns), floats.data());
-  if (!(peak_of(floats) < 0x1p127F)) fail_to_quantize(floats, format, row, 0);
+  if (!(row_amax(floats) < 0x1p127F)) fail_to_quantize(floats, format, row, 0);
   return floats;
 }
 
-float int8_scale(std::span<const float> values) { return peak_of(values) / 127; }
+float int8_scale(std::span<const float> values) { return row_amax(values) / 127; }
 
 void round_to_int8(std::span<const float> values, float scale, std::int8_t* codes) {
   constexpr float rounder = 0x1.8p23F;

@@ -35,7 +35,7 @@ inline float round_to_even(float value) {
 /// Whether `value` rounds to a finite float16.
 inline bool fits_half(float value) { return std::abs(value) < 65520.0F; }
 
-inline float largest_magnitude(const float* values, int count) {
+inline float amax_of(const float* values, int count) {
   // Magnitudes order as their bits do, and only an integer maximum vectorizes.
   std::int32_t largest = 0;
   for (int i = 0; i < count; ++i) {

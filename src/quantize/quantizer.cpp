@@ -17,7 +17,7 @@ using Weights = std::array<float, max_block>;
 /// With a largest of 1, so that sums of squares stay in range.
 const float* normalized(const float* weights, int count, Weights& copy) {
   if (weights == nullptr) return nullptr;
-  const float factor = 1 / quantizer::largest_magnitude(weights, count);
+  const float factor = 1 / quantizer::amax_of(weights, count);
   std::transform(weights, weights + count, copy.begin(), [=](float it) { return it * factor; });
   return copy.data();
 }

@@ -42,8 +42,7 @@ void decode_sparse(const Weight& weight, std::int64_t row, std::int64_t column,
 
 void decode_row(const Weight& weight, std::int64_t row, const Matrix& values, std::int64_t place) {
   const Format format = weight.format();
-  const GroupedHead head =
-      format.is_grouped() ? grouped_head(format, weight.stored_columns()) : GroupedHead{};
+  const GroupedHead head = grouped_head(format, weight.stored_columns());
   const RowPlace stored = locate(weight, row);
   const std::uint8_t* tile = stored.tile;
   const auto lane = static_cast<unsigned>(stored.lane);

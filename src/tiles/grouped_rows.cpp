@@ -90,6 +90,7 @@ void put_row(Format format, const GroupedHead& head, GroupedRow& row, std::uint8
 }  // namespace
 
 GroupedHead grouped_head(Format format, std::int64_t columns) {
+  if (!format.is_grouped()) return {};
   const Grouping& groups = format.groups();
   const int scales = tile_rows * scale_bytes(groups.scale_type);
   const int entry = scales + (groups.has_zero_points ? tile_rows : 0);

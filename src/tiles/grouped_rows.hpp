@@ -11,6 +11,7 @@
 
 namespace packmul {
 
+/// Empty for a format of another family.
 GroupedHead grouped_head(Format format, std::int64_t columns);
 
 struct GroupedRow {

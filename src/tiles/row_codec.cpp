@@ -24,8 +24,7 @@ constexpr auto codecs = for_each_format([]<std::size_t Format>() {
 const RowCodec& row_codec(Format format) noexcept { return codecs[format.index()]; }
 
 std::size_t head_bytes(Format format, std::int64_t columns) {
-  if (format.is_grouped()) return grouped_head(format, columns).bytes;
-  return format.has_row_scales() ? sizeof(TileHead) : 0;
+  return format.has_row_scales() ? sizeof(TileHead) : grouped_head(format, columns).bytes;
 }
 
 std::size_t tile_bytes(Format format, std::int64_t columns) {
