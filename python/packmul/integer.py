@@ -65,13 +65,17 @@ def int8_codes(weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes.to(weight.device), (scales[..., 0] * storage.scale).to(weight.device)
 
 
+def has_int8_codes(weight: Tensor) -> bool:
+    """Whether `int8_codes` takes it."""
+    if not isinstance(weight, PackedTensor) or weight._storage.additions is not None:
+        return False
+    storage, view = weight._storage, weight._geometry.without_window()
+    return storage.format.has_row_scales and storage.has_rows_of_blocks(view)
+
+
 def _int8_storage(operation: str, weight: object) -> Storage:
     if not isinstance(weight, PackedTensor) or not weight._storage.format.has_row_scales:
-        kind = (
-            weight._storage.format.name
-            if isinstance(weight, PackedTensor)
-            else type(weight).__name__
-        )
+        kind = weight.format if isinstance(weight, PackedTensor) else type(weight).__name__
         raise Error(f"{operation}: the weight must be packed in int8 or sparse_int8, not {kind}.")
     if weight._storage.additions is not None:
         raise Error(

@@ -13,7 +13,7 @@ from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul.devices import cpu
-from packmul.integer import int8_codes
+from packmul.integer import has_int8_codes, int8_codes
 from packmul.quantizers import as_matrix, values_to_pack
 from packmul.tensor import PackedTensor
 
@@ -41,7 +41,8 @@ def sparsify(
     Returns:
         A tensor in `sparse_int8`, or in `int8` if too few values are zero for that to pay.
     """
-    if isinstance(scale, str) and scale == "row" and _has_codes(weight):
+    # Other scales than its own would only add error to a weight that is in int8 already.
+    if isinstance(scale, str) and scale == "row" and has_int8_codes(weight):
         _, own = int8_codes(weight)
         scale = own if (own >= 0).all() else scale
     is_codes = isinstance(weight, Tensor) and weight.dtype == torch.int8
@@ -80,14 +81,6 @@ def checked_sparsity(sparsity: float | None) -> float:
     if not isinstance(sparsity, Real) or isinstance(sparsity, bool) or not 0 <= sparsity <= 1:
         raise Error(f"sparsify: the sparsity is a share from 0 to 1, or None, not {sparsity!r}.")
     return float(sparsity)
-
-
-def _has_codes(weight: Tensor) -> bool:
-    """Whether it is in int8 already, so that other scales would only add error."""
-    if not isinstance(weight, PackedTensor) or weight._storage.additions is not None:
-        return False
-    storage, view = weight._storage, weight._geometry.without_window()
-    return storage.format.has_row_scales and storage.has_rows_of_blocks(view)
 
 
 def _checked_scales(scale: Scale, rows: int) -> Tensor | None:

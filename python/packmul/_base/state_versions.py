@@ -1,4 +1,4 @@
-"""The versions of a packed tensor's stored state. Headers are checked without PyTorch."""
+"""The versions of what pickles and files hold. Headers are checked without PyTorch."""
 
 from packmul._native import Error
 
@@ -7,10 +7,16 @@ OLDEST_VERSION = 3
 STATE_VERSION = 5
 
 
-def check_version(version: object) -> None:
-    if type(version) is not int or not OLDEST_VERSION <= version <= STATE_VERSION:
-        advice = "" if type(version) is int and version < OLDEST_VERSION else " Upgrade packmul."
+def check_version(
+    version: object,
+    what: str = "packed tensor",
+    oldest: int = OLDEST_VERSION,
+    newest: int = STATE_VERSION,
+) -> None:
+    if type(version) is not int or not oldest <= version <= newest:
+        known = f"versions {oldest} to {newest}" if oldest < newest else f"version {newest}"
+        advice = "" if type(version) is int and version < oldest else " Upgrade packmul."
         raise Error(
-            f"load: the packed tensor was saved in version {version!r} of packmul's layout, and "
-            f"this release reads versions {OLDEST_VERSION} to {STATE_VERSION}.{advice}"
+            f"load: the {what} was saved in version {version!r} of packmul's layout, and this "
+            f"release reads {known}.{advice}"
         )

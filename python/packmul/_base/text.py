@@ -31,6 +31,11 @@ def size_text(size: int) -> str:
     return f"{size} B"
 
 
+def first_few(texts: Sequence[str], most: int = 4) -> str:
+    """With a count of the rest."""
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if texts[most:] else "")
+
+
 def cause_of(error: BaseException) -> str:
     """Another library's error, for the end of one of ours."""
     return one_line(str(error)) or type(error).__name__

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from packmul._base.text import first_few
 from packmul._native import Error
 from packmul.checkpoints.folder import HUB_OPTIONS, Folder, HubFolder, LocalFolder, find_all
 from packmul.checkpoints.json_files import read_json
@@ -210,4 +211,4 @@ def _models(names: Iterable[str], ending: str) -> list[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
+    return first_few([*map(repr, names)], _MOST_LISTED)

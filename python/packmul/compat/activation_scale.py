@@ -15,6 +15,7 @@ from torch import Tensor
 from packmul._base import internals
 from packmul._base.internals import DisableTorchFunctionSubclass, OpOverload, tree_map_only
 from packmul._base.precision import exact_unless_chosen
+from packmul._base.state_versions import check_version
 from packmul._native import Error
 from packmul._storage import input_scales
 from packmul._storage.additions import Additions
@@ -133,8 +134,7 @@ to_weight_tensor_with_linear_activation_scale_metadata = (
 
 
 def rebuild_scaled(version: int, state: dict[str, Any]) -> Scaled:
-    if version != _STATE_VERSION:
-        raise Error(f"load: the {_NAME} was saved in version {version!r}. Upgrade packmul.")
+    check_version(version, _NAME, 1, _STATE_VERSION)
     inner, scale = state["original_weight_tensor"], state["scale"]
     tensor = WeightTensorWithLinearActivationScaleMetadata._wrap(inner, scale, False)
     tensor.__setstate__(state)

@@ -17,6 +17,7 @@ from packmul._base import internals
 from packmul._base.formats import format_info, formats
 from packmul._base.internals import DisableTorchFunctionSubclass, OpOverload, tree_map_only
 from packmul._base.precision import exact_unless_chosen
+from packmul._base.state_versions import check_version
 from packmul._base.tensors import DTYPES
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
@@ -178,8 +179,7 @@ class GGMLTensor(Wrapper):
 
 def rebuild(version: int, state: tuple[Any, ...]) -> GGMLTensor:
     """Saved files name this function, so it must keep its module and name."""
-    if version != _STATE_VERSION:
-        raise Error(f"load: the GGMLTensor was saved in version {version!r}. Upgrade packmul.")
+    check_version(version, "GGMLTensor", 1, _STATE_VERSION)
     data, kind, shape, compute_dtype, attributes = state
     try:
         types = import_module("gguf").GGMLQuantizationType

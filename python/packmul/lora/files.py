@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from packmul import Error
+from packmul._base.text import first_few
 from packmul.checkpoints.json_files import parse_json
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
@@ -22,7 +23,6 @@ from packmul.checkpoints.source import (
     find_place,
     only_model,
 )
-from packmul.lora.problems import some
 
 PEFT_CONFIG = "adapter_config.json"
 _PEFT_STEM = "adapter_model"
@@ -80,7 +80,7 @@ def _only_lora(names: Iterable[str]) -> str:
     if not found:
         raise Error("it holds no .safetensors or .gguf file")
     if len(found) > 1:
-        raise Error(f"choose one of its files with filename=: {some([*map(repr, found)])}")
+        raise Error(f"choose one of its files with filename=: {first_few([*map(repr, found)])}")
     return found[0]
 
 

@@ -1,15 +1,13 @@
 """How the LoRA calls say that something is amiss."""
 
 from collections import defaultdict
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from packmul import Error
-
-_MOST_LISTED = 4
+from packmul._base.text import first_few
 
 
 class LoraWarning(UserWarning):
@@ -29,13 +27,7 @@ class Refusals:
 
     def check(self) -> None:
         if self._names:
-            raise Error("; ".join(f"{cause}: {some(it)}" for cause, it in self._names.items()))
-
-
-def some(texts: Collection[str]) -> str:
-    """The first few, and how many are left."""
-    rest = len(texts) - _MOST_LISTED
-    return ", ".join(list(texts)[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+            raise Error("; ".join(f"{cause}: {first_few(it)}" for cause, it in self._names.items()))
 
 
 def finite_number(what: str, value: Any) -> float:

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from packmul import Error, PackedTensor
 from packmul._base.internals import LOCAL_TENSOR
 from packmul._base.tensors import DTYPES
+from packmul._base.text import first_few
 from packmul.models.layers import is_experts, is_transposed
 from packmul.models.patterns import LayerFilter, check_filter, passes_filter
 from packmul.models.slots import check_is_module
@@ -48,7 +49,7 @@ def prepare_training(
     if stochastic is not None:
         recipe = replace(recipe, stochastic=stochastic)
     chosen, left_out = _select(model, filter)
-    reasons = "; ".join(f"{_some(names)}: {reason}" for reason, names in left_out.items())
+    reasons = "; ".join(f"{first_few(names, 1)}: {reason}" for reason, names in left_out.items())
     if not chosen:
         raise Error(f"prepare_training found no linear layer to prepare. {reasons}".strip())
     if left_out:
@@ -109,7 +110,3 @@ def _obstacle(layer: Any) -> str | None:
     if layer.weight.dtype not in DTYPES:
         return f"{layer.weight.dtype} is not float32, bfloat16 or float16"
     return None
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

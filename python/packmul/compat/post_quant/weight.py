@@ -14,6 +14,7 @@ from packmul._base.internals import (
     OpOverload,
     OpOverloadPacket,
 )
+from packmul._base.state_versions import check_version
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul.compat.post_quant.scales import (
@@ -309,8 +310,7 @@ def _only_moves(weight: PostQuantWeight, options: dict[str, Any]) -> bool:
 
 
 def rebuild_post_quant(version: int, state: dict[str, Any]) -> PostQuantWeight:
-    if version != _STATE_VERSION:
-        raise Error(f"load: the PostQuantWeight was saved in version {version!r}. Upgrade packmul.")
+    check_version(version, "PostQuantWeight", 1, _STATE_VERSION)
     attributes = dict(state["attributes"])
     attributes |= {name: attributes[name].view(dtype) for name, dtype in state["types"].items()}
     if place := attributes["_place"]:

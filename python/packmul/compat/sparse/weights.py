@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from packmul._native import Error
+from packmul._base.state_versions import check_version
 from packmul._storage.geometry import Geometry
 from packmul._storage.layout import Layout
 from packmul._storage.operators import as_arguments
@@ -50,11 +50,7 @@ def store(weight: list[Tensor], layout: str, view: list[int]) -> Stored:
 
 
 def restore(version: int, format: str, shape: list[int], blocks: Tensor) -> Parts:
-    if version != _VERSION:
-        raise Error(
-            f"load: the sparse layer was saved in version {version!r} of packmul's layout, and "
-            f"this release reads version {_VERSION}. Upgrade packmul."
-        )
+    check_version(version, "sparse layer", 1, _VERSION)
     return _parts_of(from_blocks(blocks, format, shape))
 
 

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from math import prod
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from packmul._base.formats import dense_format, has_own_rows
 from packmul._base.internals import LOCAL_TENSOR
-from packmul._native import Error, Format, Weight
+from packmul._native import Error, Format, Weight, layouts
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Header, Storage
@@ -159,7 +158,7 @@ def _before_gather(shard: PackedTensor, mesh: Any, shape: Sequence[int]) -> tupl
     sends_tiles = pieces.row_length(like, share) is not None and rows % TILE_ROWS == 0
     if sends_tiles:
         data = _tiles(shard, format, columns)
-        size = rows // TILE_ROWS * _tile_size(format, columns)
+        size = rows // TILE_ROWS * layouts.tile_bytes(format, columns)
     else:
         data, size = _public_bytes(shard), rows * format.row_bytes(columns)
     header = format, *pieces.stored_sizes(like, shape), like.scale
@@ -180,7 +179,7 @@ def _after_gather(
         )
     # Copies, since FSDP2 frees its buffer.
     if has_tiles:
-        size = -(-rows // TILE_ROWS) * _tile_size(format, columns)
+        size = -(-rows // TILE_ROWS) * layouts.tile_bytes(format, columns)
         whole = Storage.of_tiles(data[:size].clone(), header)
     else:
         whole = Storage.of_rows(data[: rows * format.row_bytes(columns)].clone(), header)
@@ -230,11 +229,6 @@ def _tiles(shard: PackedTensor, format: Format, columns: int) -> Tensor:
         return storage.tiles
     header = format, shard.numel() // columns, columns, 1.0
     return Storage.of_rows(_public_bytes(shard), header).tiles
-
-
-@lru_cache(maxsize=256)
-def _tile_size(format: Format, columns: int) -> int:
-    return len(Storage.of_zeros((format, TILE_ROWS, columns, 1.0), torch.device("cpu")).tiles)
 
 
 def _checksum(header: Header, additions: Additions | None) -> Tensor:
