@@ -1,6 +1,7 @@
 """PyTorch's int8 products, dense and block-sparse, as contenders."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,7 +30,7 @@ class Int8Products:
         largest = float((self._x @ weight.tensor.dequantize().T).abs().max())
         self._input = scale, _ZERO_POINT
         self._output = max(largest, 1e-9) / 127, _OUTPUT_ZERO_POINT
-        self._weight = weight
+        self._product = functools.partial(weight.product, tolerance=_TOLERANCE)
         self._weight_codes, self._scales = packmul.int8_codes(weight.tensor)
 
     def ours(self) -> list[Contender]:
@@ -46,7 +47,7 @@ class Int8Products:
                 output_zero_point=output_zero_point,
             )
 
-        return [self._weight.product("packmul", self._x), self._giving_codes("uint8", multiply)]
+        return [self._product("packmul", self._x), self._giving_codes("uint8", multiply)]
 
     def dense(self) -> list[Contender]:
         makers = self._fbgemm, self._fbgemm_dynamic, self._onednn, self._int_mm, self._weight_only
@@ -60,8 +61,7 @@ class Int8Products:
             codes = y.int_repr() if y.is_quantized else y
             return (codes.double() - _OUTPUT_ZERO_POINT) * self._output[0]
 
-        options |= {"tolerance": _TOLERANCE, "values": values}
-        return self._weight.product(name, self._x, *how, **options)
+        return self._product(name, self._x, *how, values=values, **options)
 
     def _quantized_weight(self) -> Tensor:
         zeros = torch.zeros(len(self._scales), dtype=torch.int64)
@@ -94,7 +94,7 @@ class Int8Products:
 
     def _fbgemm_dynamic(self) -> Contender:
         name, linear = "dense fbgemm dynamic", torch.ops.quantized.linear_dynamic
-        return self._weight.product(
+        return self._product(
             name, self._x, lambda x, it: linear(x, it, True), self._fbgemm_weight, key="fbgemm"
         )
 
@@ -113,7 +113,7 @@ class Int8Products:
     def _int_mm(self) -> Contender:
         """It leaves out scaling, which only helps it."""
         x = self._levels.to(torch.int8)
-        return self._weight.product(
+        return self._product(
             "dense _int_mm",
             self._x,
             lambda _, weight: torch._int_mm(x, weight.t()),
@@ -125,7 +125,7 @@ class Int8Products:
         name, x, scales = "dense int8pack_mm", self._x.bfloat16(), self._scales.bfloat16()
         if x.shape[1] % 16:  # it reads past shorter rows
             raise NotImplementedError
-        return self._weight.product(
+        return self._product(
             name, x, lambda x, it: torch._weight_int8pack_mm(x, it, scales), self._plain_weight
         )
 
