@@ -72,8 +72,10 @@ def checked_rows(rows: int) -> slice:
 
 @dataclasses.dataclass(eq=False)
 class Weight:
-    """A packed or dense weight. To quantize a large one would outlast the timing, so its rows may
-    be drawn from a few distinct ones."""
+    """A packed or dense weight.
+
+    To quantize a large one would outlast the timing, so its rows may be drawn from fewer.
+    """
 
     machine: Machine
     format: str

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import textwrap
 from inspect import signature
 from typing import Any
 
 from packmul._base.text import printable_name
+from packmul.cli.options import add_command, layer_format
 from packmul.recipe.mixtures import (
     check_convertible,
     check_writable,
@@ -17,30 +17,23 @@ from packmul.recipe.mixtures import (
     writable_formats,
 )
 
-_EXAMPLES = """\
-examples:
-  packmul convert HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --format q4_k_m
-  packmul convert ./my-llama out.gguf --format q3_k_m --layer-format output=q8_0
-  packmul convert ./my-lora lora.gguf
-  packmul convert flux1-dev.safetensors flux.gguf --format q4_k
-  packmul convert model-f16.gguf model-q5.gguf --format q5_k_m --json
-  packmul convert ./my-llama out.gguf --format q3_k_m --calibration wiki.txt --method gptq
-  packmul convert ./my-llama out.gguf --bits 3.5 --calibration wiki.txt
-  packmul convert model-f16.gguf out.gguf --format iq2_xs --imatrix imatrix.gguf
-"""
-
 
 def add_parser(subparsers: Any) -> None:
-    description = (
-        "Writes a quantized GGUF, a few rows at a time. Llama, Mistral, Qwen2, Qwen3, Gemma, GPT-2 "
-        "and T5 models are laid out for llama.cpp; others keep their tensor names."
-    )
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "convert",
-        help="quantize a Hugging Face model, a safetensors file or a GGUF into a GGUF",
-        description=textwrap.fill(description, 78),
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        _handle,
+        "quantize a Hugging Face model, a safetensors file or a GGUF into a GGUF",
+        "Writes a quantized GGUF, a few rows at a time. Llama, Mistral, Qwen2, Qwen3, Gemma, GPT-2 "
+        "and T5 models are laid out for llama.cpp; others keep their tensor names.",
+        "HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --format q4_k_m",
+        "./my-llama out.gguf --format q3_k_m --layer-format output=q8_0",
+        "./my-lora lora.gguf",
+        "flux1-dev.safetensors flux.gguf --format q4_k",
+        "model-f16.gguf model-q5.gguf --format q5_k_m --json",
+        "./my-llama out.gguf --format q3_k_m --calibration wiki.txt --method gptq",
+        "./my-llama out.gguf --bits 3.5 --calibration wiki.txt",
+        "model-f16.gguf out.gguf --format iq2_xs --imatrix imatrix.gguf",
     )
     parser.add_argument(
         "source",
@@ -56,7 +49,7 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument(
         "--layer-format",
-        type=_override,
+        type=layer_format,
         action="append",
         default=[],
         metavar="PATTERN=FORMAT",
@@ -90,7 +83,6 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     _add_calibration_options(parser.add_argument_group("calibration"))
-    parser.set_defaults(handler=_handle)
 
 
 def _add_calibration_options(group: Any) -> None:
@@ -144,10 +136,3 @@ def _handle(arguments: argparse.Namespace) -> int:
     else:
         print("\n".join(map(printable_name, report.lines())))
     return 0
-
-
-def _override(text: str) -> tuple[str, str]:
-    pattern, _, format = text.rpartition("=")
-    if not pattern:
-        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT")
-    return pattern, format
