@@ -15,22 +15,17 @@ enum class Precision : std::uint8_t {
   Exact,  // as a dense product of the dequantized weight
 };
 
-/// Adapters: a product takes the weight for `weight + up * diagonal(gains) * down`, without forming
-/// that. The weight's scale does not apply to them. float32 with adjacent columns is quickest.
-struct LowRank {
-  ConstMatrix down;  // rank x the weight's columns
-  ConstMatrix up;    // the weight's rows x rank
-  ConstVector gains;
-};
-
 struct LinearOptions {
   std::optional<ConstVector> bias = std::nullopt;
   Precision precision = Precision::Fast;
   Backend backend = Backend();
+  /// This and the input scale serve one call with a weight that has no `Additions`.
   std::optional<LowRank> low_rank = std::nullopt;
   /// Divides each column of x before all else, the low-rank term included. Its values are positive
   /// normal numbers.
   std::optional<ConstVector> input_scale = std::nullopt;
+  /// Of y's size. It is added as the bias is, and the error contract holds with and without it.
+  std::optional<ConstMatrix> residual = std::nullopt;
 };
 
 /// y = x * weight^T + bias. The three may differ in type and have any strides; y must not overlap

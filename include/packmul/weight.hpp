@@ -18,6 +18,30 @@ inline constexpr std::int64_t max_dimension = std::int64_t{1} << 30;
 /// Changes whenever the private layout of tiles does.
 inline constexpr int tile_layout_version = 1;
 
+/// Adapters: a product takes the weight for `weight + up * diagonal(gains) * down`, without forming
+/// that. The weight's scale does not apply to them. float32 with adjacent columns is quickest.
+struct LowRank {
+  ConstMatrix down;  // rank x the weight's columns
+  ConstMatrix up;    // the weight's rows x rank
+  ConstVector gains;
+};
+
+/// What a weight may carry beside its tiles. With `c = input_order[j]`, its column c is
+///
+///   stored column j * scale() / input_scale[c] + column c of the adapters and of the delta
+struct Additions {
+  /// A positive normal number for each column, as from AWQ or SmoothQuant. It is copied.
+  std::optional<ConstVector> input_scale = std::nullopt;
+  /// A permutation of the columns, as from GPTQ's act-order, or nothing. It is copied.
+  std::span<const std::int64_t> input_order = {};
+  /// These two are read where they lie, and must not change while the weight is in use.
+  std::optional<LowRank> adapters = std::nullopt;
+  std::optional<ConstMatrix> delta = std::nullopt;  // dense, of the weight's size
+  /// The weight and its views hold on to this, which may keep that memory alive.
+  std::shared_ptr<const void> owner = nullptr;
+};
+
+class HeldAdditions;
 class ProfileCache;
 
 /// A packed matrix of `rows()` outputs by `columns()` inputs: a range of rows and columns of
@@ -60,8 +84,27 @@ class Weight {
   [[nodiscard]] Weight slice_rows(std::int64_t begin, std::int64_t end) const;
   [[nodiscard]] Weight slice_columns(std::int64_t begin, std::int64_t end) const;
 
-  /// A view whose values are `factor` times these, as NVFP4's scale for a whole tensor needs. The
-  /// blocks do not hold the factor: whoever stores them stores `scale()` too. It must be finite.
+  /// A view of the same tiles with these additions; this weight must have none yet. Products,
+  /// slices and `dequantize` take them into account. What deals in blocks or codes refuses them.
+  [[nodiscard]] Weight with(const Additions& additions) const;
+  /// The view without additions. Under an input order, it has all the columns that `with` met.
+  [[nodiscard]] Weight base() const;
+  /// Null if it has none. Their form is private.
+  [[nodiscard]] const HeldAdditions* additions() const noexcept { return additions_.get(); }
+
+  /// The rows as a stack of so many equal matrices, for `grouped_linear`. `rows()` is then an
+  /// expert's, and a slice cuts every expert alike.
+  [[nodiscard]] Weight stacked(std::int64_t experts) const;
+  /// The same where expert i has `rows` rows from row `i * row_stride` on.
+  [[nodiscard]] Weight stacked(std::int64_t experts, std::int64_t rows,
+                               std::int64_t row_stride) const;
+  /// 0 unless it is a stack.
+  [[nodiscard]] std::int64_t experts() const noexcept { return experts_; }
+  [[nodiscard]] Weight expert(std::int64_t index) const;
+
+  /// A view whose stored values are `factor` times these, as NVFP4's scale for a whole tensor
+  /// needs. The blocks do not hold the factor: whoever stores them stores `scale()` too. It must be
+  /// finite.
   [[nodiscard]] Weight scaled(float factor) const;
   /// The view whose `scale()` is 1.
   [[nodiscard]] Weight unscaled() const;
@@ -105,6 +148,7 @@ class Weight {
   Format format_;
   std::shared_ptr<const std::uint8_t> tiles_;
   std::shared_ptr<ProfileCache> profiles_;
+  std::shared_ptr<const HeldAdditions> additions_;
   std::size_t tiles_size_ = 0;
   std::size_t tile_stride_ = 0;
   std::int64_t first_row_ = 0;
@@ -113,6 +157,8 @@ class Weight {
   std::int64_t columns_;
   std::int64_t stored_rows_;
   std::int64_t stored_columns_;
+  std::int64_t experts_ = 0;
+  std::int64_t expert_stride_ = 0;
   float scale_ = 1;
 };
 

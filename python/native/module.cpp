@@ -60,9 +60,9 @@ Weight from_blocks(const Array<const std::uint8_t>& blocks, Format format, int64
                              HostThreads(threads));
 }
 
-template <class Byte>
-std::span<Byte> to_span(const std::optional<Array<Byte>>& bytes) {
-  return bytes ? std::span(bytes->data(), bytes->size()) : std::span<Byte>();
+template <class T>
+std::span<T> to_span(const std::optional<Array<T>>& values) {
+  return values ? std::span(values->data(), values->size()) : std::span<T>();
 }
 
 Weight from_codes(const Array<const std::uint8_t>& codes, const MatrixFields& scales,
@@ -115,18 +115,40 @@ void dequantize_rows(const Weight& weight, const Array<const int64_t>& indices,
                          HostThreads(threads));
 }
 
+/// `owner` holds the tensors.
+Weight with_additions(const Weight& weight, const std::optional<VectorFields>& input_scale,
+                      const std::optional<Array<const int64_t>>& input_order,
+                      const std::optional<LowRankFields>& adapters,
+                      const std::optional<MatrixFields>& delta, nb::object owner) {
+  const auto release = [](PyObject* object) {
+    const nb::gil_scoped_acquire lock;
+    Py_DECREF(object);
+  };
+  Additions additions{.input_scale = to_vector(input_scale),
+                      .input_order = to_span(input_order),
+                      .owner = {owner.release().ptr(), release}};
+  if (adapters) {
+    const auto& [down, up, gains] = *adapters;
+    additions.adapters = {to_matrix<ConstMatrix>(down), to_matrix<ConstMatrix>(up),
+                          to_vector(gains)};
+  }
+  if (delta) additions.delta = to_matrix<ConstMatrix>(*delta);
+  return weight.with(additions);
+}
+
 template <auto Product>
 void multiply(const Weight& weight, const MatrixFields& x, const std::optional<VectorFields>& bias,
-              const MatrixFields& y, Precision precision, int threads,
-              const std::optional<LowRankFields>& low_rank,
-              const std::optional<VectorFields>& input_scale) {
-  LinearOptions options{
-      .bias = to_vector(bias), .precision = precision, .input_scale = to_vector(input_scale)};
-  if (low_rank) {
-    const auto& [down, up, gains] = *low_rank;
-    options.low_rank = {to_matrix<ConstMatrix>(down), to_matrix<ConstMatrix>(up), to_vector(gains)};
-  }
-  Product(to_matrix<ConstMatrix>(x), weight, to_matrix<Matrix>(y), options, HostThreads(threads));
+              const MatrixFields& y, Precision precision, int threads) {
+  Product(to_matrix<ConstMatrix>(x), weight, to_matrix<Matrix>(y),
+          {.bias = to_vector(bias), .precision = precision}, HostThreads(threads));
+}
+
+void multiply_groups(const Weight& stack, const MatrixFields& x,
+                     const Array<const int64_t>& experts, const MatrixFields& y, bool transposed,
+                     Precision precision, int threads) {
+  grouped_linear(to_matrix<ConstMatrix>(x), stack, {experts.data(), experts.size()},
+                 to_matrix<Matrix>(y), {.precision = precision, .transposed = transposed},
+                 HostThreads(threads));
 }
 
 Weight sparsified(const MatrixFields& values, int64_t block_rows, int64_t block_columns,
@@ -230,19 +252,17 @@ void bind_weight(nb::module_& module) {
       .def_prop_ro("columns", &Weight::columns)
       .def("tiles", &tiles, nb::rv_policy::reference_internal)
       .def("slice", &slice)
+      .def("with_additions", &with_additions)
+      .def("stacked", nb::overload_cast<int64_t, int64_t, int64_t>(&Weight::stacked, nb::const_))
       .def("scaled", &Weight::scaled)
       .def_prop_ro("scale", &Weight::scale)
       .def("blocks_size", &Weight::blocks_size)
       .def("to_blocks", &to_blocks, WithoutGil())
       .def("dequantize", &dequantize, WithoutGil())
-      .def("dequantize_rows", &dequantize_rows, WithoutGil());
-  const auto bind_product = [&](const char* name, auto product) {
-    weight.def(name, product, nb::arg("x"), nb::arg("bias").none(), nb::arg("y"),
-               nb::arg("precision"), nb::arg("threads"), nb::arg("low_rank") = nb::none(),
-               nb::arg("input_scale") = nb::none(), WithoutGil());
-  };
-  bind_product("linear", &multiply<linear>);
-  bind_product("transposed_linear", &multiply<transposed_linear>);
+      .def("dequantize_rows", &dequantize_rows, WithoutGil())
+      .def("linear", &multiply<linear>, WithoutGil())
+      .def("transposed_linear", &multiply<transposed_linear>, WithoutGil())
+      .def("grouped_linear", &multiply_groups, WithoutGil());
   module.attr("tile_layout_version") = tile_layout_version;
 }
 

@@ -8,21 +8,10 @@
 #include "runtime/message.hpp"
 #include "tiles/grouped_rows.hpp"
 #include "tiles/row_codec.hpp"
+#include "weight/additions.hpp"
 
 namespace packmul {
 namespace {
-
-void check_low_rank(const char* operation, const Weight& weight, const LowRank& term) {
-  const auto& [down, up, gains] = term;
-  if (gains.size >= 0 && down.rows == gains.size && down.columns == weight.columns() &&
-      up.rows == weight.rows() && up.columns == gains.size) {
-    return;
-  }
-  fail(operation, ": with ", gains.size, " gains and a ", weight.rows(), " x ", weight.columns(),
-       " weight, down must be ", gains.size, " x ", weight.columns(), " and up ", weight.rows(),
-       " x ", gains.size, ", not ", down.rows, " x ", down.columns, " and ", up.rows, " x ",
-       up.columns, ".");
-}
 
 double fill_of(const Weight& weight) {
   const std::int64_t values = round_up(weight.stored_rows(), tile_rows) * weight.stored_columns();
@@ -47,6 +36,7 @@ void describe_groups(Format format, Rounding& rounding) {
 
 void check_sizes(const char* operation, const ConstMatrix& x, const Weight& weight, bool transposed,
                  const Matrix& y, const LinearOptions& options) {
+  check_is_matrix(operation, weight);
   const std::int64_t inputs = transposed ? weight.rows() : weight.columns();
   const std::int64_t outputs = transposed ? weight.columns() : weight.rows();
   if (x.rows < 0 || x.columns != inputs) {
@@ -66,6 +56,15 @@ void check_sizes(const char* operation, const ConstMatrix& x, const Weight& weig
          " values, but a row of the input has ", inputs, ".");
   }
   if (options.low_rank) check_low_rank(operation, weight, *options.low_rank);
+  if (const auto& it = options.residual; it && (it->rows != y.rows || it->columns != outputs)) {
+    fail(operation, ": the residual must be ", y.rows, " x ", outputs, ", not ", it->rows, " x ",
+         it->columns, ".");
+  }
+  if (weight.additions() != nullptr && (options.low_rank || options.input_scale)) {
+    fail(operation,
+         ": a weight with additions takes no low-rank term or input scale as an option. "
+         "Give them to with().");
+  }
 }
 
 Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Matrix& y,
@@ -78,6 +77,7 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
       format_kernels(kernels.formats[weight.format().index()]),
       rounding(format_kernels.rounding),
       low_rank(options.low_rank && options.low_rank->gains.size > 0 ? &*options.low_rank : nullptr),
+      inputs(transposed ? weight.rows() : weight.columns()),
       transposed(transposed),
       is_sparse(weight.format().is_sparse()),
       has_row_scales(weight.format().has_row_scales()),
@@ -110,14 +110,14 @@ Call::Call(const ConstMatrix& x, const Weight& weight, bool transposed, const Ma
     tiles += start / codec.record_columns * codec.record_bytes;
     first_step = start / step_columns;
   }
-  if (x.columns == 0) columns_before = 0;
+  if (inputs == 0) columns_before = 0;
   tile_count = divide_up(outputs_before + y.columns, tile_rows);
-  std::int64_t covered = round_up(columns_before + x.columns, unit);
+  std::int64_t covered = round_up(columns_before + inputs, unit);
   if (!transposed) {  // a row's last chunk or run may be short
     const std::int64_t start = weight.first_column() - columns_before;
     covered = std::min(covered, round_up(weight.stored_columns() - start, step_columns));
   }
-  columns_after = static_cast<int>(covered - columns_before - x.columns);
+  columns_after = static_cast<int>(covered - columns_before - inputs);
   steps = covered / step_columns;
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 
 #include "kernels/interface.hpp"
 #include "packmul/linear.hpp"
@@ -70,7 +72,12 @@ struct Call {
   Rounding rounding;
   GroupedHead grouped{};
   const LowRank* low_rank;  // null unless it adds something
+  /// These two come from a weight's additions: the column of x for each input, if they have an
+  /// order, and the product of x and the delta in float32, of y's size.
+  std::span<const std::int32_t> input_order;
+  std::optional<ConstMatrix> delta_product;
 
+  std::int64_t inputs;  // under an input order, x may have fewer columns
   bool transposed;
   bool is_sparse;
   bool has_row_scales;
@@ -88,7 +95,7 @@ struct Call {
   std::int64_t steps;
 };
 
-/// Up to this many rows, a product waits for the weights more than for its arithmetic.
+/// Up to this many rows, a product is like a GEMV: it waits for the weights, not for arithmetic.
 inline constexpr int few_rows = 8;
 
 }  // namespace packmul

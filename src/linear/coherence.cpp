@@ -68,7 +68,7 @@ Classify by_level(std::int64_t run, std::int64_t before, bool jitter) {
 class Sample {
  public:
   Sample(const Call& call, const Weight& weight, double outputs)
-      : inputs_(call.x.columns),
+      : inputs_(call.inputs),
         count_(std::min(sampled_outputs, call.y.columns)),
         outputs_(outputs),
         group_(call.rounding.scale_group),

@@ -25,6 +25,19 @@ const PanelKernels& kernels_for(const Call& call, Method method) {
   return method == Method::BFloats ? call.kernels.bfloat_panels : call.kernels.float_panels;
 }
 
+/// A tile whose columns are the rows of `stored`, as in a transposed product.
+void read_by_columns(const BackendKernels& kernels, const ConstMatrix& stored,
+                     std::int64_t first_row, std::int64_t first_column, int columns,
+                     TileValues& tile) {
+  TileValues lines;
+  for (int i = 0; i < columns; ++i)
+    kernels.widen(part_of_row(stored, first_column + i, first_row, tile_rows),
+                  &lines[i * tile_rows]);
+  for (int row = 0; row < tile_rows; ++row) {
+    for (int i = 0; i < columns; ++i) tile[row * columns + i] = lines[i * tile_rows + row];
+  }
+}
+
 }  // namespace
 
 Factors::Factors(const Call& call, Arithmetic arithmetic, std::int64_t block_rows)
@@ -39,12 +52,17 @@ DenseTile tile_of(const BackendKernels& kernels, const ConstMatrix& matrix, std:
                   std::int64_t first_column, int columns, TileValues& copy) {
   const std::int64_t begin = std::max<std::int64_t>(first_column, 0);
   const std::int64_t count = std::min(first_column + columns, matrix.columns) - begin;
-  if (matrix.type == DType::Float32 && matrix.column_stride == 1 && count == columns &&
-      first_row >= 0 && first_row + tile_rows <= matrix.rows) {
+  const bool is_inside = count == columns && first_row >= 0 && first_row + tile_rows <= matrix.rows;
+  if (is_inside && matrix.type == DType::Float32 && matrix.column_stride == 1) {
     const void* values = part_of_row(matrix, first_row, begin, count).data;
     return {static_cast<const float*>(values), matrix.row_stride, columns};
   }
-  std::fill_n(copy.data(), tile_rows * columns, 0.0F);
+  if (!is_inside) {
+    std::fill_n(copy.data(), tile_rows * columns, 0.0F);
+  } else if (matrix.row_stride == 1 && matrix.column_stride != 1) {
+    read_by_columns(kernels, transposed(matrix), first_row, begin, columns, copy);
+    return {copy.data(), columns, columns};
+  }
   const std::int64_t end_row = count > 0 ? std::min(first_row + tile_rows, matrix.rows) : 0;
   for (std::int64_t row = std::max<std::int64_t>(first_row, 0); row < end_row; ++row) {
     kernels.widen(part_of_row(matrix, row, begin, count),

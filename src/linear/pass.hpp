@@ -2,11 +2,15 @@
 
 #include "linear/call.hpp"
 #include "linear/noise.hpp"
+#include "linear/prepare.hpp"
 
 namespace packmul {
 
 /// Computes the given rows of y. With `noise`, it notes there what its rounding has added to each,
 /// or that it has left a row undone. `Arithmetic::Int8` needs one.
-void run_pass(const Call& call, Arithmetic arithmetic, RowSet rows, RoundingNoise* noise = nullptr);
+///
+/// If all rows are `ready` in that arithmetic, `noise` has what preparing them noted.
+void run_pass(const Call& call, Arithmetic arithmetic, RowSet rows, RoundingNoise* noise = nullptr,
+              const PreparedRows* ready = nullptr);
 
 }  // namespace packmul

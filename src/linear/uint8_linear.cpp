@@ -16,6 +16,7 @@
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
+#include "weight/additions.hpp"
 
 namespace packmul {
 namespace {
@@ -264,6 +265,7 @@ void multiply(const ConstUint8Matrix& x, const Weight& weight, const Output& y,
     fail("uint8_linear: the weight must be in int8 or sparse_int8, not ", weight.format().name(),
          ".");
   }
+  check_is_bare("uint8_linear", weight);
   check_quantization("input", x);
   const ConstMatrix x_sizes{nullptr, x.rows, x.columns};
   const Matrix y_sizes{nullptr, y.rows, y.columns};

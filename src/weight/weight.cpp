@@ -13,6 +13,7 @@
 #include "runtime/memory.hpp"
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
+#include "runtime/scratch.hpp"
 #include "tiles/decode.hpp"
 #include "tiles/geometry.hpp"
 #include "tiles/grouped_blocks.hpp"
@@ -22,6 +23,7 @@
 #include "tiles/row_codec.hpp"
 #include "tiles/row_place.hpp"
 #include "tiles/values.hpp"
+#include "weight/additions.hpp"
 #include "weight/profile.hpp"
 
 namespace packmul {
@@ -73,6 +75,7 @@ void check_matrix(const char* operation, std::int64_t rows, std::int64_t columns
 
 /// The number of groups in a row.
 std::int64_t checked_groups(const char* operation, const Weight& weight) {
+  check_is_bare(operation, weight);
   const int group = weight.format().group_values();
   if (group == 0) fail(operation, ": ", weight.format().name(), " has no groups with grids.");
   if (weight.rows() != weight.stored_rows() || weight.columns() != weight.stored_columns())
@@ -87,13 +90,24 @@ std::int64_t public_row_bytes(const Weight& weight) {
 template <class RowAt>
 void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const Matrix& values,
                  const Executor& executor) {
+  check_is_matrix("dequantize", weight);
   if (values.rows != count || values.columns != weight.columns()) {
     fail("dequantize: the output must be ", count, " x ", weight.columns(), ", not ", values.rows,
          " x ", values.columns, ".");
   }
   if (weight.columns() == 0) return;
-  parallel_for(executor, count, weight.columns() * copy_cost,
-               [&](std::int64_t i) { decode_row(weight, row_at(i), values, i); });
+  const HeldAdditions* additions = weight.additions();
+  const Weight base = weight.base();
+  parallel_for(executor, count, base.columns() * copy_cost, [&](std::int64_t i) {
+    if (additions == nullptr) return decode_row(base, row_at(i), values, i);
+    thread_local Scratch scratch;
+    auto* stored = scratch.take<float>(base.columns() + weight.columns());
+    const std::span row(stored + base.columns(), weight.columns());
+    decode_row(base, row_at(i), {stored, 1, base.columns()}, 0);
+    additions->to_channels(stored, row.data());
+    additions->add_row(weight, row_at(i), row.data());
+    write_values(row, values, i, 0);
+  });
 }
 
 }  // namespace
@@ -173,6 +187,7 @@ Weight Weight::from_codes(std::span<const std::uint8_t> codes, ConstMatrix scale
 
 void Weight::to_codes(std::span<std::uint8_t> codes, Matrix scales,
                       std::span<std::uint8_t> zero_points, const Executor& executor) const {
+  check_is_bare("to_codes", *this);
   grouped_to_codes(*this, codes, scales, zero_points, executor);
 }
 
@@ -187,6 +202,7 @@ Weight Weight::from_tiles(std::shared_ptr<const std::uint8_t> tiles, std::size_t
 }
 
 Weight Weight::converted(Format format, const Executor& executor) const {
+  check_is_bare("converted", *this);
   if (!format.has_row_scales() || !format_.has_row_scales()) {
     fail("converted: only int8 and sparse_int8 hold the same values, not ", format_.name(), " and ",
          format.name(), ".");
@@ -250,8 +266,55 @@ Weight Weight::slice_rows(std::int64_t begin, std::int64_t end) const {
 Weight Weight::slice_columns(std::int64_t begin, std::int64_t end) const {
   check_range("columns", begin, end, columns_);
   Weight view = *this;
-  view.first_column_ += begin;
   view.columns_ = end - begin;
+  if (additions_ == nullptr || additions_->order().empty()) view.first_column_ += begin;
+  if (additions_ != nullptr && view.columns_ != columns_)
+    view.additions_ =
+        begin == end ? nullptr : std::make_shared<HeldAdditions>(*additions_, begin, end);
+  return view;
+}
+
+Weight Weight::with(const Additions& additions) const {
+  check_is_bare("with", *this);
+  Weight view = *this;
+  view.additions_ = std::make_shared<HeldAdditions>(*this, additions);
+  return view;
+}
+
+Weight Weight::base() const {
+  Weight view = *this;
+  if (additions_ != nullptr && !additions_->order().empty())
+    view.columns_ = std::ssize(additions_->order());
+  view.additions_ = nullptr;
+  return view;
+}
+
+Weight Weight::stacked(std::int64_t experts) const {
+  if (experts < 1 || rows_ % experts != 0)
+    fail("stacked: ", rows_, " rows do not make ", experts, " equal matrices.");
+  return stacked(experts, rows_ / experts, rows_ / experts);
+}
+
+Weight Weight::stacked(std::int64_t experts, std::int64_t rows, std::int64_t row_stride) const {
+  check_is_matrix("stacked", *this);
+  if (std::min({experts - 1, rows, row_stride}) < 0 ||
+      std::max({experts, rows, row_stride}) > max_dimension ||
+      (experts - 1) * row_stride + rows > rows_) {
+    fail("stacked: ", experts, " matrices of ", rows, " rows, ", row_stride,
+         " apart, are not within the weight's ", rows_, " rows.");
+  }
+  Weight view = slice_rows(0, rows);
+  view.experts_ = experts;
+  view.expert_stride_ = row_stride;
+  return view;
+}
+
+Weight Weight::expert(std::int64_t index) const {
+  if (index < 0 || index >= experts_)
+    fail("expert: index ", index, " is out of range for a stack of ", experts_, ".");
+  Weight view = *this;
+  view.first_row_ += index * expert_stride_;
+  view.experts_ = 0;
   return view;
 }
 
@@ -269,6 +332,7 @@ Weight Weight::unscaled() const {
 }
 
 std::size_t Weight::blocks_size() const {
+  check_is_bare("to_blocks", *this);
   if (format_.is_sparse()) return sparse_blocks_size(*this);
   if (format_.is_grouped()) check_starts_a_group("to_blocks", *this);
   const int block = format_.block_values();
@@ -280,6 +344,7 @@ std::size_t Weight::blocks_size() const {
 }
 
 void Weight::to_blocks(std::span<std::uint8_t> blocks, const Executor& executor) const {
+  check_is_bare("to_blocks", *this);
   if (!format_.is_sparse()) check_size("to_blocks", *this, blocks_size(), blocks.size());
   if (format_.has_row_scales()) return int8_to_blocks(*this, blocks, executor);
   if (blocks.empty()) return;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "support/additions.hpp"
 #include "support/fixtures.hpp"
 
 namespace packmul::test {
@@ -11,21 +12,11 @@ LINEAR_SUITE(BatchInvariance);
 
 constexpr int most_rows = 16;
 
-/// Gaussian rows, and between them some with outliers, some that cancel and some that are tiny.
-std::vector<float> varied_rows(Random& random, std::int64_t columns) {
-  const auto value = [&](auto row, auto column) {
-    if (row % 5 == 1) return random.gated() + (column % 97 == row ? 200.0F : 0);
-    if (row % 5 == 2) return column % 2 == 0 ? 50 * random.gaussian() : random.gaussian();
-    return random.gaussian() * (row % 7 == 3 ? 1e-30F : 1);
-  };
-  return make_array(most_rows, columns, value).values();
-}
-
 void expect_invariant(Random& random, const Weight& weight, LinearOptions options,
                       bool transposed) {
   const std::int64_t inputs = transposed ? weight.rows() : weight.columns();
   const std::int64_t outputs = transposed ? weight.columns() : weight.rows();
-  const std::vector<float> x = varied_rows(random, inputs);
+  const std::vector<float> x = varied_rows(random, most_rows, inputs).values();
   const auto in_batches_of = [&](int size) {
     std::vector<float> y(most_rows * outputs);
     for (int first = 0; first < most_rows; first += size) {
@@ -65,6 +56,15 @@ TEST_P(BatchInvarianceOfTerms, ViewsAdaptersAndTransposes) {
   const LowRank term{adapters.down.input(), adapters.up.input(), adapters.gains.first_row()};
   for (const bool transposed : {false, true})
     expect_invariant(random, view, {.backend = backend, .low_rank = term}, transposed);
+}
+
+TEST_P(BatchInvarianceOfTerms, AWeightsAdditions) {
+  const Weight base = gaussian_weight(random, format, 150, 320);
+  for (const unsigned kinds : {a_delta, an_order, all_additions}) {
+    const Weight weight = with_random_additions(random, base, kinds).weight;
+    for (const bool transposed : {false, true})
+      expect_invariant(random, weight, {.backend = backend}, transposed);
+  }
 }
 
 }  // namespace

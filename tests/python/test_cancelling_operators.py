@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import packmul
 from packmul._storage.operators import as_arguments
-from packmul.devices import cpu
+from packmul._storage.storage import Storage
 from test_cancelling import INPUTS, OUTPUTS, assert_within_contract, check, mostly_unseen
 from tiny_models import dense_twin
 
@@ -141,11 +141,10 @@ def test_a_graph_judges_the_next_weight_at_an_address_by_its_own_values():
 
 def test_a_graph_keeps_what_it_has_measured_of_a_weight_with_additions(monkeypatch):
     weight = packmul.quantize(torch.randn(OUTPUTS, INPUTS), "q8_0", input_scale=2.0)
-    arguments, used = as_arguments(weight._storage, weight._geometry), []
-    monkeypatch.setattr(cpu, "linear", lambda x, weight, *_: used.append(weight) or x.clone())
-    for _ in range(2):
-        torch.ops.packmul.linear(*arguments, torch.randn(INPUTS), None)
-    assert used[0] is used[1]
+    arguments, x = as_arguments(weight._storage, weight._geometry), torch.randn(INPUTS)
+    first = torch.ops.packmul.linear(*arguments, x, None)
+    monkeypatch.setattr(Storage, "of_tiles", lambda *_: pytest.fail("the tiles were taken anew"))
+    assert torch.equal(torch.ops.packmul.linear(*arguments, x, None), first)
 
 
 @pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")

@@ -16,7 +16,7 @@ from packmul import operands, training
 from packmul.devices import choice, cuda, plain
 from packmul.devices.cuda import engine
 from packmul.devices.products import DeviceKernels
-from packmul.devices.weight import DeviceWeight
+from packmul.devices.weight import DeviceWeight, MatrixAdditions
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -46,10 +46,11 @@ def test_a_view_with_a_bias_and_an_input_scale(card, format, rows, dtype, monkey
     kernels, weight, values = on_card(card, format)
     view, values = weight.slice(5, 70, 256, 500), values[5:75, 256:756]
     x, bias, scale = torch.randn(1, rows, 500).to(dtype), torch.randn(70), torch.rand(500) + 0.5
-    y = kernels.linear(x, view, bias, scale)
+    scaled = kernels.with_additions(view, MatrixAdditions(slice(0, 500), scale, None, None, None))
+    y = kernels.linear(x, scaled, bias)
     assert y.dtype == dtype
     assert error(y, (x.double() / scale) @ values.t() + bias) <= 0.012
-    assert error(kernels.transposed_linear(y, view, None), y.double() @ values) <= 0.012
+    assert error(kernels.linear(y, view, None, True), y.double() @ values) <= 0.012
 
 
 def test_lookups_give_the_cpus_values(card, dtype):

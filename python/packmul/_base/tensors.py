@@ -101,3 +101,15 @@ def native_matrix(tensor: Tensor) -> NativeMatrix:
     rows, columns = tensor.shape
     row_stride, column_stride = tensor.stride()
     return tensor.data_ptr(), rows, columns, DTYPES[tensor.dtype], row_stride, column_stride
+
+
+def gather_columns(values: Tensor, columns: Tensor) -> Tensor:
+    """`values[..., columns]`, by the fastest operator."""
+    if values.numel() == values.shape[-1]:
+        return values.reshape(-1).index_select(0, columns).view(*values.shape[:-1], len(columns))
+    return values.gather(-1, columns.expand(*values.shape[:-1], -1))
+
+
+def inverse_permutation(order: Tensor) -> Tensor:
+    """The place of each number in `order`."""
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))

@@ -14,6 +14,7 @@ from packmul._base.internals import DisableAutocast
 from packmul._native import Error
 from packmul._storage import input_orders, input_scales
 from packmul._storage.geometry import Geometry, Rectangle
+from packmul.devices.weight import MatrixAdditions
 
 #: Each adapter's name and rank, in the order of their factors.
 Terms = tuple[tuple[str, int], ...]
@@ -158,6 +159,25 @@ class Additions(NamedTuple):
             return None
         start = int(self.delta.storage_offset())
         return self.delta.as_strided(geometry.shape, geometry.strides, start + geometry.offset)
+
+    def of_matrix(self, view: Geometry) -> tuple[Geometry, MatrixAdditions] | None:
+        """The matrix that kernels take for a view, and its additions, if all run along its rows.
+
+        It is wider under an input order, where a range of columns may lie anywhere in the tiles.
+        """
+        order, scale, factors = self.input_order, self.input_scale, None
+        channels = slice(0, view.shape[1])
+        if order is not None:
+            if (found := input_orders.whole_rows(order, view)) is None:
+                return None
+            view, channels = found
+        if scale is not None and (scale := input_scales.of_columns(scale, view)) is None:
+            return None
+        if self.adapters is not None:
+            if (rectangle := view.rectangle(self.adapters.row_length)) is None:
+                return None
+            factors = self.adapters.within(rectangle)[:3]
+        return view, MatrixAdditions(channels, scale, order, factors, self.delta_at(view))
 
     def add_to(self, values: Tensor, geometry: Geometry) -> Tensor:
         """Float32 values of this view, plus all that is added there."""

@@ -161,15 +161,11 @@ class Geometry(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def row_sets(matrix: Geometry, row_length: int, transpose: bool = False) -> tuple[Rectangle, ...]:
+def row_sets(matrix: Geometry, row_length: int) -> tuple[Rectangle, ...]:
     """The n rectangles of which the i-th equals `matrix[i::n]`, or none if there are none.
 
     There are several where a stored row holds several of the matrix's rows side by side.
     """
-    if len(matrix.shape) != 2:
-        return ()
-    if transpose:
-        matrix = matrix.transposed()
     if matrix.shape[1] == 0:  # such rows need not lie anywhere
         return ()
     if (rectangle := matrix.rectangle(row_length)) is not None:

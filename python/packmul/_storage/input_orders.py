@@ -36,18 +36,6 @@ def checked(operation: str, order: object, columns: int) -> Tensor:
     return values
 
 
-def inverse(order: Tensor) -> Tensor:
-    """Where the tiles have each of the tensor's columns."""
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-
-
-def gathered(values: Tensor, columns: Tensor) -> Tensor:
-    """`values[..., columns]`, by the fastest operator."""
-    if values.numel() == values.shape[-1]:
-        return values.reshape(-1).index_select(0, columns).view(*values.shape[:-1], len(columns))
-    return values.gather(-1, columns.expand(*values.shape[:-1], -1))
-
-
 def placed(order: Tensor, first: int, length: int) -> Tensor:
     """Among `length` columns of which the others stay where they are."""
     whole = torch.arange(length, device=order.device)

@@ -105,14 +105,14 @@ def picked_rows(
     return storage.stack, rectangle, storage.picks, batch != upright
 
 
-def batch_of(storage: Storage, batch: Geometry) -> tuple[Storage, list[Geometry]]:
-    """Where each matrix of a 3-D view lies."""
+def batch_of(storage: Storage, batch: Geometry) -> tuple[Storage, Geometry, list[int]]:
+    """A storage, a stack in it, and which of that stack's matrices each of a 3-D view is."""
     if type(storage) is PickedStorage and storage.stack is not None and storage.additions is None:
         if batch == storage.geometry:
-            return storage.stack, storage.matrices()
+            return storage.stack, storage.view, storage.picks.tolist()
         if batch == storage.geometry.swapped():
-            return storage.stack, [matrix.swapped() for matrix in storage.matrices()]
-    return storage, [batch.selected(index) for index in range(batch.shape[0])]
+            return storage.stack, storage.view.swapped(), storage.picks.tolist()
+    return storage, batch, [index if batch.strides[0] else 0 for index in range(batch.shape[0])]
 
 
 def unpicked(storage: Storage, view: Geometry) -> tuple[Storage, Geometry]:

@@ -2,22 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from itertools import pairwise
-from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from packmul._base.fallbacks import report_fallback
 from packmul._base.precision import current_precision, precision
 from packmul._native import Error, Precision, Weight
-from packmul._storage import input_orders, input_scales
-from packmul._storage.additions import Adapters, Additions
-from packmul._storage.geometry import Geometry, row_sets
+from packmul._storage.geometry import Geometry
 from packmul._storage.picks import batch_of, picked_rows, unpicked
 from packmul._storage.storage import Storage
+from packmul.devices import cpu
 from packmul.devices.products import DeviceKernels
 from packmul.devices.weight import DeviceWeight
 
@@ -30,23 +29,20 @@ _LEAST_SHARE_LEFT = 0.98
 
 def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
     """`x @ matrix.T + bias` in x's dtype, for x of any rank and a bias with a value an output."""
-    # The usual cases take no detour: at one row, each step here would cost a percent.
-    columns = storage.columns
-    is_whole = matrix == ((storage.rows, columns), (columns, 1), 0)
-    if (additions := storage.additions) is None:
-        if is_whole and (weight := storage.weight) is not None:
-            return storage.kernels.linear(x, weight, bias)
-        return _tile_linear(x, storage, matrix, bias)
-    delta, adapters, _, scale, order = additions
-    has_own_rows = adapters is None or adapters.row_length == columns
-    if is_whole and delta is None and has_own_rows and additions.input_channels == columns:
-        if order is not None:
-            x = input_orders.gathered(x, order)
-            scale = None if scale is None else scale.index_select(0, order)
-            if adapters is not None:
-                adapters = adapters._replace(down=input_orders.gathered(adapters.down, order))
-        return _kernel_linear(x, storage, storage.operand("linear"), bias, scale, adapters)
-    return _linear_with_additions(x, storage, additions, matrix, bias)
+    parts, is_transposed = storage.operands("linear", matrix)
+    if len(parts) == 1:
+        return storage.kernels.linear(x, parts[0], bias, is_transposed)
+    if not is_transposed:
+        return storage.kernels.interleaved_linear(x, parts, bias)
+    wide = x.float()
+    y = wide.new_zeros(*x.shape[:-1], matrix.shape[0])
+    # The check of one part cannot see what the sum cancels.
+    with precision("exact") if x.is_cpu else nullcontext():
+        for first, part in enumerate(parts):
+            y += storage.kernels.linear(wide[..., first :: len(parts)], part, None, True)
+    if not parts and 0 not in matrix.shape:
+        _add_slabs(y, wide, storage, matrix)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
 def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
@@ -59,16 +55,20 @@ def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
         rows = batch.shape[2 if is_transposed else 1]
         if (y := kernels.picked_linear(x, weight, rows, picks, is_transposed)) is not None:
             return y
-    storage, matrices = batch_of(storage, batch)
-    places: dict[Geometry, list[int]] = defaultdict(list)
-    for place, matrix in enumerate(matrices):
-        places[matrix].append(place)
+    storage, stack, experts = batch_of(storage, batch)
+    if (operand := _cpu_stack(storage, stack)) is not None:
+        of_rows = np.array(experts, np.int64).repeat(x.shape[1])
+        y = cpu.grouped_linear(x.flatten(0, 1), of_rows, *operand)
+        return y.view(*x.shape[:2], batch.shape[1])
+    places: dict[int, list[int]] = defaultdict(list)
+    for place, expert in enumerate(experts):
+        places[expert].append(place)
     if len(places) == 1:
-        return linear(x, storage, matrices[0], None)
+        return linear(x, storage, stack.selected(experts[0]), None)
     y = x.new_empty(*x.shape[:2], batch.shape[1])
-    for matrix, some in places.items():
+    for expert, some in places.items():
         index = some[0] if len(some) == 1 else torch.tensor(some, device=x.device)
-        y[index] = linear(x[index], storage, matrix, None)
+        y[index] = linear(x[index], storage, stack.selected(expert), None)
     return y
 
 
@@ -96,6 +96,10 @@ def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, ends: Sequence[
     bounds = [0, *ends, len(x)]
     if bounds != sorted(bounds):
         raise Error(f"grouped_mm: the offsets must rise from 0 to at most {len(x)}, not {ends}.")
+    if (operand := _cpu_stack(storage, stack)) is not None:
+        experts = np.arange(len(ends) + 1)
+        experts[-1] = -1
+        return cpu.grouped_linear(x, experts.repeat(np.diff(bounds)), *operand)
     parts = [
         linear(x[start:end], storage, stack.selected(index), None)
         for index, (start, end) in enumerate(pairwise(bounds[:-1]))
@@ -120,35 +124,10 @@ def look_up(
     operation: str, storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """`table[indices]` as a dense tensor. It decodes only those rows."""
-    stored, places = table, None
-    if (order := storage.input_order) is not None:
-        if len(table.shape) != 2 or (found := input_orders.whole_rows(order, table)) is None:
-            return _look_up_one_by_one(operation, storage, table, indices, dtype)
-        stored, places = found[0], input_orders.inverse(order)[found[1]]
-    if len(rectangles := row_sets(stored, storage.columns)) != 1:
-        return _look_up_one_by_one(operation, storage, table, indices, dtype)
-    weight, additions = storage.operand(operation).slice(*rectangles[0]), storage.additions
-    if additions is None:
-        return storage.kernels.dequantize_rows(weight, indices, dtype)
-    rows = storage.kernels.dequantize_rows(weight, indices, torch.float32)
-    if places is not None:
-        rows = input_orders.gathered(rows, places)
-    if additions.input_scale is not None:
-        if (scale := input_scales.of_columns(additions.input_scale, table)) is None:
-            return _look_up_one_by_one(operation, storage, table, indices, dtype)
-        rows /= scale
-    if (delta := additions.delta_at(table)) is not None:
-        rows += torch.embedding(delta, indices)
-    if additions.adapters is not None:
-        if (adapters := _adapters_of(additions.adapters, table)) is None:
-            return _look_up_one_by_one(operation, storage, table, indices, dtype)
-        rows += (torch.embedding(adapters.up, indices) * adapters.gains) @ adapters.down
-    return rows.to(dtype)
-
-
-def _look_up_one_by_one(
-    operation: str, storage: Storage, table: Geometry, indices: Tensor, dtype: torch.dtype
-) -> Tensor:
+    if len(table.shape) == 2:
+        parts, is_transposed = storage.operands(operation, table)
+        if len(parts) == 1 and not is_transposed:
+            return storage.kernels.dequantize_rows(parts[0], indices, dtype)
     wanted, places = indices.unique(return_inverse=True)
     rows = indices.new_empty((len(wanted), *table.shape[1:]), dtype=dtype)
     for place, index in enumerate(wanted.tolist()):
@@ -160,87 +139,18 @@ def _look_up_one_by_one(
     return torch.embedding(rows.flatten(1), places).view(*indices.shape, *table.shape[1:])
 
 
-def _kernel_linear(
-    x: Tensor,
-    storage: Storage,
-    weight: Weight | DeviceWeight,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    adapters: Adapters | None,
-) -> Tensor:
-    if adapters is None:
-        return storage.kernels.linear(x, weight, bias, scale)
-    # The kernel divides x before the adapters see it.
-    down = adapters.down if scale is None else adapters.down * scale
-    return storage.kernels.low_rank_linear(x, weight, bias, down, *adapters[1:3], scale=scale)
-
-
-def _scaled_linear(
-    x: Tensor, storage: Storage, scale: Tensor, matrix: Geometry, bias: Tensor | None
-) -> Tensor:
-    """With no addition but the input scale and order."""
-    if (along := input_scales.of_columns(scale, matrix)) is not None:
-        if (weight := _rectangle_of(storage, matrix)) is not None:
-            return storage.kernels.linear(x, weight, bias, along)
-        return _stored_linear(x.float() / along, storage, matrix, bias).to(x.dtype)
-    if (along := input_scales.of_columns(scale, matrix.transposed())) is not None:
-        with _unchecked(x):
-            y = _stored_linear(x.float(), storage, matrix, None) / along
-    else:
-        report_fallback("a product", storage.format.name, matrix.shape)
-        y = _dense_linear(x.float(), storage.base_values("linear", matrix, torch.float32))
-    return (y if bias is None else y.add_(bias)).to(x.dtype)
-
-
-def _rectangle_of(storage: Storage, matrix: Geometry) -> Weight | DeviceWeight | None:
-    """The tiles of a view that a kernel takes in one piece."""
-    rectangles = row_sets(matrix, storage.columns) if storage.input_order is None else ()
-    return storage.operand("linear").slice(*rectangles[0]) if len(rectangles) == 1 else None
-
-
-def _stored_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
-    """With no addition but the input order."""
-    if (order := storage.input_order) is None or 0 in matrix.shape:
-        return _tile_linear(x, storage, matrix, bias)
-    # A range of the tensor's columns may lie anywhere in the tiles, so the kernels take them all.
-    tiles = Storage(storage.tiles, storage.header, storage.weight)
-    if (found := input_orders.whole_rows(order, matrix)) is not None:
-        whole, columns = found
-        if whole.shape != matrix.shape:
-            x = torch.constant_pad_nd(x, (columns.start, len(order) - columns.stop))
-        return _tile_linear(input_orders.gathered(x, order), tiles, whole, bias)
-    if (found := input_orders.whole_rows(order, matrix.transposed())) is not None:
-        whole, columns = found
-        is_all = bias is None and whole.transposed().shape == matrix.shape
-        with nullcontext() if is_all else _unchecked(x):
-            y = _tile_linear(x.float(), tiles, whole.transposed(), None)
-        y = input_orders.gathered(y, input_orders.inverse(order)[columns])
-    else:
-        y = x.new_zeros(*x.shape[:-1], matrix.shape[0], dtype=torch.float32)
-        _add_slabs(y, x.float(), storage, matrix)
-    return (y if bias is None else y.add_(bias)).to(x.dtype)
-
-
-def _tile_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
-    weight = storage.operand("linear")
-    if rectangles := row_sets(matrix, storage.columns):
-        if len(rectangles) > 1:
-            parts = [weight.slice(*rectangle) for rectangle in rectangles]
-            return storage.kernels.interleaved_linear(x, parts, bias)
-        if matrix.shape != (storage.rows, storage.columns):
-            weight = weight.slice(*rectangles[0])
-        return storage.kernels.linear(x, weight, bias)
-    parts = [weight.slice(*rectangle) for rectangle in row_sets(matrix, storage.columns, True)]
-    if len(parts) == 1:
-        return storage.kernels.transposed_linear(x, parts[0], bias)
-    wide = x.float()
-    y = wide.new_zeros(*x.shape[:-1], matrix.shape[0])
-    with _unchecked(x):
-        for first, part in enumerate(parts):
-            y += storage.kernels.transposed_linear(wide[..., first :: len(parts)], part, None)
-    if not parts and 0 not in matrix.shape:
-        _add_slabs(y, wide, storage, matrix)
-    return (y if bias is None else y.add_(bias)).to(x.dtype)
+def _cpu_stack(storage: Storage, stack: Geometry) -> tuple[Weight, bool] | None:
+    """What the grouped kernel takes, and whether it is transposed, if one matrix holds all."""
+    is_transposed = stack.is_transposed()
+    (count, rows, columns), strides, offset = stack.swapped() if is_transposed else stack
+    if storage.kernels is not cpu or 0 in (count, rows, strides[1]) or strides[0] % strides[1]:
+        return None
+    step = strides[0] // strides[1] if count > 1 else 0
+    matrix = Geometry(((count - 1) * step + rows, columns), strides[1:], offset)
+    parts, runs_across = storage.operands("grouped_mm", matrix)
+    if len(parts) != 1 or runs_across:
+        return None
+    return parts[0].stacked(count, rows, step), is_transposed
 
 
 def _add_slabs(y: Tensor, x: Tensor, storage: Storage, matrix: Geometry) -> None:
@@ -252,68 +162,19 @@ def _add_slabs(y: Tensor, x: Tensor, storage: Storage, matrix: Geometry) -> None
     step = max(1, _SLAB_VALUES // max(columns, geometry.strides[0]))
     for first in range(0, rows, step):
         part = geometry.narrowed(first, min(step, rows - first))
-        slab = storage.stored_values("linear", part, torch.float32)
+        slab = storage.values("linear", part, torch.float32)
         if by_outputs:
             y[..., first : first + step] += _dense_linear(x, slab)
         else:
             y += _dense_linear(x[..., first : first + step], slab.t())
 
 
-def _linear_with_additions(
-    x: Tensor, storage: Storage, additions: Additions, matrix: Geometry, bias: Tensor | None
-) -> Tensor:
-    delta = additions.delta_at(matrix)
-    adapters = additions.adapters and _adapters_of(additions.adapters, matrix)
-    scale = additions.input_scale
-    if not additions.has_changes:
-        return _base_linear(x, storage, matrix, bias)
-    if adapters is not None and delta is None:
-        along = None if scale is None else input_scales.of_columns(scale, matrix)
-        weight = _rectangle_of(storage, matrix)
-        if weight is not None and (scale is None or along is not None):
-            return _kernel_linear(x, storage, weight, bias, along, adapters)
-        rectangles = row_sets(matrix, storage.columns, True)
-        if len(rectangles) == 1 and additions.input_channels is None:
-            weight = storage.operand("linear").slice(*rectangles[0])
-            factors = adapters.transposed()[:3]
-            return storage.kernels.transposed_low_rank_linear(x, weight, bias, *factors)
-    wide = x.float()
-    y = product = _base_linear(wide, storage, matrix, bias)
-    if delta is not None:
-        y = y + (_dense_linear(x, delta) if delta.dtype == x.dtype else _dense_linear(wide, delta))
-    if adapters is not None:
-        y = y + _dense_linear(_dense_linear(wide, adapters.down) * adapters.gains, adapters.up)
-    elif additions.adapters is not None:
-        report_fallback("a product", storage.format.name, matrix.shape)
-        y = y + _dense_linear(wide, additions.adapters.values(matrix))
-    if (rows := _cancelled_rows(product, y)) is not None:
-        with precision("exact"):
-            y[rows] = _linear_with_additions(x[rows], storage, additions, matrix, bias).float()
-    return y.to(x.dtype)
-
-
-def _base_linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -> Tensor:
-    """Without the delta and adapters."""
-    if (scale := storage.input_scale) is None:
-        return _stored_linear(x, storage, matrix, bias)
-    return _scaled_linear(x, storage, scale, matrix, bias)
-
-
-def _dense_linear(x: Tensor, matrix: Tensor) -> Tensor:
-    """`x @ matrix.T` in x's dtype. PyTorch's order of summation changes with the number of rows."""
-    matrix, count = matrix.to(x.dtype), prod(x.shape[:-1])
-    if not x.is_cpu or not 0 < count <= _MOST_INDEPENDENT_ROWS or not matrix.numel():
-        return x @ matrix.t()
-    # The order may depend on a row's address too. A slab stays in the cache for the next row.
-    rows = [row.clone(memory_format=torch.contiguous_format) for row in x.reshape(count, -1)]
-    height = max(1, _SLAB_VALUES // matrix.shape[1]) if matrix.stride(1) == 1 else len(matrix)
-    parts = [torch.stack([slab.mv(row) for row in rows]) for slab in matrix.split(height)]
-    return torch.cat(parts, 1).view(*x.shape[:-1], len(matrix))
-
-
-def _unchecked(x: Tensor) -> AbstractContextManager[None]:
-    """For a kernel whose result is yet to be divided, cut or summed, which its check cannot see."""
-    return precision("exact") if x.is_cpu else nullcontext()
+def _dense_linear(x: Tensor, slab: Tensor) -> Tensor:
+    """PyTorch's order of summation changes with the number of rows, and with a row's address."""
+    if not x.is_cpu or not 0 < x.shape[:-1].numel() <= _MOST_INDEPENDENT_ROWS:
+        return x @ slab.t()
+    rows = [row.clone(memory_format=torch.contiguous_format) for row in x.reshape(-1, x.shape[-1])]
+    return torch.stack([slab.mv(row) for row in rows]).view(*x.shape[:-1], len(slab))
 
 
 def _cancelled_rows(product: Tensor, total: Tensor) -> Tensor | None:
@@ -327,12 +188,3 @@ def _cancelled_rows(product: Tensor, total: Tensor) -> Tensor | None:
     before, after = (it.norm(dim=-1, dtype=torch.float64) for it in (product, total))
     rows: Tensor = after < _LEAST_SHARE_LEFT * before
     return rows if rows.any() else None
-
-
-def _adapters_of(adapters: Adapters, matrix: Geometry) -> Adapters | None:
-    """The factors of the view itself, if it is a rectangle or the transpose of one."""
-    if (rectangle := matrix.rectangle(adapters.row_length)) is not None:
-        return adapters.within(rectangle)
-    if (rectangle := matrix.transposed().rectangle(adapters.row_length)) is not None:
-        return adapters.within(rectangle).transposed()
-    return None

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from packmul._base.formats import dense_format, has_own_rows
 from packmul._base.internals import DisableTorchDispatch
-from packmul._base.tensors import has_values
+from packmul._base.tensors import gather_columns, has_values, inverse_permutation
 from packmul._native import Error, Format, Weight
-from packmul._storage import input_orders, input_scales
+from packmul._storage import input_scales
 from packmul._storage.additions import Additions, Terms
-from packmul._storage.geometry import Geometry, Rectangle
+from packmul._storage.geometry import Geometry, Rectangle, row_sets
 from packmul._storage.tiling import stored_shape
 from packmul.devices import cpu, is_torch_forced
 from packmul.devices.choice import kernels_for
@@ -26,10 +26,15 @@ from packmul.devices.weight import DeviceWeight
 
 _TILE_ALIGNMENT = 64
 _COUNT_BYTES = 8
+# Only a window that slides over a weight has so many.
+_MOST_KEPT_VIEWS = 1024
 _CPU = torch.device("cpu")
 
 #: What tiles do not say about themselves: format, rows, columns and scale.
 Header = tuple[Format, int, int, float]
+#: n weights with their additions, of which the i-th equals `matrix[i::n]`; and whether that is so
+#: only for the transposed matrix. There are none if no kernel takes the matrix.
+Operands = tuple[list[Any], bool]
 
 
 def shared_copy(part: Tensor) -> Tensor:
@@ -56,7 +61,8 @@ class Storage:
     """
 
     __slots__ = (
-        "additions",
+        "_additions",
+        "_operands",
         "columns",
         "device",
         "format",
@@ -149,6 +155,16 @@ class Storage:
         return storage
 
     @property
+    def additions(self) -> Additions | None:
+        return self._additions
+
+    @additions.setter
+    def additions(self, additions: Additions | None) -> None:
+        """Whatever changes the tiles sets these last, which forgets the operands."""
+        self._additions = additions
+        self._operands: dict[Geometry, Operands] = {}
+
+    @property
     def header(self) -> Header:
         return self.format, self.rows, self.columns, self.scale
 
@@ -195,7 +211,7 @@ class Storage:
     def snapshot(self) -> "Storage":
         """The present values, for a reader such as a backward pass."""
         copy = Storage(self.tiles, self.header, self.weight, self.additions)
-        copy.is_lookup = self.is_lookup
+        copy.is_lookup, copy._operands = self.is_lookup, self._operands
         return copy
 
     def duplicate(self) -> "Storage":
@@ -225,10 +241,9 @@ class Storage:
         return self.mapped(lambda part: part.to(device, non_blocking=non_blocking))
 
     def take_values_of(self, other: "Storage") -> None:
-        self.tiles, self.weight, self.additions = other.tiles, other.weight, other.additions
+        self.tiles, self.weight, self.kernels = other.tiles, other.weight, other.kernels
         self.format, self.rows, self.columns, self.scale = other.header
-        self.kernels = other.kernels
-        self.was_computed_with = False
+        self.additions, self.was_computed_with = other.additions, False
 
     def write(self, operation: str, other: "Storage") -> None:
         is_alike = self.header == other.header and not (self.additions or other.additions)
@@ -251,12 +266,38 @@ class Storage:
         return prod(geometry.shape) == self.rows * self.columns and geometry.is_run()
 
     def operand(self, operation: str) -> Weight | DeviceWeight:
-        """What `kernels` take."""
+        """What `kernels` take for all of the tiles, without the additions."""
         if self.weight is not None:
             return self.weight
         if self.device.type == "meta":
             raise Error(f"{operation}: the weight is on meta and has no values.")
         raise Error(f"{operation}: torch.compile and torch.export cannot trace this call.")
+
+    def operands(self, operation: str, matrix: Geometry) -> Operands:
+        """What `kernels` take for a view. Deriving that costs more than a small product."""
+        known = self._operands  # another thread's write must not inherit what is found here
+        if (found := known.get(matrix)) is None:
+            parts = self._row_sets(operation, matrix)
+            found = parts or self._row_sets(operation, matrix.transposed()), not parts
+            if len(known) >= _MOST_KEPT_VIEWS:
+                known.clear()
+            known[matrix] = found
+        return found
+
+    def _row_sets(self, operation: str, matrix: Geometry) -> list[Any]:
+        weight, added = self.operand(operation), None
+        if self.additions is not None and 0 not in matrix.shape:
+            if (found := self.additions.of_matrix(matrix)) is None:
+                return []
+            matrix, added = found
+        parts = [weight.slice(*rectangle) for rectangle in row_sets(matrix, self.columns)]
+        if added is None:
+            return parts
+        count, attach = len(parts), self.kernels.with_additions
+        return [
+            attach(part, added if count == 1 else added.of_rows(slice(first, None, count)))
+            for first, part in enumerate(parts)
+        ]
 
     def readable(self, operation: str) -> Weight:
         """For repacking, which only the CPU does. From a device, each call copies the tiles."""
@@ -294,19 +335,19 @@ class Storage:
     def base_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Without the delta and adapters."""
         if (scale := self.input_scale) is None:
-            return self.stored_values(operation, geometry, dtype)
-        stored = self.stored_values(operation, geometry, torch.float32)
+            return self._stored_values(operation, geometry, dtype)
+        stored = self._stored_values(operation, geometry, torch.float32)
         return (stored / input_scales.of_values(scale, geometry)).to(dtype)
 
-    def stored_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+    def _stored_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Without the input scale too."""
         if (order := self.input_order) is None:
             return self._tile_values(operation, geometry, dtype)
         length = len(order)
         (row, rows, column, columns), inner = geometry.crop(length, block=1)
         whole = Geometry((rows, length), (length, 1), row * length)
-        places = input_orders.inverse(order)[column : column + columns]
-        values = input_orders.gathered(self._tile_values(operation, whole, dtype), places)
+        places = inverse_permutation(order)[column : column + columns]
+        values = gather_columns(self._tile_values(operation, whole, dtype), places)
         return values.as_strided(*inner).detach()
 
     def _tile_values(self, operation: str, geometry: Geometry, dtype: torch.dtype) -> Tensor:

@@ -1,8 +1,7 @@
 """Hands dense tensors to the extension, which has the CPU's kernels and all the repacking."""
 
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 
@@ -13,18 +12,10 @@ from torch import Tensor, get_num_threads
 
 from packmul import _native
 from packmul._base.precision import current_precision
-from packmul._base.tensors import (
-    DTYPES,
-    NativeMatrix,
-    NativeVector,
-    allocate,
-    native_matrix,
-    native_vector,
-)
+from packmul._base.tensors import DTYPES, allocate, native_matrix, native_vector
 from packmul._base.tensors import is_plain as is_plain  # one of the `Kernels`
 from packmul._native import DType, Format, Weight
-
-_LowRank = tuple[NativeMatrix, NativeMatrix, NativeVector]
+from packmul.devices.weight import MatrixAdditions
 
 
 def quantize(values: Tensor, format: Format, importance: Tensor | None = None) -> Weight:
@@ -125,16 +116,26 @@ def dequantize_rows(weight: Weight, indices: Tensor, dtype: torch.dtype) -> Tens
     return values
 
 
-def linear(
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None,
-    scale: Tensor | None = None,
-) -> Tensor:
-    """x * weight^T + bias, in x's dtype.
-    All tensors are plain and of a supported dtype, and the bias is 1-D. A `scale` divides x,
-    and is float32."""
-    # `_product` written out, since each call shows in the time of a small product.
+def with_additions(weight: Weight, additions: MatrixAdditions) -> Weight:
+    channels, scale, order, adapters, delta = additions
+    if delta is not None and delta.dtype not in DTYPES:
+        delta = delta.float()
+    whole = weight.with_additions(
+        None if scale is None else native_vector(scale),
+        None if order is None else np.ascontiguousarray(order.numpy()),
+        adapters and (*map(native_matrix, adapters[:2]), native_vector(adapters[2])),
+        None if delta is None else native_matrix(delta),
+        (adapters, delta),
+    )
+    return whole.slice(0, weight.rows, channels.start, channels.stop - channels.start)
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, transposed: bool = False) -> Tensor:
+    """x * weight^T + bias, or x * weight + bias, in x's dtype.
+
+    All tensors are plain and of a supported dtype, and the bias is 1-D.
+    """
+    # `native_matrix` written out, since each call shows in the time of a small product.
     *batch, columns = x.shape
     rows = prod(batch)
     if x.is_contiguous():
@@ -142,10 +143,10 @@ def linear(
     else:
         x = x.reshape(rows, columns)
         row_stride, column_stride = x.stride()
-    outputs = weight.rows
+    outputs = weight.columns if transposed else weight.rows
     y = x.new_empty(*batch, outputs)
     dtype = DTYPES[x.dtype]
-    weight.linear(
+    (weight.transposed_linear if transposed else weight.linear)(
         (x.data_ptr(), rows, columns, dtype, row_stride, column_stride),
         None
         if bias is None
@@ -153,38 +154,18 @@ def linear(
         (y.data_ptr(), rows, outputs, dtype, outputs, 1),
         current_precision(),
         get_num_threads(),
-        None,
-        None
-        if scale is None
-        else (scale.data_ptr(), scale.numel(), DType.float32, scale.stride(0)),
     )
     return y
 
 
-def transposed_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """As `linear`, but x * weight + bias."""
-    return _product(weight.transposed_linear, x, bias, weight.columns)
-
-
-def low_rank_linear(
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-    gains: Tensor,
-    *,
-    scale: Tensor | None = None,
-    transposed: bool = False,
+def grouped_linear(
+    x: Tensor, experts: NDArray[np.int64], stack: Weight, transposed: bool
 ) -> Tensor:
-    """As `linear` or `transposed_linear`, with weight + (up * gains) @ down."""
-    term = native_matrix(down), native_matrix(up), native_vector(gains)
-    if transposed:
-        return _product(weight.transposed_linear, x, bias, weight.columns, term)
-    return _product(weight.linear, x, bias, weight.rows, term, scale)
-
-
-transposed_low_rank_linear = partial(low_rank_linear, transposed=True)
+    """`linear` of each row of x with its expert of the stack, or zeros where that is -1."""
+    y = x.new_empty(len(x), stack.columns if transposed else stack.rows)
+    settings = transposed, current_precision(), get_num_threads()
+    stack.grouped_linear(native_matrix(x), experts, native_matrix(y), *settings)
+    return y
 
 
 def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None) -> Tensor:
@@ -231,26 +212,6 @@ def uint8_linear(
         target = y.data_ptr(), rows, outputs, output_scale, output_zero_point, outputs, 1
         weight.codes_to_codes(codes, biases, target, relu, get_num_threads())
     return y
-
-
-def _product(
-    kernel: Callable[..., None],
-    x: Tensor,
-    bias: Tensor | None,
-    outputs: int,
-    low_rank: _LowRank | None = None,
-    scale: Tensor | None = None,
-) -> Tensor:
-    *batch, columns = x.shape
-    rows = prod(batch)
-    out = x.new_empty(*batch, outputs)
-    y = out.data_ptr(), rows, outputs, DTYPES[x.dtype], outputs, 1
-    if x.ndim != 2:
-        x = x.reshape(rows, columns)
-    biases = None if bias is None else native_vector(bias)
-    scales = None if scale is None else native_vector(scale)
-    kernel(native_matrix(x), biases, y, current_precision(), get_num_threads(), low_rank, scales)
-    return out
 
 
 def _flat(tensor: Tensor) -> NDArray[np.uint8]:

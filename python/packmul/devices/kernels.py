@@ -6,11 +6,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from packmul.devices.weight import MatrixAdditions
+
 
 class Kernels(Protocol):
     """The module `cpu` with a `Weight`, or a `DeviceKernels` with a `DeviceWeight`."""
 
     def is_plain(self, tensor: Tensor) -> bool: ...
+
+    def with_additions(self, weight: Any, additions: MatrixAdditions) -> Any: ...
 
     def dequantize(self, weight: Any, dtype: torch.dtype) -> Tensor: ...
 
@@ -18,15 +22,6 @@ class Kernels(Protocol):
 
     @property
     def linear(self) -> Callable[..., Tensor]: ...
-
-    @property
-    def transposed_linear(self) -> Callable[..., Tensor]: ...
-
-    @property
-    def low_rank_linear(self) -> Callable[..., Tensor]: ...
-
-    @property
-    def transposed_low_rank_linear(self) -> Callable[..., Tensor]: ...
 
     @property
     def interleaved_linear(self) -> Callable[..., Tensor]: ...

@@ -5,19 +5,48 @@ None of them waits for the device, so a CUDA graph can capture them.
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, strided
 
 from packmul._base.precision import current_precision
-from packmul._base.tensors import PLAIN_TYPES
+from packmul._base.tensors import PLAIN_TYPES, gather_columns, inverse_permutation
 from packmul._native import Error, Precision
 from packmul.devices import integers
 from packmul.devices.arithmetic import exact_float_type
 from packmul.devices.engine import Engine
 from packmul.devices.slabs import slabs
-from packmul.devices.weight import DeviceWeight
+from packmul.devices.weight import DeviceWeight, MatrixAdditions
+
+
+class _Adapted(NamedTuple):
+    """A weight with additions. Its delta and adapters are cut to the channels already."""
+
+    base: DeviceWeight
+    additions: MatrixAdditions
+
+    @property
+    def rows(self) -> int:
+        return self.base.rows
+
+    def to_tiles(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The input of each column of the tiles, and what divides it."""
+        channels, scale, order, *_ = self.additions
+        if order is None:
+            return x, scale
+        if x.shape[-1] != len(order):
+            x = torch.constant_pad_nd(x, (channels.start, len(order) - channels.stop))
+        return gather_columns(x, order), None if scale is None else scale.index_select(0, order)
+
+    def to_channels(self, values: Tensor) -> Tensor:
+        channels, scale, order, *_ = self.additions
+        if order is not None:
+            values = gather_columns(values, inverse_permutation(order)[channels])
+        return values if scale is None else values.div_(scale[channels])
+
+
+_Operand = DeviceWeight | _Adapted
 
 
 class DeviceKernels:
@@ -41,7 +70,22 @@ class DeviceKernels:
             self.engine.decode(weight, values, None)
         return values
 
-    def dequantize_rows(self, weight: DeviceWeight, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    def with_additions(self, weight: DeviceWeight, additions: MatrixAdditions) -> "_Adapted":
+        """It computes nothing, since a CUDA graph may be capturing."""
+        channels, scale, order, adapters, delta = additions
+        adapters = adapters and (adapters[0][:, channels], *adapters[1:])
+        delta = None if delta is None else delta[:, channels]
+        return _Adapted(weight, MatrixAdditions(channels, scale, order, adapters, delta))
+
+    def dequantize_rows(self, weight: _Operand, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        if isinstance(weight, _Adapted):
+            values = weight.to_channels(self.dequantize_rows(weight.base, indices, torch.float32))
+            if weight.additions.delta is not None:
+                values += torch.embedding(weight.additions.delta, indices)
+            if weight.additions.adapters is not None:
+                down, up, gains = weight.additions.adapters
+                values += (torch.embedding(up, indices) * gains) @ down
+            return values.to(dtype)
         values = weight.tiles.new_empty((*indices.shape, weight.columns), dtype=dtype)
         rows = _checked_rows(indices.reshape(-1), weight.rows)
         if values.numel():
@@ -49,51 +93,30 @@ class DeviceKernels:
         return values
 
     def linear(
-        self, x: Tensor, weight: DeviceWeight, bias: Tensor | None, scale: Tensor | None = None
+        self, x: Tensor, weight: _Operand, bias: Tensor | None, transposed: bool = False
     ) -> Tensor:
-        if weight.rows and x.numel():
-            is_matrix = x.ndim == 2
-            y = self.engine.fused_linear(
-                x.contiguous() if is_matrix else x.contiguous().view(-1, weight.columns),
-                weight,
-                None if bias is None else bias.contiguous(),
-                None if scale is None else scale.contiguous(),
-            )
-            if y is not None:
-                return y if is_matrix else y.view(*x.shape[:-1], weight.rows)
-        return self._by_slabs(x, weight, bias, scale, transposed=False)
-
-    def transposed_linear(self, x: Tensor, weight: DeviceWeight, bias: Tensor | None) -> Tensor:
-        return self._by_slabs(x, weight, bias, None, transposed=True)
-
-    def low_rank_linear(
-        self,
-        x: Tensor,
-        weight: DeviceWeight,
-        bias: Tensor | None,
-        down: Tensor,
-        up: Tensor,
-        gains: Tensor,
-        *,
-        scale: Tensor | None = None,
-    ) -> Tensor:
-        y = self.linear(x, weight, bias, scale)
-        return self._add_low_rank(y, x, down if scale is None else down / scale, up, gains)
-
-    def transposed_low_rank_linear(
-        self,
-        x: Tensor,
-        weight: DeviceWeight,
-        bias: Tensor | None,
-        down: Tensor,
-        up: Tensor,
-        gains: Tensor,
-    ) -> Tensor:
-        y = self.transposed_linear(x, weight, bias)
-        return self._add_low_rank(y, x, up.t(), down.t(), gains)
+        if isinstance(weight, DeviceWeight):
+            return self._product(x, weight, bias, None, transposed)
+        base, (_, scale, order, adapters, delta) = weight
+        maps_outputs = transposed and (scale is not None or order is not None)
+        # What is yet to be divided or added to keeps all its digits.
+        inputs = x.float() if maps_outputs or delta is not None else x
+        if maps_outputs:
+            y = weight.to_channels(self._product(inputs, base, None, None, transposed))
+            y = y if bias is None else y.add_(bias)
+        else:
+            inputs, divisor = weight.to_tiles(inputs)
+            y = self._product(inputs, base, bias, divisor, transposed)
+        if delta is not None:
+            dtype = x.dtype if delta.dtype == x.dtype else torch.float32
+            y += x.to(dtype) @ (delta if transposed else delta.t()).to(dtype)
+        if adapters is not None:
+            down, up, gains = adapters
+            self._add_low_rank(y, x, *((up.t(), down.t()) if transposed else (down, up)), gains)
+        return y.to(x.dtype)
 
     def interleaved_linear(
-        self, x: Tensor, weights: Sequence[DeviceWeight], bias: Tensor | None
+        self, x: Tensor, weights: Sequence[_Operand], bias: Tensor | None
     ) -> Tensor:
         count = len(weights)
         y = x.new_empty(*x.shape[:-1], sum(weight.rows for weight in weights))
@@ -124,7 +147,7 @@ class DeviceKernels:
     ) -> Tensor:
         return integers.uint8_linear(self.engine, x, weight, bias, *numbers)
 
-    def _by_slabs(
+    def _product(
         self,
         x: Tensor,
         weight: DeviceWeight,
@@ -132,12 +155,20 @@ class DeviceKernels:
         divisor: Tensor | None,
         transposed: bool,
     ) -> Tensor:
+        divisor = None if divisor is None else divisor.contiguous()
+        if not transposed and weight.rows and x.numel():
+            is_matrix = x.ndim == 2
+            inputs = x.contiguous() if is_matrix else x.contiguous().view(-1, weight.columns)
+            y = self.engine.fused_linear(
+                inputs, weight, None if bias is None else bias.contiguous(), divisor
+            )
+            if y is not None:
+                return y if is_matrix else y.view(*x.shape[:-1], weight.rows)
         y = x.new_empty(*x.shape[:-1], weight.columns if transposed else weight.rows)
         if x.numel() == 0 or y.numel() == 0:
             return y.zero_() if bias is None else y.copy_(bias)
         dtype = self._slab_type(x, is_scaled=weight.scale != 1 or divisor is not None)
         inputs, outputs = x.reshape(-1, x.shape[-1]).to(dtype), y.view(-1, y.shape[-1])
-        divisor = None if divisor is None else divisor.contiguous()
         for place, slab in slabs(self.engine, weight, dtype, divisor, by_columns=transposed):
             right, out = slab if transposed else slab.t(), outputs[:, place]
             if dtype != x.dtype:  # the bias keeps all its digits
@@ -148,9 +179,7 @@ class DeviceKernels:
                 torch.addmm(bias[place].to(dtype), inputs, right, out=out)
         return y
 
-    def _add_low_rank(
-        self, y: Tensor, x: Tensor, down: Tensor, up: Tensor, gains: Tensor
-    ) -> Tensor:
+    def _add_low_rank(self, y: Tensor, x: Tensor, down: Tensor, up: Tensor, gains: Tensor) -> None:
         # Not in float16, whose range the values between the two factors may leave.
         dtype, rows = self._arithmetic(x, torch.float32), prod(x.shape[:-1])
         inputs, outputs = x.reshape(rows, x.shape[-1]).to(dtype), y.view(rows, y.shape[-1])
@@ -159,7 +188,6 @@ class DeviceKernels:
             outputs.addmm_(hidden, up.t().to(dtype))
         else:
             outputs.add_(torch.mm(hidden, up.t().to(dtype)))
-        return y
 
     def _slab_type(self, x: Tensor, *, is_scaled: bool) -> torch.dtype:
         """A scale may take the decoded values out of float16's range."""

@@ -1,4 +1,4 @@
-"""What `Weight` is to the CPU's kernels, for tiles in a tensor on any device."""
+"""What `Weight` is to the CPU's kernels, for tensors on any device."""
 
 from typing import NamedTuple
 
@@ -30,3 +30,18 @@ class DeviceWeight(NamedTuple):
         return DeviceWeight(
             *self[:5], self.first_row + row, rows, self.first_column + column, columns
         )
+
+
+class MatrixAdditions(NamedTuple):
+    """What `Additions` is in C++, for a matrix of which a product takes only the `channels`."""
+
+    channels: slice
+    input_scale: Tensor | None
+    input_order: Tensor | None
+    adapters: tuple[Tensor, Tensor, Tensor] | None  # down, up and gains
+    delta: Tensor | None
+
+    def of_rows(self, rows: slice) -> "MatrixAdditions":
+        adapters = self.adapters and (self.adapters[0], self.adapters[1][rows], self.adapters[2])
+        delta = None if self.delta is None else self.delta[rows]
+        return self._replace(adapters=adapters, delta=delta)

@@ -9,7 +9,7 @@ from torch import Tensor
 from packmul import Error, PackedTensor, format_info, quantize
 from packmul._base.errors import prefixed
 from packmul._base.formats import dense_format
-from packmul._base.tensors import FLOAT_FORMATS
+from packmul._base.tensors import FLOAT_FORMATS, gather_columns
 from packmul._storage import input_orders
 from packmul.lora import origins
 from packmul.lora.components import models_of
@@ -123,7 +123,7 @@ def _quantized_again(weight: PackedTensor, format: str, may_grow: bool) -> Packe
 
     def as_stored(values: Tensor) -> Tensor:
         values = values if scale is None else values * scale.cpu()
-        return values if order is None else input_orders.gathered(values, order.cpu())
+        return values if order is None else gather_columns(values, order.cpu())
 
     rounding = Rounding(format)
     if (tune := FineTune.carried_by(weight)) is not None:

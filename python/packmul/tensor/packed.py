@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from packmul._base.events import FIRST_PACKED_TENSOR, announce
 from packmul._base.formats import has_own_rows, options_of
 from packmul._base.internals import DisableTorchFunctionSubclass
-from packmul._base.tensors import DTYPES
+from packmul._base.tensors import DTYPES, inverse_permutation
 from packmul._native import Error
 from packmul._storage import adapting, input_orders, input_scales, operators
 from packmul._storage.additions import Additions
@@ -213,7 +213,7 @@ class PackedTensor(Wrapper):
             new = input_orders.placed(new, first, length)
             scale, old = storage.input_scale, storage.input_order
             storage.additions = Additions(
-                input_scale=None if scale is None else scale[input_orders.inverse(new)],
+                input_scale=None if scale is None else scale[inverse_permutation(new)],
                 input_order=new if old is None else new[old],
             )
         return PackedTensor._wrap(storage, self._geometry, self.dtype)

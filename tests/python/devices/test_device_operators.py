@@ -249,9 +249,9 @@ def test_slabs_split_the_outputs_evenly(device, dtype):
     view = packmul.devices.weight.DeviceWeight.whole(weight._tiles, *weight._storage.header)
     shapes, size = [], dtype.itemsize
     kernels = DeviceKernels(Limited(engine, 520 * 600 * size // 2, shapes), device)
-    for multiply, matrix in ((kernels.linear, values), (kernels.transposed_linear, values.t())):
+    for transposed, matrix in ((False, values), (True, values.t())):
         x, bias = torch.randn(10, matrix.shape[1]).to(dtype), 20 * torch.randn(len(matrix))
-        y = multiply(x.to(device), view, bias.to(device))
+        y = kernels.linear(x.to(device), view, bias.to(device), transposed)
         assert error(y, F.linear(x.double(), matrix, bias.double())) <= 0.005
     assert shapes == [(256, 544), (256, 544), (88, 544), (600, 256), (600, 256), (600, 32)]
 

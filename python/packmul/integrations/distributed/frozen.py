@@ -14,7 +14,7 @@ from packmul._base.internals import LOCAL_TENSOR
 from packmul._native import Error, Format, Weight, layouts
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
-from packmul._storage.storage import Header, Storage
+from packmul._storage.storage import Header, Operands, Storage
 from packmul._storage.tiling import TILE_ROWS
 from packmul.devices.weight import DeviceWeight
 from packmul.integrations.distributed.broadcasts import broadcast
@@ -47,6 +47,10 @@ class GatheredStorage(Storage):
     @property
     def weight(self) -> Weight | DeviceWeight | None:  # type: ignore[override]
         return self.lease.get().weight
+
+    def operands(self, operation: str, matrix: Geometry) -> Operands:
+        """Kept with the tiles, which they would otherwise keep alive."""
+        return self.lease.get().operands(operation, matrix)
 
     def is_shared(self) -> bool:
         return False

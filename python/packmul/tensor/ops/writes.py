@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from packmul._base.formats import dense_format
-from packmul._base.tensors import DTYPES, cpu_values, has_values
+from packmul._base.tensors import DTYPES, cpu_values, gather_columns, has_values
 from packmul._base.warnings import DeltaWarning, is_loading_state_dict, user_call
 from packmul._native import Error
-from packmul._storage import input_orders, near_grid, tensor_scales
+from packmul._storage import near_grid, tensor_scales
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.operators import can_use_kernels
@@ -165,7 +165,7 @@ def _stored_like(source: Tensor, storage: Storage) -> Storage:
         values = (values.reshape(-1, len(scale)) * scale).view(values.shape)
     if (order := storage.input_order) is not None:
         order = order.cpu()
-        values = input_orders.gathered(values.reshape(-1, len(order)), order).view(values.shape)
+        values = gather_columns(values.reshape(-1, len(order)), order).view(values.shape)
     format = storage.format
     values, factor = tensor_scales.split_off(values, format)
     weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format)

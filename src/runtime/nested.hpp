@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "packmul/executor.hpp"
+
+namespace packmul {
+
+/// Calls `body(i, team)` for each i below `count`, in one parallel region; all calls together take
+/// roughly `cycles`. Each thread takes whole items. One that finds none left joins the loops that
+/// the others run on their `team`, so a few large or uneven items still occupy all threads.
+void nested_for(const Executor& executor, std::int64_t count, std::int64_t cycles,
+                const std::function<void(std::int64_t, const Executor&)>& body);
+
+}  // namespace packmul
