@@ -139,7 +139,11 @@ def mixtral() -> Workload:
     )
     inputs = {"input_ids": torch.randint(config.vocab_size, (1, 128))}
     tasks = {"128 tokens": forward(**inputs), "next token": next_token(**inputs)}
-    return Workload(transformers.MixtralForCausalLM(config), tasks)
+    model = transformers.MixtralForCausalLM(config)
+    for layer in model.model.layers:
+        # An untrained router is always near a tie, where any rounding swaps half of the result.
+        layer.mlp.gate.weight.data *= 8
+    return Workload(model, tasks)
 
 
 def flux() -> Workload:

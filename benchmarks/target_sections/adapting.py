@@ -11,7 +11,7 @@ from torch.nn import functional
 import packmul
 from packmul.bench.grid import Cell, Grid
 from packmul.bench.timing import Contender
-from packmul.bench.weights import FAST_TOLERANCE, Weight, gaussian
+from packmul.bench.weights import FAST_TOLERANCE, Weight, gaussian, pack_like, random_weight
 from target_sections.section import DTYPES, case
 
 _ROWS = 512
@@ -24,7 +24,9 @@ def backward(grid: Grid, options: Namespace) -> Iterator[Cell]:
     peers = [
         _backward(f"dense_{it}", grid.dense(DTYPES[it]), x.to(DTYPES[it])) for it in _TWO_DTYPES
     ]
-    for weight in map(grid.packed, options.formats):
+    for format in options.formats:
+        # The transposed product would see repeated rows as inputs whose errors add up.
+        weight = grid.drawn(format, pack_like(random_weight(grid.shape), format))
         ours = [_backward(it, weight, x.to(DTYPES[it])) for it in _TWO_DTYPES]
         cell = grid.measure(weight, x, [*ours, *peers])
         yield case(cell, "Input gradient, float32", "dense_float32", None, ours="float32")
