@@ -30,9 +30,10 @@ void read_by_columns(const BackendKernels& kernels, const ConstMatrix& stored,
                      std::int64_t first_row, std::int64_t first_column, int columns,
                      TileValues& tile) {
   TileValues lines;
-  for (int i = 0; i < columns; ++i)
+  for (int i = 0; i < columns; ++i) {
     kernels.widen(part_of_row(stored, first_column + i, first_row, tile_rows),
                   &lines[i * tile_rows]);
+  }
   for (int row = 0; row < tile_rows; ++row) {
     for (int i = 0; i < columns; ++i) tile[row * columns + i] = lines[i * tile_rows + row];
   }

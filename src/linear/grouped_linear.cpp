@@ -111,12 +111,14 @@ void clear_rows(const Matrix& y, Rows rows) {
 void multiply_groups(const ConstMatrix& x, std::int64_t count,
                      const std::function<Weight(std::int64_t)>& expert_at, Rows experts,
                      const Matrix& y, const GroupedOptions& options, const Executor& executor) {
-  if (std::ssize(experts) != y.rows)
+  if (std::ssize(experts) != y.rows) {
     fail("grouped_linear: ", y.rows, " rows of output need as many experts, not ", experts.size(),
          ".");
-  if (x.rows < 0 || (x.rows == 0 ? y.rows : y.rows % x.rows) != 0)
+  }
+  if (x.rows < 0 || (x.rows == 0 ? y.rows : y.rows % x.rows) != 0) {
     fail("grouped_linear: the output's ", y.rows, " rows are no multiple of the input's ", x.rows,
          ".");
+  }
   const Weight first = expert_at(0);
   check_sizes("grouped_linear", {nullptr, y.rows, x.columns}, first, options.transposed, y, {});
   if (const auto& it = options.biases; it && (it->rows != count || it->columns != y.columns)) {

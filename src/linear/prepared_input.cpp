@@ -215,9 +215,10 @@ void PreparedInput::multiply(std::size_t index, const Epilogue& epilogue,
 }
 
 void PreparedInput::multiply(std::span<const Epilogue> epilogues, const Executor& executor) const {
-  if (epilogues.size() != state_->size())
+  if (epilogues.size() != state_->size()) {
     fail("multiply: ", state_->size(), " weights need as many epilogues, not ", epilogues.size(),
          ".");
+  }
   state_->multiply(0, epilogues, executor);
 }
 

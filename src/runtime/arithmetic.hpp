@@ -42,9 +42,10 @@ template <class AnyMatrix>
 AnyMatrix rows_of(AnyMatrix matrix, std::int64_t first, std::int64_t count) {
   using Byte = std::conditional_t<std::is_same_v<AnyMatrix, Matrix>, char, const char>;
   // An empty matrix may have no address.
-  if (count > 0 && matrix.columns > 0)
+  if (count > 0 && matrix.columns > 0) {
     matrix.data =
         static_cast<Byte*>(matrix.data) + first * matrix.row_stride * size_of(matrix.type);
+  }
   matrix.rows = count;
   return matrix;
 }

@@ -71,9 +71,10 @@ HeldAdditions::HeldAdditions(const HeldAdditions& whole, std::int64_t begin, std
       adapters_(whole.adapters_),
       delta_(whole.delta_),
       owner_(whole.owner_) {
-  for (std::int32_t& channel : order_)
+  for (std::int32_t& channel : order_) {
     channel =
         static_cast<std::int32_t>((channel >= begin && channel < end ? channel : end) - begin);
+  }
   if (order_.empty() && !tile_scale_.empty())
     tile_scale_.assign(whole.tile_scale_.begin() + begin, whole.tile_scale_.begin() + end);
   if (adapters_) adapters_->down = columns_of(adapters_->down, begin, channels_);
@@ -92,7 +93,7 @@ void HeldAdditions::lay_out_down() {
     float* to = tile_down_.data() + rank * width;
     read_values(part_of_row(down, rank, 0, channels_), order_.empty() ? to : row.data());
     std::ranges::transform(order_, to, [&](auto channel) { return row[channel]; });
-    std::transform(tile_scale_.begin(), tile_scale_.end(), to, to, std::multiplies());
+    std::ranges::transform(tile_scale_, std::span(to, width), to, std::multiplies());
   }
 }
 

@@ -268,9 +268,10 @@ Weight Weight::slice_columns(std::int64_t begin, std::int64_t end) const {
   Weight view = *this;
   view.columns_ = end - begin;
   if (additions_ == nullptr || additions_->order().empty()) view.first_column_ += begin;
-  if (additions_ != nullptr && view.columns_ != columns_)
+  if (additions_ != nullptr && view.columns_ != columns_) {
     view.additions_ =
         begin == end ? nullptr : std::make_shared<HeldAdditions>(*additions_, begin, end);
+  }
   return view;
 }
 

@@ -48,8 +48,8 @@ def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -
 def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
     """`x[i] @ batch[i].T`. Inputs that meet the same matrix share one pass over it."""
     if not x.is_cpu and (picked := picked_rows(storage, batch)) is not None:
-        stack, rectangle, picks, is_transposed = picked
-        kernels, weight = stack.kernels, stack.operand("bmm").slice(*rectangle)
+        source, rectangle, picks, is_transposed = picked
+        kernels, weight = source.kernels, source.operand("bmm").slice(*rectangle)
         assert isinstance(kernels, DeviceKernels)
         assert isinstance(weight, DeviceWeight)
         rows = batch.shape[2 if is_transposed else 1]

@@ -32,9 +32,10 @@ AddedWeight with_random_additions(Random& random, const Weight& base, unsigned k
       const std::int64_t column = order[place];
       double value = double{stored.get(row, place)} / scale.get(0, column);
       if (has(a_delta)) value += delta.get(row, column);
-      for (std::int64_t i = 0; has(some_adapters) && i < adapters.gains.columns(); ++i)
+      for (std::int64_t i = 0; has(some_adapters) && i < adapters.gains.columns(); ++i) {
         value += double{adapters.up.get(row, i)} * adapters.gains.get(0, i) *
                  adapters.down.get(i, column);
+      }
       values[row * columns + column] = value;
     }
   }
