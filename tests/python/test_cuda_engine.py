@@ -15,7 +15,7 @@ from emulated_card import EmulatedCard
 from packmul import operands, training
 from packmul.devices import choice, cuda, plain
 from packmul.devices.cuda import engine
-from packmul.devices.products import DeviceKernels
+from packmul.devices.device_kernels import DeviceKernels
 from packmul.devices.weight import DeviceWeight, MatrixAdditions
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

@@ -75,7 +75,7 @@ def test_the_gil_is_released_while_a_kernel_runs(weight, kernel):
     PyTorch lets go too, so the worker's calls are watched for which line it is waiting in."""
     x = torch.randn(512, 1024)
     call, native_call = {
-        "linear": (lambda: F.linear(x, weight), "weight.linear("),
+        "linear": (lambda: F.linear(x, weight), "kernel("),
         "quantize": (lambda: packmul.quantize(x, "q4_k"), "Weight.quantize("),
         "dequantize": (weight.dequantize, "weight.dequantize("),
     }[kernel]

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import packmul
 from older_pytorch import skip_before
 from packmul import Error, PackedTensor
-from packmul._storage.layout import Layout
+from packmul._storage.signature import Signature
 from test_fused import CALLS, packed
 
 pytestmark = pytest.mark.filterwarnings("ignore::packmul.DeltaWarning")
@@ -239,7 +239,7 @@ def test_opcheck(name):
     for argument in arguments:
         if isinstance(argument, torch.Tensor) and argument.is_floating_point():
             argument.requires_grad_()
-    parts, layout = weight._storage.parts(), Layout.of(weight._storage)
+    parts, layout = weight._storage.parts(), Signature.of(weight._storage)
     operator = getattr(torch.ops.packmul, name).default
     torch.library.opcheck(
         operator, (list(parts.values()), layout.text(), weight._geometry.numbers(), *arguments)

@@ -1,7 +1,7 @@
 """The `torch.ops.packmul` operators, which stand for the kernels in traced graphs.
 
-Each takes a packed view as its storage's tensors, their layout, and the view's sizes, strides and
-offset.
+Each takes a packed view as its storage's tensors, their signature, and the view's sizes, strides
+and offset.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ from packmul._base.tensors import DTYPES, check_dtype, dense_values, mixed_devic
 from packmul._native import Error, Weight
 from packmul._storage import products
 from packmul._storage.geometry import Geometry
-from packmul._storage.layout import Layout
 from packmul._storage.picks import unpicked
+from packmul._storage.signature import Signature
 from packmul._storage.storage import Storage, are_aligned, is_aligned
 from packmul.devices import cpu
 
@@ -84,7 +84,7 @@ def _compact(values: Tensor) -> Tensor:
 
 
 def as_arguments(storage: Storage, view: Geometry) -> tuple[list[Tensor], str, list[int]]:
-    return list(storage.parts().values()), Layout.of(storage).text(), view.numbers()
+    return list(storage.parts().values()), Signature.of(storage).text(), view.numbers()
 
 
 def _call(name: str, storage: Storage, geometry: Geometry, *arguments: object) -> Tensor:
@@ -101,7 +101,7 @@ def _borrowed(text: str, address: int, size: int, owner: ref[UntypedStorage]) ->
     only for the `owner`, and not for the next tensor at this address.
     """
     tiles = torch.frombuffer((c_uint8 * size).from_address(address), dtype=torch.uint8)
-    return Storage.of_tiles(tiles, Layout.parse(text).header)
+    return Storage.of_tiles(tiles, Signature.parse(text).header)
 
 
 @lru_cache(maxsize=4096)
@@ -109,7 +109,7 @@ def _whole_weight(
     text: str, address: int, size: int, owner: ref[UntypedStorage], *view: int
 ) -> Weight | None:
     """What the CPU's kernel takes as it is, if the view is all of some dense tiles."""
-    format, rows, columns, _ = Layout.parse(text).header
+    format, rows, columns, _ = Signature.parse(text).header
     if format.is_sparse or not is_aligned(address) or view != (rows, columns, columns, 1, 0):
         return None
     weight = _borrowed(text, address, size, owner).weight
@@ -148,9 +148,9 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
         if tiles.is_cpu and tiles.dtype == torch.uint8 and are_aligned(tiles):
             storage = _borrowed(text, tiles.data_ptr(), tiles.numel(), ref(tiles.untyped_storage()))
             if len(weight) > 1:
-                storage = Layout.parse(text).completed(storage, weight)
+                storage = Signature.parse(text).completed(storage, weight)
         else:
-            storage = Layout.parse(text).storage(weight)
+            storage = Signature.parse(text).storage(weight)
         for operand in rest:
             if isinstance(operand, Tensor) and operand.device != storage.device:
                 raise mixed_devices_error(name, "an operand", operand.device, storage.device)

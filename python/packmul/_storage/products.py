@@ -17,7 +17,7 @@ from packmul._storage.geometry import Geometry
 from packmul._storage.picks import batch_of, picked_rows, unpicked
 from packmul._storage.storage import Storage
 from packmul.devices import cpu
-from packmul.devices.products import DeviceKernels
+from packmul.devices.device_kernels import DeviceKernels
 from packmul.devices.weight import DeviceWeight
 
 _SLAB_VALUES = 1 << 19

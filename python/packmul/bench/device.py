@@ -14,7 +14,7 @@ from packmul.bench.table import CASE, Table, speed_over, time_of
 from packmul.bench.timing import Contender
 from packmul.bench.weights import Weight, gaussian
 from packmul.devices import plain
-from packmul.devices.products import DeviceKernels
+from packmul.devices.device_kernels import DeviceKernels
 from packmul.devices.weight import DeviceWeight
 
 _microseconds = functools.partial(time_of, unit=1e-6)

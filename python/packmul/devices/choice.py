@@ -7,8 +7,8 @@ import torch
 from packmul._base.internals import DisableAutocast, DisableTorchDispatch
 from packmul._native import Format
 from packmul.devices import cuda, is_torch_forced
+from packmul.devices.device_kernels import DeviceKernels
 from packmul.devices.engine import Engine
-from packmul.devices.products import DeviceKernels
 
 
 @cache

@@ -120,10 +120,14 @@ def with_additions(weight: Weight, additions: MatrixAdditions) -> Weight:
     channels, scale, order, adapters, delta = additions
     if delta is not None and delta.dtype not in DTYPES:
         delta = delta.float()
+    factors = None
+    if adapters is not None:
+        down, up, gains = adapters
+        factors = native_matrix(down), native_matrix(up), native_vector(gains)
     whole = weight.with_additions(
         None if scale is None else native_vector(scale),
         None if order is None else np.ascontiguousarray(order.numpy()),
-        adapters and (*map(native_matrix, adapters[:2]), native_vector(adapters[2])),
+        factors,
         None if delta is None else native_matrix(delta),
         (adapters, delta),
     )
@@ -146,7 +150,8 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, transposed: bool = Fa
     outputs = weight.columns if transposed else weight.rows
     y = x.new_empty(*batch, outputs)
     dtype = DTYPES[x.dtype]
-    (weight.transposed_linear if transposed else weight.linear)(
+    kernel = weight.transposed_linear if transposed else weight.linear
+    kernel(
         (x.data_ptr(), rows, columns, dtype, row_stride, column_stride),
         None
         if bias is None

@@ -1,4 +1,4 @@
-"""What a way of computing on a device supplies. `products` builds all else from it."""
+"""What a way of computing on a device supplies. `DeviceKernels` builds all else."""
 
 from typing import Protocol
 

@@ -18,7 +18,7 @@ from packmul._native import Error
 from packmul._storage import adapting, input_orders, input_scales, operators
 from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
-from packmul._storage.layout import Layout, plain_context
+from packmul._storage.signature import Signature, plain_context
 from packmul._storage.storage import Storage, checked_scale
 from packmul.tensor import biases
 from packmul.tensor.wrapper import Wrapper, stable_hash
@@ -300,7 +300,7 @@ class PackedTensor(Wrapper):
         if type(storage) is Storage and storage.additions is None and storage.weight is not None:
             # A compiled model asks this of each weight twice a call.
             return ["_tiles"], (*plain_context(storage.header, self._geometry), self._dtype)
-        layout = Layout.of(storage)
+        layout = Signature.of(storage)
         view = tuple(n if type(n) is int else None for n in self._geometry.numbers())
         return [f"_{name}" for name in layout.parts], (layout.text(), view, self.dtype)
 
@@ -309,7 +309,7 @@ class PackedTensor(Wrapper):
         inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: Any, outer_stride: Any
     ) -> "PackedTensor":
         text, view, dtype = context
-        layout = Layout.parse(text)
+        layout = Signature.parse(text)
         if view[-1] is None:
             raise Error("a packed view whose start varies cannot leave a traced graph.")
         if None in view:  # symbolic numbers, which the tracer knows

@@ -11,7 +11,7 @@ import packmul
 from accuracy import error
 from device_weights import gaussian, without_waiting
 from packmul.devices import cpu
-from packmul.devices.products import DeviceKernels
+from packmul.devices.device_kernels import DeviceKernels
 from packmul.devices.slabs import slab_size
 
 SHAPE = 48, 256

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from packmul._base.state_versions import check_version
 from packmul._storage.geometry import Geometry
-from packmul._storage.layout import Layout
 from packmul._storage.operators import as_arguments
+from packmul._storage.signature import Signature
 from packmul.blocks import from_blocks
 from packmul.compat.sparse import checks
 from packmul.integer import int8_codes
@@ -63,7 +63,7 @@ def codes_of(quantized: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def tensor_of(weight: list[Tensor], layout: str, view: list[int]) -> PackedTensor:
-    storage = Layout.parse(layout).storage(weight)
+    storage = Signature.parse(layout).storage(weight)
     return PackedTensor._wrap(storage, Geometry.of_numbers(view), torch.float32)
 
 

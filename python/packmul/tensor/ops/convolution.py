@@ -9,7 +9,7 @@ from torch import Tensor
 from packmul._base.internals import suggest_memory_format
 from packmul._storage import operators
 from packmul._storage.geometry import Geometry
-from packmul.tensor.ops.products import check_operand, is_fused
+from packmul.tensor.ops.matmul import check_operand, is_fused
 from packmul.tensor.ops.table import implements
 from packmul.tensor.packed import PackedTensor
 

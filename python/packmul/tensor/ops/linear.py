@@ -22,7 +22,7 @@ from packmul._storage import products
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul.tensor.ops.fallback import fall_back
-from packmul.tensor.ops.products import check_bias, check_operand, store
+from packmul.tensor.ops.matmul import check_bias, check_operand, store
 from packmul.tensor.ops.table import intercepts
 from packmul.tensor.packed import PackedTensor
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packmul._native import Error
 from packmul._storage import operators
-from packmul.tensor.ops.products import is_fused, scale_and_add, sides, store
+from packmul.tensor.ops.matmul import is_fused, scale_and_add, sides, store
 from packmul.tensor.ops.table import are_ordinary, implements
 from packmul.tensor.packed import PackedTensor
 

@@ -14,22 +14,24 @@ from packmul._storage.picks import PickedStorage
 from packmul._storage.storage import Header, Storage
 
 
-class Layout(NamedTuple):
+class Signature(NamedTuple):
     parts: tuple[str, ...]
     header: Header
     terms: Terms
     stack: tuple[int, ...]  # the view that the picks choose from, if there are any
 
     @staticmethod
-    def of(storage: Storage) -> "Layout":
+    def of(storage: Storage) -> "Signature":
         parts = tuple(storage.parts())
         if isinstance(storage, PickedStorage) and storage.stack is not None:
-            return Layout(parts, storage.stack.header, (), tuple(map(int, storage.view.numbers())))
-        return Layout(parts, storage.header, storage.terms, ())
+            return Signature(
+                parts, storage.stack.header, (), tuple(map(int, storage.view.numbers()))
+            )
+        return Signature(parts, storage.header, storage.terms, ())
 
     @staticmethod
     @lru_cache(maxsize=4096)
-    def parse(text: str) -> "Layout":
+    def parse(text: str) -> "Signature":
         version, *fields = json.loads(text)
         if version != tile_layout_version:
             raise Error(
@@ -38,9 +40,9 @@ class Layout(NamedTuple):
             )
         parts, (format, rows, columns, scale), terms, stack = fields
         header = Format(format), rows, columns, scale
-        return Layout(tuple(parts), header, tuple(map(tuple, terms)), tuple(stack))
+        return Signature(tuple(parts), header, tuple(map(tuple, terms)), tuple(stack))
 
-    @lru_cache(maxsize=4096)  # noqa: B019 (a layout holds no tensor)
+    @lru_cache(maxsize=4096)  # noqa: B019 (a signature holds no tensor)
     def text(self) -> str:
         header = self.header[0].name, *self.header[1:]
         return json.dumps([tile_layout_version, self.parts, header, self.terms, self.stack])
@@ -60,5 +62,5 @@ class Layout(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def plain_context(header: Header, view: Geometry) -> tuple[str, tuple[int, ...]]:
-    """The layout's text and the view's numbers, for tiles without additions."""
-    return Layout(("tiles",), header, (), ()).text(), tuple(view.numbers())
+    """The signature's text and the view's numbers, for tiles without additions."""
+    return Signature(("tiles",), header, (), ()).text(), tuple(view.numbers())
