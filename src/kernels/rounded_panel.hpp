@@ -134,6 +134,15 @@ class RoundedPanel {
     return slope > 0 && slope < 255 ? splat(1.0F) : F32{};
   }
 
+  /// Also 1 for a peak of zero, which has no step.
+  PACKMUL_INLINE static F32 beyond_a_byte(F32 units) {
+    return units > 0 && units <= 127 ? F32{} : splat(1.0F);
+  }
+
+  PACKMUL_INLINE static F32 choose(F32 flag, F32 if_set, F32 otherwise) {
+    return flag > 0 ? if_set : otherwise;
+  }
+
   /// Compares bits, so that a NaN wins.
   PACKMUL_INLINE static F32 raise_peak(F32 peak, F32 value) {
     return as<F32>(larger(as<I32>(peak), as<I32>(magnitude(value))));
@@ -178,7 +187,7 @@ class RoundedPanel {
     // Wide groups have levels up to 2, and in a ternary model one scale: an even top keeps them
     // exact.
     constexpr float fixed_top = may_be_exact ? 8 * zero_code<L> : 126;
-    const Floats top = has_jitter<L> ? jittered_tops(tile) : filled(splat(fixed_top));
+    Floats top = has_jitter<L> ? jittered_tops(tile) : filled(splat(fixed_top));
     const int steps = steps_;
     Affine groups[span_groups<L>];
     read_affines<L>(span, steps, groups);
@@ -186,6 +195,13 @@ class RoundedPanel {
     for (int group = 0; group < steps * step_groups<L>; ++group) {
       peak = each<raise_peak>(peak, value_of(0, groups[group]));
       peak = each<raise_peak>(peak, value_of(highest_code<L>, groups[group]));
+    }
+    Floats rounded = filled(splat(1.0F));
+    if constexpr (L.scale == Scale::Float8) {
+      // Small E4M3 scales are multiples of the least one, and so are their groups' values.
+      const Floats units = peak * (0x1p9F * L.scale_divisor);
+      rounded = each<beyond_a_byte>(units);
+      top = each<choose>(rounded, top, units);
     }
     scales_[tile] = peak / top;
     const Floats factor = each<to_fixed_point>(peak, top);
@@ -239,7 +255,7 @@ class RoundedPanel {
               each<to_floats>(count) * (1.0F / static_cast<float>(steps * step_columns))};
     }
     return {each<to_floats>(squares),
-            may_be_exact ? inexact * (1.0F / static_cast<float>(steps)) : filled(splat(1.0F))};
+            may_be_exact ? inexact * (1.0F / static_cast<float>(steps)) : rounded};
   }
 
   PACKMUL_INLINE static F32 to_levels_factor(F32 peak, F32 top) {

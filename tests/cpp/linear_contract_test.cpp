@@ -35,6 +35,18 @@ TEST_P(LinearContract, Gaussian) {
   });
 }
 
+// Scales of one byte get coarse in small weights, and a panel has to cover their largest code.
+TEST_P(LinearContract, GaussianWeightsOfUsualSizes) {
+  expect_all_accurate([&](Problems& problems) {
+    for (const float size : {0.01F, 0.02F, 0.03F}) {
+      const auto value = [&](auto, auto) { return size * random.gaussian(); };
+      problems.emplace_back(gaussian_array(random, 48, 256),
+                            Weight::quantize(make_array(64, 256, value).input(), format),
+                            Tolerance{Scope::Call, gaussian_bound});
+    }
+  });
+}
+
 // One large pair widens the scale where pairs are limited, and a short row cannot average that out.
 TEST_P(LinearContract, OneShortGaussianRowWithALargePair) {
   expect_all_accurate([&](Problems& problems) {
