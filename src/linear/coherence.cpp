@@ -71,10 +71,8 @@ class Sample {
       : inputs_(call.inputs),
         count_(std::min(sampled_outputs, call.y.columns)),
         outputs_(outputs),
-        group_(call.rounding.scale_group),
         weights_(count_ * inputs_),
-        probes_(inputs_),
-        neighbours_(inputs_) {
+        probes_(inputs_) {
     if (call.transposed) {
       // Columns are decoded in whole records, so they come in two runs.
       for (const std::int64_t part : {0, 1}) {
@@ -91,7 +89,9 @@ class Sample {
         rows[i] = (weight.rows() * i + weight.rows() * (i * 13 % count_) / count_) / count_;
       weight.dequantize_rows(rows, {weights_.data(), count_, inputs_}, call.executor);
     }
-    make_probes(call.columns_before);
+    make_probes();
+    by_scales_ = runs_of(call.rounding.scale_group, call.columns_before);
+    by_short_runs_ = runs_of(Coherence::short_run, call.columns_before);
   }
 
   [[nodiscard]] Coherence measure(const Classify& classify) const {
@@ -104,15 +104,32 @@ class Sample {
       add_image(weights, classes, images, sums);
     }
     if (sums.outputs == 0) return {};
+    return {correlations(images, sums, by_scales_), correlations(images, sums, by_short_runs_)};
+  }
 
+ private:
+  struct Sums {
+    double outputs = 0;
+    double rounded = 0;  // weights
+    double pairs = 0;    // of weights in one class
+    double squares = 0;  // of the outputs' own images
+  };
+
+  struct Runs {
+    std::int64_t length = 0;
+    std::vector<Probes> neighbours;  // the sums of the other probes in an input's run
+  };
+
+  [[nodiscard]] Correlations correlations(std::span<const Probes> images, const Sums& sums,
+                                          const Runs& runs) const {
     Probes squares{};
     Probes along{};
     Probes norm{};
     double of_ones = 0;
     for (std::int64_t k = 0; k < inputs_; ++k) {
       squares += images[k] * images[k];
-      along += images[k] * neighbours_[k];
-      norm += neighbours_[k] * neighbours_[k];
+      along += images[k] * runs.neighbours[k];
+      norm += runs.neighbours[k] * runs.neighbours[k];
       of_ones += images[k][random_probes];
     }
     const auto inputs = static_cast<double>(inputs_);
@@ -128,21 +145,13 @@ class Sample {
     // The more the outputs agree, the fewer directions that lies in, down to one for each class.
     double common = std::max(estimate, 0.0);
     common *= 1 + std::sqrt(others * common) / (1 + common);
-    const double of_means = of_ones / (count * inputs * static_cast<double>(group_));
-    return {.correlations = static_cast<float>(others / outputs_ + common),
-            .shared = static_cast<float>(std::max({shared, of_means, 0.0}))};
+    const double of_means = of_ones / (count * inputs * static_cast<double>(runs.length));
+    return {.shared = static_cast<float>(std::max({shared, of_means, 0.0})),
+            .rest = static_cast<float>(others / outputs_ + common)};
   }
 
- private:
-  struct Sums {
-    double outputs = 0;
-    double rounded = 0;  // weights
-    double pairs = 0;    // of weights in one class
-    double squares = 0;  // of the outputs' own images
-  };
-
   /// Half of the random signs are negative, so that they have no mean.
-  void make_probes(std::int64_t before) {
+  void make_probes() {
     std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed)
     for (std::int64_t k = 0; k < inputs_; ++k) {
       const float sign = k % 2 == 0 ? 1 : -1;
@@ -153,10 +162,15 @@ class Sample {
         other[i] = sign;
       }
     }
-    std::vector<Probes> of_groups(divide_up(before + inputs_, group_));
-    for (std::int64_t k = 0; k < inputs_; ++k) of_groups[(before + k) / group_] += probes_[k];
+  }
+
+  [[nodiscard]] Runs runs_of(std::int64_t length, std::int64_t before) const {
+    std::vector<Probes> totals(divide_up(before + inputs_, length));
+    for (std::int64_t k = 0; k < inputs_; ++k) totals[(before + k) / length] += probes_[k];
+    Runs runs{length, std::vector<Probes>(inputs_)};
     for (std::int64_t k = 0; k < inputs_; ++k)
-      neighbours_[k] = of_groups[(before + k) / group_] - probes_[k];
+      runs.neighbours[k] = totals[(before + k) / length] - probes_[k];
+    return runs;
   }
 
   /// Adds the probes times an output's correlations, without their diagonal.
@@ -190,10 +204,10 @@ class Sample {
   std::int64_t inputs_;
   std::int64_t count_;
   double outputs_;
-  std::int64_t group_;
   std::vector<float> weights_;  // [output][input]
   std::vector<Probes> probes_;
-  std::vector<Probes> neighbours_;  // the sums of the other probes under an input's scale
+  Runs by_scales_;
+  Runs by_short_runs_;
 };
 
 }  // namespace

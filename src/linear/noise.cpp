@@ -27,9 +27,18 @@ double margin_for(double directions) {
 
 /// The same for errors in the weights. The worst row gains (1 + r)^2 from many weak correlations
 /// whose squares sum to r^2. If it lines up with one output, all of them go by a single chance.
-double margin_for(const Coherence& coherence, double outputs) {
-  const double squares = coherence.correlations;
+double margin_for(const Correlations& correlations, double outputs) {
+  const double squares = correlations.rest;
   return std::max({margin_for(outputs), squared(1 + std::sqrt(squares)), 1 + 12 * squares});
+}
+
+/// A row's exposure has its means under each scale, but not those of short runs. So the account by
+/// those takes the worst row, which is constant in each.
+double margin_for(const Coherence& coherence, double outputs) {
+  const Correlations& short_runs = coherence.by_short_runs;
+  return std::min(
+      margin_for(coherence.by_scales, outputs),
+      margin_for(short_runs, outputs) * (1 + (Coherence::short_run - 1) * short_runs.shared));
 }
 
 }  // namespace
@@ -40,7 +49,8 @@ RoundingNoise::RoundingNoise(const Call& call, const Profile& profile, std::int6
       input_margin_(std::max(margin_for(profile.effective_rank),
                              1 + (squared(deviations) + 2) * profile.second_share)),
       bfloat_margin_(margin_for(profile.of_bfloats, profile.effective_outputs) +
-                     profile.of_bfloats.shared * static_cast<float>(call.rounding.scale_group)),
+                     profile.of_bfloats.by_scales.shared *
+                         static_cast<float>(call.rounding.scale_group)),
       panel_margin_(margin_for(profile.of_panels, profile.effective_outputs)),
       level_margin_(margin_for(profile.of_levels, profile.effective_outputs)),
       rows_(rows) {}

@@ -11,13 +11,22 @@
 
 namespace packmul {
 
+/// The correlations between the errors of inputs, for some length of a run of neighbours.
+struct Correlations {
+  /// What all inputs of a run share, through which their mean adds up.
+  float shared = 0;
+  /// The sum of the squares of an input's correlations with the others, beyond that.
+  float rest = 0;
+};
+
 /// Equal weights get equal errors when they are rounded again, and a row can add those up in full.
 struct Coherence {
-  /// The sum of the squared correlations between an input's errors and those of the others, beyond
-  /// the next term.
-  float correlations = 0;
-  /// The correlation that all inputs under one scale share, through which a mean adds up.
-  float shared = 0;
+  /// A codebook's entry has so many weights, which may share an offset.
+  static constexpr int short_run = 8;
+
+  /// Two accounts of the same errors. The first has runs of the inputs under one scale.
+  Correlations by_scales;
+  Correlations by_short_runs;
 };
 
 /// How errors in a product's inputs reach its outputs.

@@ -215,12 +215,24 @@ std::vector<double> row_errors(const Problem& problem, Backend backend) {
 
 // The check must not buy its bound by running everything in float.
 TEST_P(LinearCancellingTerms, OrdinaryRowsStayInEightBits) {
-  const Weight weight = gaussian_weight(random, Format("q4_0"), 256, inputs);
-  for (const int rows : {4, 50}) {
-    const Problem problem(gaussian_array(random, rows, inputs), weight);
-    for (const double error : row_errors(problem, backend))
-      EXPECT_EQ(error > 0.004, backend.name() != "portable");
+  for (const char* name : {"q4_0", "iq1_s", "iq1_m"}) {
+    const Weight weight = gaussian_weight(random, Format(name), 256, inputs);
+    for (const int rows : {4, 50}) {
+      const Problem problem(gaussian_array(random, rows, inputs), weight);
+      for (const double error : row_errors(problem, backend))
+        EXPECT_EQ(error > 0.004, backend.name() != "portable") << name;
+    }
   }
+}
+
+// Eight weights of iq1_m share the sign of their offset, and so of their rounding errors.
+TEST_P(LinearCancelling, RowsThatAreConstantInShortRuns) {
+  expect_fast_accurate([&](Problems& problems) {
+    const Weight weight = gaussian_weight(random, format, outputs, inputs);
+    const Array runs = gaussian_array(random, 50, inputs / 8);
+    add(problems, make_array(50, inputs, [&](auto row, auto at) { return runs.get(row, at / 8); }),
+        weight);
+  });
 }
 
 TEST_P(LinearCancellingTerms, RowsThatRunAgainMakeUpForTheOthers) {
