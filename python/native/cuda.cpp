@@ -55,10 +55,10 @@ void linear(uintptr_t tiles, std::size_t size, const WeightFields& weight, const
                {device, pointer<void>(stream)});
 }
 
-void raise_peaks(const MatrixFields& values, int64_t block_rows, int64_t block_columns,
-                 bool only_finite, uintptr_t peaks, int device, uintptr_t stream) {
-  cuda::raise_peaks(to_matrix<ConstMatrix>(values), block_rows, block_columns, only_finite,
-                    pointer<float>(peaks), {device, pointer<void>(stream)});
+void raise_amaxes(const MatrixFields& values, int64_t block_rows, int64_t block_columns,
+                  bool only_finite, uintptr_t amaxes, int device, uintptr_t stream) {
+  cuda::raise_amaxes(to_matrix<ConstMatrix>(values), block_rows, block_columns, only_finite,
+                     pointer<float>(amaxes), {device, pointer<void>(stream)});
 }
 
 void quantize_operand(const MatrixFields& values, const OperandFields& operand,
@@ -95,7 +95,7 @@ PACKMUL_MODULE(PACKMUL_MODULE_NAME, module) {
   module.def("linear", &packmul::python::linear, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              without_gil);
-  module.def("raise_peaks", &packmul::python::raise_peaks, without_gil);
+  module.def("raise_amaxes", &packmul::python::raise_amaxes, without_gil);
   module.def("quantize_operand", &packmul::python::quantize_operand, without_gil);
   module.def("dequantize_operand", &packmul::python::dequantize_operand, without_gil);
 }

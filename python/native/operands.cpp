@@ -39,7 +39,7 @@ void quantize(const MatrixFields& values,
   quantize_operands(to_matrix<ConstMatrix>(values), copies, options, HostThreads(threads));
 }
 
-float peak(const MatrixFields& values, int threads) {
+float amax(const MatrixFields& values, int threads) {
   return finite_peak(to_matrix<ConstMatrix>(values), Backend(), HostThreads(threads));
 }
 
@@ -73,7 +73,7 @@ void bind_operands(nb::module_& module) {
     return std::tuple(it.bits, it.mantissa_bits, it.least_exponent, it.top_exponent, it.largest);
   });
   module.def("quantize_operands", &quantize, WithoutGil());
-  module.def("finite_peak", &peak, WithoutGil());
+  module.def("finite_peak", &amax, WithoutGil());
   module.def("dequantize_operand", &decode, WithoutGil());
   module.def("multiply_operands", &product, WithoutGil());
 }

@@ -30,12 +30,12 @@ PACKMUL_DEVICE RoundedStep round_step(EightFloats& x, FourWords (&exchange)[warp
   std::uint32_t own = 0;
   PACKMUL_UNROLLED
   for (int i = 0; i < 8; ++i) own = larger(own, std::bit_cast<std::uint32_t>(x[i]) & 0x7FFFFFFFU);
-  std::uint32_t peak = larger(own, shuffle_xor(own, 1));
-  peak = larger(peak, shuffle_xor(peak, 2));
+  std::uint32_t amax = larger(own, shuffle_xor(own, 1));
+  amax = larger(amax, shuffle_xor(amax, 2));
 
   RoundedStep step;
-  step.is_coarse = own != 0 && peak - own > 8U << 23;
-  step.scale = multiply_add(std::bit_cast<float>(peak), 1.0F / 32000, 0x1p-149F);
+  step.is_coarse = own != 0 && amax - own > 8U << 23;
+  step.scale = multiply_add(std::bit_cast<float>(amax), 1.0F / 32000, 0x1p-149F);
   const float boost = step.scale < 0x1p-64F ? 0x1p64F : 1.0F;
   const float inverse = reciprocal(step.scale * boost);
   constexpr float rounder = 0x1.8p23F;  // leaves a whole number in the low bits

@@ -20,7 +20,7 @@ constexpr int lanes_across = patch_columns / 8;
 constexpr int block_warps = 4;
 
 using OneRounding = CodeRounding<float, std::int32_t, std::uint32_t>;
-using EightPeaks = Several<std::int32_t, 8>;
+using EightAmaxes = Several<std::int32_t, 8>;
 
 /// Where a lane's values and their scales lie. Divisions are far quicker in 32 bits.
 struct Grid {
@@ -102,44 +102,44 @@ struct Codes {
 struct Source {
   Grid grid;
   ConstMatrix values;
-  /// Peaks above it do not count.
+  /// Amaxes above it do not count.
   std::int32_t limit;
 
   [[nodiscard]] PACKMUL_DEVICE EightFloats read(int row, int column) const {
     return grid.holds(row, column) ? read_eight(values, row, column) : EightFloats{};
   }
 
-  [[nodiscard]] PACKMUL_DEVICE std::int32_t raised(std::int32_t peak, float value) const {
+  [[nodiscard]] PACKMUL_DEVICE std::int32_t raised(std::int32_t amax, float value) const {
     const std::int32_t bits = std::bit_cast<std::int32_t>(value) & 0x7FFFFFFF;
-    return bits > limit ? peak : larger(peak, bits);
+    return bits > limit ? amax : larger(amax, bits);
   }
 
-  [[nodiscard]] PACKMUL_DEVICE std::int32_t raised(std::int32_t peak,
+  [[nodiscard]] PACKMUL_DEVICE std::int32_t raised(std::int32_t amax,
                                                    const EightFloats& eight) const {
     PACKMUL_UNROLLED
-    for (int i = 0; i < 8; ++i) peak = raised(peak, eight[i]);
-    return peak;
+    for (int i = 0; i < 8; ++i) amax = raised(amax, eight[i]);
+    return amax;
   }
 
   /// Over `height` rows.
-  [[nodiscard]] PACKMUL_DEVICE EightPeaks column_peaks(Grid::Corner corner, int height) const {
-    EightPeaks peaks{};
+  [[nodiscard]] PACKMUL_DEVICE EightAmaxes column_amaxes(Grid::Corner corner, int height) const {
+    EightAmaxes amaxes{};
     PACKMUL_ROLLED
     for (int row = corner.row; row < corner.row + 8; ++row) {
       const EightFloats eight = read(row, corner.column);
       PACKMUL_UNROLLED
-      for (int i = 0; i < 8; ++i) peaks[i] = raised(peaks[i], eight[i]);
+      for (int i = 0; i < 8; ++i) amaxes[i] = raised(amaxes[i], eight[i]);
     }
     PACKMUL_UNROLLED
-    for (int i = 0; i < 8; ++i) peaks[i] = shared_peak(peaks[i], lanes_across, height);
-    return peaks;
+    for (int i = 0; i < 8; ++i) amaxes[i] = shared_amax(amaxes[i], lanes_across, height);
+    return amaxes;
   }
 
   /// The largest among the lanes from `apart` to `end` apart, in powers of two.
-  PACKMUL_DEVICE static std::int32_t shared_peak(std::int32_t peak, int apart, int end) {
+  PACKMUL_DEVICE static std::int32_t shared_amax(std::int32_t amax, int apart, int end) {
     PACKMUL_ROLLED
-    for (; apart < end; apart *= 2) peak = larger(peak, shuffle_xor(peak, apart));
-    return peak;
+    for (; apart < end; apart *= 2) amax = larger(amax, shuffle_xor(amax, apart));
+    return amax;
   }
 };
 
@@ -152,11 +152,11 @@ struct PatchKernel {
 
 struct Measure : PatchKernel {
   struct Arguments : Source {
-    std::int32_t* peaks;
+    std::int32_t* amaxes;
 
-    PACKMUL_DEVICE void raise(int row, int column, std::int32_t peak) const {
+    PACKMUL_DEVICE void raise(int row, int column, std::int32_t amax) const {
       if (grid.holds(row, column))
-        raise_atomically(peaks + grid.first_scale_of(row) + column / grid.block_columns, peak);
+        raise_atomically(amaxes + grid.first_scale_of(row) + column / grid.block_columns, amax);
     }
   };
 
@@ -165,24 +165,24 @@ struct Measure : PatchKernel {
     const int lane = thread_index() % warp_lanes;
     wait_for_previous();
     if (job.grid.scales_each_column()) {
-      const EightPeaks peaks = job.column_peaks({top, column}, patch_rows);
+      const EightAmaxes amaxes = job.column_amaxes({top, column}, patch_rows);
       PACKMUL_UNROLLED
       for (int i = 0; i < 8; ++i)
-        if (lane < lanes_across) job.raise(top, column + i, peaks[i]);
+        if (lane < lanes_across) job.raise(top, column + i, amaxes[i]);
       return;
     }
-    std::int32_t peak = 0;
+    std::int32_t amax = 0;
     PACKMUL_ROLLED
     for (int row = top; row < top + 8; ++row) {
-      peak = job.raised(peak, job.read(row, column));
+      amax = job.raised(amax, job.read(row, column));
       if (job.grid.block_rows > 1) continue;
-      peak = Source::shared_peak(peak, 1, lanes_across);
-      if (lane % lanes_across == 0) job.raise(row, column, peak);
-      peak = 0;
+      amax = Source::shared_amax(amax, 1, lanes_across);
+      if (lane % lanes_across == 0) job.raise(row, column, amax);
+      amax = 0;
     }
     if (job.grid.block_rows == 1) return;
-    peak = Source::shared_peak(peak, 1, warp_lanes);
-    if (lane == 0) job.raise(top, column, peak);
+    amax = Source::shared_amax(amax, 1, warp_lanes);
+    if (lane == 0) job.raise(top, column, amax);
   }
 };
 
@@ -210,12 +210,12 @@ struct Quantize : PatchKernel {
     std::uint64_t first_row;
 
     /// The factor of the block that holds a place. The block's first place stores its scale.
-    [[nodiscard]] PACKMUL_DEVICE float factor(std::int32_t peak, int row, int column,
+    [[nodiscard]] PACKMUL_DEVICE float factor(std::int32_t amax, int row, int column,
                                               int block_column) const {
       if (!grid.holds(row, column)) return 1;
       const std::int64_t index = grid.first_scale_of(row) + block_column;
-      if (least_peaks != nullptr) peak = raised(peak, load<float>(least_peaks + index));
-      const auto chosen = OneRounding(facts, scale_type).choose(peak, rule, tensor_scale());
+      if (least_peaks != nullptr) amax = raised(amax, load<float>(least_peaks + index));
+      const auto chosen = OneRounding(facts, scale_type).choose(amax, rule, tensor_scale());
       if (column == block_column * grid.block_columns && row % grid.block_rows == 0) {
         if (scale_type == BlockScale::Float32) {
           store(static_cast<std::uint32_t*>(scales) + index, chosen.scales);
@@ -237,19 +237,19 @@ struct Quantize : PatchKernel {
                                                        : load<std::uint64_t>(job.seed_on_device));
     EightFloats factors{};
     if (grid.scales_each_column()) {
-      EightPeaks peaks{};
-      if (job.is_short) peaks = job.column_peaks({top, column}, grid.block_rows);
+      EightAmaxes amaxes{};
+      if (job.is_short) amaxes = job.column_amaxes({top, column}, grid.block_rows);
       PACKMUL_UNROLLED
-      for (int i = 0; i < 8; ++i) factors[i] = job.factor(peaks[i], top, column + i, column + i);
+      for (int i = 0; i < 8; ++i) factors[i] = job.factor(amaxes[i], top, column + i, column + i);
     }
     PACKMUL_ROLLED
     for (int row = top; row < top + 8; ++row) {
       const EightFloats values = job.read(row, column);
       if (!grid.scales_each_column()) {
-        const std::int32_t peak =
-            job.is_short ? Source::shared_peak(job.raised(0, values), 1, grid.block_columns / 8)
+        const std::int32_t amax =
+            job.is_short ? Source::shared_amax(job.raised(0, values), 1, grid.block_columns / 8)
                          : 0;
-        const float factor = job.factor(peak, row, column, block_column);
+        const float factor = job.factor(amax, row, column, block_column);
         PACKMUL_UNROLLED
         for (int i = 0; i < 8; ++i) factors[i] = factor;
       }
@@ -395,14 +395,14 @@ void launch_over(const Grid& grid, Stream stream, const typename Kernel::Argumen
 
 }  // namespace
 
-void raise_peaks(const ConstMatrix& values, std::int64_t block_rows, std::int64_t block_columns,
-                 bool only_finite, float* peaks, Stream stream) {
+void raise_amaxes(const ConstMatrix& values, std::int64_t block_rows, std::int64_t block_columns,
+                  bool only_finite, float* amaxes, Stream stream) {
   if (values.rows == 0 || values.columns == 0) return;
   const Operand blocks{nullptr, nullptr, values.rows, values.columns, block_rows, block_columns};
-  check_long("raise_peaks", blocks);
-  const Grid grid = grid_of("raise_peaks", blocks);
+  check_long("raise_amaxes", blocks);
+  const Grid grid = grid_of("raise_amaxes", blocks);
   const Source source{grid, values, only_finite ? infinity_bits - 1 : INT32_MAX};
-  launch_over<Measure>(grid, stream, {source, reinterpret_cast<std::int32_t*>(peaks)});
+  launch_over<Measure>(grid, stream, {source, reinterpret_cast<std::int32_t*>(amaxes)});
 }
 
 void quantize_operand(const ConstMatrix& values, const OperandCopy& copy,
@@ -413,7 +413,7 @@ void quantize_operand(const ConstMatrix& values, const OperandCopy& copy,
   if (values.rows == 0 || values.columns == 0) return;
   const bool measures = is_short(operand.block_rows, operand.block_columns);
   if (!measures) check_long(name, operand);
-  if (!measures && least_peaks == nullptr) fail(name, ": long blocks need their peaks.");
+  if (!measures && least_peaks == nullptr) fail(name, ": long blocks need their amaxes.");
   const Grid grid = grid_of(name, operand);
   launch_over<Quantize>(grid, stream,
                         {{grid, values, INT32_MAX},

@@ -11,9 +11,9 @@
 
 namespace packmul::cuda {
 
-/// Raises each long block's peak to its largest magnitude, among the finite ones if so asked.
-void raise_peaks(const ConstMatrix& values, std::int64_t block_rows, std::int64_t block_columns,
-                 bool only_finite, float* peaks, Stream stream);
+/// Raises each long block's amax to its largest magnitude, among the finite ones if so asked.
+void raise_amaxes(const ConstMatrix& values, std::int64_t block_rows, std::int64_t block_columns,
+                  bool only_finite, float* amaxes, Stream stream);
 
 struct QuantizeOptions {
   ScaleRule scale_rule = ScaleRule::Floor;
@@ -25,7 +25,7 @@ struct QuantizeOptions {
   const float* tensor_scale = nullptr;
 };
 
-/// It measures short blocks itself. For long ones `least_peaks` come from `raise_peaks`.
+/// It measures short blocks itself. For long ones `least_peaks` come from `raise_amaxes`.
 void quantize_operand(const ConstMatrix& values, const OperandCopy& copy,
                       const QuantizeOptions& options, Stream stream);
 

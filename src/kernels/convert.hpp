@@ -74,16 +74,16 @@ inline void multiply_each(float* values, const float* factors, std::int64_t coun
 /// by a power of two, so that its partial sums neither overflow nor vanish.
 template <DType Type>
 float prepare_floats(const RowToPrepare& row) {
-  Floats peaks{};
+  Floats amaxes{};
   for (std::int64_t column = 0; column < row.steps * step_columns; column += step_columns) {
     const Floats first = each<magnitude>(read_line<F32>(row.values + column));
     const Floats last = each<magnitude>(read_line<F32>(row.values + column + tile_rows));
-    peaks = each<larger<F32>>(each<larger<F32>>(first, last), peaks);
+    amaxes = each<larger<F32>>(each<larger<F32>>(first, last), amaxes);
   }
-  const float peak = largest_lane(peaks);
+  const float amax = largest_lane(amaxes);
   float factor = 1;
-  if (peak > 0x1p80F) factor = 0x1p-48F;
-  if (peak < 0x1p-80F) factor = 0x1p48F;
+  if (amax > 0x1p80F) factor = 0x1p-48F;
+  if (amax < 0x1p-80F) factor = 0x1p48F;
 
   constexpr int size = element_bytes<Type>;
   for (std::int64_t span = 0; span < span_count(row.steps); ++span) {

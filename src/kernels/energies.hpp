@@ -3,7 +3,7 @@
 // Sums of squares of activations and weights, from which the driver judges its rounding.
 
 #include "kernels/convert.hpp"
-#include "kernels/product_transposed.hpp"
+#include "kernels/floats/gemm_transposed.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

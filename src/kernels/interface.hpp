@@ -184,7 +184,7 @@ struct Dither {
   /// half is the same for all weights.
   const std::uint32_t* words;
   /// No dither is larger.
-  float peak;
+  float amax;
   /// For each span, the sums of the squares and of the fourth powers of the norms' rests.
   const float* span_norms;
 };

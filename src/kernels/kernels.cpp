@@ -4,22 +4,22 @@
 // standard library's included: the linker could keep this copy for processors that cannot run it.
 
 #include "kernels/convert.hpp"
+#include "kernels/decode/expand.hpp"
 #include "kernels/energies.hpp"
-#include "kernels/expand.hpp"
-#include "kernels/finish.hpp"
+#include "kernels/epilogue.hpp"
+#include "kernels/floats/gemm.hpp"
+#include "kernels/floats/gemm_transposed.hpp"
+#include "kernels/prepare/round_bfloats.hpp"
 #include "kernels/probes.hpp"
-#include "kernels/product_floats.hpp"
-#include "kernels/product_transposed.hpp"
-#include "kernels/random_bfloats.hpp"
 #if PACKMUL_HAS_INT8
-#include "kernels/prepare_int8.hpp"
-#include "kernels/product_expanding.hpp"
-#include "kernels/product_int8.hpp"
+#include "kernels/integers/gemm.hpp"
+#include "kernels/integers/gemm_expanding.hpp"
+#include "kernels/prepare/round_int8.hpp"
 #endif
 // NEON multiplies int16 no faster than float32.
 #define PACKMUL_HAS_SHORT_PANELS (PACKMUL_HAS_INT8 && !PACKMUL_HAS_NEON)
 #if PACKMUL_HAS_SHORT_PANELS
-#include "kernels/short_panel.hpp"
+#include "kernels/floats/short_panel.hpp"
 #endif
 
 namespace packmul::PACKMUL_ISA {

@@ -51,13 +51,13 @@ Classify by_level(std::int64_t run, std::int64_t before, bool jitter) {
       std::uint32_t bits = 0;
       for (const float weight : part)
         bits = std::max(bits, std::bit_cast<std::uint32_t>(weight) & 0x7FFFFFFFU);
-      const auto peak = std::bit_cast<float>(bits);
-      const float factor = peak > 0x1p-100F ? 4 * 127 / peak : 0;
+      const auto amax = std::bit_cast<float>(bits);
+      const float factor = amax > 0x1p-100F ? 4 * 127 / amax : 0;
       std::ranges::transform(part, classes.begin() + begin, [=](float weight) {
         const float size = std::abs(weight);
         // All that rounds to zero is one class.
         const int quarters = std::max(static_cast<int>(size * factor), 1);
-        const bool is_exact = size == 0 || (size == peak && !jitter);
+        const bool is_exact = size == 0 || (size == amax && !jitter);
         return is_exact ? 0 : quarters + (quarters < 4 * 8 ? 0 : own);
       });
       if (jitter) own += run_classes;

@@ -20,26 +20,26 @@ float* padded_gains(const Call& call, std::int64_t rank) {
   return gains;
 }
 
-void raise_peaks(const DenseTile& tile, float* __restrict peaks) {
+void raise_amaxes(const DenseTile& tile, float* __restrict amaxes) {
   for (int row = 0; row < tile_rows; ++row) {
     const float* values = tile.values + row * tile.row_stride;
-    for (int i = 0; i < tile.columns; ++i) peaks[i] = std::max(peaks[i], std::abs(values[i]));
+    for (int i = 0; i < tile.columns; ++i) amaxes[i] = std::max(amaxes[i], std::abs(values[i]));
   }
 }
 
 void add_squares(const float* __restrict values, std::int64_t count, float* __restrict sums,
-                 float* __restrict peaks) {
+                 float* __restrict amaxes) {
   for (std::int64_t i = 0; i < count; ++i) {
     const float square = values[i] * values[i];
     sums[i] += square;
-    peaks[i] = square > peaks[i] ? square : peaks[i];
+    amaxes[i] = square > amaxes[i] ? square : amaxes[i];
   }
 }
 
 /// The sum and the largest of some squares.
 struct Squares {
   float sum = 0;
-  float peak = 0;
+  float amax = 0;
 };
 
 /// Of each column, or with `of_rows` of each row. Both ways read along rows.
@@ -49,17 +49,17 @@ std::vector<Squares> squares_of(const BackendKernels& kernels, const ConstMatrix
   const std::int64_t width = of_rows ? task_outputs : matrix.columns;
   std::vector<float> values(round_up(matrix.columns, width));
   std::vector<float> sums(width);
-  std::vector<float> peaks(width);
+  std::vector<float> amaxes(width);
   for (std::int64_t row = 0; row < matrix.rows; ++row) {
     kernels.widen(part_of_row(matrix, row, 0, matrix.columns), values.data());
     for (std::int64_t first = 0; first < matrix.columns; first += width)
-      add_squares(&values[first], width, sums.data(), peaks.data());
+      add_squares(&values[first], width, sums.data(), amaxes.data());
     if (!of_rows) continue;
-    result[row] = {std::reduce(sums.begin(), sums.end()), std::ranges::max(peaks)};
+    result[row] = {std::reduce(sums.begin(), sums.end()), std::ranges::max(amaxes)};
     std::ranges::fill(sums, 0.0F);
-    std::ranges::fill(peaks, 0.0F);
+    std::ranges::fill(amaxes, 0.0F);
   }
-  for (std::int64_t i = 0; !of_rows && i < width; ++i) result[i] = {sums[i], peaks[i]};
+  for (std::int64_t i = 0; !of_rows && i < width; ++i) result[i] = {sums[i], amaxes[i]};
   return result;
 }
 
@@ -88,8 +88,8 @@ void LowRankTerm::measure() {
     // The row may meet the first factor where that is largest. Errors at random may also be four
     // deviations off, and those of int16 may line up with it.
     const double noise =
-        is_bfloat ? squared(0.0033) * std::max<double>(first.peak, 16 * first.sum / inputs)
-                  : std::max(squared(0.0003) * first.peak, squared(0.00025) * first.sum);
+        is_bfloat ? squared(0.0033) * std::max<double>(first.amax, 16 * first.sum / inputs)
+                  : std::max(squared(0.0003) * first.amax, squared(0.00025) * first.sum);
     down_noise_ += squared(gains_[i]) * noise * second.sum;
     if (is_bfloat) up_norms_.push_back(std::sqrt(second.sum));
   }
@@ -126,23 +126,23 @@ void LowRankTerm::balance() {
   const std::int64_t ranks = factors_.rank;
   const std::int64_t tiles = divide_up(factors_.up.rows, tile_rows);
   thread_local Scratch scratch;
-  auto* peaks = scratch.take<float>(parts * ranks);
-  std::fill_n(peaks, parts * ranks, 0.0F);
+  auto* amaxes = scratch.take<float>(parts * ranks);
+  std::fill_n(amaxes, parts * ranks, 0.0F);
   parallel_for(call_.executor, parts, tiles * ranks, [&](std::int64_t part) {
     TileValues copy;
     for (std::int64_t tile = tiles * part / parts; tile < tiles * (part + 1) / parts; ++tile) {
       for (std::int64_t rank = 0; rank < ranks; rank += task_outputs)
-        raise_peaks(up_tile(tile * tile_rows, rank, copy), peaks + part * ranks + rank);
+        raise_amaxes(up_tile(tile * tile_rows, rank, copy), amaxes + part * ranks + rank);
     }
   });
   for (std::int64_t rank = 0; rank < ranks; ++rank) {
-    float peak = 0;
+    float amax = 0;
     for (std::int64_t part = 0; part < parts; ++part)
-      peak = std::max(peak, peaks[part * ranks + rank]);
-    gains_[rank] *= peak;
-    peaks[rank] = std::isnormal(peak) ? 1 / peak : 0;
+      amax = std::max(amax, amaxes[part * ranks + rank]);
+    gains_[rank] *= amax;
+    amaxes[rank] = std::isnormal(amax) ? 1 / amax : 0;
   }
-  up_factors_ = peaks;
+  up_factors_ = amaxes;
 }
 
 DenseTile LowRankTerm::up_tile(std::int64_t first_row, std::int64_t rank, TileValues& copy) const {

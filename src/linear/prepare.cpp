@@ -38,7 +38,7 @@ void widen_in_order(const Call& call, const ConstVector& row, float* values) {
 }
 
 Dither dither_of(const Profile& profile) {
-  return {profile.dither.get(), profile.dither_peak, profile.span_norms.data()};
+  return {profile.dither.get(), profile.dither_amax, profile.span_norms.data()};
 }
 
 }  // namespace

@@ -319,7 +319,7 @@ class Profiler {
       profile.span_norms[column / span_columns * 2] += square;
       profile.span_norms[column / span_columns * 2 + 1] += square * square;
     }
-    profile.dither_peak = 0.5F * dither_terms;
+    profile.dither_amax = 0.5F * dither_terms;
     std::int64_t lane = call_.outputs_before;
     for (const float product : multiply(weight_, dither, false, call_.executor)) {
       // A row's scale is applied to the sums afterwards.

@@ -1,5 +1,5 @@
 // Quantizes bands of rows. The first sweep over a band encodes the copies whose blocks lie in one
-// row, and finds each column's peak. The second, from the cache, encodes the taller blocks.
+// row, and finds each column's amax. The second, from the cache, encodes the taller blocks.
 
 #include <algorithm>
 #include <array>
@@ -21,8 +21,8 @@
 namespace packmul {
 namespace {
 
-constexpr std::int32_t any_peak = 0x7FFFFFFF;
-constexpr std::int32_t finite_peaks = 0x7F7FFFFF;
+constexpr std::int32_t any_amax = 0x7FFFFFFF;
+constexpr std::int32_t finite_amaxes = 0x7F7FFFFF;
 constexpr std::int64_t usual_band = 32;
 
 std::int64_t row_bytes(const Operand& operand) {
@@ -30,11 +30,11 @@ std::int64_t row_bytes(const Operand& operand) {
 }
 
 /// Padded to whole `row_unit`s.
-std::vector<std::int32_t> column_peaks(const ConstMatrix& values, std::int32_t limit,
-                                       const BackendKernels& kernels, const Executor& executor) {
+std::vector<std::int32_t> column_amaxes(const ConstMatrix& values, std::int32_t limit,
+                                        const BackendKernels& kernels, const Executor& executor) {
   constexpr std::int64_t width = 1024;
   constexpr std::int64_t height = 256;
-  std::vector<std::int32_t> peaks(round_up(values.columns, row_unit));
+  std::vector<std::int32_t> amaxes(round_up(values.columns, row_unit));
   const std::int64_t strips = divide_up(values.columns, width);
   std::mutex mutex;
   const auto measure = [&](std::int64_t part) {
@@ -45,20 +45,22 @@ std::vector<std::int32_t> column_peaks(const ConstMatrix& values, std::int32_t l
     alignas(line_bytes) std::array<std::int32_t, width> own{};
     for (std::int64_t row = top; row < std::min(top + height, values.rows); ++row) {
       kernels.widen(part_of_row(values, row, first, count), piece.data());
-      kernels.operands->raise_peaks(piece.data(), count, limit, own.data());
+      kernels.operands->raise_amaxes(piece.data(), count, limit, own.data());
     }
     const std::scoped_lock lock(mutex);
-    for (std::int64_t i = 0; i < count; ++i) peaks[first + i] = std::max(peaks[first + i], own[i]);
+    for (std::int64_t i = 0; i < count; ++i)
+      amaxes[first + i] = std::max(amaxes[first + i], own[i]);
   };
   parallel_for(executor, strips * divide_up(values.rows, height),
                std::min(width, values.columns) * std::min(height, values.rows) / 4, measure);
-  return peaks;
+  return amaxes;
 }
 
-/// Turns the peaks of `count` pieces into those of groups of `group`.
-void merge_peaks(std::int32_t* peaks, std::int64_t count, std::int64_t group) {
+/// Turns the amaxes of `count` pieces into those of groups of `group`.
+void merge_amaxes(std::int32_t* amaxes, std::int64_t count, std::int64_t group) {
   for (std::int64_t first = 0; group > 1 && first < count; first += group)
-    peaks[first / group] = *std::max_element(peaks + first, peaks + std::min(first + group, count));
+    amaxes[first / group] =
+        *std::max_element(amaxes + first, amaxes + std::min(first + group, count));
 }
 
 class Quantization {
@@ -86,9 +88,9 @@ class Quantization {
       tall_.push_back(copy);
       band_rows_ = std::lcm(band_rows_, operand.block_rows);
     } else {
-      std::vector<std::int32_t> peaks = column_peaks(values_, any_peak, kernels_, executor);
+      std::vector<std::int32_t> amaxes = column_amaxes(values_, any_amax, kernels_, executor);
       std::vector<float> factors(padded_);
-      scale_columns_of(copy, 0, peaks.data(), factors.data());
+      scale_columns_of(copy, 0, amaxes.data(), factors.data());
       whole_.push_back({operand, std::move(factors)});
     }
   }
@@ -111,24 +113,25 @@ class Quantization {
     const auto tall_copies = static_cast<std::int64_t>(tall_.size());
     auto* row_values = scratch.take<float>((3 + tall_copies) * padded_);
     float* factors = row_values + padded_;
-    auto* run_peaks = reinterpret_cast<std::int32_t*>(factors + padded_);
-    std::int32_t* tall_peaks = run_peaks + padded_;
+    auto* run_amaxes = reinterpret_cast<std::int32_t*>(factors + padded_);
+    std::int32_t* tall_amaxes = run_amaxes + padded_;
     std::fill(row_values + values_.columns, row_values + padded_, 0.0F);
-    std::fill_n(tall_peaks, tall_copies * padded_, 0);
+    std::fill_n(tall_amaxes, tall_copies * padded_, 0);
 
     for (std::int64_t row = top; row < std::min(top + band_rows_, values_.rows); ++row) {
       widen(row, row_values);
-      for (const OperandCopy& copy : flat_) quantize_row(copy, row, row_values, run_peaks, factors);
+      for (const OperandCopy& copy : flat_)
+        quantize_row(copy, row, row_values, run_amaxes, factors);
       for (const auto& [operand, shared] : whole_)
         encode(operand, row, row_values, shared.data(), 0);
       for (std::int64_t i = 0; i < tall_copies; ++i)
-        kernels_.operands->raise_peaks(row_values, padded_, any_peak, tall_peaks + i * padded_);
+        kernels_.operands->raise_amaxes(row_values, padded_, any_amax, tall_amaxes + i * padded_);
       for (std::int64_t i = 0; i < tall_copies; ++i) {
         const Operand& operand = tall_[i].operand;
         if ((row + 1) % operand.block_rows != 0 && row + 1 < values_.rows) continue;
         const std::int64_t block = row / operand.block_rows;
-        scale_columns_of(tall_[i], block, tall_peaks + i * padded_, factors);
-        std::fill_n(tall_peaks + i * padded_, padded_, 0);
+        scale_columns_of(tall_[i], block, tall_amaxes + i * padded_, factors);
+        std::fill_n(tall_amaxes + i * padded_, padded_, 0);
         for (std::int64_t again = block * operand.block_rows; again <= row; ++again) {
           widen(again, row_values);
           encode(operand, again, row_values, factors, 0);
@@ -142,38 +145,38 @@ class Quantization {
   }
 
   void quantize_row(const OperandCopy& copy, std::int64_t row, const float* row_values,
-                    std::int32_t* peaks, float* factors) const {
+                    std::int32_t* amaxes, float* factors) const {
     const std::int64_t width = copy.operand.block_columns;
     const int run = width % step_columns == 0 ? step_columns : tile_rows;
-    kernels_.operands->measure_runs(row_values, padded_, run, peaks);
-    merge_peaks(peaks, padded_ / run, width / run);
-    choose_scales(copy, row, peaks, factors);
+    kernels_.operands->measure_runs(row_values, padded_, run, amaxes);
+    merge_amaxes(amaxes, padded_ / run, width / run);
+    choose_scales(copy, row, amaxes, factors);
     encode(copy.operand, row, row_values, factors, width / tile_rows);
   }
 
-  /// From each column's peak to each column's factor.
-  void scale_columns_of(const OperandCopy& copy, std::int64_t block_row, std::int32_t* peaks,
+  /// From each column's amax to each column's factor.
+  void scale_columns_of(const OperandCopy& copy, std::int64_t block_row, std::int32_t* amaxes,
                         float* factors) const {
     const std::int64_t width = copy.operand.block_columns;
-    merge_peaks(peaks, values_.columns, width);
-    choose_scales(copy, block_row, peaks, factors);
+    merge_amaxes(amaxes, values_.columns, width);
+    choose_scales(copy, block_row, amaxes, factors);
     for (std::int64_t block = scale_columns(copy.operand) - 1; width > 1 && block >= 0; --block) {
       const float factor = factors[block];
       std::fill(factors + block * width, factors + std::min((block + 1) * width, padded_), factor);
     }
   }
 
-  void choose_scales(const OperandCopy& copy, std::int64_t block_row, std::int32_t* peaks,
+  void choose_scales(const OperandCopy& copy, std::int64_t block_row, std::int32_t* amaxes,
                      float* factors) const {
     const Operand& operand = copy.operand;
     const std::int64_t count = scale_columns(operand);
     for (std::int64_t i = 0; copy.least_peaks != nullptr && i < count; ++i) {
       const float least = std::abs(copy.least_peaks[block_row * count + i]);
-      peaks[i] = std::max(peaks[i], std::bit_cast<std::int32_t>(least));
+      amaxes[i] = std::max(amaxes[i], std::bit_cast<std::int32_t>(least));
     }
     const int size = operand.scale_type == BlockScale::Float32 ? 4 : 1;
     kernels_.operands->choose_scales(
-        operand, options_.scale_rule, peaks, count,
+        operand, options_.scale_rule, amaxes, count,
         static_cast<std::uint8_t*>(operand.scales) + block_row * count * size, factors);
   }
 
@@ -224,8 +227,8 @@ void quantize_operands(ConstMatrix values, std::span<const OperandCopy> copies,
 
 float finite_peak(ConstMatrix values, Backend backend, const Executor& executor) {
   if (values.rows <= 0 || values.columns <= 0) return 0;
-  const auto peaks = column_peaks(values, finite_peaks, backend.kernels(), executor);
-  return std::bit_cast<float>(std::ranges::max(peaks));
+  const auto amaxes = column_amaxes(values, finite_amaxes, backend.kernels(), executor);
+  return std::bit_cast<float>(std::ranges::max(amaxes));
 }
 
 }  // namespace packmul

@@ -61,9 +61,9 @@ class CodeRounding {
     F factors;
   };
 
-  [[nodiscard]] PACKMUL_DEVICE Chosen choose(I peaks, ScaleRule rule, float tensor_scale) const {
-    const auto is_finite = peaks < infinity_bits;
-    const F ratio = as<F>(peaks) / largest_;
+  [[nodiscard]] PACKMUL_DEVICE Chosen choose(I amaxes, ScaleRule rule, float tensor_scale) const {
+    const auto is_finite = amaxes < infinity_bits;
+    const F ratio = as<F>(amaxes) / largest_;
     const F nan = as<F>(I{} + 0x7FC00000);
     if (scale_type_ == BlockScale::Float32) {
       const F scales = is_finite ? larger(ratio, 0x1p-126F - F{}) : nan;
@@ -76,7 +76,7 @@ class CodeRounding {
       const F factors = 1 / tensor_scale / as<F>((codes << 20) + (120 << 23));
       return {as<U>(is_finite ? codes : 0x7F), is_finite ? factors : nan};
     }
-    I biased = (peaks >> 23) - top_exponent_;
+    I biased = (amaxes >> 23) - top_exponent_;
     if (rule == ScaleRule::Ceil) {
       biased = as<I>(ratio) >> 23 & 0xFF;
       biased = ratio > power_of_two(biased) ? biased + 1 : biased;

@@ -59,7 +59,7 @@ struct Profile {
 
   /// The kernels' `Dither`. These are empty where the product has no integers.
   std::shared_ptr<std::uint32_t> dither;  // aligned to a line
-  float dither_peak = 0;
+  float dither_amax = 0;
   std::vector<float> span_norms;
   /// What takes the dither off a kernel's sums, for each lane of the view's tiles.
   std::vector<float> dither_offsets;

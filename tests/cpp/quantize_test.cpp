@@ -107,7 +107,7 @@ TEST_P(Quantize, NamesAValueThatIsTooLarge) {
                 std::string(format.name()) + ".");
 }
 
-TEST_P(Quantize, LargeValuesAreRefusedOrKeptButNeverClipped) {
+TEST_P(Quantize, LargeValuesAreRefusedOrAsAccurateAsSmallOnes) {
   // The MX rule takes the top eighth of these values down to 448, which alone is an error of 4.4%.
   const double bound = format.name() == "mxfp8" ? 0.06 : gaussian_error_bound(format);
   for (int exponent = 10; exponent < 127; exponent += exponent < 34 ? 1 : 23) {

@@ -14,13 +14,13 @@ void quantize_again(Stored& stored, const Array& values, const cuda::QuantizeOpt
   std::ranges::fill(stored.codes, 0xA5);
   std::ranges::fill(stored.scales, 0xA5);
   const Operand& operand = stored.operand;
-  std::vector<float> peaks;
+  std::vector<float> amaxes;
   if (operand.scale_type == BlockScale::Float32) {
-    peaks.resize(stored.scales.size() / 4);
-    cuda::raise_peaks(values.input(), operand.block_rows, operand.block_columns, false,
-                      peaks.data(), {});
+    amaxes.resize(stored.scales.size() / 4);
+    cuda::raise_amaxes(values.input(), operand.block_rows, operand.block_columns, false,
+                       amaxes.data(), {});
   }
-  cuda::quantize_operand(values.input(), {operand, peaks.data()}, options, {});
+  cuda::quantize_operand(values.input(), {operand, amaxes.data()}, options, {});
 }
 
 TEST(CudaOperands, HaveTheCpusBits) {
@@ -81,9 +81,9 @@ TEST(CudaOperands, TheFinitePeakLeavesOutInfAndNan) {
   Array values = gaussian_array(random, 140, 70);
   values.set(3, 4, INFINITY);
   values.set(139, 0, NAN);
-  float peak = 0;
-  cuda::raise_peaks(values.input(), 140, 70, true, &peak, {});
-  EXPECT_EQ(peak, finite_peak(values.input()));
+  float amax = 0;
+  cuda::raise_amaxes(values.input(), 140, 70, true, &amax, {});
+  EXPECT_EQ(amax, finite_peak(values.input()));
 }
 
 TEST(CudaOperands, OtherBlocksAreRefused) {

@@ -103,7 +103,7 @@ def test_a_card_that_fails_its_check_gets_pytorchs_operators(card, name, broken,
     assert packmul.backend(GPU).reason.endswith("failed its check here: q5_k")
 
 
-@pytest.mark.parametrize("name", ["raise_peaks", "quantize_operand"])
+@pytest.mark.parametrize("name", ["raise_amaxes", "quantize_operand"])
 def test_training_kernels_that_fail_their_check_are_not_used(card, name):
     card.kernels = SimpleNamespace(**{**vars(card.kernels), name: idle})
     with pytest.warns(RuntimeWarning, match="operands failed their check.*differ from the CPU's"):

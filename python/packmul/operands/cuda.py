@@ -88,7 +88,7 @@ class CudaOperands:
     def _raise_amax(
         self, values: Tensor, block: Sequence[int], amax: Tensor, only_finite: bool
     ) -> None:
-        launch, kernel = self.card.launch, self.kernels.raise_peaks
+        launch, kernel = self.card.launch, self.kernels.raise_amaxes
         launch(kernel, native_matrix(values), *block, only_finite, amax.data_ptr())
 
 

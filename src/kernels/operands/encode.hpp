@@ -9,7 +9,7 @@
 
 namespace packmul::PACKMUL_ISA {
 
-PACKMUL_INLINE I32 read_peaks(const float* values) { return read<I32>(values) & 0x7FFFFFFF; }
+PACKMUL_INLINE I32 read_amaxes(const float* values) { return read<I32>(values) & 0x7FFFFFFF; }
 
 template <int Run>
 PACKMUL_INLINE I32 larger_of_halves(I32 a, I32 b) {
@@ -18,16 +18,16 @@ PACKMUL_INLINE I32 larger_of_halves(I32 a, I32 b) {
 }
 
 template <int Run>
-PACKMUL_INLINE void measure_runs_of(const float* values, std::int64_t count, std::int32_t* peaks) {
+PACKMUL_INLINE void measure_runs_of(const float* values, std::int64_t count, std::int32_t* amaxes) {
   using Four [[gnu::vector_size(16)]] = std::int32_t;
-  for (std::int64_t first = 0; first < count; first += 4 * Run, peaks += 4) {
+  for (std::int64_t first = 0; first < count; first += 4 * Run, amaxes += 4) {
     I32 runs[4];
     PACKMUL_UNROLL
     for (int i = 0; i < 4; ++i) {
-      runs[i] = read_peaks(values + first + i * Run);
+      runs[i] = read_amaxes(values + first + i * Run);
       PACKMUL_UNROLL
       for (int at = lanes; at < Run; at += lanes)
-        runs[i] = larger(runs[i], read_peaks(values + first + i * Run + at));
+        runs[i] = larger(runs[i], read_amaxes(values + first + i * Run + at));
     }
     const I32 all = larger_of_halves<2>(larger_of_halves<1>(runs[0], runs[1]),
                                         larger_of_halves<1>(runs[2], runs[3]));
@@ -39,20 +39,20 @@ PACKMUL_INLINE void measure_runs_of(const float* values, std::int64_t count, std
     four = larger(four, larger(__builtin_shufflevector(all, all, 8, 9, 10, 11),
                                __builtin_shufflevector(all, all, 12, 13, 14, 15)));
 #endif
-    write(peaks, four);
+    write(amaxes, four);
   }
 }
 
-inline void measure_runs(const float* values, std::int64_t count, int run, std::int32_t* peaks) {
-  if (run == tile_rows) return measure_runs_of<tile_rows>(values, count, peaks);
-  measure_runs_of<step_columns>(values, count, peaks);
+inline void measure_runs(const float* values, std::int64_t count, int run, std::int32_t* amaxes) {
+  if (run == tile_rows) return measure_runs_of<tile_rows>(values, count, amaxes);
+  measure_runs_of<step_columns>(values, count, amaxes);
 }
 
-inline void raise_peaks(const float* values, std::int64_t count, std::int32_t limit,
-                        std::int32_t* peaks) {
+inline void raise_amaxes(const float* values, std::int64_t count, std::int32_t limit,
+                         std::int32_t* amaxes) {
   for (std::int64_t i = 0; i < count; i += lanes) {
-    const I32 bits = read_peaks(values + i);
-    write(peaks + i, larger(read<I32>(peaks + i), bits > limit ? I32{} : bits));
+    const I32 bits = read_amaxes(values + i);
+    write(amaxes + i, larger(read<I32>(amaxes + i), bits > limit ? I32{} : bits));
   }
 }
 
@@ -60,12 +60,12 @@ PACKMUL_INLINE CodeRounding<F32, I32, U32> rounding_of(const Operand& operand) {
   return {code_facts[static_cast<int>(operand.code_type)], operand.scale_type};
 }
 
-inline void choose_scales(const Operand& operand, ScaleRule rule, const std::int32_t* peaks,
+inline void choose_scales(const Operand& operand, ScaleRule rule, const std::int32_t* amaxes,
                           std::int64_t count, void* scales, float* factors) {
   const int size = operand.scale_type == BlockScale::Float32 ? 4 : 1;
   const auto rounding = rounding_of(operand);
   for (std::int64_t i = 0; i < count; i += lanes) {
-    const auto chosen = rounding.choose(read<I32>(peaks + i), rule, operand.tensor_scale);
+    const auto chosen = rounding.choose(read<I32>(amaxes + i), rule, operand.tensor_scale);
     write(factors + i, chosen.factors);
     std::uint8_t last[vector_bytes];
     std::uint8_t* place = static_cast<std::uint8_t*>(scales) + i * size;

@@ -8,7 +8,7 @@
 
 namespace packmul {
 
-/// Rows of values, peaks and factors are padded with zeros to a multiple of this.
+/// Rows of values, amaxes and factors are padded with zeros to a multiple of this.
 inline constexpr int row_unit = 128;
 
 /// One row on its way to codes.
@@ -54,16 +54,16 @@ struct OperandArithmetic {
                    bool use_amx) = nullptr;
 };
 
-/// Peaks are the bits of magnitudes, whose order as integers puts NaN and Inf on top.
+/// Amaxes are the bits of magnitudes, whose order as integers puts NaN and Inf on top.
 struct OperandKernels {
-  /// The peak of each run of 16 or 32 values.
+  /// The amax of each run of 16 or 32 values.
   void (*measure_runs)(const float* values, std::int64_t count, int run,
-                       std::int32_t* peaks) = nullptr;
+                       std::int32_t* amaxes) = nullptr;
   /// Magnitudes above `limit` do not count.
-  void (*raise_peaks)(const float* values, std::int64_t count, std::int32_t limit,
-                      std::int32_t* peaks) = nullptr;
+  void (*raise_amaxes)(const float* values, std::int64_t count, std::int32_t limit,
+                       std::int32_t* amaxes) = nullptr;
   /// Writes exactly `count` scales of the operand's type.
-  void (*choose_scales)(const Operand&, ScaleRule, const std::int32_t* peaks, std::int64_t count,
+  void (*choose_scales)(const Operand&, ScaleRule, const std::int32_t* amaxes, std::int64_t count,
                         void* scales, float* factors) = nullptr;
   void (*encode)(const Operand&, const RowToEncode&) = nullptr;
   /// Up to `span_columns` values of a row, all scales applied but the tensor's.

@@ -1,9 +1,9 @@
 // One back end's table for training's operands. It is compiled as kernels.cpp is, under its rules.
 
 #include "kernels/operands/encode.hpp"
-#include "kernels/operands/product.hpp"
+#include "kernels/operands/gemm.hpp"
 #if PACKMUL_HAS_INT8
-#include "kernels/operands/product_integers.hpp"
+#include "kernels/operands/gemm_integers.hpp"
 #endif
 
 namespace packmul::PACKMUL_ISA {
@@ -13,7 +13,7 @@ namespace {
 consteval OperandKernels make_table() {
   OperandKernels table;
   table.measure_runs = measure_runs;
-  table.raise_peaks = raise_peaks;
+  table.raise_amaxes = raise_amaxes;
   table.choose_scales = choose_scales;
   table.encode = encode;
   table.decode = decode_piece;

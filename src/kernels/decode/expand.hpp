@@ -3,8 +3,8 @@
 // Codebook and base-3 formats borrow the kernels of plain codes: each span is first expanded, in
 // the cache, to a record of one byte a code.
 
-#include "kernels/base_three.hpp"
-#include "kernels/codebook.hpp"
+#include "kernels/decode/base_three.hpp"
+#include "kernels/decode/codebook.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

@@ -1,10 +1,10 @@
 #pragma once
 
-// The integer product of one span of a few tiles with a few rows, on the weights' own codes.
+// The integer GEMV: one span of a few tiles times a few rows, on the weights' own codes.
 
 #include <type_traits>
 
-#include "kernels/decode.hpp"
+#include "kernels/decode/codes.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

@@ -2,7 +2,7 @@
 
 // From lines of base-3 digits to quads of codes. formats/base_three.hpp has the arithmetic.
 
-#include "kernels/decode.hpp"
+#include "kernels/decode/codes.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

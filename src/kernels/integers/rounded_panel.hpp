@@ -3,7 +3,7 @@
 // For many rows with VNNI: a span of weights rounded again, to 8 bits with one scale an output, so
 // that the integer sums run unbroken through the span.
 
-#include "kernels/decode.hpp"
+#include "kernels/decode/codes.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
@@ -119,14 +119,14 @@ class RoundedPanel {
     return bits;
   }
 
-  /// The level of each output's peak. It is 0 to 8 below 127, which takes the errors of all levels
+  /// The level of each output's amax. It is 0 to 8 below 127, which takes the errors of all levels
   /// from 16 on through a whole period.
   [[nodiscard]] PACKMUL_INLINE Floats jittered_tops(int tile) const {
     return each<to_floats>(random_line(tile, 0)) * -0x1p-13F + 127.0F;
   }
 
-  PACKMUL_INLINE static F32 to_fixed_point(F32 peak, F32 top) {
-    return peak == 0 ? F32{} : top * 256 / peak;
+  PACKMUL_INLINE static F32 to_fixed_point(F32 amax, F32 top) {
+    return amax == 0 ? F32{} : top * 256 / amax;
   }
 
   /// 1 where a group's levels, whose `slope` is a power of two, fall between the panel's.
@@ -134,7 +134,7 @@ class RoundedPanel {
     return slope > 0 && slope < 255 ? splat(1.0F) : F32{};
   }
 
-  /// Also 1 for a peak of zero, which has no step.
+  /// Also 1 for an amax of zero, which has no step.
   PACKMUL_INLINE static F32 beyond_a_byte(F32 units) {
     return units > 0 && units <= 127 ? F32{} : splat(1.0F);
   }
@@ -144,8 +144,8 @@ class RoundedPanel {
   }
 
   /// Compares bits, so that a NaN wins.
-  PACKMUL_INLINE static F32 raise_peak(F32 peak, F32 value) {
-    return as<F32>(larger(as<I32>(peak), as<I32>(magnitude(value))));
+  PACKMUL_INLINE static F32 raise_amax(F32 amax, F32 value) {
+    return as<F32>(larger(as<I32>(amax), as<I32>(magnitude(value))));
   }
 
   /// The high bytes of `code * slope + start`, in 16 bits.
@@ -191,20 +191,20 @@ class RoundedPanel {
     const int steps = steps_;
     Affine groups[span_groups<L>];
     read_affines<L>(span, steps, groups);
-    Floats peak{};
+    Floats amax{};
     for (int group = 0; group < steps * step_groups<L>; ++group) {
-      peak = each<raise_peak>(peak, value_of(0, groups[group]));
-      peak = each<raise_peak>(peak, value_of(highest_code<L>, groups[group]));
+      amax = each<raise_amax>(amax, value_of(0, groups[group]));
+      amax = each<raise_amax>(amax, value_of(highest_code<L>, groups[group]));
     }
     Floats rounded = filled(splat(1.0F));
     if constexpr (L.scale == Scale::Float8) {
       // Small E4M3 scales are multiples of the least one, and so are their groups' values.
-      const Floats units = peak * (0x1p9F * L.scale_divisor);
+      const Floats units = amax * (0x1p9F * L.scale_divisor);
       rounded = each<beyond_a_byte>(units);
       top = each<choose>(rounded, top, units);
     }
-    scales_[tile] = peak / top;
-    const Floats factor = each<to_fixed_point>(peak, top);
+    scales_[tile] = amax / top;
+    const Floats factor = each<to_fixed_point>(amax, top);
 
     // The line is exact at the middle code, so a weight of zero stays zero.
     constexpr std::uint32_t middle = (zero_code<L> != 0) ? zero_code<L> : (highest_code<L> + 1) / 2;
@@ -258,8 +258,8 @@ class RoundedPanel {
             may_be_exact ? inexact * (1.0F / static_cast<float>(steps)) : rounded};
   }
 
-  PACKMUL_INLINE static F32 to_levels_factor(F32 peak, F32 top) {
-    return peak > 0x1p-120F ? top / peak : F32{};
+  PACKMUL_INLINE static F32 to_levels_factor(F32 amax, F32 top) {
+    return amax > 0x1p-120F ? top / amax : F32{};
   }
 
   [[gnu::noinline]] Loss round_values(Floats* values, int tile, bool of_the_rest) {
@@ -267,15 +267,15 @@ class RoundedPanel {
     constexpr float rounder = 0x1.8p23F + 128;
     constexpr std::uint32_t other_bytes = __builtin_bit_cast(std::uint32_t, 0x1.8p23F) * each_byte;
     const int columns = steps_ * step_columns;
-    Floats peaks[2] = {};
+    Floats amaxes[2] = {};
     for (int i = 0; i < columns; i += 2) {
-      peaks[0] = each<raise_peak>(peaks[0], values[i]);
-      peaks[1] = each<raise_peak>(peaks[1], values[i + 1]);
+      amaxes[0] = each<raise_amax>(amaxes[0], values[i]);
+      amaxes[1] = each<raise_amax>(amaxes[1], values[i + 1]);
     }
-    const Floats peak = each<raise_peak>(peaks[0], peaks[1]);
+    const Floats amax = each<raise_amax>(amaxes[0], amaxes[1]);
     const Floats top = jittered_tops(tile);
-    Floats factor = each<to_levels_factor>(peak, top);
-    scales_[tile] = peak / top;
+    Floats factor = each<to_levels_factor>(amax, top);
+    scales_[tile] = amax / top;
     if (of_the_rest) {
       for (int i = 0; i < columns; ++i) {
         const Floats level = each<multiply_add>(values[i], factor, splat(rounder)) - rounder;

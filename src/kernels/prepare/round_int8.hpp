@@ -2,9 +2,9 @@
 
 // Rounds a row of activations to 8 bits, and predicts what that does to the result.
 
-#include "kernels/code_runs.hpp"
 #include "kernels/energies.hpp"
-#include "kernels/guard.hpp"
+#include "kernels/prepare/code_runs.hpp"
+#include "kernels/prepare/guard.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
@@ -123,7 +123,7 @@ inline int prepare_int8(const RowToPrepare& row, const Rounding& rounding, const
   Guard guard(row, rounding);
   const int count = guard.strip(outliers, room);
   const float step = count < 0 ? 0 : guard.longest_reach() * (1.0F / 127);
-  const float headroom = (rounding.limit_pairs ? 2.0F : 1.0F) * dither.peak * step;
+  const float headroom = (rounding.limit_pairs ? 2.0F : 1.0F) * dither.amax * step;
   for (std::int64_t index = 0; index < span_count(row.steps); ++index) {
     Int8Span& span = static_cast<Int8Span*>(row.first_span)[index * row.span_stride];
     if (count < 0) {

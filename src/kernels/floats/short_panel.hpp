@@ -5,7 +5,7 @@
 // Each span of weights or activations is scaled to a Euclidean norm that fits int16. By Cauchy and
 // Schwarz no sum then overflows int32, and rounding costs 0.015% of the norm.
 
-#include "kernels/product_dense.hpp"
+#include "kernels/floats/gemm_dense.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
@@ -19,9 +19,9 @@ template <int Columns>
 using ShortPanel = FloatPanel<2, add_dot_short_bits, Columns, true>;
 
 /// Where the squares have left float32's range, the largest value bounds the norm. NaN stays.
-PACKMUL_INLINE float short_scale(float energy, float peak) {
+PACKMUL_INLINE float short_scale(float energy, float amax) {
   const bool out_of_range = energy < 0x1p-100F || energy > 0x1p100F;
-  return (out_of_range ? 16 * peak : __builtin_sqrtf(energy)) * (1 / short_norm);
+  return (out_of_range ? 16 * amax : __builtin_sqrtf(energy)) * (1 / short_norm);
 }
 
 PACKMUL_INLINE F32 inverse(F32 scale) { return scale > 0x1p-120F ? 1 / scale : F32{}; }
@@ -33,11 +33,11 @@ PACKMUL_INLINE F32 pair_shorts(F32 low, F32 high, F32 factor) {
 
 struct Extent {
   Floats energy{};
-  Floats peak{};
+  Floats amax{};
 
   PACKMUL_INLINE void add(const Floats& a, const Floats& b) {
     energy = energy + each<multiply_add>(a, a, b * b);
-    peak = each<larger<F32>>(each<larger<F32>>(each<magnitude>(a), each<magnitude>(b)), peak);
+    amax = each<larger<F32>>(each<larger<F32>>(each<magnitude>(a), each<magnitude>(b)), amax);
   }
 };
 
@@ -45,7 +45,7 @@ inline float round_to_shorts(const float* values, int columns, void* to) {
   Extent extent;
   for (int column = 0; column < columns; column += step_columns)
     extent.add(read_line<F32>(values + column), read_line<F32>(values + column + tile_rows));
-  const float scale = short_scale(sum_of_lanes(extent.energy), largest_lane(extent.peak));
+  const float scale = short_scale(sum_of_lanes(extent.energy), largest_lane(extent.amax));
   const F32 factor = inverse(splat(scale));
   for (int column = 0; column < columns; column += step_columns) {
     write_line(static_cast<float*>(to) + column / 2,
@@ -66,7 +66,7 @@ void pack_shorts(const DenseTile& values, int tile, void* panels) {
   float scales[tile_rows];
   for (int i = 0; i < tile_rows; ++i) {
     scales[i] = short_scale(extent.energy.part[i / lanes][i % lanes],
-                            extent.peak.part[i / lanes][i % lanes]);
+                            extent.amax.part[i / lanes][i % lanes]);
   }
   auto& words = static_cast<Panel*>(panels)[tile / Panel::tiles].words;
   const int slot = tile % Panel::tiles;

@@ -1,9 +1,9 @@
 #pragma once
 
-// The integer product for formats whose one scale serves several steps: sums run through a block.
+// The integer GEMV for formats whose one scale serves several steps: sums run through a block.
 
-#include "kernels/base_three.hpp"
-#include "kernels/span_int8.hpp"
+#include "kernels/decode/base_three.hpp"
+#include "kernels/integers/gemv.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

@@ -1,9 +1,9 @@
 #pragma once
 
-// The integer product for grouped formats. Sums go unbroken through a run: the most columns that
+// The integer GEMV for grouped formats. Sums go unbroken through a run: the most columns that
 // divide both a group and a span.
 
-#include "kernels/wide_int8.hpp"
+#include "kernels/integers/gemv_wide.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

@@ -22,11 +22,11 @@ class Guard {
         shared_spans_(rounding.shared_spans) {
     for (std::int64_t span = 0; span < spans_; ++span) energy_ += measure(span);
     share_reaches();
-    Floats peaks{};
+    Floats amaxes{};
     for (std::int64_t span = 0; span < spans_; ++span) {
-      peaks = each<larger<F32>>(peaks, read_line<F32>(set_peaks() + span * tile_rows));
+      amaxes = each<larger<F32>>(amaxes, read_line<F32>(set_amaxes() + span * tile_rows));
     }
-    peak_ = largest_lane(peaks);
+    amax_ = largest_lane(amaxes);
   }
 
   [[nodiscard]] float energy() const { return energy_; }
@@ -39,9 +39,9 @@ class Guard {
 
   /// Moves the outliers out of the row. Returns their number, or -1 if the row must run in float.
   int strip(Outlier* outliers, int room) {
-    const bool squares_fit = energy_ < 0x1p100F && (peak_ > 0x1p-40F || peak_ == 0);
+    const bool squares_fit = energy_ < 0x1p100F && (amax_ > 0x1p-40F || amax_ == 0);
     if (!squares_fit) return -1;
-    const float untrusted = static_cast<float>(one_percent()) * peak_ * peak_;
+    const float untrusted = static_cast<float>(one_percent()) * amax_ * amax_;
     // A Gaussian's mean magnitude is 0.8 of its root mean square. A crowd of outliers has less.
     const float sizes = sum_of_lanes(sizes_);
     const bool is_even = sizes * sizes > 0.5F * static_cast<float>(columns()) * energy_;
@@ -79,33 +79,33 @@ class Guard {
   }
   /// The largest magnitude in each lane of each span. Ranking these stands in for ranking all
   /// values.
-  [[nodiscard]] float* set_peaks() const { return row_.values + columns(); }
+  [[nodiscard]] float* set_amaxes() const { return row_.values + columns(); }
   [[nodiscard]] Int8Span& prepared(std::int64_t span) const {
     return static_cast<Int8Span*>(row_.first_span)[span * row_.span_stride];
   }
   [[nodiscard]] float& reach(std::int64_t span) const { return prepared(span).scale; }
 
-  /// Notes the span's reach and peaks, and returns its energy.
+  /// Notes the span's reach and amaxes, and returns its energy.
   float measure(std::int64_t span) {
     const float* values = row_.values + span * span_columns;
-    Floats peaks{};
-    Floats pair_peaks{};
+    Floats amaxes{};
+    Floats pair_amaxes{};
     Floats energy{};
     Floats sizes{};
     for (int column = 0; column < columns_in(span); column += step_columns) {
       const Floats a = read_line<F32>(values + column);
       const Floats b = read_line<F32>(values + column + tile_rows);
-      peaks = each<larger_size>(peaks, larger_magnitude(a, b));
+      amaxes = each<larger_size>(amaxes, larger_magnitude(a, b));
       energy = energy + each<multiply_add>(a, a, b * b);
       sizes = sizes + (each<magnitude>(a) + each<magnitude>(b));
       if (!limit_pairs_) continue;
       const Floats pairs =
           larger_magnitude(a + each<swap_neighbours>(a), b + each<swap_neighbours>(b));
-      pair_peaks = each<larger<F32>>(pair_peaks, pairs);
+      pair_amaxes = each<larger<F32>>(pair_amaxes, pairs);
     }
     sizes_ = sizes_ + sizes;
-    write_line(set_peaks() + span * tile_rows, peaks);
-    reach(span) = largest_lane(each<larger<F32>>(peaks, pair_peaks));
+    write_line(set_amaxes() + span * tile_rows, amaxes);
+    reach(span) = largest_lane(each<larger<F32>>(amaxes, pair_amaxes));
     return prepared(span).exposure = sum_of_lanes(energy);
   }
 
@@ -145,7 +145,7 @@ class Guard {
     const float typical_energy = count * typical * typical;
     const bool is_gaussian = count > 0.9F * static_cast<float>(columns()) &&
                              energy_ < 2.6F * 2.6F * typical_energy &&
-                             count * peak_ * peak_ < 5.5F * 5.5F * energy_;
+                             count * amax_ * amax_ < 5.5F * 5.5F * energy_;
     return is_gaussian ? gaussian_tolerance * energy_
                        : tolerance * most_spread * most_spread * typical_energy;
   }
@@ -174,10 +174,10 @@ class Guard {
   [[nodiscard]] float cap() const {
     constexpr int bins = 128;
     constexpr int bin_shift = 21;
-    const int top = as<int>(peak_) >> bin_shift;
+    const int top = as<int>(amax_) >> bin_shift;
     int counts[bins] = {};
     for (std::int64_t i = 0; i < spans_ * tile_rows; ++i) {
-      ++counts[smaller(top - (as<int>(set_peaks()[i]) >> bin_shift), bins - 1)];
+      ++counts[smaller(top - (as<int>(set_amaxes()[i]) >> bin_shift), bins - 1)];
     }
     const auto at_rank = [&](std::int64_t rank) {
       for (int bin = 0; bin < bins - 1; ++bin) {
@@ -240,7 +240,7 @@ class Guard {
   bool limit_pairs_;
   int shared_spans_;
   float energy_ = 0;
-  float peak_ = 0;
+  float amax_ = 0;
 };
 
 }  // namespace packmul::PACKMUL_ISA

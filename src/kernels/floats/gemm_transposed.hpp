@@ -1,10 +1,10 @@
 #pragma once
 
-// The product with the weight's columns. Its sums run across scales, so it works on decoded values,
+// The GEMM with the weight's columns. Its sums run across scales, so it works on decoded values,
 // and a format contributes only `decode_step`.
 
-#include "kernels/expand.hpp"
-#include "kernels/product_dense.hpp"
+#include "kernels/decode/expand.hpp"
+#include "kernels/floats/gemm_dense.hpp"
 #include "tiles/int8_geometry.hpp"
 
 namespace packmul::PACKMUL_ISA {

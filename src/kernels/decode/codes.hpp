@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "kernels/grouped.hpp"
+#include "kernels/decode/grouped.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

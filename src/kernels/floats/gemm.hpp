@@ -1,9 +1,9 @@
 #pragma once
 
-// The product in float32 or bfloat16, on weights decoded to their exact values.
+// GEMV and GEMM in float32 or bfloat16, on weights decoded to their exact values.
 
-#include "kernels/decode.hpp"
-#include "kernels/float_panel.hpp"
+#include "kernels/decode/codes.hpp"
+#include "kernels/floats/float_panel.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

@@ -1,12 +1,12 @@
 #pragma once
 
-// The `fast` product: picks a kernel by the number of rows, and adds the outliers.
+// The GEMM of `fast`: picks a GEMV or a panel by the number of rows, and adds the outliers.
 
-#include "kernels/expand.hpp"
-#include "kernels/grouped_int8.hpp"
-#include "kernels/rounded_panel.hpp"
-#include "kernels/span_int8.hpp"
-#include "kernels/wide_int8.hpp"
+#include "kernels/decode/expand.hpp"
+#include "kernels/integers/gemv.hpp"
+#include "kernels/integers/gemv_grouped.hpp"
+#include "kernels/integers/gemv_wide.hpp"
+#include "kernels/integers/rounded_panel.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

@@ -1,9 +1,9 @@
 #pragma once
 
-// Products with weights that lie in rows of float32: the factors of a low-rank term, and the
+// GEMMs with weights that lie in rows of float32: the factors of a low-rank term, and the
 // decoded columns of a transposed product.
 
-#include "kernels/float_panel.hpp"
+#include "kernels/floats/float_panel.hpp"
 #include "kernels/simd/transpose.hpp"
 
 namespace packmul::PACKMUL_ISA {

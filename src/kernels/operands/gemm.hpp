@@ -2,7 +2,7 @@
 
 // The product of two operands in float32 or bfloat16, on the micro-kernel of all formats.
 
-#include "kernels/float_panel.hpp"
+#include "kernels/floats/float_panel.hpp"
 #include "kernels/operands/words.hpp"
 
 namespace packmul::PACKMUL_ISA {

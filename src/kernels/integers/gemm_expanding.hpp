@@ -1,9 +1,9 @@
 #pragma once
 
-// The `fast` product for codebook and base-3 formats.
+// The GEMM of `fast` for codebook and base-3 formats.
 
-#include "kernels/expand.hpp"
-#include "kernels/product_int8.hpp"
+#include "kernels/decode/expand.hpp"
+#include "kernels/integers/gemm.hpp"
 
 namespace packmul::PACKMUL_ISA {
 

@@ -2,7 +2,7 @@
 
 // From a codebook format's indices and flags to quads of codes.
 
-#include "kernels/decode.hpp"
+#include "kernels/decode/codes.hpp"
 #include "tiles/codebook_entries.hpp"
 
 namespace packmul::PACKMUL_ISA {
