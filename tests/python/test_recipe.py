@@ -15,7 +15,7 @@ import llama_cpp_oracle as oracle
 import packmul
 from accuracy import error
 from packmul import Error, PackedTensor, PackmulConfig
-from packmul.calibration import measure_importance
+from packmul.calibration import measure_importance, save_importance
 from packmul.converter import source
 from packmul.converter.constraints import constrained
 from packmul.converter.inputs import safetensors_source
@@ -444,6 +444,19 @@ class TestRefusals:
         assert pack(model(), "iq2_xs", importance=importance)["0"].format == "iq2_xs"
         with pytest.raises(Error, match="trained to its few levels"):
             pack(model(), "tq2_0", calibration=x, method="gptq")
+
+    def test_an_importance_for_few_layers_is_no_calibration(self, tmp_path):
+        config = transformers.LlamaConfig(**DECODER | {"num_hidden_layers": 1, "vocab_size": 16})
+        model, ones = transformers.LlamaForCausalLM(config), torch.ones(config.hidden_size)
+        model.save_pretrained(tmp_path)
+        save_importance({"blk.0.ffn_up.weight": ones}, matrix := tmp_path / "imatrix.gguf")
+        with pytest.raises(Error, match="matrices have no importance"):
+            packmul.convert(tmp_path, tmp_path / "out.gguf", "iq2_xs", imatrix=matrix)
+        importance = {"model.layers.0.mlp.up_proj": ones}
+        with pytest.raises(Error, match="6 of 7 matrices have no importance"):
+            pack(model, "int2", importance=importance)
+        report = pack(model, "int2", importance=importance, pure=True)
+        assert report["model.layers.0.mlp.down_proj"].format == "int2"
 
     def test_a_mixture_may_hold_such_a_format(self):
         config = transformers.LlamaConfig(**DECODER | {"num_hidden_layers": 1, "vocab_size": 16})

@@ -156,6 +156,7 @@ def convert(
             model.notes.append("No tensor is rounded, so the calibration has no effect.")
         if importance is not None:
             plan = with_imatrix(plan, importance, checked_path("convert", imatrix))
+            recipe.check_importance(plan)
         model.notes += _notes_on_formats(plan, is_calibrated)
         _show(model.notes)
         if text is not None:

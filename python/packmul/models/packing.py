@@ -31,6 +31,8 @@ def apply_recipe(
     """Replaces all of the weights, or on any failure none."""
     decisions = plan_model(model, recipe)
     recipe.check(decisions)
+    if recipe.importance:
+        recipe.check_importance(decisions)
     chosen, results = [it for it in decisions if it.format], dict[Slot, Tensor]()
     try:
         chosen = chosen if calibrate is None else calibrate(chosen)

@@ -190,11 +190,25 @@ class Recipe:
         """Refuses a format that would destroy the model, unless the caller insists on it."""
         for decision in decisions:
             tensor, format = decision.tensor, str(decision.format)
-            if decision.is_rounded and not (decision.is_named or self.mixture.is_pure):
+            if self._may_refuse(decision):
                 refusals.check_statistics(self.mixture, format)
                 if refusals.has_few_levels(format) and tensor.has_values:
                     with tensor.naming():
                         refusals.check_levels(format, tensor.sample(decision.row_length))
+
+    def check_importance(self, decisions: Iterable[Decision[T]]) -> None:
+        """An importance for a few layers does not calibrate a model. Lookups have none."""
+        needy = [
+            it
+            for it in filter(self._may_refuse, decisions)
+            if refusals.needs_statistics(self.mixture, str(it.format))
+            and not (it.tensor.matrix and it.tensor.matrix.is_table)
+        ]
+        lacking = [it.tensor.name for it in needy if it.importance is None]
+        refusals.check_coverage(self.mixture, lacking, len(needy))
+
+    def _may_refuse(self, decision: Decision[T]) -> bool:
+        return decision.is_rounded and not (decision.is_named or self.mixture.is_pure)
 
     def _decide(self, tensor: T) -> Decision[T]:
         if tensor.barrier or tensor.matrix is None or tensor.place is None:

@@ -18,13 +18,25 @@ _MOST_ERROR_ON_LEVELS = 0.02
 _WAY_OUT = "take q3_k or more, or insist with pure=True (--pure)"
 
 
-def check_statistics(mixture: Mixture, format: str) -> None:
+def needs_statistics(mixture: Mixture, format: str) -> bool:
     """A mixture of more bits may give such a format to the few matrices that bear it."""
-    names = (format_info(it).base_name for it in (mixture.format, format))
-    if all(name in _NEED_STATISTICS for name in names) and not mixture.has_statistics:
+    return all(format_info(it).base_name in _NEED_STATISTICS for it in (mixture.format, format))
+
+
+def check_statistics(mixture: Mixture, format: str) -> None:
+    if needs_statistics(mixture, format) and not mixture.has_statistics:
         raise Error(
             f"{mixture.name} would destroy a model without calibration; give quantize_model "
             f"calibration= or convert --calibration, {_WAY_OUT}"
+        )
+
+
+def check_coverage(mixture: Mixture, lacking: list[str], count: int) -> None:
+    """Of `count` matrices that need an importance, a few may lack it, as layers that never ran."""
+    if 2 * len(lacking) > count:
+        raise Error(
+            f"{mixture.name} would destroy a model without calibration, and {len(lacking)} of "
+            f"{count} matrices have no importance, such as {lacking[0]}; measure theirs, {_WAY_OUT}"
         )
 
 
