@@ -190,6 +190,12 @@ class TestLoadedModel:
         assert torch.equal(model.lm_head.weight, values)
         assert not hasattr(reloaded(model, tmp_path / "dense").config, "quantization_config")
 
+    def test_dequantize_after_saving(self, open_model, tmp_path):
+        model = open_model()
+        values = model.lm_head.weight.dequantize()
+        model.save_pretrained(tmp_path / "packed")
+        assert torch.equal(model.dequantize().lm_head.weight, values)
+
     def test_adapters_train_save_and_load(self, open_model, tmp_path):
         model = peft.get_peft_model(open_model(), peft.LoraConfig(target_modules=["up_proj"]))
         assert type(model.model.model.layers[0].mlp.up_proj) is peft.tuners.lora.Linear

@@ -136,13 +136,15 @@ def is_table(slots: Iterable[Slot]) -> bool:
     return any(isinstance(slot.module, nn.Embedding) for slot in slots)
 
 
-def unpack_weights(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+def unpack_weights(model: nn.Module, dtype: torch.dtype | str | None = None) -> None:
+    """transformers passes its configuration's dtype, which saving has turned into a name."""
+    as_type = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     for slots in find_tied_slots(model):
         made: dict[tuple[int, ...], nn.Parameter] = {}
         for slot in slots:
             if isinstance(weight := slot.parameter, PackedTensor):
                 if weight.stride() not in made:
-                    made[weight.stride()] = nn.Parameter(weight.dequantize(dtype).contiguous())
+                    made[weight.stride()] = nn.Parameter(weight.dequantize(as_type).contiguous())
                 setattr(slot.module, slot.attribute, made[weight.stride()])
 
 
