@@ -27,7 +27,7 @@ include(GNUInstallDirs)
 add_library(packmul STATIC)
 add_library(packmul::packmul ALIAS packmul)
 file(GLOB sources CONFIGURE_DEPENDS
-  src/formats/*.cpp src/gguf/*.cpp src/linear/*.cpp src/operands/*.cpp src/quantize/*.cpp
+  src/formats/*.cpp src/gguf/*.cpp src/matmul/*.cpp src/operands/*.cpp src/quantize/*.cpp
   src/runtime/*.cpp src/tiles/*.cpp src/weight/*.cpp)
 target_sources(packmul PRIVATE ${sources}
   src/runtime/system/$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp)

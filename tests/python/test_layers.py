@@ -151,7 +151,7 @@ def test_private_names_of_pytorch_are_in_one_file():
 
 
 #: The folders of the C++ core. Each may include only those on later lines.
-CPP_LAYERS = ["cuda", "operands linear gguf", "kernels", "weight", "quantize", "tiles", "formats"]
+CPP_LAYERS = ["cuda", "operands matmul gguf", "kernels", "weight", "quantize", "tiles", "formats"]
 
 
 def test_includes_of_the_core_point_one_way():
@@ -163,5 +163,5 @@ def test_includes_of_the_core_point_one_way():
         for path in source.rglob("*.*")
         for included in re.findall(r'#include "(\w+)/', path.read_text("utf-8"))
     }
-    assert ("linear", "kernels") in includes
+    assert ("matmul", "kernels") in includes
     assert not {(a, b) for a, b in includes if a != b and depths[a] >= depths[b]}
