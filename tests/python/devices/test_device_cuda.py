@@ -1,4 +1,4 @@
-"""Streams and graphs, which only CUDA has."""
+"""Streams, graphs and many thread blocks at once, which only a real card has."""
 
 import pytest
 import torch
@@ -111,3 +111,13 @@ def test_pinned_tiles_move_without_blocking(device):
     moved = weight.pin_memory().cuda(non_blocking=True)
     moved.record_stream(torch.cuda.current_stream())
     assert torch.equal(moved.dequantize().cpu(), values.float())
+
+
+@pytest.mark.parametrize("shape", [(1000, 8192), (4200, 1024)])
+def test_products_that_fill_the_card_are_right_and_repeat(device, shape):
+    weight, values = gaussian("q4_k", device, shape)
+    for rows in (1, 7, 16, 17, 33, 100, 129, 500, 2100):
+        x = torch.randn(rows, shape[1]).to(device, torch.bfloat16)
+        y, reference = F.linear(x, weight), x.double() @ values.to(device).t()
+        assert ((y - reference).norm(dim=1) <= 0.005 * reference.norm(dim=1)).all(), rows
+        assert all(torch.equal(F.linear(x, weight), y) for _ in range(20)), rows
