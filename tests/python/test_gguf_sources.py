@@ -44,6 +44,23 @@ def test_a_gguf_converts_whatever_settings_lie_beside_it(name, tmp_path):
     (folder / name).write_text('{"quantization_config": {"quant_method": "hqq"}}')
     packmul.convert(folder, tmp_path / "out.gguf")
     assert list(packmul.load(tmp_path / "out.gguf")) == ["a", "b"]
+    with pytest.raises(packmul.Error, match="would overwrite"):
+        packmul.convert(folder, folder / name)
+
+
+@pytest.mark.parametrize("other", ["old.gguf", "head.safetensors"])
+@pytest.mark.parametrize(
+    "pickle", ["pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin"]
+)
+def test_a_file_beside_a_pickled_model_does_not_stand_in_for_it(pickle, other, tmp_path):
+    packmul.save(TENSORS, tmp_path / other)
+    (tmp_path / pickle).write_text("the model")
+    for output in "out.gguf", pickle:
+        with pytest.raises(packmul.Error, match=r"may be another\. Name a file with --file"):
+            packmul.convert(tmp_path, tmp_path / output)
+    assert (tmp_path / pickle).read_text() == "the model"
+    packmul.convert(tmp_path, tmp_path / "out.gguf", filename=other)
+    assert list(packmul.load(tmp_path / "out.gguf")) == ["a", "b"]
 
 
 def test_shards_that_count_from_zero_need_their_index(tmp_path):

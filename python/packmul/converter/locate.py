@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ _SETTINGS = (
     "sentence_bert_config.json",
     "1_Pooling/config.json",
 )
+_PICKLED_MODEL = re.compile(r"(diffusion_)?pytorch_model\.bin(\.index\.json)?")
 
 
 def find_input(source: PathLike, filename: str | None, revision: str | None) -> Path:
@@ -77,6 +79,7 @@ def _holds_only_gguf(folder: Folder) -> bool:
     """The settings beside such a file are those of the model that it was made from."""
     names = folder.names() if isinstance(folder, LocalFolder) else []
     has_others = any(it.endswith(SAFETENSORS) or it in files.PEFT_WEIGHTS for it in names)
+    has_others = has_others or any(map(_PICKLED_MODEL.fullmatch, names))
     return not has_others and any(it.lower().endswith(GGUF) for it in names)
 
 
@@ -110,6 +113,9 @@ def _weights_in(folder: Folder) -> list[Path]:
             )
         try:
             name = only_model(folder, (SAFETENSORS, GGUF))
+            # That is what transformers loads, so the other file may be an older model, or a part.
+            if pickle := next(filter(_PICKLED_MODEL.fullmatch, folder.names()), None):
+                raise Error(f"{folder} has its model in {pickle!r}, and {name!r} may be another.")
         except Error as error:
             raise Error(
                 f"{error} Name a file with --file; save a PyTorch pickle as safetensors first."

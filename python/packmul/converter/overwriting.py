@@ -25,10 +25,9 @@ def check_distinct(*paths: PathLike | None) -> None:
 
 def check_spared(source: Path, checkpoint: Checkpoint | None, *targets: PathLike | None) -> None:
     """A GGUF in one file may be converted over itself, since the output replaces it whole."""
-    if checkpoint is None:
-        files = _model_files(source)
-    else:
-        files = [part.path for part in checkpoint.parts] if len(checkpoint.parts) > 1 else []
+    files = _model_files(source)
+    if checkpoint is not None and len(checkpoint.parts) > 1:
+        files += [part.path for part in checkpoint.parts]
     for target in (target for target in targets if target is not None):
         for file in (file for file in files if _is_same(file, target)):
             raise Error(f"writing {target} would overwrite {file}, which is part of the input")
