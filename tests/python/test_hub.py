@@ -137,7 +137,7 @@ def test_damaged_generation_settings_are_not_absent_ones(tmp_path):
 
 
 @pytest.mark.parametrize("shards", [{}, {"max_shard_size": "100KB"}], ids=["whole", "sharded"])
-def test_convert_reads_the_weights_that_the_configuration_names(shards, tmp_path):
+def test_convert_and_load_read_the_weights_that_the_configuration_names(shards, tmp_path):
     (model := build("llama")).save_pretrained(tmp_path)
     model.lm_head.weight.data += 1
     model.save_pretrained(tmp_path / "new", **shards)
@@ -151,3 +151,5 @@ def test_convert_reads_the_weights_that_the_configuration_names(shards, tmp_path
     expected = type(model).from_pretrained(tmp_path).lm_head.weight
     assert torch.equal(expected, model.lm_head.weight)
     assert any(map(expected.equal, packmul.load(tmp_path / "m.gguf").values()))
+    (tmp_path / "m.gguf").unlink()
+    assert any(map(expected.equal, packmul.load(tmp_path).values()))

@@ -97,7 +97,10 @@ def locate(source: PathLike, filename: PathLike | None = None, **options: Any) -
     folder, name, tag = find_place("load", source, filename, options)
     if name is None:
         name = only_model(folder, (GGUF, SAFETENSORS), tag)
-        _refuse_rivals(folder, name)
+        if not name.lower().endswith(GGUF) and (named := _named_by_config(folder)):
+            name = named
+        else:
+            _refuse_rivals(folder, name)
     return fetch_model(folder, name)[0]
 
 
@@ -131,14 +134,17 @@ def only_model(folder: Folder, endings: Sequence[str], tag: str | None = None) -
 
 def transformers_weights(folder: Folder) -> str | None:
     """The safetensors file or index that transformers or diffusers would read."""
-    if (config := folder.find(settings.CONFIG)) is not None:
-        named = read_json(config).get("transformers_weights")
-        if named is not None and not (isinstance(named, str) and Path(named).name == named):
-            raise Error(f"{config}: transformers_weights must name a file beside it")
-        if named is not None:
-            return named
     usual = (name + end for name in USUAL_NAMES for end in ("", INDEX_SUFFIX))
-    return next(filter(folder.find, usual), None)
+    return _named_by_config(folder) or next(filter(folder.find, usual), None)
+
+
+def _named_by_config(folder: Folder) -> str | None:
+    if (config := folder.find(settings.CONFIG)) is None:
+        return None
+    named = read_json(config).get("transformers_weights")
+    if named is not None and not (isinstance(named, str) and Path(named).name == named):
+        raise Error(f"{config}: transformers_weights must name a file beside it")
+    return named
 
 
 def fetch_model(folder: Folder, name: str) -> list[Path]:
