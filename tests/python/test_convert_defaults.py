@@ -149,6 +149,19 @@ def test_mistrals_window_is_kept(tmp_path):
     assert error(converted(tmp_path)(TOKENS).logits, original(TOKENS).logits) < 1e-3
     assert stored(tmp_path)["llama.context_length"] == 8
 
+    # That model's context is as long as its window.
+    converted(tmp_path).save_pretrained(tmp_path / "again")
+    assert error(converted(tmp_path / "again")(TOKENS).logits, original(TOKENS).logits) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
+def test_a_window_that_no_layer_has_is_no_contradiction(tmp_path, family):
+    settings = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
+    settings |= {"layer_types": ["full_attention"] * 2}
+    config = transformers.AutoConfig.for_model(family, **SIZES, **settings)
+    original = oracle.save_model(tmp_path, config)
+    assert error(converted(tmp_path)(TOKENS).logits, original(TOKENS).logits) < 1e-3
+
 
 @pytest.mark.parametrize("is_scaled", [True, False])
 @pytest.mark.parametrize("has_head", [True, False])

@@ -26,7 +26,7 @@ class Llama(Decoder):
     def write(self, config: Any) -> Description:
         description = super().write(config)
         window = config.sliding_window if config.model_type == "mistral" else None
-        if window and window < config.max_position_embeddings:
+        if window and window <= config.max_position_embeddings:
             # llama.cpp does not read the window, so the context ends where it would begin to count.
             description.keys |= {"attention.sliding_window": window, "context_length": window}
             description.notes.append(

@@ -84,6 +84,8 @@ def _windows(hparams: Hyperparameters, config: Any) -> Values:
         sizes.append(max(context, stated))
     patterns: list[Any] = [windowed]
     period = hparams.get("attention.sliding_window_pattern")
+    if period == 1 or (isinstance(period, list) and not any(period)):  # no layer has the window
+        sizes.append(stated)
     if isinstance(period, int) and windowed == windowed_layers(layers, period):
         patterns.append(period)
     return {
