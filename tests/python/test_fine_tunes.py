@@ -69,6 +69,24 @@ def test_quantize_keeps_a_delta(format):
     assert torch.equal(packmul.quantize(weight, format).to_blocks(), again.to_blocks())
 
 
+@pytest.mark.parametrize("format", ["q4_k", "q5_k", "q6_k"])
+def test_a_faint_fine_tune_survives_baking_and_converting(format, tmp_path):
+    """Its change is a small part of a step of q8_0, whose noise hides its rank."""
+    layer = nn.Linear(512, 256, bias=False)
+    packmul.quantize_model(layer, format, pure=True, progress=False)
+    base = layer.weight.dequantize()
+    untuned = packmul.quantize(base, "q8_0").dequantize()
+    assert FineTune.merged_into(untuned, format) is None
+
+    change = torch.randn(32, 512), torch.randn(256, 32)
+    layer.weight.add_adapter("a", *change, 0.0006 * float(base.std()) / 32**0.5)
+    wanted = layer.weight.dequantize()
+    assert packmul.bake_lora(layer)["weight"].format == "q8_0"
+    packmul.save({"layer.weight": layer.weight}, source := tmp_path / "baked.safetensors")
+    _, values = stored(convert(source, format)[0], "layer.weight")
+    assert survived(base, wanted, values) == pytest.approx(1, abs=0.15)
+
+
 def test_quantize_keeps_a_dense_delta_under_an_input_scale():
     scale = torch.rand(512) + 0.5
     weight = packmul.quantize(torch.randn(256, 512), "q4_0", input_scale=scale)

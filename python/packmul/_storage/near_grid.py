@@ -25,6 +25,8 @@ _CHANCE = 2.5
 # As a share of the weight. Less is no fine-tune, but may be the trace of some arithmetic.
 _LEAST_DELTA = 1e-4
 _LEAST_GAP = _LEAST_DELTA / 2
+# As a share of a step. Baking splits ties by a step of q8_0, which is about a third of q6_k's.
+_MOST_GAP = 0.4
 _LEAST_SPLIT_TIES = 0.002
 # What a fixed rule adds to values that bfloat16 has rounded, at most.
 _HALF_FLOAT_ERROR = 0.003
@@ -120,7 +122,7 @@ def _has_split_ties(rows: Tensor, format: Format) -> bool:
     if levels[0] == -levels[-1]:  # no offset, and a small float's steps grow with its values
         share = min(1 - a / b for a, b in pairwise(levels) if b > 0)
         least_step = least_step.maximum(share * ordered[..., 1:].abs())
-    is_split = (gaps > _LEAST_GAP * extent) & (gaps < least_step / 4)
+    is_split = (gaps > _LEAST_GAP * extent) & (gaps < _MOST_GAP * least_step)
     return bool(is_split.float().mean() > _LEAST_SPLIT_TIES)
 
 
