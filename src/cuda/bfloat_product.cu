@@ -1,70 +1,36 @@
 // Up to 32 rows at a time on tensor cores: weights are decoded to bfloat16 in registers, and sums
 // are float32.
 //
-// A block takes two tiles, and its warps share their runs of four steps. A lane has one step of
-// four rows. The instruction wants four lanes to hold different columns of the same rows, and does
-// not mind which, so a small kernel first lays the activations out to match.
+// A block takes two tiles, and its warps share their runs. A lane has one step of four rows.
 
-#include "cuda/view.hpp"
+#include "cuda/bfloat_factors.hpp"
 #include "runtime/arithmetic.hpp"
 
 namespace packmul::cuda {
 namespace {
 
-constexpr int run_steps = 4;
-constexpr int band_rows = 8;
 constexpr int layer_bands = 4;
 
-/// A band of activations over a run, by eight and lane. A lane has step `lane % 4` of row
-/// `lane / 4`. The scratch has all bands of a run, and then the next run.
-struct Piece {
-  FourWords eights[4][warp_lanes];
+/// Where the lanes find their eights, in bytes from `inputs`: in pieces, or in x itself.
+struct Plan : BfloatCall {
+  const void* inputs;
+  int last_row;
+  int row_stride;
+  int step_stride;
+  int eight_stride;
+  int band_stride;
+  int run_stride;
 };
 
-struct Plan : Call {
-  int runs;
-  int bands;
-
-  [[nodiscard]] PACKMUL_DEVICE Piece& piece(int band, int run) const {
-    return static_cast<Piece*>(scratch)[static_cast<std::int64_t>(run) * bands + band];
-  }
-
-  [[nodiscard]] PACKMUL_DEVICE unsigned first_step_of(int run) const {
-    return (weight.first_step / run_steps + run) * run_steps;
-  }
-};
-
-int runs_of(const View& weight) {
-  return weight.last_step / run_steps - weight.first_step / run_steps + 1;
+/// Two bands are few enough rows to read as they lie, which saves a launch.
+bool can_read_in_place(const Call& call) {
+  const ConstMatrix& x = call.x;
+  constexpr int run_columns = run_steps * step_columns;
+  return x.rows <= 2 * band_rows && call.divisors == nullptr && x.column_stride == 1 &&
+         call.weight.first_column % run_columns == 0 && x.columns % run_columns == 0 &&
+         x.row_stride % 8 == 0 && x.row_stride >= 0 && x.row_stride <= INT32_MAX / 64 &&
+         reinterpret_cast<std::uintptr_t>(x.data) % 16 == 0;
 }
-
-struct LayOut {
-  static constexpr int most_threads = 4 * warp_lanes;
-  static constexpr int least_blocks = 1;
-
-  using Arguments = Plan;
-  struct Shared {};
-
-  PACKMUL_DEVICE static void run(const Plan& plan, Shared& /*unused*/) {
-    const int row = thread_index() / 16;
-    const int eight = thread_index() % 16;
-    wait_for_previous();
-    EightFloats x{};
-    if (const int source = layer_index() * band_rows + row; source < plan.x.rows)
-      x = plan.inputs(source, plan.weight.column_of(plan.first_step_of(block_index())) + 8 * eight);
-    FourWords pairs;
-    PACKMUL_UNROLLED
-    for (int i = 0; i < 4; ++i)
-      pairs[i] = pair_bfloats(within_bfloat(x[2 * i]), within_bfloat(x[2 * i + 1]));
-    store(&plan.piece(layer_index(), block_index()).eights[eight % 4][4 * row + eight / 4], pairs);
-  }
-
-  /// The largest finite floats would round to Inf.
-  PACKMUL_DEVICE static float within_bfloat(float value) {
-    const auto bits = std::bit_cast<std::uint32_t>(value);
-    return (bits & 0x7FFF0000U) == 0x7F7F0000U ? std::bit_cast<float>(bits & 0xFFFF0000U) : value;
-  }
-};
 
 template <std::size_t Format>
 struct BfloatProduct {
@@ -75,7 +41,7 @@ struct BfloatProduct {
   static constexpr int least_blocks = 1;
 
   using Arguments = Plan;
-  using Step = steps::Step<layout, 4, Machine>;
+  using Step = steps::Step<layout, 4, RoundingMachine>;
   /// For each pair of a lane's rows: two activation rows of the first, then of the second.
   using BandSums = float[2][4];
 
@@ -103,6 +69,14 @@ struct BfloatProduct {
     copy_table<Format>(shared.table);
     wait_for_previous();
 
+    const std::uint8_t* inputs[layer_bands];
+    PACKMUL_UNROLLED
+    for (int band = 0; band < layer_bands; ++band) {
+      const int row = smaller(lane / 4, plan.last_row - (first_band + band) * band_rows);
+      inputs[band] = static_cast<const std::uint8_t*>(plan.inputs) + lane % 4 * plan.step_stride +
+                     (first_band + band) * plan.band_stride + row * plan.row_stride;
+    }
+
     BandSums sums[layer_bands]{};
     for (; run < plan.runs; run += warps) {
       prefetch_run(run + warps);
@@ -111,15 +85,14 @@ struct BfloatProduct {
                        weight.step<layout>(index), weight.head, shared.table.words});
       PACKMUL_UNROLLED
       for (int eight = 0; eight < 4; ++eight) {
-        const Piece* pieces = &plan.piece(first_band, run);
-        const auto first = load<FourWords>(&pieces->eights[eight][lane]);
+        const std::int64_t at = std::int64_t{run} * plan.run_stride + eight * plan.eight_stride;
+        const auto first = load<FourWords>(inputs[0] + at);
         FourWords weights[4];
-        decode(step, eight, weight, weight.column_of(index) + 8 * eight, weights);
+        decode_pairs<layout>(step, eight, weight, weight.column_of(index) + 8 * eight, weights);
         add_eight(weights, first, sums[0]);
         PACKMUL_UNROLLED
         for (int band = 1; band < layer_bands; ++band) {
-          if (band < bands)
-            add_eight(weights, load<FourWords>(&pieces[band].eights[eight][lane]), sums[band]);
+          if (band < bands) add_eight(weights, load<FourWords>(inputs[band] + at), sums[band]);
         }
       }
     }
@@ -128,25 +101,6 @@ struct BfloatProduct {
     for (int band = 0; band < layer_bands; ++band) {
       if (band >= bands) break;
       finish_band(plan, shared, first_band + band, sums[band]);
-    }
-  }
-
-  /// Eight values of each of four rows.
-  PACKMUL_DEVICE static void decode(const Step& step, int eight, const View& weight, int column,
-                                    FourWords (&rows)[4]) {
-    PACKMUL_UNROLLED
-    for (int row = 0; row < 4; ++row) {
-      float values[8];
-      step.decode(row, eight, values);
-      PACKMUL_UNROLLED
-      for (int i = 0; i < 4; ++i) rows[row][i] = pair_bfloats(values[2 * i], values[2 * i + 1]);
-    }
-    if (!must_mask<layout>(weight, column)) return;
-    PACKMUL_UNROLLED
-    for (int i = 0; i < 16; ++i) {
-      const int even = column + i % 4 * 2;
-      rows[i / 4][i % 4] &=
-          (weight.holds(even) ? 0xFFFFU : 0) | (weight.holds(even + 1) ? ~0xFFFFU : 0);
     }
   }
 
@@ -185,15 +139,22 @@ struct BfloatProduct {
   }
 };
 
-}  // namespace
-
-std::size_t bfloat_scratch_bytes(const View& weight, std::int64_t rows) {
-  return divide_up(rows, band_rows) * runs_of(weight) * sizeof(Piece);
+Plan plan_for(const BfloatCall& call, Stream stream) {
+  const auto last_row = static_cast<int>(call.x.rows - 1);
+  constexpr int eight = sizeof(FourWords);
+  if (can_read_in_place(call)) {
+    const auto row = static_cast<int>(call.x.row_stride * size_of(DType::BFloat16));
+    return {call, call.x.data, last_row, row, 4 * eight, eight, band_rows * row, 16 * eight};
+  }
+  lay_out(call, Order::Eights, stream);
+  constexpr int piece = sizeof(Piece);
+  return {call, call.scratch, last_row, 4 * eight, eight, piece / 4, piece, call.bands * piece};
 }
 
+}  // namespace
+
 void multiply_in_bfloats(std::size_t format, const Call& call, Stream stream) {
-  const Plan plan{call, runs_of(call.weight), static_cast<int>(divide_up(call.x.rows, band_rows))};
-  launch<LayOut>({plan.runs, LayOut::most_threads, stream, plan.bands}, plan);
+  const Plan plan = plan_for(call, stream);
   const std::int64_t blocks = divide_up(call.weight.tile_count, 2);
   const auto layers = static_cast<int>(divide_up(plan.bands, layer_bands));
   with_format(format, [&]<std::size_t Format>() {

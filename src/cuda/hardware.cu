@@ -15,7 +15,8 @@ void check(cudaError_t status, const char* action) {
   throw DeviceError(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
 }
 
-__global__ void nothing() {}
+// Its bound tells the host whether this machine code has warpgroups.
+__global__ void __launch_bounds__(has_warpgroups ? 2 * warp_lanes : warp_lanes) nothing() {}
 
 Card examine(int device) {
   cudaFuncAttributes attributes{};
@@ -25,6 +26,7 @@ Card examine(int device) {
   check(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device),
         "examine the device");
   card.architecture = attributes.ptxVersion;
+  card.has_warpgroups = attributes.maxThreadsPerBlock > warp_lanes;
   return card;
 }
 
@@ -37,7 +39,8 @@ const Card& card_of(int device) {
   return cards[device];
 }
 
-void launch_entry(const void* kernel, const Launch& shape, const void* arguments) {
+void launch_entry(const void* kernel, const Launch& shape, std::size_t shared_bytes,
+                  const void* arguments) {
   cudaLaunchAttribute starts_early{};
   starts_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   starts_early.val.programmaticStreamSerializationAllowed = 1;
@@ -50,6 +53,12 @@ void launch_entry(const void* kernel, const Launch& shape, const void* arguments
   config.numAttrs = card_of(shape.stream.device).architecture >= 90 ? 1 : 0;
   void* addresses[]{const_cast<void*>(arguments)};
   check(cudaSetDevice(shape.stream.device), "open the device");
+  if (shared_bytes > usual_shared_bytes) {
+    config.dynamicSmemBytes = shared_bytes;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(shared_bytes)),
+          "give a kernel its shared memory");
+  }
   check(cudaLaunchKernelExC(&config, kernel, addresses), "launch a kernel");
 }
 

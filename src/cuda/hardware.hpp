@@ -26,7 +26,12 @@ struct Launch {
 struct Card {
   int architecture;
   int multiprocessors;
+  /// Whether the kernels that it runs have the instructions of warpgroup.hpp.
+  bool has_warpgroups = false;
 };
+
+/// A kernel with more shared memory must ask for it, and runs only on cards that have so much.
+inline constexpr std::size_t usual_shared_bytes = 48 * 1024;
 
 const Card& card_of(int device);
 
@@ -55,6 +60,11 @@ inline constexpr int compiled_for = __CUDA_ARCH__ / 10;
 inline constexpr int compiled_for = 0;
 #endif
 inline constexpr bool has_bfloat_products = compiled_for >= 80;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool has_warpgroups = true;
+#else
+inline constexpr bool has_warpgroups = false;
+#endif
 PACKMUL_DEVICE bool has_e4m3_conversion() { return compiled_for >= 89; }
 
 PACKMUL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -153,12 +163,19 @@ PACKMUL_DEVICE void prefetch(const std::uint8_t* from, unsigned bytes) {
 #endif
 }
 
-/// Also lets the next of these kernels start.
+/// Lets the next of these kernels start, and prefetch.
+PACKMUL_DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Also lets the next kernel start, if this one has not yet.
 PACKMUL_DEVICE void wait_for_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  let_next_start();
 }
 
 /// As PyTorch's own lookups fail, since telling the host would mean waiting for it.
@@ -167,15 +184,23 @@ PACKMUL_DEVICE void fail_on_index() { assert(!"an index is out of range for the 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::most_threads, Kernel::least_blocks)
     entry(const __grid_constant__ typename Kernel::Arguments arguments) {
-  __shared__ typename Kernel::Shared shared;
-  Kernel::run(arguments, shared);
+  using Shared = typename Kernel::Shared;
+  if constexpr (sizeof(Shared) <= usual_shared_bytes) {
+    __shared__ Shared shared;
+    Kernel::run(arguments, shared);
+  } else {
+    extern __shared__ __align__(128) std::uint8_t requested[];
+    Kernel::run(arguments, reinterpret_cast<Shared&>(requested));
+  }
 }
 
-void launch_entry(const void* kernel, const Launch& shape, const void* arguments);
+void launch_entry(const void* kernel, const Launch& shape, std::size_t shared_bytes,
+                  const void* arguments);
 
 template <class Kernel>
 void launch(const Launch& shape, const typename Kernel::Arguments& arguments) {
-  launch_entry(reinterpret_cast<const void*>(&entry<Kernel>), shape, &arguments);
+  launch_entry(reinterpret_cast<const void*>(&entry<Kernel>), shape,
+               sizeof(typename Kernel::Shared), &arguments);
 }
 
 }  // namespace packmul::cuda

@@ -11,12 +11,16 @@
 namespace packmul::cuda {
 namespace {
 
-enum class Kernel : std::uint8_t { None, Integers, Floats, Bfloats, Sparse };
+enum class Kernel : std::uint8_t { None, Integers, Floats, Bfloats, Warpgroups, Sparse };
 
 // Past these rows, decoding for a dense product is quicker.
 constexpr int most_sparse_rows = 4;
 constexpr int most_float_rows = 16;
 constexpr int most_bfloat_rows = 96;
+constexpr int most_warpgroup_rows = 256;
+
+// Fewer do not make up for the two launches around a warpgroup's product.
+constexpr int fewest_warpgroup_rows = 33;
 
 constexpr auto have_whole_levels = for_each_format([]<std::size_t Format>() {
   return !holds_floats(layout_of<Format>) && has_byte_levels<layout_of<Format>>;
@@ -29,8 +33,11 @@ Kernel kernel_for(Format format, std::int64_t rows, DType type, Precision precis
   if (rows == 1 && is_fast && have_whole_levels[format.index()] && has_whole_steps)
     return Kernel::Integers;
   // Checking a result would make the host wait, so no other type is rounded to bfloat16.
-  if (rows > 1 && architecture(device) >= 80 && type == DType::BFloat16)
+  if (rows > 1 && architecture(device) >= 80 && type == DType::BFloat16) {
+    if (card_of(device).has_warpgroups && rows >= fewest_warpgroup_rows)
+      return rows <= most_warpgroup_rows ? Kernel::Warpgroups : Kernel::None;
     return rows <= most_bfloat_rows ? Kernel::Bfloats : Kernel::None;
+  }
   return rows <= most_float_rows ? Kernel::Floats : Kernel::None;
 }
 
@@ -94,7 +101,10 @@ std::optional<std::size_t> scratch_bytes(const DeviceWeight& weight, std::int64_
                                          Precision precision, int device) {
   const Kernel kernel = kernel_for(weight.format, rows, type, precision, device);
   if (kernel == Kernel::None) return std::nullopt;
-  return kernel == Kernel::Bfloats ? bfloat_scratch_bytes(checked_view("linear", weight), rows) : 0;
+  if (kernel == Kernel::Bfloats) return piece_bytes(checked_view("linear", weight), rows);
+  if (kernel != Kernel::Warpgroups) return 0;
+  return warpgroup_scratch_bytes(weight.format.index(), checked_view("linear", weight), rows,
+                                 device);
 }
 
 void linear(const DeviceWeight& weight, const Product& product, Stream stream) {
@@ -119,6 +129,9 @@ void linear(const DeviceWeight& weight, const Product& product, Stream stream) {
     case Kernel::Bfloats:
       if (scratch == nullptr) fail("linear: these rows need scratch memory.");
       return multiply_in_bfloats(format, call, stream);
+    case Kernel::Warpgroups:
+      if (scratch == nullptr) fail("linear: these rows need scratch memory.");
+      return multiply_in_warpgroups(format, call, stream);
     case Kernel::None:
       fail("linear: no fused kernel takes ", x.rows, " rows.");
   }

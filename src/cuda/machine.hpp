@@ -78,4 +78,21 @@ struct Machine {
   }
 };
 
+/// For values that are then rounded to bfloat16. They may be off by 2^-17 of their scale.
+struct RoundingMachine : Machine {
+  /// A code below 128 in the top bits of 128's mantissa is added to that. The offset takes it away.
+  PACKMUL_DEVICE static void small_values(const steps::Eight& codes, const steps::GroupScale& group,
+                                          float* values) {
+    constexpr std::uint32_t two_to_7 = 0x43000000;
+    const float offset =
+        multiply_add(static_cast<float>(-128 - group.zero), group.scale, group.offset);
+    PACKMUL_UNROLLED
+    for (int i = 0; i < 8; ++i) {
+      const std::uint32_t raised =
+          permute_bytes(codes.quads[i / 4], two_to_7, 0x7044 + i % 4 * 256);
+      values[i] = multiply_add(std::bit_cast<float>(raised), group.scale, offset);
+    }
+  }
+};
+
 }  // namespace packmul::cuda

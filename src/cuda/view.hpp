@@ -136,9 +136,13 @@ void with_format(std::size_t index, Body body) {
 void multiply_in_integers(std::size_t format, const Call& call, Stream stream);
 void multiply_in_floats(std::size_t format, const Call& call, Stream stream);
 void multiply_in_bfloats(std::size_t format, const Call& call, Stream stream);
+void multiply_in_warpgroups(std::size_t format, const Call& call, Stream stream);
 void multiply_sparse(const Call& call, Stream stream);
 
-std::size_t bfloat_scratch_bytes(const View& weight, std::int64_t rows);
+/// The scratch of the two products on tensor cores.
+std::size_t piece_bytes(const View& weight, std::int64_t rows);
+std::size_t warpgroup_scratch_bytes(std::size_t format, const View& weight, std::int64_t rows,
+                                    int device);
 
 struct Decoding {
   View weight;

@@ -17,6 +17,7 @@
 namespace packmul::cuda {
 
 inline constexpr bool has_bfloat_products = true;
+inline constexpr bool has_warpgroups = true;
 inline bool has_e4m3_conversion() { return card_of(0).architecture >= 89; }
 std::uint32_t widen_e4m3_pair(std::uint32_t codes);
 
@@ -34,6 +35,12 @@ const Offer* exchange(const Offer& own);
 void run(const Launch& shape, const std::function<void()>& begin_block,
          const std::function<void()>& body);
 void report(const char* fault);
+
+/// Lets the block's other warps run. A warp that waits for them calls it until they have.
+void yield();
+
+/// Tells `yield` that the block is not stuck.
+void note_progress();
 
 /// Reports an access that is misaligned, or that comes before `wait_for_previous`.
 void check_access(const void* address, std::size_t alignment);
@@ -100,13 +107,16 @@ inline void raise_atomically(std::int32_t* number, std::int32_t least) {
 }
 
 void prefetch(const std::uint8_t* from, unsigned bytes);
+inline void let_next_start() {}
 void wait_for_previous();
 void fail_on_index();
 
 template <class Kernel>
 void launch(const Launch& shape, const typename Kernel::Arguments& arguments) {
   using Shared = typename Kernel::Shared;
-  static_assert(sizeof(Shared) <= 48 * 1024);
+  static_assert(sizeof(Shared) <= 227 * 1024);
+  if (sizeof(Shared) > usual_shared_bytes && !card_of(0).has_warpgroups)
+    throw DeviceError("a block has too much shared memory.");
   if (shape.threads > Kernel::most_threads) throw DeviceError("a block has too many threads.");
   const auto shared = std::make_unique<Shared>();
   // As NaN, so that reading it before writing shows.

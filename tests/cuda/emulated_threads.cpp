@@ -16,7 +16,7 @@ namespace {
 constexpr int most_threads = 1024;
 constexpr std::size_t stack_bytes = 1 << 16;
 
-enum class Stop : std::uint8_t { Warp, Block, End };
+enum class Stop : std::uint8_t { Warp, Yield, Block, End };
 
 using Context = std::array<void*, 5>;
 
@@ -30,13 +30,14 @@ struct Thread {
 
 struct Gpu {
   std::mutex in_use;
-  Card card{90, 2};
+  Card card{90, 2, true};
   const std::function<void()>* body = nullptr;
   int threads = 0;
   int thread = 0;
   int block = 0;
   int layer = 0;
   bool reverses = false;
+  bool has_progressed = false;
   const char* fault = nullptr;
   Context scheduler{};
   std::array<Thread, most_threads> all;
@@ -80,7 +81,7 @@ void serve() {
 
 int in_turn(int turn, int count) { return gpu.reverses ? count - 1 - turn : turn; }
 
-/// Up to the block's next barrier, or the end.
+/// Up to the block's next barrier, a wait for other warps, or the end.
 Stop run_warp(int warp) {
   const auto lanes = std::span(gpu.all).subspan(warp * warp_lanes, warp_lanes);
   do {
@@ -102,9 +103,21 @@ void run_block() {
     thread.has_waited = false;
     thread.exchanges = 0;
   }
-  for (int ended = 0; ended < warps;) {
-    for (int turn = 0; turn < warps; ++turn) ended += run_warp(in_turn(turn, warps)) == Stop::End;
-    if (ended % warps != 0) throw std::logic_error("only some warps reached a barrier.");
+  for (Stop stop = Stop::Block; stop != Stop::End;) {
+    std::vector<Stop> stops(warps, Stop::Yield);
+    while (std::ranges::count(stops, Stop::Yield) > 0) {
+      gpu.has_progressed = false;
+      for (int turn = 0; turn < warps; ++turn) {
+        const int warp = in_turn(turn, warps);
+        if (stops[warp] != Stop::Yield) continue;
+        stops[warp] = run_warp(warp);
+        gpu.has_progressed |= stops[warp] != Stop::Yield;
+      }
+      if (!gpu.has_progressed) throw std::logic_error("the warps of a block wait for each other.");
+    }
+    stop = stops[0];
+    if (std::ranges::count(stops, stop) != warps)
+      throw std::logic_error("only some warps reached a barrier.");
   }
 }
 
@@ -126,6 +139,8 @@ namespace emulation {
 void use(const Card& card) { gpu.card = card; }
 
 void report(const char* fault) { gpu.fault = fault; }
+void yield() { stop_at(Stop::Yield); }
+void note_progress() { gpu.has_progressed = true; }
 
 void check_access(const void* address, std::size_t alignment) {
   if (reinterpret_cast<std::uintptr_t>(address) % alignment != 0) report("a misaligned access.");

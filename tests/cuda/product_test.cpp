@@ -29,8 +29,8 @@ Array multiplied(const Array& x, const Weight& weight, Precision precision, cons
 class CudaProduct : public FormatTest {
  protected:
   /// Between them, these reach each kernel.
-  static constexpr std::array<std::pair<int, Precision>, 3> paths{
-      {{1, Precision::Fast}, {3, Precision::Fast}, {2, Precision::Exact}}};
+  static constexpr std::array<std::pair<int, Precision>, 4> paths{
+      {{1, Precision::Fast}, {3, Precision::Fast}, {2, Precision::Exact}, {33, Precision::Fast}}};
 
   CudaProduct() { cuda::emulation::use(hopper); }
 
@@ -40,10 +40,15 @@ class CudaProduct : public FormatTest {
     EXPECT_TRUE(problem.accepts(multiplied(x, weight, precision, extras), precision));
   }
 
+  [[nodiscard]] bool is_fused(int rows, DType type) const {
+    return rows <= 4 || (type == DType::BFloat16 && !format.is_sparse());
+  }
+
   template <class Value>
-  static void expect_each_path(const Weight& weight, Value value, Tolerance tolerance = {}) {
+  void expect_each_path(const Weight& weight, Value value, Tolerance tolerance = {}) const {
     for (const auto& [rows, precision] : paths) {
-      const DType type = rows == 3 ? DType::BFloat16 : DType::Float32;  // for tensor cores
+      if (!is_fused(rows, DType::BFloat16)) continue;
+      const DType type = rows >= 3 ? DType::BFloat16 : DType::Float32;  // for tensor cores
       expect_accurate(make_array(rows, weight.columns(), value, type), weight, precision,
                       tolerance);
     }
@@ -57,6 +62,7 @@ TEST_P(CudaProduct, GaussianInEachType) {
   const Weight weight = gaussian_weight(random, format, 70, fitting(format, 200));
   for (const DType type : all_types) {
     for (const auto& [rows, precision] : paths) {
+      if (!is_fused(rows, type)) continue;
       const Scope scope = rows > 1 ? Scope::Call : Scope::AnySize;
       expect_accurate(gaussian_array(random, rows, weight.columns(), type), weight, precision,
                       {scope, gaussian_bound});
@@ -81,7 +87,7 @@ TEST_P(CudaProduct, OutlierChannelsWithZeroWeights) {
 }
 
 TEST_P(CudaProduct, LongRowsGiveEachWarpSeveralTurns) {
-  cuda::emulation::use({90, 0});
+  cuda::emulation::use({90, 1, true});
   const Weight weight =
       arbitrary_weight(random, format, 3, fitting(format, format.is_sparse() ? 9300 : 2100));
   expect_each_path(weight, [&](auto, auto) { return random.gaussian(); });
@@ -90,6 +96,7 @@ TEST_P(CudaProduct, LongRowsGiveEachWarpSeveralTurns) {
 TEST_P(CudaProduct, SeveralLayersOfRows) {
   const Weight weight = arbitrary_weight(random, format, 33, fitting(format, 70));
   const auto most = [&](int rows) { return format.is_sparse() ? 4 : rows; };
+  cuda::emulation::use(ampere);
   expect_accurate(gaussian_array(random, most(43), weight.columns(), DType::BFloat16), weight,
                   Precision::Exact, {Scope::Call});
   cuda::emulation::use(turing);
@@ -102,7 +109,8 @@ TEST_P(CudaProduct, ViewsAmidPoisonWithBiasAndInputScale) {
   for (const Range& columns : {Range{256, 512}, {263, 500}, {496, 497}, {240, 528}}) {
     const Weight view = view_amid_poison(random, format, {13 + turn, 35}, columns).scaled(-1.7F);
     for (const auto& [rows, precision] : paths) {
-      const DType type = all_types.at(++turn / 3 % 3);
+      const DType type = rows > 4 ? DType::BFloat16 : all_types.at(++turn / 3 % 3);
+      if (!is_fused(rows, type)) continue;
       const auto positive = [&](auto, auto) { return 0.2F + random.uniform(); };
       expect_accurate(gaussian_array(random, rows, view.columns(), type, input_orders.at(turn % 8)),
                       view, precision, {},
@@ -131,6 +139,26 @@ TEST_P(CudaProduct, NanOrInfShowsInItsRowAlone) {
     expect_each_path(weight, [&](auto row, auto column) {
       return row == 0 && column == 69 ? poison : random.gaussian();
     });
+  }
+}
+
+/// The shapes and cards make blocks of each size, with and without a split of the columns.
+TEST(CudaWarpgroupProduct, EachWayOfSharingTheWork) {
+  struct Case {
+    int rows, outputs, columns, multiprocessors;
+  };
+  Random random;
+  for (const auto& [rows, outputs, columns, multiprocessors] : {Case{33, 70, 2048, 1},
+                                                                {135, 270, 1024, 1},
+                                                                {125, 190, 256, 1},
+                                                                {34, 21, 4864, 40},
+                                                                {70, 130, 2304, 9}}) {
+    cuda::emulation::use({90, multiprocessors, true});
+    const Weight weight = gaussian_weight(random, Format("q4_k"), outputs, columns).scaled(0.3F);
+    const Array x = gaussian_array(random, rows, columns, DType::BFloat16);
+    const Extras extras{gaussian_array(random, 1, outputs, DType::BFloat16)};
+    const Problem problem(x, weight, {Scope::Row}, extras.bias);
+    EXPECT_TRUE(problem.accepts(multiplied(x, weight, Precision::Exact, extras), Precision::Exact));
   }
 }
 

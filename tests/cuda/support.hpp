@@ -9,7 +9,8 @@ namespace packmul::test {
 
 /// Two multiprocessors make even small weights give a warp several spans.
 inline constexpr cuda::Card turing{75, 2};
-inline constexpr cuda::Card hopper{90, 2};
+inline constexpr cuda::Card ampere{80, 2};
+inline constexpr cuda::Card hopper{90, 2, true};
 
 /// A weight whose tiles lie in exactly their size, so that AddressSanitizer sees any overrun.
 class OnDevice {

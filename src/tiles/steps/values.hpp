@@ -24,6 +24,8 @@ class LevelValues {
         const std::uint32_t level = *reinterpret_cast<const std::uint32_t*>(table_ + at);
         values[i] = std::bit_cast<float>(level) * group.scale;
       }
+    } else if constexpr (has_small_codes && requires { &Machine::small_values; }) {
+      Machine::small_values(codes, group, values);
     } else {
       Machine::levels(codes, group.zero, values);
       // With an offset the product is exact, so it does not matter whether it is fused.
@@ -37,6 +39,9 @@ class LevelValues {
   }
 
  private:
+  /// Codes below 128, with scales that leave float32 bits and range to spare.
+  static constexpr bool has_small_codes = L.scale == Scale::Half && L.code_bits < 8 && !L.has_table;
+
   LevelStep<L, Rows, Machine> step_;
   const std::uint8_t* table_;
 };

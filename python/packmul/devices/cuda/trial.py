@@ -14,13 +14,15 @@ from packmul.devices.cuda.card import Card
 from packmul.devices.cuda.engine import CudaEngine
 from packmul.devices.weight import DeviceWeight
 
-# Two tiles, and rows so long that a warp of each kernel takes several turns.
-_ROWS, _COLUMNS = 19, 8448
+# Rows so long that a warp of each kernel takes several turns, and tiles for several blocks.
+_ROWS, _COLUMNS = 35, 8448
 # Rows, type, mode and bound. Between them they reach each fused kernel.
 _PRODUCTS = (
     (1, torch.bfloat16, "fast", 0.012),
     (3, torch.float32, "exact", 1e-5),
+    (5, torch.bfloat16, "fast", 0.012),
     (11, torch.bfloat16, "fast", 0.012),
+    (35, torch.bfloat16, "fast", 0.012),
 )
 
 
