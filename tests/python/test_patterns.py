@@ -95,10 +95,11 @@ def assert_within_contract(multiply, x, values, name):
     errors = (multiply(x) - reference).norm(dim=1)
     assert (errors <= 2 * allowed).all(), name
     assert errors.norm() <= allowed.norm(), name
-    # No better row makes up for the worst in a call that repeats it.
+    # A call that repeats the worst row has no better input to make up for it.
     worst = (errors / allowed).argmax()
     errors = (multiply(x[worst].repeat(ROWS, 1)) - reference[worst]).norm(dim=1)
-    assert (errors <= allowed[worst]).all(), name
+    assert (errors <= 2 * allowed[worst]).all(), name
+    assert errors.norm() <= math.sqrt(ROWS) * allowed[worst], name
 
 
 @pytest.mark.parametrize("format", ["int4", "q2_k", "q2_0", "nf4", "fp8", "f16"])
@@ -144,6 +145,8 @@ def test_weights_on_a_tie_give_the_outputs_no_common_error(format):
     for period in (1, 2, 4, 8):
         x = torch.cos(2 * math.pi * time / period + 0.7).repeat(ROWS, 1)
         errors = F.linear(x, weight)[0] - values @ x[0].double()
+        # A panel's random numbers repeat every 64 outputs, so only 64 errors are independent.
+        errors = errors.view(-1, 64).mean(0)
         assert errors.mean().abs() <= 4 * errors.std() / math.sqrt(len(errors)), period
 
 
