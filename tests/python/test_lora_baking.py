@@ -142,7 +142,7 @@ def test_float_layers_wider_ones_and_ties():
 def test_rounding_to_bfloat16_is_a_loss_too():
     model = nn.Sequential(nn.Linear(64, 64, dtype=torch.bfloat16))
     add_lora(model, factors("0"), scale=1e-3)
-    with pytest.warns(LoraWarning):
+    with pytest.warns(LoraWarning, match="keep it as an adapter"):
         report = bake_lora(model)
     assert report.error > 0.5
     assert report.survived == pytest.approx(1, abs=0.1)

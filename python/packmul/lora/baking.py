@@ -59,7 +59,7 @@ def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -
     report = BakeReport(tuple(layers))
     if not dry_run:
         # First, so that a warning that is made an error leaves the model unchanged.
-        _warn_of_loss(report)
+        _warn_of_loss(report, format)
         origins.update(list(models.values()), baked, retie=False)
     return report
 
@@ -136,13 +136,18 @@ def _quantized_again(weight: PackedTensor, format: str, may_grow: bool) -> Packe
     return packed if scale is None else packed.with_input_scale(scale)
 
 
-def _warn_of_loss(report: BakeReport) -> None:
+def _warn_of_loss(report: BakeReport, format: str | None) -> None:
     if report.lossy:
+        way_out = (
+            "Without format=, a packed weight gets the bits that it needs."
+            if format
+            else "Even 16 bits blur so small a change, so keep it as an adapter."
+        )
         warnings.warn(
             f"Baking loses much of the LoRA in {len(report.lossy)} of {len(report.layers)} "
             f"weights: in all, {report.survived:.0%} of its delta survives, with an error of "
-            f"{report.error:.0%} of its size. Without format=, a packed weight gets the bits "
-            "that it needs. dry_run=True measures without baking.",
+            f"{report.error:.0%} of its size. {way_out} "
+            "dry_run=True measures without baking.",
             LoraWarning,
             stacklevel=3,
         )
