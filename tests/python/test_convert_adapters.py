@@ -143,7 +143,8 @@ def test_a_pickle_and_an_adapter_beside_its_model(tmp_path):
     assert_acts_like(model, tmp_path)
 
     shutil.copytree(tmp_path / "lora", tmp_path / "base", dirs_exist_ok=True)
-    assert "adapter is left out" in str(convert(tmp_path / "base", tmp_path / "m.gguf", "f16"))
+    with pytest.raises(packmul.Error, match="holds a model and an adapter"):
+        convert(tmp_path / "base", tmp_path / "m.gguf", "f16")
     convert(tmp_path / "base", tmp_path / "lora.gguf", filename="adapter_model.safetensors")
     assert_acts_like(model, tmp_path)
 

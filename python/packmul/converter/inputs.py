@@ -52,12 +52,13 @@ def safetensors_source(
         if architecture or pre_tokenizer:
             raise Error(f"{path} is an adapter, whose architecture and tokenizer are its base's")
         return adapter_source(path, base)
-    source = _model_source(path, keep_names, architecture, pre_tokenizer)
     if path.is_dir() and (path / files.PEFT_CONFIG).is_file() and not is_peft_adapter(path):
-        source.notes.append(
-            f"The folder's adapter is left out. --file {files.PEFT_WEIGHTS[0]} converts that."
+        raise Error(
+            f"{path} holds a model and an adapter that loading applies to it, and a GGUF holds "
+            f"only one. Merge them first. Or convert each alone: the adapter with --file "
+            f"{files.PEFT_WEIGHTS[0]}, and the model from a folder without {files.PEFT_CONFIG}"
         )
-    return source
+    return _model_source(path, keep_names, architecture, pre_tokenizer)
 
 
 def _model_source(
