@@ -13,7 +13,7 @@ from packmul._base.errors import printable_errors
 from packmul.models import hub, prequantized
 from packmul.models.packing import apply_recipe
 from packmul.models.patterns import LayerFilter
-from packmul.models.plan import LayerFormats, Recipe
+from packmul.models.plan import LayerFormats, ModelRecipe
 from packmul.models.slots import release_checkpoint
 from packmul.recipe.mixtures import name_with_options
 
@@ -65,7 +65,7 @@ def from_pretrained(
     if misplaced := kwargs.keys() & _ONLY_FOR_FLOAT_MODELS:
         raise Error(f"{min(misplaced)}= is for quantize_model: load the model with no format first")
     format = name_with_options(format, group_size, scaling, scale_dtype)
-    recipe = None if format is None else Recipe(format, filter, layer_formats, pure=pure)
+    recipe = None if format is None else ModelRecipe(format, filter, layer_formats, pure=pure)
     if hub.is_gguf(name_or_path, kwargs.get("gguf_file"), kwargs.get("subfolder")):
         wants_info = kwargs.pop("output_loading_info", False)
         with hub.open_gguf(name_or_path, kwargs) as tensors:

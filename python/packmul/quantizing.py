@@ -18,7 +18,7 @@ from packmul.calibration.methods import Method
 from packmul.models.packing import apply_recipe
 from packmul.models.parameters import ModelTensor
 from packmul.models.patterns import LayerFilter
-from packmul.models.plan import BEFORE_BUDGET, LayerFormats, Recipe
+from packmul.models.plan import BEFORE_BUDGET, LayerFormats, ModelRecipe
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import check_is_module
@@ -81,7 +81,7 @@ def quantize_model(
         raise Error(f"pruning needs the format {SPARSE}, not bits")
     start = name_with_options(format, group_size, scaling, scale_dtype) or BEFORE_BUDGET
     pruning, is_calibrated = Pruning(sparsity, block), calibration is not None
-    recipe = Recipe(
+    recipe = ModelRecipe(
         start, filter, layer_formats, pruning, importance, pure=pure, is_calibrated=is_calibrated
     )
     if calibration is None:

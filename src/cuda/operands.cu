@@ -99,7 +99,7 @@ struct Codes {
   }
 };
 
-struct Source {
+struct Input {
   Grid grid;
   ConstMatrix values;
   /// Amaxes above it do not count.
@@ -151,7 +151,7 @@ struct PatchKernel {
 };
 
 struct Measure : PatchKernel {
-  struct Arguments : Source {
+  struct Arguments : Input {
     std::int32_t* amaxes;
 
     PACKMUL_DEVICE void raise(int row, int column, std::int32_t amax) const {
@@ -176,12 +176,12 @@ struct Measure : PatchKernel {
     for (int row = top; row < top + 8; ++row) {
       amax = job.raised(amax, job.read(row, column));
       if (job.grid.block_rows > 1) continue;
-      amax = Source::shared_amax(amax, 1, lanes_across);
+      amax = Input::shared_amax(amax, 1, lanes_across);
       if (lane % lanes_across == 0) job.raise(row, column, amax);
       amax = 0;
     }
     if (job.grid.block_rows == 1) return;
-    amax = Source::shared_amax(amax, 1, warp_lanes);
+    amax = Input::shared_amax(amax, 1, warp_lanes);
     if (lane == 0) job.raise(top, column, amax);
   }
 };
@@ -200,7 +200,7 @@ struct Stored {
 };
 
 struct Quantize : PatchKernel {
-  struct Arguments : Source, Stored {
+  struct Arguments : Input, Stored {
     const std::int32_t* least_peaks;
     bool is_short;
     ScaleRule rule;
@@ -247,8 +247,7 @@ struct Quantize : PatchKernel {
       const EightFloats values = job.read(row, column);
       if (!grid.scales_each_column()) {
         const std::int32_t amax =
-            job.is_short ? Source::shared_amax(job.raised(0, values), 1, grid.block_columns / 8)
-                         : 0;
+            job.is_short ? Input::shared_amax(job.raised(0, values), 1, grid.block_columns / 8) : 0;
         const float factor = job.factor(amax, row, column, block_column);
         PACKMUL_UNROLLED
         for (int i = 0; i < 8; ++i) factors[i] = factor;
@@ -401,8 +400,8 @@ void raise_amaxes(const ConstMatrix& values, std::int64_t block_rows, std::int64
   const Operand blocks{nullptr, nullptr, values.rows, values.columns, block_rows, block_columns};
   check_long("raise_amaxes", blocks);
   const Grid grid = grid_of("raise_amaxes", blocks);
-  const Source source{grid, values, only_finite ? infinity_bits - 1 : INT32_MAX};
-  launch_over<Measure>(grid, stream, {source, reinterpret_cast<std::int32_t*>(amaxes)});
+  const Input input{grid, values, only_finite ? infinity_bits - 1 : INT32_MAX};
+  launch_over<Measure>(grid, stream, {input, reinterpret_cast<std::int32_t*>(amaxes)});
 }
 
 void quantize_operand(const ConstMatrix& values, const OperandCopy& copy,

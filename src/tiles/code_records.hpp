@@ -11,7 +11,7 @@ template <std::size_t Format>
 struct CodeRecords {
   using Numbers = Block;
   static constexpr Layout layout = format_specs[Format].layout;
-  static constexpr Geometry place = geometry<layout>;
+  static constexpr RecordGeometry place = geometry<layout>;
   static constexpr Field codes = format_specs[Format].fields[0];
   static constexpr int byte_scales = layout.scale == Scale::Half ? 0 : layout.block / layout.group;
 

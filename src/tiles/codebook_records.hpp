@@ -26,7 +26,7 @@ template <std::size_t Format>
 struct CodebookRecords {
   using Numbers = CodebookBlock;
   static constexpr Layout layout = format_specs[Format].layout;
-  static constexpr Geometry place = geometry<layout>;
+  static constexpr RecordGeometry place = geometry<layout>;
   static constexpr Flags flags = layout.codebook.flags;
   static constexpr int steps = layout.block / step_columns;
   static constexpr int quads = index_quads(layout);

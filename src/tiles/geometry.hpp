@@ -20,7 +20,7 @@ inline constexpr int half_line_bytes = 32;  // one float16 for each row
 inline constexpr int step_columns = 32;
 inline constexpr int step_quads = 8;
 
-struct Geometry {
+struct RecordGeometry {
   int record_columns = step_columns;
   int record_bytes = 0;
   int subs_at = 0;  // the scales are at 0 and the offsets follow them
@@ -42,7 +42,7 @@ struct GroupedHead {
   ScaleType scale_type = ScaleType::Float32;
 };
 
-consteval void place_codes(const Layout& layout, Geometry& geometry) {
+consteval void place_codes(const Layout& layout, RecordGeometry& geometry) {
   const int planes = layout.offset == Offset::None ? 1 : 2;
   const int groups = layout.block / layout.group;
   geometry.step_bytes = layout.code_bits * line_bytes;
@@ -69,7 +69,7 @@ consteval int index_quads(const Layout& layout) {
 
 /// Sub-scales get 4 bits, and a group's one flag is the fourth. A flag for each eight is a bit of
 /// the line at `flags_at`.
-consteval void place_indices(const Layout& layout, Geometry& geometry) {
+consteval void place_indices(const Layout& layout, RecordGeometry& geometry) {
   const CodebookLayout& codebook = layout.codebook;
   const int hidden = codebook.flags == Flags::SevenOfEight ? layout.block / step_columns : 0;
   geometry.subs_at = half_line_bytes;
@@ -82,8 +82,8 @@ consteval void place_indices(const Layout& layout, Geometry& geometry) {
   geometry.step_bytes = (index_quads(layout) + (has_flag_lines(layout) ? 1 : 0)) * line_bytes;
 }
 
-consteval Geometry geometry_of(const Layout& layout) {
-  Geometry geometry;
+consteval RecordGeometry geometry_of(const Layout& layout) {
+  RecordGeometry geometry;
   if (holds_floats(layout)) {
     geometry.step_bytes =
         step_columns * (layout.family == Family::Float32 ? line_bytes : half_line_bytes);
@@ -107,7 +107,7 @@ consteval Geometry geometry_of(const Layout& layout) {
 }
 
 template <Layout L>
-inline constexpr Geometry geometry = geometry_of(L);
+inline constexpr RecordGeometry geometry = geometry_of(L);
 
 /// Some bits of a quad: in each byte of `line`, those that land in `mask` after a right `shift`.
 struct Piece {

@@ -8,7 +8,7 @@ namespace packmul {
 namespace {
 
 constexpr auto codecs = for_each_format([]<std::size_t Format>() {
-  constexpr Geometry place = geometry<format_specs[Format].layout>;
+  constexpr RecordGeometry place = geometry<format_specs[Format].layout>;
   if constexpr (format_specs[Format].is_sparse) {
     return RowCodec{chunk_columns, sizeof(SparseRecord)};
   } else if constexpr (rows::has_plain_records(format_specs[Format].layout)) {

@@ -20,7 +20,7 @@ from packmul.converter import source
 from packmul.converter.constraints import constrained
 from packmul.converter.inputs import safetensors_source
 from packmul.models.parameters import plan_model
-from packmul.models.plan import Recipe
+from packmul.models.plan import ModelRecipe
 from packmul.recipe.mixtures import mixture_names, writable_formats
 from packmul.recipe.places import Matrix
 from packmul.recipe.refusals import has_few_levels
@@ -129,7 +129,7 @@ class TestOneMeaning:
         )
         names = {*writable_formats(), *mixture_names()}
         for name in sorted(it for it in names if not has_few_levels(it)):
-            recipe = Recipe(name, None, None, is_calibrated=True)
+            recipe = ModelRecipe(name, None, None, is_calibrated=True)
             plan = plan_model(model, recipe, before_loading=True)
             expected = {it.tensor.name: it.requested for it in plan if it.requested}
             for decision in recipe.plan(constrained(files), ()):

@@ -37,7 +37,7 @@ from packmul.converter.writing import (
     written_format,
 )
 from packmul.models.candidates import is_quantized
-from packmul.models.plan import BEFORE_BUDGET, LayerFormats, Recipe
+from packmul.models.plan import BEFORE_BUDGET, LayerFormats, ModelRecipe
 from packmul.models.report import ConversionReport
 from packmul.quantizers.fine_tunes import MORE_BITS
 from packmul.recipe.mixtures import Mixture, check_convertible, check_writable
@@ -104,7 +104,7 @@ def convert(
     start = format if format is not None else _DEFAULT_FORMAT if bits is None else BEFORE_BUDGET
     check_convertible(start)
     is_calibrated = calibration is not None or imatrix is not None
-    recipe = Recipe(start, None, layer_formats, pure=pure, is_calibrated=is_calibrated)
+    recipe = ModelRecipe(start, None, layer_formats, pure=pure, is_calibrated=is_calibrated)
     for named in filter(None, recipe.layer_formats.values()):
         check_writable(named)
     target = _checked_output(output)
@@ -146,7 +146,9 @@ def convert(
             raise Error(f"{path}: the output has no byte-level tokenizer, so no pre-tokenizer")
         if model.is_adapter:
             factors = adapter_format(model, None if format is None else recipe.mixture.format)
-            recipe = Recipe(factors, None, layer_formats, pure=True, is_calibrated=is_calibrated)
+            recipe = ModelRecipe(
+                factors, None, layer_formats, pure=True, is_calibrated=is_calibrated
+            )
         elif base is not None:
             raise Error(f"{path} is no adapter, so it has no base")
 
@@ -179,7 +181,7 @@ def convert(
 
 
 def _plan(
-    recipe: Recipe, source: Source, checkpoint: Checkpoint | None, *, may_grow: bool
+    recipe: ModelRecipe, source: Source, checkpoint: Checkpoint | None, *, may_grow: bool
 ) -> list[FileDecision]:
     tensors = {tensor.name: tensor for tensor in constrained(source)}
     layers = {name for it in tensors.values() for use in it.uses for name in use.spellings}

@@ -14,7 +14,7 @@ from packmul import Error
 from packmul.checkpoints.safetensors import layout
 from packmul.models.packing import Packer
 from packmul.models.patterns import LayerFilter
-from packmul.models.plan import LayerFormats, Recipe
+from packmul.models.plan import LayerFormats, ModelRecipe
 from packmul.recipe.mixtures import name_with_options
 
 try:
@@ -58,10 +58,10 @@ class PackmulConfig(QuantizationConfigMixin):
         if self.pure or (self.format, self.filter, self.layer_formats) != (None, None, None):
             self.recipe()
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> ModelRecipe:
         if self.format is None:
             raise Error("PackmulConfig needs a format to pack a model in, such as 'q4_k'")
-        return Recipe(self.format, self.filter, self.layer_formats, pure=self.pure)
+        return ModelRecipe(self.format, self.filter, self.layer_formats, pure=self.pure)
 
     def packer(self, model: torch.nn.Module, maybe_tied: Collection[str] = ()) -> Packer:
         return Packer(model, self.recipe(), maybe_tied, progress=self.progress)

@@ -14,7 +14,7 @@ from packmul._base.progress import progress_bar
 from packmul._base.tensors import DTYPES
 from packmul.checkpoints.resuming import mark_packed
 from packmul.models.parameters import Interrupted, ModelTensor, format_of, plan_model
-from packmul.models.plan import Decision, Recipe
+from packmul.models.plan import Decision, ModelRecipe
 from packmul.models.report import QuantizationReport
 from packmul.models.slots import Slot, find_tied_slots, install, stored_bytes
 
@@ -23,7 +23,7 @@ Plan = list[Decision[ModelTensor]]
 
 def apply_recipe(
     model: nn.Module,
-    recipe: Recipe,
+    recipe: ModelRecipe,
     calibrate: Callable[[Plan], Plan] | None = None,
     *,
     progress: bool,
@@ -56,7 +56,12 @@ class Packer:
     """
 
     def __init__(
-        self, model: nn.Module, recipe: Recipe, maybe_tied: Collection[str] = (), *, progress: bool
+        self,
+        model: nn.Module,
+        recipe: ModelRecipe,
+        maybe_tied: Collection[str] = (),
+        *,
+        progress: bool,
     ) -> None:
         self._recipe, self._maybe_tied = recipe, maybe_tied
         plan = [it for it in plan_model(model, recipe, before_loading=True) if it.format]
@@ -116,7 +121,7 @@ class Packer:
 class Repacker:
     """Sees a quantized file's tensors on their way into a model, and packs those in more bits."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe | None) -> None:
+    def __init__(self, model: nn.Module, recipe: ModelRecipe | None) -> None:
         plan = [] if recipe is None else plan_model(model, recipe, before_loading=True)
         self._model, self._recipe = model, recipe
         self._planned = {slot.name: it for it in plan for slot in it.tensor.slots}

@@ -15,7 +15,7 @@ from packmul._storage.near_grid import middle_rows
 from packmul.models.candidates import Candidate, Use
 from packmul.models.layers import is_pointwise, is_supported_layer
 from packmul.models.patterns import LayerFilter, nearest_names, passes_filter
-from packmul.models.plan import Decision, Recipe
+from packmul.models.plan import Decision, ModelRecipe
 from packmul.models.report import VECTOR
 from packmul.models.slots import Slot, find_tied_slots, is_table, stored_bytes
 from packmul.quantizers.fine_tunes import float32
@@ -78,7 +78,7 @@ class ModelTensor(Candidate):
 
 @printable_errors()
 def plan_model(
-    model: nn.Module, recipe: Recipe, *, before_loading: bool = False
+    model: nn.Module, recipe: ModelRecipe, *, before_loading: bool = False
 ) -> list[Decision[ModelTensor]]:
     """A decision for each of the model's parameters; tied ones share theirs.
 

@@ -1,8 +1,8 @@
 """Decides each tensor's format and how it is rounded, or why it stays as it is.
 
 Every way to quantize a model has the same stages. A source lists its tensors as `Candidate`s,
-`Recipe.plan` makes a `Decision` for each, calibration may refine those, and a sink carries them
-out: `packing` into a model, or `converter.writing` into a GGUF.
+`ModelRecipe.plan` makes a `Decision` for each, calibration may refine those, and a sink carries
+them out: `packing` into a model, or `converter.writing` into a GGUF.
 """
 
 from __future__ import annotations
@@ -133,7 +133,7 @@ class Decision(Generic[T]):
         )
 
 
-class Recipe:
+class ModelRecipe:
     """What the caller asked for, checked before any model is loaded or touched."""
 
     def __init__(

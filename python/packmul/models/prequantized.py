@@ -27,12 +27,14 @@ from packmul.models.language.hparams import Hyperparameters
 from packmul.models.loading.into import load_tensors, naming_file
 from packmul.models.packing import Repacker
 from packmul.models.placing import Placement
-from packmul.models.plan import Recipe
+from packmul.models.plan import ModelRecipe
 
 _NEEDLESS_OPTIONS = ("config", "use_safetensors", "weights_only")
 
 
-def load_gguf(tensors: Checkpoint, recipe: Recipe | None, *, progress: bool, **options: Any) -> Any:
+def load_gguf(
+    tensors: Checkpoint, recipe: ModelRecipe | None, *, progress: bool, **options: Any
+) -> Any:
     """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
     with naming_file(tensors):
         hparams = Hyperparameters(tensors)
@@ -66,7 +68,7 @@ def _gguf_config(hparams: Hyperparameters, options: dict[str, Any]) -> Any:
     return _changed(config, {"name_or_path": os.fspath(hparams.tensors.path)})
 
 
-def _fill(model: Any, tensors: Checkpoint, recipe: Recipe | None, progress: bool) -> None:
+def _fill(model: Any, tensors: Checkpoint, recipe: ModelRecipe | None, progress: bool) -> None:
     repacker = Repacker(model, recipe)
     load_tensors(model, tensors, strict=True, progress=progress, convert=repacker)
     model.quantization_report = repacker.finish()
@@ -91,7 +93,7 @@ def is_published(source: str, config: Any, options: dict[str, Any]) -> bool:
 
 
 def load_published(
-    source: str, config: Any, recipe: Recipe | None, *, progress: bool, **options: Any
+    source: str, config: Any, recipe: ModelRecipe | None, *, progress: bool, **options: Any
 ) -> Any:
     """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
     folder = hub.folder_of(source, options)

@@ -149,7 +149,7 @@ class CodebookStep {
   };
 
  private:
-  static constexpr Geometry place = geometry<L>;
+  static constexpr RecordGeometry place = geometry<L>;
   static constexpr Flags flags = L.codebook.flags;
   static constexpr int high_bits = L.codebook.index_bits - 8;
 

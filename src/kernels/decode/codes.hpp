@@ -62,7 +62,7 @@ PACKMUL_INLINE Span<L> span_at(const Task& task, int tile, std::int64_t span) {
 
 template <Layout L>
 PACKMUL_INLINE const std::uint8_t* step_at(const std::uint8_t* span, int step) {
-  constexpr Geometry place = geometry<L>;
+  constexpr RecordGeometry place = geometry<L>;
   constexpr unsigned record_steps = place.record_columns / step_columns;
   const std::size_t records = record_steps == span_steps ? 0 : step / record_steps;
   constexpr std::size_t gap = place.record_bytes - record_steps * place.step_bytes;
@@ -150,7 +150,7 @@ PACKMUL_INLINE Words read_dot_codes(const std::uint8_t* step, int quad) {
 /// The quad that holds sub-scale `index`. Sub-offsets follow the sub-scales.
 template <Layout L>
 PACKMUL_INLINE Words read_subs(const std::uint8_t* record, int index) {
-  constexpr Geometry place = geometry<L>;
+  constexpr RecordGeometry place = geometry<L>;
   return read_quad<place.sub_bits, place.sub_quads>(record + place.subs_at, index / 4);
 }
 

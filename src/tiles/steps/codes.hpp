@@ -12,7 +12,7 @@ template <Layout L, int Rows, class Machine>
 class CodeStep {
  public:
   PACKMUL_DEVICE explicit CodeStep(const Place& at) : scales_(at) {
-    constexpr Geometry place = geometry<L>;
+    constexpr RecordGeometry place = geometry<L>;
     const std::uint8_t* lines = record_at<L>(scales_.records(at), at.step) + place.steps_at +
                                 step_in_record<L>(at.step) * place.step_bytes;
     PACKMUL_UNROLLED
@@ -97,7 +97,7 @@ class CodebookStep {
  public:
   PACKMUL_DEVICE explicit CodebookStep(const Place& at)
       : table_(at.table), step_(step_in_record<L>(at.step)) {
-    constexpr Geometry place = geometry<L>;
+    constexpr RecordGeometry place = geometry<L>;
     const std::uint8_t* record = record_at<L>(at.tile, at.step);
     const std::uint8_t* lines = record + place.steps_at + step_ * place.step_bytes;
     load<Machine>(scales_, record, at.lane);

@@ -72,7 +72,7 @@ inline constexpr int table_zero = 128;
 
 template <Layout L>
 PACKMUL_DEVICE const std::uint8_t* record_at(const std::uint8_t* records, unsigned step) {
-  constexpr Geometry place = geometry<L>;
+  constexpr RecordGeometry place = geometry<L>;
   return records + step / (place.record_columns / step_columns) * std::int64_t{place.record_bytes};
 }
 

@@ -21,7 +21,7 @@ class RecordScales {
 
   PACKMUL_DEVICE explicit RecordScales(const Place& at)
       : first_(step_in_record<L>(at.step) * groups_in_step<L>) {
-    constexpr Geometry place = geometry<L>;
+    constexpr RecordGeometry place = geometry<L>;
     const std::uint8_t* record = record_at<L>(at.tile, at.step);
     if constexpr (L.scale == Scale::Half) {
       load<Machine>(scales_, record, at.lane);
