@@ -30,7 +30,7 @@ using Pieces = std::vector<std::vector<std::tuple<int, int, int>>>;
 /// What `geometry.hpp` works out at compile time. A part that a format lacks is empty.
 struct Records {
   Layout layout;
-  Geometry geometry;
+  RecordGeometry geometry;
   Pieces codes;
   Pieces subs;
   Pieces high_indices;
@@ -54,7 +54,7 @@ Pieces pieces_of() {
 
 template <Layout L>
 Records describe() {
-  constexpr Geometry place = geometry<L>;
+  constexpr RecordGeometry place = geometry<L>;
   Records records;
   records.layout = L;
   records.geometry = place;
@@ -139,14 +139,14 @@ void bind_arithmetic(nb::module_& module) {
 }
 
 void bind_places(nb::module_& module) {
-  nb::class_<Geometry>(module, "Geometry")
-      .def_ro("record_columns", &Geometry::record_columns)
-      .def_ro("record_bytes", &Geometry::record_bytes)
-      .def_ro("subs_at", &Geometry::subs_at)
-      .def_ro("high_indices_at", &Geometry::high_indices_at)
-      .def_ro("flags_at", &Geometry::flags_at)
-      .def_ro("steps_at", &Geometry::steps_at)
-      .def_ro("step_bytes", &Geometry::step_bytes);
+  nb::class_<RecordGeometry>(module, "Geometry")
+      .def_ro("record_columns", &RecordGeometry::record_columns)
+      .def_ro("record_bytes", &RecordGeometry::record_bytes)
+      .def_ro("subs_at", &RecordGeometry::subs_at)
+      .def_ro("high_indices_at", &RecordGeometry::high_indices_at)
+      .def_ro("flags_at", &RecordGeometry::flags_at)
+      .def_ro("steps_at", &RecordGeometry::steps_at)
+      .def_ro("step_bytes", &RecordGeometry::step_bytes);
   nb::class_<Records>(module, "Records")
       .def_ro("layout", &Records::layout)
       .def_ro("geometry", &Records::geometry)

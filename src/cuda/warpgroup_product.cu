@@ -56,9 +56,6 @@ struct WarpgroupProduct {
   static constexpr int most_threads = most_warps * warp_lanes;
   static constexpr int least_blocks = 1;
   static constexpr int stages = 6;
-  /// The stage that is filled was last read two runs ago, so its copy seldom has to wait.
-  static constexpr int runs_copied_ahead = stages - 2;
-  static constexpr int runs_prefetched = 8;
 
   using Arguments = Plan;
   using Step = steps::Step<layout, 2, RoundingMachine>;
@@ -97,6 +94,9 @@ struct WarpgroupProduct {
 
   PACKMUL_DEVICE static void multiply(const Plan& plan, const Task& task, Shared& shared,
                                       float (&sums)[Bands][4]) {
+    // The stage that is filled was last read two runs ago, so its copy seldom has to wait.
+    constexpr int runs_copied_ahead = stages - 2;
+    constexpr int runs_prefetched = 8;
     const View& weight = plan.weight;
     const int lane = thread_index() % warp_lanes;
     const int warp = warp_index();
