@@ -98,6 +98,12 @@ class OpenReader {
     return parts;
   }
 
+  [[nodiscard]] nb::list keys() const {
+    nb::list keys;
+    for (const auto& [key, value] : reader_.metadata()) keys.append(to_python(key));
+    return keys;
+  }
+
   [[nodiscard]] nb::list metadata() const {
     nb::list entries;
     for (const auto& [key, value] : reader_.metadata()) {
@@ -204,6 +210,7 @@ void bind_gguf(nb::module_& module) {
   nb::class_<OpenReader>(module, "GGUFReader")
       .def(nb::init<const nb::bytes&>())
       .def("parts", &OpenReader::parts)
+      .def("keys", &OpenReader::keys)
       .def("metadata", &OpenReader::metadata)
       .def("tensors", &OpenReader::tensors)
       .def("read", &OpenReader::read)

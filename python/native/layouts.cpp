@@ -139,7 +139,7 @@ void bind_arithmetic(nb::module_& module) {
 }
 
 void bind_places(nb::module_& module) {
-  nb::class_<RecordGeometry>(module, "Geometry")
+  nb::class_<RecordGeometry>(module, "RecordGeometry")
       .def_ro("record_columns", &RecordGeometry::record_columns)
       .def_ro("record_bytes", &RecordGeometry::record_bytes)
       .def_ro("subs_at", &RecordGeometry::subs_at)

@@ -1,6 +1,7 @@
 """A GGUF's key that changes the arithmetic is applied or refused, on every way to load it."""
 
 import math
+import sys
 
 import gguf
 import pytest
@@ -124,6 +125,16 @@ def test_a_factor_that_cancels_yarns(file):
     """As in DeepSeek-R1-0528-Qwen3."""
     keys = {"rope.scaling.yarn_attn_factor": 1 / (1 + 0.1 * math.log(2))}
     assert load(with_keys(file, "qwen2-yarn", keys)).model.rotary_emb.attention_scaling == 1
+
+
+def test_reading_a_tensor_makes_no_python_objects_of_the_vocabulary(file):
+    tokens = [str(number) for number in range(50_000)]
+    packmul.save({"w": torch.ones(2, 32)}, file, metadata={"tokenizer.ggml.tokens": tokens})
+    with packmul.load(file) as tensors:
+        before = sys.getallocatedblocks()
+        assert tensors["w"].sum() == 64
+        assert sys.getallocatedblocks() - before < len(tokens) / 2
+        assert tensors.metadata["tokenizer.ggml.tokens"] == tokens
 
 
 def test_rotated_weights_are_refused_and_can_be_requantized(file):

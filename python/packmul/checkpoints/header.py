@@ -47,6 +47,7 @@ class GGUFHeader:
             Part(Path(os.fsdecode(path)), nbytes, version, byte_order, alignment)
             for path, nbytes, version, byte_order, alignment in reader.parts()
         )
+        self.keys: list[str] = reader.keys()
         self.tensors = {
             name: TensorInfo(name, format, tuple(shape), tuple(stored_shape or shape), nbytes)
             for (name, format, shape, stored_shape), nbytes in reader.tensors()

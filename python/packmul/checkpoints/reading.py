@@ -147,7 +147,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _refuse_rotated(self, info: TensorInfo) -> None:
         """Every matrix counts, since each version of these keys may list them in another way."""
-        key = next((key for key in self.metadata if key.startswith("prism.hadamard.")), None)
+        key = next((key for key in self._header.keys if key.startswith("prism.hadamard.")), None)
         if key is not None and len(info.shape) > 1:
             raise Error(
                 f"cannot read {str(self.path)!r}: its key {key!r} says that weights such as "
