@@ -49,18 +49,18 @@ class Window(NamedTuple):
         return numbers[self.picks[0], ..., self.picks[1]].contiguous().unsqueeze(-1)
 
     def in_records(
-        self, place: layouts.Geometry, dtype: torch.dtype, at: int, *axes: tuple[int, int]
+        self, place: layouts.RecordGeometry, dtype: torch.dtype, at: int, *axes: tuple[int, int]
     ) -> Tensor:
         """[count, records, *axes, lanes], from byte `at` of each record."""
         at += self.head_bytes + self.first_column // place.record_columns * place.record_bytes
         records = self.columns // place.record_columns, place.record_bytes
         return self.numbers(dtype, at, records, *axes)
 
-    def lines(self, place: layouts.Geometry, at: int, count: int) -> Tensor:
+    def lines(self, place: layouts.RecordGeometry, at: int, count: int) -> Tensor:
         """[count, records, lines, lanes] words."""
         return self.in_records(place, torch.int32, at, (count, LINE))
 
-    def steps(self, place: layouts.Geometry) -> Tensor:
+    def steps(self, place: layouts.RecordGeometry) -> Tensor:
         """[count, records, steps, lines, lanes] words."""
         steps = place.record_columns // STEP, place.step_bytes
         lines = place.step_bytes // LINE, LINE
