@@ -142,9 +142,6 @@ class Weight {
  private:
   Weight(const char* operation, Format format, std::int64_t rows, std::int64_t columns);
 
-  template <class FillRow>
-  void fill(const Executor& executor, std::int64_t cost_per_value, FillRow fill_row);
-
   Format format_;
   std::shared_ptr<const std::uint8_t> tiles_;
   std::shared_ptr<ProfileCache> profiles_;

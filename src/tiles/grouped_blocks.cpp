@@ -102,8 +102,7 @@ void check_parts(const char* operation, Format format, Index rows, Index columns
        ".");
 }
 
-}  // namespace
-
+/// Throws an Error unless the view's groups are the stored ones, or parts of them at the end.
 void check_starts_a_group(const char* operation, const Weight& weight) {
   const int group = weight.format().group_values();
   const Index skipped = weight.first_column() % group;
@@ -111,6 +110,13 @@ void check_starts_a_group(const char* operation, const Weight& weight) {
   fail(operation, ": columns ", weight.first_column(), " to ",
        weight.first_column() + weight.columns(), " cut through ", weight.format().name(),
        "'s groups of ", group, " values.");
+}
+
+}  // namespace
+
+std::size_t grouped_blocks_size(const Weight& weight) {
+  check_starts_a_group("to_blocks", weight);
+  return weight.rows() * weight.format().row_bytes(weight.columns());
 }
 
 Weight grouped_from_blocks(std::span<const std::uint8_t> blocks, Format format, Index rows,

@@ -9,8 +9,7 @@
 
 namespace packmul {
 
-/// Throws an Error unless the view's groups are the stored ones, or parts of them at the end.
-void check_starts_a_group(const char* operation, const Weight& weight);
+std::size_t grouped_blocks_size(const Weight& weight);
 
 /// These two are given the right number of bytes.
 Weight grouped_from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,

@@ -86,26 +86,6 @@ std::vector<std::int64_t> checked_starts(std::span<const std::uint8_t> bytes,
   return starts;
 }
 
-Weight from_sparse_blocks(std::span<const std::uint8_t> bytes, Format format, std::int64_t rows,
-                          std::int64_t columns, const Executor& executor) {
-  const SparseHeader header = checked_header(bytes, rows, columns);
-  const std::vector<std::int64_t> starts = checked_starts(bytes, header);
-  const std::int64_t width = header.block_columns;
-  const auto read_row = [&](std::int64_t row, std::int8_t* codes) {
-    const std::int64_t strip = row / header.block_rows;
-    const std::uint8_t* bits = bytes.data() + header.bits_at(strip);
-    std::int64_t next = header.block_at(starts[strip]) + row % header.block_rows * width;
-    for (std::int64_t first = 0; first < columns; first += 8 * width) {
-      for (unsigned set = *bits++; set != 0; set &= set - 1, next += header.block_bytes()) {
-        const std::int64_t column = first + std::countr_zero(set) * width;
-        std::copy_n(bytes.data() + next, std::min(width, columns - column), codes + column);
-      }
-    }
-    return rows::read<float>(bytes.data() + SparseHeader::scale_at(row));
-  };
-  return pack_int8(format, rows, columns, read_row, executor);
-}
-
 /// Picks the shape of blocks that takes the fewest bytes, and writes them.
 class SparseWriter {
  public:
@@ -204,7 +184,6 @@ class SparseWriter {
 
 Weight int8_from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,
                         std::int64_t columns, const Executor& executor) {
-  if (format.is_sparse()) return from_sparse_blocks(blocks, format, rows, columns, executor);
   const auto read_row = [&](std::int64_t row, std::int8_t* codes) {
     const std::uint8_t* bytes = blocks.data() + row * format.row_bytes(columns);
     std::copy_n(bytes + sizeof(float), columns, codes);
@@ -213,13 +192,37 @@ Weight int8_from_blocks(std::span<const std::uint8_t> blocks, Format format, std
   return pack_int8(format, rows, columns, read_row, executor);
 }
 
+Weight sparse_from_blocks(std::span<const std::uint8_t> bytes, Format format, std::int64_t rows,
+                          std::int64_t columns, const Executor& executor) {
+  const SparseHeader header = checked_header(bytes, rows, columns);
+  const std::vector<std::int64_t> starts = checked_starts(bytes, header);
+  const std::int64_t width = header.block_columns;
+  const auto read_row = [&](std::int64_t row, std::int8_t* codes) {
+    const std::int64_t strip = row / header.block_rows;
+    const std::uint8_t* bits = bytes.data() + header.bits_at(strip);
+    std::int64_t next = header.block_at(starts[strip]) + row % header.block_rows * width;
+    for (std::int64_t first = 0; first < columns; first += 8 * width) {
+      for (unsigned set = *bits++; set != 0; set &= set - 1, next += header.block_bytes()) {
+        const std::int64_t column = first + std::countr_zero(set) * width;
+        std::copy_n(bytes.data() + next, std::min(width, columns - column), codes + column);
+      }
+    }
+    return rows::read<float>(bytes.data() + SparseHeader::scale_at(row));
+  };
+  return pack_int8(format, rows, columns, read_row, executor);
+}
+
+void sparse_to_blocks(const Weight& weight, std::span<std::uint8_t> blocks,
+                      const Executor& executor) {
+  SparseWriter(weight, executor).write(blocks);
+}
+
 std::size_t sparse_blocks_size(const Weight& weight) {
   return SparseWriter(weight, Threads(1)).size();
 }
 
 void int8_to_blocks(const Weight& weight, std::span<std::uint8_t> blocks,
                     const Executor& executor) {
-  if (weight.format().is_sparse()) return SparseWriter(weight, executor).write(blocks);
   parallel_for(executor, weight.rows(), weight.columns(), [&](std::int64_t row) {
     std::uint8_t* bytes = blocks.data() + row * weight.format().row_bytes(weight.columns());
     auto* codes = reinterpret_cast<std::int8_t*>(bytes + sizeof(float));

@@ -1,41 +1,25 @@
 #include "packmul/weight.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
 #include <utility>
 
-#include "quantize/grouped.hpp"
-#include "quantize/int8.hpp"
-#include "quantize/row_quantizer.hpp"
 #include "runtime/arithmetic.hpp"
-#include "runtime/memory.hpp"
 #include "runtime/message.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
 #include "tiles/decode.hpp"
 #include "tiles/geometry.hpp"
 #include "tiles/grouped_blocks.hpp"
-#include "tiles/grouped_rows.hpp"
-#include "tiles/int8_blocks.hpp"
 #include "tiles/int8_rows.hpp"
 #include "tiles/row_codec.hpp"
-#include "tiles/row_place.hpp"
 #include "tiles/values.hpp"
 #include "weight/additions.hpp"
+#include "weight/codec.hpp"
 #include "weight/profile.hpp"
 
 namespace packmul {
 namespace {
-
-// Rough cycles a value, to judge whether a job is worth threads.
-constexpr std::int64_t copy_cost = 1;
-constexpr std::int64_t search_cost = 32;
-
-/// Rows pass through float32 in pieces of this many values: whole blocks of any format.
-constexpr std::int64_t piece_columns = 4 * max_block;
-using Values = std::array<float, piece_columns>;
 
 void check_shape(const char* operation, Format format, std::int64_t rows, std::int64_t columns) {
   if (std::min(rows, columns) < 0 || std::max(rows, columns) > max_dimension) {
@@ -83,10 +67,6 @@ std::int64_t checked_groups(const char* operation, const Weight& weight) {
   return divide_up(weight.columns(), group);
 }
 
-std::int64_t public_row_bytes(const Weight& weight) {
-  return weight.format().row_bytes(weight.columns());
-}
-
 template <class RowAt>
 void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const Matrix& values,
                  const Executor& executor) {
@@ -98,7 +78,7 @@ void decode_rows(const Weight& weight, std::int64_t count, RowAt row_at, const M
   if (weight.columns() == 0) return;
   const HeldAdditions* additions = weight.additions();
   const Weight base = weight.base();
-  parallel_for(executor, count, base.columns() * copy_cost, [&](std::int64_t i) {
+  parallel_for(executor, count, base.columns(), [&](std::int64_t i) {
     if (additions == nullptr) return decode_row(base, row_at(i), values, i);
     thread_local Scratch scratch;
     auto* stored = scratch.take<float>(base.columns() + weight.columns());
@@ -124,58 +104,23 @@ Weight::Weight(const char* operation, Format format, std::int64_t rows, std::int
   tiles_size_ = divide_up(rows, tile_rows) * tile_stride_;
 }
 
-template <class FillRow>
-void Weight::fill(const Executor& executor, std::int64_t cost_per_value, FillRow fill_row) {
-  const std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(tiles_size_);
-  tiles_ = tiles;
-  if (columns_ == 0) return;
-  parallel_for(executor, divide_up(rows_, tile_rows), tile_rows * columns_ * cost_per_value,
-               [&](std::int64_t tile) {
-                 for (int lane = 0;
-                      lane < std::min<std::int64_t>(tile_rows, rows_ - tile * tile_rows); ++lane) {
-                   fill_row(tile * tile_rows + lane, tiles.get() + tile * tile_stride_, lane);
-                 }
-               });
-}
-
 Weight Weight::quantize(ConstMatrix values, Format format, const Executor& executor) {
   return quantize(values, format, std::nullopt, executor);
 }
 
 Weight Weight::quantize(ConstMatrix values, Format format,
                         const std::optional<ConstMatrix>& importance, const Executor& executor) {
-  Weight weight("quantize", format, values.rows, values.columns);
+  check_shape("quantize", format, values.rows, values.columns);
   const Importance weights(importance, values.rows, values.columns);
-  if (format.has_row_scales()) return quantize_int8(values, format, weights, executor);
-  if (format.is_grouped()) return quantize_grouped(values, format, weights, executor);
-  const RowQuantizer& quantizer = row_quantizer(format);
-  weight.fill(executor, search_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
-    Values buffer;
-    for (std::int64_t begin = 0; begin < values.columns; begin += piece_columns) {
-      const std::int64_t count = std::min(piece_columns, values.columns - begin);
-      const std::span<const float> piece(buffer.data(), count);
-      read_values(part_of_row(values, row, begin, count), buffer.data());
-      const float* counts = importance ? weights.of_row(row) + begin : nullptr;
-      if (!all_finite(piece) ||
-          !quantizer.encode(piece.data(), counts, tile, lane, begin, begin + count)) {
-        fail_to_quantize(piece, format, row, begin);
-      }
-    }
-  });
-  return weight;
+  return weight_codec(format).quantize(values, format, weights, executor);
 }
 
 Weight Weight::from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,
                            std::int64_t columns, const Executor& executor) {
-  Weight weight("from_blocks", format, rows, columns);
-  if (!format.is_sparse()) check_size("from_blocks", weight, weight.blocks_size(), blocks.size());
-  if (format.has_row_scales()) return int8_from_blocks(blocks, format, rows, columns, executor);
-  if (format.is_grouped()) return grouped_from_blocks(blocks, format, rows, columns, executor);
-  const std::int64_t row_bytes = public_row_bytes(weight);
-  weight.fill(executor, copy_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
-    row_codec(format).pack(blocks.data() + row * row_bytes, tile, lane, 0, columns);
-  });
-  return weight;
+  const Weight empty("from_blocks", format, rows, columns);
+  const WeightCodec& codec = weight_codec(format);
+  if (codec.has_fixed_size) check_size("from_blocks", empty, empty.blocks_size(), blocks.size());
+  return codec.from_blocks(blocks, format, rows, columns, executor);
 }
 
 Weight Weight::from_codes(std::span<const std::uint8_t> codes, ConstMatrix scales,
@@ -217,40 +162,13 @@ void Weight::grids(Matrix steps, Matrix origins, const Executor& executor) const
   const std::int64_t groups = checked_groups("grids", *this);
   for (const Matrix& it : {steps, origins})
     check_matrix("grids", it.rows, it.columns, rows_, groups);
-  if (format_.is_grouped()) return grouped_grids(*this, steps, origins, executor);
-  const int group = format_.group_values();
-  parallel_for(executor, rows_, columns_ * copy_cost, [&](std::int64_t row) {
-    const auto [tile, lane] = locate(*this, row);
-    for (std::int64_t begin = 0; begin < columns_; begin += piece_columns) {
-      const std::int64_t end = std::min(columns_, begin + piece_columns);
-      Values some_steps;
-      Values some_origins;
-      row_quantizer(format_).grids(tile, lane, begin, end, some_steps.data(), some_origins.data());
-      write_values(std::span(some_steps).first((end - begin) / group), steps, row, begin / group);
-      write_values(std::span(some_origins).first((end - begin) / group), origins, row,
-                   begin / group);
-    }
-  });
+  weight_codec(format_).grids(*this, steps, origins, executor);
 }
 
 Weight Weight::rounded_from(ConstMatrix values, const Executor& executor) const {
   checked_groups("rounded_from", *this);
   check_matrix("rounded_from", values.rows, values.columns, rows_, columns_);
-  if (format_.is_grouped()) return round_to_groups(*this, values, executor).scaled(scale_);
-  Weight weight("rounded_from", format_, rows_, columns_);
-  weight.scale_ = scale_;
-  weight.fill(executor, 4 * copy_cost, [&](std::int64_t row, std::uint8_t* tile, int lane) {
-    Values buffer;
-    for (std::int64_t begin = 0; begin < columns_; begin += piece_columns) {
-      const std::int64_t count = std::min(piece_columns, columns_ - begin);
-      const std::span<const float> piece(buffer.data(), count);
-      read_values(part_of_row(values, row, begin, count), buffer.data());
-      if (!all_finite(piece)) fail_to_quantize(piece, format_, row, begin);
-      row_quantizer(format_).round(piece.data(), locate(*this, row).tile, tile, lane, begin,
-                                   begin + count);
-    }
-  });
-  return weight;
+  return weight_codec(format_).round(*this, values, executor).scaled(scale_);
 }
 
 std::span<const std::uint8_t> Weight::tiles() const noexcept { return {tiles_.get(), tiles_size_}; }
@@ -334,28 +252,17 @@ Weight Weight::unscaled() const {
 
 std::size_t Weight::blocks_size() const {
   check_is_bare("to_blocks", *this);
-  if (format_.is_sparse()) return sparse_blocks_size(*this);
-  if (format_.is_grouped()) check_starts_a_group("to_blocks", *this);
-  const int block = format_.block_values();
-  if (first_column_ % block != 0 || columns_ % block != 0) {
-    fail("to_blocks: columns ", first_column_, " to ", first_column_ + columns_, " cut through ",
-         format_.name(), "'s blocks of ", block, " values.");
-  }
-  return rows_ * public_row_bytes(*this);
+  return weight_codec(format_).blocks_size(*this);
 }
 
 void Weight::to_blocks(std::span<std::uint8_t> blocks, const Executor& executor) const {
   check_is_bare("to_blocks", *this);
-  if (!format_.is_sparse()) check_size("to_blocks", *this, blocks_size(), blocks.size());
-  if (format_.has_row_scales()) return int8_to_blocks(*this, blocks, executor);
-  if (blocks.empty()) return;
-  if (format_.is_grouped()) return grouped_to_blocks(*this, blocks, executor);
-  const std::int64_t row_bytes = public_row_bytes(*this);
-  parallel_for(executor, rows_, columns_ * copy_cost, [&](std::int64_t row) {
-    const auto [tile, lane] = locate(*this, row);
-    row_codec(format_).unpack(tile, lane, first_column_, first_column_ + columns_,
-                              blocks.data() + row * row_bytes);
-  });
+  const WeightCodec& codec = weight_codec(format_);
+  if (codec.has_fixed_size) {
+    check_size("to_blocks", *this, blocks_size(), blocks.size());
+    if (blocks.empty()) return;
+  }
+  codec.to_blocks(*this, blocks, executor);
 }
 
 void Weight::dequantize(Matrix values, const Executor& executor) const {
