@@ -56,9 +56,10 @@ RowForm::RowForm(const Call& call, Arithmetic arithmetic, std::int64_t rows, con
       spans(divide_up(call.steps, span_steps)),
       span_bytes(bytes_of_span(arithmetic)),
       row_bytes(spans * span_bytes) {
-  if (arithmetic == Arithmetic::Int8 && rounding.same_code_chance > 0)
+  if (arithmetic == Arithmetic::Int8 && rounding.same_code_chance > 0) {
     rounding.same_code_chance =
         std::max(rounding.same_code_chance, profile->of_panels.by_scales.shared);
+  }
 }
 
 PreparedRows::PreparedRows(const RowForm& form, const Cuts& cuts, std::uint8_t* memory)

@@ -58,9 +58,10 @@ std::vector<std::int32_t> column_amaxes(const ConstMatrix& values, std::int32_t 
 
 /// Turns the amaxes of `count` pieces into those of groups of `group`.
 void merge_amaxes(std::int32_t* amaxes, std::int64_t count, std::int64_t group) {
-  for (std::int64_t first = 0; group > 1 && first < count; first += group)
+  for (std::int64_t first = 0; group > 1 && first < count; first += group) {
     amaxes[first / group] =
         *std::max_element(amaxes + first, amaxes + std::min(first + group, count));
+  }
 }
 
 class Quantization {

@@ -15,7 +15,7 @@ Weight int8_from_blocks(std::span<const std::uint8_t> blocks, Format format, std
                         std::int64_t columns, const Executor& executor);
 void int8_to_blocks(const Weight& weight, std::span<std::uint8_t> blocks, const Executor& executor);
 
-Weight sparse_from_blocks(std::span<const std::uint8_t> blocks, Format format, std::int64_t rows,
+Weight sparse_from_blocks(std::span<const std::uint8_t> bytes, Format format, std::int64_t rows,
                           std::int64_t columns, const Executor& executor);
 void sparse_to_blocks(const Weight& weight, std::span<std::uint8_t> blocks,
                       const Executor& executor);
