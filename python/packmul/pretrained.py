@@ -66,7 +66,7 @@ def from_pretrained(
         raise Error(f"{min(misplaced)}= is for quantize_model: load the model with no format first")
     format = name_with_options(format, group_size, scaling, scale_dtype)
     recipe = None if format is None else ModelRecipe(format, filter, layer_formats, pure=pure)
-    if hub.is_gguf(name_or_path, kwargs.get("gguf_file"), kwargs.get("subfolder")):
+    if hub.is_gguf(name_or_path, kwargs):
         wants_info = kwargs.pop("output_loading_info", False)
         with hub.open_gguf(name_or_path, kwargs) as tensors:
             model = prequantized.load_gguf(tensors, recipe, progress=progress, **kwargs)

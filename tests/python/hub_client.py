@@ -51,6 +51,11 @@ def steps(scratch):
         model = packmul.from_pretrained("org/model", gguf_file="m.gguf", subfolder=folder, **V1)
         return model.config.num_hidden_layers
 
+    def unnamed():
+        tokenizer = packmul.load_tokenizer("org/model", subfolder="Q8", **V1)
+        model = packmul.from_pretrained("org/model", subfolder="Q8", **V1)
+        return model.config.num_hidden_layers, len(tokenizer)
+
     def tagged():
         packmul.convert("org/model:Q8_0", scratch / "m.gguf", "f16", **V1)
         return packmul.from_pretrained("org/model:Q8_0", **V1).config.num_hidden_layers
@@ -63,6 +68,7 @@ def steps(scratch):
     yield "convert", ("tree/v1", "1" * 40, "chat_template.jinja"), converted
     yield "tagged", None, tagged
     yield "subfolder", (), lambda: len(packmul.load("org/model", subfolder="Q8", **V1))
+    yield "unnamed", (), unnamed
     yield "mirror", None, lambda: lora("mirror")
     yield "named", None, lambda: layers("Q8")
 

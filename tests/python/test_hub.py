@@ -99,6 +99,13 @@ def test_a_repositorys_subfolder_is_obeyed(results):
     assert results["named"]["online"] == build("llama").config.num_hidden_layers
 
 
+def test_a_repository_of_ggufs_needs_no_telling_name(results):
+    layers, tokens = results["unnamed"]["online"]
+    assert layers == build("llama").config.num_hidden_layers
+    assert tokens > 256
+    assert results["unnamed"]["all down"] == [layers, tokens]
+
+
 @pytest.mark.parametrize("outer", ["gguf", "checkpoint"])
 @pytest.mark.parametrize("inner", ["gguf", "checkpoint"])
 def test_a_folders_subfolder_is_obeyed(outer, inner, tmp_path):

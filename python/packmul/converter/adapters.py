@@ -71,7 +71,7 @@ def _base_config(base: Any) -> Any:
     if not base:
         raise Error(f"its {files.PEFT_CONFIG} has no base model; {way_out}")
     try:
-        if not hub.is_gguf(base):
+        if not hub.is_gguf(base, {}):
             return hub.load_config(hub.checked_source(base))
         with Checkpoint(locate(base, None)) as file:
             return build_config(Hyperparameters(file), {})

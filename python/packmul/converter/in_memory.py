@@ -62,7 +62,7 @@ def _own_tokenizer(model: Any, origin: str) -> Any:
     """A model remembers its revision, but not the subfolder that it came from."""
     commit = None if os.path.exists(origin) else getattr(model.config, "_commit_hash", None)
     try:
-        if not hub.is_gguf(origin):
+        if not hub.is_gguf(origin, {"revision": commit}):
             config = hub.folder_of(origin, {"revision": commit}).find(CONFIG)
             if config is None or any(map(_has_weights, config.parent.glob(f"*/**/{CONFIG}"))):
                 raise Error(f"the model may come from any of the folders in {origin!r}")

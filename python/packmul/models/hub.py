@@ -33,6 +33,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 _TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.(model|spm)$")
+_CHECKPOINT_SUFFIXES = {".safetensors", ".bin"}
 _CONFIG_OPTIONS = (*HUB_OPTIONS, "code_revision", "proxies", "subfolder", "trust_remote_code")
 
 
@@ -40,26 +41,38 @@ def import_transformers() -> Any:
     return import_optional("transformers", "loading a model")
 
 
-def is_gguf(
-    name_or_path: object, gguf_file: str | None = None, subfolder: str | None = None
-) -> bool:
+def is_gguf(name_or_path: object, options: Mapping[str, Any]) -> bool:
     """Whether it is a GGUF file, or a folder or repository whose only weights are such files."""
-    if gguf_file is not None:
+    if options.get("gguf_file") is not None:
         return True
     if not isinstance(name_or_path, str | os.PathLike) or name_or_path == "":
         return False
-    path = Path(os.path.expanduser(name_or_path))
+    path, subfolder = Path(os.path.expanduser(name_or_path)), options.get("subfolder")
     if os.path.isdir(path / (subfolder or "")):
         path /= subfolder or ""
         suffixes = {file.suffix.lower() for file in path.iterdir()}
-        is_checkpoint = (path / "config.json").is_file() and suffixes & {".safetensors", ".bin"}
+        is_checkpoint = (path / "config.json").is_file() and suffixes & _CHECKPOINT_SUFFIXES
         return ".gguf" in suffixes and not is_checkpoint
     if os.path.isfile(path) and path.suffix.lower() != ".gguf":
         # Ollama keeps its models under their hashes.
         return starts_as_gguf(path)
     # By custom, a repository of such files ends in -GGUF. A tag, as in :Q4_K_M, picks one.
     has_tag = ":" in path.name and not os.path.exists(path)
-    return has_tag or path.name.lower().endswith((".gguf", "-gguf"))
+    if has_tag or path.name.lower().endswith((".gguf", "-gguf")):
+        return True
+    return _holds_only_ggufs(folder_of(name_or_path, options))
+
+
+def _holds_only_ggufs(folder: Folder) -> bool:
+    import_transformers()  # before a download that would be of no use without it
+    # Listing takes a request that the cache cannot answer, which a checkpoint is spared.
+    if folder.find(settings.CONFIG):
+        return False
+    try:
+        suffixes = {Path(name).suffix.lower() for name in folder.names()}
+    except Error:  # a cached tokenizer needs no list, and all else fails on the file that it lacks
+        return False
+    return ".gguf" in suffixes and not suffixes & _CHECKPOINT_SUFFIXES
 
 
 def open_gguf(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> Checkpoint:

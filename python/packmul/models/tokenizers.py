@@ -20,7 +20,7 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
         **kwargs: `gguf_file`, Hub options such as `revision`, and settings of the tokenizer such
             as `padding_side`.
     """
-    if hub.is_gguf(name_or_path, kwargs.get("gguf_file"), kwargs.get("subfolder")):
+    if hub.is_gguf(name_or_path, kwargs):
         with hub.open_gguf(name_or_path, kwargs) as tensors, naming_file(tensors):
             return build_tokenizer(Hyperparameters(tensors), **kwargs)
     source = hub.checked_source(name_or_path)

@@ -32,13 +32,13 @@ _JSON_VERSION = 1
 
 
 def run_demo(arguments: argparse.Namespace) -> None:
-    is_gguf = hub.is_gguf(arguments.model, arguments.gguf_file)
-    _format(arguments, is_gguf)  # to refuse bad options at once
     if arguments.prompt is not None:
         _check_prompt(arguments.prompt)
     device = checked_device("--device", arguments.device)
     if device.type == "meta":
         raise Error("--device: meta has no values to compute with")
+    is_gguf = hub.is_gguf(arguments.model, {"gguf_file": arguments.gguf_file})
+    _format(arguments, is_gguf)  # to refuse bad options before a download
     if arguments.threads is not None:
         torch.set_num_threads(arguments.threads)
 
