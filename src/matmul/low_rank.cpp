@@ -63,6 +63,45 @@ std::vector<Squares> squares_of(const BackendKernels& kernels, const ConstMatrix
   return result;
 }
 
+float dot(const float* __restrict a, const float* __restrict b, std::int64_t count) {
+  constexpr std::int64_t lanes = 16;  // separate sums, so that the compiler may use vectors
+  std::array<float, lanes> sums{};
+  const std::int64_t whole = count / lanes * lanes;
+  for (std::int64_t first = 0; first < whole; first += lanes) {
+    for (std::int64_t i = 0; i < lanes; ++i) sums[i] += a[first + i] * b[first + i];
+  }
+  return std::transform_reduce(a + whole, a + count, b + whole,
+                               std::reduce(sums.begin(), sums.end()));
+}
+
+void add_scaled(const float* __restrict values, float factor, std::int64_t count,
+                float* __restrict sums) {
+  for (std::int64_t i = 0; i < count; ++i) sums[i] += factor * values[i];
+}
+
+/// The product of a matrix, or with `is_transposed` of its transpose, and a vector.
+std::vector<float> gemv(const BackendKernels& kernels, const ConstMatrix& matrix,
+                        bool is_transposed, std::span<const float> vector) {
+  std::vector<float> result(is_transposed ? matrix.columns : matrix.rows);
+  std::vector<float> values(matrix.columns);
+  for (std::int64_t row = 0; row < matrix.rows; ++row) {
+    kernels.widen(part_of_row(matrix, row, 0, matrix.columns), values.data());
+    if (is_transposed) {
+      add_scaled(values.data(), vector[row], matrix.columns, result.data());
+    } else {
+      result[row] = dot(values.data(), vector.data(), matrix.columns);
+    }
+  }
+  return result;
+}
+
+void normalize(std::span<float> vector) {
+  double squares = 0;
+  for (const float value : vector) squares += squared(value);
+  const double factor = squares > 0 ? 1 / std::sqrt(squares) : 0;
+  for (float& value : vector) value = static_cast<float>(value * factor);
+}
+
 }  // namespace
 
 LowRankTerm::LowRankTerm(const Call& call, Arithmetic arithmetic, std::int64_t block_rows,
@@ -78,21 +117,43 @@ LowRankTerm::LowRankTerm(const Call& call, Arithmetic arithmetic, std::int64_t b
 
 void LowRankTerm::measure() {
   const bool is_bfloat = factors_.method == Factors::Method::BFloats;
+  const bool is_back = call_.transposed;
   const LowRank& term = *call_.low_rank;
-  const std::vector<Squares> down = squares_of(call_.kernels, term.down, true);
-  const std::vector<Squares> up = squares_of(call_.kernels, term.up, false);
-  const auto inputs = static_cast<double>(call_.x.columns);
-  for (std::int64_t i = 0; i < term.gains.size; ++i) {
-    const auto [first, second] =
-        call_.transposed ? std::pair(up[i], down[i]) : std::pair(down[i], up[i]);
-    // The row may meet the first factor where that is largest. Errors at random may also be four
-    // deviations off, and those of int16 may line up with it.
-    const double noise =
-        is_bfloat ? squared(0.0033) * std::max<double>(first.amax, 16 * first.sum / inputs)
-                  : std::max(squared(0.0003) * first.amax, squared(0.00025) * first.sum);
-    down_noise_ += squared(gains_[i]) * noise * second.sum;
-    if (is_bfloat) up_norms_.push_back(std::sqrt(second.sum));
+  const ConstMatrix& first_factor = is_back ? term.up : term.down;
+  const ConstMatrix& second_factor = is_back ? term.down : term.up;
+  const std::vector<Squares> first = squares_of(call_.kernels, first_factor, !is_back);
+  const std::vector<Squares> second = squares_of(call_.kernels, second_factor, is_back);
+  const std::int64_t ranks = term.gains.size;
+
+  // Parallel ranks err together. A random mix of the second factor's columns points their way.
+  std::vector<float> mix(ranks);
+  for (std::int64_t i = 0; i < ranks; ++i)
+    mix[i] = gains_[i] * std::sqrt(first[i].sum) * std::cos(static_cast<float>(i * i));
+  normalize(mix);
+  std::vector<float> direction = gemv(call_.kernels, second_factor, is_back, mix);
+  normalize(direction);
+  up_along_ = gemv(call_.kernels, second_factor, !is_back, direction);
+  std::ranges::transform(up_along_, std::span(gains_, ranks), mix.begin(), std::multiplies());
+  const std::vector<float> seen = gemv(call_.kernels, first_factor, !is_back, mix);
+  const Squares together = squares_of(call_.kernels, {seen.data(), 1, std::ssize(seen)}, true)[0];
+
+  // The row may meet the first factor where that is largest, and int16's errors may line up with
+  // it.
+  const auto noise_of = [&](const Squares& it) {
+    return is_bfloat ? squared(0.0033) * it.amax
+                     : std::max(squared(0.0003) * it.amax, squared(0.00025) * it.sum);
+  };
+  double sum = 0;
+  double strongest = noise_of(together);
+  for (std::int64_t i = 0; i < ranks; ++i) {
+    const double noise = squared(gains_[i]) * noise_of(first[i]) * second[i].sum;
+    sum += noise;
+    strongest = std::max(strongest, noise);
+    if (is_bfloat) up_norms_.push_back(std::sqrt(second[i].sum));
   }
+  sum = std::max(sum, strongest);
+  // A random error's norm varies as that in its strongest direction: alone, by four deviations.
+  down_noise_ = is_bfloat ? squared(std::sqrt(sum) + 3 * std::sqrt(strongest)) : sum;
 }
 
 /// Projections may be far larger than the row suggests, and then cancel on the way up.
@@ -101,6 +162,7 @@ void LowRankTerm::add_noise(RoundingNoise* noise, std::int64_t first_row,
   const std::int64_t ranks = std::ssize(up_norms_);
   for (std::int64_t row = 0; ranks > 0 && row < count; ++row) {
     float sum = 0;
+    float together = 0;
     for (std::int64_t first = 0; first < ranks; first += task_outputs) {
       std::array<float, task_outputs> values;
       const std::int64_t size = std::min<std::int64_t>(task_outputs, ranks - first);
@@ -109,9 +171,12 @@ void LowRankTerm::add_noise(RoundingNoise* noise, std::int64_t first_row,
       sum = std::transform_reduce(
           values.begin(), values.begin() + size, &up_norms_[first], sum, std::plus(),
           [](float value, float norm) { return value * norm * value * norm; });
+      together = std::transform_reduce(
+          values.begin(), values.begin() + size, &up_along_[first], together, std::plus(),
+          [](float value, float along) { return std::abs(value * along); });
     }
     // Two factors, each rounded by at most 0.4%.
-    noise->add_adapters(first_row + row, squared(0.006) * sum);
+    noise->add_adapters(first_row + row, squared(0.006) * std::max<double>(sum, squared(together)));
   }
 }
 

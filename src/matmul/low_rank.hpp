@@ -40,6 +40,7 @@ class LowRankTerm {
   Projection projection_;
   double down_noise_ = 0;
   std::vector<float> up_norms_;  // of each rank, in bfloat16 only
+  std::vector<float> up_along_;  // each rank's part in the direction that most of them share
 };
 
 }  // namespace packmul

@@ -150,10 +150,14 @@ def test_weights_on_a_tie_give_the_outputs_no_common_error(format):
         assert errors.mean().abs() <= 4 * errors.std() / math.sqrt(len(errors)), period
 
 
-def with_adapter(down, up):
-    weight = packmul.quantize(1e-6 * torch.randn(len(up), INPUTS), "q8_0")
+def with_adapter(down, up, is_gradient=False):
+    if is_gradient:
+        down, up = up.t().contiguous(), down.t().contiguous()
+    weight = packmul.quantize(1e-6 * torch.randn(len(up), down.shape[1]), "q8_0")
     values = weight.dequantize(torch.float64) + up.double() @ down.double()
     weight.add_adapter("adapter", down, up, 1.0)
+    if is_gradient:
+        return lambda part: part @ weight, values.t()
     return lambda part: F.linear(part, weight), values
 
 
@@ -175,3 +179,24 @@ def test_ranks_that_an_input_excites_cancel_on_the_way_up():
         torch.cat([down, 1.37 * down]), torch.cat([up, others / 1.37], 1)
     )
     assert_within_contract(multiply, down + SHARES * torch.randn(ROWS, INPUTS), values, "")
+
+
+@pytest.mark.parametrize("rank", [1, 16, 64])
+@pytest.mark.parametrize("is_gradient", [False, True])
+def test_ranks_that_are_parallel_err_together(rank, is_gradient):
+    for first in (torch.randn(1, 16).repeat(1, INPUTS // 16), torch.randn(1, INPUTS)):
+        signs = torch.randn(rank, 1).sign()
+        down, up = signs * first, torch.randn(256, 1) * signs.t()
+        multiply, values = with_adapter(down, up, is_gradient)
+        for name, x in patterns(down).items():
+            assert_within_contract(multiply, cancelled(x, seen_directions(down)), values, name)
+
+
+@pytest.mark.parametrize("rank", [2, 64])
+def test_parallel_ranks_cancel_on_the_way_up(rank):
+    for share in (0.01, 0.03, 0.06, 0.1, 0.2, 0.4) * 4:
+        sizes = torch.tensor([1, share - 1]).repeat(rank // 2)
+        down, up = torch.randn(INPUTS).repeat(rank, 1), torch.randn(256, 1) * sizes
+        multiply, values = with_adapter(down, up)
+        x = torch.randn(ROWS, INPUTS) + torch.randn(ROWS, 1) * down[0]
+        assert_within_contract(multiply, x, values, share)
