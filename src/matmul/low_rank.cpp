@@ -80,18 +80,29 @@ void add_scaled(const float* __restrict values, float factor, std::int64_t count
 }
 
 /// The product of a matrix, or with `is_transposed` of its transpose, and a vector.
-std::vector<float> gemv(const BackendKernels& kernels, const ConstMatrix& matrix,
-                        bool is_transposed, std::span<const float> vector) {
-  std::vector<float> result(is_transposed ? matrix.columns : matrix.rows);
-  std::vector<float> values(matrix.columns);
-  for (std::int64_t row = 0; row < matrix.rows; ++row) {
-    kernels.widen(part_of_row(matrix, row, 0, matrix.columns), values.data());
-    if (is_transposed) {
-      add_scaled(values.data(), vector[row], matrix.columns, result.data());
-    } else {
-      result[row] = dot(values.data(), vector.data(), matrix.columns);
+std::vector<float> gemv(const Call& call, const ConstMatrix& matrix, bool is_transposed,
+                        std::span<const float> vector) {
+  constexpr std::int64_t parts = 4;  // whatever the threads, so that no sum depends on them
+  const std::int64_t width = matrix.columns;
+  std::vector<float> result(is_transposed ? parts * width : matrix.rows);
+  parallel_for(call.executor, parts, matrix.rows * width / parts, [&](std::int64_t part) {
+    std::vector<float> values(width);
+    std::vector<float> sums(is_transposed ? width : 0);
+    const std::int64_t end = matrix.rows * (part + 1) / parts;
+    for (std::int64_t row = matrix.rows * part / parts; row < end; ++row) {
+      call.kernels.widen(part_of_row(matrix, row, 0, width), values.data());
+      if (is_transposed) {
+        add_scaled(values.data(), vector[row], width, sums.data());
+      } else {
+        result[row] = dot(values.data(), vector.data(), width);
+      }
     }
-  }
+    std::ranges::copy(sums, result.begin() + part * std::ssize(sums));
+  });
+  if (!is_transposed) return result;
+  for (std::int64_t part = 1; part < parts; ++part)
+    add_scaled(result.data() + part * width, 1, width, result.data());
+  result.resize(width);
   return result;
 }
 
@@ -121,20 +132,27 @@ void LowRankTerm::measure() {
   const LowRank& term = *call_.low_rank;
   const ConstMatrix& first_factor = is_back ? term.up : term.down;
   const ConstMatrix& second_factor = is_back ? term.down : term.up;
-  const std::vector<Squares> first = squares_of(call_.kernels, first_factor, !is_back);
-  const std::vector<Squares> second = squares_of(call_.kernels, second_factor, is_back);
   const std::int64_t ranks = term.gains.size;
+  std::vector<Squares> first;
+  std::vector<Squares> second;
+  parallel_for(call_.executor, 2, ranks * call_.x.columns, [&](std::int64_t factor) {
+    if (factor == 0) {
+      first = squares_of(call_.kernels, first_factor, !is_back);
+    } else {
+      second = squares_of(call_.kernels, second_factor, is_back);
+    }
+  });
 
   // Parallel ranks err together. A random mix of the second factor's columns points their way.
   std::vector<float> mix(ranks);
   for (std::int64_t i = 0; i < ranks; ++i)
     mix[i] = gains_[i] * std::sqrt(first[i].sum) * std::cos(static_cast<float>(i * i));
   normalize(mix);
-  std::vector<float> direction = gemv(call_.kernels, second_factor, is_back, mix);
+  std::vector<float> direction = gemv(call_, second_factor, is_back, mix);
   normalize(direction);
-  up_along_ = gemv(call_.kernels, second_factor, !is_back, direction);
+  up_along_ = gemv(call_, second_factor, !is_back, direction);
   std::ranges::transform(up_along_, std::span(gains_, ranks), mix.begin(), std::multiplies());
-  const std::vector<float> seen = gemv(call_.kernels, first_factor, !is_back, mix);
+  const std::vector<float> seen = gemv(call_, first_factor, !is_back, mix);
   const Squares together = squares_of(call_.kernels, {seen.data(), 1, std::ssize(seen)}, true)[0];
 
   // The row may meet the first factor where that is largest, and int16's errors may line up with
