@@ -206,6 +206,20 @@ def test_a_fine_tune_of_a_calibrated_base_survives_its_floats(format, size, rank
         assert survived(base, wanted, result) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("rank", [4, 256])
+@pytest.mark.parametrize(
+    ("format", "size"), [("q4_0", 0.09), ("q4_k", 0.08), ("nf4", 0.1), ("q5_k", 0.035)]
+)
+def test_a_change_of_a_third_of_a_step_leaves_enough_of_the_grid_to_find(format, size, rank):
+    base = packmul.quantize(0.05 * torch.randn(256, 768), format).dequantize()
+    delta = torch.randn(256, rank) @ torch.randn(rank, 768)
+    wanted = base + delta * size * base.norm() / delta.norm()
+    layer = nn.Linear(768, 256, bias=False)
+    layer.weight.data.copy_(wanted)
+    packmul.quantize_model(layer, format, progress=False)
+    assert survived(base, wanted, layer.weight.dequantize()) == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize("format", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "int4", "nf4", "fp8"])
 def test_the_untouched_weights_of_a_calibrated_base_get_their_values_back(format, dtype, tmp_path):
     """The formats' fixed rules would move them by up to 5%."""

@@ -19,8 +19,8 @@ SAMPLE_ROWS = 256
 _GLANCE_VALUES = 4096
 _MOST_BITS = 8.5
 _LEAST_GROUP = 16
-# Values off the grid have the error of a shaken copy.
-_MOST_ERROR = 0.96
+# Values off the grid have the error of a shaken copy. Real models' weights have 0.969 or more.
+_MOST_ERROR = 0.968
 _CHANCE = 2.5
 # As a share of the weight. Less is no fine-tune, but may be the trace of some arithmetic.
 _LEAST_DELTA = 1e-4
@@ -77,16 +77,27 @@ def _nearby_grid(rows: Tensor, format: Format) -> Tensor | None:
     """The format's nearest values, if they are nearer than chance would have them."""
     if format.bits > _MOST_BITS or format.is_sparse or min(rows.shape) < _LEAST_GROUP:
         return None
-    values = rows[: -(-_GLANCE_VALUES // rows.shape[1])]
     importance = even_importance(rows.shape[1])[None]
-    # Few values may be near by chance.
-    most = _MOST_ERROR - _CHANCE / sqrt(values.numel())
     try:
-        both = values, _shaken(values)
-        error, usual = ((it - rounded(it, format, importance)).norm() for it in both)
-        return rounded(rows, format, importance) if error < most * usual else None
+        is_near = _is_near_grid(rows, format, importance)
+        return rounded(rows, format, importance) if is_near else None
     except Error:  # quantizing the whole weight will name the row
         return None
+
+
+def _is_near_grid(rows: Tensor, format: Format, importance: Tensor) -> bool:
+    """Few values rule most weights out. It takes all to tell a faint grid from chance."""
+    count = -(-_GLANCE_VALUES // rows.shape[1])
+    while True:
+        values = rows[:count]
+        both = values, _shaken(values)
+        error, usual = ((it - rounded(it, format, importance)).norm() for it in both)
+        chance = _CHANCE / sqrt(values.numel())
+        if count >= len(rows):
+            return bool(error < (_MOST_ERROR - chance) * usual)
+        if not error < (_MOST_ERROR + chance / 2) * usual:
+            return False
+        count *= 8
 
 
 def _shaken(values: Tensor) -> Tensor:
