@@ -47,7 +47,8 @@ class GGUFHeader:
             Part(Path(os.fsdecode(path)), nbytes, version, byte_order, alignment)
             for path, nbytes, version, byte_order, alignment in reader.parts()
         )
-        self.keys: list[str] = reader.keys()
+        keys: list[str] = reader.keys()
+        self.rotation_key = next((it for it in keys if it.startswith("prism.hadamard.")), None)
         self.tensors = {
             name: TensorInfo(name, format, tuple(shape), tuple(stored_shape or shape), nbytes)
             for (name, format, shape, stored_shape), nbytes in reader.tensors()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ PLAIN_DTYPES = {
     "i32": torch.int32,
     "i64": torch.int64,
 }
+_READABLE = frozenset({*PLAIN_DTYPES, *formats()})
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -63,12 +65,17 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         info = self._readable(name)
-        self._refuse_rotated(info)
+        # Every matrix counts, since each version of these keys may list them in another way.
+        if (key := self._header.rotation_key) is not None and len(info.shape) > 1:
+            raise Error(
+                f"cannot read {str(self.path)!r}: its key {key!r} says that weights such as "
+                f"{info.name!r} need a Hadamard transform of their inputs, which packmul does not "
+                "apply. read_rows gives the rotated values."
+            )
         if info.format in PLAIN_DTYPES or info.numel == 0:
             return self._read(info, info.shape, 0)
-        _, columns = stored_shape(info.shape, format_info(info.format))
+        columns, geometry = _columns_and_geometry(info.shape, info.format)
         weight = self._reader.matrix(name, columns, torch.get_num_threads())
-        geometry = Geometry.contiguous(info.shape)
         return PackedTensor._wrap(Storage.of_weight(weight), geometry, self._dtype)
 
     def read_rows(self, name: str, start: int, stop: int) -> Tensor:
@@ -139,21 +146,16 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _readable(self, name: str) -> TensorInfo:
         info = self.info(name)
-        if info.format not in PLAIN_DTYPES and info.format not in formats():
+        if info.format not in _READABLE:
             raise self._error(
                 name, f"has the type {info.format}, which is no format for weights. See read_bytes."
             )
         return info
 
-    def _refuse_rotated(self, info: TensorInfo) -> None:
-        """Every matrix counts, since each version of these keys may list them in another way."""
-        key = next((key for key in self._header.keys if key.startswith("prism.hadamard.")), None)
-        if key is not None and len(info.shape) > 1:
-            raise Error(
-                f"cannot read {str(self.path)!r}: its key {key!r} says that weights such as "
-                f"{info.name!r} need a Hadamard transform of their inputs, which packmul does not "
-                "apply. read_rows gives the rotated values."
-            )
-
     def _error(self, name: str, cause: str) -> Error:
         return Error(f"cannot read {str(self.path)!r}: tensor {name!r} {cause}")
+
+
+@lru_cache  # a model's layers repeat a few shapes, and reading a small tensor takes little longer
+def _columns_and_geometry(shape: tuple[int, ...], format: str) -> tuple[int, Geometry]:
+    return stored_shape(shape, format_info(format))[1], Geometry.contiguous(shape)

@@ -4,7 +4,7 @@ GGUF has only rows of blocks, so such a weight is stored transposed. It then get
 under its own, a reader that knows nothing of this would take a square one the wrong way round.
 """
 
-from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 
 from torch import Tensor
@@ -31,23 +31,20 @@ def own_name(checkpoint: Checkpoint, stored_name: str) -> str:
 
 def restored(checkpoint: Checkpoint) -> Checkpoint:
     """The file with its transposed weights under their own names and shapes."""
-    names = {name: own_name(checkpoint, name) for name in checkpoint}
-    if all(stored == own for stored, own in names.items()):
-        return checkpoint
-    return _Restored(checkpoint, {own: stored for stored, own in names.items()})
+    marked = (name for name in checkpoint if name.endswith(SUFFIX))
+    has_any = any(own_name(checkpoint, name) != name for name in marked)
+    return _Restored(checkpoint) if has_any else checkpoint
 
 
 class _Restored(Checkpoint):
-    def __init__(self, file: Checkpoint, stored_names: dict[str, str]) -> None:
-        self._reader, self._header, self.dtype = file._reader, file._header, file.dtype
-        self._file = file
-        self._stored_names = stored_names
-
-    def info(self, name: str) -> TensorInfo:
-        info = self._file.info(self._stored_names[name])
-        if info.name == name:
-            return info
-        return replace(info, name=name, shape=(*info.shape[:-2], info.shape[-1], info.shape[-2]))
+    def __init__(self, file: Checkpoint) -> None:
+        self._file, self._reader, self.dtype = file, file._reader, file.dtype
+        self._stored_names = {own_name(file, name): name for name in file}
+        self._header = copy(file._header)
+        self._header.tensors = {
+            name: _as_restored(name, file.info(stored))
+            for name, stored in self._stored_names.items()
+        }
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._file[self._stored_names[name]]
@@ -59,8 +56,8 @@ class _Restored(Checkpoint):
     def read_bytes(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
         return self._file.read_bytes(self._stored_names[name], start, stop)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored_names)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._stored_names
+def _as_restored(name: str, info: TensorInfo) -> TensorInfo:
+    if info.name == name:
+        return info
+    return replace(info, name=name, shape=(*info.shape[:-2], info.shape[-1], info.shape[-2]))
