@@ -7,9 +7,8 @@ from packmul.checkpoints.header import GGUFHeader, Part, TensorInfo
 from packmul.checkpoints.metadata import type_name
 
 if TYPE_CHECKING:
-    from packmul.checkpoints.loading import load
     from packmul.checkpoints.reading import Checkpoint
-    from packmul.checkpoints.saving import save
+    from packmul.checkpoints.serialization import load, save
     from packmul.checkpoints.writing import GGUFWriter
 
 __all__ = [
@@ -24,9 +23,8 @@ __all__ = [
 ]
 
 _LAZY_NAMES = {
-    "checkpoints.loading": ["load"],
     "checkpoints.reading": ["Checkpoint"],
-    "checkpoints.saving": ["save"],
+    "checkpoints.serialization": ["load", "save"],
     "checkpoints.writing": ["GGUFWriter"],
 }
 __getattr__ = lazy_names(__name__, _LAZY_NAMES)

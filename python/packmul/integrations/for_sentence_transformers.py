@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from packmul.checkpoints import load, saving
+from packmul.checkpoints import serialization
 from packmul.checkpoints.safetensors.header import has_descriptions
 from packmul.integrations.saving import save_staged
 from packmul.integrations.weights import has_packed_weights
@@ -24,7 +24,7 @@ def save_model(
     original: Function, model: nn.Module, filename: str, *args: Any, **more: Any
 ) -> None:
     if has_packed_weights(model):
-        saving.save(model.state_dict(), filename)
+        serialization.save(model.state_dict(), filename)
     else:
         original(model, filename, *args, **more)
 
@@ -41,5 +41,5 @@ def load_model(
 def load_file(original: Function, filename: str, *args: Any, **more: Any) -> Any:
     if not has_descriptions(filename):
         return original(filename, *args, **more)
-    with load(filename) as tensors:
+    with serialization.load(filename) as tensors:
         return dict(tensors)

@@ -10,12 +10,10 @@ from packmul._base.internals import cdata_of
 from packmul._base.tensors import cpu_values
 from packmul._native import Error
 from packmul.checkpoints.safetensors import layout
-from packmul.checkpoints.safetensors.table import TYPES
+from packmul.checkpoints.safetensors.table import KINDS
 from packmul.checkpoints.writing import unwrapped
 from packmul.tensor import PackedTensor
 from packmul.tensor.state import from_state, to_state
-
-_DTYPE_NAMES = {f"torch.{name}" for name, _ in TYPES.values()}
 
 
 def flatten(state_dict: Mapping[str, Tensor], *, share: bool = True) -> dict[str, Tensor]:
@@ -116,5 +114,5 @@ def _check_storable(name: str, tensor: Tensor) -> None:
         raise Error("it is on meta, and has no data.")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Error("it is sparse or nested, and safetensors holds only dense tensors.")
-    if str(tensor.dtype) not in _DTYPE_NAMES:
+    if str(tensor.dtype) not in KINDS:
         raise Error(f"it is {tensor.dtype}, which safetensors lacks.")

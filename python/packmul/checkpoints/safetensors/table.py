@@ -40,6 +40,8 @@ TYPES = {
     "F8_E8M0": ("float8_e8m0fnu", 8),
     "F4": ("float4_e2m1fn_x2", 4),
 }
+#: By the text of PyTorch's dtype.
+KINDS = {f"torch.{name}": kind for kind, (name, _) in TYPES.items()}
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,8 @@ from torch import Tensor
 from packmul._native import Digest, Error, OutputFile
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.safetensors.flat import flatten
-from packmul.checkpoints.safetensors.table import HEADER_LIMIT, TYPES
+from packmul.checkpoints.safetensors.table import HEADER_LIMIT, KINDS
 from packmul.checkpoints.writing import bytes_of, metadata_items, pieces, writing
-
-_KINDS = {f"torch.{name}": kind for kind, (name, _) in TYPES.items()}
 
 
 def write_safetensors(
@@ -91,7 +89,7 @@ def _table(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     table, offset = {}, 0
     for name in sorted(tensors, key=lambda it: (-tensors[it].element_size(), it)):
         tensor = tensors[name]
-        if (kind := _KINDS.get(str(tensor.dtype))) is None:
+        if (kind := KINDS.get(str(tensor.dtype))) is None:
             raise Error(f"tensor {name!r} is {tensor.dtype}, which safetensors lacks.")
         shape = list(tensor.shape)
         if kind == "F4":  # PyTorch counts pairs
