@@ -12,10 +12,9 @@ from packmul import Error, PackedTensor
 from packmul.checkpoints.folder import HUB_OPTIONS
 from packmul.checkpoints.resuming import mark_packed
 from packmul.checkpoints.source import PathLike, starts_as_gguf
-from packmul.lora import files, llama_cpp, origins
-from packmul.lora.components import models_of
+from packmul.lora import files, origins
 from packmul.lora.files import Contents
-from packmul.lora.layers import Layers
+from packmul.lora.layers import Layers, models_of
 from packmul.lora.plan import plan
 from packmul.lora.problems import finite_number
 from packmul.lora.weights import with_adapter
@@ -135,7 +134,7 @@ def _contents(source: Any, filename: Any, options: dict[str, Any], only: Layers 
             raise Error(f"a state dict holds no file {filename!r}; a LoRA's name is given as name=")
         return Contents(source, {})
     path = files.locate(source, filename, options)
-    return llama_cpp.read_adapter(path, only) if starts_as_gguf(path) else files.read(path)
+    return files.read_gguf(path, only) if starts_as_gguf(path) else files.read(path)
 
 
 def _fields(config: Any) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ from packmul._base.formats import dense_format
 from packmul._base.tensors import FLOAT_FORMATS, gather_columns
 from packmul._storage import input_orders
 from packmul.lora import origins
-from packmul.lora.components import models_of
+from packmul.lora.layers import models_of
 from packmul.lora.problems import LoraWarning
 from packmul.lora.report import BakedLayer, BakeReport
 from packmul.lora.weights import row_ranges
@@ -40,7 +40,8 @@ def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -
     """
     models = models_of(model)
     if format is not None:
-        format = _checked_format(format)
+        with prefixed("bake_lora takes a format, and bakes what add_lora added: "):
+            format = format_info(format).name
     slots: dict[int, tuple[str, Slot]] = {}
     for component, part in models.items():
         for slot in (it for it in origins.slots_of([part]) if has_changes(it.parameter)):
@@ -62,11 +63,6 @@ def bake_lora(model: Any, format: str | None = None, *, dry_run: bool = False) -
         _warn_of_loss(report, format)
         origins.update(list(models.values()), baked, retie=False)
     return report
-
-
-def _checked_format(format: str) -> str:
-    with prefixed("bake_lora takes a format, and bakes what add_lora added: "):
-        return format_info(format).name
 
 
 def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:

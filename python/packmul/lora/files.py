@@ -1,15 +1,18 @@
 """Finds a LoRA's file, on this machine or on the Hub, and reads its tensors and settings."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from packmul import Error
+from packmul import Error, PackedTensor
 from packmul._base.text import first_few
+from packmul.checkpoints import Checkpoint
 from packmul.checkpoints.json_files import parse_json
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
 from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
@@ -23,6 +26,11 @@ from packmul.checkpoints.source import (
     find_place,
     only_model,
 )
+from packmul.lora.layers import Layers
+from packmul.models.architectures import architecture_named
+from packmul.models.hub import is_transformers_model
+from packmul.models.language.hparams import EMBEDDING
+from packmul.models.language.names import halves_from_pairs, name_table
 
 PEFT_CONFIG = "adapter_config.json"
 _PEFT_STEM = "adapter_model"
@@ -31,6 +39,9 @@ _USUAL_STEMS = (_PEFT_STEM, "pytorch_lora_weights")
 _USUAL_NAMES = [stem + suffix for suffix in (".safetensors", ".bin") for stem in _USUAL_STEMS]
 _SUFFIXES = (SAFETENSORS, GGUF)
 _DIFFUSERS_SETTINGS = "lora_adapter_metadata"
+
+_GGUF_FACTOR = re.compile(r"(.+\.weight)\.lora_([ab])")
+_HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
 
 
 @dataclass(frozen=True)
@@ -99,3 +110,45 @@ def _read_pickle(path: Path) -> Contents:
     if not isinstance(tensors, Mapping):
         raise Error(f"{path.name!r} holds a {type(tensors).__name__}, not a state dict")
     return Contents(tensors, {})
+
+
+def read_gguf(path: Path, layers: Layers | None) -> Contents:
+    """Gives llama.cpp's adapter PEFT's names and row order."""
+    with Checkpoint(path) as file:
+        metadata = file.metadata
+        if metadata.get("adapter.type") != "lora":
+            raise Error("it is a GGUF file, but its adapter.type is not 'lora'")
+        if "adapter.alora.invocation_tokens" in metadata:
+            raise Error("it acts only after certain tokens, which is no plain LoRA")
+        if layers is None or not is_transformers_model(layers.model):
+            raise Error("llama.cpp's adapters are for a transformers model")
+        stored_name = name_table(layers.model, file)
+        own_names = {stored_name(f"{name}.weight"): name for name in layers.modules}
+        is_rotated = architecture_named(metadata["general.architecture"]).rotates_neighbours
+
+        tensors = {}
+        for key, stored in file.items():
+            value = stored.dequantize() if isinstance(stored, PackedTensor) else stored
+            match = _GGUF_FACTOR.fullmatch(key)
+            if match is None or value.ndim != 2:
+                tensors[key] = value
+                continue
+            weight, letter = match[1], match[2].upper()
+            layer = own_names.get(weight, weight)
+            if weight == EMBEDDING:
+                tensors[f"{layer}.lora_embedding_{letter}"] = value.t() if letter == "A" else value
+                continue
+            if is_rotated and letter == "B":
+                value = _in_transformers_order(weight, value, layers.model.config)
+            tensors[f"{layer}.lora_{letter}.weight"] = value
+    # For llama.cpp an alpha of 0 is none.
+    alpha = metadata.get("adapter.lora.alpha")
+    return Contents(tensors, {"lora_alpha": alpha} if alpha else {})
+
+
+def _in_transformers_order(weight: str, up: Tensor, config: Any) -> Tensor:
+    """Only the rows of queries and keys are in another."""
+    setting = _HEADS.get(weight.split(".")[-2])
+    if setting is None or len(up) % (2 * getattr(config, setting)):
+        return up
+    return halves_from_pairs(getattr(config, setting), up)

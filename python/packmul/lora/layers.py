@@ -1,17 +1,39 @@
-"""Finds the layers of a model that a name in a LoRA file stands for."""
+"""Finds the model of a pipeline, and the layers in it, that a name in a LoRA file stands for."""
 
-import importlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 
+from packmul import Error
 from packmul.lora import original_names
-from packmul.lora.components import PEFT_PREFIX
 from packmul.models.hub import is_transformers_model
+
+PEFT_PREFIX = "base_model.model."
+_DENOISERS = ("transformer", "unet")
+_T5 = ("text_encoder_3", "text_encoder_2")
+# Each prefix stands for the first of its components that the pipeline has.
+_PREFIXES = {
+    "transformer.": _DENOISERS,
+    "unet.": _DENOISERS[::-1],
+    "diffusion_model.": _DENOISERS,
+    "model.diffusion_model.": _DENOISERS,
+    "lora_transformer_": _DENOISERS,
+    "lora_unet_": _DENOISERS[::-1],
+    "text_encoder.": ("text_encoder",),
+    "text_encoder_2.": ("text_encoder_2",),
+    "text_encoder_3.": ("text_encoder_3",),
+    "lora_te_": ("text_encoder",),
+    "lora_te1_": ("text_encoder",),
+    "lora_te2_": ("text_encoder_2",),
+    "lora_te3_": _T5,
+    "text_encoders.clip_l.transformer.": ("text_encoder",),
+    "text_encoders.clip_g.transformer.": ("text_encoder_2",),
+    "text_encoders.t5xxl.transformer.": _T5,
+}
 
 # What PEFT, torch.compile and activation checkpointing put into the names of what they wrap.
 _WRAPPERS = re.compile(r"\.?\b(base_layer|_orig_mod|_checkpoint_wrapped_module)\b")
@@ -22,6 +44,36 @@ _FUSED = {
     "to_kv": ("to_k", "to_v"),
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
 }
+
+
+def models_of(target: object) -> dict[str, nn.Module]:
+    """A pipeline's models by name, or a lone model under ""."""
+    if isinstance(target, nn.Module):
+        return {"": target}
+    components = getattr(target, "components", None)
+    if not isinstance(components, Mapping):
+        raise Error(
+            f"a LoRA goes on a torch.nn.Module or a diffusers pipeline, not {type(target).__name__}"
+        )
+    return {name: model for name, model in components.items() if isinstance(model, nn.Module)}
+
+
+def split_prefix(layer: str, components: Collection[str]) -> tuple[str, str]:
+    """The component that a name starts with, or "" for none, and the rest of the name.
+
+    Where tools differ in what they call a component, one of `components` is preferred.
+    """
+    layer = layer.removeprefix(PEFT_PREFIX)
+    for prefix, names in ({f"{name}.": (name,) for name in components} | _PREFIXES).items():
+        if layer.startswith(prefix):
+            known = (name for name in names if name in components)
+            return next(known, names[0]), layer.removeprefix(prefix)
+    return "", layer
+
+
+def denoiser_of(components: Collection[str]) -> str:
+    """Where names with no prefix go in a pipeline."""
+    return next((name for name in _DENOISERS if name in components), _DENOISERS[0])
 
 
 class Layers:
@@ -81,13 +133,11 @@ class Layers:
 
     @cached_property
     def _renamings(self) -> list[Any]:
-        try:
-            mapping = importlib.import_module("transformers.conversion_mapping")
-            loading = importlib.import_module("transformers.core_model_loading")
-        except ImportError:  # before version 5, which has the old names itself
-            return []
-        changes = mapping.get_model_conversion_mapping(self.model)
-        return [change for change in changes if isinstance(change, loading.WeightRenaming)]
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming
+
+        changes = get_model_conversion_mapping(self.model)
+        return [change for change in changes if isinstance(change, WeightRenaming)]
 
 
 def has_swapped_halves(name: str) -> bool:

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 
 from packmul import Error
 from packmul.lora import weights
-from packmul.lora.components import PEFT_PREFIX, denoiser_of, split_prefix
-from packmul.lora.factors import Factors, group_by_layer, paired
+from packmul.lora.factors import Factors, Settings, by_component, group_by_layer, paired
 from packmul.lora.files import Contents
-from packmul.lora.layers import Layers, has_swapped_halves
+from packmul.lora.layers import PEFT_PREFIX, Layers, denoiser_of, has_swapped_halves, split_prefix
 from packmul.lora.problems import LoraWarning, Refusals
-from packmul.lora.settings import Settings, by_component
 from packmul.models.loading.fitting import shapes_agree
 from packmul.models.slots import Slot
 
@@ -139,6 +137,8 @@ class _Planner:
         for slot, part in zip(parts, up.split(rows), strict=True):
             self._change(slot).add(down.flatten(1), part)
             for fused, first_row in model.fused_copies(slot.layer):
+                if (cause := weights.obstacle(model.modules[fused])) is not None:
+                    raise Error(f"{cause}: {fused!r}")
                 copy = weights.slot_of(fused, model.modules[fused])
                 self._change(copy).add(down.flatten(1), part, first_row)
 
@@ -158,10 +158,7 @@ class _Planner:
             if cause is not None:
                 self._refusals.add(cause, factors.layer)
                 return []
-        return [
-            weights.slot_of(layer, model.modules[layer], needs_values=self._needs_values)
-            for layer in found
-        ]
+        return [weights.slot_of(layer, model.modules[layer]) for layer in found]
 
     def _change(self, slot: Slot) -> Change:
         return self.changes.setdefault(slot.module, Change(slot))

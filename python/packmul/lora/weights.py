@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from packmul import Error, PackedTensor, quantize
+from packmul import PackedTensor, quantize
 from packmul._base.internals import parameters_of
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul.models.layers import weight_names
@@ -36,9 +36,7 @@ def obstacle(module: nn.Module, *, needs_values: bool = True) -> str | None:
     return None
 
 
-def slot_of(layer: str, module: nn.Module, *, needs_values: bool = True) -> Slot:
-    if (cause := obstacle(module, needs_values=needs_values)) is not None:
-        raise Error(f"{cause}: {layer!r}")
+def slot_of(layer: str, module: nn.Module) -> Slot:
     return Slot(layer, module, "weight", module.get_parameter("weight"))
 
 
@@ -67,10 +65,8 @@ def stands_for(slot: Slot, values: Tensor) -> bool:
         return weight.shape == values.shape
     if isinstance(weight, PackedTensor):
         # Somewhat more than the error of a row whose blocks each have one outlier.
-        weight, tolerance = (
-            weight.base(),
-            max(tolerance, 2 ** (3 - weight._storage.format.bits)),
-        )
+        tolerance = max(tolerance, 2 ** (3 - weight._storage.format.bits))
+        weight = weight.base()
     errors, sizes = [], []
     for rows in row_ranges(weight):
         theirs = float32(values[rows]).flatten(1)
