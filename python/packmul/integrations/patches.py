@@ -67,12 +67,12 @@ FOR_PACKED_TENSORS: Patches = {
     },
 }
 FOR_PACKED_SHARDS: Patches = {
-    "torch.distributed": {"_broadcast_coalesced": "distributed.broadcasts.broadcast_coalesced"},
+    "torch.distributed": {"_broadcast_coalesced": "distributed.collectives.broadcast_coalesced"},
     "torch.distributed._state_dict_utils": {
-        "_broadcast_tensors": "distributed.broadcasts.broadcast_tensors"
+        "_broadcast_tensors": "distributed.collectives.broadcast_tensors"
     },
     "torch.distributed.checkpoint._state_dict_stager": {
-        "StateDictStager._offload_tensor": "distributed.broadcasts.offload_tensor"
+        "StateDictStager._offload_tensor": "distributed.collectives.offload_tensor"
     },
     f"{_FSDP2}._fsdp_param": {
         "FSDPParam._init_sharded_param": "distributed.frozen.make_shard",
@@ -80,11 +80,11 @@ FOR_PACKED_SHARDS: Patches = {
         "FSDPParam.reset_sharded_param": "distributed.frozen.make_shard",
     },
     "torch.distributed.tensor.placement_types": {
-        "Replicate._make_replicate_tensor": "distributed.placements.replicate",
-        "Shard._shard_tensor": "distributed.placements.scatter",
-        "Shard._to_replicate_tensor": "distributed.placements.gather",
-        "_StridedShard._shard_tensor": "distributed.placements.scatter_strided",
-        "_StridedShard._to_replicate_tensor": "distributed.placements.gather_strided",
+        "Replicate._make_replicate_tensor": "distributed.collectives.replicate",
+        "Shard._shard_tensor": "distributed.collectives.scatter",
+        "Shard._to_replicate_tensor": "distributed.collectives.gather",
+        "_StridedShard._shard_tensor": "distributed.collectives.scatter_strided",
+        "_StridedShard._to_replicate_tensor": "distributed.collectives.gather",
     },
 }
 FOR_PREPARED_LAYERS: Patches = {

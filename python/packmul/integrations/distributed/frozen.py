@@ -17,7 +17,7 @@ from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Header, Operands, Storage
 from packmul._storage.tiling import TILE_ROWS
 from packmul.devices.weight import DeviceWeight
-from packmul.integrations.distributed.broadcasts import broadcast
+from packmul.integrations.distributed.collectives import broadcast
 from packmul.integrations.distributed.lease import Lease, padded
 from packmul.tensor import PackedTensor, pieces, resharding
 
@@ -71,7 +71,7 @@ class GatheredStorage(Storage):
 class _Padding:
     """Stands for the zeros that FSDP2 copies a shard into, and of which it keeps that part.
 
-    Only the part exists, since `_before_gather` does the padding.
+    Only the part exists, since `_Shard` does the padding.
     """
 
     def __init__(self, like: PackedTensor, shape: Sequence[int]) -> None:
@@ -92,11 +92,7 @@ class _Padding:
     def view(self, *shape: int) -> "_Padding":
         return self
 
-    def cpu(self) -> "_Padding":
-        return self
-
-    def pin_memory(self) -> "_Padding":
-        return self
+    cpu = pin_memory = view
 
     def is_pinned(self) -> bool:
         return True
@@ -131,10 +127,57 @@ class _Shard:
         return _Shard(self._shard.to(*args, **kwargs), self._shape)
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[Any, Any]:
-        return _before_gather(self._shard, mesh, self._shape)
+        """What this rank sends, and what the next hook must know."""
+        shard, shape = self._shard, self._shape
+        # `replicate` names a mesh over which it has not sharded.
+        ranks = 1 if len(shard) == shape[0] > 1 else mesh.size()
+        share = (-(-shape[0] // ranks), *shape[1:])
+        like = shard
+        if share[0] * (ranks - 1) >= shape[0]:
+            # A checkpoint tells a rank without rows nothing of the format and the scales.
+            first = broadcast(pieces.zeros_like(shard, (0, *shape[1:])), mesh.get_group(), 0)
+            like = shard if len(shard) else first
+        _check_can_be_sharded(like, share)
+        format, additions = dense_format(like._storage.format), like._storage.additions
+        rows, columns = pieces.stored_sizes(like, share)
+        # Tiles can follow one another as they are, if no rank but the last has a partly filled one.
+        sends_tiles = pieces.row_length(like, share) is not None and rows % TILE_ROWS == 0
+        if sends_tiles:
+            data = _tiles(shard, format, columns)
+            size = rows // TILE_ROWS * layouts.tile_bytes(format, columns)
+        else:
+            data, size = _public_bytes(shard), rows * format.row_bytes(columns)
+        header = format, *pieces.stored_sizes(like, shape), like.scale
+        inputs = padded(data, size), _checksum(header, additions).to(shard.device)
+        return inputs, (header, additions, tuple(shape), sends_tiles)
 
-    def fsdp_post_all_gather(self, *args: Any, out: Tensor | None = None) -> Any:
-        return _after_gather(out, *args)
+    def fsdp_post_all_gather(
+        self, outputs: Sequence[Tensor], facts: Any, dtype: torch.dtype, *, out: Any = None
+    ) -> tuple[Tensor, list[Lease[Storage]]] | None:
+        # On one rank, an older FSDP2 passes on only the first input.
+        (data, *checksums), (header, additions, shape, has_tiles) = outputs, facts
+        format, rows, columns, _ = header
+        if checksums and len(set(checksums[0].tolist())) > 1:
+            raise Error(
+                f"the shards of a {format.name} {list(shape)} differ in format, scale, input scale "
+                "or input order. Every rank must start from the same packed model."
+            )
+        # Copies, since FSDP2 frees its buffer.
+        if has_tiles:
+            size = -(-rows // TILE_ROWS) * layouts.tile_bytes(format, columns)
+            whole = Storage.of_tiles(data[:size].clone(), header)
+        else:
+            whole = Storage.of_rows(data[: rows * format.row_bytes(columns)].clone(), header)
+        whole.additions = additions
+        if out is None:
+            storage = GatheredStorage(Lease(), whole)
+        else:
+            storage = getattr(out, LOCAL_TENSOR, out)._storage
+            storage.follow(whole)
+        storage.lease.contents = whole
+        if out is not None:
+            return None
+        return PackedTensor._wrap(storage, Geometry.contiguous(shape), dtype), [storage.lease]
 
     def fsdp_should_release_all_gather_outputs_after_post_all_gather(self) -> bool:
         return True
@@ -143,60 +186,6 @@ class _Shard:
 def local_tensor(original: Callable[[Any], object], self: Any) -> object:
     local = original(self)
     return _Shard(local, self._orig_size) if isinstance(local, PackedTensor) else local
-
-
-def _before_gather(shard: PackedTensor, mesh: Any, shape: Sequence[int]) -> tuple[Any, Any]:
-    """What this rank sends, and what `_after_gather` must know."""
-    # `replicate` names a mesh over which it has not sharded.
-    ranks = 1 if len(shard) == shape[0] > 1 else mesh.size()
-    share = (-(-shape[0] // ranks), *shape[1:])
-    like = shard
-    if share[0] * (ranks - 1) >= shape[0]:
-        # A checkpoint tells a rank without rows nothing of the format and the scales.
-        first = broadcast(pieces.zeros_like(shard, (0, *shape[1:])), mesh.get_group(), 0)
-        like = shard if len(shard) else first
-    _check_can_be_sharded(like, share)
-    format, additions = dense_format(like._storage.format), like._storage.additions
-    rows, columns = pieces.stored_sizes(like, share)
-    # Tiles can follow one another as they are, if no rank but the last has a partly filled one.
-    sends_tiles = pieces.row_length(like, share) is not None and rows % TILE_ROWS == 0
-    if sends_tiles:
-        data = _tiles(shard, format, columns)
-        size = rows // TILE_ROWS * layouts.tile_bytes(format, columns)
-    else:
-        data, size = _public_bytes(shard), rows * format.row_bytes(columns)
-    header = format, *pieces.stored_sizes(like, shape), like.scale
-    inputs = padded(data, size), _checksum(header, additions).to(shard.device)
-    return inputs, (header, additions, tuple(shape), sends_tiles)
-
-
-def _after_gather(
-    out: Tensor | None, outputs: Sequence[Tensor], facts: Any, dtype: torch.dtype
-) -> tuple[Tensor, list[Lease[Storage]]] | None:
-    # On one rank, an older FSDP2 passes on only the first input.
-    (data, *checksums), (header, additions, shape, has_tiles) = outputs, facts
-    format, rows, columns, _ = header
-    if checksums and len(set(checksums[0].tolist())) > 1:
-        raise Error(
-            f"the shards of a {format.name} {list(shape)} differ in format, scale, input scale or "
-            "input order. Every rank must start from the same packed model."
-        )
-    # Copies, since FSDP2 frees its buffer.
-    if has_tiles:
-        size = -(-rows // TILE_ROWS) * layouts.tile_bytes(format, columns)
-        whole = Storage.of_tiles(data[:size].clone(), header)
-    else:
-        whole = Storage.of_rows(data[: rows * format.row_bytes(columns)].clone(), header)
-    whole.additions = additions
-    if out is None:
-        storage = GatheredStorage(Lease(), whole)
-    else:
-        storage = getattr(out, LOCAL_TENSOR, out)._storage  # type: ignore[union-attr]
-        storage.follow(whole)
-    storage.lease.contents = whole
-    if out is not None:
-        return None
-    return PackedTensor._wrap(storage, Geometry.contiguous(shape), dtype), [storage.lease]
 
 
 def _check_can_be_sharded(like: PackedTensor, share: Sequence[int]) -> None:

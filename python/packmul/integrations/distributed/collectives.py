@@ -1,10 +1,12 @@
-"""Packed weights in DTensors, as tensor parallelism makes them.
+"""Packed weights that DDP, a DTensor or a distributed checkpoint moves. They travel as pickles.
 
-PyTorch would pad the shards to one size and exchange their memory. Packed ones travel as pickles.
+PyTorch would give each a dense tensor of the same shape and fill that, or pad the shards to one
+size and exchange their memory.
 """
 
 from collections.abc import Callable, Sequence
 from functools import wraps
+from inspect import getmodule
 from itertools import chain, pairwise
 from math import prod
 from typing import Any
@@ -14,13 +16,69 @@ import torch.distributed as dist
 from torch import Tensor
 
 from packmul._base.formats import has_own_rows
+from packmul._base.internals import LOCAL_TENSOR
 from packmul._native import Error
 from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
-from packmul.integrations.distributed.broadcasts import broadcast
+from packmul.blocks import matrix_shape
 from packmul.tensor import PackedTensor, pieces
 from packmul.tensor.ops.fallback import fall_back
 from packmul.tensor.ops.views import swapped
+
+
+def broadcast_coalesced(
+    original: Callable[..., None],
+    process_group: Any,
+    tensors: Sequence[Tensor],
+    buffer_size: int,
+    src: int = 0,
+) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, PackedTensor):
+            received = broadcast(tensor, process_group, src)
+            if process_group.rank() != src:
+                tensor.detach().copy_(received)
+    if dense := [tensor for tensor in tensors if not isinstance(tensor, PackedTensor)]:
+        original(process_group, dense, buffer_size, src)
+
+
+def broadcast(tensor: PackedTensor, group: Any, source: int) -> PackedTensor:
+    """The source rank's tensor. It travels as its public bytes."""
+    message: list[Any] = [tensor.detach()]
+    dist.broadcast_object_list(message, group=group, group_src=source)
+    received: PackedTensor = message[0].to(tensor.device)
+    return received
+
+
+def offload_tensor(
+    original: Callable[..., Tensor], self: Any, x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    if isinstance(x, PackedTensor):
+        return x.detach().to("cpu", copy=True)
+    return original(self, x, *args, **kwargs)
+
+
+def broadcast_tensors(
+    original: Callable[..., None],
+    full_state_dict: dict[str, Any],
+    local_state_dict: dict[str, Any],
+    keys: list[str],
+    device: torch.device,
+    pg: Any = None,
+) -> None:
+    module: Any = getmodule(original)
+    # Only the targets are known to all ranks.
+    packed = [key for key in keys if _is_packed(local_state_dict.get(key))]
+    for key in packed:
+        message = [full_state_dict[key].detach() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(message, 0, pg)
+        module._distribute_state_dict({key: message[0]}, local_state_dict, device, pg)
+    if dense := [key for key in keys if key not in packed]:
+        original(full_state_dict, local_state_dict, dense, device, pg)
+
+
+def _is_packed(value: object) -> bool:
+    return isinstance(getattr(value, LOCAL_TENSOR, value), PackedTensor)
 
 
 def _if_packed(ours: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -63,7 +121,17 @@ def gather(
     mesh_dim: int,
     current_logical_shape: Any,
 ) -> Tensor:
-    return _concatenated(_shards_of_all(local_tensor, mesh, mesh_dim), self.dim)
+    received: list[Any] = [None] * mesh.size(mesh_dim)
+    dist.all_gather_object(received, local_tensor.detach(), group=mesh.get_group(mesh_dim))
+    parts = [shard.to(local_tensor.device) for shard in received]
+    if hasattr(self, "split_factor"):  # as `scatter_strided` cut it
+        runs = _runs(self, current_logical_shape, len(parts))
+        by_rank = [
+            part.split([length for _, length in own], self.dim)
+            for part, own in zip(parts, runs, strict=True)
+        ]
+        parts = [*chain.from_iterable(zip(*by_rank, strict=True))]
+    return _concatenated(parts, self.dim)
 
 
 @_if_packed
@@ -77,23 +145,6 @@ def scatter_strided(
     return _concatenated([whole.narrow(self.dim, *run) for run in runs], self.dim)
 
 
-@_if_packed
-def gather_strided(
-    _: Any,
-    self: Any,
-    local_tensor: PackedTensor,
-    mesh: Any,
-    mesh_dim: int,
-    current_logical_shape: Any,
-) -> Tensor:
-    runs = _runs(self, current_logical_shape, mesh.size(mesh_dim))
-    by_rank = [
-        received.split([length for _, length in own], self.dim)
-        for received, own in zip(_shards_of_all(local_tensor, mesh, mesh_dim), runs, strict=True)
-    ]
-    return _concatenated([*chain.from_iterable(zip(*by_rank, strict=True))], self.dim)
-
-
 def _runs(shard: Any, shape: Sequence[int], ranks: int) -> list[list[tuple[int, int]]]:
     """For each rank, the start and length of its part of each of the other mesh's shards."""
     outer = _chunks(0, shape[shard.dim], int(shard.split_factor))
@@ -103,12 +154,6 @@ def _runs(shard: Any, shape: Sequence[int], ranks: int) -> list[list[tuple[int, 
 def _chunks(start: int, length: int, count: int) -> list[tuple[int, int]]:
     edges = [min(length, index * -(-length // count)) for index in range(count + 1)]
     return [(start + first, last - first) for first, last in pairwise(edges)]
-
-
-def _shards_of_all(tensor: PackedTensor, mesh: Any, mesh_dim: int) -> list[Any]:
-    received: list[Any] = [None] * mesh.size(mesh_dim)
-    dist.all_gather_object(received, tensor.detach(), group=mesh.get_group(mesh_dim))
-    return [shard.to(tensor.device) for shard in received]
 
 
 def _concatenated(parts: list[Any], dim: int) -> Tensor:
@@ -171,11 +216,7 @@ def _joined(parts: list[PackedTensor], dim: int) -> PackedTensor:
     view, format = Geometry.contiguous(shape), first._storage.format
     if prod(shape) % format.block_values:
         raise Error("the shards are not whole blocks.")
-    if has_own_rows(format):
-        *leading, columns = view.without_window().shape
-        sizes = prod(leading), columns
-    else:
-        sizes = pieces.stored_sizes(first, shape)
+    sizes = matrix_shape(shape) if has_own_rows(format) else pieces.stored_sizes(first, shape)
     storage, places = Storage.of_zeros((format, *sizes, 1.0), first.device), []
     offset = 0
     for part in parts:
