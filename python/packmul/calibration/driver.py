@@ -12,12 +12,9 @@ from torch import Tensor, nn
 from packmul._base.errors import printable_errors
 from packmul._base.progress import progress_bar
 from packmul.calibration.batches import Batch, checked_batches
-from packmul.calibration.budget import Budget, has_candidates, packed_bytes
+from packmul.calibration.budget import Budget, has_candidates, measure_sensitivities, packed_bytes
 from packmul.calibration.methods import Method, is_rounded
 from packmul.calibration.passes import Survey
-from packmul.calibration.rounding import calibrated
-from packmul.calibration.scales import choose_scale
-from packmul.calibration.sensitivity import measure_sensitivities
 from packmul.calibration.statistics import NOT_A_PRODUCT, UNREACHED, Statistics
 from packmul.models.plan import Decision, T
 from packmul.models.slots import Slot, check_is_module, find_tied_slots, is_table
@@ -66,7 +63,7 @@ class Calibration(Generic[T]):
         matrices = {slot.name: slot.matrix for slot in firsts}
         survey = Survey(self._model, matrices, self._batches, progress=self._progress)
         statistics = survey.channel_statistics()
-        if budget is not None and budget.names:
+        if budget is not None and budget.sizes:
             self._spend(budget, statistics)
         self._give_importance(statistics)
         if self._method.scaling or self._method.feeds_back:
@@ -90,15 +87,14 @@ class Calibration(Generic[T]):
         return packed_bytes(decision.tensor.shape, str(decision.format))
 
     def _spend(self, budget: Budget, statistics: Mapping[str, Statistics]) -> None:
-        weights = {name: self._decisions[name].tensor.slots for name in budget.names}
+        weights = {name: self._decisions[name].tensor.slots for name in budget.sizes}
         firsts = list({slots[0].name: slots[0] for slots in weights.values()}.values())
         found = measure_sensitivities(self._model, firsts, self._batches, progress=self._progress)
         effects = {}
         for name, slots in weights.items():
             first, known = slots[0], statistics.get(slots[0].name)
             importance = None if known is None else _importance(known.pooled(), slots)
-            formats = budget.candidates(name)
-            effects[name] = found[first.name].effects(first.matrix, formats, importance)
+            effects[name] = found[first.name].effects(first.matrix, budget.sizes[name], importance)
         for name, format in budget.spend(effects).items():
             self._decisions[name] = self._decisions[name].in_format(format).fitted(may_grow=False)
 
@@ -146,7 +142,7 @@ class Calibration(Generic[T]):
     def _scale_for(self, names: list[str], statistics: Statistics) -> Tensor | None:
         members = (self._decisions[name] for name in names if self._method.scaling)
         weights = [(decision.tensor.whole(), str(decision.format)) for decision in members]
-        return choose_scale(weights, statistics, self._method)
+        return self._method.scale_for(weights, statistics)
 
     def _held_back(self) -> Collection[str]:
         """The tensors whose values may yet change."""
@@ -161,9 +157,7 @@ class Calibration(Generic[T]):
                 matrix, looked_up = tensor.whole(), is_table(tensor.slots)
                 if scale is not None and self.is_for_gguf:  # the layer before has divided by it
                     matrix, statistics, scale = matrix * scale, statistics.divided(scale), None
-                packed = calibrated(
-                    matrix, format, statistics, self._method, scale, is_table=looked_up
-                )
+                packed = self._method.pack(matrix, format, statistics, scale, is_table=looked_up)
             self._change(name, packed=packed)
         return tensor.size
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 from torch import Tensor, nn
 
 from packmul import Error
 from packmul._base.progress import progress_bar
-from packmul.calibration.batches import Batch, evaluating
-from packmul.calibration.skipping import Skipper
+from packmul.calibration.batches import Batch, copied, evaluating
 from packmul.calibration.statistics import ChannelSums, ProductSums, Statistics
 from packmul.calibration.watching import Watcher
 
@@ -39,7 +41,7 @@ class Survey:
     ) -> None:
         self._model = model
         self._matrices = matrices
-        self.batches = batches
+        self._batches = batches
         #: In the order in which the model first uses them.
         self._sums: dict[str, ChannelSums] = {}
         self._products = {batch: Counter[str]() for batch in batches}
@@ -55,10 +57,13 @@ class Survey:
 
     def groups(self, with_hessian: Collection[str]) -> Iterator[tuple[Group, Statistics]]:
         """The weights that were reached, in the model's order."""
-        stages = self._stages(with_hessian)
-        skipper = Skipper(self._model, self._sums)
-        later = {group[0] for stage in stages for group in stage if _any_in(group, with_hessian)}
-        for stage in stages:
+        # The same inputs give the same sums to the last bit, and no others do.
+        sharing: dict[tuple[bool, int], list[str]] = defaultdict(list)
+        for name, sums in self._sums.items():
+            sharing[sums.is_stack, hash(sums.squares.numpy().tobytes())].append(name)
+        later = {it[0] for it in sharing.values() if any(name in with_hessian for name in it)}
+        skipper = _Skipper(self._model, self._sums)
+        for stage in self._stages(map(tuple, sharing.values()), later):
             wanted = [group[0] for group in stage if group[0] in later]
             later.difference_update(wanted)
             products = self._checked_products(wanted, later, skipper) if wanted else {}
@@ -82,15 +87,11 @@ class Survey:
         with Watcher(self._matrices, listen):
             batch.run(self._model)
 
-    def _stages(self, with_hessian: Collection[str]) -> list[list[Group]]:
-        # The same inputs give the same sums to the last bit, and no others do.
-        sharing: dict[tuple[bool, int], list[str]] = defaultdict(list)
-        for name, sums in self._sums.items():
-            sharing[sums.is_stack, hash(sums.squares.numpy().tobytes())].append(name)
+    def _stages(self, groups: Iterable[Group], with_hessian: Collection[str]) -> list[list[Group]]:
         stages: list[list[Group]] = [[]]
         held = 0
-        for group in map(tuple, sharing.values()):
-            if _any_in(group, with_hessian):
+        for group in groups:
+            if group[0] in with_hessian:
                 size = ProductSums.bytes_needed(self._sums[group[0]], HESSIAN_BYTES)
                 if held and held + size > HESSIAN_BYTES:
                     stages.append([])
@@ -100,7 +101,7 @@ class Survey:
         return stages
 
     def _checked_products(
-        self, wanted: list[str], later: set[str], skipper: Skipper
+        self, wanted: list[str], later: set[str], skipper: _Skipper
     ) -> dict[str, ProductSums]:
         with suppress(Error):
             products = self._gather_products(wanted, later, skipper)
@@ -111,11 +112,11 @@ class Survey:
         return self._gather_products(wanted, later, skipper)
 
     def _gather_products(
-        self, wanted: list[str], later: set[str], skipper: Skipper
+        self, wanted: list[str], later: set[str], skipper: _Skipper
     ) -> dict[str, ProductSums]:
         products = {name: ProductSums(self._sums[name], HESSIAN_BYTES) for name in wanted}
         with evaluating(self._model):
-            for batch in self.batches:
+            for batch in self._batches:
                 with skipper.resuming(batch, later), suppress(_SeenEnough):
                     self._add_products(batch, products, later)
         return products
@@ -140,10 +141,86 @@ class Survey:
                 batch.run(self._model)
 
 
-def _any_in(group: Group, names: Collection[str]) -> bool:
-    return any(name in names for name in group)
-
-
 def _without_padding(rows: Tensor, unpadded: Tensor | None) -> Tensor:
     has_a_row_a_token = unpadded is not None and len(rows) == len(unpadded)
     return (rows[unpadded] if has_a_row_a_token else rows).float()
+
+
+class _Skipper:
+    """Lets a pass through a model start where the last one stopped.
+
+    In a list of blocks, those that are done return the output of the last of them at once. That is
+    right if each block feeds only the next. Other models compute something else or fail, so the
+    caller checks what it sees.
+    """
+
+    def __init__(self, model: nn.Module, weights: Collection[str]) -> None:
+        self._weights_in: dict[nn.Module, set[str]] = {}
+        self._list_of: dict[nn.Module, str] = {}
+        within: dict[str, set[str]] = defaultdict(set)
+        for name in weights:
+            for prefix in accumulate((f"{part}." for part in name.split(".")[:-1]), initial=""):
+                within[prefix].add(name)
+        for prefix, blocks in _block_lists(model, ""):
+            for key, block in blocks.named_children() if within[prefix] else ():
+                self._weights_in[block] = within[f"{prefix}{key}."]
+                self._list_of[block] = prefix
+        self._done: set[tuple[Batch, nn.Module]] = set()
+        self._outputs: dict[tuple[Batch, str], Any] = {}
+
+    @property
+    def has_skipped(self) -> bool:
+        return bool(self._done)
+
+    def give_up(self) -> None:
+        """From now on every block runs."""
+        for held in (self._list_of, self._done, self._outputs):
+            held.clear()
+
+    @contextmanager
+    def resuming(self, batch: Batch, later: Collection[str]) -> Iterator[None]:
+        """`later` names the weights whose inputs a later pass has to see."""
+        own = {block: vars(block).get("forward") for block in self._list_of}
+        try:
+            for block in own:
+                vars(block)["forward"] = partial(self._call, block, block.forward, batch, later)
+            yield
+        finally:
+            for block, forward in own.items():
+                vars(block).pop("forward", None)
+                if forward is not None:
+                    vars(block)["forward"] = forward
+
+    def _call(
+        self,
+        block: nn.Module,
+        forward: Callable[..., Any],
+        batch: Batch,
+        later: Collection[str],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        place = batch, self._list_of[block]
+        if (batch, block) in self._done:
+            return copied(self._outputs[place])
+        output = forward(*args, **kwargs)
+        # A block without weights, such as one activation, may be called in several places.
+        is_passed = bool(self._weights_in[block]) and self._weights_in[block].isdisjoint(later)
+        if later and is_passed:
+            self._outputs[place] = copied(output)
+            for earlier, blocks in self._list_of.items():
+                if blocks == place[1]:
+                    self._done.add((batch, earlier))
+                if earlier is block:
+                    break
+        return output
+
+
+def _block_lists(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost lists, each with what its blocks' names start with."""
+    if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 1:
+        yield prefix, module
+        return
+    for name, child in module.named_children():
+        yield from _block_lists(child, f"{prefix}{name}.")
