@@ -23,7 +23,6 @@ from packmul.models.parameters import plan_model
 from packmul.models.plan import ModelRecipe
 from packmul.recipe.mixtures import mixture_names, writable_formats
 from packmul.recipe.places import Matrix
-from packmul.recipe.refusals import has_few_levels
 from tiny_models import FLUX, formats
 
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_attention_heads": 8}
@@ -128,7 +127,7 @@ class TestOneMeaning:
             tmp_path, keep_names=False, architecture=None, pre_tokenizer=None
         )
         names = {*writable_formats(), *mixture_names()}
-        for name in sorted(it for it in names if not has_few_levels(it)):
+        for name in sorted(it for it in names if it not in FEW_LEVELS):
             recipe = ModelRecipe(name, None, None, is_calibrated=True)
             plan = plan_model(model, recipe, before_loading=True)
             expected = {it.tensor.name: it.requested for it in plan if it.requested}

@@ -9,9 +9,9 @@ from math import prod
 
 from packmul.converter import image_models
 from packmul.converter.source import INTEGER_FORMATS, Source, SourceTensor
-from packmul.models.candidates import Use, is_quantized
 from packmul.models.loading.stored import has_diffusion_prefix
 from packmul.models.parameters import own_forward
+from packmul.models.plan import Use, is_quantized
 from packmul.models.report import VECTOR
 from packmul.recipe.places import Matrix, Place, find_places
 

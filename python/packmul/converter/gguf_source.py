@@ -14,7 +14,7 @@ from packmul.checkpoints import Checkpoint, transposed
 from packmul.checkpoints.writing import scale_name_of
 from packmul.converter.source import Source, SourceTensor
 from packmul.converter.writing import FileDecision, written_format
-from packmul.models.candidates import is_quantized
+from packmul.models.plan import is_quantized
 from packmul.quantizers.fine_tunes import float32
 
 

@@ -36,8 +36,7 @@ from packmul.converter.writing import (
     writing,
     written_format,
 )
-from packmul.models.candidates import is_quantized
-from packmul.models.plan import BEFORE_BUDGET, LayerFormats, ModelRecipe
+from packmul.models.plan import BEFORE_BUDGET, LayerFormats, ModelRecipe, is_quantized
 from packmul.models.report import ConversionReport
 from packmul.quantizers.fine_tunes import MORE_BITS
 from packmul.recipe.mixtures import Mixture, check_convertible, check_writable

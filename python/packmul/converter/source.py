@@ -13,7 +13,7 @@ from torch import Tensor
 from packmul import Error, format_info
 from packmul._storage.near_grid import SAMPLE_ROWS
 from packmul.checkpoints.source import PathLike
-from packmul.models.candidates import Candidate, is_quantized
+from packmul.models.plan import Candidate, is_quantized
 from packmul.quantizers.fine_tunes import FineTune, float32
 
 INTEGER_FORMATS = ("i8", "i16", "i32", "i64")

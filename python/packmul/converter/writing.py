@@ -26,8 +26,7 @@ from packmul.converter import image_models
 from packmul.converter.source import Source, SourceTensor, in_memory, transposed
 from packmul.devices import cpu
 from packmul.models.architectures import ARCHITECTURES
-from packmul.models.candidates import is_quantized
-from packmul.models.plan import Decision
+from packmul.models.plan import Decision, is_quantized
 from packmul.models.report import VECTOR, WeightReport
 from packmul.quantizers.fine_tunes import float32
 

@@ -12,10 +12,9 @@ from packmul import Error, PackedTensor
 from packmul._base.errors import printable_errors
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._storage.near_grid import middle_rows
-from packmul.models.candidates import Candidate, Use
 from packmul.models.layers import is_pointwise, is_supported_layer
 from packmul.models.patterns import LayerFilter, nearest_names, passes_filter
-from packmul.models.plan import Decision, ModelRecipe
+from packmul.models.plan import Candidate, Decision, ModelRecipe, Use
 from packmul.models.report import VECTOR
 from packmul.models.slots import Slot, find_tied_slots, is_table, stored_bytes
 from packmul.quantizers.fine_tunes import float32

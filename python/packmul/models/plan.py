@@ -7,31 +7,114 @@ them out: `packing` into a model, or `converter.writing` into a GGUF.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, dataclass, replace
+from math import prod
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from packmul import Error, PackedTensor, format_info, quantize
-from packmul.models.candidates import Candidate, is_quantized
+from packmul.checkpoints.reading import PLAIN_DTYPES
 from packmul.models.patterns import LayerFilter, Patterns, check_filter, nearest_names
 from packmul.models.pruning import SPARSE, Pruning
 from packmul.models.report import WeightReport
+from packmul.models.slots import Slot
 from packmul.quantizers import fine_tunes, small_weights
 from packmul.quantizers.fine_tunes import FineTune, float32, search_for_old_scales
 from packmul.quantizers.stochastic import redrawn
-from packmul.recipe import heads, refusals
 from packmul.recipe.mixtures import Mixture
-from packmul.recipe.rules import Choice, choose, fitting_format, misfit_reason
+from packmul.recipe.places import Matrix, Place, last_norm
+from packmul.recipe.rules import Choice, choose, fitting_format
 
 LayerFormats = Mapping[str, str | None]
-T = TypeVar("T", bound=Candidate)
 
 #: Under a size budget, the plan starts from this: it fits every row that a smaller format does.
 BEFORE_BUDGET = "q8_0"
 
 _NO_PRUNING = Pruning()
+
+_NEED_STATISTICS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "int2")
+FEW_LEVELS = ("q1_0", "tq1_0", "tq2_0", "q2_0")
+# Weights that were trained to the levels lose only what their scale's float16 does.
+_MOST_ERROR_ON_LEVELS = 0.02
+_WAY_OUT = "take q3_k or more, or insist with pure=True (--pure)"
+# Below this many times the median, a norm's largest mean square tells too little.
+_OUTLIER = 16
+
+
+def is_quantized(format: str) -> bool:
+    return format not in PLAIN_DTYPES
+
+
+class Use(NamedTuple):
+    """One of the layers that read a tensor. A tied one has several."""
+
+    name: str
+    spellings: Collection[str]
+    """The names by which a pattern may choose it."""
+    obstacle: str | None = None
+    """Why it keeps the tensor in float, unless a pattern names it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate(ABC):
+    name: str
+    shape: tuple[int, ...]
+    """With the rows that blocks run along. `orig_shape` is its own, if that is another."""
+    format: str
+    nbytes: int
+    _: KW_ONLY
+    orig_shape: tuple[int, ...] | None = None
+    barrier: str | None = None
+    """Why it stays as it is, whatever the caller asks for."""
+    uses: Sequence[Use] = ()
+    matrix: Matrix | None = None
+    """The model's weight that it is, or is a part of."""
+    place: Place | None = None
+    slots: Sequence[Slot] = ()
+    """Where a model holds that weight, if one has been built."""
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        return self.shape if self.orig_shape is None else self.orig_shape
+
+    @property
+    def stored_format(self) -> str:
+        return self.format
+
+    @property
+    def has_values(self) -> bool:
+        return self.size > 0
+
+    def row_length_for(self, format: str) -> int:
+        """The length of the rows in which it would be quantized."""
+        return self.shape[-1]
+
+    def carried_fine_tune(self, row_length: int) -> FineTune | None:
+        """A sample of its delta and adapters, if it has any."""
+        return None
+
+    @abstractmethod
+    def sample(self, row_length: int) -> Tensor:
+        """Some rows from its middle, in float32 and on the CPU."""
+
+    @abstractmethod
+    def whole(self) -> Tensor:
+        """Its values, in `shape`."""
+
+    @abstractmethod
+    def naming(self) -> AbstractContextManager[None]:
+        """Adds to an error which tensor it is about."""
+
+
+T = TypeVar("T", bound=Candidate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,10 +182,21 @@ class Decision(Generic[T]):
         return replace(decision, search=search_for_old_scales(rows, format))
 
     def guided_by_norm(self, values_of: Callable[[str], Tensor]) -> Decision[T]:
+        """Rounds a head by what the last norm says about its inputs, with no data.
+
+        A few of GPT-2's last features are hundreds of times the rest, and multiply the head's
+        errors. The norm that makes them has its largest gains and biases there.
+        """
         vectors = list(map(values_of, self.norm))
         if self.importance is not None or not vectors or any(it.is_meta for it in vectors):
             return self
-        return replace(self, importance=heads.head_importance(*vectors))
+        gain, bias = (it.detach().float().flatten() for it in vectors)
+        squares = gain.square() + bias.square()
+        usual = squares.median()
+        if not (squares.isfinite().all() and squares.max() > _OUTLIER * usual > 0):
+            return self
+        # A tied head is also looked up, so no channel counts for less than usual.
+        return replace(self, importance=squares.clamp_min(usual))
 
     def pack(
         self, rows: Tensor, storable: Callable[[PackedTensor], PackedTensor] = lambda it: it
@@ -188,27 +282,38 @@ class ModelRecipe:
 
     def check(self, decisions: Iterable[Decision[T]]) -> None:
         """Refuses a format that would destroy the model, unless the caller insists on it."""
-        for decision in decisions:
-            tensor, format = decision.tensor, str(decision.format)
-            if self._may_refuse(decision):
-                refusals.check_statistics(self.mixture, format)
-                if refusals.has_few_levels(format) and tensor.has_values:
-                    with tensor.naming():
-                        refusals.check_levels(format, tensor.sample(decision.row_length))
+        for decision in filter(self._may_refuse, decisions):
+            if self._needs_statistics(decision) and not self.mixture.has_statistics:
+                raise Error(
+                    f"{self.mixture.name} would destroy a model without calibration; give "
+                    f"quantize_model calibration= or convert --calibration, {_WAY_OUT}"
+                )
+            if decision.format in FEW_LEVELS and decision.tensor.has_values:
+                with decision.tensor.naming():
+                    _check_levels(decision.format, decision.tensor.sample(decision.row_length))
 
     def check_importance(self, decisions: Iterable[Decision[T]]) -> None:
-        """An importance for a few layers does not calibrate a model. Lookups have none."""
+        """A few matrices may lack one, as layers that never ran do. Lookups have none."""
         needy = [
             it
             for it in filter(self._may_refuse, decisions)
-            if refusals.needs_statistics(self.mixture, str(it.format))
-            and not (it.tensor.matrix and it.tensor.matrix.is_table)
+            if self._needs_statistics(it) and not (it.tensor.matrix and it.tensor.matrix.is_table)
         ]
         lacking = [it.tensor.name for it in needy if it.importance is None]
-        refusals.check_coverage(self.mixture, lacking, len(needy))
+        if 2 * len(lacking) > len(needy):
+            raise Error(
+                f"{self.mixture.name} would destroy a model without calibration, and "
+                f"{len(lacking)} of {len(needy)} matrices have no importance, such as "
+                f"{lacking[0]}; measure theirs, {_WAY_OUT}"
+            )
 
     def _may_refuse(self, decision: Decision[T]) -> bool:
         return decision.is_rounded and not (decision.is_named or self.mixture.is_pure)
+
+    def _needs_statistics(self, decision: Decision[T]) -> bool:
+        """A mixture of more bits may give such a format to the few matrices that bear it."""
+        formats = self.mixture.format, str(decision.format)
+        return all(format_info(it).base_name in _NEED_STATISTICS for it in formats)
 
     def _decide(self, tensor: T) -> Decision[T]:
         if tensor.barrier or tensor.matrix is None or tensor.place is None:
@@ -254,7 +359,17 @@ class ModelRecipe:
         is_head = decision.tensor.place is not None and decision.tensor.place.role == "head"
         if not is_head or self.mixture.is_pure or decision.format in (None, SPARSE):
             return decision
-        return replace(decision, norm=heads.last_norm(shapes, decision.row_length))
+        return replace(decision, norm=last_norm(shapes, decision.row_length))
+
+
+def _check_levels(format: str, rows: Tensor) -> None:
+    """`rows` are a sample of a matrix, in float32."""
+    error, size = (quantize(rows, format).dequantize() - rows).norm(), rows.norm()
+    if error > _MOST_ERROR_ON_LEVELS * size:
+        raise Error(
+            f"{format} is for models that were trained to its few levels, and would change these "
+            f"weights by {float(error / size):.0%}; {_WAY_OUT}"
+        )
 
 
 def _in_fitting_format(decision: Decision[T], requested: str) -> Decision[T]:
@@ -262,7 +377,8 @@ def _in_fitting_format(decision: Decision[T], requested: str) -> Decision[T]:
     length = tensor.row_length_for(requested)
     if (format := fitting_format(requested, length)) == requested:
         return decision
-    misfit = misfit_reason(requested, length)
+    block = format_info(requested).block_values
+    misfit = f"rows of {length} do not fit {requested}'s blocks of {block}"
     if not is_quantized(format) and tensor.format not in ("f32", "f64"):
         return Decision(tensor, None, requested, f"{misfit}, nor a format that saves memory")
     return replace(decision, format=format, reason=misfit)

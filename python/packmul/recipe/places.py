@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
@@ -60,6 +60,10 @@ _POSITION_TABLE = re.compile(
 OUTER_LAYER = re.compile(
     r"(\w+_in|\w+_embedder|\w+_embed|\w+_embedding|\w+_emb|\w+_projection|\w+_out|patchify_proj"
     r"|\w*final_layer|\w+_linear|modF|adaln_single|head|out|input_blocks\.0)\."
+)
+# In no block, and not that of an encoder or a vision tower.
+_LAST_NORM = re.compile(
+    r"((?!encoder|vis)[^\d.][^.]*\.)*(output_norm|ln_f|(final_)?(layer_?)?norm)\.bias"
 )
 
 
@@ -178,6 +182,13 @@ def find_places(
         )
 
     return {matrix: place(matrix, role) for matrix, role in roles.items()}
+
+
+def last_norm(shapes: Mapping[str, tuple[int, ...]], width: int) -> tuple[str, ...]:
+    """The names of its gain and bias among a model's tensors; none, unless it has both."""
+    biases = [name for name in shapes if _LAST_NORM.fullmatch(name)]
+    names = (biases[0].removesuffix("bias") + "weight", biases[0]) if len(biases) == 1 else ()
+    return names if all(shapes.get(name) == (width,) for name in names) else ()
 
 
 def _role(matrix: Matrix, is_transformer: bool) -> Role | None:

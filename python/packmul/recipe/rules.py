@@ -72,12 +72,6 @@ def fitting_format(format: str, row_length: int) -> str:
     return next(it for it in candidates if row_length % format_info(it).block_values == 0)
 
 
-def misfit_reason(format: str, row_length: int) -> str:
-    return (
-        f"rows of {row_length} do not fit {format}'s blocks of {format_info(format).block_values}"
-    )
-
-
 def _reason_for_float(matrix: Matrix, place: Place) -> str | None:
     if matrix.is_position_table:
         return "a table of positions or token types"
