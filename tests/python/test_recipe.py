@@ -20,7 +20,7 @@ from packmul.converter import source
 from packmul.converter.constraints import constrained
 from packmul.converter.inputs import safetensors_source
 from packmul.models.parameters import plan_model
-from packmul.models.plan import ModelRecipe
+from packmul.models.plan import FEW_LEVELS, ModelRecipe
 from packmul.recipe.mixtures import mixture_names, writable_formats
 from packmul.recipe.places import Matrix
 from tiny_models import FLUX, formats

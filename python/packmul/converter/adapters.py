@@ -18,7 +18,7 @@ from packmul.lora import files
 from packmul.lora.layers import Layers
 from packmul.lora.plan import Change, plan
 from packmul.lora.problems import Refusals, finite_number
-from packmul.models import empty, hub
+from packmul.models import hub
 from packmul.models.architectures import describe
 from packmul.models.architectures.base import Description, NoLayout
 from packmul.models.language.configs import build_config
@@ -35,7 +35,7 @@ def adapter_source(path: Path, base: PathLike | None) -> Source:
         base = base or contents.settings.get("base_model_name_or_path")
         config = _base_config(base)
         description = describe(config)
-        model = empty.build(config, {"dtype": torch.float32})
+        model = hub.empty_model(config, {"dtype": torch.float32})
         changes = plan(contents, {"": Layers(model)}, None, needs_values=False)
         alpha = finite_number("lora_alpha", contents.settings.get("lora_alpha", 0))
         used = [it for it in changes if _VISION_PARTS.isdisjoint(it.slot.layer.split("."))]

@@ -28,8 +28,8 @@ from packmul.checkpoints.source import (
     transformers_weights,
 )
 from packmul.lora import files
-from packmul.models.counts import check_counts
-from packmul.models.hub import MODEL_SETTINGS, TOKENIZER_FILES
+from packmul.models.hub import MODEL_SETTINGS, check_counts
+from packmul.models.tokenizers import TOKENIZER_FILES
 
 _PATTERNS = (
     CONFIG,

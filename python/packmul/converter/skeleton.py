@@ -15,9 +15,9 @@ from packmul import Error
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.converter.constraints import layers_obstacle
 from packmul.converter.source import SourceTensor, transposed
-from packmul.models import empty, hub
+from packmul.models import hub
 from packmul.models.loading.converting import targets
-from packmul.models.loading.published import is_spare_bias, is_stored_transposed
+from packmul.models.loading.stored import is_spare_bias, is_stored_transposed
 from packmul.models.parameters import outline
 from packmul.models.slots import Slot, find_tied_slots
 
@@ -46,7 +46,7 @@ def _with_slots(
 ) -> list[tuple[SourceTensor, list[Slot] | None]]:
     """None, if transformers is missing or cannot build the model without its own code."""
     try:
-        model = empty.build(hub.load_config(str(folder)), {"dtype": torch.float32})
+        model = hub.empty_model(hub.load_config(str(folder)), {"dtype": torch.float32})
     except Error:
         return [(tensor, None) for tensor in tensors]
     groups = {slot.name: slots for slots in find_tied_slots(model) for slot in slots}

@@ -18,8 +18,8 @@ from packmul.converter.generation_keys import describe_generation
 from packmul.converter.source import Source
 from packmul.models.hub import load_config, loading
 from packmul.models.language.splitting import DIGIT, GPT2, NUMBER, RULES
-from packmul.models.language.tokenizer import load_saved
 from packmul.models.language.vocabulary import PREFIX, SPACE, TokenType
+from packmul.models.tokenizers import load_saved
 
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")

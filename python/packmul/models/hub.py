@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from packmul import Error
@@ -20,21 +21,22 @@ from packmul.checkpoints.folder import HUB_OPTIONS, Folder, find_all
 from packmul.checkpoints.json_files import read_json
 from packmul.checkpoints.published import settings
 from packmul.checkpoints.source import find_place, starts_as_gguf
-from packmul.models.counts import check_counts
 
 _GENERATION = "generation_config.json"
 #: These are fetched first, since transformers does without a file that the Hub fails to give.
 MODEL_SETTINGS = (_GENERATION, "adapter_config.json", settings.ROTATIONS)
-TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
-_TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.(model|spm)$")
 _CHECKPOINT_SUFFIXES = {".safetensors", ".bin"}
 _CONFIG_OPTIONS = (*HUB_OPTIONS, "code_revision", "proxies", "subfolder", "trust_remote_code")
+
+# Limits on a configuration's counts, each of which makes transformers build so many objects.
+MOST_LAYERS = 1024
+MOST_EXPERTS = 1 << 16
+
+_LIMITS = {
+    r"(^|_)(n_layer|layers|blocks|depths?|stages|codebooks|quantizers)$": MOST_LAYERS,
+    r"(^|_)(experts|n_head|heads)$": MOST_EXPERTS,
+    r"^_?num_labels$": 1 << 20,
+}
 
 
 def import_transformers() -> Any:
@@ -135,17 +137,6 @@ def without_loading_bar(*, when: bool) -> Iterator[None]:
         set_hook(previous)
 
 
-def prepare_tokenizer(source: str, options: Mapping[str, Any]) -> None:
-    """Checks and fetches the files that transformers is about to read."""
-    import_transformers()
-    for path in find_all(folder_of(source, options), (settings.CONFIG, *TOKENIZER_FILES)):
-        if path.name == settings.CONFIG:
-            check_counts(read_json(path), str(path))
-    folder = Path(source, options.get("subfolder") or "")
-    if folder.is_dir() and not any(map(_TOKENIZER_FILE.search, os.listdir(folder))):
-        raise Error(f"{source!r} has no tokenizer files; tokenizer.save_pretrained writes them")
-
-
 def load_config(source: str, **options: Any) -> Any:
     """The model's configuration, fetched with its other settings and without its weights."""
     transformers = import_transformers()
@@ -203,3 +194,41 @@ def is_transformers_model(model: nn.Module) -> bool:
     # A model can be one only if its base class is loaded, so there is no need to import it.
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     return base is not None and isinstance(model, base)
+
+
+def check_counts(settings: Mapping[str, Any], where: str) -> None:
+    """Also those of the model's parts, such as `text_config`."""
+    waiting: list[tuple[object, Any]] = list(settings.items())
+    while waiting:
+        key, value = waiting.pop()
+        if isinstance(value, Mapping):
+            # Their keys are the user's words.
+            waiting += [] if key in ("label2id", "vocab") else value.items()
+        elif isinstance(value, list | tuple):
+            waiting += [(key, it) for it in value]
+        elif isinstance(value, int | float) and value > MOST_LAYERS:
+            for pattern, most in _LIMITS.items():
+                if value > most and re.search(pattern, str(key)):
+                    raise Error(f"{where}: {key} is {value:,}, and packmul reads at most {most:,}")
+
+
+def empty_model(config: Any, options: dict[str, Any], *, trust_remote_code: bool = False) -> Any:
+    """On the meta device, for a file to fill."""
+    with loading("the model", config.name_or_path), torch.device("meta"):
+        kind = model_class(config, trust_remote_code=trust_remote_code)
+        if hasattr(kind, "_from_config"):
+            model = kind._from_config(config, **options)
+        else:
+            model = kind.from_config(config, trust_remote_code=trust_remote_code, **options)
+    if options["dtype"] == torch.float16:
+        # T5's activations overflow float16 in these layers.
+        for name, module in model.named_modules():
+            if name.rpartition(".")[2] in (model._keep_in_fp32_modules or ()):
+                module.float()
+    if options["dtype"] != torch.float32:
+        # Such as the biases by which a router chooses experts.
+        parts = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.is_floating_point() and any(f".{part}." in f".{name}." for part in parts):
+                tensor.data = tensor.data.float()
+    return model

@@ -12,7 +12,7 @@ from packmul import Error, PackedTensor
 from packmul._base.errors import printable_errors
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._storage.near_grid import middle_rows
-from packmul.models.layers import is_pointwise, is_supported_layer
+from packmul.models.layers import has_custom_forward, is_pointwise, is_supported_layer
 from packmul.models.patterns import LayerFilter, nearest_names, passes_filter
 from packmul.models.plan import Candidate, Decision, ModelRecipe, Use
 from packmul.models.report import VECTOR
@@ -120,7 +120,7 @@ def _barrier(slots: Sequence[Slot], filter: LayerFilter | None, before_loading: 
 
 
 def own_forward(slot: Slot) -> str | None:
-    if not slot.has_custom_forward:
+    if not has_custom_forward(slot.module):
         return None
     return f"{type(slot.module).__name__} has its own forward; name it in layer_formats to pack it"
 

@@ -18,20 +18,17 @@ class ValueSize(NamedTuple):
     itemsize: float
 
 
-class Placement(NamedTuple):
-    device_map: str | Mapping[str, Any]
-    max_memory: Any
-
-    @staticmethod
-    def taken_from(options: dict[str, Any]) -> Placement:
-        """Checked at once, so that a mistake does not wait for the weights."""
+class Placement:
+    def __init__(self, options: dict[str, Any]) -> None:
+        """Takes its own from `options`, so that a mistake does not wait for the weights."""
         device_map = options.pop("device_map", None)
         if not isinstance(device_map, Mapping) and device_map not in _STRATEGIES:
             device_map = {"": "cpu" if device_map is None else device_map}
         check_device_map(device_map)
         for device in device_map.values() if isinstance(device_map, Mapping) else ():
             checked_device("device_map", device)
-        return Placement(device_map, options.pop("max_memory", None))
+        self.device_map: str | Mapping[str, Any] = device_map
+        self.max_memory = options.pop("max_memory", None)
 
     def apply(self, model: Any) -> None:
         device_map = self.device_map

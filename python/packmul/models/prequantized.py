@@ -20,7 +20,7 @@ from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.safetensors import layout
 from packmul.checkpoints.shards import INDEX_NAMES, USUAL_NAMES, shards_of
 from packmul.checkpoints.source import fetch_model, transformers_weights
-from packmul.models import empty, hub
+from packmul.models import hub
 from packmul.models.language.configs import build_config, check_config
 from packmul.models.language.generation import generation_settings
 from packmul.models.language.hparams import Hyperparameters
@@ -30,6 +30,7 @@ from packmul.models.placing import Placement
 from packmul.models.plan import ModelRecipe
 
 _NEEDLESS_OPTIONS = ("config", "use_safetensors", "weights_only")
+_MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
 
 def load_gguf(
@@ -38,14 +39,14 @@ def load_gguf(
     """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
     with naming_file(tensors):
         hparams = Hyperparameters(tensors)
-        building = empty.take_options(options, torch.float32)
-        placement = Placement.taken_from(options)
+        building = _take_model_options(options, torch.float32)
+        placement = Placement(options)
         options.pop("trust_remote_code", None)
         config = _gguf_config(hparams, options)
         if config.model_type == "gemma2" and config.attn_logit_softcapping:
             # Older releases of transformers choose SDPA, which has no soft cap.
             building.setdefault("attn_implementation", "eager")
-        model = empty.build(config, building)
+        model = hub.empty_model(config, building)
         generation = generation_settings(hparams)
         _fill(model, tensors, recipe, progress)
     placement.apply(model)
@@ -55,6 +56,17 @@ def load_gguf(
         if model.generation_config.pad_token_id is None and (stops := hparams.vocabulary.stops()):
             model.generation_config.pad_token_id = stops[0]
     return model.eval()
+
+
+def _take_model_options(options: dict[str, Any], default_dtype: torch.dtype) -> dict[str, Any]:
+    """Removes from `options` those of `from_pretrained` that say how to build the model."""
+    asked = options.pop("dtype", options.pop("torch_dtype", None))
+    dtype = default_dtype if asked in (None, "auto") else asked
+    dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(dtype, torch.dtype) or dtype not in DTYPES:
+        raise Error(f"dtype must be float32, bfloat16 or float16, not {asked!r}")
+    options.pop("low_cpu_mem_usage", None)  # scripts pass it out of habit
+    return {"dtype": dtype} | {it: options.pop(it) for it in _MODEL_OPTIONS if it in options}
 
 
 def _gguf_config(hparams: Hyperparameters, options: dict[str, Any]) -> Any:
@@ -104,10 +116,10 @@ def load_published(
     generation = options.pop("generation_config", None)
     is_trusted = bool(options.pop("trust_remote_code", False))
     stored_type = next((it for it in DTYPES if it == config.dtype), torch.float32)
-    building = empty.take_options(options, stored_type)
-    placement = Placement.taken_from(options)
+    building = _take_model_options(options, stored_type)
+    placement = Placement(options)
     config = _changed(config, options | {"name_or_path": source})
-    model = empty.build(config, building, trust_remote_code=is_trusted)
+    model = hub.empty_model(config, building, trust_remote_code=is_trusted)
 
     if (path := _weights_in(folder)) is None:
         raise Error(

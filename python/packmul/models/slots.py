@@ -54,11 +54,6 @@ class Slot:
             return self.attribute == "bias"
         return self.parameter.dim() < 2
 
-    @property
-    def has_custom_forward(self) -> bool:
-        """Whether a subclass may do more with its weight than look it up or multiply by it."""
-        return layers.has_custom_forward(self.module)
-
     def as_matrix(self, values: torch.Tensor) -> torch.Tensor:
         """A view of values with the parameter's shape, whose rows run along the layer's inputs."""
         if layers.is_pointwise(self.module):
@@ -116,6 +111,15 @@ def find_tied_slots(model: nn.Module) -> list[list[Slot]]:
 
 def find_tied_buffers(model: nn.Module) -> list[list[Slot]]:
     return _find_tied(model, nn.Module.named_buffers)
+
+
+def slots_by_name(model: nn.Module) -> dict[str, Slot]:
+    """Of every parameter and buffer."""
+    return {
+        it.name: it
+        for slots in (*find_tied_slots(model), *find_tied_buffers(model))
+        for it in slots
+    }
 
 
 def install(replacements: Mapping[Slot, torch.Tensor]) -> None:

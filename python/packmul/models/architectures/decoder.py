@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from packmul.models.architectures.base import Architecture, Description, Settings, require
-from packmul.models.counts import MOST_EXPERTS
+from packmul.models.hub import MOST_EXPERTS
 from packmul.models.language import rope
 from packmul.models.language.hparams import Hyperparameters
 from packmul.models.language.keys import RMS_EPSILON

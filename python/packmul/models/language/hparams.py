@@ -8,7 +8,7 @@ from typing import Any
 
 from packmul import Error
 from packmul.checkpoints import Checkpoint
-from packmul.models.counts import MOST_LAYERS
+from packmul.models.hub import MOST_LAYERS
 from packmul.models.language.vocabulary import Vocabulary
 
 EMBEDDING = "token_embd.weight"

@@ -16,10 +16,9 @@ from packmul._base.imports import import_optional
 from packmul.checkpoints import Checkpoint
 from packmul.models.architectures import architecture_named
 from packmul.models.architectures.base import Architecture
-from packmul.models.hub import is_transformers_model
 from packmul.models.language import rope
-from packmul.models.language.configs import check_config, check_model_type
-from packmul.models.language.hparams import EMBEDDING, HEAD, Hyperparameters
+from packmul.models.language.configs import check_model_type
+from packmul.models.language.hparams import HEAD, Hyperparameters
 from packmul.models.loading.stored import StoredTensor
 from packmul.models.slots import Slot, find_tied_slots
 
@@ -31,12 +30,6 @@ def tensor_name_map(architecture: str, layers: int, purpose: str) -> Any:
     gguf = import_optional("gguf", purpose)
     known = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     return gguf.get_tensor_name_map(known[architecture], layers)
-
-
-def check_model(model: Any, tensors: Checkpoint) -> None:
-    """Holds a transformers model that the caller has built to a file in llama.cpp's layout."""
-    if is_transformers_model(model) and EMBEDDING in tensors and not hasattr(model, "token_embd"):
-        check_config(Hyperparameters(tensors), model.config)
 
 
 def name_table(model: Any, tensors: Checkpoint) -> Callable[[str], str]:
@@ -81,14 +74,6 @@ def translated(
             sources[slot.name] = _undone(name, left[name], slot, architecture, config)
             used.add(name)
     return {name: source for name, source in left.items() if name not in used} | sources
-
-
-def adapt_to_weights(model: Any) -> None:
-    """Tells a transformers model what loading has done to it."""
-    ties = getattr(model, "all_tied_weights_keys", {})
-    for target, source in list(ties.items()):
-        if model.get_parameter_or_buffer(target) is not model.get_parameter_or_buffer(source):
-            del ties[target]
 
 
 def _has_no_effect(name: str, model: Any) -> bool:

@@ -57,16 +57,6 @@ def build_tokenizer(hparams: Hyperparameters, **settings: Any) -> Any:
     return tokenizer
 
 
-def load_saved(place: str, **options: Any) -> Any:
-    """As AutoTokenizer, which for models such as Qwen2 would rebuild ours in their own way."""
-    transformers = hub.import_transformers()
-    saved = transformers.models.auto.tokenization_auto.get_tokenizer_config(place, **options)
-    plain = transformers.PreTrainedTokenizerFast
-    is_plain = saved.get("tokenizer_class") == plain.__name__
-    loader = plain if is_plain else transformers.AutoTokenizer
-    return loader.from_pretrained(place, **{"trust_remote_code": False} | options)
-
-
 def _backend(vocabulary: Vocabulary) -> tuple[Any, int | None, int | None]:
     """With the ids that it puts before and after a text."""
     from packmul.models.language.algorithms import build_backend, splitting_rule

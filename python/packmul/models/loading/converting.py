@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
@@ -12,32 +13,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import Error, fallbacks
+from packmul import Error, PackedTensor, fallbacks, from_blocks, from_codes
 from packmul.models.loading.fitting import shapes_agree
-from packmul.models.loading.joining import joinable
 from packmul.models.loading.stored import StoredTensor
+from packmul.models.slots import slots_by_name
 
 # Old checkpoints hold these tables, which today's models compute.
 _COMPUTED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$"
 # ComfyUI's CLIP files hold these beside the encoder, and a CLIPTextModel does without them.
 _CLIP_HEAD = r"^(text_projection(\.weight)?|logit_scale)$"
 
+_NVFP4_GROUP = 16
+_E4M3_ONE = 0x38
+
 
 def converted(
-    model: Any,
-    sources: Mapping[str, StoredTensor],
-    placed: Mapping[str, StoredTensor] | None = None,
+    model: Any, sources: Mapping[str, StoredTensor], *, may_have_own_names: bool
 ) -> dict[str, StoredTensor]:
-    """The sources as `from_pretrained` would make them, beside those that are `placed` already.
-
-    Those without a place keep their names.
-    """
-    rules, result = _Rules(model), dict(placed or {})
+    """The sources as `from_pretrained` would make them. Those without a place keep their names."""
+    shapes = {name: source.shape for name, source in sources.items()}
+    own = _own_names(model, shapes) if may_have_own_names else set()
+    result = {name: source for name, source in sources.items() if name in own}
+    if not (others := [name for name in sources if name not in own]):
+        return result
+    rules = _Rules(model)
     needless = [_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
     if model.config.model_type == "clip_text_model":
         needless.append(_CLIP_HEAD)
     conversions: dict[str, _Conversion] = {}
-    for name in sorted(sources, key=rules.loading.dot_natural_key):
+    for name in sorted(others, key=rules.loading.dot_natural_key):
         new, pattern = rules.target(name)
         is_open = new in rules.places and new not in result
         if is_open and pattern is not None:
@@ -53,26 +57,17 @@ def converted(
     return result
 
 
-def converted_if_needed(model: Any, sources: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """For a file that may have the model's own names, or those of its checkpoint."""
-    own = _own_names(model, {name: source.shape for name, source in sources.items()})
-    placed = {name: source for name, source in sources.items() if name in own}
-    others = {name: source for name, source in sources.items() if name not in own}
-    return converted(model, others, placed) if others else placed
-
-
 def targets(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
-    """The name of the model's tensor into which `converted_if_needed` puts each of a file's."""
+    """The name of the model's tensor into which `converted` puts each of a file's."""
     own, rules = _own_names(model, shapes), _Rules(model)
     return {name: name if name in own else rules.target(name)[0] for name in shapes}
 
 
 def _own_names(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
-    held = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
-    return {name for name, it in held if name in shapes and shapes_agree(shapes[name], it.shape)}
+    slots = slots_by_name(model)
+    return {
+        it for it in shapes.keys() & slots if shapes_agree(shapes[it], slots[it].parameter.shape)
+    }
 
 
 class _Rules:
@@ -117,7 +112,7 @@ class _Conversion:
 
     def _read(self, name: str) -> Tensor:
         if name not in self._waiting:
-            values = joinable({it.stored_name: it.read() for _, it in self.inputs})
+            values = _joinable({it.stored_name: it.read() for _, it in self.inputs})
             try:
                 with fallbacks("error"):
                     self._waiting = self._run(values)
@@ -135,3 +130,43 @@ class _Conversion:
             converter.add_tensor(self._target, source.stored_name, pattern, take)
         made = converter.convert(self._target, model=self._model, config=self._model.config)
         return {name: it[0] if isinstance(it, list) else it for name, it in made.items()}
+
+
+def _joinable(weights: Mapping[str, Tensor]) -> list[Tensor]:
+    """Separate weights, such as experts, in one format and with one scale for the whole."""
+    (first_name, first), *others = weights.items()
+    for name, other in others:
+        if _kind(other) != _kind(first):
+            raise Error(
+                f"the model holds {first_name!r} ({_kind(first)}) and {name!r} ({_kind(other)}) "
+                "as one weight, so they need one format"
+            )
+    packed = [it for it in weights.values() if isinstance(it, PackedTensor)]
+    orders = {None if it.input_order is None else it.input_order.numpy().tobytes() for it in packed}
+    if len(orders) > 1:
+        raise Error(
+            "act-order gives each of these an order of its own, but the model holds them as one "
+            "weight, which has only one"
+        )
+    if len({it.scale for it in packed}) > 1 and packed[0].format == "nvfp4":
+        warnings.warn(
+            "NVFP4 weights with different tensor scales, such as experts, are joined as fp8 in "
+            "groups of 16. Their values stay, and they take 10 bits each in place of 4.5.",
+            stacklevel=1,
+        )
+        return list(map(_with_float_scales, packed))
+    return list(weights.values())
+
+
+def _kind(weight: Tensor) -> str:
+    return weight._storage.format.name if isinstance(weight, PackedTensor) else "in float"
+
+
+def _with_float_scales(weight: PackedTensor) -> PackedTensor:
+    """An nvfp4 block is four E4M3 scales and then its codes, all of which E4M3 holds exactly."""
+    blocks = weight.to_blocks().reshape(-1, 36).clone()
+    scales = blocks[:, :4].view(torch.float8_e4m3fn).float() * weight.scale
+    blocks[:, :4] = _E4M3_ONE
+    codes = from_blocks(blocks, "nvfp4", weight.shape).dequantize().to(torch.float8_e4m3fn)
+    scales = scales.view(*weight.shape[:-1], -1)
+    return from_codes(codes, "fp8", scales, dtype=weight.dtype, group_size=_NVFP4_GROUP)

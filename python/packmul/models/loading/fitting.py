@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from packmul import PackedTensor, from_blocks, from_codes
 from packmul._base.internals import ConvNd
 from packmul._base.tensors import DTYPES, FLOAT_FORMATS
+from packmul.models.layers import has_custom_forward
 from packmul.models.slots import Slot
 
 _HALF_TYPES = {torch.float16, torch.bfloat16}
@@ -60,7 +61,7 @@ def _can_stay_packed(slot: Slot) -> bool:
     if slot.is_buffer or old.dtype not in DTYPES:
         return False
     if isinstance(module, _DENSE_LAYERS):
-        return slot.is_layer_weight and not slot.has_custom_forward and old.numel() > 1
+        return slot.is_layer_weight and not has_custom_forward(module) and old.numel() > 1
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return False
     return old.ndim in (2, 3) and old.numel() > old.shape[-1] > 1

@@ -12,14 +12,17 @@ from torch import nn
 from packmul import Error
 from packmul.checkpoints import Checkpoint, load
 from packmul.checkpoints.published.reading import PublishedCheckpoint
+from packmul.checkpoints.published.settings import CONFIG_KEYS
 from packmul.checkpoints.resuming import mark_packed
 from packmul.models.hub import import_transformers, is_transformers_model
-from packmul.models.language import names as language_names
-from packmul.models.language.hparams import EMBEDDING
-from packmul.models.loading import converting, original_names, published
+from packmul.models.language.configs import check_config
+from packmul.models.language.hparams import EMBEDDING, Hyperparameters
+from packmul.models.language.names import name_table, translated
+from packmul.models.loading.converting import converted
 from packmul.models.loading.filling import Conversion, LoadReport, fill
-from packmul.models.loading.stored import file_sources
-from packmul.models.slots import check_is_module
+from packmul.models.loading.original_names import renamed_if_needed
+from packmul.models.loading.stored import as_in_float_model, file_sources
+from packmul.models.slots import check_is_module, slots_by_name
 
 
 def load_into(
@@ -54,7 +57,9 @@ def load_into(
     if is_transformers_model(model):
         import_transformers()  # which names one that is too old
     with load(path, filename, **hub_options) as tensors, naming_file(tensors):
-        language_names.check_model(model, tensors)
+        is_for_llama_cpp = EMBEDDING in tensors and not hasattr(model, "token_embd")
+        if is_transformers_model(model) and is_for_llama_cpp:
+            check_config(Hyperparameters(tensors), model.config)
         return load_tensors(model, tensors, strict=strict, progress=progress)
 
 
@@ -66,32 +71,24 @@ def load_tensors(
     progress: bool,
     convert: Conversion | None = None,
 ) -> LoadReport:
-    held = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
-    wanted = {name for name, _ in held}
+    wanted = slots_by_name(model).keys()
     sources = file_sources(tensors, wanted)
-    is_transformers = is_transformers_model(model)
     stored_name: Callable[[str], str] = str
-    if is_transformers and EMBEDDING in sources.keys() - wanted:
-        stored_name = language_names.name_table(model, tensors)
-        sources = language_names.translated(model, tensors, sources, stored_name)
-    elif is_transformers and isinstance(tensors, PublishedCheckpoint):
-        sources = converting.converted(model, sources)
-    elif is_transformers:
-        sources = converting.converted_if_needed(model, sources)
+    if not is_transformers_model(model):
+        sources = renamed_if_needed(model, sources)
+    elif EMBEDDING in sources.keys() - wanted:
+        stored_name = name_table(model, tensors)
+        sources = translated(model, tensors, sources, stored_name)
     else:
-        sources = original_names.renamed_if_needed(model, sources)
+        is_published = isinstance(tensors, PublishedCheckpoint)
+        sources = converted(model, sources, may_have_own_names=not is_published)
     if isinstance(tensors, PublishedCheckpoint):
-        sources = published.adapted(model, sources, tensors)
+        sources = as_in_float_model(model, sources, tensors)
     report = fill(
         model, sources, strict=strict, progress=progress, convert=convert, stored_name=stored_name
     )
-    if is_transformers:
-        language_names.adapt_to_weights(model)
-    if isinstance(tensors, PublishedCheckpoint) and is_transformers:
-        published.forget_scheme(model.config)
+    if is_transformers_model(model):
+        _tell_transformers(model, tensors)
     mark_packed(model)
     return report
 
@@ -105,3 +102,15 @@ def naming_file(tensors: Checkpoint) -> Iterator[None]:
         if path in str(error):
             raise
         raise Error(f"cannot load {path}: {error}") from error
+
+
+def _tell_transformers(model: Any, tensors: Checkpoint) -> None:
+    """Loading may have untied weights. Another tool's are now packmul's, and are saved as such."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    for target, source in list(ties.items()):
+        if model.get_parameter_or_buffer(target) is not model.get_parameter_or_buffer(source):
+            del ties[target]
+    if isinstance(tensors, PublishedCheckpoint):
+        for owner in (model.config, getattr(model.config, "text_config", None) or model.config):
+            for key in CONFIG_KEYS:
+                vars(owner).pop(key, None)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import prod
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from packmul import Error, PackedTensor
 from packmul.checkpoints import Checkpoint
+from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.writing import scale_name_of
+from packmul.models.slots import Slot, find_tied_slots
 from packmul.tensor.state import to_state
 
 DIFFUSION_PREFIX = "model.diffusion_model."
@@ -96,3 +98,29 @@ def _scaled(scale: StoredTensor, weight: Tensor) -> Tensor:
             "has only one"
         )
     return weight.scaled(float(factors[0]))
+
+
+def as_in_float_model(
+    model: nn.Module, sources: Mapping[str, StoredTensor], tensors: PublishedCheckpoint
+) -> dict[str, StoredTensor]:
+    """Another tool's layers differ from the float ones that they replaced."""
+    slots = {slot.name: slot for slots in find_tied_slots(model) for slot in slots}
+    result = {}
+    for name, source in sources.items():
+        if not is_spare_bias(source.stored_name, slots.get(name), tensors):
+            is_turned = is_stored_transposed(source.stored_name, slots.get(name), tensors)
+            result[name] = source.then(Tensor.t, source.shape[::-1]) if is_turned else source
+    return result
+
+
+def is_spare_bias(name: str, slot: Slot | None, tensors: PublishedCheckpoint) -> bool:
+    """AutoGPTQ gives one of zeros to each layer that had none."""
+    layer, _, role = name.rpartition(".")
+    is_bias = role == "bias" and tensors.is_quantized(f"{layer}.weight")
+    return slot is None and is_bias and not tensors[name].any()
+
+
+def is_stored_transposed(name: str, slot: Slot | None, tensors: PublishedCheckpoint) -> bool:
+    """Most tools store a Conv1D's weight as a Linear's."""
+    is_matrix = tensors.is_quantized(name) and len(tensors.info(name).shape) == 2
+    return bool(slot and slot.transposed and is_matrix and tensors.transposes_conv1d)
