@@ -1,10 +1,8 @@
 """Training with quantized weights, activations and gradients."""
 
 from packmul.operands import Operand, multiply, quantize_operand
-from packmul.training.accumulation import reuse_weights
-from packmul.training.finishing import finish_training
 from packmul.training.layers import TrainingLayer
-from packmul.training.preparing import prepare_training
+from packmul.training.models import finish_training, prepare_training, reuse_weights
 from packmul.training.recipe import Recipe
 
 __all__ = [

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 
 from packmul._base.events import FIRST_PREPARED_LAYER, announce
 from packmul._base.internals import IS_UNDER_FSDP, version_of
-from packmul._native import Error
 from packmul.models.layers import is_transposed
-from packmul.models.slots import check_is_module
 from packmul.training.linear import WeightCopies, draw_seeds, linear, quantize_weight
 from packmul.training.recipe import ROLES, Recipe
 
@@ -93,14 +91,6 @@ def set_recipe(layer: nn.Module, recipe: Recipe) -> None:
     elif layer._reused is not None:
         layer._reused.forget()
     vars(layer).update(recipe=recipe, transposed=is_transposed(layer))
-
-
-def training_layers(operation: str, model: nn.Module) -> dict[str, TrainingLayer]:
-    check_is_module(operation, model)
-    layers = {name: it for name, it in model.named_modules() if isinstance(it, TrainingLayer)}
-    if not layers:
-        raise Error(f"{operation}: the model has no prepared layer. Call prepare_training first.")
-    return layers
 
 
 def is_under_fsdp(layer: nn.Module) -> bool:

@@ -29,7 +29,9 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for role in ROLES:
-            object.__setattr__(self, role, _checked_format(role, getattr(self, role)))
+            if (format := getattr(self, role)) is not None:
+                with prefixed(f"recipe: the {role}: "):
+                    object.__setattr__(self, role, canonical_name(format))
         if self.scale_rule not in SCALE_RULES:
             raise Error(f"recipe: scale_rule is 'floor' or 'ceil', not {self.scale_rule!r}.")
         object.__setattr__(self, "stochastic", self._stochastic_roles())
@@ -73,10 +75,3 @@ def as_recipe(given: RecipeLike) -> Recipe:
         "A recipe is a format's name, a Recipe, or a dict or tuple with a format for each of "
         f"weight, activation and gradient, not {given!r}."
     )
-
-
-def _checked_format(role: str, format: str | None) -> str | None:
-    if format is None:
-        return None
-    with prefixed(f"recipe: the {role}: "):
-        return canonical_name(format)
