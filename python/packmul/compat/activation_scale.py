@@ -67,10 +67,6 @@ class WeightTensorWithLinearActivationScaleMetadata(Wrapper):
         inner, scale = change(self.original_weight_tensor), change(self.scale)
         return self._wrap(inner, scale, self._is_transposed)
 
-    def _divisor(self) -> Tensor:
-        scale = self.scale.reshape(-1)
-        return scale[:, None] if self._is_transposed else scale
-
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"{_NAME}({self.original_weight_tensor!r}, scale={self.scale!r})"
 
@@ -176,7 +172,8 @@ def _share_parts(wrapper: Any) -> None:
 def _values(weight: Scaled) -> Tensor:
     inner = weight.original_weight_tensor
     dense = inner if type(inner) in (Tensor, torch.nn.Parameter) else inner.dequantize()
-    return (dense / weight._divisor()).to(weight.dtype)
+    scale = weight.scale.reshape(-1)
+    return (dense / (scale[:, None] if weight._is_transposed else scale)).to(weight.dtype)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -220,11 +217,6 @@ def _transpose(weight: Scaled, first: int = 0, second: int = 1) -> Scaled:
     return weight._wrap(weight.original_weight_tensor.t(), weight.scale, not weight._is_transposed)
 
 
-def _permute(weight: Scaled, order: Sequence[int]) -> Scaled:
-    """As `.T` calls it."""
-    return _transpose(weight, 0, order[0])
-
-
 def _slice(weight: Scaled, dim: int = 0, *bounds: int | None) -> Scaled:
     scale, inputs = weight.scale, 0 if weight._is_transposed else weight.ndim - 1
     if dim % weight.ndim == inputs and scale.numel() != 1:
@@ -249,10 +241,12 @@ def _to_copy(weight: Scaled, dtype: torch.dtype | None = None, **options: Any) -
 
 def _copy_(weight: Scaled, source: Tensor, non_blocking: bool = False) -> Scaled:
     """As `load_state_dict` calls it."""
-    is_alike = isinstance(source, type(weight)) and source._is_transposed == weight._is_transposed
-    if not is_alike or source.scale.numel() not in (1, weight.scale.numel()):  # type: ignore[attr-defined]
+    if not (
+        isinstance(source, type(weight))
+        and source._is_transposed == weight._is_transposed
+        and source.scale.numel() in (1, weight.scale.numel())
+    ):
         raise Error(f"copy_: a {_NAME} takes only another, with a scale of the same length.")
-    assert isinstance(source, type(weight))
     weight.original_weight_tensor.copy_(source.original_weight_tensor)
     weight.scale.copy_(source.scale.reshape(-1).expand(weight.scale.numel()).view_as(weight.scale))
     return weight
@@ -264,7 +258,7 @@ _HANDLERS: dict[OpOverload, Callable[..., Any]] = {
     aten.clone.default: lambda weight, **_: weight._apply_fn_to_data(Tensor.clone),
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
-    aten.permute.default: _permute,
+    aten.permute.default: lambda weight, order: _transpose(weight, 0, order[0]),  # as `.T` calls it
     aten.slice.Tensor: _slice,
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,

@@ -69,32 +69,23 @@ class GGMLTensor(Wrapper):
             raise Error(f"GGMLTensor: compute_dtype must be a float type, not {compute_dtype!r}.")
         format = ggml_quantization_type.name.lower()
         held = _hold(data, format, torch.Size(tensor_shape), compute_dtype)
-        return cls._wrap(held, data.dtype, data.shape, ggml_quantization_type, compute_dtype)
-
-    @classmethod
-    def _wrap(
-        cls,
-        held: Tensor,
-        dtype: torch.dtype,
-        quantized_shape: torch.Size,
-        quantization_type: Enum,
-        compute_dtype: torch.dtype,
-    ) -> "GGMLTensor":
-        tensor = cls._hollow(held.shape, dtype, held.device)
-        tensor._held = held
-        tensor._quantized_shape = quantized_shape
-        tensor._ggml_quantization_type = quantization_type
-        tensor.compute_dtype = compute_dtype
+        tensor = cls._hollow(held.shape, data.dtype, held.device)
+        tensor._held, tensor._quantized_shape = held, data.shape
+        tensor._ggml_quantization_type, tensor.compute_dtype = ggml_quantization_type, compute_dtype
         return tensor
 
     def _holding(self, held: Tensor) -> "GGMLTensor":
-        kind = self._ggml_quantization_type
-        return self._wrap(held, self.dtype, self._quantized_shape, kind, self.compute_dtype)
+        tensor = self._hollow(held.shape, self.dtype, held.device)
+        vars(tensor).update({name: getattr(self, name) for name in self._contents}, _held=held)
+        return tensor
 
     @property
     def quantized_data(self) -> Tensor:
         """The data as it was given. If it is packed, each access rebuilds it as a copy."""
-        return _public_data(self._held, self._quantized_shape, self.dtype)
+        if self._held.is_meta:
+            return torch.empty(self._quantized_shape, dtype=self.dtype, device="meta")
+        data = self._held.to_blocks() if isinstance(self._held, PackedTensor) else self._held
+        return data.reshape(-1).view(self.dtype).view(self._quantized_shape)
 
     @quantized_data.setter
     def quantized_data(self, data: Tensor) -> None:
@@ -263,15 +254,6 @@ def _hold(data: Tensor, format: str, shape: torch.Size, compute_dtype: torch.dty
         storage = Storage.of_tiles(raw, (info, *stored_shape(shape, info), 1.0))
         return PackedTensor._wrap(storage, Geometry.contiguous(shape), dtype)
     return from_blocks(raw, format, shape, dtype)
-
-
-def _public_data(held: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """The inverse of `_hold`, given the data's shape and dtype."""
-    if held.is_meta:
-        return torch.empty(shape, dtype=dtype, device="meta")
-    if isinstance(held, PackedTensor):
-        held = held.to_blocks()
-    return held.reshape(-1).view(dtype).view(shape)
 
 
 def _dense(tensor: Tensor) -> Tensor:

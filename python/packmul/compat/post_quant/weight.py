@@ -197,13 +197,6 @@ class PostQuantWeight(Wrapper):
         tensor._orig_dtype, tensor._place = dtype, None if is_whole else place
         return tensor
 
-    def _moved(self, device: torch.device) -> "PostQuantWeight":
-        copies = [
-            it and Copy(it.codes.to(device, copy=True), it.scales.to(device, copy=True), it.block)
-            for it in self._copies()
-        ]
-        return self._wrap(copies, self._orig_dtype, self._place)
-
     def _copies(self) -> list[Copy | None]:
         forward = self._weight_fwd, self._whole_scale_fwd, self._block_fwd
         backward = self._weight_bwd, self._whole_scale_bwd, self._block_bwd
@@ -291,22 +284,28 @@ class PostQuantWeight(Wrapper):
     ) -> Any:
         if not all(issubclass(cls, it) or it in (FakeTensor, FunctionalTensor) for it in types):
             return NotImplemented
+        kwargs = kwargs or {}
         with DisableTorchFunctionSubclass():
             if (handler := _HANDLERS.get(func)) is not None:
-                return handler(func, args, kwargs or {})
+                return handler(func, args, kwargs)
             if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
-                return decompose(func, args, kwargs or {})
+                return decompose(func, args, kwargs)
             # No handler, so that a user may still register one that casts too.
-            if func is torch.ops.aten._to_copy.default and _only_moves(args[0], kwargs or {}):
-                return args[0]._moved((kwargs or {})["device"])
+            is_move = func is torch.ops.aten._to_copy.default and kwargs.get("device") is not None
+            if is_move and kwargs.get("dtype") in (None, args[0].dtype):
+                return _moved(args[0], kwargs["device"])
         raise NotImplementedError(
             f"PostQuantWeight does not support {func}. Call to_original_precision() first, or "
             "register a handler with implements."
         )
 
 
-def _only_moves(weight: PostQuantWeight, options: dict[str, Any]) -> bool:
-    return options.get("device") is not None and options.get("dtype") in (None, weight.dtype)
+def _moved(weight: PostQuantWeight, device: torch.device) -> PostQuantWeight:
+    copies = [
+        it and Copy(it.codes.to(device, copy=True), it.scales.to(device, copy=True), it.block)
+        for it in weight._copies()
+    ]
+    return weight._wrap(copies, weight._orig_dtype, weight._place)
 
 
 def rebuild_post_quant(version: int, state: dict[str, Any]) -> PostQuantWeight:
