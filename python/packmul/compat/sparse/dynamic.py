@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from packmul._native import Error
 from packmul.compat.sparse import float_modules
-from packmul.compat.sparse.layer import Layer
+from packmul.compat.sparse.linear import Layer
 from packmul.compat.sparse.operators import dynamic, is_scripting, is_tracing
 
 __all__ = ["Linear"]

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from packmul._native import Error
-from packmul.compat.sparse import checks, weights
-from packmul.compat.sparse.operators import is_scripting
-from packmul.compat.sparse.weights import Parts, Stored
+from packmul.compat.sparse import checks, operators
+from packmul.compat.sparse.operators import Parts, Stored, is_scripting
 from packmul.devices import cpu
 
 #: The weight, its scales, the bias, the block shape and the training flag.
@@ -89,7 +88,7 @@ class LinearPackedParams(ModuleWithEntries):
         if is_scripting():
             packed = torch.ops.packmul.qlinear_pack(weight, bias, row_block_size, col_block_size)
         else:
-            packed = weights.pack(weight, bias, row_block_size, col_block_size)
+            packed = operators.pack(weight, bias, row_block_size, col_block_size)
         self._hold(packed[0], packed[1], packed[2])
         self._block = int(row_block_size), int(col_block_size)
 
@@ -107,11 +106,11 @@ class LinearPackedParams(ModuleWithEntries):
         codes = torch.zeros(rows, columns, dtype=torch.int8, device="cpu")
         scales = codes.new_ones((), dtype=torch.float64)
         bias = codes.new_zeros(rows, dtype=torch.float32) if has_bias else None
-        self._hold(weights.pack_codes(codes, scales, self._block), scales, bias)
+        self._hold(operators.pack_codes(codes, scales, self._block), scales, bias)
 
     def _hold(self, parts: Parts, scales: Tensor, bias: Tensor | None) -> None:
         if not is_scripting():
-            self._weight = weights.tensor_of(*parts)
+            self._weight = operators.tensor_of(*parts)
         self._parts = parts
         self._scales = scales
         self._bias = bias
