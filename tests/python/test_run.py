@@ -17,7 +17,7 @@ from gguf_models import PIECES, build, write_case
 from packmul._base.text import printable
 from packmul.bench import language
 from packmul.cli.main import main
-from packmul.cli.run import DEFAULT_MODEL, answer, demo
+from packmul.cli.run import DEFAULT_MODEL, demo
 
 CLEAR_SCREEN = "\x1b[2J"
 WORDS = [f"{CLEAR_SCREEN}first", "the", "a", "is", "of", "user", "assistant", "<unk>"]
@@ -122,11 +122,11 @@ def test_printable_spares_ordinary_text():
 
 def test_chat_template_is_used_when_there_is_one():
     tokenizer = word_tokenizer()
-    assert answer.encode_prompt(tokenizer, "the a").tolist() == [[1, 2]]
+    assert demo.encode_prompt(tokenizer, "the a").tolist() == [[1, 2]]
     tokenizer.chat_template = (
         "user {{ messages[0].content }} {% if add_generation_prompt %}assistant{% endif %}"
     )
-    assert answer.encode_prompt(tokenizer, "the a").tolist() == [[5, 1, 2, 6]]
+    assert demo.encode_prompt(tokenizer, "the a").tolist() == [[5, 1, 2, 6]]
 
 
 def test_perplexity_matches_the_models_own_loss():

@@ -1,7 +1,5 @@
 """`packmul bench`: each format's speed beside dense bf16, ggml and the machine's limits."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path
@@ -99,7 +97,7 @@ def _are_shares(numbers: list[float]) -> bool:
     return bool(numbers) and all(0 <= it < 1 for it in numbers)
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> None:
     on_device = arguments.device is not None
     shape = arguments.shape or ((8192, 8192) if on_device else (4096, 4096))
     seconds = arguments.seconds or (0.04 if on_device else 0.4)
@@ -146,4 +144,3 @@ def _run(arguments: argparse.Namespace) -> int:
         sys.stdout.write(document)
     elif arguments.json:
         options.write_whole(arguments.json, document)
-    return 0

@@ -1,7 +1,5 @@
 """`packmul convert`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
@@ -9,7 +7,7 @@ from inspect import signature
 from typing import Any
 
 from packmul._base.text import printable_name
-from packmul.cli.options import add_command, layer_format
+from packmul.cli.options import add_command, add_layer_options
 from packmul.recipe.mixtures import (
     check_convertible,
     check_writable,
@@ -47,17 +45,8 @@ def add_parser(subparsers: Any) -> None:
         help=f"a format ({', '.join(writable_formats())}) or one of llama.cpp's mixtures "
         f"({', '.join(mixture_names())}), in any case (default: q4_k)",
     )
-    parser.add_argument(
-        "--layer-format",
-        type=layer_format,
-        action="append",
-        default=[],
-        metavar="PATTERN=FORMAT",
-        help="another format for the tensors whose names in OUT end like the glob pattern, such "
-        "as attn_v=q8_0; may be repeated, and the first match counts",
-    )
-    parser.add_argument(
-        "--pure", action="store_true", help="give every matrix the named format, even the head"
+    add_layer_options(
+        parser, "the tensors whose names in OUT end like the glob pattern, such as attn_v=q8_0"
     )
     parser.add_argument(
         "--keep-names",
@@ -114,7 +103,7 @@ def _add_calibration_options(group: Any) -> None:
     )
 
 
-def _handle(arguments: argparse.Namespace) -> int:
+def _handle(arguments: argparse.Namespace) -> None:
     # A mistyped format should not wait for PyTorch to load.
     if arguments.format is not None:
         check_convertible(arguments.format)
@@ -135,4 +124,3 @@ def _handle(arguments: argparse.Namespace) -> int:
         print(json.dumps(report.to_dict(), indent=2))
     else:
         print("\n".join(map(printable_name, report.lines())))
-    return 0

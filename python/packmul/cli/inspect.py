@@ -62,18 +62,13 @@ def _read(path: Path) -> AnyHeader:
     return PublishedHeader(shards_of(path))
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> None:
     header = _read(locate(arguments.file, arguments.name))
     if arguments.json:
         print(json.dumps(_document(header, arguments.summary), allow_nan=False))
     else:
         for line in _lines(header, arguments.summary, arguments.full):
             print(line)
-    return 0
-
-
-def _untied(tensors: Iterable[TensorInfo]) -> list[TensorInfo]:
-    return [it for it in tensors if it.tied_to is None]
 
 
 def _totals(tensors: Sequence[TensorInfo]) -> dict[str, Any]:
@@ -86,17 +81,18 @@ def _totals(tensors: Sequence[TensorInfo]) -> dict[str, Any]:
     }
 
 
-def _totals_by_format(tensors: Iterable[TensorInfo]) -> dict[str, dict[str, Any]]:
-    """The largest share first."""
+def _summary(header: AnyHeader) -> dict[str, Any]:
+    """The totals of each format, the largest share first, and of all. A tie counts once."""
+    untied = [it for it in header.tensors.values() if it.tied_to is None]
     groups = defaultdict(list)
-    for tensor in tensors:
+    for tensor in untied:
         groups[tensor.format].append(tensor)
     totals = {format: _totals(group) for format, group in groups.items()}
-    return dict(sorted(totals.items(), key=lambda item: -item[1]["bytes"]))
+    formats = dict(sorted(totals.items(), key=lambda item: -item[1]["bytes"]))
+    return {"formats": formats, "total": _totals(untied)}
 
 
 def _document(header: AnyHeader, is_summary: bool) -> dict[str, Any]:
-    tensors = list(header.tensors.values())
     document = {
         "version": _JSON_VERSION,
         "files": [
@@ -109,8 +105,7 @@ def _document(header: AnyHeader, is_summary: bool) -> dict[str, Any]:
             }
             for part in header.parts
         ],
-        "formats": _totals_by_format(_untied(tensors)),
-        "total": _totals(_untied(tensors)),
+        **_summary(header),
     }
     if not isinstance(header, GGUFHeader) and header.scheme:
         document["scheme"] = {
@@ -135,7 +130,7 @@ def _document(header: AnyHeader, is_summary: bool) -> dict[str, Any]:
                 "bits_per_weight": _totals([it])["bits_per_weight"],
             }
             | ({} if it.tied_to is None else {"tied_to": it.tied_to})
-            for it in tensors
+            for it in header.tensors.values()
         ],
     }
 
@@ -155,20 +150,20 @@ def _lines(header: AnyHeader, is_summary: bool, is_full: bool) -> Iterator[str]:
     if not isinstance(header, GGUFHeader) and header.scheme:
         aside = f", tensors set aside: {len(header.set_aside):,}" if header.set_aside else ""
         yield f"Scheme: {header.scheme}, quantized weights: {len(header.layers):,}{aside}"
-    tensors = list(header.tensors.values())
     if header.metadata and not is_summary:
         keys = [
             (printable_name(key), _type_name(header, value), _value_text(value, is_full))
             for key, value in header.metadata.items()
         ]
         yield from _table(("Key", "Type", "Value"), "<<<", keys)
-    if not tensors:
+    if not header.tensors:
         yield "\nNo tensors."
         return
     if not is_summary:
-        rows = map(_tensor_row, tensors)
+        rows = map(_tensor_row, header.tensors.values())
         yield from _table(("Tensor", "Format", "Size", "Shape"), "<<><", rows)
-    totals = _totals_by_format(_untied(tensors)) | {"all": _totals(_untied(tensors))}
+    summary = _summary(header)
+    totals = summary["formats"] | {"all": summary["total"]}
     heading = ("Format", "Tensors", "Weights", "Size", "Bits a weight")
     yield from _table(heading, "<>>>>", (_totals_row(*item) for item in totals.items()))
 

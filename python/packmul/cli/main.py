@@ -1,7 +1,5 @@
 """Parses the command line, runs a command, and turns any failure into one line."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os

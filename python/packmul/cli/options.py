@@ -1,7 +1,5 @@
 """What the commands and the benchmark scripts share: a parser's layout and the types of options."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import math
@@ -18,10 +16,12 @@ _FEWEST_OUTPUTS = 16
 _MOST_THREADS = 1024
 
 _Value = TypeVar("_Value")
+#: Runs a command. It may return an exit status.
+_Handler = Callable[[argparse.Namespace], int | None]
 
 
 def add_command(
-    subparsers: Any, name: str, handler: Callable[..., int], help: str, text: str, *examples: str
+    subparsers: Any, name: str, handler: _Handler, help: str, text: str, *examples: str
 ) -> argparse.ArgumentParser:
     lines = (f"  packmul {name} {it}" for it in examples)
     parser: argparse.ArgumentParser = subparsers.add_parser(
@@ -69,7 +69,21 @@ shape = expecting(
     sizes,
     lambda it: it[0] >= _FEWEST_OUTPUTS and it[1] > 0,
 )
-layer_format = expecting("PATTERN=FORMAT", lambda text: text.rpartition("=")[::2], lambda it: it[0])
+
+
+def add_layer_options(parser: argparse.ArgumentParser, layers: str) -> None:
+    """`layers` tells the user what a pattern matches."""
+    parser.add_argument(
+        "--layer-format",
+        type=expecting("PATTERN=FORMAT", lambda text: text.rpartition("=")[::2], lambda it: it[0]),
+        action="append",
+        default=[],
+        metavar="PATTERN=FORMAT",
+        help=f"another format for {layers}; may be repeated, and the first match counts",
+    )
+    parser.add_argument(
+        "--pure", action="store_true", help="give every matrix the named format, even the head"
+    )
 
 
 def add_compute_options(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,5 @@
 """The options of `packmul compare`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math
@@ -9,8 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from packmul.cli.compare import plot
-from packmul.cli.compare.report import Comparison
+from packmul.cli.compare.report import Comparison, check_plot, save_plot
 from packmul.cli.options import add_command, expecting
 
 _count = expecting("a whole number", int, lambda it: it >= 0)
@@ -53,18 +50,17 @@ def add_parser(subparsers: Any) -> None:
 
 def _handle(arguments: argparse.Namespace) -> int:
     if arguments.plot is not None:
-        plot.check(arguments.plot)
+        check_plot(arguments.plot)
     from packmul.cli.compare.measure import compare
-    from packmul.cli.compare.sides import open_sides
 
-    with open_sides((arguments.a, arguments.file_a), (arguments.b, arguments.file_b)) as (a, b):
-        comparison = compare(a, b, progress=not arguments.quiet)
+    sides = (arguments.a, arguments.file_a), (arguments.b, arguments.file_b)
+    comparison = compare(*sides, progress=not arguments.quiet)
     if arguments.json:
         print(json.dumps(comparison.to_dict(arguments.top), indent=2, allow_nan=False))
     else:
         print("\n".join(comparison.lines(arguments.top)))
     if arguments.plot is not None:
-        plot.save(comparison, arguments.plot)
+        save_plot(comparison, arguments.plot)
     return 0 if arguments.max_error is None else _judge(comparison, arguments.max_error)
 
 

@@ -1,7 +1,5 @@
 """The options of `packmul run`."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
@@ -43,18 +41,7 @@ def add_parser(subparsers: Any) -> None:
         "--format",
         help=f"a format or a mixture (default: {DEFAULT_FORMAT}; if quantized, as stored)",
     )
-    parser.add_argument(
-        "--pure", action="store_true", help="give every matrix the named format, even the head"
-    )
-    parser.add_argument(
-        "--layer-format",
-        type=options.layer_format,
-        action="append",
-        default=[],
-        metavar="PATTERN=FORMAT",
-        help="another format for some layers, such as lm_head=q8_0; may be repeated, and the "
-        "first match counts",
-    )
+    options.add_layer_options(parser, "some layers, such as lm_head=q8_0")
     parser.add_argument("--prompt", metavar="TEXT", help="what to answer, or to continue")
     parser.add_argument(
         "--max-new-tokens",
@@ -81,7 +68,7 @@ def add_parser(subparsers: Any) -> None:
     )
 
 
-def _handle(arguments: argparse.Namespace) -> int:
+def _handle(arguments: argparse.Namespace) -> None:
     # A mistyped format or PACKMUL_BACKEND should not wait for torch and transformers to load.
     if arguments.format is not None:
         Mixture.named(arguments.format)
@@ -93,4 +80,3 @@ def _handle(arguments: argparse.Namespace) -> int:
     from packmul.cli.run.demo import run_demo
 
     run_demo(arguments)
-    return 0

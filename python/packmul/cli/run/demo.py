@@ -1,14 +1,12 @@
 """The steps of `packmul run`: load, pack, answer, compare."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ import packmul
 from packmul import Error
 from packmul._base.text import one_line, printable, size_text
 from packmul.bench import language
-from packmul.cli.run import answer
 from packmul.models import hub, load_tokenizer, prequantized
 from packmul.models.language.configs import build_config
 from packmul.models.language.hparams import Hyperparameters
@@ -29,6 +26,19 @@ from packmul.pretrained import from_pretrained
 # Above this, a float32 copy (4 GB) is not worth the risk of running out of memory.
 _MOST_PARAMETERS_IN_FLOAT32 = 10**9
 _JSON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    prompt_tokens: int
+    new_tokens: int
+    tokens_per_second: float | None
+    """After the first token, which waits for the prompt."""
+
+    def summary(self) -> str:
+        speed = "" if self.tokens_per_second is None else f", {self.tokens_per_second:.1f} a second"
+        return f"Tokens: {self.prompt_tokens} in the prompt, {self.new_tokens} new{speed}."
 
 
 def run_demo(arguments: argparse.Namespace) -> None:
@@ -54,17 +64,16 @@ def run_demo(arguments: argparse.Namespace) -> None:
         if arguments.perplexity_tokens and config.is_encoder_decoder:
             raise Error("--perplexity-tokens needs a causal language model")
         tokenizer = load_tokenizer(source)
-        prompt = arguments.prompt or answer.default_prompt(tokenizer)
-        prompt_tokens = answer.encode_prompt(tokenizer, prompt)
-        new_tokens = answer.answer_length(config, prompt_tokens, arguments.max_new_tokens)
+        usual = "What is gravity?" if tokenizer.chat_template else "The history of computing began"
+        prompt = arguments.prompt or usual
+        prompt_tokens = encode_prompt(tokenizer, prompt)
+        new_tokens = _answer_length(config, prompt_tokens, arguments.max_new_tokens)
 
         show(f"Model: {one_line(source)}")
         packed = _load_packed(source, format, arguments).to(device)
         report = packed.quantization_report
         show(f"{report if format else _as_stored(packed)}\n\n> {prompt}\n")
-        reply = answer.generate(
-            packed, tokenizer, prompt_tokens, new_tokens, printing=not arguments.json
-        )
+        reply = _generate(packed, tokenizer, prompt_tokens, new_tokens, printing=not arguments.json)
         figures, scored = None, None
         if is_quantized or arguments.no_compare:
             show(f"\n{reply.summary()}")
@@ -178,13 +187,57 @@ def _load_packed(source: str, format: str | None, arguments: argparse.Namespace)
 
 
 def _load_floats(source: str, parameters: int) -> dict[str, Any]:
+    floats = {"bfloat16": from_pretrained(source, dtype=torch.bfloat16)}
     if parameters > _MOST_PARAMETERS_IN_FLOAT32:
-        return {"bfloat16": from_pretrained(source, dtype=torch.bfloat16)}
-    floats = {
-        "bfloat16": from_pretrained(source, dtype=torch.bfloat16),
-        "float32": from_pretrained(source, dtype=torch.float32),
-    }
+        return floats
+    floats["float32"] = from_pretrained(source, dtype=torch.float32)
     for model in floats.values():
         # Weights in a mapped file are not aligned to cache lines, which may slow the float model.
         release_checkpoint(model)
     return floats
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:
+    """The prompt's tokens, as a user's turn where the model has a chat template."""
+    if tokenizer.chat_template:
+        turn = [{"role": "user", "content": prompt}]
+        try:
+            encoded = tokenizer.apply_chat_template(
+                turn, add_generation_prompt=True, return_dict=True
+            )
+        except Exception as error:
+            raise Error(f"the model's chat template fails: {error}") from error
+    else:
+        encoded = tokenizer(prompt)
+    if not encoded["input_ids"]:
+        raise Error("the tokenizer made no tokens of the prompt")
+    return torch.tensor([encoded["input_ids"]])
+
+
+def _answer_length(config: Any, prompt: torch.Tensor, wanted: int) -> int:
+    """How many new tokens fit after the prompt."""
+    length, context = prompt.shape[1], language.context_length(config)
+    if context is None:
+        return wanted
+    if length >= context:
+        raise Error(f"the prompt has {length} tokens, and the model's context holds {context}")
+    return min(wanted, context - length)
+
+
+def _generate(
+    model: Any, tokenizer: Any, prompt: torch.Tensor, max_new_tokens: int, *, printing: bool
+) -> Answer:
+    """The greedy answer. With `printing`, it also goes to stdout word by word."""
+    pieces = []
+
+    def take_piece(text: str, stream_end: bool = False) -> None:
+        pieces.append(text)
+        if printing:
+            print(printable(text), end="\n" if stream_end else "", flush=True)
+
+    streamer = hub.import_transformers().TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True
+    )
+    streamer.on_finalized_text = take_piece
+    count, speed = language.generate(model, prompt, streamer, max_new_tokens=max_new_tokens)
+    return Answer("".join(pieces), prompt.shape[1], count, speed.generation or None)
