@@ -16,7 +16,7 @@ import script
 from campaign_steps import measure, summary
 
 import packmul
-from packmul.bench import ggml, ggml_library
+from packmul.bench import ggml
 from packmul.bench.grid import Cell, Grid
 from packmul.bench.machine import Machine
 from packmul.bench.table import JSON_VERSION, to_json
@@ -55,7 +55,7 @@ def load(path: Path) -> tuple[Machine, list[Cell]]:
 def _measure(arguments: argparse.Namespace) -> None:
     options.check_writable(arguments.results)
     machine, cells = script.start(arguments), []
-    print(ggml_library.describe(machine.backend), flush=True)
+    print(ggml.describe(machine.backend), flush=True)
     settings = {
         "rows": arguments.rows,
         "seconds": arguments.seconds,

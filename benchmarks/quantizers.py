@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import packmul
-from packmul.bench import ggml, ggml_library
+from packmul.bench import ggml
 from packmul.bench.table import markdown
 from packmul.bench.timing import Contender, race
 from packmul.bench.weights import gaussian, random_weight
@@ -50,7 +50,7 @@ def shares(format: str, importance: Tensor | None, seconds: float) -> Iterator[s
 
 
 def measure(arguments: argparse.Namespace) -> None:
-    ggml_library.load()  # Without ggml, this says why.
+    ggml.load()  # Without ggml, this says why.
     torch.set_num_threads(1)
     importance = (1.5 * gaussian(1, SHAPE[1])[0]).exp()
     rows = (

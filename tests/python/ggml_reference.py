@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 import packmul
-from packmul.bench import ggml_library
+from packmul.bench import ggml
 
 GGML_FORMATS = [
     it.name
@@ -20,7 +20,7 @@ def libggml_decode(blocks, fmt):
     info = packmul.format_info(fmt)
     blocks = np.ascontiguousarray(blocks)
     values = np.empty(blocks.size // info.block_bytes * info.block_values, np.float32)
-    decode_row = getattr(ggml_library.load(), f"dequantize_row_{fmt.replace('_k', '_K')}")
+    decode_row = getattr(ggml.load(), f"dequantize_row_{fmt.replace('_k', '_K')}")
     decode_row.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
     decode_row(blocks.ctypes.data, values.ctypes.data, values.size)
     return values.reshape(*blocks.shape[:-1], -1)

@@ -15,7 +15,7 @@ import ggml_reference
 import packmul
 from accuracy import error
 from ggml_reference import GGML_FORMATS
-from packmul.bench import ggml, ggml_library, grid, machine, memory, weights
+from packmul.bench import ggml, grid, machine, memory, weights
 from packmul.bench.timing import Contender, Timing, WrongResultError, apart_from_other_threads, race
 from packmul.cli import options
 from packmul.cli.main import main
@@ -43,7 +43,7 @@ def _without_ggml(monkeypatch):
         "find_spec",
         lambda name, *rest: None if name == "llama_cpp" else find_spec(name, *rest),
     )
-    monkeypatch.setattr(ggml_library, "load", ggml_library.load.__wrapped__)
+    monkeypatch.setattr(ggml, "load", ggml.load.__wrapped__)
 
 
 def decode(blocks, fmt):
@@ -75,7 +75,7 @@ def test_ggml_quantizes_to_public_bytes(fmt):
 
 
 def test_ggml_repacks_where_it_can():
-    can_repack = {"AVX2", "DOTPROD"} & set(ggml_library.features())
+    can_repack = {"AVX2", "DOTPROD"} & set(ggml.features())
     assert ggml.paths("q4_0", SHAPE)[0] == ggml.PLAIN
     assert (len(ggml.paths("q4_0", SHAPE)) > 1) == bool(can_repack)
     assert "CPU_REPACK" not in ggml.paths("q4_0", (63, 512))

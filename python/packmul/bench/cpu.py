@@ -12,7 +12,7 @@ from torch import Tensor
 
 import packmul
 from packmul import _native
-from packmul.bench import ggml, ggml_library, int4_peers, memory
+from packmul.bench import ggml, memory, peers
 from packmul.bench.grid import Cell, Grid
 from packmul.bench.table import CASE, Table, figure, speed_over, time_of
 from packmul.bench.timing import Contender, apart_from_other_threads
@@ -37,8 +37,8 @@ def table(grid: Grid, formats: Sequence[str]) -> Table:
         "x peer": speed_over(*_PEERS),
         "the fastest peer": lambda cell: (cell.fastest(*_PEERS) or "").removeprefix("int4_peers "),
     }
-    lines = [ggml_library.describe(grid.machine.backend)]
-    if any(name.startswith("int4") for name in formats) and not int4_peers.has_onnxruntime():
+    lines = [ggml.describe(grid.machine.backend)]
+    if any(name.startswith("int4") for name in formats) and not peers.has_onnxruntime():
         lines.append("onnxruntime: not measured. To add it: pip install onnx onnxruntime")
     case = "Weight: {} x {}, {} precision, median time of a call"
     lines.append(case.format(*grid.shape, grid.precision))
@@ -53,7 +53,7 @@ def _cells(grid: Grid, formats: Sequence[str]) -> Iterator[Cell]:
                 weight.packed_product(x, grid.precision),
                 *(readers(weight) if len(x) == 1 else ()),
                 *ggml_peers(weight, x),
-                *int4_peers.contenders(weight, x),
+                *peers.int4_products(weight, x),
                 dense.product(
                     "dense_bf16", x.bfloat16(), tolerance=exact_tolerance(torch.bfloat16)
                 ),
@@ -98,7 +98,7 @@ def ggml_peers(
     """One for each buffer type that ggml can multiply this weight from. Each writes into `y`."""
     if not ggml.has_format(weight.format):
         return
-    shared, threads = ggml_library.shares_threads_with_torch(), torch.get_num_threads()
+    shared, threads = ggml.shares_threads_with_torch(), torch.get_num_threads()
     context = contextlib.nullcontext if shared else apart_from_other_threads
     # A graph holds `products` copies, and the fewest rows, which come first, have the most.
     count = math.ceil(weight.copies(1) / products) * products

@@ -8,8 +8,8 @@ from torch import Tensor, bfloat16
 
 import packmul
 from packmul.bench import diffusers_peer
-from packmul.bench.cuda_peers import CudaPeers
 from packmul.bench.grid import Cell, Grid
+from packmul.bench.peers import CudaPeers
 from packmul.bench.table import CASE, Table, speed_over, time_of
 from packmul.bench.timing import Contender
 from packmul.bench.weights import Weight, gaussian

@@ -6,16 +6,22 @@ it uses this processor's instructions.
 
 import contextlib
 import ctypes
+import functools
+import importlib.util
 import itertools
 import math
 import mmap
+import sys
 import weakref
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packmul import Error
-from packmul.bench import ggml_library
+from packmul._base.internals import EXTENSION_FILE
 from packmul.bench.memory import filling_huge_pages, huge_page_bytes
 
 PLAIN = "CPU"
@@ -32,16 +38,160 @@ _ALIGNMENT = 64
 _GRAPH_NODES = 64
 
 
+class _InitParams(ctypes.Structure):
+    """`ggml_init_params`."""
+
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class _Plan(ctypes.Structure):
+    """`ggml_cplan`. Its later fields vary between releases, so they only get room."""
+
+    _fields_ = (("work_size", c_size_t), ("work_data", c_void_p), ("rest", c_void_p * 30))
+
+
+class _ThreadpoolParams(ctypes.Structure):
+    """Room for `ggml_threadpool_params`, which ggml fills."""
+
+    _fields_ = (("room", c_void_p * 512),)
+
+
+class _Feature(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_char_p))
+
+
+_LogCallback = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+_WARNING_AND_ERROR = (3, 4)
+_FEATURE_OF_BACKEND = {"avx2": "AVX2", "avxvnni": "AVX_VNNI", "avx512": "AVX512", "amx": "AMX_INT8"}
+
+# The result's type, then the arguments'.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "ggml_version": (c_char_p,),
+    "ggml_log_set": (None, _LogCallback, c_void_p),
+    "ggml_blck_size": (c_int64, c_int),
+    "ggml_row_size": (c_size_t, c_int, c_int64),
+    "ggml_quantize_chunk": (
+        c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p,
+    ),
+    "ggml_quantize_requires_imatrix": (c_bool, c_int),
+    "ggml_init": (c_void_p, _InitParams),
+    "ggml_free": (None, c_void_p),
+    "ggml_tensor_overhead": (c_size_t,),
+    "ggml_new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
+    "ggml_mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "ggml_graph_overhead_custom": (c_size_t, c_size_t, c_bool),
+    "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
+    "ggml_build_forward_expand": (None, c_void_p, c_void_p),
+    "ggml_graph_plan": (_Plan, c_void_p, c_int, c_void_p),
+    "ggml_graph_compute": (c_int, c_void_p, POINTER(_Plan)),
+    "ggml_threadpool_params_init": (None, POINTER(_ThreadpoolParams), c_int),
+    "ggml_threadpool_new": (c_void_p, POINTER(_ThreadpoolParams)),
+    "ggml_threadpool_free": (None, c_void_p),
+    "ggml_backend_cpu_reg": (c_void_p,),
+    "ggml_backend_reg_dev_get": (c_void_p, c_void_p, c_size_t),
+    "ggml_backend_reg_get_proc_address": (c_void_p, c_void_p, c_char_p),
+    "ggml_backend_dev_supports_op": (c_bool, c_void_p, c_void_p),
+    "ggml_backend_cpu_buffer_type": (c_void_p,),
+    "ggml_backend_cpu_buffer_from_ptr": (c_void_p, c_void_p, c_size_t),
+    "ggml_backend_buft_name": (c_char_p, c_void_p),
+    "ggml_backend_alloc_ctx_tensors_from_buft": (c_void_p, c_void_p, c_void_p),
+    "ggml_backend_buffer_get_size": (c_size_t, c_void_p),
+    "ggml_backend_buffer_get_base": (c_void_p, c_void_p),
+    "ggml_backend_buffer_free": (None, c_void_p),
+    "ggml_backend_tensor_alloc": (c_int, c_void_p, c_void_p, c_void_p),
+    "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+}  # fmt: skip
+
+
+@_LogCallback
+def _log(level: int, text: bytes, _: int | None) -> None:
+    if level in _WARNING_AND_ERROR:
+        sys.stderr.write(text.decode(errors="replace"))
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """ggml's CPU library, through which the base library's functions are found too.
+
+    PyTorch is loaded by now, so ggml binds to PyTorch's OpenMP runtime if it is of the same kind.
+    """
+    package = importlib.util.find_spec("llama_cpp")
+    if package is None or package.origin is None:
+        raise Error("llama-cpp-python is not installed")
+    folder = Path(package.origin).parent / "lib"
+    path = folder / ("libggml-cpu.dylib" if sys.platform == "darwin" else "libggml-cpu.so")
+    try:
+        library = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise Error(f"llama-cpp-python has no usable ggml: {error}") from error
+    library.ggml_log_set(_log, None)
+    return library
+
+
+def _cpu_device() -> int:
+    """The `ggml_backend_dev_t` of the processor."""
+    return int(load().ggml_backend_reg_dev_get(load().ggml_backend_cpu_reg(), 0))
+
+
+def _buffer_types() -> dict[str, int]:
+    """The processor's buffer types by name: the plain one, then those that repack weights."""
+    library = load()
+    extra = _extension("ggml_backend_dev_get_extra_bufts", POINTER(c_void_p))(_cpu_device())
+    found = [library.ggml_backend_cpu_buffer_type(), *itertools.takewhile(bool, extra)]
+    return {library.ggml_backend_buft_name(it).decode(): it for it in found}
+
+
+def features() -> list[str]:
+    """The instruction sets and options that this ggml was built with."""
+    registry = load().ggml_backend_cpu_reg()
+    found = _extension("ggml_backend_get_features", POINTER(_Feature))(registry)
+    return [it.name.decode() for it in itertools.takewhile(lambda it: it.name, found)]
+
+
+def describe(backend: str) -> str:
+    """Whether there is a ggml, and one that is a fair peer for this back end of ours."""
+    try:
+        built = f"ggml {load().ggml_version().decode()}: built with {', '.join(features())}"
+    except Error as error:
+        advice = "pip install --no-binary llama-cpp-python llama-cpp-python"
+        return f"ggml: not measured, as {error}. To add it: {advice}"
+    if (needed := _FEATURE_OF_BACKEND.get(backend)) and needed not in features():
+        return f"{built}. Without {needed} it is no fair peer; build it for this processor"
+    return built
+
+
+def shares_threads_with_torch() -> bool:
+    """Whether both run on one OpenMP team, so that neither spins while the other works."""
+    try:
+        theirs = ctypes.CDLL(EXTENSION_FILE).omp_get_num_threads
+        ours = load().omp_get_num_threads
+    except (OSError, AttributeError):
+        return False
+    return ctypes.cast(theirs, c_void_p).value == ctypes.cast(ours, c_void_p).value
+
+
+def _extension(name: str, result: Any) -> Any:
+    library = load()
+    registry = library.ggml_backend_cpu_reg()
+    address = library.ggml_backend_reg_get_proc_address(registry, name.encode())
+    if address is None:
+        raise Error(f"llama-cpp-python has no usable ggml: it lacks {name}")
+    return ctypes.CFUNCTYPE(result, c_void_p)(address)
+
+
 def has_format(fmt: str) -> bool:
     """Whether there is a usable ggml, and this is one of its formats."""
     with contextlib.suppress(Error):
-        return fmt.lower() in _TYPE_IDS and bool(ggml_library.features())
+        return fmt.lower() in _TYPE_IDS and bool(features())
     return False
 
 
 def block_size(fmt: str) -> tuple[int, int]:
     """The values in a block, and its bytes."""
-    values = int(ggml_library.load().ggml_blck_size(_type_id(fmt)))
+    values = int(load().ggml_blck_size(_type_id(fmt)))
     return values, _row_bytes(fmt, values)
 
 
@@ -52,7 +202,7 @@ def quantize(
     values = np.ascontiguousarray(array, dtype=np.float32)
     columns = values.shape[-1]
     blocks = np.empty((*values.shape[:-1], _row_bytes(fmt, columns)), dtype=np.uint8)
-    library, kind, rows = ggml_library.load(), _type_id(fmt), math.prod(values.shape[:-1])
+    library, kind, rows = load(), _type_id(fmt), math.prod(values.shape[:-1])
     weights = np.full(columns, 1 if importance is None else importance, np.float32)
     is_weighted = importance is not None or library.ggml_quantize_requires_imatrix(kind)
     if values.size:
@@ -65,7 +215,7 @@ def quantize(
 def paths(fmt: str, shape: tuple[int, int]) -> list[str]:
     """The buffer types from which ggml can multiply such a weight, starting with `PLAIN`."""
     _row_bytes(fmt, shape[1])
-    return [path for path in ggml_library.buffer_types() if _can_multiply(path, fmt, shape)]
+    return [path for path in _buffer_types() if _can_multiply(path, fmt, shape)]
 
 
 class Weights:
@@ -86,7 +236,7 @@ class Weights:
         if blocks.nbytes != size:
             raise Error(f"{shape[0]} x {shape[1]} {fmt} takes {size} bytes, not {blocks.nbytes}")
 
-        library = ggml_library.load()
+        library = load()
         blocks = np.ascontiguousarray(blocks)
         self.shape = shape
         self.path = path
@@ -121,7 +271,7 @@ class Linear:
         if not 0 < products < _GRAPH_NODES or (rotate and products > len(weights.tensors)):
             raise Error(f"ggml's graph cannot hold {products} products")
 
-        library = ggml_library.load()
+        library = load()
         cleanup = _cleanup_of(self)
         tensors = weights.tensors if rotate else weights.tensors[:1] * products
         context = _new_context(cleanup, tensors=1 + len(tensors), graphs=len(tensors))
@@ -166,7 +316,7 @@ def _type_id(fmt: str) -> int:
 
 
 def _row_bytes(fmt: str, columns: int) -> int:
-    library = ggml_library.load()
+    library = load()
     block = library.ggml_blck_size(_type_id(fmt))
     if columns % block:
         raise Error(f"{fmt} stores rows in blocks of {block} values, but a row has {columns}")
@@ -174,23 +324,23 @@ def _row_bytes(fmt: str, columns: int) -> int:
 
 
 def _can_multiply(path: str, fmt: str, shape: tuple[int, int]) -> bool:
-    library = ggml_library.load()
+    library = load()
     with contextlib.ExitStack() as cleanup:
         (weight,), _ = _allocate(cleanup, path, fmt, shape, copies=1)
         context = _new_context(cleanup, tensors=2)
         x = library.ggml_new_tensor_2d(context, _F32, shape[1], 1)
         product = library.ggml_mul_mat(context, weight, x)
-        return bool(library.ggml_backend_dev_supports_op(ggml_library.cpu_device(), product))
+        return bool(library.ggml_backend_dev_supports_op(_cpu_device(), product))
 
 
 def _allocate(
     cleanup: contextlib.ExitStack, path: str, fmt: str, shape: tuple[int, int], copies: int
 ) -> tuple[list[int], int]:
     """Unfilled weight tensors, and the one new buffer that holds them."""
-    library, kind = ggml_library.load(), _type_id(fmt)
+    library, kind = load(), _type_id(fmt)
     context = _new_context(cleanup, tensors=copies)
     tensors = [library.ggml_new_tensor_2d(context, kind, *shape[::-1]) for _ in range(copies)]
-    buffer_type = ggml_library.buffer_types()[path]
+    buffer_type = _buffer_types()[path]
     if not (buffer := library.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)):
         raise MemoryError(f"ggml could not allocate {copies} weights of {shape[0]} x {shape[1]}")
     cleanup.callback(library.ggml_backend_buffer_free, buffer)
@@ -202,24 +352,24 @@ def _floats(rows: int, columns: int) -> NDArray[np.float32]:
 
 
 def _buffer_over(cleanup: contextlib.ExitStack, array: NDArray[np.float32]) -> int:
-    library = ggml_library.load()
+    library = load()
     buffer = library.ggml_backend_cpu_buffer_from_ptr(array.ctypes.data, array.nbytes)
     cleanup.callback(library.ggml_backend_buffer_free, buffer)
     return int(buffer)
 
 
 def _new_context(cleanup: contextlib.ExitStack, tensors: int, graphs: int = 0) -> int:
-    library = ggml_library.load()
+    library = load()
     size = tensors * library.ggml_tensor_overhead()
     size += graphs * library.ggml_graph_overhead_custom(_GRAPH_NODES, False)
-    context = library.ggml_init(ggml_library.InitParams(size, None, True))
+    context = library.ggml_init(_InitParams(size, None, True))
     cleanup.callback(library.ggml_free, context)
     return int(context)
 
 
 def _new_threadpool(cleanup: contextlib.ExitStack, threads: int) -> int:
-    library = ggml_library.load()
-    params = ggml_library.ThreadpoolParams()
+    library = load()
+    params = _ThreadpoolParams()
     library.ggml_threadpool_params_init(params, threads)
     threadpool = library.ggml_threadpool_new(params)
     cleanup.callback(library.ggml_threadpool_free, threadpool)

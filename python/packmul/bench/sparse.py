@@ -8,7 +8,7 @@ from torch import Tensor
 
 import packmul
 from packmul.bench.grid import Cell, Grid
-from packmul.bench.int8_peers import Int8Products, deprecated_kernels
+from packmul.bench.peers import Int8Products, deprecated_kernels
 from packmul.bench.table import Column, Table, speed_over, time_of
 from packmul.bench.weights import Weight, random_weight
 
