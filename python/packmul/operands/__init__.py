@@ -68,8 +68,14 @@ def quantize_operand(
         return None, None
     rows, columns = values.shape
     for amax, direction in ((amax_rows, True), (amax_columns, False)):
-        if amax is not None:
-            _check_amax(amax, scheme.scales_shape(rows, columns, direction))
+        if amax is None:
+            continue
+        shape = scheme.scales_shape(rows, columns, direction)
+        if amax.dtype != torch.float32 or amax.shape != shape:
+            raise Error(
+                f"quantize_operand: the magnitudes must be float32 of shape {list(shape)}, not "
+                f"{amax.dtype} of shape {list(amax.shape)}."
+            )
     if seed is not None and not isinstance(seed, Tensor):
         seed = torch.full((), (seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device="cpu")
     if seed is not None and (seed.dtype != torch.int64 or seed.ndim):
@@ -104,19 +110,12 @@ def multiply(
         raise Error(f"multiply: the bias needs the shape [{columns}], not {list(bias.shape)}.")
     if dtype not in DTYPES:
         raise Error(f"multiply: the result is float32, bfloat16 or float16, not {dtype}.")
-    device = _device_of(a)
     for other in (b, bias):
-        if other is not None and _device_of(other) != device:
-            raise Error(
-                f"multiply: one operand is on {device}, and another on {_device_of(other)}."
-            )
+        if other is not None and other.device != a.device:
+            raise Error(f"multiply: one operand is on {a.device}, and another on {other.device}.")
     options = transpose_a, transpose_b, None if bias is None else bias.detach(), dtype
     product: Tensor = torch.ops.packmul.multiply_operands(*flat(a), *flat(b), *options)
     return product
-
-
-def _device_of(matrix: Matrix) -> torch.device:
-    return matrix.codes.device if isinstance(matrix, Operand) else matrix.device
 
 
 def _check_matrix(operation: str, values: Tensor) -> None:
@@ -126,14 +125,6 @@ def _check_matrix(operation: str, values: Tensor) -> None:
         raise Error(
             f"{operation}: it takes a matrix of float32, bfloat16 or float16, not {values.dtype} "
             f"of shape {list(values.shape)}."
-        )
-
-
-def _check_amax(amax: Tensor, shape: tuple[int, int]) -> None:
-    if amax.dtype != torch.float32 or amax.shape != shape:
-        raise Error(
-            f"quantize_operand: the magnitudes must be float32 of shape {list(shape)}, not "
-            f"{amax.dtype} of shape {list(amax.shape)}."
         )
 
 

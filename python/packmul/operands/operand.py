@@ -28,16 +28,16 @@ class Operand:
     shape: tuple[int, int]
     block: tuple[int, int]
 
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         values: Tensor = torch.ops.packmul.dequantize_operand(*flat(self), dtype)
         return values
 
     def parts(self) -> list[Tensor]:
-        return [
-            self.codes,
-            self.scales,
-            *([] if self.tensor_scale is None else [self.tensor_scale]),
-        ]
+        return [it for it in (self.codes, self.scales, self.tensor_scale) if it is not None]
 
 
 Matrix = Operand | Tensor

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from packmul._base.events import FIRST_PREPARED_LAYER, announce
 from packmul._base.internals import IS_UNDER_FSDP, version_of
 from packmul.models.layers import is_transposed
-from packmul.training.linear import WeightCopies, draw_seeds, linear, quantize_weight
+from packmul.training.linear import Quantizer, WeightCopies, draw_seeds, linear
 from packmul.training.recipe import ROLES, Recipe
 
 
@@ -28,9 +28,7 @@ class ReusedCopies:
         self._weight: Tensor | None = None
         self._stamp = 0, 0
 
-    def of(
-        self, weight: Tensor, recipe: Recipe, seeds: Tensor | None, transposed: bool
-    ) -> WeightCopies | None:
+    def of(self, weight: Tensor, quantizer: Quantizer) -> WeightCopies | None:
         """None if the layer must quantize for itself."""
         # A graph can neither read a version counter nor, inside a checkpoint, keep anything.
         if torch.compiler.is_compiling():
@@ -41,7 +39,7 @@ class ReusedCopies:
         if weight is not self._weight or stamp != self._stamp:
             self.forget()
             with torch.inference_mode(False):  # autograd will not save an inference tensor
-                self._copies = quantize_weight(weight, recipe, seeds, transposed, backward=True)
+                self._copies = quantizer.weight_copies(weight, forward=True, backward=True)
             self._weight, self._stamp = weight, stamp
         return self._copies
 
@@ -58,12 +56,12 @@ class TrainingLayer(nn.Module):
     _reused: ReusedCopies | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, recipe, transposed = self.weight, self.recipe, self.transposed
+        weight, recipe, reused = self.weight, self.recipe, None
         seeds = draw_seeds(recipe, weight) if self.training else None
-        reused = None
+        quantizer = Quantizer(recipe, seeds, self.transposed)
         if self._reused is not None and (self.training or not recipe.is_stochastic("weight")):
-            reused = self._reused.of(weight, recipe, seeds, transposed)
-        return linear(input, weight, self.bias, recipe, seeds, transposed, reused)
+            reused = self._reused.of(weight, quantizer)
+        return linear(input, weight, self.bias, quantizer, reused)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         if self._reused is not None:

@@ -27,53 +27,68 @@ def draw_seeds(recipe: Recipe, weight: Tensor) -> Tensor | None:
     return torch.randint(2**62, (len(ROLES),), device=device) if recipe.stochastic else None
 
 
-def quantize_weight(
-    weight: Tensor,
-    recipe: Recipe,
-    seeds: Tensor | None,
-    transposed: bool,
-    *,
-    forward: bool = True,
-    backward: bool = False,
-) -> WeightCopies:
-    if transposed:
-        for_backward, for_forward = _quantize(weight, recipe, "weight", seeds, backward, forward)
-        return WeightCopies(for_forward, for_backward)
-    return WeightCopies(*_quantize(weight, recipe, "weight", seeds, forward, backward))
+class Quantizer(NamedTuple):
+    """How one call of a layer quantizes its operands."""
+
+    recipe: Recipe
+    #: From `draw_seeds`. Without them all rounding is to nearest.
+    seeds: Tensor | None = None
+    #: Whether the weight is [in, out].
+    transposed: bool = False
+
+    def copies(
+        self, values: Tensor, role: str, along_rows: bool, along_columns: bool
+    ) -> tuple[Operand | None, Operand | None]:
+        if (format := getattr(self.recipe, role)) is None:
+            return None, None
+        seeds = self.seeds if self.recipe.is_stochastic(role) else None
+        return quantize_operand(
+            values,
+            format,
+            along_rows=along_rows,
+            along_columns=along_columns,
+            scale_rule=self.recipe.scale_rule,
+            seed=None if seeds is None else seeds[ROLES.index(role)],
+        )
+
+    def weight_copies(self, weight: Tensor, forward: bool, backward: bool) -> WeightCopies:
+        if self.transposed:
+            for_backward, for_forward = self.copies(weight, "weight", backward, forward)
+            return WeightCopies(for_forward, for_backward)
+        return WeightCopies(*self.copies(weight, "weight", forward, backward))
+
+    def supplied_copy(self, weight: Any, forward: bool) -> Matrix:
+        copy: Operand | None = type(weight).quantized_copy(weight, forward != self.transposed)
+        if copy is None:
+            copy = self.weight_copies(weight, forward, not forward)[0 if forward else 1]
+        return _either(copy, weight)
 
 
 def linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    recipe: Recipe,
-    seeds: Tensor | None = None,
-    transposed: bool = False,
+    quantizer: Quantizer,
     reused: WeightCopies | None = None,
 ) -> Tensor:
     """`F.linear` under a recipe.
 
     A weight with a method `quantized_copy(along_rows)` is asked for each copy when it is needed.
     That is of the matrix as stored: True and then False, or for a transposed one the reverse.
-
-    Args:
-        seeds: from `draw_seeds`. Without them all rounding is to nearest.
-        transposed: whether the weight is [in, out].
-        reused: both copies of the weight, made earlier.
+    `reused` has both copies of any other weight, if they were made earlier.
     """
-    _check_call(x, weight, bias, transposed)
+    _check_call(x, weight, bias, quantizer.transposed)
     rows = x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2)
     device = x.device.type
     # Older compilers cannot trace is_autocast_available.
     is_cast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if is_cast else x.dtype
-    settings = recipe, seeds, transposed, dtype, reused
     if torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
-        y: Tensor = _Products.apply(rows, weight, bias, *settings)
+        y: Tensor = _Products.apply(rows, weight, bias, *quantizer, dtype, reused)
     else:
-        y, _, _ = _output(rows, weight, bias, *settings, False, False)
+        y, _, _ = _output(rows, weight, bias, quantizer, dtype, reused, False, False)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -98,27 +113,6 @@ def _check_call(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
         raise Error("A quantized layer has no forward-mode derivative.")
 
 
-def _quantize(
-    values: Tensor,
-    recipe: Recipe,
-    role: str,
-    seeds: Tensor | None,
-    along_rows: bool,
-    along_columns: bool,
-) -> tuple[Operand | None, Operand | None]:
-    if (format := getattr(recipe, role)) is None:
-        return None, None
-    is_stochastic = seeds is not None and recipe.is_stochastic(role)
-    return quantize_operand(
-        values,
-        format,
-        along_rows=along_rows,
-        along_columns=along_columns,
-        scale_rule=recipe.scale_rule,
-        seed=seeds[ROLES.index(role)] if seeds is not None and is_stochastic else None,
-    )
-
-
 def _either(copy: Operand | None, values: Tensor) -> Matrix:
     return values if copy is None else copy
 
@@ -138,24 +132,11 @@ def _has_changed(weight: Tensor, version: int | None) -> bool:
     return version is not None and _version(weight) not in (None, version)
 
 
-def _ask_for_copy(
-    weight: Any, recipe: Recipe, seeds: Tensor | None, transposed: bool, forward: bool
-) -> Matrix:
-    copy: Operand | None = type(weight).quantized_copy(weight, forward != transposed)
-    if copy is None:
-        along_rows = forward != transposed
-        copies = _quantize(weight, recipe, "weight", seeds, along_rows, not along_rows)
-        copy = copies[0 if along_rows else 1]
-    return _either(copy, weight)
-
-
 def _output(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    recipe: Recipe,
-    seeds: Tensor | None,
-    transposed: bool,
+    quantizer: Quantizer,
     dtype: torch.dtype,
     reused: WeightCopies | None,
     for_input_gradient: bool,
@@ -164,15 +145,16 @@ def _output(
     """The output, then what the gradients will need of the input and of the weight."""
     kept_weight = None
     if _supplies_copies(weight):
-        factor = _ask_for_copy(weight, recipe, seeds, transposed, forward=True)
+        factor = quantizer.supplied_copy(weight, forward=True)
     else:
         if reused is None:
-            reused = quantize_weight(weight, recipe, seeds, transposed, backward=for_input_gradient)
+            reused = quantizer.weight_copies(weight, forward=True, backward=for_input_gradient)
         factor = _either(reused.forward, weight)
         if for_input_gradient:
             kept_weight = _either(reused.backward, weight)
-    rows, columns = _quantize(x, recipe, "activation", seeds, True, for_weight_gradient)
-    y = multiply(_either(rows, x), factor, transpose_b=not transposed, bias=bias, dtype=dtype)
+    rows, columns = quantizer.copies(x, "activation", True, for_weight_gradient)
+    transpose = not quantizer.transposed
+    y = multiply(_either(rows, x), factor, transpose_b=transpose, bias=bias, dtype=dtype)
     return y, _either(columns, x) if for_weight_gradient else None, kept_weight
 
 
@@ -201,8 +183,9 @@ class _Products(torch.autograd.Function):
         dtype: torch.dtype,
         reused: WeightCopies | None,
     ) -> Tensor:
+        quantizer = Quantizer(recipe, seeds, transposed)
         y, kept_input, kept_weight = _output(
-            x, weight, bias, recipe, seeds, transposed, dtype, reused, *ctx.needs_input_grad[:2]
+            x, weight, bias, quantizer, dtype, reused, *ctx.needs_input_grad[:2]
         )
         of_input, ctx.input_layout = _split(kept_input)
         of_weight, ctx.weight_layout = _split(kept_weight)
@@ -217,10 +200,10 @@ class _Products(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise Error("A quantized layer has no second derivative: create_graph must be False.")
-        saved, recipe, transposed = ctx.saved_tensors, ctx.recipe, ctx.transposed
-        seeds = saved[6]
+        saved, transposed = ctx.saved_tensors, ctx.transposed
+        quantizer = Quantizer(ctx.recipe, saved[6], transposed)
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
-        rows, columns = _quantize(gradient, recipe, "gradient", seeds, for_input, for_weight)
+        rows, columns = quantizer.copies(gradient, "gradient", for_input, for_weight)
         of_input = of_weight = of_bias = None
         if for_input:
             if ctx.supplier is None:
@@ -230,7 +213,7 @@ class _Products(torch.autograd.Function):
                     "The weight was changed in place between its forward and backward pass."
                 )
             else:
-                weight = _ask_for_copy(ctx.supplier, recipe, seeds, transposed, forward=False)
+                weight = quantizer.supplied_copy(ctx.supplier, forward=False)
             factor = _either(rows, gradient)
             of_input = multiply(factor, weight, transpose_b=transposed, dtype=ctx.dtypes[0])
         if for_weight:

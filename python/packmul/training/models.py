@@ -27,7 +27,7 @@ from packmul.training.layers import (
     restore_class,
     set_recipe,
 )
-from packmul.training.linear import draw_seeds
+from packmul.training.linear import Quantizer, draw_seeds
 from packmul.training.recipe import RecipeLike, as_recipe
 
 
@@ -96,7 +96,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
         for layer, copies in kept.items():
             # Now rather than at first use, since a compiled layer can only read them.
             weight, recipe = layer.weight, layer.recipe
-            copies.of(weight, recipe, draw_seeds(recipe, weight), layer.transposed)
+            copies.of(weight, Quantizer(recipe, draw_seeds(recipe, weight), layer.transposed))
             layer._reused = copies
         yield
     finally:

@@ -29,12 +29,12 @@ from packmul.operands import Operand, quantize_operand
 from packmul.operands.schemes import SCHEMES, scheme_of
 from packmul.tensor.ops.table import decompose
 from packmul.tensor.wrapper import Wrapper, stable_hash
-from packmul.training.linear import linear
+from packmul.training.linear import Quantizer, linear
 from packmul.training.recipe import Recipe
 
 _ELEMENTS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _CODE_TYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
-_FLOAT_INPUTS = Recipe()
+_FLOAT_INPUTS = Quantizer(Recipe())
 _STATE_VERSION = 1
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
