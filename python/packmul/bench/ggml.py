@@ -295,7 +295,11 @@ class Linear:
             library.ggml_build_forward_expand(graphs[-1], product)
         self._graphs = itertools.cycle(graphs)
 
-        plan = library.ggml_graph_plan(graphs[0], threads, _new_threadpool(cleanup, threads))
+        params = _ThreadpoolParams()
+        library.ggml_threadpool_params_init(params, threads)
+        threadpool = library.ggml_threadpool_new(params)
+        cleanup.callback(library.ggml_threadpool_free, threadpool)
+        plan = library.ggml_graph_plan(graphs[0], threads, threadpool)
         self._work = huge_page_bytes(max(plan.work_size, 1))
         self._work[:: mmap.PAGESIZE] = 0  # A call that is timed once must fault no page in.
         plan.work_data = self._work.ctypes.data
@@ -365,15 +369,6 @@ def _new_context(cleanup: contextlib.ExitStack, tensors: int, graphs: int = 0) -
     context = library.ggml_init(_InitParams(size, None, True))
     cleanup.callback(library.ggml_free, context)
     return int(context)
-
-
-def _new_threadpool(cleanup: contextlib.ExitStack, threads: int) -> int:
-    library = load()
-    params = _ThreadpoolParams()
-    library.ggml_threadpool_params_init(params, threads)
-    threadpool = library.ggml_threadpool_new(params)
-    cleanup.callback(library.ggml_threadpool_free, threadpool)
-    return int(threadpool)
 
 
 def _cleanup_of(owner: object) -> contextlib.ExitStack:

@@ -18,11 +18,6 @@ def describe(value: object) -> str:
     return type(value).__name__
 
 
-def weight_dtype(dtype: object) -> None:
-    if dtype is not torch.qint8:
-        raise NotImplementedError(f"sparse layers have torch.qint8 weights, not {dtype}.")
-
-
 def integer(operation: str, what: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
     try:
         number = operator.index(value)

@@ -72,7 +72,8 @@ class LinearPackedParams(ModuleWithEntries):
         self, row_block_size: int = 1, col_block_size: int = 4, dtype: torch.dtype = torch.qint8
     ) -> None:
         super().__init__()
-        checks.weight_dtype(dtype)
+        if dtype is not torch.qint8:
+            raise NotImplementedError(f"sparse layers have torch.qint8 weights, not {dtype}.")
         self.dtype = dtype
         self._block = checks.block("LinearPackedParams", row_block_size, col_block_size)
         self._set_zeros(1, 1, has_bias=False)
