@@ -13,9 +13,10 @@ from accuracy import error
 from device_weights import INPUTS, OUTPUTS, gaussian
 from emulated_card import EmulatedCard
 from packmul import operands, training
-from packmul.devices import choice, cuda, plain
+from packmul.devices import cuda, plain
 from packmul.devices.cuda import engine
 from packmul.devices.device_kernels import DeviceKernels
+from packmul.devices.kernels import kernels_for
 from packmul.devices.weight import DeviceWeight, MatrixAdditions
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -98,7 +99,7 @@ def failing(*arguments):
 def test_a_card_that_fails_its_check_gets_pytorchs_operators(card, name, broken, cause):
     card.kernels = SimpleNamespace(**{**vars(card.kernels), name: broken})
     with pytest.warns(RuntimeWarning, match=f"q5_k failed their check.*{cause}"):
-        kernels = choice.kernels_for.__wrapped__(CPU, packmul.format_info("q5_k"))
+        kernels = kernels_for.__wrapped__(CPU, packmul.format_info("q5_k"))
     assert kernels.engine is plain.engine
     assert packmul.backend(GPU).reason.endswith("failed its check here: q5_k")
 

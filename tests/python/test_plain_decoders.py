@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import packmul
 from packmul import _native
-from packmul.devices.plain import decoders, engine, slabs
+from packmul.devices.plain import TUNINGS, Tuning, decoders, engine
 from packmul.devices.weight import DeviceWeight
 
 OPTIONS = [
@@ -105,9 +105,9 @@ def random_range(size, rng):
 def tuning(request, monkeypatch, device):
     """Small windows also take the other way of writing values than the device's own."""
     if request.param:
-        usual = slabs.TUNINGS.get(device.type, slabs.TUNINGS["cpu"])
-        other = slabs.Tuning(1 << 16, 16 * 512, not usual.converts_in_passing)
-        monkeypatch.setitem(slabs.TUNINGS, device.type, other)
+        usual = TUNINGS.get(device.type, TUNINGS["cpu"])
+        other = Tuning(1 << 16, 16 * 512, not usual.converts_in_passing)
+        monkeypatch.setitem(TUNINGS, device.type, other)
 
 
 class Watcher(TorchDispatchMode):
@@ -220,7 +220,7 @@ def test_nothing_depends_on_data_or_on_a_rare_type(name, device):
 @every_format
 def test_every_tensor_is_on_the_weights_device(name, monkeypatch):
     """With a GPU's tuning, on the meta device, which has no data and mixes with no other."""
-    monkeypatch.setitem(slabs.TUNINGS, "meta", slabs.TUNINGS["cuda"])
+    monkeypatch.setitem(TUNINGS, "meta", TUNINGS["cuda"])
     weight = on_device(sample(name), "meta")
     with Watcher() as watcher:
         decoded(weight, torch.bfloat16), picked(weight, torch.tensor([3, 0], device="meta"))
@@ -243,7 +243,7 @@ def test_constants_outlive_the_mode_of_their_first_use(name, device, monkeypatch
 
 @every_family
 def test_temporaries_do_not_grow_with_the_output(name, device, monkeypatch):
-    monkeypatch.setitem(slabs.TUNINGS, device.type, slabs.Tuning(1 << 16, 1 << 16, False))
+    monkeypatch.setitem(TUNINGS, device.type, Tuning(1 << 16, 1 << 16, False))
     format = _native.Format(name)
     for rows, columns in (1024, 1024), (16, 1 << 16):
         tiles = torch.zeros(

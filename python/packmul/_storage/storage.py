@@ -20,8 +20,7 @@ from packmul._storage.additions import Additions, Terms
 from packmul._storage.geometry import Geometry, Rectangle, row_sets
 from packmul._storage.tiling import stored_shape
 from packmul.devices import cpu, is_torch_forced
-from packmul.devices.choice import kernels_for
-from packmul.devices.kernels import Kernels
+from packmul.devices.kernels import Kernels, kernels_for
 from packmul.devices.weight import DeviceWeight
 
 _TILE_ALIGNMENT = 64

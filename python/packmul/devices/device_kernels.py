@@ -3,21 +3,46 @@
 None of them waits for the device, so a CUDA graph can capture them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from ctypes import c_float
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, strided
 
 from packmul._base.precision import current_precision
 from packmul._base.tensors import PLAIN_TYPES, gather_columns, inverse_permutation
-from packmul._native import Error, Precision
-from packmul.devices import integers
+from packmul._native import Error, Precision, layouts
 from packmul.devices.arithmetic import exact_float_type
-from packmul.devices.engine import Engine
-from packmul.devices.slabs import slabs
 from packmul.devices.weight import DeviceWeight, MatrixAdditions
+
+# Whole tiles of a GPU's matmul and whole blocks if they fit, or else steps, tiles or vectors.
+_UNITS = 256, 32, 16, 8, 1
+# float32 holds any sum of this many products of bytes. Even bfloat16 holds the bytes themselves.
+_EXACT_COLUMNS = 512
+
+
+class Engine(Protocol):
+    """What a way of computing on a device supplies. `DeviceKernels` builds all else.
+
+    Every tensor is plain and on the weight's device, and no weight is empty. A `divisor` is
+    float32, with a value for each column. No method waits for the device.
+    """
+
+    def slab_bytes(self, weight: DeviceWeight) -> int:
+        """The most that a product may decode at a time."""
+
+    def decode(self, weight: DeviceWeight, out: Tensor, divisor: Tensor | None) -> None:
+        """Fills a contiguous float matrix with the CPU's float32 values, divided and rounded."""
+
+    def decode_rows(self, weight: DeviceWeight, indices: Tensor, out: Tensor) -> None:
+        """The same for some rows. The indices are a contiguous vector of int64."""
+
+    def fused_linear(
+        self, x: Tensor, weight: DeviceWeight, bias: Tensor | None, divisor: Tensor | None
+    ) -> Tensor | None:
+        """`(x / divisor) @ weight.T + bias` for a matrix x, or None if slabs are the better way."""
 
 
 class _Adapted(NamedTuple):
@@ -143,9 +168,36 @@ class DeviceKernels:
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(x.dtype)
 
     def uint8_linear(
-        self, x: Tensor, weight: DeviceWeight, bias: Tensor | None, *numbers: Any
+        self,
+        x: Tensor,
+        weight: DeviceWeight,
+        bias: Tensor | None,
+        input_scale: float,
+        input_zero_point: int,
+        output_scale: float | None,
+        output_zero_point: int,
+        relu: bool,
     ) -> Tensor:
-        return integers.uint8_linear(self.engine, x, weight, bias, *numbers)
+        """With exact sums and the CPU's order of operations."""
+        scales = _row_scales(weight)
+        inputs = x.reshape(prod(x.shape[:-1]), weight.columns).float() - input_zero_point
+        sums = (
+            _integer_sums(self.engine, inputs, weight, scales)
+            .float()
+            .view(*x.shape[:-1], weight.rows)
+        )
+        units = scales * weight.scale * input_scale
+        bias = torch.zeros_like(units) if bias is None else bias.detach().float()
+        if output_scale is None:
+            y = sums * units + bias
+            return y.relu_() if relu else y
+        # A tensor, since a GPU would multiply by the reciprocal of a number.
+        step = units.new_full((), c_float(output_scale).value)
+        offsets = bias / units
+        # With a unit of zero, or nearly so, the bias is all that counts.
+        levels = torch.where(offsets.isfinite(), (sums + offsets) * (units / step), bias / step)
+        codes = levels.round_() + output_zero_point
+        return codes.clamp_(output_zero_point if relu else 0, 255).to(torch.uint8)
 
     def _product(
         self,
@@ -169,7 +221,7 @@ class DeviceKernels:
             return y.zero_() if bias is None else y.copy_(bias)
         dtype = self._slab_type(x, is_scaled=weight.scale != 1 or divisor is not None)
         inputs, outputs = x.reshape(-1, x.shape[-1]).to(dtype), y.view(-1, y.shape[-1])
-        for place, slab in slabs(self.engine, weight, dtype, divisor, by_columns=transposed):
+        for place, slab in _slabs(self.engine, weight, dtype, divisor, by_columns=transposed):
             right, out = slab if transposed else slab.t(), outputs[:, place]
             if dtype != x.dtype:  # the bias keeps all its digits
                 torch.add(torch.mm(inputs, right), 0 if bias is None else bias[place], out=out)
@@ -208,3 +260,61 @@ def _checked_rows(indices: Tensor, rows: int) -> Tensor:
         for index in indices[(indices < 0) | (indices >= rows)][:1].tolist():
             raise Error(f"embedding: index {index} is out of range for a weight of {rows} rows.")
     return torch.arange(rows, device=indices.device).index_select(0, indices)
+
+
+def _slabs(
+    engine: Engine,
+    weight: DeviceWeight,
+    dtype: torch.dtype,
+    divisor: Tensor | None = None,
+    *,
+    by_columns: bool = False,
+) -> Iterator[tuple[slice, Tensor]]:
+    """Ranges of rows or columns with their values, each valid until the next is asked for.
+
+    They share one buffer, so the weight is never dense as a whole. Only rows take a divisor.
+    """
+    count, length = (weight.columns, weight.rows) if by_columns else (weight.rows, weight.columns)
+    step = slab_size(count, engine.slab_bytes(weight) // (length * dtype.itemsize))
+    decoded = torch.float32 if dtype == torch.float64 else dtype
+    buffer = weight.tiles.new_empty(step * length, dtype=decoded)
+    for first in range(0, count, step):
+        size = min(step, count - first)
+        rectangle = (0, length, first, size) if by_columns else (first, size, 0, length)
+        part = weight.slice(*rectangle)
+        slab = buffer.as_strided((part.rows, part.columns), (part.columns, 1))
+        engine.decode(part, slab, divisor)
+        yield slice(first, first + size), slab if decoded == dtype else slab.to(dtype)
+
+
+def slab_size(count: int, most: int) -> int:
+    """For the fewest slabs of at most `most`, as even as their unit allows. It is at least 1."""
+    if count <= most:
+        return count
+    most = max(1, most)
+    unit = next(unit for unit in _UNITS if unit <= most)
+    units = -(-count // unit)
+    slab_count = -(-units // (most // unit))
+    return -(-units // slab_count) * unit
+
+
+def _integer_sums(engine: Engine, inputs: Tensor, weight: DeviceWeight, scales: Tensor) -> Tensor:
+    sums = inputs.new_zeros(len(inputs), weight.rows, dtype=torch.int64)
+    if sums.numel() == 0 or weight.columns == 0:
+        return sums
+    for rows, slab in _slabs(engine, weight._replace(scale=1.0), torch.float32):
+        codes = slab.div_(scales[rows, None]).nan_to_num_(0, 0, 0).round_()
+        for first in range(0, weight.columns, _EXACT_COLUMNS):
+            columns = slice(first, first + _EXACT_COLUMNS)
+            sums[:, rows].add_(torch.mm(inputs[:, columns], codes[:, columns].t()).long())
+    return sums
+
+
+def _row_scales(weight: DeviceWeight) -> Tensor:
+    """Each tile starts with those of its rows."""
+    tile_count = -(-weight.stored_rows // layouts.tile_rows)
+    stride = layouts.tile_bytes(weight.format, weight.stored_columns)
+    tiles = weight.tiles[: tile_count * stride].view(tile_count, stride)
+    heads = tiles.narrow(1, layouts.row_scales_at, layouts.tile_rows * torch.float32.itemsize)
+    scales = heads.clone(memory_format=torch.contiguous_format).view(-1).view(torch.float32)
+    return scales[weight.first_row : weight.first_row + weight.rows]

@@ -11,8 +11,7 @@ import packmul
 from accuracy import error
 from device_weights import gaussian, without_waiting
 from packmul.devices import cpu
-from packmul.devices.device_kernels import DeviceKernels
-from packmul.devices.slabs import slab_size
+from packmul.devices.device_kernels import DeviceKernels, slab_size
 
 SHAPE = 48, 256
 
