@@ -45,14 +45,13 @@ def from_blocks(
         raise Error(f"from_blocks: the shape must be a list of integers, not {shape!r}.") from None
     check_shape("from_blocks", sizes)
     factor, blocks = checked_scale("from_blocks", scale), _bytes(raw)
-    count, rest = divmod(prod(sizes), info.block_values)
-    if rest:
+    if prod(sizes) % info.block_values:
         raise Error(
             f"from_blocks: {info.name} has blocks of {info.block_values} values, which do not "
             f"divide the {prod(sizes)} of shape {sizes}."
         )
     rows, columns = matrix_shape(sizes) if has_own_rows(info) else stored_shape(sizes, info)
-    size = rows * info.row_bytes(columns) if has_own_rows(info) else count * info.block_bytes
+    size = rows * info.row_bytes(columns)
     if blocks.size != size and not info.is_sparse:
         raise Error(
             f"from_blocks: shape {sizes} in {info.name} takes {size} bytes, not {blocks.size}."

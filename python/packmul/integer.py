@@ -9,6 +9,7 @@ from torch import Tensor
 from packmul._base.tensors import check_dtype, mixed_devices_error
 from packmul._native import Error
 from packmul._storage import products
+from packmul._storage.families import RowScales
 from packmul._storage.operators import can_use_kernels
 from packmul._storage.storage import Storage
 from packmul.tensor import PackedTensor
@@ -60,8 +61,8 @@ def int8_codes(weight: Tensor) -> tuple[Tensor, Tensor]:
     rows = storage.blocks("int8_codes", weight._geometry.without_window())
     if rows is None:
         raise Error("int8_codes: this view's rows are not the weight's. Is it transposed?")
-    scales = rows[..., :4].clone(memory_format=torch.contiguous_format).view(torch.float32)
-    codes = rows[..., 4:].view(torch.int8).contiguous().view(weight.shape)
+    codes, scales = RowScales.split(rows)
+    codes = codes.view(torch.int8).view(weight.shape)
     return codes.to(weight.device), (scales[..., 0] * storage.scale).to(weight.device)
 
 

@@ -45,6 +45,10 @@ class Geometry(NamedTuple):
         strides = (prod(max(1, size) for size in shape[dim + 1 :]) for dim in range(len(shape)))
         return Geometry(tuple(shape), tuple(strides), 0)
 
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
     def transposed(self) -> "Geometry":
         return Geometry(self.shape[::-1], self.strides[::-1], self.offset)
 

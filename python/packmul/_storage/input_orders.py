@@ -47,7 +47,7 @@ def of_columns(order: Tensor, view: Geometry) -> Tensor | None:
     """The order along the view's last dimension, if the tiles have its columns side by side."""
     if view.in_rows(len(order)) is None:
         return None
-    first, count = view.offset % len(order), (view.shape or (1,))[-1]
+    first, count = view.offset % len(order), view.columns
     if count == len(order):
         return order
     own = order[first : first + count] - first

@@ -39,7 +39,7 @@ def of_columns(scale: Tensor, view: Geometry) -> Tensor | None:
     """The scale along the view's last dimension, if all of its rows have the same."""
     if view.in_rows(len(scale)) is None:
         return None
-    first, count = view.offset % len(scale), (view.shape or (1,))[-1]
+    first, count = view.offset % len(scale), view.columns
     return scale if count == len(scale) else scale[first : first + count]
 
 

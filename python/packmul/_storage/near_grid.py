@@ -68,9 +68,7 @@ def even_importance(columns: int) -> Tensor:
 
 
 def rounded(rows: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
-    values, scale = tensor_scales.split_off(rows, format)
-    weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format, importance)
-    return cpu.dequantize(weight.scaled(scale), torch.float32)
+    return cpu.dequantize(tensor_scales.quantized(rows, format, importance), torch.float32)
 
 
 def _nearby_grid(rows: Tensor, format: Format) -> Tensor | None:

@@ -17,6 +17,7 @@ from packmul._base.tensors import gather_columns, has_values, inverse_permutatio
 from packmul._native import Error, Format, Weight
 from packmul._storage import input_scales
 from packmul._storage.additions import Additions, Terms
+from packmul._storage.families import Blocks, family_of
 from packmul._storage.geometry import Geometry, Rectangle, row_sets
 from packmul._storage.tiling import stored_shape
 from packmul.devices import cpu, is_torch_forced
@@ -168,6 +169,10 @@ class Storage:
         return self.format, self.rows, self.columns, self.scale
 
     @property
+    def family(self) -> Blocks:
+        return family_of(self.format)
+
+    @property
     def terms(self) -> Terms:
         return () if self.additions is None else self.additions.terms
 
@@ -313,11 +318,7 @@ class Storage:
     def crop(self, geometry: Geometry) -> tuple[Rectangle, Geometry, Additions | None]:
         """Whole blocks around the view, where in them it lies, and their additions."""
         additions, whole = self.additions, Rectangle(0, self.rows, 0, self.columns)
-        block, group = self.format.block_values, self.format.group_values
-        if self.input_order is not None:
-            block = self.columns
-        elif self.format.is_grouped and group < self.columns:
-            block = group
+        block = self.family.crop_unit(self.columns) if self.input_order is None else self.columns
         rectangle, inner = geometry.crop(self.columns, block)
         if additions is None or rectangle == whole:
             return rectangle, inner, additions
@@ -357,38 +358,21 @@ class Storage:
             return values
         return values.as_strided(*inner).detach()
 
-    def even_block(self) -> tuple[int, int] | None:
-        """The values and bytes of a block, if rows are nothing but blocks of one size."""
-        format = self.format
-        if not has_own_rows(format):
-            return format.block_values, format.block_bytes
-        if not format.is_grouped or self.columns == 0 or self.columns % format.group_values:
-            return None
-        return format.group_values, format.row_bytes(format.group_values)
-
     def has_rows_of_blocks(self, geometry: Geometry) -> bool:
-        if self._has_own_rows(geometry):
+        if self.family.has_own_rows(geometry, self.columns):
             return True
-        return (even := self.even_block()) is not None and geometry.in_blocks(even[0]) is not None
-
-    def _has_own_rows(self, geometry: Geometry) -> bool:
-        """Whether the view's rows are parts of stored rows that can stand on their own."""
-        if not has_own_rows(self.format) or geometry.in_rows(self.columns) is None:
-            return False
-        if not self.format.is_grouped:
-            return True
-        group = self.format.group_values
-        margin = geometry.offset % max(1, self.columns) % group
-        return margin == 0 or margin + (geometry.shape or (1,))[-1] <= group
+        even = self.family.even_block(self.columns)
+        return even is not None and geometry.in_blocks(even[0]) is not None
 
     def blocks(self, operation: str, geometry: Geometry) -> Tensor | None:
         """The view's public bytes, a row for each row, or None unless its rows are whole blocks.
 
         They are on the CPU. Sparse rows come as those of int8, so that they can be rearranged.
         """
-        if self._has_own_rows(geometry):
+        if self.family.has_own_rows(geometry, self.columns):
             return self._own_rows(self.readable(operation), geometry)
-        if (even := self.even_block()) is None or (place := geometry.in_blocks(even[0])) is None:
+        even = self.family.even_block(self.columns)
+        if even is None or (place := geometry.in_blocks(even[0])) is None:
             return None
         (block, size), weight = even, self.readable(operation)
         # In blocks, where any rectangle holds whole ones.
@@ -400,7 +384,7 @@ class Storage:
         format = dense_format(self.format)
         place = geometry.in_rows(self.columns)
         assert place is not None
-        column, columns = geometry.offset % max(1, self.columns), (geometry.shape or (1,))[-1]
+        column, columns = geometry.offset % max(1, self.columns), geometry.columns
         first, count = (place.offset, place.end() - place.offset) if place.end() else (0, 0)
         if first + count > self.rows:  # rows without values may lie anywhere
             return self.tiles.new_zeros(*place.shape, format.row_bytes(0), device="cpu")

@@ -1,13 +1,12 @@
 """The scale of a whole nvfp4 tensor, which brings its groups' scales into E4M3's range."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from packmul._native import CodeType, Format, code_facts
+from packmul._native import CodeType, Format, Weight, code_facts
+from packmul.devices import cpu
 
 FORMAT = "nvfp4"
 
@@ -40,3 +39,10 @@ def split_off(matrix: Tensor, format: Format) -> tuple[Tensor, float]:
         return matrix, 1.0
     scale = scale_for_peaks(row_peaks(matrix))
     return (matrix if scale == 1 else matrix.float() / scale), scale
+
+
+def quantized(matrix: Tensor, format: Format, importance: Tensor | None = None) -> Weight:
+    """With that scale. A sparse format's values come in int8 if too few are zero."""
+    values, scale = split_off(matrix, format)
+    weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format, importance)
+    return weight.scaled(scale)

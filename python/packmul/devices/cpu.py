@@ -28,18 +28,6 @@ def group_count(format: Format, columns: int) -> int:
     return -(-columns // format.group_values)
 
 
-def grids(weight: Weight) -> tuple[Tensor, Tensor]:
-    """Each group's step and origin."""
-    shape = 2, weight.rows, group_count(weight.format, weight.columns)
-    steps, origins = allocate(shape, torch.float32)
-    weight.grids(native_matrix(steps), native_matrix(origins), get_num_threads())
-    return steps, origins
-
-
-def rounded_from(weight: Weight, values: Tensor) -> Weight:
-    return weight.rounded_from(native_matrix(values), get_num_threads())
-
-
 def sparsify(
     values: Tensor,
     block: tuple[int, int] = (1, 4),
@@ -92,14 +80,6 @@ def to_codes(weight: Weight) -> tuple[Tensor, Tensor, Tensor | None]:
     points = None if zeros is None else _flat(zeros)
     weight.to_codes(_flat(codes), native_matrix(scales), points, get_num_threads())
     return codes, scales, zeros
-
-
-def copy(weight: Weight) -> Weight:
-    """A view of whole blocks, in tiles of its own."""
-    if weight.format.has_row_scales:
-        return weight.converted(weight.format, get_num_threads())
-    blocks = to_blocks(weight).numpy()
-    return from_blocks(blocks, weight.format, weight.rows, weight.columns).scaled(weight.scale)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packmul._base.internals import DisableAutocast
 from packmul._native import Error, Weight
-from packmul.quantizers import grids
+from packmul._storage.families import family_of
 
 _BATCH_COLUMNS = 128
 #: Added to the diagonal, as shares of its mean. The last outweighs any rounding of a true Hessian.
@@ -22,12 +22,12 @@ _DAMPINGS = 0.01, 0.1, 1.0
 
 def refined(weight: Weight, values: Tensor, hessians: Tensor) -> Weight:
     """The same scales with better codes. Each Hessian serves an equal part of the rows."""
-    nearest = _rounder(weight.format.levels)
-    round_part = partial(_rounded, group_values=grids.group_values(weight), nearest=nearest)
-    parts = (it.chunk(len(hessians)) for it in (values, *grids.steps_and_origins(weight)))
+    family, nearest = family_of(weight.format), _rounder(weight.format.levels)
+    round_part = partial(_rounded, group_values=family.group, nearest=nearest)
+    parts = (it.chunk(len(hessians)) for it in (values, *family.grids(weight)))
     with DisableAutocast():
         rounded = torch.cat(list(map(round_part, *parts, hessians)))
-    return grids.with_values(weight, rounded)
+    return family.with_values(weight, rounded)
 
 
 def _rounder(codes: Sequence[float]) -> Callable[[Tensor], Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._native import Format, Weight
+from packmul._storage.families import family_of
 from packmul._storage.storage import Storage
 from packmul.devices import cpu
 from packmul.quantizers import grids
@@ -40,16 +41,17 @@ def redrawn_weight(weight: Weight, matrix: Tensor) -> Weight:
         floats = [_drawn_floats(rows, dtype, generator) for rows in matrix.split(height)]
         return cpu.quantize(torch.cat(floats), weight.format)
     levels = torch.tensor(sorted(set(weight.format.levels)), dtype=torch.float32, device="cpu")
-    groups = torch.arange(weight.columns, device="cpu") // grids.group_values(weight)
+    family = family_of(weight.format)
+    groups = torch.arange(weight.columns, device="cpu") // family.group
     drawn = matrix / weight.scale
-    parts = (it.split(height) for it in (drawn, *grids.steps_and_origins(weight)))
+    parts = (it.split(height) for it in (drawn, *family.grids(weight)))
     for rows, steps, origins in zip(*parts, strict=True):
         step, origin = steps[:, groups], origins[:, groups]
         wanted = ((rows - origin) / step).nan_to_num_(0, 0, 0)
         upper = torch.bucketize(wanted, levels).clamp_(1, len(levels) - 1)
         level = _drawn(wanted, levels[upper - 1], levels[upper], generator)
         torch.addcmul(origin, level, step, out=rows)
-    return grids.with_values(weight, drawn)
+    return family.with_values(weight, drawn)
 
 
 def _drawn_floats(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

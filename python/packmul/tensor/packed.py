@@ -225,7 +225,7 @@ class PackedTensor(Wrapper):
     def _input_channels(self, operation: str) -> tuple[int, int, int]:
         """This view's first, how many it has, and how many the whole weight has."""
         view, storage = self._geometry.without_window(), self._storage
-        additions, count = storage.additions or Additions(), (view.shape or (1,))[-1]
+        additions, count = storage.additions or Additions(), view.columns
         if additions.has_changes:
             raise Error(f"{operation}: it takes a weight without a delta or adapters.")
         length = additions.input_channels or (

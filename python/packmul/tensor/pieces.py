@@ -16,8 +16,6 @@ from packmul._storage.tiling import stored_shape
 from packmul.devices import cpu
 from packmul.tensor.packed import PackedTensor
 
-_ROW_SCALE_BYTES = 4
-
 
 class CutStorage(Storage):
     """The whole blocks around one view. A copy may replace their other, unseen values."""
@@ -119,8 +117,8 @@ def placed(storage: Storage, view: Geometry, piece: PackedTensor) -> Storage:
     if is_transposed(view):
         view, origin = view.swapped(), origin.swapped()
     view, origin = view.without_window(), origin.without_window()
-    place = _placed_rows if has_own_rows(format) else _placed_blocks
-    if (blocks := place(storage, view, source, origin)) is None:
+    weight, given = storage.readable("sharding"), source.readable("sharding")
+    if (blocks := storage.family.placed(weight, view, given, origin)) is None:
         raise _misfit(piece, storage)
     result = Storage.of_rows(blocks, (format, storage.rows, storage.columns, source.scale))
     result.additions = _input_channels(storage, view, piece, origin)
@@ -146,66 +144,6 @@ def _misfit(piece: PackedTensor, storage: Storage) -> Error:
         f"the blocks of a {describe(piece)} do not line up with those of the {storage.format.name} "
         "weight that is to hold it. Pack both alike."
     )
-
-
-def _placed_blocks(
-    storage: Storage, view: Geometry, source: Storage, origin: Geometry
-) -> Tensor | None:
-    block, size = storage.format.block_values, storage.format.block_bytes
-    if view.offset % block != origin.offset % block:
-        return None
-    target, given = _blocks_around(view, block), _blocks_around(origin, block)
-    if (target is None or given is None) and view.is_run() and origin.is_run():
-        runs = (Geometry((prod(view.shape),), (1,), one.offset) for one in (view, origin))
-        target, given = (_blocks_around(run, block) for run in runs)
-    if target is None or given is None:
-        return None
-    blocks, new = all_bytes(storage), all_bytes(source).as_strided(*given.in_bytes(size))
-    blocks.as_strided(*target.in_bytes(size)).copy_(new)
-    return blocks
-
-
-def _blocks_around(view: Geometry, block: int) -> Geometry | None:
-    margin = view.offset % block
-    width = -(-(margin + view.shape[-1]) // block) * block
-    return Geometry((*view.shape[:-1], width), view.strides, view.offset - margin).in_blocks(block)
-
-
-def _placed_rows(
-    storage: Storage, view: Geometry, source: Storage, origin: Geometry
-) -> Tensor | None:
-    """For the formats whose scales start anew in each row."""
-    format, count = dense_format(storage.format), view.shape[-1]
-    rows, given_rows = view.in_rows(storage.columns), origin.in_rows(source.columns)
-    if rows is None or given_rows is None:
-        return None
-    first, given_first = view.offset % storage.columns, origin.offset % source.columns
-    planes = _planes(storage)
-    for (plane, span), (given, _) in zip(planes, _planes(source), strict=True):
-        here, there = (
-            slice(start // span, (start + count - 1) // span + 1) for start in (first, given_first)
-        )
-        target = plane.as_strided(*rows.in_bytes(plane.shape[1]))[..., here]
-        new = given.as_strided(*given_rows.in_bytes(given.shape[1]))[..., there]
-        if target.shape != new.shape:
-            return None
-        target.copy_(new)
-    if not format.is_grouped:
-        scales, codes = (plane for plane, _ in planes)
-        return torch.cat([scales.view(torch.uint8), codes], 1)
-    codes, scales, *zeros = (plane for plane, _ in planes)
-    return cpu.to_blocks(cpu.from_codes(codes, scales, next(iter(zeros), None), format))
-
-
-def _planes(storage: Storage) -> list[tuple[Tensor, int]]:
-    """Matrices of its codes, scales and zero points, and how many columns share an entry."""
-    if storage.format.is_grouped:
-        codes, *others = cpu.to_codes(storage.readable("sharding"))
-        span = storage.format.group_values
-        return [(codes, 1), *((plane, span) for plane in others if plane is not None)]
-    rows = all_bytes(storage).view(storage.rows, -1)
-    scales = rows[:, :_ROW_SCALE_BYTES].flatten().clone().view(torch.float32)
-    return [(scales[:, None], 2**62), (rows[:, _ROW_SCALE_BYTES:].clone(), 1)]
 
 
 def _input_channels(

@@ -10,7 +10,6 @@ from packmul._native import Error
 from packmul._storage import operators
 from packmul._storage.operators import can_use_kernels
 from packmul._storage.storage import Storage
-from packmul.devices import cpu
 from packmul.tensor.ops.joins import in_order
 from packmul.tensor.ops.table import implements
 from packmul.tensor.packed import COMPUTE_TYPES, PackedTensor
@@ -32,7 +31,7 @@ def clone(tensor: PackedTensor, *, memory_format: torch.memory_format | None = N
         rectangle, geometry, additions = storage.crop(geometry)
         if additions is not None and additions is not storage.additions:
             additions = additions.mapped(Tensor.clone)
-        weight = cpu.copy(storage.readable("clone").slice(*rectangle))
+        weight = storage.family.copy(storage.readable("clone").slice(*rectangle))
         storage = Storage.of_weight(weight, additions, storage.device)
     else:
         storage = storage.mapped(Tensor.clone)

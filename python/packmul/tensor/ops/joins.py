@@ -39,11 +39,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     scale, order = _joined_input_scale(parts, dim), joined_input_order(parts, dim)
     has_no_place = scale is NotImplemented or order is NotImplemented
     joins_scales = dim == like.ndim - 1 and not all(map(_can_be_continued, parts[:-1]))
-    for read in (
-        ()
-        if joins_scales or has_no_place
-        else (Storage.blocks, Storage.run_of_blocks)[: 1 + (dim == 0)]
-    ):
+    readers = [Storage.blocks, Storage.run_of_blocks] if dim == 0 else [Storage.blocks]
+    for read in [] if joins_scales or has_no_place else readers:
         blocks = [read(part._storage, "cat", part._geometry) for part in parts]
         if all(some is not None for some in blocks):
             result = repacked(torch.cat(blocks, dim), like, shape)  # type: ignore[arg-type]
@@ -81,10 +78,8 @@ def in_order(tensor: PackedTensor) -> PackedTensor | None:
 
 def _can_be_continued(tensor: PackedTensor) -> bool:
     """Whether more columns would start with scales of their own."""
-    format = tensor._storage.format
-    if format.is_grouped:
-        return tensor.shape[-1] % format.group_values == 0
-    return not format.has_row_scales
+    family, columns = tensor._storage.family, tensor.shape[-1]
+    return family.even_block(columns) is not None or family.format.row_bytes(columns) == 0
 
 
 def _joined_input_scale(parts: list[PackedTensor], dim: int) -> Any:

@@ -15,7 +15,6 @@ from packmul._storage.additions import Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.operators import can_use_kernels
 from packmul._storage.storage import Storage
-from packmul.devices import cpu
 from packmul.tensor.ops import deltas
 from packmul.tensor.ops.fallback import check_is_not_traced, fall_back, run_densely
 from packmul.tensor.ops.joins import in_order
@@ -166,10 +165,7 @@ def _stored_like(source: Tensor, storage: Storage) -> Storage:
     if (order := storage.input_order) is not None:
         order = order.cpu()
         values = gather_columns(values.reshape(-1, len(order)), order).view(values.shape)
-    format = storage.format
-    values, factor = tensor_scales.split_off(values, format)
-    weight = cpu.sparsify(values) if format.is_sparse else cpu.quantize(values, format)
-    weight = weight.scaled(factor)
+    weight = tensor_scales.quantized(values, storage.format)
     return Storage.of_weight(weight, Additions(input_scale=scale, input_order=order).or_none())
 
 
@@ -194,7 +190,7 @@ def _spliced(target: PackedTensor, source: Tensor) -> Storage | None:
 
 def _place_of_blocks(storage: Storage, view: Geometry) -> tuple[Geometry | None, int]:
     """Where the view's blocks lie, and their size. Without even blocks, a row is one."""
-    if (even := storage.even_block()) is not None:
+    if (even := storage.family.even_block(storage.columns)) is not None:
         return view.in_blocks(even[0]), even[1]
     has_whole_rows = view.shape[-1:] == (storage.columns,)
     place = view.in_rows(storage.columns) if has_whole_rows else None
