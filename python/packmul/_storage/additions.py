@@ -3,7 +3,7 @@
 All count the tensor's values in row order, as a geometry does. Like tiles, they never change.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import nan
 from typing import NamedTuple
 
@@ -28,14 +28,37 @@ class Adapters(NamedTuple):
     gains: Tensor
     terms: Terms
 
+    @staticmethod
+    def checked(
+        matrix: Geometry, name: str, down: Tensor, up: Tensor, scale: float, device: torch.device
+    ) -> "Adapters":
+        if not all(
+            isinstance(f, Tensor) and f.is_floating_point() and f.ndim > 1 for f in (down, up)
+        ):
+            raise Error("add_adapter: down and up must be matrices of floats.")
+        (rows, columns), rank = matrix.shape, len(down)
+        down, up = down.detach().flatten(1), up.detach().flatten(1)
+        if 0 in (rank, rows, columns) or down.shape != (rank, columns) or up.shape != (rows, rank):
+            raise Error(
+                f"add_adapter: a {rows} x {columns} weight takes a down of [rank, {columns}] and an up "
+                f"of [{rows}, rank], not {list(down.shape)} and {list(up.shape)}."
+            )
+        down, up = (
+            torch.empty(f.shape, device=device, dtype=torch.float32).copy_(f) for f in (down, up)
+        )
+        if not down.is_meta and not (down.isfinite().all() and up.isfinite().all()):
+            raise Error(f"add_adapter: the factors of {name!r} hold NaN or Inf.")
+        return Adapters(down, up, down.new_full((rank,), scale), ((name, rank),))
+
     @property
     def row_length(self) -> int:
         return self.down.shape[1]
 
     def scales(self) -> dict[str, float]:
+        ranks = {name: rank for rank, name in enumerate(self._owners())}
         return {
-            name: nan if self.gains.is_meta else float(f"{self.gains[ranks.start].item():.7g}")
-            for name, ranks in self._ranks()
+            name: nan if self.gains.is_meta else float(f"{self.gains[rank].item():.7g}")
+            for name, rank in ranks.items()
         }
 
     def joined(self, other: "Adapters") -> "Adapters":
@@ -48,12 +71,13 @@ class Adapters(NamedTuple):
         )
 
     def rescaled(self, name: str, scale: float) -> "Adapters":
-        return self._replace(gains=self.gains.masked_fill(self._mask(name), scale))
+        is_own = torch.tensor([owner == name for owner in self._owners()], device=self.gains.device)
+        return self._replace(gains=self.gains.masked_fill(is_own, scale))
 
     def without(self, name: str) -> "Adapters | None":
         if not (terms := tuple(term for term in self.terms if term[0] != name)):
             return None
-        kept = [rank for other, ranks in self._ranks() if other != name for rank in ranks]
+        kept = [rank for rank, owner in enumerate(self._owners()) if owner != name]
         return Adapters(self.down[kept], self.up[:, kept].contiguous(), self.gains[kept], terms)
 
     def transposed(self) -> "Adapters":
@@ -81,15 +105,9 @@ class Adapters(NamedTuple):
         with DisableAutocast():
             return ((up * gains) @ down).as_strided(*inner)
 
-    def _ranks(self) -> Iterator[tuple[str, range]]:
-        first = 0
-        for name, rank in self.terms:
-            yield name, range(first, first + rank)
-            first += rank
-
-    def _mask(self, name: str) -> Tensor:
-        flags = [other == name for other, ranks in self._ranks() for _ in ranks]
-        return torch.tensor(flags, device=self.gains.device)
+    def _owners(self) -> list[str]:
+        """The name of each rank's adapter."""
+        return [name for name, rank in self.terms for _ in range(rank)]
 
 
 class Additions(NamedTuple):
@@ -209,26 +227,17 @@ class Additions(NamedTuple):
             raise Error(
                 f"{operation}: the delta must be {values} floats, not {_describe([delta])}."
             )
-        if (scale := self.input_scale) is not None:
-            if (
-                scale.dtype != torch.float32
-                or scale.ndim != 1
-                or not len(scale)
-                or values % len(scale)
-            ):
-                raise Error(
-                    f"{operation}: {_describe([scale])} is no input scale for {values} values."
-                )
-            if not scale.is_meta:
-                input_scales.checked(operation, scale, len(scale))
-        if (order := self.input_order) is not None:
-            is_list = order.dtype == torch.int64 and order.ndim == 1 and len(order) > 0
-            if not is_list or values % len(order) or len(order) != self.input_channels:
-                raise Error(
-                    f"{operation}: {_describe([order])} is no input order for {values} values."
-                )
-            if not order.is_meta:
-                input_orders.checked(operation, order, len(order))
+        for what, part, dtype, check_values in (
+            ("input scale", self.input_scale, torch.float32, input_scales.checked),
+            ("input order", self.input_order, torch.int64, input_orders.checked),
+        ):
+            if part is None:
+                continue
+            is_list = part.dtype == dtype and part.ndim == 1 and len(part) > 0
+            if not is_list or values % len(part) or len(part) != self.input_channels:
+                raise Error(f"{operation}: {_describe([part])} is no {what} for {values} values.")
+            if not part.is_meta:
+                check_values(operation, part, len(part))
         if adapters is None:
             return
         down, up, gains, terms = adapters

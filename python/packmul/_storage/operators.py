@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from packmul._base.internals import DisableAutocast, len_torch_dispatch_stack
+from packmul._base.operators import define, library
 from packmul._base.tensors import DTYPES, check_dtype, dense_values, mixed_devices_error
 from packmul._native import Error, Weight
 from packmul._storage import products
@@ -22,8 +23,6 @@ from packmul._storage.picks import unpicked
 from packmul._storage.signature import Signature
 from packmul._storage.storage import Storage, are_aligned, is_aligned
 from packmul.devices import cpu
-
-_library = torch.library.Library("packmul", "DEF")
 
 
 def can_use_kernels(storage: Storage, *operands: Tensor | None) -> bool:
@@ -148,7 +147,7 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
         if tiles.is_cpu and tiles.dtype == torch.uint8 and are_aligned(tiles):
             storage = _borrowed(text, tiles.data_ptr(), tiles.numel(), ref(tiles.untyped_storage()))
             if len(weight) > 1:
-                storage = Signature.parse(text).completed(storage, weight)
+                storage = Signature.parse(text).storage(weight, storage)
         else:
             storage = Signature.parse(text).storage(weight)
         for operand in rest:
@@ -162,10 +161,7 @@ def _define(signature: str, run: Callable[..., Tensor], describe: Callable[..., 
 
     schema = f"{name}(Tensor[] weight, str layout, SymInt[] view, {arguments} -> Tensor"
     waits = [torch.Tag.cudagraph_unsafe] if name == "grouped_linear" else []  # for its offsets
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *waits))
-    kernel = _with_shortcut(on_data) if name == "linear" else on_data
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"packmul::{name}", on_shapes, lib=_library)
+    define(schema, _with_shortcut(on_data) if name == "linear" else on_data, on_shapes, *waits)
     return name
 
 
@@ -194,7 +190,7 @@ def _define_product(signature: str, run: Callable[..., Tensor]) -> None:
         return [None] * ctx.count, None, None, of_x, *of_extra
 
     torch.library.register_autograd(
-        f"packmul::{name}", backward, setup_context=remember, lib=_library
+        f"packmul::{name}", backward, setup_context=remember, lib=library
     )
 
 
@@ -236,7 +232,7 @@ _define(
     _describe_product,
 )
 torch.library.register_autograd(
-    "packmul::scaled_sum", _backward_of_sum, setup_context=_remember_sum, lib=_library
+    "packmul::scaled_sum", _backward_of_sum, setup_context=_remember_sum, lib=library
 )
 _UINT8_ARGUMENTS = (
     "Tensor input, Tensor? bias, float input_scale, int input_zero_point, float? output_scale, "
@@ -266,7 +262,7 @@ def _describe_uint8(tiles: Tensor, shape: Sequence[int], x: Tensor, *rest: Any) 
 
 _define(f"uint8_linear({_UINT8_ARGUMENTS})", _run_uint8, _describe_uint8)
 # What a tracer sees first: it takes the packed tensor itself, whose handler calls the one above.
-_library.define(f"uint8_linear_of(Tensor weight, {_UINT8_ARGUMENTS}) -> Tensor")
+library.define(f"uint8_linear_of(Tensor weight, {_UINT8_ARGUMENTS}) -> Tensor")
 _define(
     "embedding(Tensor indices, ScalarType dtype)",
     lambda storage, table, *rest: products.look_up("embedding", storage, table, *rest),

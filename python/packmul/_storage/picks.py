@@ -10,7 +10,7 @@ from torch import Tensor
 from packmul._base.formats import has_own_rows
 from packmul._base.internals import DisableTorchDispatch
 from packmul._base.tensors import has_values
-from packmul._storage.geometry import Geometry, Rectangle
+from packmul._storage.geometry import Geometry
 from packmul._storage.storage import Storage
 from packmul._storage.tiling import stored_shape
 
@@ -93,26 +93,13 @@ class PickedStorage(Storage):
         self.stack = None
 
 
-def picked_rows(
-    storage: Storage, batch: Geometry
-) -> tuple[Storage, Rectangle, Tensor, bool] | None:
-    """For picks from a rectangle: its storage, itself, the picks, and whether the view is mT."""
+def picks_of(storage: Storage, batch: Geometry) -> tuple[Storage, Geometry, Tensor, bool] | None:
+    """For all of some picks: their stack's storage and view, the picks, and whether it is mT."""
     if type(storage) is not PickedStorage or storage.stack is None or storage.additions is not None:
         return None
-    rectangle, upright = storage.view.rectangle(storage.stack.columns), storage.geometry
-    if rectangle is None or batch not in (upright, upright.swapped()):
+    if batch not in (upright := storage.geometry, upright.swapped()):
         return None
-    return storage.stack, rectangle, storage.picks, batch != upright
-
-
-def batch_of(storage: Storage, batch: Geometry) -> tuple[Storage, Geometry, list[int]]:
-    """A storage, a stack in it, and which of that stack's matrices each of a 3-D view is."""
-    if type(storage) is PickedStorage and storage.stack is not None and storage.additions is None:
-        if batch == storage.geometry:
-            return storage.stack, storage.view, storage.picks.tolist()
-        if batch == storage.geometry.swapped():
-            return storage.stack, storage.view.swapped(), storage.picks.tolist()
-    return storage, batch, [index if batch.strides[0] else 0 for index in range(batch.shape[0])]
+    return storage.stack, storage.view, storage.picks, batch != upright
 
 
 def unpicked(storage: Storage, view: Geometry) -> tuple[Storage, Geometry]:

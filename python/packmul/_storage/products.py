@@ -14,7 +14,7 @@ from packmul._base.fallbacks import report_fallback
 from packmul._base.precision import current_precision, precision
 from packmul._native import Error, Precision, Weight
 from packmul._storage.geometry import Geometry
-from packmul._storage.picks import batch_of, picked_rows, unpicked
+from packmul._storage.picks import picks_of, unpicked
 from packmul._storage.storage import Storage
 from packmul.devices import cpu
 from packmul.devices.device_kernels import DeviceKernels
@@ -47,15 +47,18 @@ def linear(x: Tensor, storage: Storage, matrix: Geometry, bias: Tensor | None) -
 
 def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
     """`x[i] @ batch[i].T`. Inputs that meet the same matrix share one pass over it."""
-    if not x.is_cpu and (picked := picked_rows(storage, batch)) is not None:
-        source, rectangle, picks, is_transposed = picked
-        kernels, weight = source.kernels, source.operand("bmm").slice(*rectangle)
-        assert isinstance(kernels, DeviceKernels)
-        assert isinstance(weight, DeviceWeight)
-        rows = batch.shape[2 if is_transposed else 1]
-        if (y := kernels.picked_linear(x, weight, rows, picks, is_transposed)) is not None:
-            return y
-    storage, stack, experts = batch_of(storage, batch)
+    if (picked := picks_of(storage, batch)) is None:
+        stack, experts = batch, [i if batch.strides[0] else 0 for i in range(batch.shape[0])]
+    else:
+        storage, stack, picks, is_transposed = picked
+        if not x.is_cpu and (rectangle := stack.rectangle(storage.columns)) is not None:
+            kernels, weight = storage.kernels, storage.operand("bmm").slice(*rectangle)
+            assert isinstance(kernels, DeviceKernels)
+            assert isinstance(weight, DeviceWeight)
+            y = kernels.picked_linear(x, weight, stack.shape[1], picks, is_transposed)
+            if y is not None:
+                return y
+        stack, experts = stack.swapped() if is_transposed else stack, picks.tolist()
     if (operand := _cpu_stack(storage, stack)) is not None:
         of_rows = np.array(experts, np.int64).repeat(x.shape[1])
         y = cpu.grouped_linear(x.flatten(0, 1), of_rows, *operand)

@@ -47,11 +47,9 @@ class Signature(NamedTuple):
         header = self.header[0].name, *self.header[1:]
         return json.dumps([tile_layout_version, self.parts, header, self.terms, self.stack])
 
-    def storage(self, tensors: Sequence[Tensor]) -> Storage:
-        return self.completed(Storage.of_tiles(tensors[0], self.header), tensors)
-
-    def completed(self, base: Storage, tensors: Sequence[Tensor]) -> Storage:
-        """`base` holds the first of the tensors."""
+    def storage(self, tensors: Sequence[Tensor], base: Storage | None = None) -> Storage:
+        """`base` holds the first of the tensors already."""
+        base = base or Storage.of_tiles(tensors[0], self.header)
         parts = dict(zip(self.parts, tensors, strict=True))
         additions = Additions.of_parts(parts, self.terms)
         storage = Storage(base.tiles, self.header, base.weight, additions)

@@ -15,8 +15,8 @@ from packmul._base.formats import has_own_rows, options_of
 from packmul._base.internals import DisableTorchFunctionSubclass
 from packmul._base.tensors import DTYPES, inverse_permutation
 from packmul._native import Error
-from packmul._storage import adapting, input_orders, input_scales, operators
-from packmul._storage.additions import Additions
+from packmul._storage import input_orders, input_scales, operators
+from packmul._storage.additions import Adapters, Additions
 from packmul._storage.geometry import Geometry
 from packmul._storage.signature import Signature, plain_context
 from packmul._storage.storage import Storage, checked_scale
@@ -249,13 +249,48 @@ class PackedTensor(Wrapper):
 
     def add_adapter(self, name: str, down: Tensor, up: Tensor, scale: float = 1.0) -> None:
         """Adds `scale * up @ down` in place, and keeps it as its two factors."""
-        adapting.add(self._storage, self._geometry, name, down, up, scale)
+        storage, view = self._storage, self._geometry
+        if not isinstance(name, str):
+            raise Error(f"add_adapter: the name must be a string, not {name!r}.")
+        if name in dict(storage.terms):
+            raise Error(f"add_adapter: the weight already has an adapter named {name!r}.")
+        if len(view.shape) < 2 or any(size != 1 for size in view.shape[2:]):
+            raise Error(f"add_adapter: the weight must be a matrix, not {list(view.shape)}.")
+        matrix = view.without_window()
+        scale = checked_scale("add_adapter", scale)
+        new = Adapters.checked(matrix, name, down, up, scale, storage.device)
+        if matrix.shape[1] > 1 and matrix.strides[1] != 1:
+            matrix, new = matrix.transposed(), new.transposed()
+
+        present = storage.additions and storage.additions.adapters
+        values = storage.rows * storage.columns
+        row_length = present.row_length if present else max(matrix.strides[0], matrix.shape[1])
+        rectangle = matrix.rectangle(row_length)
+        if rectangle is None or values % row_length:
+            raise Error("add_adapter: the view must be a range of its weight's rows and columns.")
+        new = new.placed(rectangle, values // row_length, row_length)
+        self._set_adapters("add_adapter", present.joined(new) if present else new)
 
     def rescale_adapter(self, name: str, scale: float) -> None:
-        adapting.rescale(self._storage, name, scale)
+        adapters = self._adapters_with("rescale_adapter", name)
+        scale = checked_scale("rescale_adapter", scale)
+        self._set_adapters("rescale_adapter", adapters.rescaled(name, scale))
 
     def remove_adapter(self, name: str) -> None:
-        adapting.remove(self._storage, name)
+        adapters = self._adapters_with("remove_adapter", name)
+        self._set_adapters("remove_adapter", adapters.without(name))
+
+    def _adapters_with(self, operation: str, name: str) -> Adapters:
+        adapters = self._storage.additions and self._storage.additions.adapters
+        if adapters is None or name not in dict(adapters.terms):
+            names = list(dict(self._storage.terms))
+            raise Error(f"{operation}: the weight has no adapter named {name!r}, only {names}.")
+        return adapters
+
+    def _set_adapters(self, operation: str, adapters: Adapters | None) -> None:
+        storage = self._storage
+        storage.check_is_private(operation)
+        storage.additions = (storage.additions or Additions())._replace(adapters=adapters).or_none()
 
     def base(self) -> "PackedTensor":
         """The values without delta and adapters, from the same bytes."""
