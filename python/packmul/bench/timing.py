@@ -112,7 +112,8 @@ def check(contender: Contender, result: Any) -> float:
         raise WrongResultError(
             f"{contender.name} gave shape {tuple(values.shape)}, not {tuple(reference.shape)}"
         )
-    error = float((values - reference).norm() / reference.norm())
+    distance = (values - reference).norm()
+    error = float(distance / reference.norm()) if distance != 0 else 0.0  # a checksum may be 0
     if math.isnan(error) or error > contender.tolerance:
         raise WrongResultError(
             f"{contender.name} gave a wrong result: "
