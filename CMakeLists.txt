@@ -27,8 +27,8 @@ include(GNUInstallDirs)
 add_library(packmul STATIC)
 add_library(packmul::packmul ALIAS packmul)
 file(GLOB sources CONFIGURE_DEPENDS
-  src/formats/*.cpp src/gguf/*.cpp src/matmul/*.cpp src/operands/*.cpp src/quantize/*.cpp
-  src/runtime/*.cpp src/tiles/*.cpp src/weight/*.cpp)
+  src/formats/*.cpp src/gguf/*.cpp src/matmul/*.cpp src/operands/*.cpp src/operators/*.cpp
+  src/program/*.cpp src/quantize/*.cpp src/runtime/*.cpp src/tiles/*.cpp src/weight/*.cpp)
 target_sources(packmul PRIVATE ${sources}
   src/runtime/system/$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp)
 target_compile_features(packmul PUBLIC cxx_std_20)

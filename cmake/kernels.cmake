@@ -2,7 +2,7 @@
 function(packmul_add_kernels isa vector_bytes)
   set(target packmul_kernels_${isa})
   add_library(${target} OBJECT src/kernels/kernels.cpp src/kernels/int8/int8_kernels.cpp
-    src/kernels/operands/operand_kernels.cpp)
+    src/kernels/operands/operand_kernels.cpp src/kernels/operators/operator_kernels.cpp)
   target_include_directories(${target} PRIVATE include src)
   target_compile_definitions(${target} PRIVATE
     PACKMUL_ISA=${isa} PACKMUL_VECTOR_BYTES=${vector_bytes})

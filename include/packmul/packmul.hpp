@@ -1,5 +1,6 @@
 #pragma once
 
+#include "packmul/attention.hpp"
 #include "packmul/backend.hpp"
 #include "packmul/error.hpp"
 #include "packmul/executor.hpp"
@@ -10,7 +11,9 @@
 #include "packmul/linear.hpp"
 #include "packmul/matrix.hpp"
 #include "packmul/operand.hpp"
+#include "packmul/operators.hpp"
 #include "packmul/prepared_input.hpp"
+#include "packmul/program.hpp"
 #include "packmul/sparsify.hpp"
 #include "packmul/uint8_linear.hpp"
 #include "packmul/weight.hpp"

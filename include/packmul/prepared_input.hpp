@@ -32,6 +32,9 @@ class PreparedInput {
   PreparedInput& operator=(PreparedInput&& other) noexcept;
   ~PreparedInput();
 
+  /// Turns to other weights, and keeps its memory.
+  void set_weights(std::span<const Weight> weights);
+
   /// x must stay as it is until the last `multiply`, since rows that fail the check read it again.
   void prepare(ConstMatrix x, const Executor& executor = Threads());
 

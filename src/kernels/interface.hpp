@@ -282,12 +282,14 @@ using PeakProbe = double (*)(std::int64_t rounds);
 
 struct Int8Kernels;
 struct OperandKernels;
+struct OperatorKernels;
 
 struct BackendKernels {
   std::array<FormatKernels, format_count> formats;
 
   const Int8Kernels* int8 = nullptr;
   const OperandKernels* operands = nullptr;
+  const OperatorKernels* operators = nullptr;
 
   void (*widen)(const ConstVector& from, float* to) = nullptr;
   /// `count` is whole steps.

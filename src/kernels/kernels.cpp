@@ -26,6 +26,8 @@ namespace packmul::PACKMUL_ISA {
 
 extern const Int8Kernels int8_kernels;
 extern const OperandKernels operand_kernels;
+extern const OperatorKernels operator_kernels;
+extern const OperatorKernels operator_kernels_with_bf16;
 #if PACKMUL_HAS_SDOT
 extern const OperandKernels operand_kernels_with_i8mm;
 #endif
@@ -93,6 +95,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   BackendKernels table{.formats = format_kernels};
   table.int8 = &int8_kernels;
   table.operands = &operand_kernels;
+  table.operators = &operator_kernels;
   table.widen = widen;
   table.multiply_each = multiply_each;
   table.prepare_floats = prepare_floats<DType::Float32>;
@@ -117,6 +120,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
 #endif
 #if PACKMUL_HAS_BF16
   if (use_bf16) {
+    table.operators = &operator_kernels_with_bf16;
     table.prepare_bfloats = prepare_floats<DType::BFloat16>;
     table.round_row_at_random = round_row_at_random;
     table.round_at_random = round_at_random;

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
-#include <numeric>
-#include <vector>
 
 #include "matmul/product.hpp"
+#include "matmul/routes.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/message.hpp"
@@ -16,39 +15,7 @@
 namespace packmul {
 namespace {
 
-using Rows = std::span<const std::int64_t>;
-
-/// The rows of y, sorted by their expert.
-class Routes {
- public:
-  struct Group {
-    std::int64_t expert;
-    Rows rows;
-  };
-
-  Routes(Rows experts, std::int64_t count) : rows_(experts.size()) {
-    // A counting sort. Each expert's entry moves from the start of its rows to their end.
-    std::vector<std::int64_t> places(count + 2);
-    for (const std::int64_t expert : experts) {
-      if (expert < -1 || expert >= count)
-        fail("grouped_linear: expert ", expert, " is out of range for ", count, " experts.");
-      ++places[expert + 2];
-    }
-    std::partial_sum(places.begin(), places.end(), places.begin());
-    for (std::int64_t row = 0; row < std::ssize(experts); ++row)
-      rows_[places[experts[row] + 1]++] = row;
-    for (std::int64_t expert = -1, begin = 0; expert < count; begin = places[++expert]) {
-      if (const std::int64_t end = places[expert + 1]; end > begin)
-        groups_.push_back({expert, Rows(rows_).subspan(begin, end - begin)});
-    }
-  }
-
-  [[nodiscard]] const std::vector<Group>& groups() const { return groups_; }
-
- private:
-  std::vector<std::int64_t> rows_;
-  std::vector<Group> groups_;
-};
+using Rows = Routes::Rows;
 
 void copy_row(const ConstVector& from, const Matrix& to, std::int64_t row) {
   const std::int64_t size = size_of(to.type);

@@ -79,7 +79,6 @@ struct Consumer {
   std::shared_ptr<const Profile> profile = nullptr;
   std::optional<RoundingNoise> noise = std::nullopt;
   const KeptRows* source = nullptr;  // its own, or those of an earlier consumer
-  KeptRows own{};
 
   void choose_form(const ForwardCall& forward) {
     const Call& call = forward.call;
@@ -108,8 +107,10 @@ struct Consumer {
 
 class PreparedInput::State {
  public:
-  State(std::span<const Weight> weights, Precision precision, Backend backend)
-      : options_{.precision = precision, .backend = backend} {
+  State(Precision precision, Backend backend)
+      : options_{.precision = precision, .backend = backend} {}
+
+  void set_weights(std::span<const Weight> weights) {
     if (weights.empty()) fail("PreparedInput: it needs at least one weight.");
     for (const Weight& weight : weights) {
       check_is_matrix("PreparedInput", weight);
@@ -117,6 +118,11 @@ class PreparedInput::State {
         fail("PreparedInput: weights of ", weights[0].columns(), " and ", weight.columns(),
              " columns cannot take the same input.");
       }
+    }
+    x_.reset();
+    consumers_.clear();
+    if (kept_.size() < weights.size()) kept_.resize(weights.size());
+    for (const Weight& weight : weights) {
       const auto alike = std::ranges::find_if(
           weights, [&](const Weight& it) { return order_and_scale_alike(it, weight); });
       consumers_.push_back({weight, static_cast<std::size_t>(alike - weights.begin())});
@@ -174,14 +180,15 @@ class PreparedInput::State {
   /// For this consumer, and all that can take the same rows.
   void prepare_for(Consumer& owner, const RowForm& form, const ConstMatrix& x,
                    const Executor& executor) {
+    KeptRows& own = kept_[forms_ - 1];
     std::vector<RoundingNoise*> noises;
     for (Consumer& consumer : consumers_) {
       if (&consumer != &owner && !consumer.takes_rows_of(owner)) continue;
-      consumer.source = &owner.own;
+      consumer.source = &own;
       if (consumer.noise) noises.push_back(&*consumer.noise);
     }
     const Matrix y = output_like(x, owner);
-    owner.own.prepare(ForwardCall(x, owner.weight, y, options_, executor).call, form, noises);
+    own.prepare(ForwardCall(x, owner.weight, y, options_, executor).call, form, noises);
   }
 
   [[nodiscard]] LinearOptions options_for(const Epilogue& epilogue) const {
@@ -193,15 +200,20 @@ class PreparedInput::State {
 
   LinearOptions options_;
   std::vector<Consumer> consumers_;
+  std::vector<KeptRows> kept_;  // one for each form
   std::optional<ConstMatrix> x_;
   int forms_ = 0;
 };
 
 PreparedInput::PreparedInput(std::span<const Weight> weights, Precision precision, Backend backend)
-    : state_(std::make_unique<State>(weights, precision, backend)) {}
+    : state_(std::make_unique<State>(precision, backend)) {
+  set_weights(weights);
+}
 PreparedInput::PreparedInput(PreparedInput&& other) noexcept = default;
 PreparedInput& PreparedInput::operator=(PreparedInput&& other) noexcept = default;
 PreparedInput::~PreparedInput() = default;
+
+void PreparedInput::set_weights(std::span<const Weight> weights) { state_->set_weights(weights); }
 
 void PreparedInput::prepare(ConstMatrix x, const Executor& executor) {
   state_->prepare(x, executor);

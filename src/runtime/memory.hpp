@@ -6,6 +6,8 @@
 
 namespace packmul {
 
+inline constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
+
 /// Aligned to a cache line. A large block lies on huge pages where the system has them, and goes
 /// back to the system when freed.
 std::shared_ptr<std::uint8_t> allocate_zeroed(std::size_t size);

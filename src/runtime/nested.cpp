@@ -10,6 +10,24 @@
 namespace packmul {
 namespace {
 
+/// Spins at first, since most waits are shorter than a system call.
+class Waiter {
+ public:
+  void wait() {
+    constexpr int most_spins = 4096;
+    if (spins_ == most_spins) return std::this_thread::yield();
+    ++spins_;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+  }
+
+ private:
+  int spins_ = 0;
+};
+
 /// One thread of a region, and any others that come to help. It never waits for them to come.
 class alignas(64) Team final : public Executor {
  public:
@@ -22,7 +40,7 @@ class alignas(64) Team final : public Executor {
     places_ = count - 1;
     task(context);
     const int started = count - 1 - places_.exchange(0);
-    while (finished_ != started) std::this_thread::yield();
+    for (Waiter waiter; finished_ != started;) waiter.wait();
     finished_ = 0;
   }
 
@@ -43,15 +61,9 @@ class alignas(64) Team final : public Executor {
   mutable std::atomic<int> finished_{0};
 };
 
-}  // namespace
-
-void nested_for(const Executor& executor, std::int64_t count, std::int64_t cycles,
-                const std::function<void(std::int64_t, const Executor&)>& body) {
+void run_in_teams(const Executor& executor, std::int64_t count, std::int64_t cycles,
+                  const std::function<void(std::int64_t, const Executor&)>& body) {
   const int threads = executor.threads();
-  if (count <= 1 || threads <= 1) {
-    for (std::int64_t i = 0; i < count; ++i) body(i, executor);
-    return;
-  }
   std::vector<Team> teams(threads);
   std::atomic<std::int64_t> next{0};
   std::atomic<std::int64_t> unfinished{count};
@@ -66,11 +78,23 @@ void nested_for(const Executor& executor, std::int64_t count, std::int64_t cycle
       }
       --unfinished;
     }
-    while (unfinished > 0) {
-      if (std::ranges::none_of(teams, &Team::help)) std::this_thread::yield();
+    for (Waiter waiter; unfinished > 0; waiter.wait()) {
+      while (std::ranges::any_of(teams, &Team::help)) waiter = {};
     }
   };
   parallel_for(executor, threads, cycles / threads, work, 1);
+}
+
+}  // namespace
+
+void nested_for(const Executor& executor, std::int64_t count, std::int64_t cycles,
+                const std::function<void(std::int64_t, const Executor&)>& body) {
+  if (count > 1 && executor.threads() > 1) return run_in_teams(executor, count, cycles, body);
+  for (std::int64_t i = 0; i < count; ++i) body(i, executor);
+}
+
+void in_one_region(const Executor& executor, const std::function<void(const Executor&)>& body) {
+  run_in_teams(executor, 1, any_run, [&](std::int64_t, const Executor& team) { body(team); });
 }
 
 }  // namespace packmul

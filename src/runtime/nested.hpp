@@ -13,4 +13,7 @@ namespace packmul {
 void nested_for(const Executor& executor, std::int64_t count, std::int64_t cycles,
                 const std::function<void(std::int64_t, const Executor&)>& body);
 
+/// Calls `body(team)` once, while the other threads stand by to join its loops.
+void in_one_region(const Executor& executor, const std::function<void(const Executor&)>& body);
+
 }  // namespace packmul

@@ -1,0 +1,100 @@
+#pragma once
+
+// What the operators between products and their kernels agree on.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "packmul/attention.hpp"
+#include "packmul/operators.hpp"
+#include "tiles/geometry.hpp"
+
+namespace packmul {
+
+struct NormTask {
+  const float* x;
+  float* y;
+  std::int64_t size;
+  const float* weight;
+  const float* bias;  // or null
+  float epsilon;
+  float offset;
+  bool centers;
+};
+
+/// A page of a cache gives each of its tokens a lane in two lines. For each head it holds
+///
+///   keys    [word of a key][token]
+///   values  [32 values][word of tokens][value]
+///   scales  [token], of the keys
+///
+/// where a word has `pack` numbers. Heads are padded with zeros to whole steps.
+inline constexpr int page_tokens = 2 * tile_rows;
+inline constexpr int page_row_bytes = 2 * line_bytes;
+
+/// Each block of keys has a softmax of its own. Blocks lie at fixed places and are merged in order,
+/// so it makes no difference whether one thread takes them all.
+inline constexpr int block_pages = 8;
+inline constexpr int block_tokens = block_pages * page_tokens;
+
+/// In words. It is a constant so that kernels need no register for each row.
+inline constexpr int query_stride = max_head_size + tile_rows;
+
+/// After its weighted sum of values, a row of a partial result has a line that starts with these.
+struct SoftmaxState {
+  float largest;  // of the scores, which count in powers of 2
+  float sum;
+};
+inline constexpr float lowest_score = -1e30F;
+
+struct QueryRow {
+  /// Turns the product with a key into a score.
+  float scale;
+  /// The keys that it sees. Neither falls from row to row.
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// Some queries and one block of one head of a cache.
+struct AttentionTask {
+  const std::uint8_t* pages[2 * block_pages];  // then those of the next block, to prefetch
+  std::int64_t first_key;
+  const std::uint8_t* mask;  // of the block, or null
+  int size;
+  const float* queries;
+  const QueryRow* rows;
+  int row_count;
+  float soft_cap;
+  float* partials;  // [row][size + tile_rows]
+};
+
+struct AttentionKernels {
+  int pack = 1;
+  void (*store)(const float* key, const float* value, int size, int token,
+                std::uint8_t* page) = nullptr;
+  void (*load)(const std::uint8_t* page, int size, int token, float* key, float* value) = nullptr;
+  /// Returns the scale of the words.
+  float (*prepare_query)(const float* query, int size, void* words) = nullptr;
+  void (*attend)(const AttentionTask&) = nullptr;
+};
+
+/// Results may overwrite any argument of their size.
+struct OperatorKernels {
+  void (*norm)(const NormTask&) = nullptr;
+  /// `factor` may be null.
+  void (*activate)(Activation, const float* x, const float* factor, float* y,
+                   std::int64_t size) = nullptr;
+  /// `a + b * scale`, where a null `a` stands for zeros.
+  void (*add_scaled)(const float* a, const float* b, float scale, float* y,
+                     std::int64_t size) = nullptr;
+  /// Turns the first pairs of one head, in place.
+  void (*rotate)(float* head, const float* cosines, const float* sines, int pairs,
+                 RotaryPairs) = nullptr;
+
+  AttentionKernels exact;
+  AttentionKernels fast;
+  /// Adds rows of partial results to those of the blocks before.
+  void (*merge)(const float* partials, int rows, int size, float* totals) = nullptr;
+};
+
+}  // namespace packmul

@@ -1,0 +1,142 @@
+#pragma once
+
+// The two kinds of page in a cache, and the dot products that read them.
+
+#include "kernels/convert.hpp"
+#include "kernels/operators/interface.hpp"
+#if PACKMUL_HAS_INT8
+#include "kernels/floats/short_panel.hpp"
+#endif
+
+namespace packmul::PACKMUL_ISA {
+
+/// A dot takes a stored word in so many `parts`, each with one shared word of the other factor.
+struct FloatDot {
+  static constexpr int parts = 1;
+  static constexpr int shared_pack = 1;
+  PACKMUL_INLINE static F32 unpack(F32 words, int /*part*/) { return words; }
+  PACKMUL_INLINE static F32 add(F32 words, const float* shared, F32 sums) {
+    return multiply_add_shared(words, shared_word<F32>(shared), sums);
+  }
+};
+
+struct FloatPages {
+  static constexpr int pack = 1;
+  static constexpr int exp_degree = 6;
+  using KeyDot = FloatDot;
+  using ValueDot = FloatDot;
+
+  static float to_words(const float* key, int size, void* words) {
+    __builtin_memcpy(words, key, size * sizeof(float));
+    return 1;
+  }
+  static void from_words(const float* words, int size, float /*scale*/, float* key) {
+    to_words(words, size, key);
+  }
+  PACKMUL_INLINE static F32 scores(F32 sums, F32 /*scales*/) { return sums; }
+  PACKMUL_INLINE static F32 with_value(F32 /*words*/, F32 values, int /*part*/) { return values; }
+  PACKMUL_INLINE static F32 value_in(F32 words, int /*part*/) { return words; }
+};
+
+#if PACKMUL_HAS_INT8
+struct ShortDot : FloatDot {
+  PACKMUL_INLINE static F32 add(F32 words, const float* shared, F32 sums) {
+    return add_dot_short_bits(words, as<F32>(broadcast_word(shared)), sums);
+  }
+};
+
+struct WidenedBFloatDot : FloatDot {
+  static constexpr int parts = 2;
+  PACKMUL_INLINE static F32 unpack(F32 words, int part) {
+    return as<F32>(part == 0 ? as<U32>(words) << 16 : as<U32>(words) & 0xFFFF0000U);
+  }
+};
+
+#if PACKMUL_HAS_BF16
+struct BFloatDot : FloatDot {
+  static constexpr int shared_pack = 2;
+  PACKMUL_INLINE static F32 add(F32 words, const float* shared, F32 sums) {
+    return add_dot_bfloats(words, shared_word<F32>(shared), sums);
+  }
+};
+#endif
+
+/// Keys are int16, since an exponential magnifies their error and some models give them a large
+/// mean. Values are bfloat16.
+template <class Dot>
+struct ShortPages {
+  static constexpr int pack = 2;
+  static constexpr int exp_degree = 3;
+  using KeyDot = ShortDot;
+  using ValueDot = Dot;
+
+  static float to_words(const float* key, int size, void* words) {
+    return round_to_shorts(key, size, words);
+  }
+  static void from_words(const float* words, int size, float scale, float* key) {
+    for (int i = 0; i < size; ++i) {
+      const auto word = as<std::uint32_t>(words[i / step_columns * tile_rows + i % tile_rows]);
+      const auto code = static_cast<std::int16_t>(word >> (i / tile_rows % 2 * 16));
+      key[i] = static_cast<float>(code) * scale;
+    }
+  }
+  PACKMUL_INLINE static F32 scores(F32 sums, F32 scales) {
+    return to_floats(as<U32>(sums)) * scales;
+  }
+  /// The first token of a pair clears the second, which a dot reads too.
+  PACKMUL_INLINE static F32 with_value(F32 words, F32 values, int part) {
+    const auto is_nan = as<I32>(magnitude(values)) > 0x7F800000;
+    const U32 rounded = is_nan ? splat(0x7FC00000U) : round_to_high_halves(as<U32>(values));
+    return as<F32>(part == 0 ? rounded >> 16
+                             : (as<U32>(words) & 0xFFFFU) | (rounded & 0xFFFF0000U));
+  }
+  PACKMUL_INLINE static F32 value_in(F32 words, int part) {
+    return WidenedBFloatDot::unpack(words, part);
+  }
+};
+#endif
+
+/// Byte offsets in one head of a page.
+template <class Pages>
+struct PageLayout {
+  int size;
+
+  [[nodiscard]] PACKMUL_INLINE int key_words() const { return size / Pages::pack; }
+  [[nodiscard]] PACKMUL_INLINE std::ptrdiff_t values() const {
+    return key_words() * page_row_bytes;
+  }
+  [[nodiscard]] PACKMUL_INLINE std::ptrdiff_t scales() const { return 2 * values(); }
+  /// From the start of the values.
+  [[nodiscard]] PACKMUL_INLINE std::ptrdiff_t value(int token, int index) const {
+    const int row = (index / page_tokens * page_tokens + token) / Pages::pack;
+    return row * page_row_bytes + index % page_tokens * 4;
+  }
+};
+
+template <class Pages>
+void store_token(const float* key, const float* value, int size, int token, std::uint8_t* page) {
+  const PageLayout<Pages> layout{size};
+  float words[max_head_size];
+  write(page + layout.scales() + 4 * token, Pages::to_words(key, size, words));
+  for (int i = 0; i < layout.key_words(); ++i)
+    write(page + i * page_row_bytes + 4 * token, words[i]);
+  for (int i = 0; i < size; i += lanes) {
+    std::uint8_t* to = page + layout.values() + layout.value(token, i);
+    write(to, Pages::with_value(read<F32>(to), read<F32>(value + i), token % Pages::pack));
+  }
+}
+
+template <class Pages>
+void load_token(const std::uint8_t* page, int size, int token, float* key, float* value) {
+  const PageLayout<Pages> layout{size};
+  float words[max_head_size];
+  for (int i = 0; i < layout.key_words(); ++i)
+    words[i] = read<float>(page + i * page_row_bytes + 4 * token);
+  Pages::from_words(words, size, read<float>(page + layout.scales() + 4 * token), key);
+  for (int i = 0; i < size; i += lanes) {
+    const auto stored = read<F32>(page + layout.values() + layout.value(token, i));
+    write(value + i, Pages::value_in(stored, token % Pages::pack));
+  }
+}
+
+}  // namespace packmul::PACKMUL_ISA

@@ -1,0 +1,243 @@
+// Cuts attention into tasks. A task has all the queries of some tokens that share a head of the
+// cache, so each key is loaded once for all of them.
+
+#include "operators/attention.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+#include <vector>
+
+#include "kernels/operators/interface.hpp"
+#include "operators/rows.hpp"
+#include "runtime/message.hpp"
+#include "runtime/parallel.hpp"
+
+namespace packmul {
+namespace {
+
+constexpr std::int64_t wanted_task_rows = 96;
+/// With fewer tasks than this for each thread, the threads share out the blocks of keys too.
+constexpr std::int64_t enough_tasks_a_thread = 8;
+constexpr float log2_e = std::numbers::log2e_v<float>;
+
+void check_queries(const Queries& it, const Queries& first, const AttentionOptions& options) {
+  const KvCache& cache = it.cache;
+  if (it.queries.columns != first.queries.columns || cache.heads() != first.cache.heads() ||
+      cache.head_size() != first.cache.head_size() ||
+      cache.precision() != first.cache.precision()) {
+    fail("attention: all sequences must have the same heads and precision.");
+  }
+  const std::int64_t rows = it.queries.rows;
+  if (it.results.rows != rows || it.results.columns != it.queries.columns) {
+    fail("attention: the results must be ", rows, " x ", it.queries.columns, ", not ",
+         it.results.rows, " x ", it.results.columns, ".");
+  }
+  if (rows < 0 || rows > cache.tokens())
+    fail("attention: ", rows, " queries cannot be the last of ", cache.tokens(), " tokens.");
+  if (!it.mask.empty() && std::ssize(it.mask) != cache.tokens())
+    fail("attention: the mask has ", it.mask.size(), " tokens, and the cache ", cache.tokens(),
+         ".");
+  const std::int64_t oldest = options.window > 0 ? cache.tokens() - rows + 1 - options.window : 0;
+  if (rows > 0 && std::max<std::int64_t>(oldest, 0) < cache.first_token())
+    fail("attention: the cache has forgotten the tokens before ", cache.first_token(), ".");
+}
+
+}  // namespace
+
+class AttentionCall {
+ public:
+  AttentionCall(std::span<const Queries> sequences, const AttentionOptions& options)
+      : options_(options),
+        first_(sequences[0].cache),
+        backend_(first_.backend_.kernels()),
+        size_(static_cast<int>(round_up(first_.head_size(), step_columns))),
+        group_(sequences[0].queries.columns / first_.head_size() / first_.heads()),
+        scale_(options.scale.value_or(1 / std::sqrt(static_cast<float>(first_.head_size())))) {
+    const std::int64_t most_tokens = std::max<std::int64_t>(1, wanted_task_rows / group_);
+    for (const Queries& it : sequences) {
+      if (it.cache.kernels_ != first_.kernels_)
+        fail("attention: all caches must have the same back end.");
+      for (int head = 0; head < first_.heads(); ++head) {
+        // Late tokens see the most keys, so they come first.
+        for (std::int64_t end = it.queries.rows; end > 0; end -= most_tokens)
+          add_task(it, head, std::max<std::int64_t>(0, end - most_tokens), end);
+      }
+    }
+  }
+
+  void run(const Executor& executor) const {
+    const std::int64_t count = std::ssize(tasks_);
+    if (count == 0) return;
+    const std::int64_t block_cycles = (most_rows_ + 4) * size_ * 12;
+    const bool is_few = count < enough_tasks_a_thread * executor.threads();
+    if (!is_few || executor.threads() == 1 || blocks_ == count) {
+      const auto whole = [&](std::int64_t i) { run_whole(tasks_[i]); };
+      return parallel_for(executor, count, block_cycles * blocks_ / count, whole, 1);
+    }
+    thread_local Scratch scratch;
+    auto* partials = scratch.take<float>(blocks_ * partial_floats());
+    parallel_for(executor, blocks_, block_cycles, [&](std::int64_t i) {
+      const Task& task = *(std::ranges::upper_bound(tasks_, i, {}, &Task::blocks_before) - 1);
+      attend(task, prepare(task), i - task.blocks_before, partials + i * partial_floats());
+    });
+    parallel_for(executor, count, most_rows_ * size_ * blocks_ / count, [&](std::int64_t i) {
+      const Task& task = tasks_[i];
+      merge_and_store(task, [&](std::int64_t block) {
+        return partials + (task.blocks_before + block) * partial_floats();
+      });
+    });
+  }
+
+ private:
+  struct Task {
+    const Queries* sequence;
+    int head;
+    std::int64_t first_row;  // of the queries
+    int rows;                // a row for each token and head of the group
+    std::int64_t first_block;
+    std::int64_t blocks;
+    std::int64_t blocks_before;  // in all earlier tasks
+  };
+
+  struct PreparedQueries {
+    const float* words;
+    const QueryRow* rows;
+  };
+
+  [[nodiscard]] QueryRow keys_of(const Queries& it, std::int64_t row) const {
+    const std::int64_t end = it.cache.tokens() - it.queries.rows + row + 1;
+    return {0, options_.window > 0 ? std::max<std::int64_t>(0, end - options_.window) : 0, end};
+  }
+
+  void add_task(const Queries& it, int head, std::int64_t first, std::int64_t end) {
+    const std::int64_t first_block = keys_of(it, first).begin / block_tokens;
+    const std::int64_t blocks = divide_up(keys_of(it, end - 1).end, block_tokens) - first_block;
+    const auto rows = static_cast<int>((end - first) * group_);
+    tasks_.push_back({&it, head, first, rows, first_block, blocks, blocks_});
+    blocks_ += blocks;
+    most_rows_ = std::max<std::int64_t>(most_rows_, rows);
+  }
+
+  [[nodiscard]] std::int64_t partial_floats() const { return most_rows_ * (size_ + tile_rows); }
+
+  [[nodiscard]] PreparedQueries prepare(const Task& task) const {
+    thread_local Scratch word_scratch;
+    thread_local Scratch row_scratch;
+    auto* words = word_scratch.take<float>(task.rows * query_stride);
+    auto* rows = row_scratch.take<QueryRow>(task.rows);
+    HeadValues values(first_.head_size());
+    for (int i = 0; i < task.rows; ++i) {
+      const std::int64_t row = task.first_row + i / group_;
+      const float* query =
+          values.read(backend_, task.sequence->queries, row, task.head * group_ + i % group_);
+      const float scale = first_.kernels_->prepare_query(query, size_, words + i * query_stride);
+      rows[i] = keys_of(*task.sequence, row);
+      // Never zero, which would turn the infinite scores of hidden keys into NaN.
+      rows[i].scale = std::max(scale * scale_ * log2_e, std::numeric_limits<float>::min());
+    }
+    return {words, rows};
+  }
+
+  void attend(const Task& task, PreparedQueries queries, std::int64_t index,
+              float* partials) const {
+    const KvCache& cache = task.sequence->cache;
+    const std::int64_t block = task.first_block + index;
+    AttentionTask job{.pages = {},
+                      .first_key = block * block_tokens,
+                      .mask = nullptr,
+                      .size = size_,
+                      .queries = queries.words,
+                      .rows = queries.rows,
+                      .row_count = task.rows,
+                      .soft_cap = options_.soft_cap * log2_e,
+                      .partials = partials};
+    const auto pages = std::span(cache.pages_).subspan(block * block_pages);
+    for (std::size_t i = 0; i < std::min(pages.size(), std::size(job.pages)); ++i) {
+      if (pages[i]) job.pages[i] = pages[i].get() + task.head * cache.head_bytes_;
+    }
+    std::array<std::uint8_t, block_tokens> padded;
+    if (!task.sequence->mask.empty()) {
+      const auto rest = task.sequence->mask.subspan(job.first_key);
+      const auto mask = rest.first(std::min(rest.size(), padded.size()));
+      if (std::ranges::find(mask, 0) != mask.end()) {
+        std::fill(std::ranges::copy(mask, padded.begin()).out, padded.end(), 0);
+        job.mask = padded.data();
+      }
+    }
+    first_.kernels_->attend(job);
+  }
+
+  void run_whole(const Task& task) const {
+    thread_local Scratch scratch;
+    auto* partials = scratch.take<float>(partial_floats());
+    const PreparedQueries queries = prepare(task);
+    merge_and_store(task, [&](std::int64_t block) {
+      attend(task, queries, block, partials);
+      return partials;
+    });
+  }
+
+  template <class PartialsOf>
+  void merge_and_store(const Task& task, PartialsOf partials_of) const {
+    thread_local Scratch scratch;
+    auto* totals = scratch.take<float>(partial_floats());
+    const int stride = size_ + tile_rows;
+    std::fill_n(totals, task.rows * stride, 0.0F);
+    for (int i = 0; i < task.rows; ++i) {
+      SoftmaxState state{lowest_score, 0};
+      if (options_.sinks) {
+        backend_.widen(part_of(*options_.sinks, task.head * group_ + i % group_, 1),
+                       &state.largest);
+        state = {state.largest * log2_e, 1};
+      }
+      std::memcpy(totals + i * stride + size_, &state, sizeof state);
+    }
+    for (std::int64_t block = 0; block < task.blocks; ++block)
+      backend_.operators->merge(partials_of(block), task.rows, size_, totals);
+    for (int i = 0; i < task.rows; ++i) {
+      SoftmaxState state;
+      std::memcpy(&state, totals + i * stride + size_, sizeof state);
+      write_head(backend_, totals + i * stride, state.sum == 0 ? 0 : 1 / state.sum,
+                 first_.head_size(), task.sequence->results, task.first_row + i / group_,
+                 task.head * group_ + i % group_);
+    }
+  }
+
+  const AttentionOptions& options_;
+  const KvCache& first_;
+  const BackendKernels& backend_;
+  int size_;
+  std::int64_t group_;
+  float scale_;
+  std::vector<Task> tasks_;
+  std::int64_t blocks_ = 0;
+  std::int64_t most_rows_ = 0;
+};
+
+void check_attention(std::int64_t width, const KvCache& cache, const AttentionOptions& options) {
+  if (width < 1 || width % (std::int64_t{cache.heads()} * cache.head_size()) != 0) {
+    fail("attention: queries of ", width, " values do not divide evenly among ", cache.heads(),
+         " heads of ", cache.head_size(), ".");
+  }
+  if (options.scale && !(std::isfinite(*options.scale) && *options.scale > 0))
+    fail("attention: the scale must be positive, not ", *options.scale, ".");
+  if (options.window < 0 || !(std::isfinite(options.soft_cap) && options.soft_cap >= 0))
+    fail("attention: the window and the soft cap must each be positive, or 0 for none.");
+  if (const std::int64_t heads = width / cache.head_size();
+      options.sinks && options.sinks->size != heads) {
+    fail("attention: ", heads, " heads need as many sinks, not ", options.sinks->size, ".");
+  }
+}
+
+void attention(std::span<const Queries> sequences, const AttentionOptions& options,
+               const Executor& executor) {
+  if (sequences.empty()) return;
+  check_attention(sequences[0].queries.columns, sequences[0].cache, options);
+  for (const Queries& it : sequences) check_queries(it, sequences[0], options);
+  AttentionCall(sequences, options).run(executor);
+}
+
+}  // namespace packmul

@@ -1,0 +1,129 @@
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/interface.hpp"
+#include "kernels/operators/interface.hpp"
+#include "operators/rows.hpp"
+#include "packmul/attention.hpp"
+#include "runtime/arithmetic.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/message.hpp"
+#include "runtime/parallel.hpp"
+
+namespace packmul {
+
+KvCache::KvCache(int heads, int head_size, Precision precision, Backend backend)
+    : heads_(heads), head_size_(head_size), precision_(precision), backend_(backend) {
+  if (heads < 1 || head_size < 1 || head_size > max_head_size) {
+    fail("KvCache: it takes at least one head of 1 to ", max_head_size, " values, not ", heads,
+         " of ", head_size, ".");
+  }
+  const OperatorKernels& kernels = *backend.kernels().operators;
+  kernels_ = precision == Precision::Fast ? &kernels.fast : &kernels.exact;
+  head_bytes_ = (2 * round_up(head_size, step_columns) / kernels_->pack + 1) * page_row_bytes;
+}
+
+std::size_t KvCache::bytes() const noexcept {
+  return (pages_.size() - first_token_ / page_tokens) * page_bytes();
+}
+
+void KvCache::check_rows(const char* operation, const ConstMatrix& keys,
+                         const ConstMatrix& values) const {
+  const std::int64_t width = std::int64_t{heads_} * head_size_;
+  if (keys.rows < 0 || keys.rows != values.rows || keys.columns != width ||
+      values.columns != width) {
+    fail(operation, ": keys and values must have equally many rows of ", width, ", not ", keys.rows,
+         " x ", keys.columns, " and ", values.rows, " x ", values.columns, ".");
+  }
+}
+
+void KvCache::make_room(std::int64_t tokens) {
+  if (tokens_ % page_tokens != 0 && pages_.back().use_count() > 1) {
+    Page own = allocate_zeroed(page_bytes());
+    std::memcpy(own.get(), pages_.back().get(), page_bytes());
+    pages_.back() = std::move(own);
+  }
+  const std::int64_t missing = divide_up(tokens, page_tokens) - std::ssize(pages_);
+  if (const std::int64_t short_by = missing - std::ssize(reserve_.pages); short_by > 0) {
+    // Slabs double until they fill a huge page, from which a long cache is read faster.
+    const std::int64_t most = divide_up(huge_page_bytes, static_cast<std::int64_t>(page_bytes()));
+    const std::int64_t count = std::max(short_by, std::min(reserve_.taken, most));
+    const Page slab = allocate_zeroed(count * page_bytes());
+    // Each page counts its own users, and holds on to the slab.
+    for (std::int64_t i = count - 1; i >= 0; --i)
+      reserve_.pages.emplace_back(slab.get() + i * page_bytes(), [slab](std::uint8_t*) {});
+  }
+  pages_.reserve(pages_.size() + missing);
+  for (std::int64_t i = 0; i < missing; ++i, ++reserve_.taken) {
+    pages_.push_back(std::move(reserve_.pages.back()));
+    reserve_.pages.pop_back();
+  }
+}
+
+void KvCache::append(ConstMatrix keys, ConstMatrix values, const Executor& executor) {
+  check_rows("append", keys, values);
+  if (keys.rows == 0) return;
+  const std::int64_t end = tokens_ + keys.rows;
+  make_room(end);
+  const std::int64_t first_page = tokens_ / page_tokens;
+  const auto size = static_cast<int>(round_up(head_size_, step_columns));
+  const std::int64_t cycles = std::min<std::int64_t>(keys.rows, page_tokens) * size * 2;
+  parallel_for(executor, (std::ssize(pages_) - first_page) * heads_, cycles, [&](std::int64_t i) {
+    const std::int64_t page = first_page + i / heads_;
+    const std::int64_t head = i % heads_;
+    HeadValues key(head_size_);
+    HeadValues value(head_size_);
+    const std::int64_t last = std::min(end, (page + 1) * page_tokens);
+    for (std::int64_t token = std::max(tokens_, page * page_tokens); token < last; ++token) {
+      kernels_->store(key.read(backend_.kernels(), keys, token - tokens_, head),
+                      value.read(backend_.kernels(), values, token - tokens_, head), size,
+                      static_cast<int>(token % page_tokens),
+                      pages_[page].get() + head * head_bytes_);
+    }
+  });
+  tokens_ = end;
+}
+
+void KvCache::read(std::int64_t first, Matrix keys, Matrix values) const {
+  check_rows("read", as_input(keys), as_input(values));
+  if (first < first_token_ || keys.rows > tokens_ - first) {
+    fail("read: the cache holds tokens ", first_token_, " up to ", tokens_, ", not ", keys.rows,
+         " from ", first, " on.");
+  }
+  HeadValues key(head_size_);
+  HeadValues value(head_size_);
+  for (std::int64_t row = 0; row < keys.rows; ++row) {
+    const std::int64_t token = first + row;
+    for (int head = 0; head < heads_; ++head) {
+      kernels_->load(pages_[token / page_tokens].get() + head * head_bytes_,
+                     static_cast<int>(round_up(head_size_, step_columns)),
+                     static_cast<int>(token % page_tokens), key.data(), value.data());
+      write_head(backend_.kernels(), key.data(), 1, head_size_, keys, row, head);
+      write_head(backend_.kernels(), value.data(), 1, head_size_, values, row, head);
+    }
+  }
+}
+
+void KvCache::truncate(std::int64_t tokens) {
+  if (tokens < first_token_ || tokens > tokens_) {
+    fail("truncate: the cache holds tokens ", first_token_, " up to ", tokens_,
+         ", so it cannot end at ", tokens, ".");
+  }
+  pages_.resize(divide_up(tokens, page_tokens));
+  tokens_ = tokens;
+}
+
+void KvCache::forget_before(std::int64_t token) {
+  if (token <= first_token_) return;
+  if (tokens_ == 0) {
+    pages_.resize(token / page_tokens);
+    make_room(token);
+    tokens_ = token;
+  }
+  token = std::min(token, tokens_);
+  for (std::int64_t page = first_token_ / page_tokens; page < token / page_tokens; ++page)
+    pages_[page].reset();
+  first_token_ = token;
+}
+
+}  // namespace packmul

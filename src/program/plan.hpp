@@ -1,0 +1,51 @@
+#pragma once
+
+// A program as its builder leaves it: operators in order, and a buffer for each node.
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "packmul/program.hpp"
+
+namespace packmul {
+
+class Frame;
+
+struct Operator {
+  std::vector<Node> inputs;
+  std::vector<Node> outputs;
+  /// An operator has one of these two. Neighbours that take a row at a time run in one loop, so a
+  /// row passes through all of them in the cache. Their result may overwrite their first input.
+  std::function<void(const Frame&, std::int64_t row)> on_row = nullptr;
+  std::function<void(Frame&, const Executor&)> on_all_rows = nullptr;
+};
+
+/// Where a node's rows lie, in floats. The offset counts for each row that a frame has room for.
+struct Buffer {
+  std::int64_t offset = 0;
+  std::int64_t stride = 0;
+};
+
+struct CacheShape {
+  int heads;
+  int head_size;
+  std::size_t operator_index;
+};
+
+struct Plan {
+  std::vector<Operator> operators;
+  std::vector<Node> inputs;
+  Node output;
+  std::vector<CacheShape> caches;
+
+  std::vector<Buffer> buffers;  // for each node
+  std::int64_t row_floats = 0;
+  /// After the last attention, tokens without an output are done. These nodes live on past it.
+  std::vector<Node> carried;
+};
+
+/// Fills in the buffers. A node takes over that of a dead one of its width.
+void plan_buffers(Plan& plan, int nodes);
+
+}  // namespace packmul
