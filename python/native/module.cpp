@@ -21,6 +21,7 @@
 #include "layouts.hpp"
 #include "operands.hpp"
 #include "packmul/packmul.hpp"
+#include "program.hpp"
 #include "weight/profile.hpp"
 
 namespace nb = nanobind;
@@ -293,4 +294,5 @@ NB_MODULE(_native, module) {
   packmul::python::bind_gguf(module);
   packmul::python::bind_operands(module);
   packmul::python::bind_layouts(module);
+  packmul::python::bind_program(module);
 }

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from packmul.checkpoints import load, save
     from packmul.codes import from_codes, to_codes
     from packmul.converter.job import convert
+    from packmul.fusion.report import FusionReport, fuse
     from packmul.integer import int8_codes, uint8_linear
     from packmul.integrations.config import PackmulConfig
     from packmul.lora import (
@@ -45,6 +46,7 @@ __all__ = [
     "DeltaWarning",
     "Error",
     "FallbackWarning",
+    "FusionReport",
     "LoraWarning",
     "PackedTensor",
     "PackmulConfig",
@@ -62,6 +64,7 @@ __all__ = [
     "from_blocks",
     "from_codes",
     "from_pretrained",
+    "fuse",
     "int8_codes",
     "list_loras",
     "load",
@@ -89,6 +92,7 @@ _LAZY_NAMES = {
     "checkpoints": ["load", "save"],
     "codes": ["from_codes", "to_codes"],
     "converter.job": ["convert"],
+    "fusion.report": ["FusionReport", "fuse"],
     "integer": ["int8_codes", "uint8_linear"],
     "integrations.config": ["PackmulConfig"],
     "lora": [

@@ -10,6 +10,7 @@ from torch import nn
 
 from packmul import Error
 from packmul._base.errors import printable_errors
+from packmul.fusion.report import set_fused
 from packmul.models import hub, prequantized
 from packmul.models.packing import apply_recipe
 from packmul.models.patterns import LayerFilter
@@ -31,6 +32,7 @@ def from_pretrained(
     scale_dtype: torch.dtype | None = None,
     filter: LayerFilter | None = None,
     layer_formats: LayerFormats | None = None,
+    fuse: bool = True,
     progress: bool = True,
     **kwargs: Any,
 ) -> Any:
@@ -47,7 +49,7 @@ def from_pretrained(
         format: a name from `packmul.formats()`, a mixture such as "q4_k_m", or None to leave the
             weights as stored. Of a GGUF's or another tool's weights, only those in more bits are
             quantized.
-        pure, group_size, scaling, scale_dtype, filter, layer_formats, progress: as in
+        pure, group_size, scaling, scale_dtype, filter, layer_formats, fuse, progress: as in
             `quantize_model`.
         **kwargs: passed to transformers' `from_pretrained`, such as `dtype` or `device_map`.
 
@@ -70,6 +72,7 @@ def from_pretrained(
         wants_info = kwargs.pop("output_loading_info", False)
         with hub.open_gguf(name_or_path, kwargs) as tensors:
             model = prequantized.load_gguf(tensors, recipe, progress=progress, **kwargs)
+        set_fused(model, fuse)
         return (model, _faultless_info()) if wants_info else model
 
     source = hub.checked_source(name_or_path)
@@ -77,6 +80,7 @@ def from_pretrained(
     if prequantized.is_published(source, config, kwargs):
         wants_info = kwargs.pop("output_loading_info", False)
         model = prequantized.load_published(source, config, recipe, progress=progress, **kwargs)
+        set_fused(model, fuse)
         return (model, _faultless_info()) if wants_info else model
 
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)) or "auto"
@@ -95,16 +99,14 @@ def from_pretrained(
         loader = hub.model_class(config, trust_remote_code=bool(kwargs.get("trust_remote_code")))
         loaded = loader.from_pretrained(source, dtype="auto" if widen_later else dtype, **kwargs)
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
-    if recipe is None:
-        if os.path.isdir(source):  # its files may be overwritten, unlike those in the Hub's cache
-            release_checkpoint(model)
-        return loaded
-
-    if not packs_on_load:
+    if recipe is not None and not packs_on_load:
         model.quantization_report = apply_recipe(model, recipe, progress=progress)
         release_checkpoint(model)
+    elif recipe is None and os.path.isdir(source):
+        release_checkpoint(model)  # its files may be overwritten, unlike those in the Hub's cache
     if widen_later:
         _widen(model)
+    set_fused(model, fuse and getattr(kwargs.get("quantization_config"), "fuse", True))
     return loaded
 
 

@@ -15,6 +15,7 @@ from packmul.calibration.batches import checked_batches
 from packmul.calibration.budget import checked_bits
 from packmul.calibration.driver import Calibration
 from packmul.calibration.methods import Method
+from packmul.fusion.report import set_fused
 from packmul.models.packing import apply_recipe
 from packmul.models.parameters import ModelTensor
 from packmul.models.patterns import LayerFilter
@@ -42,6 +43,7 @@ def quantize_model(
     calibration: Iterable[Any] | None = None,
     method: str | None = None,
     bits: float | None = None,
+    fuse: bool = True,
     progress: bool = True,
 ) -> QuantizationReport:
     """Packs a model's linear, embedding, attention, expert and 1 x 1 convolution weights in place.
@@ -66,6 +68,7 @@ def quantize_model(
             "smoothquant".
         bits: in place of `format`, the most bits a packed weight may take on average. Each gets
             its format by its effect on the model's output for the calibration data.
+        fuse: whether a language model runs its layers in the core, as after `packmul.fuse`.
         progress: whether to show progress on stderr.
 
     Returns:
@@ -87,9 +90,13 @@ def quantize_model(
     if calibration is None:
         if method is not None or bits is not None:
             raise Error(f"{'bits' if method is None else 'method'} needs calibration data")
-        return apply_recipe(model, recipe, progress=progress)
-    if importance is not None:
-        raise Error("give either importance or calibration data, which measures it")
-    named, bits = Method.named(method), None if bits is None else checked_bits(bits)
-    driver = Calibration[ModelTensor](model, checked_batches(calibration), named, progress=progress)
-    return apply_recipe(model, recipe, partial(driver.run, bits=bits), progress=progress)
+        report = apply_recipe(model, recipe, progress=progress)
+    else:
+        if importance is not None:
+            raise Error("give either importance or calibration data, which measures it")
+        named, bits = Method.named(method), None if bits is None else checked_bits(bits)
+        batches = checked_batches(calibration)
+        driver = Calibration[ModelTensor](model, batches, named, progress=progress)
+        report = apply_recipe(model, recipe, partial(driver.run, bits=bits), progress=progress)
+    set_fused(model, fuse)
+    return report

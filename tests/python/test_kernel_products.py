@@ -5,11 +5,11 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from packmul._native import Precision
 
 import packmul
 from accuracy import error
 from packmul._base.tensors import native_matrix
-from packmul._native import Precision
 from packmul.devices import cpu
 from packmul.devices.weight import MatrixAdditions
 

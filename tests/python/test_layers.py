@@ -18,7 +18,7 @@ LAYERS = [
     "bench converter compat",
     "pretrained quantizing",
     "integrations",
-    "calibration lora training",
+    "calibration fusion lora training",
     "models",
     "checkpoints",
     "recipe sparse",
@@ -151,7 +151,16 @@ def test_private_names_of_pytorch_are_in_one_file():
 
 
 #: The folders of the C++ core. Each may include only those on later lines.
-CPP_LAYERS = ["cuda", "operands matmul gguf", "kernels", "weight", "quantize", "tiles", "formats"]
+CPP_LAYERS = [
+    "cuda program",
+    "operators",
+    "operands matmul gguf",
+    "kernels",
+    "weight",
+    "quantize",
+    "tiles",
+    "formats",
+]
 
 
 def test_includes_of_the_core_point_one_way():

@@ -43,6 +43,23 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
 len_torch_dispatch_stack = torch._C._len_torch_dispatch_stack
 
+
+def are_operators_observed() -> bool:
+    """Whether something records or transforms operators, and so must get to see each."""
+    return bool(
+        len_torch_dispatch_stack()
+        or are_functorch_transforms_active()
+        or is_jit_tracing()
+        or forward_ad_level() >= 0
+    )
+
+
+def has_torch_function_modes() -> bool:
+    """Other than that of a default device."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return any(type(it).__name__ != "DeviceContext" for it in modes)
+
+
 # Operators
 dispatch_has_kernel = torch._C._dispatch_has_kernel
 dispatch_has_kernel_for_key = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -71,8 +88,23 @@ def without_compilation(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def has_global_forward_hooks() -> bool:
+    return bool(
+        nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    )
+
+
+def with_children(module: nn.Module, children: dict[str, Any]) -> Any:
+    """A shallow copy, in which these replace those of the same name."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=module._modules | children)
+    return twin
+
+
 Table = Callable[[nn.Module], dict[Any, Any]]
 buffers_of: Table = attrgetter("_buffers")
+forward_hooks_of: Table = attrgetter("_forward_hooks")
+forward_pre_hooks_of: Table = attrgetter("_forward_pre_hooks")
 load_pre_hooks_of: Table = attrgetter("_load_state_dict_pre_hooks")
 modules_of: Table = attrgetter("_modules")
 parameters_of: Table = attrgetter("_parameters")

@@ -59,7 +59,7 @@ def batched_linear(x: Tensor, storage: Storage, batch: Geometry) -> Tensor:
             if y is not None:
                 return y
         stack, experts = stack.swapped() if is_transposed else stack, picks.tolist()
-    if (operand := _cpu_stack(storage, stack)) is not None:
+    if (operand := cpu_stack(storage, stack)) is not None:
         of_rows = np.array(experts, np.int64).repeat(x.shape[1])
         y = cpu.grouped_linear(x.flatten(0, 1), of_rows, *operand)
         return y.view(*x.shape[:2], batch.shape[1])
@@ -99,7 +99,7 @@ def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, ends: Sequence[
     bounds = [0, *ends, len(x)]
     if bounds != sorted(bounds):
         raise Error(f"grouped_mm: the offsets must rise from 0 to at most {len(x)}, not {ends}.")
-    if (operand := _cpu_stack(storage, stack)) is not None:
+    if (operand := cpu_stack(storage, stack)) is not None:
         experts = np.arange(len(ends) + 1)
         experts[-1] = -1
         return cpu.grouped_linear(x, experts.repeat(np.diff(bounds)), *operand)
@@ -142,7 +142,7 @@ def look_up(
     return torch.embedding(rows.flatten(1), places).view(*indices.shape, *table.shape[1:])
 
 
-def _cpu_stack(storage: Storage, stack: Geometry) -> tuple[Weight, bool] | None:
+def cpu_stack(storage: Storage, stack: Geometry) -> tuple[Weight, bool] | None:
     """What the grouped kernel takes, and whether it is transposed, if one matrix holds all."""
     is_transposed = stack.is_transposed()
     (count, rows, columns), strides, offset = stack.swapped() if is_transposed else stack

@@ -39,6 +39,7 @@ class PackmulConfig(QuantizationConfigMixin):
         group_size, scaling, scale_dtype: its options, as in `quantize`. They become part of
             `format`.
         pure, filter, layer_formats: as in `quantize_model`. The filter is not saved.
+        fuse: as in `quantize_model`. It is not saved.
         progress: whether to show packmul's progress on stderr, beside the library's own.
     """
 
@@ -50,6 +51,7 @@ class PackmulConfig(QuantizationConfigMixin):
     scale_dtype: torch.dtype | None = field(default=None, kw_only=True, compare=False)
     filter: LayerFilter | None = field(default=None, kw_only=True)
     layer_formats: LayerFormats | None = field(default=None, kw_only=True)
+    fuse: bool = field(default=True, kw_only=True, compare=False)
     progress: bool = field(default=False, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:

@@ -16,6 +16,7 @@ from transformers.quantizers.base import HfQuantizer
 from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
+from packmul.fusion.report import set_fused
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.saving import postponed, save_staged
@@ -103,6 +104,7 @@ class PackmulQuantizer(weights.QuantizerBase, HfQuantizer):
         if self._own_names:
             model._weight_conversions = None
         self._forget_load()
+        set_fused(model, self.quantization_config.fuse)
         self._finish_loading(model)
         model.config.quantization_config = self.quantization_config
         return model

@@ -4,6 +4,7 @@ A table maps a module to its functions, and each to a replacement in this folder
 on its first call, and takes the original before the original's own arguments.
 """
 
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache, partial, reduce, wraps
@@ -66,6 +67,33 @@ FOR_PACKED_TENSORS: Patches = {
         "safe_save_file": "for_safetensors.save_file",
     },
 }
+#: The classes of each family that can be fused: its decoder, its layers, and the model with a head.
+_FUSED_CLASSES = {
+    "gemma": ("GemmaModel", "GemmaDecoderLayer", "GemmaForCausalLM"),
+    "gemma2": ("Gemma2Model", "Gemma2DecoderLayer", "Gemma2ForCausalLM"),
+    "gemma3": ("Gemma3TextModel", "Gemma3DecoderLayer", "Gemma3ForCausalLM"),
+    "gpt2": ("GPT2Model", "GPT2Block", "GPT2LMHeadModel"),
+    "llama": ("LlamaModel", "LlamaDecoderLayer", "LlamaForCausalLM"),
+    "mistral": ("MistralModel", "MistralDecoderLayer", "MistralForCausalLM"),
+    "mixtral": ("MixtralModel", "MixtralDecoderLayer", "MixtralForCausalLM"),
+    "qwen2": ("Qwen2Model", "Qwen2DecoderLayer", "Qwen2ForCausalLM"),
+    "qwen2_moe": ("Qwen2MoeModel", "Qwen2MoeDecoderLayer", "Qwen2MoeForCausalLM"),
+    "qwen3": ("Qwen3Model", "Qwen3DecoderLayer", "Qwen3ForCausalLM"),
+    "qwen3_moe": ("Qwen3MoeModel", "Qwen3MoeDecoderLayer", "Qwen3MoeForCausalLM"),
+}
+FOR_FUSED_MODELS: Patches = {
+    f"transformers.models.{family}.modeling_{family}": {
+        f"{decoder}.forward": "for_fusion.decoder_forward",
+        f"{layer}.forward": "for_fusion.layer_forward",
+        f"{with_head}.forward": "for_fusion.head_forward",
+    }
+    for family, (decoder, layer, with_head) in _FUSED_CLASSES.items()
+} | {
+    "transformers.generation.utils": {
+        "GenerationMixin._assisted_decoding": "for_fusion.assisted",
+        "GenerationMixin._sample": "for_fusion.sample",
+    }
+}
 FOR_PACKED_SHARDS: Patches = {
     "torch.distributed": {"_broadcast_coalesced": "distributed.collectives.broadcast_coalesced"},
     "torch.distributed._state_dict_utils": {
@@ -105,6 +133,7 @@ def _apply_for_packed_tensors() -> None:
     import torch.distributed
 
     apply(FOR_PACKED_TENSORS)
+    apply(FOR_FUSED_MODELS)
     if torch.distributed.is_available():
         apply(FOR_PACKED_SHARDS)
 
@@ -131,9 +160,13 @@ def _replace(path: str, replacement: str, module: ModuleType) -> None:
 
 def _patched(target: str, replacement: str, original: Function) -> Function:
     chosen = cache(partial(choose, target, replacement, original))
+    is_forward = target.endswith(".forward")
 
     @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
+        # A trace takes a model's own operators, and could not follow an import.
+        if is_forward and sys.modules["torch"].compiler.is_compiling():
+            return original(*args, **kwargs)
         return chosen()(*args, **kwargs)
 
     return call

@@ -9,11 +9,8 @@ from torch import Tensor, is_grad_enabled
 from packmul._base.internals import (
     DisableAutocast,
     DisableTorchFunctionSubclass,
-    are_functorch_transforms_active,
-    forward_ad_level,
+    are_operators_observed,
     is_any_autocast_enabled,
-    is_jit_tracing,
-    len_torch_dispatch_stack,
 )
 from packmul._base.precision import current_precision, precision
 from packmul._base.tensors import DTYPES
@@ -88,13 +85,7 @@ def _direct(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | No
         return None
     if bias is not None and not (is_plain(bias) and bias.dtype in DTYPES and bias.shape == (rows,)):
         return None
-    # Whatever records or transforms operators must get to see this one.
-    if (
-        len_torch_dispatch_stack()
-        or are_functorch_transforms_active()
-        or is_jit_tracing()
-        or forward_ad_level() >= 0
-    ):
+    if are_operators_observed():
         return None
     multiply = products.linear
     if is_grad_enabled():

@@ -1,0 +1,205 @@
+"""Turns modules into the operators of a program, and notes all that it reads from them."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from packmul._base.internals import (
+    IS_UNDER_FSDP,
+    forward_hooks_of,
+    forward_pre_hooks_of,
+    modules_of,
+    parameters_of,
+)
+from packmul._base.tensors import DTYPES, NativeVector, is_plain, native_matrix, native_vector
+from packmul._native import Activation, Node, ProgramBuilder, Weight
+from packmul._storage.geometry import Geometry
+from packmul._storage.products import cpu_stack
+from packmul._storage.storage import Storage
+from packmul.devices import cpu
+from packmul.fusion.watch import Watch
+from packmul.tensor import PackedTensor
+
+_ACTIVATIONS = {
+    "SiLU": Activation.silu,
+    "SiLUActivation": Activation.silu,
+    "GELUActivation": Activation.gelu,
+    "GELUTanh": Activation.gelu_tanh,
+    "NewGELUActivation": Activation.gelu_tanh,
+    "ReLU": Activation.relu,
+}
+_KNOWN_LIBRARIES = "torch.nn.modules.", "transformers."
+_PEFT_LORA = "peft.tuners.lora.layer"
+# transformers leaves these in place, and they do nothing unless a call asks for their outputs.
+_CAPTURING_HOOKS = "transformers.utils.output_capturing"
+
+
+class UnfusableError(Exception):
+    """Its message is the reason, for the report."""
+
+
+class Reader:
+    """A module, whose attributes are watched as they are read."""
+
+    def __init__(self, module: nn.Module, name: str, watch: Watch) -> None:
+        self.module, self.name, self.watch = module, name, watch
+        self.kind = type(module).__name__
+
+    def refusal(self, reason: str) -> UnfusableError:
+        return UnfusableError(f"{self.name} {reason}")
+
+    def setting(self, name: str) -> Any:
+        return self.watch.item(vars(self.module), name)
+
+    def child(self, name: str) -> "Reader":
+        return Reader(self.watch.item(modules_of(self.module), name), name, self.watch)
+
+    def has(self, name: str) -> bool:
+        """Adding a child would not make the module's `forward` call it, so this is not watched."""
+        return name in modules_of(self.module)
+
+    def has_hooks(self) -> bool:
+        """Those that run after its `forward`."""
+        hooks = forward_hooks_of(self.module)
+        self.watch.size(hooks)
+        return any(getattr(it, "__module__", None) != _CAPTURING_HOOKS for it in hooks.values())
+
+    def is_intercepted(self) -> bool:
+        """Whether something runs before its `forward`, or in its place, as offloading does."""
+        attributes = vars(self.module)
+        self.watch.size(attributes)
+        is_wrapped = "forward" in attributes or IS_UNDER_FSDP in attributes
+        return self.watch.size(forward_pre_hooks_of(self.module)) > 0 or is_wrapped
+
+
+def _lora_state(layer: Any) -> tuple[tuple[str, float], ...] | None:
+    """The adapters in effect with their scalings, or None if they are more than plain LoRAs."""
+    if layer.disable_adapters:
+        return None if layer.merged else ()
+    names = [] if layer.merged else [it for it in layer.active_adapters if it in layer.lora_A]
+    if any(it in layer.lora_variant for it in names):
+        return None
+    return tuple((it, layer.scaling[it]) for it in names)
+
+
+class Builder:
+    """Each method raises `UnfusableError` unless the operators do just what the module does."""
+
+    def __init__(self) -> None:
+        self.operators = ProgramBuilder()
+        self.parameters: list[Tensor] = []
+        #: Of the modules that the program stands for.
+        self.classes: list[type[nn.Module]] = []
+        #: The heads and the head size of the last attention.
+        self.cache_shape = 0, 0
+
+    def enter(self, it: Reader, *kinds: str, library: str | None = None) -> Reader:
+        """For a module that will not be called. Its class's name ends as one of the kinds."""
+        libraries = library or _KNOWN_LIBRARIES
+        if not (it.kind.endswith(kinds) and type(it.module).__module__.startswith(libraries)):
+            raise it.refusal(f"is a {it.kind}, for which there is no operator")
+        if it.is_intercepted() or it.has_hooks():
+            raise it.refusal("has a hook, or a forward of its own")
+        self.classes.append(type(it.module))
+        return it
+
+    def norm(self, it: Reader, x: Node, offset: float = 0) -> Node:
+        centers = self.enter(it, "RMSNorm", "LayerNorm").kind.endswith("LayerNorm")
+        epsilon = it.setting("eps" if "eps" in vars(it.module) else "variance_epsilon")
+        if (weight := self._vector(it, "weight")) is None or epsilon is None:
+            raise it.refusal("has no weight or no epsilon")
+        bias = self._vector(it, "bias") if centers else None
+        return self.operators.norm(x, weight, epsilon, offset, centers, bias)
+
+    def activation(self, it: Reader) -> Activation:
+        if it.kind not in _ACTIVATIONS:
+            raise it.refusal(f"is a {it.kind}, for which there is no operator")
+        return _ACTIVATIONS[self.enter(it, it.kind).kind]
+
+    def no_dropout(self, it: Reader, rate: str = "p") -> None:
+        if it.setting("training") and it.setting(rate):
+            raise it.refusal("drops out values, as the model is in training mode")
+
+    def skip_dropout(self, it: Reader) -> None:
+        self.no_dropout(self.enter(it, "Dropout", "Identity"))
+
+    def linear(self, it: Reader, x: Node, part: int = 0, parts: int = 1) -> Node:
+        """One of several equal parts of a layer's outputs, or all."""
+        if type(it.module).__module__ == _PEFT_LORA:
+            return self._with_loras(self.enter(it, "Linear", library=_PEFT_LORA), x, part, parts)
+        is_transposed = self.enter(it, "Linear", "Conv1D").kind == "Conv1D"
+        return self.product(it, x, part, parts, is_transposed=is_transposed)
+
+    def product(
+        self, it: Reader, x: Node, part: int = 0, parts: int = 1, *, is_transposed: bool = False
+    ) -> Node:
+        """With the module's weight and bias."""
+        weight = self._parameter(it, "weight")
+        if weight is None or weight.ndim != 2:
+            raise it.refusal("has no matrix as its weight")
+        count = weight.shape[is_transposed] // parts
+        outputs = slice(part * count, (part + 1) * count)
+        bias = self._vector(it, "bias", outputs)
+        if not isinstance(weight, PackedTensor):
+            matrix = self._values(it, weight)
+            fields = native_matrix((matrix.t() if is_transposed else matrix)[outputs])
+            return self.operators.dense_linear(x, fields, bias)
+        storage, view = self._packed(it, weight)
+        view = (view.transposed() if is_transposed else view).narrowed(outputs.start, count)
+        found, runs_across = storage.operands("linear", view)
+        if len(found) != 1 or runs_across:
+            raise it.refusal("has a weight that is packed along its outputs, or a strided view")
+        return self.operators.linear(x, found[0], bias)
+
+    def stack(self, it: Reader, name: str) -> Weight:
+        weight = self._parameter(it, name)
+        is_stack = isinstance(weight, PackedTensor) and weight.ndim == 3
+        found = cpu_stack(*self._packed(it, weight)) if is_stack else None
+        if found is None or found[1]:
+            raise it.refusal(f"has a {name} that is not packed as one stack")
+        return found[0]
+
+    def _with_loras(self, it: Reader, x: Node, part: int, parts: int) -> Node:
+        loras = it.watch.answer(partial(_lora_state, it.module))
+        if loras is None:
+            raise it.refusal("has an adapter that is no plain LoRA")
+        y = self.linear(it.child("base_layer"), x, part, parts)
+        for name, scaling in loras:
+            self.skip_dropout(it.child("lora_dropout").child(name))
+            down = self.linear(it.child("lora_A").child(name), x)
+            up = self.linear(it.child("lora_B").child(name), down, part, parts)
+            y = self.operators.add(y, up, scaling)
+        return y
+
+    def _parameter(self, it: Reader, name: str) -> Any:
+        if name not in parameters_of(it.module) and getattr(it.module, name, None) is not None:
+            raise it.refusal(f"has a {name} that is no parameter")
+        return it.watch.item(parameters_of(it.module), name)
+
+    def _vector(self, it: Reader, name: str, part: slice = slice(None)) -> NativeVector | None:
+        if (tensor := self._parameter(it, name)) is None:
+            return None
+        if tensor.ndim != 1:
+            raise it.refusal(f"has a {name} that is no vector")
+        return native_vector(self._values(it, tensor)[part])
+
+    def _values(self, it: Reader, tensor: Tensor) -> Tensor:
+        if not _is_readable(tensor):
+            it.watch.answer(partial(_is_readable, tensor))
+            raise it.refusal("has a parameter that is not 16- or 32-bit floats on the CPU")
+        it.watch.memory(tensor)
+        self.parameters.append(tensor)
+        return tensor.detach()
+
+    def _packed(self, it: Reader, weight: PackedTensor) -> tuple[Storage, Geometry]:
+        storage, view = (it.watch.item(vars(weight), name) for name in ("_storage", "_geometry"))
+        it.watch.storage(storage)
+        if type(storage) is not Storage or storage.kernels is not cpu or storage.weight is None:
+            raise it.refusal("has a weight that the CPU's kernels do not hold")
+        self.parameters.append(weight)
+        return storage, view
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.dtype in DTYPES

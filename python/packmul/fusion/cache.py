@@ -1,0 +1,154 @@
+"""Lets the layers of a transformers `DynamicCache` keep their tokens in the core's pages.
+
+A paged layer turns back into the plain one as soon as anything asks for its tensors.
+"""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from packmul._base.tensors import DTYPES, is_plain, native_matrix
+from packmul._native import BatchCache, Precision
+
+
+def _plain_attribute(name: str) -> property:
+    return property(
+        lambda layer: getattr(layer.unpaged(), name),
+        lambda layer, value: setattr(layer.unpaged(), name, value),
+    )
+
+
+class PagedLayer(DynamicLayer):
+    plain: type = DynamicLayer
+    pages: BatchCache
+    paged_dtype: torch.dtype
+    keys: Any = _plain_attribute("keys")
+    values: Any = _plain_attribute("values")
+
+    def get_seq_length(self) -> int:
+        return self.pages.tokens
+
+    def crop(self, tokens_to_remove: int) -> None:
+        left = self.pages.tokens + tokens_to_remove
+        if tokens_to_remove <= 0 and left > 0 and self.first_needed(left) >= self.pages.first_token:
+            self.pages.truncate(left)
+        else:
+            self.unpaged().crop(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.pages = self.pages.selected(torch.arange(self.pages.batch)[indices].tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(self.pages.batch).repeat_interleave(repeats))
+
+    def first_needed(self, tokens: int) -> int:
+        """The first token that the one after so many sees."""
+        return 0
+
+    def first_kept(self) -> int:
+        return 0
+
+    def unpaged(self) -> Any:
+        pages, first, state = self.pages, self.first_kept(), vars(self)
+        shape = pages.batch, pages.tokens - first, pages.heads * pages.head_size
+        keys, values = (torch.empty(shape, dtype=self.paged_dtype, device="cpu") for _ in range(2))
+        for i in range(pages.batch):
+            pages.read(i, first, native_matrix(keys[i]), native_matrix(values[i]))
+        for name, rows in ("keys", keys), ("values", values):
+            state[name] = rows.unflatten(2, (pages.heads, pages.head_size)).transpose(1, 2)
+        if self.is_sliding:
+            state["cumulative_length"] = pages.tokens
+        del state["pages"], state["paged_dtype"]
+        self.__class__ = self.plain
+        return self
+
+    def __copy__(self) -> "PagedLayer":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), pages=self.pages.selected(list(range(self.pages.batch))))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
+        return copy.copy(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = copy.copy(self).unpaged()
+        return object.__new__, (self.plain,), vars(plain)
+
+
+class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
+    plain = DynamicSlidingWindowLayer
+    cumulative_length: Any = property(
+        lambda layer: layer.pages.tokens, _plain_attribute("cumulative_length").fset
+    )
+
+    def first_needed(self, tokens: int) -> int:
+        return max(0, tokens + 1 - int(self.sliding_window))
+
+    def first_kept(self) -> int:
+        is_recording = getattr(self, "record_past", False)
+        return self.pages.first_token if is_recording else self.first_needed(self.pages.tokens)
+
+
+_PAGED: dict[type, type[PagedLayer]] = {it.plain: it for it in (PagedLayer, PagedSlidingLayer)}
+
+
+def can_page(cache: Any, windows: Iterable[int]) -> bool:
+    """Whether layers that attend within these windows can keep their tokens there."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        return False
+    return all(map(_can_page, cache.layers, windows))
+
+
+def _can_page(layer: Any, window: int) -> bool:
+    if getattr(layer, "is_sliding", False) and layer.sliding_window != window:
+        return False
+    if isinstance(layer, PagedLayer):
+        return True
+    if type(layer) not in _PAGED:
+        return False
+    if layer.get_seq_length() == 0:
+        return True
+    has_gradient = torch.is_grad_enabled() and any(
+        it.requires_grad for it in (layer.keys, layer.values)
+    )
+    return is_plain(layer.keys) and layer.keys.dtype in DTYPES and not has_gradient
+
+
+def pages_of(
+    cache: Any, index: int, shape: tuple[int, int], x: Tensor, precision: Precision
+) -> BatchCache:
+    """For the tokens of x in one layer, whose cache has that many heads of that size."""
+    if cache is None:
+        return BatchCache(len(x), *shape, precision)
+    while len(cache.layers) <= index:
+        cache.layers.append(DynamicLayer())
+    layer = cache.layers[index]
+    if isinstance(layer, PagedLayer) and layer.pages.precision is not precision:
+        layer.unpaged()
+    if not isinstance(layer, PagedLayer):
+        _page(layer, shape, x, precision)
+    pages: BatchCache = layer.pages
+    if layer.is_sliding:
+        pages.forget_before(layer.first_kept())
+    return pages
+
+
+def _page(layer: Any, shape: tuple[int, int], x: Tensor, precision: Precision) -> None:
+    tokens = layer.get_seq_length()
+    pages = BatchCache(len(layer.keys if tokens else x), *shape, precision)
+    if tokens:
+        pages.forget_before(tokens - layer.keys.shape[2])
+        for i, both in enumerate(zip(layer.keys, layer.values, strict=True)):
+            keys, values = (it.transpose(0, 1).flatten(1) for it in both)
+            pages.append(i, native_matrix(keys), native_matrix(values), torch.get_num_threads())
+    else:
+        layer.lazy_initialization(x, x)
+    vars(layer).update(keys=None, values=None, pages=pages, paged_dtype=x.dtype)
+    layer.__class__ = _PAGED[type(layer)]

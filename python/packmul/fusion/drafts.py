@@ -1,0 +1,130 @@
+"""Guesses at the next tokens, each as long as is likely to pay."""
+
+from time import perf_counter
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache
+
+from packmul.fusion.forward import cache_name
+
+_NGRAM_SIZES = 4, 3, 2
+_LONGEST_MATCH = 12
+
+
+class Rate:
+    """A share that follows what it has seen of late."""
+
+    def __init__(self, prior: float) -> None:
+        self._sum, self._count = 3 * prior, 3.0
+
+    def add(self, value: float) -> None:
+        self._sum, self._count = 0.95 * self._sum + value, 0.95 * self._count + 1
+
+    @property
+    def value(self) -> float:
+        return self._sum / self._count
+
+
+class NgramDrafts:
+    """Proposes what followed the last time that the text ended as it does now.
+
+    The longer the match, the likelier that is. The chances are learnt from every token, also
+    where none was proposed, so a text without repeats costs nothing.
+    """
+
+    def __init__(self) -> None:
+        self._ends: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+        self._chances = [Rate(min(0.9, size / 10)) for size in range(_LONGEST_MATCH + 1)]
+        self._guess: tuple[int, int] | None = None  # a place, and the length of its match
+
+    def note(self, text: list[int]) -> None:
+        """Is called with each new token."""
+        if self._guess is not None:
+            place, length = self._guess
+            self._chances[length].add(text[place] == text[-1])
+        for size in _NGRAM_SIZES:
+            first = max(self._indexed, size)
+            runs = zip(*(text[first - size + i : -1] for i in range(size)), strict=False)
+            self._ends.update(zip(runs, range(first, len(text)), strict=False))
+        self._indexed = len(text)
+        places = [self._ends.get(tuple(text[-size:])) for size in _NGRAM_SIZES]
+        if self._guess is not None:
+            places.insert(0, self._guess[0] + 1)
+        matches = [(it, _match_length(text, it)) for it in places if it is not None]
+        best = max(matches, key=lambda it: it[1], default=(0, 0))
+        self._guess = best if best[1] > 0 else None
+
+    def propose(self, text: list[int], most: int, cost: float) -> list[int]:
+        """`cost` is that of checking one more token, in plain steps."""
+        if self._guess is None:
+            return []
+        (place, length), draft, chance = self._guess, list[int](), 1.0
+        source = text[place : place + most]
+        while len(draft) < most:
+            chance *= self._chances[min(length + len(draft), _LONGEST_MATCH)].value
+            if chance < 2 * cost:
+                break
+            draft.append(source[len(draft) % len(source)])
+        return draft
+
+
+def _match_length(text: list[int], place: int) -> int:
+    most = min(place, _LONGEST_MATCH)
+    return next((i for i in range(most) if text[place - 1 - i] != text[-1 - i]), most)
+
+
+class AssistantDrafts:
+    """Proposes what a smaller model with the same vocabulary would write."""
+
+    def __init__(self, assistant: Any) -> None:
+        self._assistant = assistant
+        self._cache = DynamicCache()
+        self._fed: list[int] = []
+        self._seconds = 0.0  # of its last step with one token
+        #: How often a token is accepted, by the assistant's own confidence in fifths.
+        self._chances = [Rate((i + 1) / 5.5) for i in range(5)]
+        self._overall = Rate(0.7)
+        self._pending: list[tuple[int, Rate]] = []
+
+    def note(self, text: list[int]) -> None:
+        if not self._pending:
+            # It must get to try again, in case the text has become easier.
+            self._overall.add(self._overall.value + 0.1)
+            return
+        token, chance = self._pending.pop(0)
+        for rate in chance, self._overall:
+            rate.add(token == text[-1])
+        if token != text[-1]:
+            self._pending.clear()
+
+    def propose(self, text: list[int], most: int, cost: float, step_seconds: float) -> list[int]:
+        limit = getattr(self._assistant.config, "max_position_embeddings", None)
+        most = most if limit is None else min(most, limit - len(text))
+        self._pending, draft, chance = [], list[int](), 1.0
+        while len(draft) < most:
+            if chance * self._overall.value < 1.3 * (cost + self._seconds / step_seconds):
+                break
+            confidence, token = self._next_logits(text + draft).softmax(-1, torch.float32).max(-1)
+            rate = self._chances[min(4, int(5 * confidence.nan_to_num()))]
+            self._pending.append((int(token), rate))
+            if (chance := chance * rate.value) < 1.5 * cost:
+                break
+            draft.append(int(token))
+        return draft
+
+    def _next_logits(self, text: list[int]) -> torch.Tensor:
+        same = min(len(self._fed), len(text) - 1)
+        while self._fed[:same] != text[:same]:
+            same -= 1
+        if same < len(self._fed):
+            self._cache.crop(same - len(self._fed))
+        start, assistant = perf_counter(), self._assistant
+        ids = torch.tensor([text[same:]], device=assistant.device)
+        cache = {cache_name(type(assistant).forward): self._cache}
+        logits: torch.Tensor = assistant(ids, **cache, use_cache=True, logits_to_keep=1).logits
+        if same + 1 == len(text):
+            self._seconds = perf_counter() - start
+        self._fed = text
+        return logits[0, -1]

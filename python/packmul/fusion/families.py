@@ -1,0 +1,176 @@
+"""Each family of decoders in terms of operators. A trial checks these against the modules."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from packmul._native import Activation, Node
+from packmul.fusion.builder import Builder, Reader
+
+_SLIDING = "sliding_attention"
+
+
+@dataclass(frozen=True)
+class Position:
+    """What a layer's attention knows of where a token is."""
+
+    window: int
+    #: Cosines and sines, unless the family has no rotary embedding.
+    rotary: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Llama:
+    """Also its relatives, which add modules to its layers."""
+
+    #: Whether `sliding_window` holds for all layers, and not as `layer_types` says.
+    always_slides: bool = False
+    norm_offset: float = 0
+    #: Whether each of the `layer_types` has a rotary embedding of its own.
+    rotates_by_layer_type: bool = False
+
+    layers: ClassVar[str] = "layers"
+    final_norm: ClassVar[str] = "norm"
+
+    def window(self, config: Any, index: int) -> int:
+        types = getattr(config, "layer_types", None)
+        slides = self.always_slides or (types is not None and types[index] == _SLIDING)
+        return (config.sliding_window or 0) if slides else 0
+
+    def rotary_kind(self, config: Any, index: int) -> tuple[str, ...]:
+        """The last arguments of the rotary embedding."""
+        return (config.layer_types[index],) if self.rotates_by_layer_type else ()
+
+    def rotary_widths(self, config: Any) -> tuple[int, ...]:
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return size // 2, size // 2
+
+    def rotary_tables(
+        self, model: Any, x: Tensor, positions: Tensor, kind: tuple[str, ...]
+    ) -> tuple[Tensor, ...]:
+        tables: tuple[Tensor, ...] = model.rotary_emb(x, positions, *kind)
+        return tables
+
+    def with_positions(self, model: Any, embeddings: Tensor, positions: Tensor) -> Tensor:
+        return embeddings
+
+    def layer(self, build: Builder, layer: Reader, x: Node, position: Position) -> Node:
+        def norm(name: str, x: Node) -> Node:
+            return build.norm(layer.child(name), x, self.norm_offset)
+
+        attention = build.enter(layer.child("self_attn"), "Attention")
+        y = self._attention(build, attention, norm("input_layernorm", x), position)
+        if not layer.has("pre_feedforward_layernorm"):
+            x = build.operators.add(x, y, 1)
+            y = _feed_forward(build, layer.child("mlp"), norm("post_attention_layernorm", x))
+            return build.operators.add(x, y, 1)
+        x = build.operators.add(x, norm("post_attention_layernorm", y), 1)
+        y = _feed_forward(build, layer.child("mlp"), norm("pre_feedforward_layernorm", x))
+        return build.operators.add(x, norm("post_feedforward_layernorm", y), 1)
+
+    def _attention(self, build: Builder, it: Reader, x: Node, position: Position) -> Node:
+        def turned(name: str, heads: Node) -> Node:
+            if it.has(name):
+                heads = build.norm(it.child(name), heads, self.norm_offset)
+            return build.operators.rotary(heads, it.setting("head_dim"), *position.rotary)
+
+        build.no_dropout(it, "attention_dropout")
+        queries, keys, values = (build.linear(it.child(f"{name}_proj"), x) for name in "qkv")
+        cap = self.soft_cap(it)
+        y = _attend(
+            build, it, turned("q_norm", queries), turned("k_norm", keys), values, position, cap
+        )
+        return build.linear(it.child("o_proj"), y)
+
+    def soft_cap(self, attention: Reader) -> float:
+        return 0
+
+
+class Gemma2(Llama):
+    def soft_cap(self, attention: Reader) -> float:
+        return attention.setting("attn_logit_softcapping") or 0
+
+
+class Gpt2(Llama):
+    layers = "h"
+    final_norm = "ln_f"
+
+    def rotary_widths(self, config: Any) -> tuple[int, ...]:
+        return ()
+
+    def rotary_tables(
+        self, model: Any, x: Tensor, positions: Tensor, kind: tuple[str, ...]
+    ) -> tuple[Tensor, ...]:
+        return ()
+
+    def with_positions(self, model: Any, embeddings: Tensor, positions: Tensor) -> Tensor:
+        x: Tensor = model.drop(embeddings + model.wpe(positions))
+        return x
+
+    def layer(self, build: Builder, layer: Reader, x: Node, position: Position) -> Node:
+        if layer.has("crossattention"):
+            raise layer.refusal("has cross-attention")
+        attention = build.enter(layer.child("attn"), "Attention")
+        mlp = build.enter(layer.child("mlp"), "MLP")
+        for it in attention.child("attn_dropout"), attention.child("resid_dropout"):
+            build.skip_dropout(it)
+        build.skip_dropout(mlp.child("dropout"))
+        y = build.norm(layer.child("ln_1"), x)
+        queries, keys, values = (build.linear(attention.child("c_attn"), y, i, 3) for i in range(3))
+        y = _attend(build, attention, queries, keys, values, position, 0)
+        x = build.operators.add(x, build.linear(attention.child("c_proj"), y), 1)
+        y = build.linear(mlp.child("c_fc"), build.norm(layer.child("ln_2"), x))
+        y = build.operators.activate(y, build.activation(mlp.child("act")), None)
+        return build.operators.add(x, build.linear(mlp.child("c_proj"), y), 1)
+
+
+def _attend(
+    build: Builder, it: Reader, queries: Node, keys: Node, values: Node, at: Position, cap: float
+) -> Node:
+    if not it.setting("is_causal"):
+        raise it.refusal("is not causal")
+    size, scale = it.setting("head_dim"), it.setting("scaling")
+    build.cache_shape = keys.width // size, size
+    return build.operators.attention(queries, keys, values, size, scale, at.window, cap)
+
+
+def _feed_forward(build: Builder, it: Reader, x: Node) -> Node:
+    if build.enter(it, "MLP", "SparseMoeBlock").kind.endswith("MLP"):
+        gate, up = (build.linear(it.child(name), x) for name in ("gate_proj", "up_proj"))
+        y = build.operators.activate(gate, build.activation(it.child("act_fn")), up)
+        return build.linear(it.child("down_proj"), y)
+    build.no_dropout(it, "jitter_noise")
+    router = build.enter(it.child("gate"), "TopKRouter")
+    experts = build.enter(it.child("experts"), "Experts")
+    y = build.operators.mixture(
+        x,
+        build.product(router, x),
+        build.stack(experts, "gate_up_proj"),
+        build.stack(experts, "down_proj"),
+        router.setting("top_k"),
+        router.setting("norm_topk_prob") in (None, True),
+        build.activation(experts.child("act_fn")),
+    )
+    if not it.has("shared_expert"):
+        return y
+    shared = _feed_forward(build, it.child("shared_expert"), x)
+    share = build.linear(it.child("shared_expert_gate"), x)
+    share = build.operators.activate(share, Activation.sigmoid, None)
+    return build.operators.add(y, build.operators.scale_rows(shared, share), 1)
+
+
+#: By the class of the model without its head. `integrations/patches.py` lists the same.
+FAMILIES = {
+    "LlamaModel": Llama(),
+    "MistralModel": Llama(always_slides=True),
+    "MixtralModel": Llama(always_slides=True),
+    "Qwen2Model": Llama(),
+    "Qwen2MoeModel": Llama(),
+    "Qwen3Model": Llama(),
+    "Qwen3MoeModel": Llama(always_slides=True),
+    "GemmaModel": Llama(norm_offset=1),
+    "Gemma2Model": Gemma2(norm_offset=1),
+    "Gemma3TextModel": Llama(norm_offset=1, rotates_by_layer_type=True),
+    "GPT2Model": Gpt2(),
+}

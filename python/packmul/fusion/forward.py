@@ -1,0 +1,169 @@
+"""The `forward` of a fused decoder and of its layers. What they cannot do goes to the original."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from inspect import Parameter, signature
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from packmul._base.internals import (
+    are_operators_observed,
+    has_global_forward_hooks,
+    has_torch_function_modes,
+    is_any_autocast_enabled,
+)
+from packmul._base.tensors import DTYPES, is_plain
+from packmul.fusion.cache import can_page
+from packmul.fusion.programs import Programs, programs_of
+
+Forward = Callable[..., Any]
+
+#: The second is transformers' older name.
+_CACHE_NAMES = "cache", "past_key_values"
+_USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache"}
+_USUAL |= {*_CACHE_NAMES, "return_dict", "num_items_in_batch", "cache_position"}
+#: The decoder's own `forward` serves these, around layers that are each fused.
+_AROUND_LAYERS = {"output_hidden_states", "token_type_ids"}
+_OUTPUT_FLAGS = "output_attentions", "output_hidden_states", "output_router_logits"
+
+#: A decoder, and how many of its last tokens its caller keeps.
+kept_tokens: ContextVar[tuple[object, int]] = ContextVar("packmul.kept", default=(None, 0))
+
+
+@dataclass
+class _Call:
+    programs: Programs
+    cache: Any
+    mask: NDArray[np.bool_] | None
+
+
+_call_around_layers: ContextVar[_Call | None] = ContextVar("packmul.call", default=None)
+
+
+def is_observed() -> bool:
+    """Whether something must see, or would change, the operators that a program stands for."""
+    return bool(
+        are_operators_observed()
+        or has_torch_function_modes()
+        or has_global_forward_hooks()
+        or is_any_autocast_enabled()
+    )
+
+
+@cache
+def _parameter_names(forward: Forward) -> list[str]:
+    parameters = signature(forward).parameters.values()
+    return [it.name for it in parameters if it.kind is Parameter.POSITIONAL_OR_KEYWORD][1:]
+
+
+def cache_name(forward: Forward) -> str:
+    return next(it for it in _CACHE_NAMES if it in _parameter_names(forward))
+
+
+def cache_in(arguments: dict[str, Any]) -> Any:
+    return next((it for it in map(arguments.get, _CACHE_NAMES) if it is not None), None)
+
+
+def requests(config: Any, arguments: dict[str, Any]) -> set[str]:
+    """What a call asks for beyond the usual."""
+    flags = {it: getattr(config, it, None) for it in _OUTPUT_FLAGS}
+    given = flags | {name: it for name, it in arguments.items() if it is not None}
+    return {name for name, it in given.items() if it is not None and it is not False} - _USUAL
+
+
+def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
+    names = _parameter_names(original)
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    is_valid = len(arguments) == len(args) + len(kwargs)
+    programs = programs_of(self) if is_valid and not is_observed() else None
+    if programs is None or not programs.of_layers:
+        return original(self, *args, **kwargs)
+    unusual = requests(self.config, arguments)
+    if not unusual <= _AROUND_LAYERS or (call := _call_of(self, programs, arguments)) is None:
+        return original(self, *args, **kwargs)
+
+    if programs.whole is not None and not unusual:
+        if (x := arguments.get("inputs_embeds")) is None:
+            x = self.get_input_embeddings()(arguments["input_ids"])
+        if _is_fusable(x) and not programs.whole.needs_gradients(x):
+            return _run_whole(self, call, x, arguments, cache_name(original))
+        arguments |= {"input_ids": None, "inputs_embeds": x}
+    arguments = {name: it for name, it in arguments.items() if name not in _CACHE_NAMES}
+    token = _call_around_layers.set(call)
+    try:
+        return original(self, **arguments, **{cache_name(original): call.cache})
+    finally:
+        _call_around_layers.reset(token)
+
+
+def layer_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
+    call = _call_around_layers.get()
+    stretch = None if call is None else call.programs.of_layers.get(self)
+    # A hook of an earlier layer may have changed this one.
+    if call is None or stretch is None or not args or not call.programs.watch.holds():
+        return original(self, *args, **kwargs)
+    x, tables = args[0], kwargs.get("position_embeddings") or ()
+    if not _is_fusable(x) or is_observed() or any(map(stretch.needs_gradients, (x, *tables))):
+        return original(self, *args, **kwargs)
+    return stretch.run(x, tables, call.cache, call.mask)
+
+
+def _is_fusable(x: Tensor) -> bool:
+    return is_plain(x) and x.dtype in DTYPES and x.ndim == 3
+
+
+def _call_of(model: Any, programs: Programs, arguments: dict[str, Any]) -> _Call | None:
+    """None if the arguments are wrong, or mean more than causal attention with padding."""
+    ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    given = embeddings if ids is None else ids
+    if not isinstance(given, Tensor) or (ids is not None and embeddings is not None):
+        return None
+    if given.ndim != (3 if ids is None else 2) or 0 in given.shape or not is_plain(given):
+        return None
+    batch, tokens = given.shape[:2]
+    cache = cache_in(arguments)
+    if cache is None and _uses_cache(model, arguments):
+        if model.training and model.gradient_checkpointing:
+            return None
+        cache = DynamicCache(config=model.config)
+    if cache is not None and not can_page(cache, programs.windows):
+        return None
+
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    if positions is not None:
+        if positions.shape not in ((1, tokens), (batch, tokens)):
+            return None
+        # transformers takes positions that start again for several texts in one row.
+        if mask is None and cache is None and (positions.diff() != 1).any():
+            return None
+    if mask is None:
+        return _Call(programs, cache, None)
+    length = tokens + (0 if cache is None else cache.get_seq_length())
+    if not isinstance(mask, Tensor) or mask.shape != (batch, length) or not is_plain(mask):
+        return None
+    return _Call(programs, cache, mask.bool().contiguous().numpy())
+
+
+def _uses_cache(model: Any, arguments: dict[str, Any]) -> bool:
+    return bool(model.config.use_cache if (it := arguments.get("use_cache")) is None else it)
+
+
+def _run_whole(
+    model: Any, call: _Call, x: Tensor, arguments: dict[str, Any], cache_field: str
+) -> Any:
+    programs, cache = call.programs, call.cache
+    if (positions := arguments.get("position_ids")) is None:
+        past = 0 if cache is None else cache.get_seq_length()
+        positions = torch.arange(past, past + x.shape[1])[None]
+    decoder, kept = kept_tokens.get()
+    y = programs.run_whole(model, x, positions, cache, call.mask, kept if decoder is model else 0)
+    output = programs.verdicts.output_type(last_hidden_state=y, **{cache_field: cache})
+    as_dict = arguments.get("return_dict", model.config.return_dict)
+    return output.to_tuple() if as_dict is False else output

@@ -1,0 +1,222 @@
+"""The programs of one decoder: one for each layer that can be fused, and one for all of them."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packmul._base.internals import modules_of, with_children
+from packmul._base.precision import current_precision, precision
+from packmul._base.tensors import native_matrix
+from packmul._native import Error, Node, Program
+from packmul.fusion import MARK
+from packmul.fusion.builder import Builder, Reader, UnfusableError
+from packmul.fusion.cache import pages_of
+from packmul.fusion.families import FAMILIES, Position
+from packmul.fusion.watch import Watch
+
+_TRIAL_TOKENS = 5
+_TRIAL_BOUND, _TRIAL_BOUND_IN_16_BITS = 1e-3, 0.05
+_needs_gradient = attrgetter("requires_grad")
+
+
+@dataclass
+class Stretch:
+    """Consecutive layers as one program. It takes their input, then their rotary tables."""
+
+    program: Program
+    #: The heads and the head size of each layer's cache, by the layer's index.
+    caches: dict[int, tuple[int, int]]
+    rotary_kinds: list[tuple[str, ...]]
+    parameters: list[Tensor]
+    classes: list[type[nn.Module]]
+
+    def needs_gradients(self, x: Tensor) -> bool:
+        return torch.is_grad_enabled() and any(map(_needs_gradient, [x, *self.parameters]))
+
+    def run(
+        self, x: Tensor, tables: Sequence[Tensor], cache: Any, mask: Any, last_tokens: int = 0
+    ) -> Tensor:
+        """Gives only the `last_tokens` of each sequence, or for 0 all."""
+        batch, tokens, width = x.shape
+        mode = current_precision()
+        pages = [pages_of(cache, index, shape, x, mode) for index, shape in self.caches.items()]
+        rows = [x.reshape(-1, width)]
+        rows += [it.expand(batch, tokens, -1).flatten(0, 1) for it in tables]
+        inputs = list(map(native_matrix, rows))
+        # Both halves of a table are the same.
+        inputs[1:] = [(at, count, size // 2, *rest) for at, count, size, *rest in inputs[1:]]
+        y = x.new_empty(batch, min(tokens, last_tokens or tokens), width)
+        output = native_matrix(y.view(-1, width))
+        self.program.run(inputs, batch, pages, mask, output, mode, torch.get_num_threads())
+        return y
+
+
+@dataclass
+class Verdicts:
+    """Outlasts a model's programs, so that building them again needs no second trial."""
+
+    known: dict[object, str | None] = field(default_factory=dict)
+    output_type: Any = None
+
+
+class Programs:
+    """It must not refer to the model itself, which holds it: a circle would keep weights alive."""
+
+    def __init__(self, model: Any, verdicts: Verdicts) -> None:
+        self.family = FAMILIES[type(model).__name__]
+        self.watch, self.verdicts = Watch(), verdicts
+        self._children, self._config = modules_of(model), model.config
+        self.watch.answer(partial(dict, vars(model.config)))
+        root = Reader(model, "", self.watch)
+        stack = root.child(self.family.layers)
+        count = min(self.watch.size(modules_of(stack.module)), model.config.num_hidden_layers)
+        self._layers = [stack.child(str(index)) for index in range(count)]
+        self._final_norm = root.child(self.family.final_norm)
+        self.windows = [self.family.window(model.config, index) for index in range(count)]
+
+        self.of_layers: dict[nn.Module, Stretch] = {}
+        #: Why the other layers are not fused, by their index.
+        self.reasons: dict[int, str] = {}
+        for index, layer in enumerate(self._layers):
+            try:
+                self.of_layers[layer.module] = self._alone(layer, index)
+            except (UnfusableError, Error) as error:
+                self.reasons[index] = str(error)
+        self.whole = self._whole()
+        if self.of_layers and (reason := self._verdict(model)) is not None:
+            self.of_layers, self.whole, self.reasons = {}, None, dict.fromkeys(range(count), reason)
+
+    def are_current(self, model: Any) -> bool:
+        is_same = modules_of(model) is self._children and model.config is self._config
+        return is_same and self.watch.holds()
+
+    def run_whole(
+        self, model: Any, embeddings: Tensor, positions: Tensor, *rest: Any, stretch: Any = None
+    ) -> Tensor:
+        """The rest are the last arguments of `Stretch.run`."""
+        whole: Stretch = stretch or self.whole
+        x = self.family.with_positions(model, embeddings, positions)
+        tables = [self.family.rotary_tables(model, x, positions, it) for it in whole.rotary_kinds]
+        return whole.run(x, [it for pair in tables for it in pair], *rest)
+
+    def _alone(self, layer: Reader, index: int) -> Stretch:
+        config = self._config
+        if config._attn_implementation not in ("eager", "sdpa"):
+            raise UnfusableError(f"it attends with {config._attn_implementation}")
+        if not getattr(config, "is_causal", True):
+            raise UnfusableError("it is not causal")
+        if not type(layer.module).__module__.startswith("transformers."):
+            raise UnfusableError(f"it is a {layer.kind}, for which there is no operator")
+        if layer.is_intercepted():
+            raise UnfusableError("it has a pre-hook, or a forward of its own")
+        if sum(it.module is layer.module for it in self._layers) > 1:
+            raise UnfusableError("it is in the model twice")
+        return self._stretch([index], self.watch, ends_in_norm=False)
+
+    def _whole(self) -> Stretch | None:
+        if self.reasons or not self._layers or any(it.has_hooks() for it in self._layers):
+            return None
+        try:
+            build = Builder()
+            build.norm(self._final_norm, build.operators.input(self._config.hidden_size))
+        except (UnfusableError, Error):
+            return None
+        # All that it reads is watched by now.
+        return self._stretch(range(len(self._layers)), Watch(), ends_in_norm=True)
+
+    def _stretch(self, indices: Sequence[int], watch: Watch, *, ends_in_norm: bool) -> Stretch:
+        family, config, build = self.family, self._config, Builder()
+        x = build.operators.input(config.hidden_size)
+        rotaries: dict[tuple[str, ...], tuple[Node, ...]] = {}
+        caches = {}
+        for index in indices:
+            if (kind := family.rotary_kind(config, index)) not in rotaries:
+                rotaries[kind] = tuple(map(build.operators.input, family.rotary_widths(config)))
+            layer = Reader(self._layers[index].module, "it", watch)
+            build.classes.append(type(layer.module))
+            x = family.layer(build, layer, x, Position(self.windows[index], rotaries[kind]))
+            caches[index] = build.cache_shape
+        if ends_in_norm:
+            norm = Reader(self._final_norm.module, self._final_norm.name, watch)
+            x = build.norm(norm, x, family.norm_offset)
+        program = build.operators.finish(x)
+        return Stretch(program, caches, list(rotaries), build.parameters, build.classes)
+
+    def _verdict(self, model: Any) -> str | None:
+        """Why the programs are not to be trusted, from a trial of one layer of each kind."""
+        kinds = {}
+        for stretch in self.of_layers.values():
+            (index,) = stretch.caches
+            kinds.setdefault((*stretch.classes, *stretch.rotary_kinds), index)
+        classes = {it for kind in kinds for it in kind if isinstance(it, type)}
+        forwards = self.watch.answer(partial(_forwards, (type(model), *classes)))
+        key = frozenset(kinds), frozenset(forwards), self.whole is None
+        if key not in self.verdicts.known:
+            self.verdicts.known[key] = self._trial(model, list(kinds.values()))
+        return self.verdicts.known[key]
+
+    def _trial(self, model: Any, indices: list[int]) -> str | None:
+        stretch = self._stretch(indices, Watch(), ends_in_norm=self.whole is not None)
+        twin = self._with_only(model, indices)
+        dtype = model.dtype
+        random = torch.Generator().manual_seed(0)
+        # Small, so that what the layers add is most of the result.
+        x = 0.02 * torch.randn(1, _TRIAL_TOKENS, self._config.hidden_size, generator=random)
+        x, positions = x.to(dtype), torch.arange(_TRIAL_TOKENS)[None]
+        with torch.no_grad(), precision("exact"):
+            output = type(twin).forward(twin, inputs_embeds=x, use_cache=False, return_dict=True)
+            ours = self.run_whole(twin, x, positions, None, None, stretch=stretch)
+        self.verdicts.output_type, theirs = type(output), output.last_hidden_state.float()
+        # The median, since in 16 bits a row may go to another expert.
+        error = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median())
+        if error <= (_TRIAL_BOUND if dtype.itemsize > 2 else _TRIAL_BOUND_IN_16_BITS):
+            return None
+        return f"its forward differs from the operators for its family, by {error:.2g} in a trial"
+
+    def _with_only(self, model: Any, indices: list[int]) -> Any:
+        """An unfused model of these layers, which shares their modules."""
+        config = copy.copy(self._config)
+        if types := vars(config).get("layer_types"):
+            vars(config)["layer_types"] = [types[index] for index in indices]
+        children = {
+            self.family.layers: nn.ModuleList(self._layers[index].module for index in indices),
+            self.family.final_norm: self._final_norm.module if self.whole else nn.Identity(),
+            "drop": nn.Identity(),
+        }
+        twin = with_children(model, children)
+        vars(twin).update({"config": config, MARK: False})
+        return twin
+
+
+def _forwards(classes: Sequence[type[nn.Module]]) -> list[object]:
+    return [it.forward for it in classes]
+
+
+class Mark:
+    """Holds a model's programs. Copies and pickles get a plain True, and build their own."""
+
+    def __init__(self) -> None:
+        self.programs: Programs | None = None
+        self.verdicts = Verdicts()
+
+    def __reduce__(self) -> tuple[type[bool], tuple[bool]]:
+        return bool, (True,)
+
+
+def programs_of(model: Any) -> Programs | None:
+    """Those of its present modules and weights, or None if it is not to be fused."""
+    state = vars(model)
+    if not (mark := state.get(MARK)):
+        return None
+    if not isinstance(mark, Mark):
+        mark = state[MARK] = Mark()
+    if (programs := mark.programs) is None or not programs.are_current(model):
+        programs = mark.programs = None  # frees the old weights first
+        programs = mark.programs = Programs(model, mark.verdicts)
+    return programs
