@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 
 #include "fields.hpp"
 #include "host_threads.hpp"
@@ -63,30 +64,38 @@ class SignalPoll {
   Clock::time_point next_ = Clock::now() + interval;
 };
 
-void run(const Program& program, const std::vector<MatrixFields>& inputs, int64_t batch,
-         const std::vector<BatchCache*>& layers, const std::optional<Masks>& masks,
-         const MatrixFields& output, Precision precision, int threads) {
+/// Equally long sequences: their number, the tokens and outputs of each, and each layer's caches.
+using Batch = std::tuple<int64_t, int64_t, int64_t, std::vector<BatchCache*>, std::optional<Masks>>;
+
+void run(const Program& program, const std::vector<MatrixFields>& inputs,
+         const std::vector<Batch>& batches, const MatrixFields& output, Precision precision,
+         int threads) {
   std::vector<ConstMatrix> matrices(inputs.size());
   std::ranges::transform(inputs, matrices.begin(), to_matrix<ConstMatrix>);
   const auto y = to_matrix<Matrix>(output);
-  const auto suits = [&](BatchCache* it) { return it && std::ssize(it->caches()) == batch; };
-  if (batch < 1 || inputs.empty() || !std::ranges::all_of(layers, suits) ||
-      (masks && static_cast<int64_t>(masks->shape(0)) != batch)) {
-    fail("run: the caches and the mask must be for a batch of ", batch, ".");
-  }
-  std::vector<KvCache*> caches;
-  caches.reserve(batch * layers.size());
+  std::deque<std::vector<KvCache*>> caches;
   std::vector<Sequence> sequences;
-  for (int64_t i = 0; i < batch; ++i) {
-    for (BatchCache* layer : layers) caches.push_back(&layer->caches()[i]);
-    Sequence& it = sequences.emplace_back(
-        Sequence{matrices[0].rows / batch, std::span(caches).last(layers.size()), y.rows / batch});
-    if (!masks) continue;
-    const auto* bytes = reinterpret_cast<const std::uint8_t*>(masks->data());
-    it.mask = {bytes + i * masks->shape(1), masks->shape(1)};
+  for (const auto& [size, tokens, outputs, layers, masks] : batches) {
+    const auto suits = [size = size](BatchCache* it) {
+      return it && std::ssize(it->caches()) == size;
+    };
+    if (!std::ranges::all_of(layers, suits) ||
+        (masks && static_cast<int64_t>(masks->shape(0)) != size)) {
+      fail("run: the cache and the mask must be for a batch of ", size, ".");
+    }
+    for (int64_t i = 0; i < size; ++i) {
+      std::vector<KvCache*>& own = caches.emplace_back();
+      for (BatchCache* layer : layers) own.push_back(&layer->caches()[i]);
+      Sequence& it = sequences.emplace_back(Sequence{tokens, own, outputs});
+      if (!masks) continue;
+      const auto* bytes = reinterpret_cast<const std::uint8_t*>(masks->data());
+      it.mask = {bytes + i * masks->shape(1), masks->shape(1)};
+    }
   }
   const auto mark = [&](bool is_running) {
-    for (BatchCache* layer : layers) layer->is_running = is_running;
+    for (const Batch& batch : batches) {
+      for (BatchCache* layer : std::get<3>(batch)) layer->is_running = is_running;
+    }
   };
   mark(true);
   try {

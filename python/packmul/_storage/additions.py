@@ -40,8 +40,8 @@ class Adapters(NamedTuple):
         down, up = down.detach().flatten(1), up.detach().flatten(1)
         if 0 in (rank, rows, columns) or down.shape != (rank, columns) or up.shape != (rows, rank):
             raise Error(
-                f"add_adapter: a {rows} x {columns} weight takes a down of [rank, {columns}] and an up "
-                f"of [{rows}, rank], not {list(down.shape)} and {list(up.shape)}."
+                f"add_adapter: a {rows} x {columns} weight takes a down of [rank, {columns}] "
+                f"and an up of [{rows}, rank], not {list(down.shape)} and {list(up.shape)}."
             )
         down, up = (
             torch.empty(f.shape, device=device, dtype=torch.float32).copy_(f) for f in (down, up)

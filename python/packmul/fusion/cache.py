@@ -109,7 +109,7 @@ def can_page(cache: Any, windows: Iterable[int]) -> bool:
 def _can_page(layer: Any, window: int) -> bool:
     if getattr(layer, "is_sliding", False) and layer.sliding_window != window:
         return False
-    if isinstance(layer, PagedLayer):
+    if type(layer) in (PagedLayer, PagedSlidingLayer):
         return True
     if type(layer) not in _PAGED:
         return False
@@ -122,22 +122,23 @@ def _can_page(layer: Any, window: int) -> bool:
 
 
 def pages_of(
-    cache: Any, index: int, shape: tuple[int, int], x: Tensor, precision: Precision
-) -> BatchCache:
-    """For the tokens of x in one layer, whose cache has that many heads of that size."""
+    cache: Any, shapes: dict[int, tuple[int, int]], x: Tensor, precision: Precision
+) -> list[BatchCache]:
+    """For the tokens of x in the layers of these indices, each with so many heads of that size."""
     if cache is None:
-        return BatchCache(len(x), *shape, precision)
-    while len(cache.layers) <= index:
-        cache.layers.append(DynamicLayer())
-    layer = cache.layers[index]
-    if isinstance(layer, PagedLayer) and layer.pages.precision is not precision:
-        layer.unpaged()
-    if not isinstance(layer, PagedLayer):
-        _page(layer, shape, x, precision)
-    pages: BatchCache = layer.pages
-    if layer.is_sliding:
-        pages.forget_before(layer.first_kept())
-    return pages
+        return [BatchCache(len(x), *it, precision) for it in shapes.values()]
+    cache.layers.extend(DynamicLayer() for _ in range(len(cache.layers), max(shapes) + 1))
+    found = []
+    for index, shape in shapes.items():
+        layer = cache.layers[index]
+        if type(layer) in _PAGED:
+            _page(layer, shape, x, precision)
+        elif layer.pages.precision is not precision:
+            _page(layer.unpaged(), shape, x, precision)
+        if layer.is_sliding:
+            layer.pages.forget_before(layer.first_kept())
+        found.append(layer.pages)
+    return found
 
 
 def _page(layer: Any, shape: tuple[int, int], x: Tensor, precision: Precision) -> None:

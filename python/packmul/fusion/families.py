@@ -125,6 +125,13 @@ class Gpt2(Llama):
         return build.operators.add(x, build.linear(mlp.child("c_proj"), y), 1)
 
 
+def has_fixed_frequencies(decoder: Any) -> bool:
+    """Other rotary embeddings turn a token by how far the call's last one is."""
+    kind = getattr(getattr(decoder, "rotary_emb", None), "rope_type", "default")
+    kinds = set(kind.values()) if isinstance(kind, dict) else {kind}
+    return kinds <= {"default", "linear", "llama3", "yarn"}
+
+
 def _attend(
     build: Builder, it: Reader, queries: Node, keys: Node, values: Node, at: Position, cap: float
 ) -> Node:

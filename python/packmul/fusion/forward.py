@@ -21,7 +21,7 @@ from packmul._base.internals import (
 )
 from packmul._base.tensors import DTYPES, is_plain
 from packmul.fusion.cache import can_page
-from packmul.fusion.programs import Programs, programs_of
+from packmul.fusion.programs import Batch, Programs, programs_of
 
 Forward = Callable[..., Any]
 
@@ -44,6 +44,20 @@ class _Call:
     mask: NDArray[np.bool_] | None
 
 
+@dataclass
+class SeveralCaches:
+    """Takes a cache's place in a call whose one row has the tokens of several texts in turn."""
+
+    programs: Programs
+    batches: list[Batch]
+
+    def run(self, model: Any, ids: Tensor, positions: Tensor) -> Any:
+        programs, x = self.programs, model.get_input_embeddings()(ids)
+        assert programs.whole is not None
+        y = programs.run(programs.whole, model, x, positions, self.batches)
+        return programs.verdicts.output_type(last_hidden_state=y)
+
+
 _call_around_layers: ContextVar[_Call | None] = ContextVar("packmul.call", default=None)
 
 
@@ -64,7 +78,7 @@ def _parameter_names(forward: Forward) -> list[str]:
 
 
 def cache_name(forward: Forward) -> str:
-    return next(it for it in _CACHE_NAMES if it in _parameter_names(forward))
+    return next((it for it in _CACHE_NAMES if it in _parameter_names(forward)), _CACHE_NAMES[1])
 
 
 def cache_in(arguments: dict[str, Any]) -> Any:
@@ -75,12 +89,16 @@ def requests(config: Any, arguments: dict[str, Any]) -> set[str]:
     """What a call asks for beyond the usual."""
     flags = {it: getattr(config, it, None) for it in _OUTPUT_FLAGS}
     given = flags | {name: it for name, it in arguments.items() if it is not None}
-    return {name for name, it in given.items() if it is not None and it is not False} - _USUAL
+    return {
+        name for name, it in given.items() if name not in flags or it not in (None, False)
+    } - _USUAL
 
 
 def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
     names = _parameter_names(original)
     arguments = dict(zip(names, args, strict=False)) | kwargs
+    if isinstance(several := cache_in(arguments), SeveralCaches):
+        return several.run(self, arguments["input_ids"], arguments["position_ids"])
     is_valid = len(arguments) == len(args) + len(kwargs)
     programs = programs_of(self) if is_valid and not is_observed() else None
     if programs is None or not programs.of_layers:
@@ -107,12 +125,12 @@ def layer_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> An
     call = _call_around_layers.get()
     stretch = None if call is None else call.programs.of_layers.get(self)
     # A hook of an earlier layer may have changed this one.
-    if call is None or stretch is None or not args or not call.programs.watch.holds():
+    if call is None or stretch is None or not args or not stretch.watch.holds():
         return original(self, *args, **kwargs)
     x, tables = args[0], kwargs.get("position_embeddings") or ()
     if not _is_fusable(x) or is_observed() or any(map(stretch.needs_gradients, (x, *tables))):
         return original(self, *args, **kwargs)
-    return stretch.run(x, tables, call.cache, call.mask)
+    return stretch.run(x, tables, [Batch(x.shape[1], x.shape[1], call.cache, call.mask)])
 
 
 def _is_fusable(x: Tensor) -> bool:
@@ -162,8 +180,10 @@ def _run_whole(
     if (positions := arguments.get("position_ids")) is None:
         past = 0 if cache is None else cache.get_seq_length()
         positions = torch.arange(past, past + x.shape[1])[None]
-    decoder, kept = kept_tokens.get()
-    y = programs.run_whole(model, x, positions, cache, call.mask, kept if decoder is model else 0)
+    (decoder, kept), tokens = kept_tokens.get(), x.shape[1]
+    batch = Batch(tokens, min(tokens, kept) if decoder is model else tokens, cache, call.mask)
+    assert programs.whole is not None
+    y = programs.run(programs.whole, model, x, positions, [batch])
     output = programs.verdicts.output_type(last_hidden_state=y, **{cache_field: cache})
     as_dict = arguments.get("return_dict", model.config.return_dict)
     return output.to_tuple() if as_dict is False else output

@@ -22,7 +22,7 @@ from packmul.fusion import MARK
 from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.cache import PagedLayer, can_page
 from packmul.fusion.drafts import AssistantDrafts, NgramDrafts, Rate
-from packmul.fusion.families import FAMILIES
+from packmul.fusion.families import FAMILIES, has_fixed_frequencies
 from packmul.fusion.forward import Forward, cache_in, is_observed, kept_tokens, requests
 from packmul.fusion.programs import Programs, programs_of
 from packmul.fusion.watch import Watch
@@ -30,7 +30,6 @@ from packmul.tensor import PackedTensor
 
 #: With the step's own token, the most rows whose bits do not depend on each other.
 _LONGEST_DRAFT = 15
-_STEADY_ROTARY_TYPES = {"default", "linear", "llama3", "yarn"}
 _ONLY_FOR_ASSISTANTS = {"assistant_model", "assistant_tokenizer", "inputs_tensor", "tokenizer"}
 
 
@@ -114,8 +113,6 @@ class Lookahead:
         """Whether all around the decoder's layers treats each token by itself, and unseen."""
         model, decoder = (Reader(it, "", self._watch) for it in (self._model, self._decoder))
         rest = [decoder.child(it) for it in modules_of(self._decoder)]
-        rotary = getattr(getattr(self._decoder, "rotary_emb", None), "rope_type", "default")
-        types = set(rotary.values()) if isinstance(rotary, dict) else {rotary}
         head, build = model.child("lm_head"), Builder()
         try:
             build.linear(head, build.operators.input(self._model.config.hidden_size))
@@ -126,7 +123,9 @@ class Lookahead:
             head.module.weight, PackedTensor
         )
         return (
-            is_packed and types <= _STEADY_ROTARY_TYPES and not any(map(_is_seen, [decoder, *rest]))
+            is_packed
+            and has_fixed_frequencies(self._decoder)
+            and not any(map(_is_seen, [decoder, *rest]))
         )
 
     def _is_unchanged(self) -> bool:

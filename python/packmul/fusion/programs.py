@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from packmul._base.internals import modules_of, with_children
@@ -25,6 +27,15 @@ _TRIAL_BOUND, _TRIAL_BOUND_IN_16_BITS = 1e-3, 0.05
 _needs_gradient = attrgetter("requires_grad")
 
 
+class Batch(NamedTuple):
+    """Equally long sequences, of which only the last `outputs` tokens get a result."""
+
+    tokens: int
+    outputs: int
+    cache: Any = None
+    mask: NDArray[np.bool_] | None = None
+
+
 @dataclass
 class Stretch:
     """Consecutive layers as one program. It takes their input, then their rotary tables."""
@@ -35,25 +46,26 @@ class Stretch:
     rotary_kinds: list[tuple[str, ...]]
     parameters: list[Tensor]
     classes: list[type[nn.Module]]
+    watch: Watch
 
     def needs_gradients(self, x: Tensor) -> bool:
         return torch.is_grad_enabled() and any(map(_needs_gradient, [x, *self.parameters]))
 
-    def run(
-        self, x: Tensor, tables: Sequence[Tensor], cache: Any, mask: Any, last_tokens: int = 0
-    ) -> Tensor:
-        """Gives only the `last_tokens` of each sequence, or for 0 all."""
-        batch, tokens, width = x.shape
+    def run(self, x: Tensor, tables: Sequence[Tensor], batches: Sequence[Batch]) -> Tensor:
+        """The batches take x's tokens in turn, and so they do the result's."""
+        size, tokens, width = x.shape
         mode = current_precision()
-        pages = [pages_of(cache, index, shape, x, mode) for index, shape in self.caches.items()]
-        rows = [x.reshape(-1, width)]
-        rows += [it.expand(batch, tokens, -1).flatten(0, 1) for it in tables]
+        rows = [x.reshape(-1, width), *(it.expand(size, tokens, -1).flatten(0, 1) for it in tables)]
         inputs = list(map(native_matrix, rows))
         # Both halves of a table are the same.
-        inputs[1:] = [(at, count, size // 2, *rest) for at, count, size, *rest in inputs[1:]]
-        y = x.new_empty(batch, min(tokens, last_tokens or tokens), width)
+        inputs[1:] = [(at, count, columns // 2, *rest) for at, count, columns, *rest in inputs[1:]]
+        fields = [
+            (size, it.tokens, it.outputs, pages_of(it.cache, self.caches, x, mode), it.mask)
+            for it in batches
+        ]
+        y = x.new_empty(size, sum(it.outputs for it in batches), width)
         output = native_matrix(y.view(-1, width))
-        self.program.run(inputs, batch, pages, mask, output, mode, torch.get_num_threads())
+        self.program.run(inputs, fields, output, mode, torch.get_num_threads())
         return y
 
 
@@ -84,10 +96,12 @@ class Programs:
         #: Why the other layers are not fused, by their index.
         self.reasons: dict[int, str] = {}
         for index, layer in enumerate(self._layers):
+            watch = Watch()
             try:
-                self.of_layers[layer.module] = self._alone(layer, index)
+                self.of_layers[layer.module] = self._alone(layer, index, watch)
             except (UnfusableError, Error) as error:
                 self.reasons[index] = str(error)
+            self.watch.include(watch)
         self.whole = self._whole()
         if self.of_layers and (reason := self._verdict(model)) is not None:
             self.of_layers, self.whole, self.reasons = {}, None, dict.fromkeys(range(count), reason)
@@ -96,16 +110,15 @@ class Programs:
         is_same = modules_of(model) is self._children and model.config is self._config
         return is_same and self.watch.holds()
 
-    def run_whole(
-        self, model: Any, embeddings: Tensor, positions: Tensor, *rest: Any, stretch: Any = None
+    def run(
+        self, stretch: Stretch, model: Any, x: Tensor, positions: Tensor, batches: Sequence[Batch]
     ) -> Tensor:
-        """The rest are the last arguments of `Stretch.run`."""
-        whole: Stretch = stretch or self.whole
-        x = self.family.with_positions(model, embeddings, positions)
-        tables = [self.family.rotary_tables(model, x, positions, it) for it in whole.rotary_kinds]
-        return whole.run(x, [it for pair in tables for it in pair], *rest)
+        """From the embeddings of the tokens."""
+        x = self.family.with_positions(model, x, positions)
+        tables = [self.family.rotary_tables(model, x, positions, it) for it in stretch.rotary_kinds]
+        return stretch.run(x, [it for pair in tables for it in pair], batches)
 
-    def _alone(self, layer: Reader, index: int) -> Stretch:
+    def _alone(self, layer: Reader, index: int, watch: Watch) -> Stretch:
         config = self._config
         if config._attn_implementation not in ("eager", "sdpa"):
             raise UnfusableError(f"it attends with {config._attn_implementation}")
@@ -117,7 +130,7 @@ class Programs:
             raise UnfusableError("it has a pre-hook, or a forward of its own")
         if sum(it.module is layer.module for it in self._layers) > 1:
             raise UnfusableError("it is in the model twice")
-        return self._stretch([index], self.watch, ends_in_norm=False)
+        return self._stretch([index], watch, ends_in_norm=False)
 
     def _whole(self) -> Stretch | None:
         if self.reasons or not self._layers or any(it.has_hooks() for it in self._layers):
@@ -146,7 +159,7 @@ class Programs:
             norm = Reader(self._final_norm.module, self._final_norm.name, watch)
             x = build.norm(norm, x, family.norm_offset)
         program = build.operators.finish(x)
-        return Stretch(program, caches, list(rotaries), build.parameters, build.classes)
+        return Stretch(program, caches, list(rotaries), build.parameters, build.classes, watch)
 
     def _verdict(self, model: Any) -> str | None:
         """Why the programs are not to be trusted, from a trial of one layer of each kind."""
@@ -171,7 +184,7 @@ class Programs:
         x, positions = x.to(dtype), torch.arange(_TRIAL_TOKENS)[None]
         with torch.no_grad(), precision("exact"):
             output = type(twin).forward(twin, inputs_embeds=x, use_cache=False, return_dict=True)
-            ours = self.run_whole(twin, x, positions, None, None, stretch=stretch)
+            ours = self.run(stretch, twin, x, positions, [Batch(_TRIAL_TOKENS, _TRIAL_TOKENS)])
         self.verdicts.output_type, theirs = type(output), output.last_hidden_state.float()
         # The median, since in 16 bits a row may go to another expert.
         error = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median())

@@ -55,6 +55,10 @@ class Watch:
         self._answers.append((question, answer := question()))
         return answer
 
+    def include(self, other: "Watch") -> None:
+        for name, facts in vars(self).items():
+            facts.extend(getattr(other, name))
+
     def holds(self) -> bool:
         return (
             list(map(len, self._tables)) == self._sizes

@@ -1,0 +1,167 @@
+"""`generate` keeps its interface on a fused model, and speculation never changes a token."""
+
+import pytest
+import torch
+import transformers
+
+import packmul
+from fused_models import FAMILIES, assert_same, cache_of, program_runs, tokens, twins, with_cache
+from packmul.fusion import batching, drafts
+
+SAMPLING = {"do_sample": True, "temperature": 0.3, "top_k": 5}
+REPEATS = tokens(1, 12).repeat(1, 4)
+
+
+def generate(model, ids, **options):
+    torch.manual_seed(3)
+    options = {"max_new_tokens": 24, "attention_mask": torch.ones_like(ids)} | options
+    return model.generate(ids, return_dict_in_generate=True, output_logits=True, **options)
+
+
+@pytest.mark.usefixtures("exact")
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        SAMPLING | {"num_return_sequences": 2},
+        {"num_beams": 3},
+        {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2},
+        {"use_cache": False},
+        {"cache_implementation": "static"},
+        {"prefill_chunk_size": 7},
+    ],
+    ids=lambda it: next(iter(it), "greedy"),
+)
+def test_a_padded_batch_gives_the_unfused_tokens(family, options):
+    ids = tokens(2, 30)
+    mask = (torch.arange(30) >= torch.tensor([[0], [11]])).long()
+    ours, theirs = (generate(it, ids, attention_mask=mask, **options) for it in twins(family))
+    assert torch.equal(ours.sequences, theirs.sequences)
+
+
+@pytest.mark.usefixtures("exact")
+@pytest.mark.parametrize("options", [{"guidance_scale": 2.0}, {"prompt_lookup_num_tokens": 4}])
+def test_loops_that_call_the_model_themselves(options):
+    ours, theirs = (generate(it, REPEATS, **options) for it in twins("mistral"))
+    assert torch.equal(ours.sequences, theirs.sequences)
+
+
+def draft_from(monkeypatch, text):
+    """Drafts of every length, of which each third has a wrong token."""
+
+    def propose(self, so_far, most, cost):
+        draft = text[len(so_far) :][: min(most, 1 + len(so_far) % 15)]
+        if draft and len(so_far) % 3 == 0:
+            draft[len(draft) // 2] ^= 1
+        return draft
+
+    monkeypatch.setattr(drafts.NgramDrafts, "propose", propose)
+
+
+def plainly(monkeypatch, *arguments, **options):
+    with monkeypatch.context() as patch, program_runs() as runs:
+        patch.setenv("PACKMUL_SPECULATE", "0")
+        output = generate(*arguments, **options)
+    assert {length for _, length in runs[-10:]} == {1}
+    return output
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "sampled"])
+def test_speculation_gives_the_bits_of_plain_decoding(family, options, monkeypatch):
+    model, ids = twins(family)[0], tokens(1, 230)
+    options = options | {"max_new_tokens": 60}
+    expected = plainly(monkeypatch, model, ids, **options)
+    draft_from(monkeypatch, expected.sequences[0].tolist())
+    with program_runs() as runs:
+        output = generate(model, ids, **options)
+    assert len(runs) < 30
+    assert torch.equal(output.sequences, expected.sequences)
+    assert torch.equal(torch.cat(output.logits), torch.cat(expected.logits))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_stop_within_a_draft_leaves_a_cache_to_go_on_from(family, monkeypatch):
+    model, ids = twins(family)[0], tokens(1, 58)
+    text = plainly(monkeypatch, model, ids).sequences
+    draft_from(monkeypatch, text[0].tolist())
+    output = generate(
+        model, ids, stopping_criteria=[lambda ids, _: torch.tensor([ids.shape[1] > 62])]
+    )
+    assert cache_of(output).get_seq_length() == 62
+    rest = generate(model, output.sequences, max_new_tokens=19, **with_cache(cache_of(output)))
+    assert torch.equal(rest.sequences, text)
+
+
+def test_a_weight_that_changes_within_a_draft_is_not_missed(monkeypatch):
+    def run(how):
+        model = twins()[0]
+
+        def change(ids, scores):
+            if ids.shape[1] == 25:
+                model.model.norm.weight.data = -model.model.norm.weight.data
+            return scores
+
+        return how(model, tokens(), logits_processor=[change]).sequences
+
+    expected = run(lambda *args, **options: plainly(monkeypatch, *args, **options))
+    draft_from(monkeypatch, generate(twins()[0], tokens()).sequences[0].tolist())
+    assert torch.equal(run(generate), expected)
+
+
+def test_repeats_are_drafted_by_default():
+    model = twins()[0]
+    packmul.fuse(model)
+    script = REPEATS[0].tolist() * 3
+
+    def follow(_, ids):
+        return [script[len(ids)]]
+
+    with program_runs() as runs:
+        output = generate(model, REPEATS, max_new_tokens=90, prefix_allowed_tokens_fn=follow)
+    assert output.sequences[0].tolist() == script[:138]
+    assert max(length for _, length in runs[1:]) > 1
+
+
+@pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "sampled"])
+def test_an_assistant_changes_no_token(options, monkeypatch):
+    model, assistant = twins()
+    expected = plainly(monkeypatch, model, tokens(), **options)
+    calls = []
+    assistant.register_forward_hook(lambda *_: calls.append(1))
+    output = generate(model, tokens(), assistant_model=assistant, **options)
+    assert calls
+    assert torch.equal(torch.cat(output.logits), torch.cat(expected.logits))
+
+
+def test_a_streamer_gets_each_token_once(monkeypatch):
+    model, seen = twins()[0], []
+    text = plainly(monkeypatch, model, tokens()).sequences[0].tolist()
+    draft_from(monkeypatch, text)
+
+    class Streamer:
+        def put(self, ids):
+            seen.extend(ids.flatten().tolist())
+
+        def end(self):
+            seen.append("end")
+
+    generate(model, tokens(), streamer=Streamer())
+    assert seen == [*text, "end"]
+
+
+@pytest.mark.usefixtures("exact")
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_texts_of_any_lengths_share_a_step(family):
+    fused, plain = twins(family)
+    packmul.fuse(fused)
+    results = []
+    with program_runs() as runs:
+        for model in fused, plain:
+            caches = [transformers.DynamicCache(config=model.config) for _ in range(3)]
+            for lengths in (50, 1, 9), (1, 1, 40), (1, 1, 1):
+                texts = [tokens(1, it, seed=i)[0].tolist() for i, it in enumerate(lengths)]
+                results.append(batching.step(model, list(zip(texts, caches, strict=True))))
+    assert [length for _, length in runs] == [60, 42, 3]
+    assert_same(torch.stack(results[:3]), torch.stack(results[3:]))
