@@ -121,6 +121,10 @@ def check_devices(left):
     assert error(left.y.cpu(), left.x.double() @ left.w.dequantize().double().T) < 0.012
 
 
+def check_fusion(left):
+    assert len(packmul.fuse(left.model).fused) == left.model.config.num_hidden_layers
+
+
 #: What must hold of the names and files that a page's examples leave.
 CHECKS = {
     "README.md": check_readme,
@@ -128,6 +132,7 @@ CHECKS = {
     "devices.md": check_devices,
     "files.md": check_files,
     "formats.md": check_formats,
+    "fusion.md": check_fusion,
     "lora.md": check_lora,
     "migrating.md": check_migrating,
     "models.md": check_models,

@@ -56,7 +56,7 @@ def are_operators_observed() -> bool:
 
 def has_torch_function_modes() -> bool:
     """Other than that of a default device."""
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = torch.overrides._get_current_function_mode_stack()
     return any(type(it).__name__ != "DeviceContext" for it in modes)
 
 

@@ -86,8 +86,9 @@ class Lookahead:
 
     def step(self, original: Forward, arguments: dict[str, Any]) -> Any:
         self._text.append(token := int(arguments["input_ids"]))
-        for drafts in filter(None, (self._ngrams, self.assistant)):
-            drafts.note(self._text)
+        self._ngrams.note(self._text)
+        if self.assistant is not None:
+            self.assistant.note(self._text)
         if self._ahead and self._ahead[0][0] == token and self._is_unchanged():
             return self._output_with(self._ahead.popleft()[1])
         self.take_back_draft()

@@ -58,7 +58,7 @@ class Stretch:
         rows = [x.reshape(-1, width), *(it.expand(size, tokens, -1).flatten(0, 1) for it in tables)]
         inputs = list(map(native_matrix, rows))
         # Both halves of a table are the same.
-        inputs[1:] = [(at, count, columns // 2, *rest) for at, count, columns, *rest in inputs[1:]]
+        inputs[1:] = [(it[0], it[1], it[2] // 2, *it[3:]) for it in inputs[1:]]
         fields = [
             (size, it.tokens, it.outputs, pages_of(it.cache, self.caches, x, mode), it.mask)
             for it in batches
@@ -163,7 +163,7 @@ class Programs:
 
     def _verdict(self, model: Any) -> str | None:
         """Why the programs are not to be trusted, from a trial of one layer of each kind."""
-        kinds = {}
+        kinds: dict[tuple[object, ...], int] = {}
         for stretch in self.of_layers.values():
             (index,) = stretch.caches
             kinds.setdefault((*stretch.classes, *stretch.rotary_kinds), index)
