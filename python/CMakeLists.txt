@@ -4,7 +4,7 @@ find_package(nanobind CONFIG REQUIRED)
 # NOMINSIZE: nanobind would otherwise compile for size, and calls are meant to be quick.
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/benchmark.cpp native/files.cpp native/gguf.cpp native/host_threads.cpp
-  native/layouts.cpp native/module.cpp native/operands.cpp native/program.cpp)
+  native/layouts.cpp native/module.cpp native/operands.cpp native/program.cpp native/watch.cpp)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_native PRIVATE packmul::packmul ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE PACKMUL_VERSION="${SKBUILD_PROJECT_VERSION}")

@@ -1,10 +1,12 @@
 #pragma once
 
-// The settings of the operators that a `ProgramBuilder` offers.
+// The settings of the operators that a `ProgramBuilder` offers, and the choice of a token.
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
+#include "packmul/backend.hpp"
 #include "packmul/matrix.hpp"
 #include "packmul/weight.hpp"
 
@@ -40,5 +42,8 @@ struct Mixture {
   bool renormalizes = true;
   Activation activation = Activation::Silu;
 };
+
+/// For each row, the first column with the largest value, or with NaN if it has one.
+std::vector<std::int64_t> argmax(ConstMatrix logits, Backend backend = Backend());
 
 }  // namespace packmul

@@ -22,6 +22,7 @@
 #include "operands.hpp"
 #include "packmul/packmul.hpp"
 #include "program.hpp"
+#include "watch.hpp"
 #include "weight/profile.hpp"
 
 namespace nb = nanobind;
@@ -295,4 +296,5 @@ NB_MODULE(_native, module) {
   packmul::python::bind_operands(module);
   packmul::python::bind_layouts(module);
   packmul::python::bind_program(module);
+  packmul::python::bind_watch(module);
 }

@@ -20,7 +20,7 @@ namespace packmul::python {
 namespace {
 
 using std::int64_t;
-using Masks = nb::ndarray<const bool, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Masks = nb::ndarray<const bool, nb::ndim<2>, nb::device::cpu>;
 
 /// One layer's caches for a batch of equally long sequences.
 class BatchCache {
@@ -80,7 +80,7 @@ void run(const Program& program, const std::vector<MatrixFields>& inputs,
       return it && std::ssize(it->caches()) == size;
     };
     if (!std::ranges::all_of(layers, suits) ||
-        (masks && static_cast<int64_t>(masks->shape(0)) != size)) {
+        (masks && (static_cast<int64_t>(masks->shape(0)) != size || masks->stride(1) != 1))) {
       fail("run: the cache and the mask must be for a batch of ", size, ".");
     }
     for (int64_t i = 0; i < size; ++i) {
@@ -89,7 +89,7 @@ void run(const Program& program, const std::vector<MatrixFields>& inputs,
       Sequence& it = sequences.emplace_back(Sequence{tokens, own, outputs});
       if (!masks) continue;
       const auto* bytes = reinterpret_cast<const std::uint8_t*>(masks->data());
-      it.mask = {bytes + i * masks->shape(1), masks->shape(1)};
+      it.mask = {bytes + i * masks->stride(0), masks->shape(1)};
     }
   }
   const auto mark = [&](bool is_running) {
@@ -189,6 +189,8 @@ void bind_program(nb::module_& module) {
   bind_cache(module);
   nb::class_<Program>(module, "Program").def("run", &run);
   bind_builder(module);
+  module.def("argmax",
+             [](const MatrixFields& logits) { return argmax(to_matrix<ConstMatrix>(logits)); });
 }
 
 }  // namespace packmul::python

@@ -1,12 +1,14 @@
 """`generate` keeps its interface on a fused model, and speculation never changes a token."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
 
 import packmul
 from fused_models import FAMILIES, assert_same, cache_of, program_runs, tokens, twins, with_cache
-from packmul.fusion import batching, drafts
+from packmul.fusion import batching, drafts, generation, steps
 
 SAMPLING = {"do_sample": True, "temperature": 0.3, "top_k": 5}
 REPEATS = tokens(1, 12).repeat(1, 4)
@@ -59,11 +61,21 @@ def draft_from(monkeypatch, text):
     monkeypatch.setattr(drafts.NgramDrafts, "propose", propose)
 
 
+@contextlib.contextmanager
+def step_lengths():
+    lengths, original = [], steps.Steps.run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            steps.Steps, "run", lambda it, new: lengths.append(len(new)) or original(it, new)
+        )
+        yield lengths
+
+
 def plainly(monkeypatch, *arguments, **options):
-    with monkeypatch.context() as patch, program_runs() as runs:
+    with monkeypatch.context() as patch, step_lengths() as lengths:
         patch.setenv("PACKMUL_SPECULATE", "0")
         output = generate(*arguments, **options)
-    assert {length for _, length in runs[-10:]} == {1}
+    assert set(lengths) == {1}
     return output
 
 
@@ -74,9 +86,9 @@ def test_speculation_gives_the_bits_of_plain_decoding(family, options, monkeypat
     options = options | {"max_new_tokens": 60}
     expected = plainly(monkeypatch, model, ids, **options)
     draft_from(monkeypatch, expected.sequences[0].tolist())
-    with program_runs() as runs:
+    with step_lengths() as lengths:
         output = generate(model, ids, **options)
-    assert len(runs) < 30
+    assert len(lengths) < 30
     assert torch.equal(output.sequences, expected.sequences)
     assert torch.equal(torch.cat(output.logits), torch.cat(expected.logits))
 
@@ -118,10 +130,10 @@ def test_repeats_are_drafted_by_default():
     def follow(_, ids):
         return [script[len(ids)]]
 
-    with program_runs() as runs:
+    with step_lengths() as lengths:
         output = generate(model, REPEATS, max_new_tokens=90, prefix_allowed_tokens_fn=follow)
     assert output.sequences[0].tolist() == script[:138]
-    assert max(length for _, length in runs[1:]) > 1
+    assert max(lengths) > 1
 
 
 @pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "sampled"])
@@ -165,3 +177,61 @@ def test_texts_of_any_lengths_share_a_step(family):
                 results.append(batching.step(model, list(zip(texts, caches, strict=True))))
     assert [length for _, length in runs] == [60, 42, 3]
     assert_same(torch.stack(results[:3]), torch.stack(results[3:]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_steps_give_the_bits_of_calls_to_the_model(family, dtype, monkeypatch):
+    monkeypatch.setattr(steps, "_TOKENS_AHEAD", 24)
+    model, ids = twins(family, dtype)[0], tokens(3, 30)
+    mask = (torch.arange(30) >= torch.tensor([[0], [11], [2]])).long()
+    packmul.fuse(model)
+    with program_runs() as runs:
+        ours = generate(model, ids, attention_mask=mask)
+    assert len(runs) == 1  # the prompt
+    monkeypatch.setattr(generation, "_is_usual", lambda *_: False)
+    theirs = generate(model, ids, attention_mask=mask)
+    assert torch.equal(torch.cat(ours.logits), torch.cat(theirs.logits))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_new_tokens": 9},
+        {"min_length": 30, "max_time": 100.0},
+        {"do_sample": True, "top_k": 20, "top_p": 0.7},
+        {"do_sample": True, "top_k": 0, "top_p": 0.3, "num_return_sequences": 2},
+        {"return_dict_in_generate": True, "output_scores": True, "repetition_penalty": 1.2},
+    ],
+    ids=lambda it: "-".join(it),
+)
+@pytest.mark.parametrize("batch", [1, 4])
+def test_stops_and_samples_are_those_of_transformers_loop(options, batch, monkeypatch):
+    model, ids = twins()[0], tokens(batch)
+    options = options | {"max_new_tokens": 40, "eos_token_id": list(range(3, 128, 12))}
+    outputs = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        outputs.append(model.generate(ids, **options))
+        monkeypatch.setattr(generation, "_is_usual", lambda *_: False)
+    if "output_scores" in options:
+        assert torch.equal(*(torch.cat(it.scores) for it in outputs))
+        outputs = [it.sequences for it in outputs]
+    assert torch.equal(*outputs)
+
+
+def test_a_prompt_of_embeddings_and_a_hook_that_comes_later(monkeypatch):
+    def run():
+        model = twins()[0]
+
+        def add_hook(ids, scores):
+            if ids.shape[1] == 5:
+                model.lm_head.register_forward_hook(lambda _, __, y: -y)
+            return scores
+
+        x = model.get_input_embeddings()(tokens())
+        return model.generate(inputs_embeds=x, max_new_tokens=12, logits_processor=[add_hook])
+
+    ours = run()
+    monkeypatch.setattr(generation, "_is_usual", lambda *_: False)
+    assert torch.equal(ours, run())

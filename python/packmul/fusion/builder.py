@@ -145,12 +145,21 @@ class Builder:
             matrix = self._values(it, weight)
             fields = native_matrix((matrix.t() if is_transposed else matrix)[outputs])
             return self.operators.dense_linear(x, fields, bias)
+        return self.operators.linear(x, self.matrix(it, outputs, is_transposed), bias)
+
+    def matrix(self, it: Reader, rows: slice | None = None, is_transposed: bool = False) -> Weight:
+        """The module's packed weight."""
+        weight = self._parameter(it, "weight")
+        if not isinstance(weight, PackedTensor) or weight.ndim != 2:
+            raise it.refusal("has no packed matrix as its weight")
         storage, view = self._packed(it, weight)
-        view = (view.transposed() if is_transposed else view).narrowed(outputs.start, count)
+        view = view.transposed() if is_transposed else view
+        view = view if rows is None else view.narrowed(rows.start, rows.stop - rows.start)
         found, runs_across = storage.operands("linear", view)
         if len(found) != 1 or runs_across:
             raise it.refusal("has a weight that is packed along its outputs, or a strided view")
-        return self.operators.linear(x, found[0], bias)
+        matrix: Weight = found[0]
+        return matrix
 
     def stack(self, it: Reader, name: str) -> Weight:
         weight = self._parameter(it, name)

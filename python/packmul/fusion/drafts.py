@@ -3,10 +3,12 @@
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from packmul.fusion.forward import cache_name
+from packmul.fusion.steps import INDEPENDENT_ROWS, Steps
 
 _NGRAM_SIZES = 4, 3, 2
 _LONGEST_MATCH = 12
@@ -24,6 +26,38 @@ class Rate:
     @property
     def value(self) -> float:
         return self._sum / self._count
+
+
+class Drafts:
+    """For one text, which may grow to `room` tokens."""
+
+    def __init__(self, room: int, assistant: Any) -> None:
+        self._room, self._text = room, list[int]()
+        self._ngrams = NgramDrafts()
+        self._assistant = None if assistant is None else AssistantDrafts(assistant)
+        self._step_seconds = 0.0
+        #: Of checking one more token, in plain steps.
+        self._cost = Rate(0.12)
+
+    def propose(self, text: list[int], most: int) -> list[int]:
+        self._text = self._text or text[:-1]
+        for token in text[len(self._text) :]:
+            self._text.append(token)
+            self._ngrams.note(self._text)
+            if self._assistant is not None:
+                self._assistant.note(self._text)
+        most, cost = min(most, self._room - len(text) - 1), self._cost.value
+        draft = self._ngrams.propose(text, most, cost)
+        if len(draft) < 3 and self._assistant is not None and self._step_seconds:
+            draft = self._assistant.propose(text, most, cost, self._step_seconds) or draft
+        return draft
+
+    def note_time(self, seconds: float, drafted: int) -> None:
+        """What a draft costs depends on the model and the machine. It never changes a token."""
+        if not drafted:
+            self._step_seconds = min(seconds, 1.05 * self._step_seconds or seconds)
+        elif self._step_seconds:
+            self._cost.add(min(1, max(0.02, (seconds / self._step_seconds - 1) / drafted)))
 
 
 class NgramDrafts:
@@ -57,7 +91,6 @@ class NgramDrafts:
         self._guess = best if best[1] > 0 else None
 
     def propose(self, text: list[int], most: int, cost: float) -> list[int]:
-        """`cost` is that of checking one more token, in plain steps."""
         if self._guess is None:
             return []
         (place, length), draft, chance = self._guess, list[int](), 1.0
@@ -80,7 +113,7 @@ class AssistantDrafts:
 
     def __init__(self, assistant: Any) -> None:
         self._assistant = assistant
-        self._cache = DynamicCache()
+        self._steps = Steps(assistant, DynamicCache(), torch.zeros(1, 1, dtype=torch.long), None)
         self._fed: list[int] = []
         self._seconds = 0.0  # of its last step with one token
         #: How often a token is accepted, by the assistant's own confidence in fifths.
@@ -106,25 +139,34 @@ class AssistantDrafts:
         while len(draft) < most:
             if chance * self._overall.value < 1.3 * (cost + self._seconds / step_seconds):
                 break
-            confidence, token = self._next_logits(text + draft).softmax(-1, torch.float32).max(-1)
-            rate = self._chances[min(4, int(5 * confidence.nan_to_num()))]
-            self._pending.append((int(token), rate))
+            confidence, token = _likeliest(self._next_logits(text + draft))
+            rate = self._chances[min(4, int(5 * confidence))]
+            self._pending.append((token, rate))
             if (chance := chance * rate.value) < 1.5 * cost:
                 break
-            draft.append(int(token))
+            draft.append(token)
         return draft
 
-    def _next_logits(self, text: list[int]) -> torch.Tensor:
-        same = min(len(self._fed), len(text) - 1)
+    def _next_logits(self, text: list[int]) -> Tensor:
+        steps, same = self._steps, min(len(self._fed), len(text) - 1)
         while self._fed[:same] != text[:same]:
             same -= 1
-        if same < len(self._fed):
-            self._cache.crop(same - len(self._fed))
-        start, assistant = perf_counter(), self._assistant
-        ids = torch.tensor([text[same:]], device=assistant.device)
-        cache = {cache_name(type(assistant).forward): self._cache}
-        logits: torch.Tensor = assistant(ids, **cache, use_cache=True, logits_to_keep=1).logits
-        if same + 1 == len(text):
-            self._seconds = perf_counter() - start
+        steps.take_back(len(self._fed) - same)
+        if len(text) - same > INDEPENDENT_ROWS:
+            steps.read(text[same:-1])
+            same = len(text) - 1
+        start, new = perf_counter(), text[same:]
+        steps.prepare(may_have_changed=False)
+        steps.run(new)
+        logits = steps.logits(len(new) - 1, 1)
+        if len(new) == 1:
+            self._seconds = min(seconds := perf_counter() - start, 1.05 * self._seconds or seconds)
         self._fed = text
-        return logits[0, -1]
+        return logits
+
+
+def _likeliest(logits: Tensor) -> tuple[float, int]:
+    """Its probability, and the token."""
+    chances = logits.softmax(-1).numpy()[0]
+    token = int(chances.argmax())
+    return float(np.nan_to_num(chances[token])), token

@@ -18,10 +18,14 @@ from packmul._base.internals import (
     has_global_forward_hooks,
     has_torch_function_modes,
     is_any_autocast_enabled,
+    modules_of,
 )
 from packmul._base.tensors import DTYPES, is_plain
+from packmul.fusion import MARK
+from packmul.fusion.builder import Reader
 from packmul.fusion.cache import can_page
 from packmul.fusion.programs import Batch, Programs, programs_of
+from packmul.fusion.watch import Watch
 
 Forward = Callable[..., Any]
 
@@ -34,7 +38,7 @@ _AROUND_LAYERS = {"output_hidden_states", "token_type_ids"}
 _OUTPUT_FLAGS = "output_attentions", "output_hidden_states", "output_router_logits"
 
 #: A decoder, and how many of its last tokens its caller keeps.
-kept_tokens: ContextVar[tuple[object, int]] = ContextVar("packmul.kept", default=(None, 0))
+_kept_tokens: ContextVar[tuple[object, int]] = ContextVar("packmul.kept", default=(None, 0))
 
 
 @dataclass
@@ -121,6 +125,20 @@ def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> 
         _call_around_layers.reset(token)
 
 
+def head_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tells the decoder which tokens get logits, unless something else sees its result."""
+    decoder, kept = modules_of(self).get(self.base_model_prefix), kwargs.get("logits_to_keep")
+    if decoder is None or not vars(decoder).get(MARK) or type(kept) is not int or kept < 1:
+        return original(self, *args, **kwargs)
+    if (it := Reader(decoder, "", Watch())).is_intercepted() or it.has_hooks():
+        return original(self, *args, **kwargs)
+    token = _kept_tokens.set((decoder, kept))
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        _kept_tokens.reset(token)
+
+
 def layer_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
     call = _call_around_layers.get()
     stretch = None if call is None else call.programs.of_layers.get(self)
@@ -180,7 +198,7 @@ def _run_whole(
     if (positions := arguments.get("position_ids")) is None:
         past = 0 if cache is None else cache.get_seq_length()
         positions = torch.arange(past, past + x.shape[1])[None]
-    (decoder, kept), tokens = kept_tokens.get(), x.shape[1]
+    (decoder, kept), tokens = _kept_tokens.get(), x.shape[1]
     batch = Batch(tokens, min(tokens, kept) if decoder is model else tokens, cache, call.mask)
     assert programs.whole is not None
     y = programs.run(programs.whole, model, x, positions, [batch])

@@ -115,8 +115,11 @@ class Programs:
     ) -> Tensor:
         """From the embeddings of the tokens."""
         x = self.family.with_positions(model, x, positions)
-        tables = [self.family.rotary_tables(model, x, positions, it) for it in stretch.rotary_kinds]
-        return stretch.run(x, [it for pair in tables for it in pair], batches)
+        return stretch.run(x, self.tables(stretch, model, x, positions), batches)
+
+    def tables(self, stretch: Stretch, model: Any, x: Tensor, positions: Tensor) -> list[Tensor]:
+        pairs = (self.family.rotary_tables(model, x, positions, it) for it in stretch.rotary_kinds)
+        return [it for pair in pairs for it in pair]
 
     def _alone(self, layer: Reader, index: int, watch: Watch) -> Stretch:
         config = self._config

@@ -137,8 +137,8 @@ class _Planner:
         for slot, part in zip(parts, up.split(rows), strict=True):
             self._change(slot).add(down.flatten(1), part)
             for fused, first_row in model.fused_copies(slot.layer):
-                if (cause := weights.obstacle(model.modules[fused])) is not None:
-                    raise Error(f"{cause}: {fused!r}")
+                if (obstacle := weights.obstacle(model.modules[fused])) is not None:
+                    raise Error(f"{obstacle}: {fused!r}")
                 copy = weights.slot_of(fused, model.modules[fused])
                 self._change(copy).add(down.flatten(1), part, first_row)
 

@@ -90,6 +90,8 @@ struct OperatorKernels {
   /// Turns the first pairs of one head, in place.
   void (*rotate)(float* head, const float* cosines, const float* sines, int pairs,
                  RotaryPairs) = nullptr;
+  /// NaN if a value is.
+  float (*largest)(const float* x, std::int64_t size) = nullptr;
 
   AttentionKernels exact;
   AttentionKernels fast;

@@ -17,6 +17,7 @@ consteval OperatorKernels make_table() {
   table.activate = activate;
   table.add_scaled = add_scaled_row;
   table.rotate = rotate;
+  table.largest = largest_of;
   table.exact = table.fast = attention_kernels<FloatPages>();
 #if PACKMUL_HAS_INT8
   table.fast = attention_kernels<ShortPages<WidenedBFloatDot>>();

@@ -93,6 +93,20 @@ inline void add_scaled_row(const float* a, const float* b, float scale, float* y
   });
 }
 
+inline float largest_of(const float* x, std::int64_t size) {
+  Floats peaks = filled(splat(-__builtin_inff()));
+  I32 has_nan{};
+  for_vectors(size, [&](auto at) PACKMUL_INLINE_LAMBDA {
+    const F32 values = at(x, -__builtin_inff());
+    peaks.part[0] = larger(values, peaks.part[0]);
+    has_nan |= as<I32>(magnitude(values)) > 0x7F800000;
+  });
+  for (int i = 0; i < lanes; ++i) {
+    if (has_nan[i] != 0) return __builtin_nanf("");
+  }
+  return largest_lane(peaks);
+}
+
 inline void rotate(float* head, const float* cosines, const float* sines, int pairs,
                    RotaryPairs kind) {
   if (kind == RotaryPairs::Neighbours) {
