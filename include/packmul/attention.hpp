@@ -47,7 +47,11 @@ class KvCache {
   struct Reserve {
     Reserve() = default;
     Reserve(const Reserve& /*other*/) {}
-    Reserve& operator=(const Reserve& /*other*/) { return *this; }
+    Reserve& operator=(const Reserve& /*other*/) {
+      pages.clear();  // the other's may have another size
+      taken = 0;
+      return *this;
+    }
 
     std::vector<Page> pages;
     std::int64_t taken = 0;
