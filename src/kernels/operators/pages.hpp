@@ -85,8 +85,7 @@ struct ShortPages {
   }
   /// The first token of a pair clears the second, which a dot reads too.
   PACKMUL_INLINE static F32 with_value(F32 words, F32 values, int part) {
-    const auto is_nan = as<I32>(magnitude(values)) > 0x7F800000;
-    const U32 rounded = is_nan ? splat(0x7FC00000U) : round_to_high_halves(as<U32>(values));
+    const U32 rounded = round_to_high_halves(as<U32>(values));
     return as<F32>(part == 0 ? rounded >> 16
                              : (as<U32>(words) & 0xFFFFU) | (rounded & 0xFFFF0000U));
   }
@@ -113,17 +112,26 @@ struct PageLayout {
   }
 };
 
+/// A weight of zero would not hide a value that is NaN or infinite from a sum. So that is stored as
+/// zero, and its key as NaN, which reaches only the rows that see the token.
 template <class Pages>
 void store_token(const float* key, const float* value, int size, int token, std::uint8_t* page) {
   const PageLayout<Pages> layout{size};
+  constexpr float largest_bfloat = 0x1.FEp127F;
+  Floats dropped{};
+  for (int i = 0; i < size; i += lanes) {
+    const auto given = read<F32>(value + i);
+    const F32 kept = magnitude(given) <= largest_bfloat ? given : F32{};
+    dropped.part[0] += magnitude(given - kept);
+    std::uint8_t* to = page + layout.values() + layout.value(token, i);
+    write(to, Pages::with_value(read<F32>(to), kept, token % Pages::pack));
+  }
   float words[max_head_size];
-  write(page + layout.scales() + 4 * token, Pages::to_words(key, size, words));
+  float scale = Pages::to_words(key, size, words);
+  if (sum_of_lanes(dropped) != 0) scale = words[0] = __builtin_nanf("");
+  write(page + layout.scales() + 4 * token, scale);
   for (int i = 0; i < layout.key_words(); ++i)
     write(page + i * page_row_bytes + 4 * token, words[i]);
-  for (int i = 0; i < size; i += lanes) {
-    std::uint8_t* to = page + layout.values() + layout.value(token, i);
-    write(to, Pages::with_value(read<F32>(to), read<F32>(value + i), token % Pages::pack));
-  }
 }
 
 template <class Pages>
