@@ -29,12 +29,16 @@ float* row_of(const Matrix& matrix, std::int64_t row) {
 /// Picks a row's experts, and gives each its share of the result.
 void route(std::span<const float> logits, const Mixture& mixture, std::int64_t* experts,
            float* shares) {
+  // NaN is chosen first, so that it shows in the result.
+  const auto beats = [&](std::int64_t one, std::int64_t other) {
+    return logits[one] > logits[other] || std::isnan(logits[one]);
+  };
   int found = 0;
   for (std::int64_t expert = 0; expert < std::ssize(logits); ++expert) {
-    if (found == mixture.chosen && !(logits[expert] > logits[experts[found - 1]])) continue;
+    if (found == mixture.chosen && !beats(expert, experts[found - 1])) continue;
     found = std::min(found + 1, mixture.chosen);
     int place = found - 1;
-    for (; place > 0 && logits[expert] > logits[experts[place - 1]]; --place)
+    for (; place > 0 && beats(expert, experts[place - 1]); --place)
       experts[place] = experts[place - 1];
     experts[place] = expert;
   }
