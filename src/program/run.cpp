@@ -28,6 +28,7 @@ void check_sequence(const Plan& plan, const Sequence& it) {
   if (it.caches.size() != plan.caches.size())
     fail("run: each sequence needs ", plan.caches.size(), " caches, not ", it.caches.size(), ".");
   for (std::size_t i = 0; i < it.caches.size(); ++i) {
+    if (it.caches[i] == nullptr) fail("run: cache ", i, " is null.");
     const KvCache& cache = *it.caches[i];
     if (const CacheShape& shape = plan.caches[i];
         cache.heads() != shape.heads || cache.head_size() != shape.head_size) {
