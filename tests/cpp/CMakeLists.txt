@@ -71,7 +71,10 @@ foreach(isa IN LISTS PACKMUL_ISAS)
     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
 endforeach()
 
+add_executable(write_llama write_llama.cpp)
+target_link_libraries(write_llama PRIVATE packmul_test_support)
 add_test(NAME installed_example COMMAND ${CMAKE_COMMAND}
   -DBUILD=${PROJECT_BINARY_DIR} -DSOURCE=${PROJECT_SOURCE_DIR}
+  -DWRITE_LLAMA=$<TARGET_FILE:write_llama>
   -DGENERATOR=${CMAKE_GENERATOR} -DMAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
   -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_install.cmake)
