@@ -111,6 +111,26 @@ TEST_P(SharedInputOfAnyWeights, LikeWeightsShareOneFormAndKeepTheContract) {
   }
 }
 
+TEST_P(SharedInputOfAnyWeights, ItTurnsToOtherWeights) {
+  const Weight wide = gaussian_weight(random, format, 40, 1024);
+  const Weight narrow = gaussian_weight(random, Format("q8_0"), 20, 64);
+  const std::vector<std::vector<Weight>> layers{
+      {narrow},
+      {wide, gaussian_weight(random, Format("q6_k"), 20, 1024), wide.slice_rows(3, 9)},
+      {with_random_additions(random, narrow, a_scale).weight, narrow},
+      {wide}};
+  for (const Precision precision : precisions) {
+    PreparedInput input(layers.back(), precision, backend);
+    for (const std::int64_t rows : {3, 40}) {
+      for (const std::vector<Weight>& weights : layers) {
+        input.set_weights(weights);
+        expect_bits_of_linear(input, weights, varied_rows(random, rows, weights[0].columns()),
+                              {.precision = precision, .backend = backend}, 2, DType::Float32);
+      }
+    }
+  }
+}
+
 TEST(PreparedInput, BadCallsAreRefused) {
   Random random;
   const Weight weight = gaussian_weight(random, Format("q8_0"), 4, 64);
@@ -131,6 +151,15 @@ TEST(PreparedInput, BadCallsAreRefused) {
   EXPECT_THAT(ERROR_OF(input.multiply(std::vector<Epilogue>{{y.output()}})),
               HasSubstr("2 weights need as many epilogues, not 1"));
   EXPECT_THAT(ERROR_OF(input.prepare(y.input())), HasSubstr("takes rows of 64 values"));
+  EXPECT_THAT(ERROR_OF(input.multiply(0, {y.output()})), HasSubstr("no input has been prepared"));
+
+  // Weights that are refused change nothing, and others need a new input.
+  input.prepare(x.input());
+  EXPECT_THAT(ERROR_OF(input.set_weights({})), HasSubstr("at least one weight"));
+  EXPECT_THAT(ERROR_OF(input.set_weights(std::vector{weight, weight.slice_columns(0, 9)})),
+              HasSubstr("64 and 9 columns"));
+  input.multiply(1, {y.output()});
+  input.set_weights(std::vector{weight});
   EXPECT_THAT(ERROR_OF(input.multiply(0, {y.output()})), HasSubstr("no input has been prepared"));
 }
 

@@ -13,7 +13,8 @@ set(kernel_tests LinearShapes.EachPath/* LinearShapes.RowCounts/q4_k LinearShape
   LinearShapes.RowCounts/fp8 LinearExtremes.IntegerSumsDoNotSaturate/* LinearOutliers.InAView/*
   TransposedFormats.SumsRunAcrossTiles/* LowRankTerm.RowCounts/* LowRankTerm.IntegerSums*
   LinearCancellingTerms.ABackground* BatchInvariance.Forward/q4_k BatchInvariance.Forward/fp8
-  BatchInvariance.Forward/f16 BatchInvariance.Forward/sparse_int8 SparseLinear.* Uint8.* Operands.*)
+  BatchInvariance.Forward/f16 BatchInvariance.Forward/sparse_int8 SparseLinear.* Uint8.* Operands.*
+  Attention.* Caches.* Operators.*)
 # And these the code around the kernels, whichever back end is chosen.
 set(other_tests Backends.* Limits.* Gguf.* Pool.* Weights.ViewsDecodeToTheirPartOfTheWhole/*
   FixedSizes.AnyPublicBytesComeBackUnchanged/* Quantize.ConstantsSurvive/*)
