@@ -2,15 +2,19 @@
 
 // Exponentials, and the functions that follow from them.
 
+#include <numbers>
+
 #include "kernels/simd/line.hpp"
 
 namespace packmul::PACKMUL_ISA {
 
-inline constexpr float log2_e = 1.44269504089F;
+inline constexpr float log2_e = std::numbers::log2e_v<float>;
 
 /// Of the series of 2^x.
 consteval float exp2_coefficient(int power) {
-  return power == 0 ? 1 : exp2_coefficient(power - 1) / log2_e / static_cast<float>(power);
+  double coefficient = 1;
+  for (int i = 1; i <= power; ++i) coefficient *= std::numbers::ln2 / i;
+  return static_cast<float>(coefficient);
 }
 
 template <int Degree, int Power = 0>
