@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 import script
-from target_sections import activations, adapting, calls, model, section
+from target_sections import activations, adapting, calls, section
 
 import packmul
 from packmul.bench.grid import Grid
@@ -26,11 +26,10 @@ CASES = {
     "input_scale": calls.input_scale,
     "operators": calls.operators,
 }
-SECTIONS = *CASES, "model"
 
 
 def measure(arguments: argparse.Namespace) -> None:
-    sections, inputs = arguments.sections or SECTIONS, arguments.shape[1]
+    sections, inputs = arguments.sections or CASES, arguments.shape[1]
     formats = options.choose_formats(arguments.formats, inputs)
     if arguments.formats is None:
         formats = [name for name in formats if packmul.format_info(name).block_values > 1]
@@ -38,19 +37,16 @@ def measure(arguments: argparse.Namespace) -> None:
         raise packmul.Error(f"no quantized format fits rows of {inputs} values")
     arguments.formats = formats
     grid = Grid(script.start(arguments), arguments.shape, (1, 32, 512), arguments.seconds)
-    cells = []
-    if cases := [CASES[name](grid, arguments) for name in sections if name in CASES]:
-        caption = "Weight: {} x {}, median time of a call".format(*grid.shape)
-        cells += Table(caption, section.COLUMNS, itertools.chain(*cases)).show()
-    if "model" in sections:
-        cells += model.against_llama_cpp(grid, arguments).show()
+    cases = [CASES[name](grid, arguments) for name in sections]
+    caption = "Weight: {} x {}, median time of a call".format(*grid.shape)
+    cells = Table(caption, section.COLUMNS, itertools.chain(*cases)).show()
     print("", *filter(None, map(section.miss, cells)), sep="\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = script.parser(__doc__)
-    add, names = parser.add_argument, ", ".join(SECTIONS)
-    known = options.expecting(f"any of {names}", str, SECTIONS.__contains__)
+    add, names = parser.add_argument, ", ".join(CASES)
+    known = options.expecting(f"any of {names}", str, CASES.__contains__)
     add("sections", nargs="*", type=known, metavar="SECTION", help=f"{names} (default: all)")
     add("--formats", nargs=1, metavar="NAME,...", help="default: every quantized format")
     add("--shape", type=options.shape, default="4096x4096", metavar="NxK")
@@ -61,7 +57,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="NAME",
         help="the Llama-like model, or its folder, whose activations are recorded",
     )
-    add("--tiny-llama", action="store_true", help="try the model section on a tiny model")
     return script.run(parser, argv, measure)
 
 

@@ -289,14 +289,12 @@ def test_targets_prints_a_row_for_each_case(monkeypatch, capsys):
 
     recorded = {f"model.layers.{n}.mlp.down_proj": weights.gaussian(512, 96, n) for n in range(3)}
     monkeypatch.setattr(activations, "_record", lambda name: recorded)
-    flags = ["--formats", "q4_k", "--shape", "64x256", "--seconds", "0.001", "--tiny-llama"]
+    flags = ["--formats", "q4_k", "--shape", "64x256", "--seconds", "0.001"]
     with torch.compiler.set_stance("force_eager"):
         assert targets.main([*flags, "--threads", "1"]) == 0
-    _, _, cases, _, model, *_ = capsys.readouterr().out.split("\n\n")
-    for table, count in (cases, 30), (model, 4):
-        rows = table.splitlines()
-        assert len(rows) == 2 + count
-        assert len({row.count("|") for row in rows}) == 1
+    rows = capsys.readouterr().out.split("\n\n")[2].splitlines()
+    assert len(rows) == 2 + 30
+    assert len({row.count("|") for row in rows}) == 1
 
 
 def test_a_missed_target_is_named(monkeypatch):

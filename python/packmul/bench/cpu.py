@@ -21,7 +21,7 @@ from packmul.bench.weights import FEW_ROWS, Weight, exact_tolerance
 _PEERS = "ggml", "int4_peers"
 
 
-def table(grid: Grid, formats: Sequence[str]) -> Table:
+def table(grid: Grid, formats: Sequence[str]) -> Table[Cell]:
     def rate(cell: Cell) -> str:
         in_cache = cell.copies * cell.weight_bytes < 2 * grid.machine.last_level_cache_bytes
         return figure(cell.gb_s) + " (in the cache)" * in_cache if cell.rows <= FEW_ROWS else ""

@@ -20,7 +20,7 @@ from packmul.devices.weight import DeviceWeight
 _microseconds = functools.partial(time_of, unit=1e-6)
 
 
-def table(grid: Grid, formats: Sequence[str], with_operators: bool = True) -> Table:
+def table(grid: Grid, formats: Sequence[str], with_operators: bool = True) -> Table[Cell]:
     is_cuda = grid.machine.device.startswith("cuda")
     columns = CASE | {
         "us": _microseconds("packmul"),

@@ -133,28 +133,34 @@ def comparison(
     return Comparison(*figures, len(text[0]) - 1, list(floats), str(packed.device))
 
 
-@torch.inference_mode()
-def generate(
-    model: Any, prompt: torch.Tensor, streamer: Any = None, **lengths: int
-) -> tuple[int, Speed]:
-    """Decodes greedily. Returns the number of new tokens, and the speed."""
+def timed_generate(
+    model: Any, prompt: torch.Tensor, streamer: Any = None, **options: Any
+) -> tuple[Any, list[float]]:
+    """Decodes greedily. Returns the output, and the times of the start and of each new token."""
     times, prompt = [], prompt.to(model.device)
 
     def put(tokens: torch.Tensor) -> None:
-        """It is handed the prompt, then each new token."""
         times.append(time.perf_counter())
         if streamer:
             streamer.put(tokens)
 
-    model.generate(
+    output = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         do_sample=False,
         num_beams=1,
         streamer=SimpleNamespace(put=put, end=streamer.end if streamer else lambda: None),
-        **lengths,
+        **options,
     )
-    start, first, *later = times
+    return output, times
+
+
+@torch.inference_mode()
+def generate(
+    model: Any, prompt: torch.Tensor, streamer: Any = None, **lengths: int
+) -> tuple[int, Speed]:
+    """Decodes greedily. Returns the number of new tokens, and the speed."""
+    _, (start, first, *later) = timed_generate(model, prompt, streamer, **lengths)
     generation = len(later) / (later[-1] - first) if later else 0
     return 1 + len(later), Speed(prompt.shape[1] / (first - start), generation)
 

@@ -28,7 +28,7 @@ _COLUMNS: dict[str, Column] = {
 }
 
 
-def table(grid: Grid, sparsities: Sequence[float], block: tuple[int, int]) -> Table:
+def table(grid: Grid, sparsities: Sequence[float], block: tuple[int, int]) -> Table[Cell]:
     caption = "Weight: {} x {} in int8, with random {} x {} blocks of zeros, median time of a call"
     return Table(caption.format(*grid.shape, *block), _COLUMNS, _cells(grid, sparsities, block))
 

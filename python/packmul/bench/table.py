@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from typing import Any, Generic, TextIO, TypeVar
 
 from packmul._base.text import table_line
 from packmul.bench.grid import Cell
@@ -13,17 +13,18 @@ from packmul.bench.machine import Machine
 JSON_VERSION = 2
 _FIRST_WIDTH, _LEAST_WIDTH = 11, 6
 
+_Row = TypeVar("_Row")
 Column = Callable[[Cell], str]
 CASE: dict[str, Column] = {"format": lambda it: it.format, "rows": lambda it: str(it.rows)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Table(Generic[_Row]):
     caption: str
-    columns: Mapping[str, Column]
-    cells: Iterable[Cell]
+    columns: Mapping[str, Callable[[_Row], str]]
+    cells: Iterable[_Row]
 
-    def show(self, file: TextIO | None = None) -> list[Cell]:
+    def show(self, file: TextIO | None = None) -> list[_Row]:
         """Prints each cell as soon as it is measured."""
         shown = []
 
@@ -64,12 +65,12 @@ def speed_over(*peers: str, ours: str = "packmul", style: str = ".2f") -> Column
     return lambda cell: format(it, style) if (it := cell.speed_over(*peers, ours=ours)) else ""
 
 
-def to_json(machine: Machine, settings: Mapping[str, Any], cells: Iterable[Cell]) -> str:
+def to_json(machine: Machine, settings: Mapping[str, Any], results: Iterable[Any]) -> str:
     document = {
         "version": JSON_VERSION,
         "machine": dataclasses.asdict(machine),
         "settings": settings,
-        "results": [_result(cell) for cell in cells],
+        "results": [_result(it) if isinstance(it, Cell) else it.to_json() for it in results],
     }
     return json.dumps(document, indent=2) + "\n"
 

@@ -11,8 +11,8 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,6 +27,10 @@ _SHORTEST_GRAPH_SECONDS = 500e-6
 # Likewise the wait for the last of so many eager calls.
 _EAGER_CALLS = 32
 _HOST = torch.device("cpu")
+# A way that takes so many times as long as its engine's fastest gets no more turns.
+_OUT_OF_THE_RACE = 1.1
+
+_Way = TypeVar("_Way")
 
 
 class WrongResultError(Error):
@@ -103,6 +107,28 @@ def race_graphs(contenders: Sequence[Contender], seconds: float) -> dict[str, Ti
         order.reverse()
     torch.cuda.synchronize()
     return {it.name: graph.timing() for it, graph in zip(contenders, graphs, strict=True)}
+
+
+def race_long_calls(
+    engines: Mapping[str, Mapping[_Way, Callable[[], list[float]]]], rounds: int
+) -> dict[str, dict[_Way, list[float]]]:
+    """The seconds of each turn, for ways that time some calls by their own clocks.
+
+    A turn's fastest call counts, since its first one may find cold buffers.
+    """
+    turns = {name: {way: list[float]() for way in ways} for name, ways in engines.items()}
+    order = [(name, way) for name, ways in engines.items() for way in ways]
+    for _ in range(rounds):
+        for name, way in order:
+            with apart_from_other_threads():
+                turns[name][way].append(min(engines[name][way]()))
+        fastest = {name: min(map(min, ways.values())) for name, ways in turns.items()}
+        order = [
+            (name, way)
+            for name, way in reversed(order)
+            if min(turns[name][way]) <= _OUT_OF_THE_RACE * fastest[name]
+        ]
+    return turns
 
 
 def check(contender: Contender, result: Any) -> float:

@@ -34,7 +34,7 @@ _TORCHAO_ELEMENTS = {
 _BLOCK = 32
 
 
-def table(grid: Grid, formats: Sequence[str], compiled: bool) -> Table:
+def table(grid: Grid, formats: Sequence[str], compiled: bool) -> Table[Cell]:
     """With `compiled`, torchao runs under torch.compile."""
     peer = "compiled" if compiled else "eager"
     note = f"torchao is {peer}" if _has_torchao() else "To add torchao: pip install torchao"

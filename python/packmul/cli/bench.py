@@ -1,15 +1,21 @@
-"""`packmul bench`: each format's speed beside dense bf16, ggml and the machine's limits."""
+"""`packmul bench`: the speed of each format, or of a language model, beside its peers."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import packmul
+from packmul._base.text import one_line
 from packmul.cli import options
 from packmul.cli.options import expecting, listed
+from packmul.cli.run import DEFAULT_FORMAT
+from packmul.recipe.mixtures import Mixture
 
 _STANDARD_OUTPUT = Path("-")
+_FOR_WEIGHTS = "sparsity formats training device compile block rows shape"
+_FOR_MODELS = "gguf_file format prompts contexts sequences new_tokens rounds no_llama_cpp ik"
 
 
 def add_parser(subparsers: Any) -> None:
@@ -17,10 +23,14 @@ def add_parser(subparsers: Any) -> None:
         subparsers,
         "bench",
         _run,
-        "time each format beside dense bf16 and ggml",
+        "time each format beside dense bf16 and ggml, or a model beside llama.cpp",
         "Times F.linear on packed weights beside PyTorch's dense bf16, the machine's limits and, "
         "if llama-cpp-python is installed, ggml on its best path. int4 runs beside PyTorch's int4 "
-        "kernel and, if onnx and onnxruntime are installed, MatMulNBits.",
+        "kernel and, if onnx and onnxruntime are installed, MatMulNBits. With a MODEL, times its "
+        "`generate` instead, without speculation, and for a GGUF llama.cpp on the same file.",
+        "--formats q4_k,q8_0 --rows 1,32",
+        "model.gguf --ik ik_llama.cpp/build/bin/llama-bench",
+        "model.gguf --prompts 128 --contexts 128 --json results.json",
     )
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument(
@@ -81,7 +91,8 @@ def add_parser(subparsers: Any) -> None:
         "--seconds",
         type=options.seconds,
         metavar="S",
-        help="how long each contender runs for each figure (default: 0.4; with --device, 0.04)",
+        help="how long each contender runs for each figure (default: 0.4; with --device, 0.04), or "
+        "with a MODEL, packmul in each turn (default: 1)",
     )
     add(
         "--json",
@@ -91,6 +102,36 @@ def add_parser(subparsers: Any) -> None:
         metavar="FILE",
         help="also write JSON to FILE; without one, to standard output, and the table to stderr",
     )
+    _add_model_options(parser)
+
+
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "a language model",
+        "If any of --prompts, --contexts and --sequences is given, only those run.",
+    ).add_argument
+    add("model", nargs="?", metavar="MODEL", help="a GGUF file, a folder or a Hugging Face name")
+    add("--gguf-file", metavar="NAME", help="which GGUF to take from a repository or a folder")
+    add("--format", help=f"what to pack it in (default: {DEFAULT_FORMAT}; if quantized, as stored)")
+    for name, text in {
+        "--prompts": "time prompts of these lengths (default: 512,4096)",
+        "--contexts": "time generation after so many tokens (default: 16,4096)",
+        "--sequences": "time generation of so many sequences at once, after 16 tokens (default: 8)",
+    }.items():
+        add(name, type=options.rows, default=[], metavar="N,...", help=text)
+    add("--new-tokens", type=options.count, metavar="N", help="timed in generation (default: 32)")
+    add("--rounds", type=options.count, metavar="N", help="turns of each engine (default: 3)")
+    add("--no-llama-cpp", action="store_true", help="leave out llama.cpp")
+    add(
+        "--ik",
+        type=expecting("the path of a program", Path, _is_program),
+        metavar="PATH",
+        help="also time ik_llama.cpp, through its llama-bench",
+    )
+
+
+def _is_program(path: Path) -> bool:
+    return path.is_file() and os.access(path, os.X_OK)
 
 
 def _are_shares(numbers: list[float]) -> bool:
@@ -98,6 +139,54 @@ def _are_shares(numbers: list[float]) -> bool:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    has_model = arguments.model is not None
+    for name in (_FOR_WEIGHTS if has_model else _FOR_MODELS).split():
+        if getattr(arguments, name) not in (None, False, []):
+            cause = "does not go with" if has_model else "needs"
+            raise packmul.Error(f"--{name.replace('_', '-')} {cause} a MODEL")
+    if arguments.json not in (None, _STANDARD_OUTPUT):
+        options.check_writable(arguments.json)
+        if _is_gguf(arguments.json):
+            raise packmul.Error(
+                f"--json would replace the GGUF {str(arguments.json)!r}. Name the MODEL before it"
+            )
+    (_time_model if has_model else _time_weights)(arguments)
+
+
+def _is_gguf(path: Path) -> bool:
+    from packmul.checkpoints.source import starts_as_gguf
+
+    return path.is_file() and starts_as_gguf(path)
+
+
+def _time_model(arguments: argparse.Namespace) -> None:
+    if arguments.format is not None:
+        Mixture.named(arguments.format)
+
+    import torch
+
+    from packmul.bench import machine, model
+    from packmul.bench.engines import Case
+
+    lengths = arguments.prompts, arguments.contexts, arguments.sequences
+    prompts, contexts, sequences = lengths if any(lengths) else ([512, 4096], [16, 4096], [8])
+    steps = arguments.new_tokens or 32
+    cases = [Case(it) for it in prompts] + [Case(it, steps) for it in contexts]
+    cases += [Case(model.SHORT_CONTEXT, steps, it) for it in sequences]
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    timing = {"seconds": arguments.seconds or 1, "rounds": arguments.rounds or 3}
+    loaded, path = model.load(
+        arguments.model, arguments.gguf_file, arguments.format, DEFAULT_FORMAT
+    )
+    bench = model.Bench(loaded, cases, **timing)
+    bench.add_peers(path, not arguments.no_llama_cpp, arguments.ik)
+    given = {it: getattr(arguments, it) for it in ("model", "gguf_file", "format", "precision")}
+    with packmul.precision(arguments.precision):
+        _report(arguments, machine.survey(), given | timing, bench.table(), bench.notes)
+
+
+def _time_weights(arguments: argparse.Namespace) -> None:
     on_device = arguments.device is not None
     shape = arguments.shape or ((8192, 8192) if on_device else (4096, 4096))
     seconds = arguments.seconds or (0.04 if on_device else 0.4)
@@ -110,14 +199,11 @@ def _run(arguments: argparse.Namespace) -> None:
         raise packmul.Error("--block needs --sparsity")
     if arguments.compile and not arguments.training:
         raise packmul.Error("--compile needs --training")
-    if arguments.json not in (None, _STANDARD_OUTPUT):
-        options.check_writable(arguments.json)
 
     import torch
 
     from packmul.bench import cpu, device, machine, memory, sparse, training
     from packmul.bench.grid import Grid
-    from packmul.bench.table import to_json
     from packmul.operands.schemes import scheme_of
 
     for name in arguments.training or ():
@@ -136,10 +222,21 @@ def _run(arguments: argparse.Namespace) -> None:
     else:
         settings = {"formats": formats}
         table = (device if on_device else cpu).table(grid, formats)
+    _report(arguments, grid.machine, settings | common, table, [])
+
+
+def _report(
+    arguments: argparse.Namespace,
+    machine: Any,
+    settings: dict[str, Any],
+    table: Any,
+    notes: list[str],
+) -> None:
+    from packmul.bench.table import to_json
 
     screen = sys.stderr if arguments.json == _STANDARD_OUTPUT else sys.stdout
-    print(*grid.machine.describe(), sep="\n", file=screen)
-    document = to_json(grid.machine, settings | common, table.show(screen))
+    print(*machine.describe(), *(f"- {one_line(it)}" for it in notes), sep="\n", file=screen)
+    document = to_json(machine, settings, table.show(screen))
     if arguments.json == _STANDARD_OUTPUT:
         sys.stdout.write(document)
     elif arguments.json:
