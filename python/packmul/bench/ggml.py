@@ -103,10 +103,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }  # fmt: skip
 
 
-@_LogCallback
-def _log(level: int, text: bytes, _: int | None) -> None:
+def _print_problem(level: int, text: bytes, _: int | None) -> None:
     if level in _WARNING_AND_ERROR:
         sys.stderr.write(text.decode(errors="replace"))
+
+
+_log = _LogCallback(_print_problem)
 
 
 @functools.cache
