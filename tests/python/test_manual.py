@@ -24,7 +24,9 @@ from tiny_models import formats
 #: Commands with one of these words are parsed and not run. Every Python block runs.
 ONLY_PARSED = {
     "bench": "takes minutes, and test_bench.py runs it on small weights",
+    "chat": "reads the terminal, and test_chat.py runs it",
     "cuda": "needs a GPU",
+    "serve": "runs until it is stopped, and test_serve.py runs it",
 }
 #: Any other, such as "py" or "bash", would let an example go untested.
 LANGUAGES = {"python", "sh", "cpp", "cmake", "json", "text", ""}

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 import packmul
 from packmul._base.text import one_line
-from packmul.cli import bench, compare, convert, inspect, run
+from packmul.cli import bench, chat, compare, convert, inspect, run, serve
 
-_COMMANDS = (inspect, convert, compare, run, bench)
+_COMMANDS = (inspect, convert, compare, run, chat, serve, bench)
 
 # As a shell reports SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130

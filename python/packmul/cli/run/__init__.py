@@ -1,4 +1,4 @@
-"""The options of `packmul run`."""
+"""The options of `packmul run`, of which `chat` and `serve` share those for the model."""
 
 import argparse
 from typing import Any
@@ -27,21 +27,7 @@ def add_parser(subparsers: Any) -> None:
         "some-org/model-GGUF --gguf-file model-Q4_K_M.gguf",
         'openai-community/gpt2 --format q8_0 --prompt "Once upon a time"',
     )
-    parser.add_argument(
-        "model",
-        nargs="?",
-        default=DEFAULT_MODEL,
-        metavar="MODEL",
-        help="a GGUF file, a folder or a Hugging Face name (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--gguf-file", metavar="NAME", help="which GGUF to take from a repository or a folder"
-    )
-    parser.add_argument(
-        "--format",
-        help=f"a format or a mixture (default: {DEFAULT_FORMAT}; if quantized, as stored)",
-    )
-    options.add_layer_options(parser, "some layers, such as lm_head=q8_0")
+    add_model_options(parser)
     parser.add_argument("--prompt", metavar="TEXT", help="what to answer, or to continue")
     parser.add_argument(
         "--max-new-tokens",
@@ -57,19 +43,47 @@ def add_parser(subparsers: Any) -> None:
         help=f"how much text to score (default: {DEFAULT_PERPLEXITY_TOKENS} beside a float model, "
         "and otherwise none)",
     )
-    parser.add_argument(
-        "--device", default="cpu", help="where to compute, such as cuda (default: %(default)s)"
-    )
-    options.add_compute_options(parser)
     parser.add_argument("--no-compare", action="store_true", help="do not load the float model")
-    parser.set_defaults(default_format=DEFAULT_FORMAT, default_tokens=DEFAULT_PERPLEXITY_TOKENS)
+    parser.set_defaults(default_tokens=DEFAULT_PERPLEXITY_TOKENS)
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object at the end, and nothing else"
     )
 
 
-def _handle(arguments: argparse.Namespace) -> None:
-    # A mistyped format or PACKMUL_BACKEND should not wait for torch and transformers to load.
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=DEFAULT_MODEL,
+        metavar="MODEL",
+        help="a GGUF file, a folder or a Hugging Face name (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--gguf-file", metavar="NAME", help="which GGUF to take from a repository or a folder"
+    )
+    parser.add_argument(
+        "--format",
+        help=f"a format or a mixture (default: {DEFAULT_FORMAT}; if quantized, as stored)",
+    )
+    options.add_layer_options(parser, "some layers, such as lm_head=q8_0")
+    parser.add_argument(
+        "--device", default="cpu", help="where to compute, such as cuda (default: %(default)s)"
+    )
+    options.add_compute_options(parser)
+    parser.set_defaults(default_format=DEFAULT_FORMAT)
+
+
+def add_context_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--context",
+        type=options.count,
+        metavar="N",
+        help="most tokens of a prompt and its answer together (default: the model's limit)",
+    )
+
+
+def check_model_options(arguments: argparse.Namespace) -> None:
+    """A mistyped format or PACKMUL_BACKEND should not wait for torch and transformers to load."""
     if arguments.format is not None:
         Mixture.named(arguments.format)
     layer_formats: dict[str, str] = {}
@@ -77,6 +91,10 @@ def _handle(arguments: argparse.Namespace) -> None:
         layer_formats.setdefault(pattern, packmul.format_info(name).name)
     arguments.layer_format = layer_formats
     packmul.backend()
+
+
+def _handle(arguments: argparse.Namespace) -> None:
+    check_model_options(arguments)
     from packmul.cli.run.demo import run_demo
 
     run_demo(arguments)

@@ -1,0 +1,72 @@
+"""Picks one request's tokens from its logits, with its own settings and random numbers."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from packmul.cli.serve.bodies import Body
+
+# Dividing by less could overflow, and would all but always give the likeliest token.
+_LEAST_TEMPERATURE = 1e-5
+
+
+class Sampler:
+    def __init__(self, body: Body, defaults: Any, prompt: list[int]) -> None:
+        """What the body leaves out comes from `defaults`, the model's generation settings."""
+
+        def setting(name: str, neutral: float) -> Any:
+            values = getattr(body, name), getattr(defaults, name, None), neutral
+            return next(it for it in values if it is not None)
+
+        self._body, self._prompt_length = body, len(prompt)
+        self._tokens = torch.tensor([prompt])
+        self._processors: list[Any] = []
+        if body.logit_bias:
+            biases = {(token,): bias for token, bias in body.logit_bias.items()}
+            self._processors.append(transformers.SequenceBiasLogitsProcessor(biases))  # type: ignore[arg-type]
+        if (penalty := float(setting("repetition_penalty", 1))) != 1:
+            self._processors.append(transformers.RepetitionPenaltyLogitsProcessor(penalty))
+        if body.frequency_penalty or body.presence_penalty:
+            self._processors.append(self._penalize_answer)
+
+        self._random: torch.Generator | None = None
+        if (temperature := float(setting("temperature", 1))) < _LEAST_TEMPERATURE:
+            return
+        self._random = torch.Generator()
+        self._random.manual_seed(self._random.seed() if body.seed is None else body.seed)
+        self._processors.append(transformers.TemperatureLogitsWarper(temperature))
+        if (top_k := setting("top_k", 0)) > 0:
+            self._processors.append(transformers.TopKLogitsWarper(top_k))
+        if (top_p := setting("top_p", 1)) < 1:
+            self._processors.append(lambda tokens, scores: _nucleus(tokens, scores, top_p))
+        if min_p := setting("min_p", 0):
+            self._processors.append(transformers.MinPLogitsWarper(min_p))
+
+    def pick(self, logits: Tensor) -> int:
+        scores = logits[None]
+        for processor in self._processors:
+            scores = processor(self._tokens, scores)
+        if self._random is None:
+            token = int(scores.numpy().argmax())  # many times as fast as PyTorch's
+        else:
+            token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))
+        self._tokens = torch.cat([self._tokens, torch.tensor([[token]])], 1)
+        return token
+
+    def _penalize_answer(self, tokens: Tensor, scores: Tensor) -> Tensor:
+        """OpenAI's two penalties, for which transformers has no processor."""
+        counts = tokens[0, self._prompt_length :].bincount(minlength=scores.shape[1])
+        body = self._body
+        return scores - body.frequency_penalty * counts - body.presence_penalty * (counts > 0)
+
+
+def _nucleus(tokens: Any, scores: Tensor, top_p: float) -> Tensor:
+    """Sorting a whole vocabulary can take longer than the model's step, so the tail goes first."""
+    probabilities = scores.softmax(-1)[0]
+    # All the others together have less than 1 - top_p.
+    likely = (probabilities >= 0.5 * (1 - top_p) / len(probabilities)).nonzero()[:, 0]
+    warper = transformers.TopPLogitsWarper(min(1, top_p / float(probabilities[likely].sum())))
+    kept: Any = scores[:, likely]
+    return torch.full_like(scores, -torch.inf).index_copy_(1, likely, warper(tokens, kept))
