@@ -34,6 +34,9 @@ def write_chat_model(folder, kind="Llama", **settings):
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
     model.lm_head.weight.data[END] = 0
+    # The tokens of bytes above 127, which would mostly decode alike, become rarer.
+    model.lm_head.weight.data[94:188] *= 0.7
+    model.lm_head.weight.data[222:END] *= 0.7
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder

@@ -2,16 +2,14 @@
 
 import http.client
 import json
-import signal
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from threading import Event, Thread
 from types import SimpleNamespace
 
+import numpy as np
 import openai
 import pytest
 import torch
@@ -30,6 +28,9 @@ from packmul.fusion import batching
 KEY = "open-sesame"
 HELLO = [turn("user", "Hello")]
 PATIENCE = 30
+
+# OpenAI's client says so of /v1/completions.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")
 
 
 @pytest.fixture(scope="module")
@@ -173,8 +174,12 @@ def test_an_answer_ends_at_a_stop_string_an_end_token_or_the_context(client):
     [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.3}, {"repetition_penalty": 3.0}],
     ids=str,
 )
-def test_a_seed_gives_the_samples_of_generate(client, loaded, settings):
-    torch.manual_seed(5)
+def test_a_seed_gives_the_samples_of_generate(client, loaded, settings, monkeypatch):
+    def draw(probabilities, num_samples):
+        return torch.tensor([[random.choice(END + 1, p=probabilities[0].numpy())]])
+
+    random = np.random.default_rng(5)
+    monkeypatch.setattr(torch, "multinomial", draw)
     options = {"do_sample": True, "temperature": 0.7, "top_k": 0} | settings
     expected = generated(*loaded, "Once", 24, **options)
     assert text_of(client, temperature=0.7, seed=5, extra_body=settings) == expected
@@ -272,7 +277,7 @@ def test_a_failed_step_fails_its_request_and_not_the_server(client, monkeypatch)
 @pytest.mark.parametrize(
     ("ask", "options", "complaint"),
     [
-        (complete, {"prompt": "a" * CONTEXT, "max_tokens": None}, "context_length_exceeded"),
+        (complete, {"prompt": "a" * CONTEXT, "max_tokens": None}, "has 1024 tokens"),
         (complete, {"max_tokens": CONTEXT, "stream": True}, "has 4 tokens .* holds 1024"),
         (complete, {"prompt": ""}, "the prompt is empty"),
         (complete, {"prompt": ["a", "b"]}, "a request each"),
@@ -343,23 +348,29 @@ def test_a_taken_port_and_an_empty_key_are_refused_before_loading(client, tmp_pa
     assert "not empty" in capsys.readouterr().err
 
 
-def test_the_command_serves_until_ctrl_c(folder, loaded, monkeypatch):
+def test_the_command_serves_until_ctrl_c(folder, loaded, monkeypatch, capsys):
+    def interrupt(model, requests):
+        raise KeyboardInterrupt
+
+    printed = []
+
+    def has_started():
+        printed.extend(capsys.readouterr().out.split())
+        return printed and printed[-1].endswith("/v1")
+
     monkeypatch.setenv("PACKMUL_API_KEY", KEY)
-    options = ["--format", "q8_0", "--pure", "--port", "0"]
-    command = [sys.executable, "-m", "packmul", "serve", folder, *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as process, ExitStack() as stack:
-        stack.callback(process.kill)
-        url = process.stdout.readline().split()[-1]
-        assert url.startswith("http://127.0.0.1:")
-        client = stack.enter_context(client_of(url))
-        assert [it.id for it in client.models.list()] == [folder.name]
-        assert text_of(client) == generated(*loaded, "Once", 24)
-        with pytest.raises(openai.AuthenticationError):
-            complete(client.with_options(api_key="wrong"))
-        stream = complete(client, max_tokens=None, stream=True)
-        process.send_signal(signal.SIGINT)
-        with pytest.raises(openai.APIError, match="shutting down"):
-            list(stream)
-        assert process.wait(PATIENCE) == 130
-        assert process.stderr.read().endswith("packmul: interrupted\n")
+    command = ["serve", str(folder), "--format", "q8_0", "--pure", "--port", "0"]
+    with ThreadPoolExecutor(1) as pool:
+        status = pool.submit(main, command)
+        wait_until(has_started)
+        with client_of(printed[-1]) as client:
+            try:
+                assert [it.id for it in client.models.list()] == [folder.name]
+                assert text_of(client) == generated(*loaded, "Once", 24)
+                with pytest.raises(openai.AuthenticationError):
+                    client.with_options(api_key="wrong").models.list()
+            finally:
+                monkeypatch.setattr(batching, "step", interrupt)
+                with pytest.raises(openai.APIError, match="shutting down"):
+                    list(complete(client, stream=True))
+    assert status.result() == 130

@@ -9,6 +9,7 @@ import torch
 
 from packmul import Error
 from packmul.cli.run.text import TextStream, encode_chat, end_tokens
+from packmul.fusion.forward import cache_in, cache_name
 
 
 class Conversation:
@@ -79,10 +80,10 @@ class Conversation:
             return_dict_in_generate=True,
             streamer=streamer,
             **self._sampling,
-            **({} if cache is None else {"past_key_values": cache}),
+            **({} if cache is None else {cache_name(type(self._model).forward): cache}),
         )
         tokens: list[int] = output.sequences[0].tolist()
-        self._cache, self._cached_tokens = output.past_key_values, tokens[:-1]
+        self._cache, self._cached_tokens = cache_in(output), tokens[:-1]
         return tokens[len(prompt) :]
 
     def _take_cache(self, prompt: list[int]) -> Any:

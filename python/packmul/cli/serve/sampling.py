@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -31,11 +32,10 @@ class Sampler:
         if body.frequency_penalty or body.presence_penalty:
             self._processors.append(self._penalize_answer)
 
-        self._random: torch.Generator | None = None
+        self._random: np.random.Generator | None = None
         if (temperature := float(setting("temperature", 1))) < _LEAST_TEMPERATURE:
             return
-        self._random = torch.Generator()
-        self._random.manual_seed(self._random.seed() if body.seed is None else body.seed)
+        self._random = np.random.default_rng(None if body.seed is None else body.seed % 2**64)
         self._processors.append(transformers.TemperatureLogitsWarper(temperature))
         if (top_k := setting("top_k", 0)) > 0:
             self._processors.append(transformers.TopKLogitsWarper(top_k))
@@ -48,10 +48,12 @@ class Sampler:
         scores = logits[None]
         for processor in self._processors:
             scores = processor(self._tokens, scores)
+        # Either takes PyTorch several times as long, which counts with a large vocabulary.
         if self._random is None:
-            token = int(scores.numpy().argmax())  # many times as fast as PyTorch's
+            token = int(scores.numpy().argmax())
         else:
-            token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))
+            probabilities = scores[0].softmax(-1, dtype=torch.float64).numpy()
+            token = int(self._random.choice(len(probabilities), p=probabilities))
         self._tokens = torch.cat([self._tokens, torch.tensor([[token]])], 1)
         return token
 
