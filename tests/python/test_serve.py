@@ -1,6 +1,7 @@
 """`packmul serve` through OpenAI's client, on a free port of loopback, against `generate`."""
 
 import http.client
+import io
 import json
 import socket
 import time
@@ -348,22 +349,17 @@ def test_a_taken_port_and_an_empty_key_are_refused_before_loading(client, tmp_pa
     assert "not empty" in capsys.readouterr().err
 
 
-def test_the_command_serves_until_ctrl_c(folder, loaded, monkeypatch, capsys):
+def test_the_command_serves_until_ctrl_c(folder, loaded, monkeypatch):
     def interrupt(model, requests):
         raise KeyboardInterrupt
 
-    printed = []
-
-    def has_started():
-        printed.extend(capsys.readouterr().out.split())
-        return printed and printed[-1].endswith("/v1")
-
+    monkeypatch.setattr("sys.stdout", printed := io.StringIO())
     monkeypatch.setenv("PACKMUL_API_KEY", KEY)
     command = ["serve", str(folder), "--format", "q8_0", "--pure", "--port", "0"]
     with ThreadPoolExecutor(1) as pool:
         status = pool.submit(main, command)
-        wait_until(has_started)
-        with client_of(printed[-1]) as client:
+        wait_until(lambda: "/v1" in printed.getvalue())
+        with client_of(printed.getvalue().split()[-1]) as client:
             try:
                 assert [it.id for it in client.models.list()] == [folder.name]
                 assert text_of(client) == generated(*loaded, "Once", 24)

@@ -60,13 +60,14 @@ class Api:
         body = kind.model_validate_json(await self._read(request))
         prompt = await asyncio.to_thread(self._encode, body)
         is_chat, pieces = isinstance(body, ChatBody), asyncio.Queue[Piece]()
+        loop = asyncio.get_running_loop()
         job = Job(
             prompt,
             self._answer_length(body, len(prompt)),
             self._end_tokens,
             Sampler(body, self._defaults, prompt),
             TextStream(self._tokenizer, body.stop, continues=() if is_chat else prompt),
-            partial(asyncio.get_running_loop().call_soon_threadsafe, pieces.put_nowait),
+            lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece),
         )
         if not self._scheduler.submit(job):
             raise ApiError(503, "too many requests are waiting; try again later")
