@@ -197,7 +197,7 @@ def test_the_models_own_settings_are_the_default(client, loaded, monkeypatch):
 def test_the_quick_nucleus_is_that_of_transformers(top_p):
     scores = 4 * torch.randn(1, 5000)
     expected = transformers.TopPLogitsWarper(top_p)(None, scores)
-    assert torch.equal(_nucleus(None, scores, top_p), expected)
+    assert torch.equal(_nucleus(scores, top_p), expected)
 
 
 @pytest.mark.parametrize(("frequency", "presence"), [(-0.3, 0), (0, 2)])
@@ -228,6 +228,16 @@ def test_eight_clients_share_steps_and_get_what_they_get_alone(server, passes):
         assert list(together) == alone
     assert [1] * 8 in passes.seen
     assert max(map(sum, passes.seen)) == scheduling.PROMPT_CHUNK
+
+
+def test_a_long_prompt_does_not_hold_up_a_short_one(client, passes):
+    passes.gate.clear()
+    streams = [complete(client, "a" * 1000, max_tokens=2, stream=True)]
+    wait_until(lambda: passes.seen)
+    streams.append(complete(client, "short", max_tokens=2, stream=True))
+    passes.gate.set()
+    assert all(map(list, streams))
+    assert passes.seen == [[256], [256], [5], [1], [256], [232], [1]]
 
 
 def test_a_prompt_in_chunks_has_the_answer_of_generate(client, loaded, monkeypatch):

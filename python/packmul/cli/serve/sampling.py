@@ -40,7 +40,7 @@ class Sampler:
         if (top_k := setting("top_k", 0)) > 0:
             self._processors.append(transformers.TopKLogitsWarper(top_k))
         if (top_p := setting("top_p", 1)) < 1:
-            self._processors.append(lambda tokens, scores: _nucleus(tokens, scores, top_p))
+            self._processors.append(lambda _, scores: _nucleus(scores, top_p))
         if min_p := setting("min_p", 0):
             self._processors.append(transformers.MinPLogitsWarper(min_p))
 
@@ -64,11 +64,8 @@ class Sampler:
         return scores - body.frequency_penalty * counts - body.presence_penalty * (counts > 0)
 
 
-def _nucleus(tokens: Any, scores: Tensor, top_p: float) -> Tensor:
-    """Sorting a whole vocabulary can take longer than the model's step, so the tail goes first."""
-    probabilities = scores.softmax(-1)[0]
-    # All the others together have less than 1 - top_p.
-    likely = (probabilities >= 0.5 * (1 - top_p) / len(probabilities)).nonzero()[:, 0]
-    warper = transformers.TopPLogitsWarper(min(1, top_p / float(probabilities[likely].sum())))
-    kept: Any = scores[:, likely]
-    return torch.full_like(scores, -torch.inf).index_copy_(1, likely, warper(tokens, kept))
+def _nucleus(scores: Tensor, top_p: float) -> Tensor:
+    """transformers' `TopPLogitsWarper` sorts indices too, which can take longer than the step."""
+    ascending = torch.from_numpy(np.sort(scores[0].numpy()))
+    dropped = int(torch.searchsorted(ascending.softmax(0).cumsum(0)[:-1], 1 - top_p, right=True))
+    return scores.masked_fill(scores < ascending[dropped], -torch.inf)

@@ -107,8 +107,12 @@ class Scheduler:
 
     def _step(self) -> None:
         running = self._jobs[: self._parallel]
-        if reading := [it for it in running if not it.new_tokens]:
-            self._pass([job := reading[0]])
+        tokens_read = 0
+        for job in [it for it in running if not it.new_tokens]:
+            if tokens_read >= PROMPT_CHUNK:
+                break
+            tokens_read += len(job.unread)
+            self._pass([job])
             # Prompts take turns, so that a long one does not hold up a short one.
             with self._changed:
                 self._jobs.remove(job)
