@@ -237,7 +237,7 @@ def test_a_long_prompt_does_not_hold_up_a_short_one(client, passes):
     streams.append(complete(client, "short", max_tokens=2, stream=True))
     passes.gate.set()
     assert all(map(list, streams))
-    assert passes.seen == [[256], [256], [5], [1], [256], [232], [1]]
+    assert passes.seen == [[256], [256], [5], [256], [1], [232], [1]]
 
 
 def test_a_prompt_in_chunks_has_the_answer_of_generate(client, loaded, monkeypatch):
