@@ -22,7 +22,7 @@ from packmul._base import precision
 from packmul.cli.main import _build_parser, main
 from packmul.cli.serve import scheduler as scheduling
 from packmul.cli.serve.api import Api
-from packmul.cli.serve.sampling import _nucleus
+from packmul.cli.serve.sampling import _draw, _nucleus
 from packmul.cli.serve.server import announce, serving
 from packmul.fusion import batching
 
@@ -198,6 +198,14 @@ def test_the_quick_nucleus_is_that_of_transformers(top_p):
     scores = 4 * torch.randn(1, 5000)
     expected = transformers.TopPLogitsWarper(top_p)(None, scores)
     assert torch.equal(_nucleus(scores, top_p), expected)
+
+
+def test_a_draw_never_gives_an_impossible_token():
+    probabilities = np.zeros(1000, np.float32)
+    probabilities[[200, 300, 700]] = 0.25, 0.5, 0.25
+    assert [_draw(probabilities, it) for it in (0, 0.25, 0.74, 1)] == [200, 300, 300, 700]
+    with pytest.raises(packmul.Error, match="not finite"):
+        _draw(torch.tensor([0, torch.inf]).softmax(0).numpy(), 0.5)
 
 
 @pytest.mark.parametrize(("frequency", "presence"), [(-0.3, 0), (0, 2)])

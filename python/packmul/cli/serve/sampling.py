@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor
 
+from packmul import Error
 from packmul.cli.serve.bodies import Body
 
 # Dividing by less could overflow, and would all but always give the likeliest token.
 _LEAST_TEMPERATURE = 1e-5
+_BLOCK = 128
 
 
 class Sampler:
@@ -52,8 +55,7 @@ class Sampler:
         if self._random is None:
             token = int(scores.numpy().argmax())
         else:
-            probabilities = scores[0].softmax(-1, dtype=torch.float64).numpy()
-            token = int(self._random.choice(len(probabilities), p=probabilities))
+            token = _draw(scores[0].softmax(-1).numpy(), self._random.random())
         self._tokens = torch.cat([self._tokens, torch.tensor([[token]])], 1)
         return token
 
@@ -62,6 +64,23 @@ class Sampler:
         counts = tokens[0, self._prompt_length :].bincount(minlength=scores.shape[1])
         body = self._body
         return scores - body.frequency_penalty * counts - body.presence_penalty * (counts > 0)
+
+
+def _draw(probabilities: NDArray[np.float32], uniform: float) -> int:
+    """Inverts the cumulative distribution: over blocks of tokens, then within one block."""
+    if np.isnan(probabilities[0]):
+        raise Error("the model's logits are not finite")
+    blocks = np.add.reduceat(probabilities, np.arange(0, len(probabilities), _BLOCK))
+    block, uniform = _interval(blocks, uniform)
+    return block * _BLOCK + _interval(probabilities[block * _BLOCK :][:_BLOCK], uniform)[0]
+
+
+def _interval(weights: NDArray[np.float32], fraction: float) -> tuple[int, float]:
+    """The weight in which this fraction of their sum lies, and the fraction within that weight."""
+    edges = np.append(0, weights.cumsum(dtype=np.float64))
+    point = min(fraction * edges[-1], np.nextafter(edges[-1], 0))
+    index = int(edges.searchsorted(point, side="right")) - 1
+    return index, (point - edges[index]) / weights[index]
 
 
 def _nucleus(scores: Tensor, top_p: float) -> Tensor:
