@@ -34,7 +34,8 @@ struct Sequence {
 struct RunOptions {
   Precision precision = Precision::Fast;
   Backend backend = Backend();
-  /// The calling thread calls this between the operators of a long input. It may throw to stop.
+  /// The calling thread calls this between the operators of a long input. It may throw to stop,
+  /// but it must not run a program.
   std::function<void()> poll = nullptr;
 };
 

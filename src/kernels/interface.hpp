@@ -96,6 +96,8 @@ struct Task {
   /// For each span that a kernel rounds again, it stores the mean square of a weight's error there,
   /// summed over the outputs. It may be null.
   float* panel_noise = nullptr;
+  /// The last two tiles lie so much further than the stride says.
+  std::ptrdiff_t last_pair_shift = 0;
 };
 
 /// A kernel may read this many spans past the end of a task's activations, and ignores them.
@@ -330,6 +332,8 @@ struct BackendKernels {
 
   bool use_amx = false;
   bool use_i8mm = false;
+  /// Few rows read so many tiles side by side.
+  int stream_tiles = task_tiles;
 
   /// Returns the XOR of the 32-bit words. `size` is a multiple of `read_unit`.
   std::uint32_t (*read_memory)(const std::uint8_t* bytes, std::size_t size, ReadPattern) = nullptr;

@@ -96,6 +96,7 @@ consteval BackendKernels make_table([[maybe_unused]] bool use_bf16) {
   table.int8 = &int8_kernels;
   table.operands = &operand_kernels;
   table.operators = &operator_kernels;
+  table.stream_tiles = stream_tiles;
   table.widen = widen;
   table.multiply_each = multiply_each;
   table.prepare_floats = prepare_floats<DType::Float32>;

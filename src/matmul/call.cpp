@@ -134,7 +134,8 @@ Task Call::task(const TaskTiles& some, const void* activations, int rows, float*
           .use_amx = kernels.use_amx,
           .use_i8mm = kernels.use_i8mm,
           .head = grouped,
-          .stored_column = static_cast<unsigned>(first_step * step_columns)};
+          .stored_column = static_cast<unsigned>(first_step * step_columns),
+          .last_pair_shift = some.last_pair_shift * static_cast<std::ptrdiff_t>(tile_stride)};
 }
 
 TransposedTask Call::transposed_task(std::int64_t step, std::int64_t step_count,

@@ -19,8 +19,12 @@ struct TaskTiles {
   std::int64_t first;
   std::int64_t step;
   int count;
+  /// The last two lie so much further.
+  std::int64_t last_pair_shift = 0;
 
-  std::int64_t operator[](int index) const { return first + index * step; }
+  std::int64_t operator[](int index) const {
+    return first + index * step + (index >= 2 ? last_pair_shift : 0);
+  }
   /// So many have neighbouring outputs.
   [[nodiscard]] int run() const { return step == 1 ? count : 1; }
 };

@@ -122,12 +122,13 @@ class Pass {
   void run_tasks() const {
     const std::int64_t block_tasks = divide_up(cuts_.groups, cuts_.task_groups);
     const auto multiply_task = call_.transposed ? &Pass::multiply_transposed : &Pass::multiply;
-    parallel_for(
-        call_.executor, blocks() * block_tasks, task_cycles(),
-        [&](std::int64_t task) {
-          (this->*multiply_task)(task / block_tasks, task % block_tasks * cuts_.task_groups);
-        },
-        cuts_.longest_run);
+    const auto run_task = [&](std::int64_t task) {
+      (this->*multiply_task)(task / block_tasks, task % block_tasks * cuts_.task_groups);
+    };
+    const std::int64_t tasks = blocks() * block_tasks;
+    if (cuts_.block_rows <= few_rows && !call_.is_sparse)
+      return parallel_for_streams(call_.executor, tasks, task_cycles(), run_task);
+    parallel_for(call_.executor, tasks, task_cycles(), run_task, cuts_.longest_run);
   }
 
   [[nodiscard]] std::int64_t blocks() const { return batch_.blocks(); }
@@ -170,7 +171,7 @@ class Pass {
       const std::int64_t first = tiles[tile] * tile_rows;
       std::memcpy(&offsets[tile * tile_rows], &all[first], line_bytes);
       // The next task's. Beside the weights, no hardware follows such slow streams.
-      __builtin_prefetch(&all[std::min(first + 2 * tile_rows, std::ssize(all)) - 1]);
+      __builtin_prefetch(&all[std::min(first + 3 * tile_rows, std::ssize(all)) - 1]);
     }
     const std::int64_t room =
         (groups_ ? round_up(rows, tile_rows) : rows) * task_outputs + tile_rows;

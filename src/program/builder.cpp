@@ -134,7 +134,11 @@ Node ProgramBuilder::linear(Node x, const Weight& weight, std::optional<ConstVec
   products->weights.push_back(weight);
   products->biases.push_back(bias);
   products->outputs.push_back(y);
-  operators[products->operator_index].outputs.push_back(y);
+  Operator& it = operators[products->operator_index];
+  it.outputs.push_back(y);
+  const std::size_t size = weight.rows() / tile_rows * weight.tile_stride();
+  it.tiles.push_back(
+      weight.tiles().subspan(weight.first_row() / tile_rows * weight.tile_stride(), size));
   return y;
 }
 

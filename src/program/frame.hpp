@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <vector>
 
@@ -9,7 +8,8 @@
 #include "kernels/operators/interface.hpp"
 #include "packmul/prepared_input.hpp"
 #include "program/plan.hpp"
-#include "runtime/memory.hpp"
+#include "runtime/message.hpp"
+#include "runtime/scratch.hpp"
 
 namespace packmul {
 
@@ -30,13 +30,14 @@ class Frame {
         operators(*kernels.operators),
         plan_(plan),
         most_rows_(most_rows),
-        // Kernels may read a line past a row.
-        memory_(allocate_zeroed(most_rows * plan.row_floats * sizeof(float) + line_bytes)) {}
+        memory_(take_memory(most_rows * plan.row_floats)) {}
+  Frame(const Frame&) = delete;
+  Frame& operator=(const Frame&) = delete;
+  ~Frame() { is_in_use = false; }
 
   [[nodiscard]] float* at(Node node, std::int64_t row) const {
     const Buffer& buffer = plan_.buffers[node.index];
-    return reinterpret_cast<float*>(memory_.get()) + buffer.offset * most_rows_ +
-           row * buffer.stride;
+    return memory_ + buffer.offset * most_rows_ + row * buffer.stride;
   }
 
   [[nodiscard]] Matrix matrix(Node node) const {
@@ -61,9 +62,19 @@ class Frame {
   std::vector<Segment> segments;
 
  private:
+  static inline thread_local bool is_in_use = false;
+
+  static float* take_memory(std::int64_t floats) {
+    if (is_in_use) fail("run: a program cannot start within another's `poll`.");
+    thread_local Scratch scratch;
+    auto* memory = scratch.take<float>(floats + tile_rows);  // kernels may read a line past a row
+    is_in_use = true;
+    return memory;
+  }
+
   const Plan& plan_;
   std::int64_t most_rows_;
-  std::shared_ptr<std::uint8_t> memory_;
+  float* memory_;
   std::optional<PreparedInput> prepared_;
 };
 

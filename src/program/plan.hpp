@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "packmul/program.hpp"
@@ -19,6 +20,8 @@ struct Operator {
   /// row passes through all of them in the cache. Their result may overwrite their first input.
   std::function<void(const Frame&, std::int64_t row)> on_row = nullptr;
   std::function<void(Frame&, const Executor&)> on_all_rows = nullptr;
+  /// The packed weights that it reads.
+  std::vector<std::span<const std::uint8_t>> tiles = {};
 };
 
 /// Where a node's rows lie, in floats. The offset counts for each row that a frame has room for.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "program/frame.hpp"
+#include "program/prefetcher.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
 #include "runtime/nested.hpp"
@@ -87,8 +88,12 @@ class Run {
         no_bias_(output.columns + tile_rows) {}
 
   void run(const Executor& executor) {
-    if (is_short()) return in_one_region(executor, [&](const Executor& team) { run_pieces(team); });
-    run_pieces(executor);
+    if (!is_short()) return run_pieces(executor);
+    Prefetcher& prefetcher =
+        prefetcher_.emplace(plan_, executor.threads(), frame_.kernels.stream_tiles);
+    in_one_region(
+        executor, [&](const Executor& team) { run_pieces(team); },
+        [&](int thread) { return prefetcher.fetch_some(thread); });
   }
 
  private:
@@ -132,6 +137,7 @@ class Run {
   void run_operators(std::span<const Operator> operators, const Executor& executor) {
     while (!operators.empty()) {
       if (options_.poll && !is_short()) options_.poll();
+      if (prefetcher_) prefetcher_->reach(operators.front());
       std::size_t count = 0;
       std::int64_t cycles = 0;
       for (; count < operators.size() && operators[count].on_row; ++count)
@@ -177,6 +183,7 @@ class Run {
   std::int64_t rows_;
   std::int64_t piece_rows_;
   Frame frame_;
+  std::optional<Prefetcher> prefetcher_;
   std::vector<float> no_bias_;
   std::int64_t stored_ = 0;
 };

@@ -62,7 +62,8 @@ class alignas(64) Team final : public Executor {
 };
 
 void run_in_teams(const Executor& executor, std::int64_t count, std::int64_t cycles,
-                  const std::function<void(std::int64_t, const Executor&)>& body) {
+                  const std::function<void(std::int64_t, const Executor&)>& body,
+                  const IdleWork& idle = nullptr) {
   const int threads = executor.threads();
   std::vector<Team> teams(threads);
   std::atomic<std::int64_t> next{0};
@@ -78,8 +79,12 @@ void run_in_teams(const Executor& executor, std::int64_t count, std::int64_t cyc
       }
       --unfinished;
     }
-    for (Waiter waiter; unfinished > 0; waiter.wait()) {
-      while (std::ranges::any_of(teams, &Team::help)) waiter = {};
+    for (Waiter waiter; unfinished > 0;) {
+      if (std::ranges::any_of(teams, &Team::help) || (idle && idle(static_cast<int>(place)))) {
+        waiter = {};
+      } else {
+        waiter.wait();
+      }
     }
   };
   parallel_for(executor, threads, cycles / threads, work, 1);
@@ -93,8 +98,10 @@ void nested_for(const Executor& executor, std::int64_t count, std::int64_t cycle
   for (std::int64_t i = 0; i < count; ++i) body(i, executor);
 }
 
-void in_one_region(const Executor& executor, const std::function<void(const Executor&)>& body) {
-  run_in_teams(executor, 1, any_run, [&](std::int64_t, const Executor& team) { body(team); });
+void in_one_region(const Executor& executor, const std::function<void(const Executor&)>& body,
+                   const IdleWork& idle) {
+  run_in_teams(
+      executor, 1, any_run, [&](std::int64_t, const Executor& team) { body(team); }, idle);
 }
 
 }  // namespace packmul

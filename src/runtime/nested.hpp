@@ -13,7 +13,11 @@ namespace packmul {
 void nested_for(const Executor& executor, std::int64_t count, std::int64_t cycles,
                 const std::function<void(std::int64_t, const Executor&)>& body);
 
+/// Does a little work for the waiting thread of that index, or returns false.
+using IdleWork = std::function<bool(int)>;
+
 /// Calls `body(team)` once, while the other threads stand by to join its loops.
-void in_one_region(const Executor& executor, const std::function<void(const Executor&)>& body);
+void in_one_region(const Executor& executor, const std::function<void(const Executor&)>& body,
+                   const IdleWork& idle);
 
 }  // namespace packmul

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -79,6 +80,42 @@ void parallel_for(const Executor& executor, std::int64_t count, std::int64_t cyc
   executor.run(
       threads, [](void* context) { (*static_cast<decltype(work)*>(context))(); }, &work);
   if (failure) std::rethrow_exception(failure);
+}
+
+/// As `parallel_for`, for items that lie one after another in memory and wait for it. Each thread
+/// takes one long range, so its prefetching never starts anew, and then helps at the others' ends.
+template <class Body>
+void parallel_for_streams(const Executor& executor, std::int64_t count, std::int64_t cycles,
+                          Body body) {
+  constexpr std::int64_t most_ranges = 32;
+  constexpr int half_bits = 32;
+  /// How many items are taken from its front, and in the high half from its back.
+  struct alignas(64) Range {
+    std::atomic<std::uint64_t> taken{0};
+  };
+  const std::int64_t ranges = std::min({most_ranges, count, std::int64_t{executor.threads()}});
+  if (ranges < executor.threads() || ranges == 1)
+    return parallel_for(executor, count, cycles, body);
+  std::array<Range, most_ranges> all;
+  const auto drain = [&](std::int64_t range, bool from_back) {
+    const std::int64_t begin = count * range / ranges;
+    const std::int64_t end = count * (range + 1) / ranges;
+    // An atomic addition waits for earlier stores, so the owner takes several items at a time.
+    for (std::int64_t left = end - begin; left > 0;) {
+      const std::int64_t run = from_back ? 1 : (left + 2) / 3;
+      const std::uint64_t taken = all[range].taken.fetch_add(run << (from_back ? half_bits : 0));
+      const std::int64_t front = begin + static_cast<std::uint32_t>(taken);
+      const std::int64_t back = end - static_cast<std::int64_t>(taken >> half_bits);
+      left = back - front - run;
+      const std::int64_t first = from_back ? std::max(front, back - run) : front;
+      for (std::int64_t i = first; i < std::min(back, first + run); ++i) body(i);
+    }
+  };
+  std::atomic<std::int64_t> next{0};
+  parallel_for(executor, ranges, count * cycles / ranges, [&](std::int64_t place) {
+    for (std::int64_t range = next++; range < ranges; range = next++) drain(range, false);
+    for (std::int64_t i = 1; i < ranges; ++i) drain((place + i) % ranges, true);
+  });
 }
 
 }  // namespace packmul

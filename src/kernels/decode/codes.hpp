@@ -56,8 +56,10 @@ PACKMUL_INLINE Span<L> span_from(const std::uint8_t* records, const GroupedHead&
 /// reads its sums.
 template <Layout L>
 PACKMUL_INLINE Span<L> span_at(const Task& task, int tile, std::int64_t span) {
-  return span_from<L>(task.tiles + smaller(tile, task.tile_count - 1) * task.tile_stride, task.head,
-                      task.stored_column, span);
+  tile = smaller(tile, task.tile_count - 1);
+  const std::ptrdiff_t shift = tile >= 2 ? task.last_pair_shift : 0;
+  return span_from<L>(task.tiles + (tile * static_cast<std::ptrdiff_t>(task.tile_stride) + shift),
+                      task.head, task.stored_column, span);
 }
 
 template <Layout L>

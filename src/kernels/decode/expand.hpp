@@ -81,6 +81,7 @@ void multiply_expanded(const Task& task) {
   Task part = task;
   part.tiles = spans[0].bytes;
   part.tile_stride = sizeof spans[0];
+  part.last_pair_shift = 0;
   part.steps = span_steps;
   for (std::int64_t span = 0; span < count; ++span) {
     for (int tile = 0; tile < task.tile_count; ++tile)
