@@ -24,6 +24,7 @@ from fused_models import (
     twins,
     with_cache,
 )
+from packmul.bench.language import english_tokens
 from packmul.fusion import families
 from packmul.integrations.patches import FOR_FUSED_MODELS
 
@@ -400,3 +401,20 @@ def test_a_signal_stops_a_long_prompt_and_leaves_the_cache_as_it_was():
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert [it.get_seq_length() for it in cache.layers] == [20] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "length"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", 1100), ("openai-community/gpt2", 600)],
+)
+def test_a_real_model_keeps_the_error_contract(name, length):
+    model = packmul.from_pretrained(name, "q4_k_m", dtype=torch.float32, progress=False)
+    ids = english_tokens(packmul.load_tokenizer(name), length)[None]
+    assert not packmul.fuse(model).unfused
+    exact = model(ids, logits_to_keep=256).logits[0]
+    with packmul.precision("fast"):
+        fast = model(ids, logits_to_keep=256).logits[0]
+    with OperatorNames():  # a mode runs it unfused
+        assert_same(exact, model(ids, logits_to_keep=256).logits[0], 2e-5)
+    pair = fast.log_softmax(-1), exact.log_softmax(-1)
+    assert nn.functional.kl_div(*pair, log_target=True, reduction="batchmean") < 0.005

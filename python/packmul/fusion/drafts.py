@@ -12,6 +12,7 @@ from packmul.fusion.steps import INDEPENDENT_ROWS, Steps
 
 _NGRAM_SIZES = 4, 3, 2
 _LONGEST_MATCH = 12
+_USUAL_COST = 0.12
 
 
 class Rate:
@@ -37,7 +38,7 @@ class Drafts:
         self._assistant = None if assistant is None else AssistantDrafts(assistant)
         self._step_seconds = 0.0
         #: Of checking one more token, in plain steps.
-        self._cost = Rate(0.12)
+        self._cost = Rate(_USUAL_COST)
 
     def propose(self, text: list[int], most: int) -> list[int]:
         self._text = self._text or text[:-1]
@@ -56,6 +57,8 @@ class Drafts:
         """What a draft costs depends on the model and the machine. It never changes a token."""
         if not drafted:
             self._step_seconds = min(seconds, 1.05 * self._step_seconds or seconds)
+            # One slow check must not end all drafts, and with them all measurements.
+            self._cost.add(0.8 * self._cost.value + 0.2 * min(_USUAL_COST, self._cost.value))
         elif self._step_seconds:
             self._cost.add(min(1, max(0.02, (seconds / self._step_seconds - 1) / drafted)))
 
