@@ -111,7 +111,7 @@ class Llama {
     const packmul::Sequence sequence{.tokens = rows, .caches = caches, .outputs = 1};
     std::vector<float> logits(head_.rows());
     program_.run(inputs, {&sequence, 1}, {logits.data(), 1, head_.rows()});
-    return std::ranges::max_element(logits) - logits.begin();
+    return packmul::argmax({logits.data(), 1, head_.rows()})[0];
   }
 
   std::int64_t end_token() { return file_.get("tokenizer.ggml.eos_token_id", {UINT32_MAX}); }

@@ -80,7 +80,8 @@ void run(const Program& program, const std::vector<MatrixFields>& inputs,
       return it && std::ssize(it->caches()) == size;
     };
     if (!std::ranges::all_of(layers, suits) ||
-        (masks && (static_cast<int64_t>(masks->shape(0)) != size || masks->stride(1) != 1))) {
+        (masks && (static_cast<int64_t>(masks->shape(0)) != size ||
+                   (masks->shape(1) > 1 && masks->stride(1) != 1)))) {
       fail("run: the cache and the mask must be for a batch of ", size, ".");
     }
     for (int64_t i = 0; i < size; ++i) {

@@ -536,5 +536,30 @@ TEST(ProgramRun, ErrorsNameTheCause) {
   for (const KvCache& cache : exact.caches) EXPECT_EQ(cache.tokens(), 0);
 }
 
+TEST(Argmax, GivesTheFirstLargestOrTheFirstNan) {
+  Random random;
+  for (const std::int64_t columns : {1, 13, 1024, 3001}) {
+    for (const DType type : all_types) {
+      // Few different values, so that the largest comes several times.
+      const auto value = [&](auto row, auto column) {
+        if (row == 0) return -std::numeric_limits<float>::infinity();
+        if (row == 1 && column % 1500 == 7) return nan;
+        return std::round(static_cast<float>(random.gaussian())) - 9;
+      };
+      const Array logits = make_array(5, columns, value, type, Order::Padded);
+      Counts expected(logits.rows());
+      for (std::int64_t row = 0; row < logits.rows(); ++row) {
+        for (std::int64_t column = 0; column < columns; ++column) {
+          const float best = logits.get(row, expected[row]);
+          if (!std::isnan(best) && !(logits.get(row, column) <= best)) expected[row] = column;
+        }
+      }
+      for (const Backend& backend : backends())
+        EXPECT_EQ(argmax(logits.input(), backend), expected);
+    }
+  }
+  EXPECT_THAT(ERROR_OF(argmax({nullptr, 2, 0})), HasSubstr("2 x 0 matrix has no largest"));
+}
+
 }  // namespace
 }  // namespace packmul::test

@@ -418,3 +418,86 @@ def test_a_real_model_keeps_the_error_contract(name, length):
         assert_same(exact, model(ids, logits_to_keep=256).logits[0], 2e-5)
     pair = fast.log_softmax(-1), exact.log_softmax(-1)
     assert nn.functional.kl_div(*pair, log_target=True, reduction="batchmean") < 0.005
+
+
+@pytest.mark.parametrize("flag", ["output_hidden_states", "output_router_logits"])
+def test_outputs_that_the_configuration_asks_for(flag):
+    ours, theirs = (it(tokens())[flag[7:]] for it in twins("mixtral", **{flag: True}))
+    assert_same(torch.stack(ours), torch.stack(theirs))
+
+
+def test_no_hook_sees_the_trial():
+    fused, plain = twins()
+    seen = []
+    for model in fused, plain:
+        for it in model.model.layers[0], model.model.rotary_emb:
+            it.register_forward_hook(lambda _, arguments, __: seen.append(arguments[0].shape[1]))
+        model.model.layers[0].register_forward_hook(lambda _, __, y: y + y[:, 12:13])
+    assert fused_layers(fused, plain) == [[0], [1], [2]]
+    assert seen == [20] * 4
+
+
+def test_gradients_reach_the_position_embedding():
+    models = twins("gpt2")
+    for model in models:
+        model.requires_grad_(False).transformer.wpe = nn.Embedding.from_pretrained(
+            torch.ones(20, 64).cumsum(1).sin(), freeze=False
+        )
+        with torch.enable_grad():
+            model(tokens(), labels=tokens()).loss.backward()
+    assert_same(*(it.transformer.wpe.weight.grad for it in models))
+
+
+def test_layers_that_have_moved_keep_their_own_caches():
+    fused, plain = twins(num_hidden_layers=4)
+    for it in fused, plain:
+        del it.model.layers[1]
+        it.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+    assert fused_layers(fused, plain) == [[0]]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("padding", [slice(5), slice(5, None)], ids=["left", "right"])
+def test_padding_has_the_unfused_logits_too(family, padding):
+    mask = torch.ones(2, 60, dtype=torch.long)
+    mask[0, padding] = 0
+    layers = fused_layers(*twins(family), tokens(2, 60), attention_mask=mask)
+    assert layers == ([ALL] if family == "llama" else [])
+
+
+def test_replaced_classes_and_functions_are_not_missed(monkeypatch):
+    fused, plain = twins()
+    fused(tokens())
+
+    class Halved(type(fused.model.layers[0].mlp)):
+        def forward(self, x):
+            return super().forward(x) / 2
+
+    for it in fused, plain:
+        it.model.layers[1].mlp.__class__ = Halved
+    assert fused_layers(fused, plain) == [[0], [2]]
+    function = "transformers.models.llama.modeling_llama.apply_rotary_pos_emb"
+    monkeypatch.setattr(function, lambda q, k, *_: (q, k))
+    assert fused_layers(fused, plain) == []
+
+
+def test_settings_that_the_family_ignores():
+    settings = {"sliding_window": 4, "layer_types": ["sliding_attention"] * 3}
+    fused, plain = twins(**settings)
+    assert fused_layers(fused, plain, use_cache=False) == [ALL]
+
+
+def test_another_default_device():
+    (fused, plain), ids = twins(), tokens()
+    with torch.device("meta"):
+        ours, theirs = (it.generate(ids, max_new_tokens=3) for it in (fused, plain))
+    assert torch.equal(ours, theirs)
+
+
+def test_a_hook_may_call_the_decoder_again():
+    fused, lengths = twins()[0], []
+    fused.lm_head.register_forward_hook(
+        lambda *_: lengths.append(fused.model(tokens())[0].shape[1])
+    )
+    fused(tokens(), logits_to_keep=1)
+    assert lengths == [20]

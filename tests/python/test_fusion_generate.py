@@ -1,6 +1,7 @@
 """`generate` keeps its interface on a fused model, and speculation never changes a token."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -235,3 +236,43 @@ def test_a_prompt_of_embeddings_and_a_hook_that_comes_later(monkeypatch):
     ours = run()
     monkeypatch.setattr(generation, "_is_usual", lambda *_: False)
     assert torch.equal(ours, run())
+
+
+@pytest.mark.usefixtures("exact")
+def test_the_models_own_forward_decides_the_logits(monkeypatch):
+    models = twins(final_logit_softcapping=2.0)  # which Llama ignores
+    assert_same(*(torch.cat(generate(it, tokens()).logits) for it in models))
+    original = type(models[0]).forward
+
+    @functools.wraps(original)
+    def forward(*args, **kwargs):
+        output = original(*args, **kwargs)
+        output.logits[..., ::2] = -100
+        return output
+
+    monkeypatch.setattr(type(models[0]), "forward", forward)
+    assert (generate(models[0], tokens()).sequences[0, 20:] % 2).all()
+
+
+def test_a_processor_finds_no_draft_in_the_users_cache(monkeypatch):
+    model = twins("mistral")[0]
+    cache, surplus = transformers.DynamicCache(config=model.config), set()
+
+    def look(ids, scores):
+        surplus.add(cache.get_seq_length() - ids.shape[1])
+        return scores + 0 * cache.layers[0].keys.sum()
+
+    draft_from(monkeypatch, [1] * 100)
+    generate(model, REPEATS, logits_processor=[look], **with_cache(cache))
+    assert surplus == {0}
+
+
+def test_a_draft_ends_at_the_last_position(monkeypatch):
+    model = twins("gpt2", n_positions=40)[0]
+    draft_from(monkeypatch, [1] * 100)
+    text = model.generate(
+        inputs_embeds=model.get_input_embeddings()(tokens()),
+        max_new_tokens=100,
+        stopping_criteria=[lambda ids, _: torch.tensor([ids.shape[1] == 20])],
+    )
+    assert text.shape == (1, 20)

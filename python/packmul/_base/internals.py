@@ -55,9 +55,9 @@ def are_operators_observed() -> bool:
 
 
 def has_torch_function_modes() -> bool:
-    """Other than that of a default device."""
+    """Other than the one that makes the CPU the default device."""
     modes = torch.overrides._get_current_function_mode_stack()
-    return any(type(it).__name__ != "DeviceContext" for it in modes)
+    return any(type(it).__name__ != "DeviceContext" or it.device.type != "cpu" for it in modes)
 
 
 # Operators
@@ -94,10 +94,12 @@ def has_global_forward_hooks() -> bool:
     )
 
 
-def with_children(module: nn.Module, children: dict[str, Any]) -> Any:
-    """A shallow copy, in which these replace those of the same name."""
+def without_hooks(module: nn.Module) -> Any:
+    """A shallow copy that calls its class's `forward`. Its children and buffers may be replaced."""
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=module._modules | children)
+    tables = {"_modules": dict(module._modules), "_buffers": dict(module._buffers)}
+    vars(twin).update(vars(module), **tables, _forward_hooks={}, _forward_pre_hooks={})
+    vars(twin).pop("forward", None)
     return twin
 
 

@@ -69,6 +69,7 @@ class Reader:
         """Whether something runs before its `forward`, or in its place, as offloading does."""
         attributes = vars(self.module)
         self.watch.size(attributes)
+        self.watch.attribute(self.module, "__class__")
         is_wrapped = "forward" in attributes or IS_UNDER_FSDP in attributes
         return self.watch.size(forward_pre_hooks_of(self.module)) > 0 or is_wrapped
 

@@ -43,7 +43,10 @@ class PagedLayer(DynamicLayer):
         self.batch_select_indices(beam_idx)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.pages = self.pages.selected(torch.arange(self.pages.batch)[indices].tolist())
+        if sequences := torch.arange(self.pages.batch, device="cpu")[indices].tolist():
+            self.pages = self.pages.selected(sequences)
+        else:
+            self.unpaged().batch_select_indices(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(self.pages.batch).repeat_interleave(repeats))
@@ -133,7 +136,7 @@ def pages_of(
         layer = cache.layers[index]
         if type(layer) in _PAGED:
             _page(layer, shape, x, precision)
-        elif layer.pages.precision is not precision:
+        elif layer.pages.precision is not precision or layer.pages.tokens == 0:
             _page(layer.unpaged(), shape, x, precision)
         if layer.is_sliding:
             layer.pages.forget_before(layer.first_kept())

@@ -70,6 +70,8 @@ class Choices:
         if not is_usual:
             found = self._criteria(self.text(), getattr(self._output, "scores", None))
             self.ended = (found | torch.tensor(self.ended)).tolist()
+            for text, token in zip(self.texts, self.text()[:, -1].tolist(), strict=True):
+                text[-1] = token  # a criterion may have written to it
         return all(self.ended)
 
     def _by_scores(self, logits: Tensor) -> list[int]:

@@ -1,7 +1,7 @@
 """Each family of decoders in terms of operators. A trial checks these against the modules."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -15,6 +15,7 @@ _SLIDING = "sliding_attention"
 class Position:
     """What a layer's attention knows of where a token is."""
 
+    layer: int
     window: int
     #: Cosines and sines, unless the family has no rotary embedding.
     rotary: tuple[Node, ...]
@@ -24,19 +25,20 @@ class Position:
 class Llama:
     """Also its relatives, which add modules to its layers."""
 
-    #: Whether `sliding_window` holds for all layers, and not as `layer_types` says.
-    always_slides: bool = False
+    #: In which layers `sliding_window` holds.
+    slides: Literal["never", "always", "by type"] = "never"
     norm_offset: float = 0
     #: Whether each of the `layer_types` has a rotary embedding of its own.
     rotates_by_layer_type: bool = False
+    #: Whether the model with a head applies `final_logit_softcapping`.
+    caps_logits: bool = False
 
     layers: ClassVar[str] = "layers"
     final_norm: ClassVar[str] = "norm"
 
     def window(self, config: Any, index: int) -> int:
-        types = getattr(config, "layer_types", None)
-        slides = self.always_slides or (types is not None and types[index] == _SLIDING)
-        return (config.sliding_window or 0) if slides else 0
+        is_named = self.slides == "by type" and config.layer_types[index] == _SLIDING
+        return (config.sliding_window or 0) if is_named or self.slides == "always" else 0
 
     def rotary_kind(self, config: Any, index: int) -> tuple[str, ...]:
         """The last arguments of the rotary embedding."""
@@ -137,6 +139,8 @@ def _attend(
 ) -> Node:
     if not it.setting("is_causal"):
         raise it.refusal("is not causal")
+    if it.setting("layer_idx") != at.layer:
+        raise it.refusal("has the cache of a layer in another place")
     size, scale = it.setting("head_dim"), it.setting("scaling")
     build.cache_shape = keys.width // size, size
     return build.operators.attention(queries, keys, values, size, scale, at.window, cap)
@@ -170,14 +174,16 @@ def _feed_forward(build: Builder, it: Reader, x: Node) -> Node:
 #: By the class of the model without its head. `integrations/patches.py` lists the same.
 FAMILIES = {
     "LlamaModel": Llama(),
-    "MistralModel": Llama(always_slides=True),
-    "MixtralModel": Llama(always_slides=True),
-    "Qwen2Model": Llama(),
-    "Qwen2MoeModel": Llama(),
-    "Qwen3Model": Llama(),
-    "Qwen3MoeModel": Llama(always_slides=True),
+    "MistralModel": Llama("always"),
+    "MixtralModel": Llama("always"),
+    "Qwen2Model": Llama("by type"),
+    "Qwen2MoeModel": Llama("by type"),
+    "Qwen3Model": Llama("by type"),
+    "Qwen3MoeModel": Llama("always"),
     "GemmaModel": Llama(norm_offset=1),
-    "Gemma2Model": Gemma2(norm_offset=1),
-    "Gemma3TextModel": Llama(norm_offset=1, rotates_by_layer_type=True),
+    "Gemma2Model": Gemma2("by type", norm_offset=1, caps_logits=True),
+    "Gemma3TextModel": Llama(
+        "by type", norm_offset=1, rotates_by_layer_type=True, caps_logits=True
+    ),
     "GPT2Model": Gpt2(),
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from inspect import Parameter, signature
 from typing import Any
 
@@ -21,7 +21,7 @@ from packmul._base.internals import (
     modules_of,
 )
 from packmul._base.tensors import DTYPES, is_plain
-from packmul.fusion import MARK
+from packmul.fusion import MARK, OUTPUT_FLAGS
 from packmul.fusion.builder import Reader
 from packmul.fusion.cache import can_page
 from packmul.fusion.programs import Batch, Programs, programs_of
@@ -35,7 +35,6 @@ _USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_c
 _USUAL |= {*_CACHE_NAMES, "return_dict", "num_items_in_batch", "cache_position"}
 #: The decoder's own `forward` serves these, around layers that are each fused.
 _AROUND_LAYERS = {"output_hidden_states", "token_type_ids"}
-_OUTPUT_FLAGS = "output_attentions", "output_hidden_states", "output_router_logits"
 
 #: A decoder, and how many of its last tokens its caller keeps.
 _kept_tokens: ContextVar[tuple[object, int]] = ContextVar("packmul.kept", default=(None, 0))
@@ -91,7 +90,7 @@ def cache_in(arguments: dict[str, Any]) -> Any:
 
 def requests(config: Any, arguments: dict[str, Any]) -> set[str]:
     """What a call asks for beyond the usual."""
-    flags = {it: getattr(config, it, None) for it in _OUTPUT_FLAGS}
+    flags = {it: getattr(config, it, None) for it in OUTPUT_FLAGS}
     given = flags | {name: it for name, it in arguments.items() if it is not None}
     return {
         name for name, it in given.items() if name not in flags or it not in (None, False)
@@ -103,24 +102,35 @@ def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> 
     arguments = dict(zip(names, args, strict=False)) | kwargs
     if isinstance(several := cache_in(arguments), SeveralCaches):
         return several.run(self, arguments["input_ids"], arguments["position_ids"])
+    decoder, kept = _kept_tokens.get()
+    if decoder is self:
+        _kept_tokens.set((None, 0))  # a hook may call the decoder again
+    kept = kept if decoder is self else 0
     is_valid = len(arguments) == len(args) + len(kwargs)
     programs = programs_of(self) if is_valid and not is_observed() else None
-    if programs is None or not programs.of_layers:
-        return original(self, *args, **kwargs)
-    unusual = requests(self.config, arguments)
-    if not unusual <= _AROUND_LAYERS or (call := _call_of(self, programs, arguments)) is None:
-        return original(self, *args, **kwargs)
+    call = None
+    if programs is not None and programs.of_layers:
+        unusual = requests(self.config, arguments)
+        call = _call_of(self, programs, arguments, kept) if unusual <= _AROUND_LAYERS else None
+    if call is None:
+        return _around_layers(None, partial(original, self, *args, **kwargs))
 
-    if programs.whole is not None and not unusual:
+    # Only a layer's own input shows whether a gradient passes it.
+    if call.programs.whole is not None and not unusual and not torch.is_grad_enabled():
         if (x := arguments.get("inputs_embeds")) is None:
             x = self.get_input_embeddings()(arguments["input_ids"])
-        if _is_fusable(x) and not programs.whole.needs_gradients(x):
-            return _run_whole(self, call, x, arguments, cache_name(original))
+        if _is_fusable(x):
+            return _run_whole(self, call, x, kept, arguments, cache_name(original))
         arguments |= {"input_ids": None, "inputs_embeds": x}
     arguments = {name: it for name, it in arguments.items() if name not in _CACHE_NAMES}
+    arguments[cache_name(original)] = call.cache
+    return _around_layers(call, partial(original, self, **arguments))
+
+
+def _around_layers(call: _Call | None, forward: Forward) -> Any:
     token = _call_around_layers.set(call)
     try:
-        return original(self, **arguments, **{cache_name(original): call.cache})
+        return forward()
     finally:
         _call_around_layers.reset(token)
 
@@ -155,7 +165,7 @@ def _is_fusable(x: Tensor) -> bool:
     return is_plain(x) and x.dtype in DTYPES and x.ndim == 3
 
 
-def _call_of(model: Any, programs: Programs, arguments: dict[str, Any]) -> _Call | None:
+def _call_of(model: Any, programs: Programs, arguments: dict[str, Any], kept: int) -> _Call | None:
     """None if the arguments are wrong, or mean more than causal attention with padding."""
     ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
     given = embeddings if ids is None else ids
@@ -165,7 +175,10 @@ def _call_of(model: Any, programs: Programs, arguments: dict[str, Any]) -> _Call
         return None
     batch, tokens = given.shape[:2]
     cache = cache_in(arguments)
-    if cache is None and _uses_cache(model, arguments):
+    uses_cache = model.config.use_cache if (it := arguments.get("use_cache")) is None else it
+    if cache is not None and not uses_cache:  # families differ in what that means
+        return None
+    if cache is None and uses_cache:
         if model.training and model.gradient_checkpointing:
             return None
         cache = DynamicCache(config=model.config)
@@ -184,22 +197,24 @@ def _call_of(model: Any, programs: Programs, arguments: dict[str, Any]) -> _Call
     length = tokens + (0 if cache is None else cache.get_seq_length())
     if not isinstance(mask, Tensor) or mask.shape != (batch, length) or not is_plain(mask):
         return None
-    return _Call(programs, cache, mask.bool().contiguous().numpy())
-
-
-def _uses_cache(model: Any, arguments: dict[str, Any]) -> bool:
-    return bool(model.config.use_cache if (it := arguments.get("use_cache")) is None else it)
+    seen = mask.bool().contiguous().numpy()
+    # A query that sees no key gives zeros in the core and in sdpa, but a mean in eager attention.
+    is_eager = model.config._attn_implementation == "eager"
+    gives_padding = is_eager and not seen[:, -min(tokens, kept or tokens) :].all()
+    if gives_padding and (any(programs.windows) or not seen[:, 0].all()):
+        return None
+    return _Call(programs, cache, seen)
 
 
 def _run_whole(
-    model: Any, call: _Call, x: Tensor, arguments: dict[str, Any], cache_field: str
+    model: Any, call: _Call, x: Tensor, kept: int, arguments: dict[str, Any], cache_field: str
 ) -> Any:
     programs, cache = call.programs, call.cache
     if (positions := arguments.get("position_ids")) is None:
         past = 0 if cache is None else cache.get_seq_length()
         positions = torch.arange(past, past + x.shape[1])[None]
-    (decoder, kept), tokens = _kept_tokens.get(), x.shape[1]
-    batch = Batch(tokens, min(tokens, kept) if decoder is model else tokens, cache, call.mask)
+    tokens = x.shape[1]
+    batch = Batch(tokens, min(tokens, kept or tokens), cache, call.mask)
     assert programs.whole is not None
     y = programs.run(programs.whole, model, x, positions, [batch])
     output = programs.verdicts.output_type(last_hidden_state=y, **{cache_field: cache})

@@ -21,7 +21,7 @@ from packmul.fusion.cache import can_page
 from packmul.fusion.choices import Choices
 from packmul.fusion.drafts import Drafts
 from packmul.fusion.families import FAMILIES
-from packmul.fusion.forward import Forward, cache_in, requests
+from packmul.fusion.forward import Forward, cache_in, is_observed, requests
 from packmul.fusion.steps import INDEPENDENT_ROWS, Steps
 
 _OF_THE_LOOP = {"logits_processor", "stopping_criteria", "generation_config", "streamer"}
@@ -46,17 +46,21 @@ def sample(original: Forward, self: Any, input_ids: Tensor, *args: Any, **option
     criteria, streamer = options["stopping_criteria"], options.get("streamer")
     first = {
         "stopping_criteria": (once := _AfterOneToken(criteria)),
-        "streamer": streamer and SimpleNamespace(put=streamer.put, end=lambda: None),
+        "streamer": None
+        if streamer is None
+        else SimpleNamespace(put=streamer.put, end=lambda: None),
     }
     output = original(self, input_ids, **options | first)
     text = output if isinstance(output, Tensor) else output.sequences
     if not once.ended.all():
         config, processors = options["generation_config"], options["logits_processor"]
         choices = Choices(text, once.ended, processors, criteria, config, output)
-        speculates = len(text) == 1 and os.environ.get("PACKMUL_SPECULATE") != "0"
-        room = min(config.max_length, self.config.max_position_embeddings)
-        drafts = Drafts(room, assistant) if speculates else None
-        _decode(_steps_after_prompt(self, len(text), options), choices, drafts, streamer)
+        steps = _steps_after_prompt(self, len(text), options)
+        drafts = None
+        if len(text) == 1 and _may_speculate(options):
+            positions_left = self.config.max_position_embeddings - int(steps.positions(1))
+            drafts = Drafts(min(config.max_length, text.shape[1] + positions_left), assistant)
+        _decode(steps, choices, drafts, streamer)
         text = choices.text()
     if streamer is not None:
         streamer.end()
@@ -71,6 +75,7 @@ def assisted(original: Forward, self: Any, input_ids: Tensor, *args: Any, **opti
     assistant = options.get("assistant_model")
     plain = {name: it for name, it in options.items() if name not in _OF_ASSISTANTS}
     is_known = type(getattr(assistant, "base_model", None)).__name__ in FAMILIES
+    is_known &= not getattr(options.get("generation_config"), "assistant_ensemble_weight", None)
     if args or not is_known or not _is_usual(self, input_ids, plain):
         return original(self, input_ids, *args, **options)
     plain.pop("tokenizer", None)
@@ -80,7 +85,7 @@ def assisted(original: Forward, self: Any, input_ids: Tensor, *args: Any, **opti
 def _is_usual(model: Any, prompt: Tensor, options: dict[str, Any]) -> bool:
     """Whether a step is a call of a fused model on just the next tokens."""
     decoder = modules_of(model).get(getattr(model, "base_model_prefix", ""))
-    if decoder is None or not vars(decoder).get(MARK) or not prompt.is_cpu:
+    if decoder is None or not vars(decoder).get(MARK) or not prompt.is_cpu or is_observed():
         return False
     if type(model).__module__ != type(decoder).__module__ or model.device.type != "cpu":
         return False
@@ -93,6 +98,18 @@ def _is_usual(model: Any, prompt: Tensor, options: dict[str, Any]) -> bool:
         return False
     has_cache = bool(options.get("use_cache")) and can_page(cache_in(options), ())
     return has_cache and unusual <= _OF_THE_LOOP
+
+
+def _may_speculate(options: dict[str, Any]) -> bool:
+    """Not if the user's code could act on a draft that it finds in the cache."""
+    cache = cache_in(options)
+    callbacks = [*options["logits_processor"], *options["stopping_criteria"]]
+    # Reading a sliding layer's tensors drops the tokens that taking a draft back needs.
+    if options.get("streamer") is not None and any(cache.is_sliding):
+        callbacks.append(options["streamer"])
+    is_foreign = any(not type(it).__module__.startswith("transformers.") for it in callbacks)
+    is_watched = is_foreign and getattr(cache, "_is_user_defined", False)
+    return not is_watched and os.environ.get("PACKMUL_SPECULATE") != "0"
 
 
 def _steps_after_prompt(model: Any, batch: int, options: dict[str, Any]) -> Steps:
@@ -120,7 +137,7 @@ def _decode(steps: Steps, choices: Choices, drafts: Drafts | None, streamer: Any
                     streamer.put(torch.tensor(tokens))
                 if is_over := choices.have_ended():
                     break
-                if row == len(draft) or tokens[0] != draft[row]:
+                if row == len(draft) or choices.texts[0][-1] != draft[row]:
                     break
                 if calls_back and not steps.is_current():
                     break

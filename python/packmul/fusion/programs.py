@@ -1,6 +1,7 @@
 """The programs of one decoder: one for each layer that can be fused, and one for all of them."""
 
 import copy
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from packmul._base.internals import modules_of, with_children
+from packmul._base.internals import modules_of, without_hooks
 from packmul._base.precision import current_precision, precision
 from packmul._base.tensors import native_matrix
 from packmul._native import Error, Node, Program
-from packmul.fusion import MARK
+from packmul.fusion import MARK, OUTPUT_FLAGS
 from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.cache import pages_of
 from packmul.fusion.families import FAMILIES, Position
@@ -156,7 +157,7 @@ class Programs:
                 rotaries[kind] = tuple(map(build.operators.input, family.rotary_widths(config)))
             layer = Reader(self._layers[index].module, "it", watch)
             build.classes.append(type(layer.module))
-            x = family.layer(build, layer, x, Position(self.windows[index], rotaries[kind]))
+            x = family.layer(build, layer, x, Position(index, self.windows[index], rotaries[kind]))
             caches[index] = build.cache_shape
         if ends_in_norm:
             norm = Reader(self._final_norm.module, self._final_norm.name, watch)
@@ -171,10 +172,15 @@ class Programs:
             (index,) = stretch.caches
             kinds.setdefault((*stretch.classes, *stretch.rotary_kinds), index)
         classes = {it for kind in kinds for it in kind if isinstance(it, type)}
-        forwards = self.watch.answer(partial(_forwards, (type(model), *classes)))
-        key = frozenset(kinds), frozenset(forwards), self.whole is None
+        code = [self.watch.attribute(it, "forward") for it in (type(model), *classes)]
+        names = vars(sys.modules[type(model).__module__])
+        code += [self.watch.item(names, name) for name, it in names.items() if callable(it)]
+        key = frozenset(kinds), frozenset(code), self.whole is None
         if key not in self.verdicts.known:
-            self.verdicts.known[key] = self._trial(model, list(kinds.values()))
+            try:
+                self.verdicts.known[key] = self._trial(model, list(kinds.values()))
+            except Exception as error:  # whatever the model's own code raises
+                return f"its trial raised {error!r}"
         return self.verdicts.known[key]
 
     def _trial(self, model: Any, indices: list[int]) -> str | None:
@@ -196,22 +202,20 @@ class Programs:
         return f"its forward differs from the operators for its family, by {error:.2g} in a trial"
 
     def _with_only(self, model: Any, indices: list[int]) -> Any:
-        """An unfused model of these layers, which shares their modules."""
+        """An unfused model of these layers. It shares their weights, but no hook sees it."""
         config = copy.copy(self._config)
         if types := vars(config).get("layer_types"):
             vars(config)["layer_types"] = [types[index] for index in indices]
-        children = {
-            self.family.layers: nn.ModuleList(self._layers[index].module for index in indices),
-            self.family.final_norm: self._final_norm.module if self.whole else nn.Identity(),
-            "drop": nn.Identity(),
-        }
-        twin = with_children(model, children)
+        vars(config).update(dict.fromkeys(["_output_attentions", *OUTPUT_FLAGS], False))
+        twin = without_hooks(model)
+        layers = nn.ModuleList(without_hooks(self._layers[index].module) for index in indices)
+        children = modules_of(twin)
+        children.update({name: without_hooks(it) for name, it in children.items()})
+        children.update({self.family.layers: layers, "drop": nn.Identity()})
+        if self.whole is None:
+            children[self.family.final_norm] = nn.Identity()
         vars(twin).update({"config": config, MARK: False})
         return twin
-
-
-def _forwards(classes: Sequence[type[nn.Module]]) -> list[object]:
-    return [it.forward for it in classes]
 
 
 class Mark:

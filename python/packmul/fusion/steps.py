@@ -111,6 +111,15 @@ def _rows(matrix: NativeMatrix, first: int, count: int) -> NativeMatrix:
     return address + first * stride * size, count, columns, dtype, stride, step
 
 
+def _is_unchanged(forward: Any) -> bool:
+    """Whether it and all that it wraps are transformers' or ours. A wrapper copies the names."""
+    home = getattr(forward, "__globals__", {}).get("__name__", "")
+    inner = getattr(forward, "__wrapped__", None)
+    return home.startswith(("transformers.", "packmul.")) and (
+        inner is None or _is_unchanged(inner)
+    )
+
+
 class CoreSteps:
     """Buffers and tables for some steps, which give the bits that calls to the model give."""
 
@@ -131,7 +140,7 @@ class CoreSteps:
         self._programs, self._watch = programs, Watch()
         model, self._decoder = steps.model, steps.model.base_model
         self._head, self._table = self._read_ends(model)
-        self._cap = getattr(model.config, "final_logit_softcapping", None)
+        self._cap = model.config.final_logit_softcapping if programs.family.caps_logits else None
         self._precision, self._threads = current_precision(), torch.get_num_threads()
 
         self.starts = range(steps.fed, steps.fed + _TOKENS_AHEAD - INDEPENDENT_ROWS)
@@ -159,6 +168,11 @@ class CoreSteps:
         outer, decoder = (Reader(it, "", self._watch) for it in (model, self._decoder))
         around = [outer, decoder, *map(decoder.child, modules_of(self._decoder))]
         if any(it.is_intercepted() or it.has_hooks() for it in around):
+            raise UnfusableError
+        if not all(
+            _is_unchanged(self._watch.attribute(type(it), "forward"))
+            for it in (model, self._decoder)
+        ):
             raise UnfusableError
         build = Builder()
         head = build.enter(outer.child("lm_head"), "Linear")

@@ -27,9 +27,13 @@ class Watch:
         self._facts.append((table, key, value := table.get(key)))
         return value
 
+    def attribute(self, holder: object, name: str) -> Any:
+        self._facts.append((holder, name, value := getattr(holder, name)))
+        return value
+
     def storage(self, storage: Storage) -> None:
         """Every write gives a storage a new table of operands."""
-        self._facts.append((storage, "_operands", storage._operands))
+        self.attribute(storage, "_operands")
 
     def memory(self, tensor: Tensor) -> None:
         """Its values may change, since programs read them in place. This keeps them alive."""
