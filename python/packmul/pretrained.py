@@ -10,8 +10,8 @@ from torch import nn
 
 from packmul import Error
 from packmul._base.errors import printable_errors
-from packmul.fusion.report import set_fused
 from packmul.models import hub, prequantized
+from packmul.models.fusing import set_fused
 from packmul.models.packing import apply_recipe
 from packmul.models.patterns import LayerFilter
 from packmul.models.plan import LayerFormats, ModelRecipe

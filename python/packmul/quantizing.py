@@ -15,7 +15,7 @@ from packmul.calibration.batches import checked_batches
 from packmul.calibration.budget import checked_bits
 from packmul.calibration.driver import Calibration
 from packmul.calibration.methods import Method
-from packmul.fusion.report import set_fused
+from packmul.models.fusing import set_fused
 from packmul.models.packing import apply_recipe
 from packmul.models.parameters import ModelTensor
 from packmul.models.patterns import LayerFilter

@@ -6,6 +6,7 @@ import io
 import signal
 import weakref
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -501,3 +502,11 @@ def test_a_hook_may_call_the_decoder_again():
     )
     fused(tokens(), logits_to_keep=1)
     assert lengths == [20]
+
+
+def test_only_offloaded_layers_run_unfused():
+    fused, plain = twins()
+    fused(tokens())
+    accelerate.cpu_offload(fused.model.layers[1], "cpu")
+    assert fused_layers(fused, plain) == [[0], [2]]
+    assert torch.equal(*(it.generate(tokens(), max_new_tokens=8) for it in (fused, plain)))

@@ -166,7 +166,7 @@ class TestTiedWeights:
         assert add_lora(model, factors("model.embed_tokens", 100)) in list_loras(model)
 
     def test_stay_apart_when_offloaded(self):
-        model, _ = pair("llama")
+        model, _ = pair("llama", fuse=False)
         add_lora(model, factors("lm_head", 100))
         expected = output(model, "llama")
         accelerate.cpu_offload(model, "cpu")

@@ -28,7 +28,8 @@ class Case:
     """A packed model, and what it was like before anything moved."""
 
     def __init__(self, family):
-        self.family, self.model = family, packed(family)
+        # Offloaded layers run unfused, and must give the same bits.
+        self.family, self.model = family, packed(family, fuse=False)
         self.formats, self.expected = formats(self.model), output(self.model, family)
 
     def check(self, model=None):

@@ -244,6 +244,7 @@ class TestRoundTrip:
         second.up_proj.weight = nn.Parameter(weight.clone(), requires_grad=False)
         # Leaves the embedding, to which it was tied, in float.
         model.lm_head.weight = nn.Parameter(packmul.quantize(model.lm_head.weight, "q8_0"), False)
+        packmul.fuse(model)
         reloaded(model, tmp_path)
 
     @pytest.mark.parametrize("case", gguf_models.CASES)

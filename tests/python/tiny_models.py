@@ -101,9 +101,9 @@ def output(model, family, **sizes):
         return model(**inputs(family, **sizes))[0]
 
 
-def packed(family, format="q8_0"):
+def packed(family, format="q8_0", **options):
     model = build(family)
-    packmul.quantize_model(model, format, pure=True, progress=False)
+    packmul.quantize_model(model, format, pure=True, progress=False, **options)
     return model
 
 

@@ -171,7 +171,7 @@ def _feed_forward(build: Builder, it: Reader, x: Node) -> Node:
     return build.operators.add(y, build.operators.scale_rows(shared, share), 1)
 
 
-#: By the class of the model without its head. `integrations/patches.py` lists the same.
+#: By the class of the model without its head. `_base/fused_classes.py` lists the same.
 FAMILIES = {
     "LlamaModel": Llama(),
     "MistralModel": Llama("always"),

@@ -21,11 +21,12 @@ from packmul._base.internals import (
     modules_of,
 )
 from packmul._base.tensors import DTYPES, is_plain
-from packmul.fusion import MARK, OUTPUT_FLAGS
+from packmul.fusion import OUTPUT_FLAGS
 from packmul.fusion.builder import Reader
 from packmul.fusion.cache import can_page
 from packmul.fusion.programs import Batch, Programs, programs_of
 from packmul.fusion.watch import Watch
+from packmul.models.fusing import MARK
 
 Forward = Callable[..., Any]
 

@@ -16,13 +16,13 @@ from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList
 
 from packmul._base.internals import modules_of
-from packmul.fusion import MARK
 from packmul.fusion.cache import can_page
 from packmul.fusion.choices import Choices
 from packmul.fusion.drafts import Drafts
 from packmul.fusion.families import FAMILIES
 from packmul.fusion.forward import Forward, cache_in, is_observed, requests
 from packmul.fusion.steps import INDEPENDENT_ROWS, Steps
+from packmul.models.fusing import MARK
 
 _OF_THE_LOOP = {"logits_processor", "stopping_criteria", "generation_config", "streamer"}
 _OF_THE_LOOP |= {"logits_to_keep", "tokenizer"}

@@ -17,11 +17,13 @@ from packmul._base.internals import modules_of, without_hooks
 from packmul._base.precision import current_precision, precision
 from packmul._base.tensors import native_matrix
 from packmul._native import Error, Node, Program
-from packmul.fusion import MARK, OUTPUT_FLAGS
+from packmul.fusion import OUTPUT_FLAGS
 from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.cache import pages_of
 from packmul.fusion.families import FAMILIES, Position
 from packmul.fusion.watch import Watch
+from packmul.models.fusing import MARK
+from packmul.tensor import PackedTensor
 
 _TRIAL_TOKENS = 5
 _TRIAL_BOUND, _TRIAL_BOUND_IN_16_BITS = 1e-3, 0.05
@@ -167,6 +169,9 @@ class Programs:
 
     def _verdict(self, model: Any) -> str | None:
         """Why the programs are not to be trusted, from a trial of one layer of each kind."""
+        weights = (it for stretch in self.of_layers.values() for it in stretch.parameters)
+        if not any(isinstance(it, PackedTensor) for it in weights):
+            return "it has no packed weights"
         kinds: dict[tuple[object, ...], int] = {}
         for stretch in self.of_layers.values():
             (index,) = stretch.caches

@@ -1,15 +1,13 @@
 """`fuse`, and what it reports."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from packmul.fusion import MARK
 from packmul.fusion.families import FAMILIES
+from packmul.models.fusing import decoders, set_fused
 from packmul.models.slots import check_is_module
-from packmul.tensor import PackedTensor
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +45,7 @@ def fuse(model: nn.Module) -> FusionReport:
     check_is_module("fuse", model)
     set_fused(model, True)
     report = FusionReport()
-    for name, decoder in _decoders(model):
+    for name, decoder in decoders(model):
         from packmul.fusion.programs import programs_of  # it imports transformers
 
         if name and type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Gemma3Model":
@@ -65,18 +63,3 @@ def fuse(model: nn.Module) -> FusionReport:
     if not report.fused and not report.unfused:
         report.unfused[""] = f"it holds none of {', '.join(FAMILIES)}"
     return report
-
-
-def set_fused(model: nn.Module, is_fused: bool) -> None:
-    """The programs are built on first use."""
-    for _, decoder in _decoders(model):
-        if is_fused and any(isinstance(it, PackedTensor) for it in decoder.parameters()):
-            vars(decoder).setdefault(MARK, True)
-        else:
-            vars(decoder).pop(MARK, None)
-
-
-def _decoders(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    for name, it in model.named_modules():
-        if type(it).__name__ in FAMILIES and type(it).__module__.startswith("transformers."):
-            yield name, it

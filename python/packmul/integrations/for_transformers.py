@@ -16,10 +16,10 @@ from transformers.quantizers.base import HfQuantizer
 from packmul import Error, PackedTensor
 from packmul.checkpoints.safetensors import flat, layout
 from packmul.checkpoints.safetensors.header import SafetensorsHeader
-from packmul.fusion.report import set_fused
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.saving import postponed, save_staged
+from packmul.models.fusing import set_fused
 
 # Where other ranks wait for the one that writes.
 _BARRIER = "barrier_after_gathered_checkpoint_save"

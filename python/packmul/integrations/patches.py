@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from packmul._base import events
+from packmul._base.fused_classes import FUSED_CLASSES
 from packmul._base.imports import plug
 
 Function = Callable[..., Any]
@@ -67,27 +68,13 @@ FOR_PACKED_TENSORS: Patches = {
         "safe_save_file": "for_safetensors.save_file",
     },
 }
-#: The classes of each family that can be fused: its decoder, its layers, and the model with a head.
-_FUSED_CLASSES = {
-    "gemma": ("GemmaModel", "GemmaDecoderLayer", "GemmaForCausalLM"),
-    "gemma2": ("Gemma2Model", "Gemma2DecoderLayer", "Gemma2ForCausalLM"),
-    "gemma3": ("Gemma3TextModel", "Gemma3DecoderLayer", "Gemma3ForCausalLM"),
-    "gpt2": ("GPT2Model", "GPT2Block", "GPT2LMHeadModel"),
-    "llama": ("LlamaModel", "LlamaDecoderLayer", "LlamaForCausalLM"),
-    "mistral": ("MistralModel", "MistralDecoderLayer", "MistralForCausalLM"),
-    "mixtral": ("MixtralModel", "MixtralDecoderLayer", "MixtralForCausalLM"),
-    "qwen2": ("Qwen2Model", "Qwen2DecoderLayer", "Qwen2ForCausalLM"),
-    "qwen2_moe": ("Qwen2MoeModel", "Qwen2MoeDecoderLayer", "Qwen2MoeForCausalLM"),
-    "qwen3": ("Qwen3Model", "Qwen3DecoderLayer", "Qwen3ForCausalLM"),
-    "qwen3_moe": ("Qwen3MoeModel", "Qwen3MoeDecoderLayer", "Qwen3MoeForCausalLM"),
-}
 FOR_FUSED_MODELS: Patches = {
     f"transformers.models.{family}.modeling_{family}": {
         f"{decoder}.forward": "for_fusion.decoder_forward",
         f"{layer}.forward": "for_fusion.layer_forward",
         f"{with_head}.forward": "for_fusion.head_forward",
     }
-    for family, (decoder, layer, with_head) in _FUSED_CLASSES.items()
+    for family, (decoder, layer, with_head) in FUSED_CLASSES.items()
 } | {
     "transformers.generation.utils": {
         "GenerationMixin._assisted_decoding": "for_fusion.assisted",

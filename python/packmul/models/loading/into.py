@@ -14,6 +14,7 @@ from packmul.checkpoints import Checkpoint, load
 from packmul.checkpoints.published.reading import PublishedCheckpoint
 from packmul.checkpoints.published.settings import CONFIG_KEYS
 from packmul.checkpoints.resuming import mark_packed
+from packmul.models.fusing import set_fused
 from packmul.models.hub import import_transformers, is_transformers_model
 from packmul.models.language.configs import check_config
 from packmul.models.language.hparams import EMBEDDING, Hyperparameters
@@ -90,6 +91,7 @@ def load_tensors(
     if is_transformers_model(model):
         _tell_transformers(model, tensors)
     mark_packed(model)
+    set_fused(model)
     return report
 
 
