@@ -192,7 +192,7 @@ def rows(name: str, seconds: float) -> Iterator[list[str]]:
     models = {"f32": workload.model.eval(), "bf16": copy.deepcopy(workload.model).bfloat16()}
     for format in FORMATS:
         models[format] = copy.deepcopy(workload.model)
-        packmul.quantize_model(models[format], format, pure=True, progress=False)
+        packmul.quantize_model(models[format], format, pure=True, fuse=False, progress=False)
     twins = dict.fromkeys(models, workload.model)
     for format in FORMATS:
         twins[format] = copy.deepcopy(workload.model)

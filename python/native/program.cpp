@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <chrono>
 #include <deque>
+#include <utility>
 
 #include "fields.hpp"
 #include "host_threads.hpp"
@@ -80,7 +81,7 @@ void run(const Program& program, const std::vector<MatrixFields>& inputs,
       return it && std::ssize(it->caches()) == size;
     };
     if (!std::ranges::all_of(layers, suits) ||
-        (masks && (static_cast<int64_t>(masks->shape(0)) != size ||
+        (masks && (std::cmp_not_equal(masks->shape(0), size) ||
                    (masks->shape(1) > 1 && masks->stride(1) != 1)))) {
       fail("run: the cache and the mask must be for a batch of ", size, ".");
     }

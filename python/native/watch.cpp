@@ -40,7 +40,8 @@ class Facts {
   bool hold() {
     constexpr std::size_t ahead = 24;
     for (std::size_t i = 0; i < facts_.size(); ++i) {
-      __builtin_prefetch(&facts_[std::min(i + ahead, facts_.size() - 1)].holder->ob_type + 2);
+      const auto* later = facts_[std::min(i + ahead, facts_.size() - 1)].holder;
+      __builtin_prefetch(reinterpret_cast<const char*>(later) + sizeof(PyVarObject));
       Fact& fact = facts_[i];
       const std::uint64_t version = fact.is_in_dict ? version_of(fact.holder) : 0;
       if (version != 0 && version == fact.checked_version) continue;

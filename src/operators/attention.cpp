@@ -37,9 +37,10 @@ void check_queries(const Queries& it, const Queries& first, const AttentionOptio
   }
   if (rows < 0 || rows > cache.tokens())
     fail("attention: ", rows, " queries cannot be the last of ", cache.tokens(), " tokens.");
-  if (!it.mask.empty() && std::ssize(it.mask) != cache.tokens())
+  if (!it.mask.empty() && std::ssize(it.mask) != cache.tokens()) {
     fail("attention: the mask has ", it.mask.size(), " tokens, and the cache ", cache.tokens(),
          ".");
+  }
   const std::int64_t oldest = options.window > 0 ? cache.tokens() - rows + 1 - options.window : 0;
   if (rows > 0 && std::max<std::int64_t>(oldest, 0) < cache.first_token())
     fail("attention: the cache has forgotten the tokens before ", cache.first_token(), ".");
@@ -222,9 +223,9 @@ void check_attention(std::int64_t width, const KvCache& cache, const AttentionOp
     fail("attention: queries of ", width, " values do not divide evenly among ", cache.heads(),
          " heads of ", cache.head_size(), ".");
   }
-  if (options.scale && !(std::isfinite(*options.scale) && *options.scale > 0))
+  if (options.scale && (!std::isfinite(*options.scale) || *options.scale <= 0))
     fail("attention: the scale must be positive, not ", *options.scale, ".");
-  if (options.window < 0 || !(std::isfinite(options.soft_cap) && options.soft_cap >= 0))
+  if (options.window < 0 || !std::isfinite(options.soft_cap) || options.soft_cap < 0)
     fail("attention: the window and the soft cap must each be positive, or 0 for none.");
   if (const std::int64_t heads = width / cache.head_size();
       options.sinks && options.sinks->size != heads) {

@@ -75,7 +75,7 @@ class ProgramBuilder::State {
 
   /// `body(frame, row, result)` fills one row of a result as wide as the first input.
   template <class Body>
-  Node add_on_row(std::vector<Node> inputs, Body body) {
+  Node add_on_row(std::vector<Node> inputs, const Body& body) {
     const std::int64_t width = inputs[0].width;
     Operator& it = add(std::move(inputs), width);
     it.on_row = [body, y = it.outputs[0]](const Frame& frame, std::int64_t row) {
@@ -86,7 +86,7 @@ class ProgramBuilder::State {
 
   /// `body(frame, result, executor)`.
   template <class Body>
-  Node add_on_all_rows(std::vector<Node> inputs, std::int64_t width, Body body) {
+  Node add_on_all_rows(std::vector<Node> inputs, std::int64_t width, const Body& body) {
     Operator& it = add(std::move(inputs), width);
     it.on_all_rows = [body, y = it.outputs[0]](Frame& frame, const Executor& executor) {
       body(frame, frame.matrix(y), executor);

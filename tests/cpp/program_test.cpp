@@ -544,7 +544,7 @@ TEST(Argmax, GivesTheFirstLargestOrTheFirstNan) {
       const auto value = [&](auto row, auto column) {
         if (row == 0) return -std::numeric_limits<float>::infinity();
         if (row == 1 && column % 1500 == 7) return nan;
-        return std::round(static_cast<float>(random.gaussian())) - 9;
+        return std::round(random.gaussian()) - 9;
       };
       const Array logits = make_array(5, columns, value, type, Order::Padded);
       Counts expected(logits.rows());

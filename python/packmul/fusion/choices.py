@@ -10,12 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import generation
+from transformers import (
+    EosTokenCriteria,
+    MaxLengthCriteria,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    TopPLogitsWarper,
+)
 
 from packmul.fusion.steps import Steps
 
-_ONLY_HIDE_STOPS = generation.MinLengthLogitsProcessor, generation.MinNewTokensLengthLogitsProcessor
-_BY_LENGTH_OR_STOP = generation.MaxLengthCriteria, generation.EosTokenCriteria
+_ONLY_HIDE_STOPS = MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
+_BY_LENGTH_OR_STOP = MaxLengthCriteria, EosTokenCriteria
 
 
 class Choices:
@@ -35,7 +41,7 @@ class Choices:
         self._stops = {
             int(token)
             for it in (*processors, *criteria)
-            if type(it) in (*_ONLY_HIDE_STOPS, generation.EosTokenCriteria)
+            if type(it) in (*_ONLY_HIDE_STOPS, EosTokenCriteria)
             for token in it.eos_token_id.flatten()
         }
         self._usual_length = 0.0
@@ -86,7 +92,7 @@ class Choices:
 
 
 def _quicker(processor: Any) -> Any:
-    is_top_p = type(processor) is generation.TopPLogitsWarper and processor.filter_value == -inf
+    is_top_p = type(processor) is TopPLogitsWarper and processor.filter_value == -inf
     return partial(_on_candidates, processor) if is_top_p else processor
 
 
