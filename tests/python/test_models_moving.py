@@ -231,7 +231,7 @@ class TestModule:
         case.check(case.model.float())
 
     def test_moving_by_data_keeps_the_parameters(self, case):
-        before, other = list(case.model.parameters()), packed(case.family, "q4_0")
+        before, other = list(case.model.parameters()), packed(case.family, "q4_0", fuse=False)
         old = weakref.ref(case.model.lm_head.weight._tiles)
         for weight, new in zip(before, other.parameters(), strict=True):
             weight.data = new.data.to(CPU, non_blocking=True)
@@ -264,14 +264,14 @@ class TestModule:
 class TestLoadStateDict:
     @pytest.mark.parametrize("assign", [False, True])
     def test_packed_into_packed_brings_its_format(self, case, assign):
-        model = packed(case.family, "q4_0")
+        model = packed(case.family, "q4_0", fuse=False)
         model.load_state_dict(case.model.state_dict(), assign=assign)
         case.check(model)
 
     def test_floats_are_quantized_as_quantize_model_does(self, case):
         floats = build(case.family)
         case.model.load_state_dict(floats.state_dict())
-        packmul.quantize_model(floats, "q8_0", pure=True, progress=False)
+        packmul.quantize_model(floats, "q8_0", pure=True, fuse=False, progress=False)
         case.expected = output(floats, case.family)
         case.check()
 
