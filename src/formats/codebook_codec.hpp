@@ -12,14 +12,23 @@
 
 namespace packmul {
 
-/// The code of one value of an entry, without its flag.
 template <CodebookLayout C>
-constexpr int codebook_code(int index, int value) {
+inline constexpr int entry_code_bits = C.entry_values == 8 ? 2 : 3;
+
+/// The codes of its values, from the lowest bits up.
+template <CodebookLayout C>
+constexpr int codebook_entry(int index) {
   constexpr const std::uint16_t* books[]{codebooks::iq1,   codebooks::iq2_xxs, codebooks::iq2_xs,
                                          codebooks::iq2_s, codebooks::iq3_xxs, codebooks::iq3_s};
   constexpr const std::uint16_t* entries = books[static_cast<int>(C.book)];
-  constexpr int bits = C.entry_values == 8 ? 2 : 3;
-  return entries[index] >> (bits * value) & ((1 << bits) - 1);
+  return entries[index];
+}
+
+/// The code of one value of an entry, without its flag.
+template <CodebookLayout C>
+constexpr int codebook_code(int index, int value) {
+  constexpr int bits = entry_code_bits<C>;
+  return codebook_entry<C>(index) >> (bits * value) & ((1 << bits) - 1);
 }
 
 template <Member M>

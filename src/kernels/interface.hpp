@@ -88,6 +88,7 @@ struct Task {
   float* sums;  // [row][task_outputs]
   bool use_amx;
   bool use_i8mm = false;
+  bool use_vbmi = false;
   /// The column that `tiles` starts at, as outliers and a panel's jitter count.
   std::int32_t first_column = 0;
   /// Of a grouped format, with the stored column that `tiles` starts at.

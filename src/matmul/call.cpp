@@ -6,6 +6,7 @@
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/message.hpp"
+#include "runtime/processor.hpp"
 #include "tiles/grouped_rows.hpp"
 #include "tiles/row_codec.hpp"
 #include "weight/additions.hpp"
@@ -133,6 +134,7 @@ Task Call::task(const TaskTiles& some, const void* activations, int rows, float*
           .sums = sums,
           .use_amx = kernels.use_amx,
           .use_i8mm = kernels.use_i8mm,
+          .use_vbmi = this_processor().avx512_vbmi,
           .head = grouped,
           .stored_column = static_cast<unsigned>(first_step * step_columns),
           .last_pair_shift = some.last_pair_shift * static_cast<std::ptrdiff_t>(tile_stride)};

@@ -38,6 +38,7 @@ Processor detect() {
   found.avx512_vnni = found.avx2 && has(saved_registers, zmm_state) &&
                       has(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
                       has(extended.ecx, bit_AVX512VNNI);
+  found.avx512_vbmi = found.avx512_vnni && has(extended.ecx, bit_AVX512VBMI);
   found.avx512_bf16 = found.avx512_vnni && has(newer, bf16_bit);
   found.amx = found.avx512_bf16 && has(saved_registers, tile_state) &&
               has(extended.edx, amx_bits) && system::request_amx();

@@ -64,7 +64,44 @@ PACKMUL_INLINE Found<Count> look_up_entries(const std::uint32_t* table, IndicesO
   return found;
 }
 
-/// One step of one tile, made ready for look-ups.
+/// A step's flags, and in `subs` the sub-scale of each group, as stored. A flag for a group or an
+/// eight is bits 2 and 6 of each byte, or of that eight's byte.
+template <Layout L>
+PACKMUL_INLINE Words read_flags(const std::uint8_t* __restrict record, int step,
+                                Words (&subs)[step_groups<L>]) {
+  constexpr Flags kind = L.codebook.flags;
+  const auto read_sub = [=](int index) PACKMUL_INLINE_LAMBDA {
+    return each<byte_of>(read_subs<L>(record, index), index % 4);
+  };
+  Words flags{};
+  if constexpr (has_flag_lines(L))
+    flags = read_line<U32>(step_at<L>(record, step) + index_quads(L) * line_bytes);
+  if constexpr (kind == Flags::SevenOfEight) {
+    Words folded = flags ^ (flags >> 16);
+    folded = folded ^ (folded >> 8);
+    subs[0] = (folded ^ (folded >> 4)) & 15U;
+    if constexpr (step_groups<L> == 2) subs[1] = read_sub(step);
+    return flags ^ subs[0];
+  }
+  PACKMUL_UNROLL
+  for (int i = 0; i < step_groups<L>; ++i) subs[i] = read_sub(step * step_groups<L> + i);
+  if constexpr (kind == Flags::EachGroup) {
+    flags = each<pick_bytes>((subs[0] >> 1) & 4U, 0U);
+    subs[0] = subs[0] & 7U;
+  } else if constexpr (kind == Flags::EachEight) {
+    flags = read_quad<1, span_steps>(record + geometry<L>.flags_at, step) << 2;
+  }
+  return has_flag_lines(L) ? flags : flags | (flags << 4);
+}
+
+/// The bits above the low byte of the indices in one of a span's lines of them.
+template <Layout L>
+PACKMUL_INLINE Words read_high_indices(const std::uint8_t* record, int line) {
+  return read_quad<L.codebook.index_bits - 8, span_steps * index_quads(L)>(
+      record + geometry<L>.high_indices_at, line);
+}
+
+/// One step of one tile, made ready for look-ups in memory.
 template <Layout L>
 class CodebookStep {
  public:
@@ -79,24 +116,11 @@ class CodebookStep {
     } else {
       indices_ = lines;
     }
-    if constexpr (has_flag_lines(L)) flags_ = read_line<U32>(lines + index_quads(L) * line_bytes);
-    if constexpr (flags == Flags::SevenOfEight) {
-      Words folded = flags_ ^ (flags_ >> 16);
-      folded = folded ^ (folded >> 8);
-      subs[0] = (folded ^ (folded >> 4)) & 15U;
-      flags_ = flags_ ^ subs[0];
-      if constexpr (step_groups<L> == 2) subs[1] = read_sub(record, step);
-    } else {
-      PACKMUL_UNROLL
-      for (int i = 0; i < step_groups<L>; ++i)
-        subs[i] = read_sub(record, step * step_groups<L> + i);
-    }
-    if constexpr (flags == Flags::EachGroup) {
-      flags_ = in_both_nibbles(each<pick_bytes>((subs[0] >> 1) & 4U, 0U));
-      subs[0] = subs[0] & 7U;
-    } else if constexpr (flags == Flags::EachEight) {
-      flags_ = in_both_nibbles(read_quad<1, span_steps>(record + place.flags_at, step) << 2);
-    }
+    flags_ = read_flags<L>(record, step, subs);
+  }
+
+  /// Its entries are looked up only as they are read.
+  PACKMUL_INLINE static void look_up_span(const std::uint8_t* /*record*/, CodebookStep* /*steps*/) {
   }
 
   /// The entry that holds a quad, and the next if `Count` is 2.
@@ -149,23 +173,15 @@ class CodebookStep {
   };
 
  private:
-  static constexpr RecordGeometry place = geometry<L>;
   static constexpr Flags flags = L.codebook.flags;
   static constexpr int high_bits = L.codebook.index_bits - 8;
-
-  PACKMUL_INLINE static Words read_sub(const std::uint8_t* record, int index) {
-    return each<byte_of>(read_subs<L>(record, index), index % 4);
-  }
-
-  PACKMUL_INLINE static Words in_both_nibbles(const Words& low) { return low | (low << 4); }
 
   PACKMUL_INLINE void join_indices(const std::uint8_t* record, const std::uint8_t* lines,
                                    int step) {
     PACKMUL_UNROLL
     for (int i = 0; i < index_quads(L); ++i) {
       const Words low = read_line<U32>(lines + i * line_bytes);
-      const Words high = read_quad<high_bits, span_steps * index_quads(L)>(
-          record + place.high_indices_at, step * index_quads(L) + i);
+      const Words high = read_high_indices<L>(record, step * index_quads(L) + i);
       indices_[2 * i] = each<pair_bytes<false>>(low, high);
       indices_[2 * i + 1] = each<pair_bytes<true>>(low, high);
     }

@@ -5,6 +5,9 @@
 
 #include "kernels/decode/base_three.hpp"
 #include "kernels/decode/codebook.hpp"
+#if PACKMUL_HAS_VBMI
+#include "kernels/decode/codebook_permuted.hpp"
+#endif
 
 namespace packmul::PACKMUL_ISA {
 
@@ -23,10 +26,20 @@ inline constexpr Layout expanded{
     .sub_bits = L.sub_bits > 0 ? 8 : 0,
 };
 
+/// Calls `body.operator()<Step>()` with the quickest kind of step that the processor can run.
+template <Layout L, class Body>
+PACKMUL_INLINE void with_codebook_step([[maybe_unused]] const Task& task, Body body) {
+#if PACKMUL_HAS_VBMI
+  if (task.use_vbmi) return body.template operator()<PermutedStep<L>>();
+#endif
+  body.template operator()<CodebookStep<L>>();
+}
+
 /// Opens a span's steps, and writes the scales and sub-scales of its expanded record to `head`.
-template <Layout L>
-PACKMUL_INLINE void open_steps(const std::uint8_t* __restrict span,
-                               CodebookStep<L>* __restrict steps, std::uint8_t* __restrict head) {
+template <Layout L, class Step>
+PACKMUL_INLINE void open_steps(const std::uint8_t* __restrict span, Step* __restrict steps,
+                               std::uint8_t* __restrict head) {
+  Step::look_up_span(span, steps);
   __builtin_memcpy(head, span, half_line_bytes);
   Words quad{};
   PACKMUL_UNROLL
@@ -50,7 +63,7 @@ struct alignas(line_bytes) ExpandedSpan {
   std::uint8_t padding[half_line_bytes];
   std::uint8_t bytes[span_bytes<expanded<L>>];
 
-  [[gnu::noinline]] void fill(const std::uint8_t* __restrict span) {
+  [[gnu::noinline]] void fill(const Task& task, const std::uint8_t* __restrict span) {
     std::uint8_t* quads = bytes + geometry<expanded<L>>.steps_at;
     if constexpr (L.family == Family::BaseThree) {
       prefetch<span_bytes<L>>(span, span_bytes<L>);
@@ -59,16 +72,18 @@ struct alignas(line_bytes) ExpandedSpan {
           span, [&](std::ptrdiff_t quad, int /*digit*/, const Words& codes)
                     PACKMUL_INLINE_LAMBDA { write_line(quads + quad * line_bytes, codes); });
     } else {
-      CodebookStep<L> steps[span_steps];
-      open_steps(span, steps, bytes);
+      with_codebook_step<L>(task, [&]<class Step>() PACKMUL_INLINE_LAMBDA {
+        Step steps[span_steps];
+        open_steps<L>(span, steps, bytes);
 #pragma GCC unroll 1
-      for (int step = 0; step < span_steps; ++step, quads += step_quads * line_bytes) {
-        prefetch_step<L, 1>(span, step);
-        typename CodebookStep<L>::Reader reader(steps[step]);
-        PACKMUL_UNROLL
-        for (int quad = 0; quad < step_quads; ++quad)
-          write_line(quads + quad * line_bytes, reader.quad(quad));
-      }
+        for (int step = 0; step < span_steps; ++step, quads += step_quads * line_bytes) {
+          prefetch_step<L, 1>(span, step);
+          typename Step::Reader reader(steps[step]);
+          PACKMUL_UNROLL
+          for (int quad = 0; quad < step_quads; ++quad)
+            write_line(quads + quad * line_bytes, reader.quad(quad));
+        }
+      });
     }
   }
 };
@@ -85,7 +100,7 @@ void multiply_expanded(const Task& task) {
   part.steps = span_steps;
   for (std::int64_t span = 0; span < count; ++span) {
     for (int tile = 0; tile < task.tile_count; ++tile)
-      spans[tile].fill(span_at<L>(task, tile, span));
+      spans[tile].fill(task, span_at<L>(task, tile, span));
     part.columns_before = span == 0 ? task.columns_before : 0;
     part.columns_after = span == count - 1 ? task.columns_after : 0;
     part.first_column = task.first_column + static_cast<std::int32_t>(span * span_columns);

@@ -7,31 +7,34 @@
 
 namespace packmul::PACKMUL_ISA {
 
-/// Looks up the codes of one tile as they are needed.
-template <Layout L>
+/// Decodes the codes of one tile as they are needed.
+template <Layout L, class Step>
 struct LookedUpCodes {
   static constexpr int tiles = 1;
   const std::uint8_t* span;
-  const CodebookStep<L>* steps;
+  const Step* steps;
 
   [[nodiscard]] PACKMUL_INLINE auto begin(const std::uint8_t* /*head*/, int step) const {
-    prefetch_step<L, 1>(span, step);
-    return typename CodebookStep<L>::Reader(steps[step]);
+    prefetch_step<L, stream_tiles>(span, step);
+    return typename Step::Reader(steps[step]);
   }
 };
 
-template <Layout L>
-void multiply_one_row_by_codebook(const Task& task) {
-  CodebookStep<L> steps[span_steps];
+template <Layout L, class Step>
+[[gnu::noinline]] void multiply_one_row_by_codebook(const Task& task) {
+  Step steps[span_steps];
   std::uint8_t head[geometry<expanded<L>>.steps_at];
   OpenSpan<expanded<L>> open;
-  for (int tile = 0; tile < task.tile_count; ++tile) {
+  for (int first = 0; first < task.tile_count; first += stream_tiles) {
+    const int end = smaller(first + stream_tiles, task.tile_count);
     for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
-      const std::uint8_t* bytes = span_at<L>(task, tile, span);
-      open_steps(bytes, steps, head);
-      open.open(head, span_steps);
-      add_span<expanded<L>, 1>(LookedUpCodes<L>{bytes, steps}, &open, span_steps,
-                               int8_span(task, span), sums_at(task, 0, tile));
+      for (int tile = first; tile < end; ++tile) {
+        const std::uint8_t* bytes = span_at<L>(task, tile, span);
+        open_steps<L>(bytes, steps, head);
+        open.open(head, span_steps);
+        add_span<expanded<L>, 1>(LookedUpCodes<L, Step>{bytes, steps}, &open, span_steps,
+                                 int8_span(task, span), sums_at(task, 0, tile));
+      }
     }
   }
 }
@@ -53,7 +56,10 @@ template <Layout L>
 void multiply_int8_expanding(const Task& task) {
   static_assert(code_drop<L> == 0);
   if constexpr (L.family == Family::Codebook) {
-    if (task.rows == 1) return multiply_one_row_by_codebook<L>(task);
+    if (task.rows == 1) {
+      return with_codebook_step<L>(
+          task, [&]<class Step>() { multiply_one_row_by_codebook<L, Step>(task); });
+    }
   } else if (task.rows <= direct_int8_rows) {
     return multiply_streamed<L>(task);
   }

@@ -9,6 +9,7 @@
 #define PACKMUL_HAS_INT8 1
 #define PACKMUL_HAS_BF16 0
 #define PACKMUL_HAS_AMX 0
+#define PACKMUL_HAS_VBMI 0
 
 namespace packmul::PACKMUL_ISA {
 

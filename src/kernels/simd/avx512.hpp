@@ -16,6 +16,7 @@
 #define PACKMUL_HAS_INT8 1
 #define PACKMUL_HAS_BF16 1
 #define PACKMUL_HAS_AMX 1
+#define PACKMUL_HAS_VBMI 1
 
 namespace packmul::PACKMUL_ISA {
 
