@@ -25,6 +25,7 @@ from packmul.bench.table import markdown
 from packmul.bench.timing import Contender, race
 from packmul.checkpoints import GGUFWriter
 from packmul.cli import options
+from packmul.recipe.mixtures import writable_formats
 
 TOKENS, TENSORS = 250_000, 500
 
@@ -96,7 +97,7 @@ def measure_reading(path: Path, threads: int, seconds: float) -> tuple[float, fl
 
 
 def rows(path: Path, arguments: argparse.Namespace) -> Iterator[list[str]]:
-    for format in options.choose_formats(arguments.formats, arguments.shape[1]):
+    for format in options.choose_formats(arguments.formats or writable_formats(), arguments.shape[1]):
         write_tensors(path, format, arguments.shape, arguments.megabytes)
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             job = process.submit(measure_reading, path, arguments.threads, arguments.seconds)
