@@ -52,7 +52,7 @@ Weight read_matrix(const Reader& reader, const Tensor& tensor, std::int64_t colu
   const std::int64_t step = slab_rows(row_bytes, read_slab_bytes);
   const std::size_t stride = tile_bytes(format, columns);
   const std::size_t size = divide_up(rows, tile_rows) * stride;
-  const std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(size);
+  const std::shared_ptr<std::uint8_t> tiles = allocate_tiles(size);
   const std::int64_t slabs = columns == 0 ? 0 : divide_up(rows, step);
   parallel_for(executor, slabs, step * row_bytes, [&](std::int64_t slab) {
     const std::int64_t first = slab * step;

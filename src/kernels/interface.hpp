@@ -97,8 +97,6 @@ struct Task {
   /// For each span that a kernel rounds again, it stores the mean square of a weight's error there,
   /// summed over the outputs. It may be null.
   float* panel_noise = nullptr;
-  /// The last two tiles lie so much further than the stride says.
-  std::ptrdiff_t last_pair_shift = 0;
 };
 
 /// A kernel may read this many spans past the end of a task's activations, and ignores them.

@@ -136,8 +136,7 @@ Task Call::task(const TaskTiles& some, const void* activations, int rows, float*
           .use_i8mm = kernels.use_i8mm,
           .use_vbmi = this_processor().avx512_vbmi,
           .head = grouped,
-          .stored_column = static_cast<unsigned>(first_step * step_columns),
-          .last_pair_shift = some.last_pair_shift * static_cast<std::ptrdiff_t>(tile_stride)};
+          .stored_column = static_cast<unsigned>(first_step * step_columns)};
 }
 
 TransposedTask Call::transposed_task(std::int64_t step, std::int64_t step_count,
@@ -155,19 +154,6 @@ TransposedTask Call::transposed_task(std::int64_t step, std::int64_t step_count,
           .sums = sums,
           .use_amx = kernels.use_amx,
           .head = grouped};
-}
-
-OutputRange Call::outputs_of(std::int64_t first_tile, int most_tiles) const {
-  const std::int64_t origin = first_tile * tile_rows - outputs_before;
-  const std::int64_t begin = std::max<std::int64_t>(origin, 0);
-  const std::int64_t end = std::min(y.columns, origin + most_tiles * tile_rows);
-  return {begin, static_cast<int>(end - begin), static_cast<int>(begin - origin)};
-}
-
-void Call::prefetch_bias(std::int64_t tile) const {
-  if (!options.bias) return;
-  const OutputRange range = outputs_of(tile, 1);
-  __builtin_prefetch(part_of(*options.bias, range.begin + range.count - 1, 1).data);
 }
 
 void Call::read_bias(std::int64_t begin, int count, float* values) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -19,12 +20,8 @@ struct TaskTiles {
   std::int64_t first;
   std::int64_t step;
   int count;
-  /// The last two lie so much further.
-  std::int64_t last_pair_shift = 0;
 
-  std::int64_t operator[](int index) const {
-    return first + index * step + (index >= 2 ? last_pair_shift : 0);
-  }
+  std::int64_t operator[](int index) const { return first + index * step; }
   /// So many have neighbouring outputs.
   [[nodiscard]] int run() const { return step == 1 ? count : 1; }
 };
@@ -58,10 +55,14 @@ struct Call {
   [[nodiscard]] TransposedTask transposed_task(std::int64_t step, std::int64_t step_count,
                                                const void* activations, int rows,
                                                float* sums) const;
-  [[nodiscard]] OutputRange outputs_of(std::int64_t first_tile, int most_tiles) const;
+  [[nodiscard]] OutputRange outputs_of(std::int64_t first_tile, int most_tiles) const {
+    const std::int64_t origin = first_tile * tile_rows - outputs_before;
+    const std::int64_t begin = std::max<std::int64_t>(origin, 0);
+    const std::int64_t end = std::min(y.columns, origin + most_tiles * tile_rows);
+    return {begin, static_cast<int>(end - begin), static_cast<int>(begin - origin)};
+  }
   /// Without a bias it leaves the values as they are.
   void read_bias(std::int64_t begin, int count, float* values) const;
-  void prefetch_bias(std::int64_t tile) const;
   [[nodiscard]] const TileHead& head(std::int64_t tile) const {
     return *reinterpret_cast<const TileHead*>(heads + tile * tile_stride);
   }

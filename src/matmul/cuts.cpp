@@ -54,16 +54,11 @@ Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
   }
 }
 
-TaskTiles Cuts::tiles_of(const Call& call, std::int64_t group) const {
-  // Few rows wait for memory. Tiles from far apart let each stream run on into the next task.
+TaskTiles Cuts::tiles_of(const Call& call, bool in_int8, std::int64_t group) const {
+  // Few rows wait for memory, so each stream that a kernel reads must run on into the next task.
   // Rows that must not depend on their neighbours all get the same tasks, and so the same energies.
-  const bool spread = block_rows <= batch_invariant_rows;
-  if (spread && call.kernels.stream_tiles == 2 && !call.has_row_scales) {
-    // Its second pair carries on the two streams of the first.
-    const std::int64_t half = call.tile_count / task_tiles * 2;
-    if (2 * group < half) return {2 * group, half, task_tiles, 1 - 2 * half};
-    return {2 * half, 1, static_cast<int>(call.tile_count - 2 * half)};
-  }
+  const bool is_one_stream = in_int8 && call.kernels.stream_tiles == 1 && !call.is_sparse;
+  const bool spread = block_rows <= batch_invariant_rows && !is_one_stream;
   const std::int64_t first = spread ? group : group * task_tiles;
   const std::int64_t step = spread ? groups : 1;
   const std::int64_t left = divide_up(call.tile_count - first, step);

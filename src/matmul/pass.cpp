@@ -126,7 +126,7 @@ class Pass {
       (this->*multiply_task)(task / block_tasks, task % block_tasks * cuts_.task_groups);
     };
     const std::int64_t tasks = blocks() * block_tasks;
-    if (cuts_.block_rows <= few_rows && !call_.is_sparse)
+    if (cuts_.block_rows <= batch_invariant_rows && !call_.is_sparse)
       return parallel_for_streams(call_.executor, tasks, task_cycles(), run_task);
     parallel_for(call_.executor, tasks, task_cycles(), run_task, cuts_.longest_run);
   }
@@ -170,8 +170,9 @@ class Pass {
     for (int tile = 0; tile < tiles.count; ++tile) {
       const std::int64_t first = tiles[tile] * tile_rows;
       std::memcpy(&offsets[tile * tile_rows], &all[first], line_bytes);
-      // The next task's. Beside the weights, no hardware follows such slow streams.
-      __builtin_prefetch(&all[std::min(first + 3 * tile_rows, std::ssize(all)) - 1]);
+      // A later task's. Beside the weights, no hardware follows such slow streams.
+      const std::int64_t end = first + (2 * tiles.run() + 1) * tile_rows;
+      __builtin_prefetch(&all[std::min(end, std::ssize(all)) - 1]);
     }
     const std::int64_t room =
         (groups_ ? round_up(rows, tile_rows) : rows) * task_outputs + tile_rows;
@@ -181,11 +182,24 @@ class Pass {
     return sums;
   }
 
+  /// A miss there would wait behind the weights, and hold up the next task's stream meanwhile.
+  void prefetch_for_epilogue(std::int64_t block, std::int64_t group, const TaskTiles& tiles) const {
+    __builtin_prefetch(energies_.of_task(block, group), 1);
+    const int rows = cuts_.block_rows <= batch_invariant_rows ? rows_in(block) : 0;
+    for (int tile = 0; tile < tiles.count; ++tile) {
+      const OutputRange range = call_.outputs_of(tiles[tile], 1);
+      const std::int64_t last = range.begin + range.count - 1;
+      if (const auto& bias = call_.options.bias) __builtin_prefetch(part_of(*bias, last, 1).data);
+      for (int row = 0; row < rows; ++row)
+        __builtin_prefetch(address_of(call_.y, rows_[first_ + row], last), 1);
+    }
+  }
+
   void multiply(std::int64_t block, std::int64_t group) const {
     const auto& [outliers, all_refused] = batch_.outliers[block];
     if (all_refused) return;
-    const TaskTiles tiles = cuts_.tiles_of(call_, group);
-    for (int tile = 0; tile < tiles.count; ++tile) call_.prefetch_bias(tiles[tile]);
+    const TaskTiles tiles = cuts_.tiles_of(call_, arithmetic_ == Arithmetic::Int8, group);
+    prefetch_for_epilogue(block, group, tiles);
     Task task = call_.task(tiles, batch_.spans_of(block), rows_in(block), first_sums(block, tiles));
     task.panel_noise = panels_.of_task(block, group);
     if (call_.is_sparse) {

@@ -9,6 +9,7 @@
 #include "operators/mixture.hpp"
 #include "operators/rows.hpp"
 #include "program/frame.hpp"
+#include "runtime/memory.hpp"
 #include "runtime/message.hpp"
 #include "weight/additions.hpp"
 
@@ -136,9 +137,9 @@ Node ProgramBuilder::linear(Node x, const Weight& weight, std::optional<ConstVec
   products->outputs.push_back(y);
   Operator& it = operators[products->operator_index];
   it.outputs.push_back(y);
-  const std::size_t size = weight.rows() / tile_rows * weight.tile_stride();
-  it.tiles.push_back(
-      weight.tiles().subspan(weight.first_row() / tile_rows * weight.tile_stride(), size));
+  it.weights.push_back(weight);
+  it.constants = {bytes_of(*products), as_bytes(std::span(products->weights)),
+                  as_bytes(std::span(products->biases)), as_bytes(std::span(products->outputs))};
   return y;
 }
 
@@ -172,7 +173,7 @@ Node ProgramBuilder::norm(Node x, const Norm& norm) {
   check_runs("norm", x, size);
   if (norm.bias && norm.bias->size != size)
     fail("norm: the bias has ", norm.bias->size, " values, and the weight ", size, ".");
-  return state_->add_on_row({x}, [=](const Frame& frame, std::int64_t row, float* y) {
+  const Node result = state_->add_on_row({x}, [=](const Frame& frame, std::int64_t row, float* y) {
     thread_local Scratch weights;
     thread_local Scratch biases;
     const float* weight = as_floats(frame.kernels, norm.weight, weights);
@@ -182,6 +183,12 @@ Node ProgramBuilder::norm(Node x, const Norm& norm) {
                             norm.offset, norm.centers});
     }
   });
+  for (const ConstVector& it : {norm.weight, norm.bias.value_or(ConstVector{})}) {
+    const std::size_t bytes = it.stride == 1 ? it.size * size_of(it.type) : 0;
+    state_->plan.operators.back().constants.emplace_back(static_cast<const std::byte*>(it.data),
+                                                         bytes);
+  }
+  return result;
 }
 
 Node ProgramBuilder::activate(Node x, Activation activation, std::optional<Node> factor) {

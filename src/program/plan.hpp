@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "packmul/program.hpp"
+#include "program/prefetcher.hpp"
 
 namespace packmul {
 
@@ -20,8 +22,9 @@ struct Operator {
   /// row passes through all of them in the cache. Their result may overwrite their first input.
   std::function<void(const Frame&, std::int64_t row)> on_row = nullptr;
   std::function<void(Frame&, const Executor&)> on_all_rows = nullptr;
-  /// The packed weights that it reads.
-  std::vector<std::span<const std::uint8_t>> tiles = {};
+  /// The packed weights that it reads, and what else it does that is not in a frame.
+  std::vector<Weight> weights = {};
+  std::vector<std::span<const std::byte>> constants = {};
 };
 
 /// Where a node's rows lie, in floats. The offset counts for each row that a frame has room for.
@@ -46,6 +49,7 @@ struct Plan {
   std::int64_t row_floats = 0;
   /// After the last attention, tokens without an output are done. These nodes live on past it.
   std::vector<Node> carried;
+  std::unique_ptr<PrefetchLists> prefetch_lists = std::make_unique<PrefetchLists>();
 };
 
 /// Fills in the buffers. A node takes over that of a dead one of its width.

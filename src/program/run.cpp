@@ -90,10 +90,11 @@ class Run {
   void run(const Executor& executor) {
     if (!is_short()) return run_pieces(executor);
     Prefetcher& prefetcher =
-        prefetcher_.emplace(plan_, executor.threads(), frame_.kernels.stream_tiles);
+        prefetcher_.emplace(*plan_.prefetch_lists, executor.threads(), frame_.kernels.stream_tiles);
     in_one_region(
         executor, [&](const Executor& team) { run_pieces(team); },
         [&](int thread) { return prefetcher.fetch_some(thread); });
+    if (stored_ > 0) plan_.prefetch_lists->fill(plan_);
   }
 
  private:
@@ -137,7 +138,7 @@ class Run {
   void run_operators(std::span<const Operator> operators, const Executor& executor) {
     while (!operators.empty()) {
       if (options_.poll && !is_short()) options_.poll();
-      if (prefetcher_) prefetcher_->reach(operators.front());
+      if (prefetcher_) prefetcher_->reach(operators.data() - plan_.operators.data());
       std::size_t count = 0;
       std::int64_t cycles = 0;
       for (; count < operators.size() && operators[count].on_row; ++count)

@@ -16,6 +16,8 @@ namespace packmul::system {
 /// Zeros that take no memory until they are touched, or null.
 void* map_pages(std::size_t size) noexcept;
 void unmap_pages(void* pages, std::size_t size) noexcept;
+/// Parts of a mapping can be unmapped in multiples of this, unless it is 0.
+std::size_t unmapping_unit() noexcept;
 /// Only a wish. The range is whole huge pages.
 void ask_for_huge_pages(void* pages, std::size_t size) noexcept;
 

@@ -114,7 +114,7 @@ Weight pack_grouped(Format format, std::int64_t rows, std::int64_t columns, std:
   const GroupedHead head = grouped_head(format, columns);
   const std::size_t stride = tile_bytes(format, columns);
   const std::int64_t count = columns == 0 ? 0 : divide_up(rows, tile_rows);
-  const std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(count * stride);
+  const std::shared_ptr<std::uint8_t> tiles = allocate_tiles(count * stride);
   parallel_for(executor, count, cost * tile_rows * columns, [&](std::int64_t tile) {
     GroupedRow row(format, columns);
     for (int lane = 0; lane < std::min<std::int64_t>(tile_rows, rows - tile * tile_rows); ++lane) {

@@ -60,7 +60,7 @@ Weight pack_int8(Format format, std::int64_t rows, std::int64_t columns, const R
   const std::size_t stride = tile_bytes(format, columns);
   const std::int64_t count = divide_up(rows, tile_rows);
   std::size_t size = count * stride;
-  std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(size);
+  std::shared_ptr<std::uint8_t> tiles = allocate_tiles(size);
   std::vector<std::vector<std::uint8_t>> strips(format.is_sparse() ? count : 0);
 
   parallel_for(executor, count, 2 * tile_rows * columns, [&](std::int64_t index) {
@@ -80,7 +80,7 @@ Weight pack_int8(Format format, std::int64_t rows, std::int64_t columns, const R
 
   if (format.is_sparse()) {
     for (const auto& bytes : strips) size += bytes.size();
-    const std::shared_ptr<std::uint8_t> front = std::exchange(tiles, allocate_zeroed(size));
+    const std::shared_ptr<std::uint8_t> front = std::exchange(tiles, allocate_tiles(size));
     std::uint8_t* next = std::copy_n(front.get(), count * stride, tiles.get());
     for (std::int64_t index = 0; index < count; ++index) {
       SparseRecord* record = records_of(tiles.get() + index * stride);

@@ -14,7 +14,7 @@ Weight pack_plain(Format format, std::int64_t rows, std::int64_t columns,
                   std::int64_t cost_per_value, const FillRow& fill_row, const Executor& executor) {
   const std::size_t stride = tile_bytes(format, columns);
   const std::int64_t count = columns == 0 ? 0 : divide_up(rows, tile_rows);
-  const std::shared_ptr<std::uint8_t> tiles = allocate_zeroed(count * stride);
+  const std::shared_ptr<std::uint8_t> tiles = allocate_tiles(count * stride);
   parallel_for(executor, count, tile_rows * columns * cost_per_value, [&](std::int64_t tile) {
     for (int lane = 0; lane < std::min<std::int64_t>(tile_rows, rows - tile * tile_rows); ++lane)
       fill_row(tile * tile_rows + lane, tiles.get() + tile * stride, lane);

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -89,6 +90,9 @@ class ProfileCache {
 
   /// Null if it has none.
   [[nodiscard]] std::shared_ptr<const Profile> find(const Key& key) const;
+  /// What `find` and a product of few rows read, if it has only a few profiles. It may be freed at
+  /// any time, so it serves only for prefetching.
+  [[nodiscard]] std::vector<std::span<const std::byte>> memory() const;
   /// Forgets all others if they take more than `most_bytes`.
   void add(const Key& key, std::shared_ptr<const Profile> profile, std::size_t most_bytes);
 

@@ -57,9 +57,7 @@ PACKMUL_INLINE Span<L> span_from(const std::uint8_t* records, const GroupedHead&
 template <Layout L>
 PACKMUL_INLINE Span<L> span_at(const Task& task, int tile, std::int64_t span) {
   tile = smaller(tile, task.tile_count - 1);
-  const std::ptrdiff_t shift = tile >= 2 ? task.last_pair_shift : 0;
-  return span_from<L>(task.tiles + (tile * static_cast<std::ptrdiff_t>(task.tile_stride) + shift),
-                      task.head, task.stored_column, span);
+  return span_from<L>(task.tiles + tile * task.tile_stride, task.head, task.stored_column, span);
 }
 
 template <Layout L>
@@ -71,21 +69,20 @@ PACKMUL_INLINE const std::uint8_t* step_at(const std::uint8_t* span, int step) {
   return span + place.steps_at + step * std::ptrdiff_t{place.step_bytes} + records * gap;
 }
 
-/// How far ahead to prefetch in a kernel that takes a step from each of `Tiles` tiles in turn.
-/// Memory serves a few such streams up to half again as fast as one. A kernel on a single tile
-/// fetches the span that it will need next. The hardware lags behind the bursts of wide groups.
-template <Layout L, int Tiles>
-inline constexpr int prefetch_distance = Tiles == 1
-                                             ? span_bytes<L>
-                                             : (L.group > step_columns && stream_prefetch == 0
-                                                    ? 1024
-                                                    : stream_prefetch);
+/// How far ahead to prefetch. A kernel that `Streams` waits for memory, and takes a step from each
+/// of `stream_tiles` tiles in turn. Any other fetches the span that it will need next. The hardware
+/// lags behind the bursts of wide groups.
+template <Layout L, bool Streams>
+inline constexpr int prefetch_distance = Streams ? (L.group > step_columns && stream_prefetch == 0
+                                                        ? 1024
+                                                        : stream_prefetch)
+                                                 : span_bytes<L>;
 
 /// Asks for as many bytes as a step takes.
-template <Layout L, int Tiles>
+template <Layout L, bool Streams>
 PACKMUL_INLINE void prefetch_step(const std::uint8_t* span, int step) {
   constexpr int share = span_bytes<L> / span_steps;
-  if constexpr (constexpr int ahead = prefetch_distance<L, Tiles>; ahead != 0)
+  if constexpr (constexpr int ahead = prefetch_distance<L, Streams>; ahead != 0)
     prefetch<share>(span, geometry<L>.steps_at + ahead + step * share);
 }
 
@@ -352,24 +349,24 @@ class SpanColumns {
   }
 
   /// Calls `visit(column_in_step, values)` for each column of the step, in order.
-  template <int Tiles, class Visit>
+  template <bool Streams, class Visit>
   PACKMUL_INLINE void for_each(int step, Visit visit) const {
     const std::uint8_t* lines = step_at<L>(span_, step);
     if constexpr (L.family == Family::Codes) {
-      prefetch_step<L, Tiles>(span_, step);
+      prefetch_step<L, Streams>(span_, step);
       for_each_coded<L>(lines, groups_ + step * step_groups<L>, visit);
     } else {
-      for_each_float<L, prefetch_distance<L, Tiles>>(lines, visit);
+      for_each_float<L, prefetch_distance<L, Streams>>(lines, visit);
     }
   }
 
   /// The same without the groups' scales, for a format that has no offsets.
-  template <int Tiles, class Visit>
+  template <bool Streams, class Visit>
   PACKMUL_INLINE void for_each_level(int step, Visit visit) const {
     Affine ones[step_groups<L>];
     PACKMUL_UNROLL
     for (Affine& one : ones) one = {filled(splat(1.0F)), {}};
-    prefetch_step<L, Tiles>(span_, step);
+    prefetch_step<L, Streams>(span_, step);
     for_each_coded<L>(step_at<L>(span_, step), ones, visit);
   }
 
@@ -388,8 +385,9 @@ PACKMUL_INLINE void for_each_column(Span<L> span, int steps, Visit visit) {
   SpanColumns<L> columns;
   columns.open(span, steps);
   for (int step = 0; step < steps; ++step) {
-    columns.template for_each<1>(step, [&](int column, const Floats& values)
-                                           PACKMUL_INLINE_LAMBDA { visit(step, column, values); });
+    columns.template for_each<false>(step,
+                                     [&](int column, const Floats& values)
+                                         PACKMUL_INLINE_LAMBDA { visit(step, column, values); });
   }
 }
 

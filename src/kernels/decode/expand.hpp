@@ -77,7 +77,7 @@ struct alignas(line_bytes) ExpandedSpan {
         open_steps<L>(span, steps, bytes);
 #pragma GCC unroll 1
         for (int step = 0; step < span_steps; ++step, quads += step_quads * line_bytes) {
-          prefetch_step<L, 1>(span, step);
+          prefetch_step<L, false>(span, step);
           typename Step::Reader reader(steps[step]);
           PACKMUL_UNROLL
           for (int quad = 0; quad < step_quads; ++quad)
@@ -96,11 +96,14 @@ void multiply_expanded(const Task& task) {
   Task part = task;
   part.tiles = spans[0].bytes;
   part.tile_stride = sizeof spans[0];
-  part.last_pair_shift = 0;
   part.steps = span_steps;
   for (std::int64_t span = 0; span < count; ++span) {
-    for (int tile = 0; tile < task.tile_count; ++tile)
+    for (int tile = 0; tile < task.tile_count; ++tile) {
       spans[tile].fill(task, span_at<L>(task, tile, span));
+      // Where a task's tiles are neighbours, the next task's do not follow their ends.
+      if (stream_tiles == 1 && span == count - 1)
+        prefetch<span_bytes<L>>(span_at<L>(task, tile, 0), task_tiles * task.tile_stride);
+    }
     part.columns_before = span == 0 ? task.columns_before : 0;
     part.columns_after = span == count - 1 ? task.columns_after : 0;
     part.first_column = task.first_column + static_cast<std::int32_t>(span * span_columns);

@@ -23,7 +23,7 @@ inline constexpr SumOrder sum_order{
     .scaled_columns = L.element == Element::Integers ? 0 : group_columns<L>};
 
 /// Adds a step to each row's chains.
-template <SumOrder Order, int Rows, int Tiles, class Columns>
+template <SumOrder Order, int Rows, bool Streams, class Columns>
 PACKMUL_INLINE void add_float_step(const Columns& columns, int step, const float* x, Floats* dots) {
   constexpr int chains = Order.chains;
   const auto add_column = [x](Floats* sums, int column,
@@ -36,12 +36,12 @@ PACKMUL_INLINE void add_float_step(const Columns& columns, int step, const float
     }
   };
   if constexpr (Order.scaled_columns == 0) {
-    columns.template for_each<Tiles>(
+    columns.template for_each<Streams>(
         step, [&](int column, const Floats& weights)
                   PACKMUL_INLINE_LAMBDA { add_column(dots, column, weights); });
   } else {
     Floats sums[Rows * chains];
-    columns.template for_each_level<Tiles>(
+    columns.template for_each_level<Streams>(
         step, [&](int column, const Floats& levels) PACKMUL_INLINE_LAMBDA {
           PACKMUL_UNROLL
           for (int i = 0; i < Rows * chains; ++i) {
@@ -77,7 +77,8 @@ template <Layout L, int Rows, int Tiles>
     PACKMUL_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
       if (Tiles > 1) forget(x);
-      add_float_step<order, Rows, Tiles>(columns[tile], step, x, dots + tile * Rows * chains);
+      add_float_step<order, Rows, Tiles == stream_tiles>(columns[tile], step, x,
+                                                         dots + tile * Rows * chains);
     }
   }
   PACKMUL_UNROLL
@@ -96,9 +97,7 @@ inline constexpr int register_rows = [] {
 template <Layout L, int Rows>
 void multiply_few_floats(const Task& task) {
   // Only float formats decode fast enough to wait for memory.
-  constexpr bool is_quick = L.family != Family::Codes ||
-                            (has_small_floats<L> && L.code_bits == 8) ||
-                            (stream_tiles == 2 && L.element != Element::Integers);
+  constexpr bool is_quick = L.family != Family::Codes || (has_small_floats<L> && L.code_bits == 8);
   constexpr bool has_room =
       Rows * line_parts <= 4 &&
       (sum_order<L>.chains == 1 || Rows * stream_tiles <= register_rows<sum_order<L>>);
@@ -125,11 +124,11 @@ class DecodedSpan {
         values_[step * step_columns + column][slot] = values;
       };
       if constexpr (is_scaled) {
-        columns.template for_each_level<1>(step, keep);
+        columns.template for_each_level<false>(step, keep);
         for (int run = 0; run < step_runs; ++run)
           scales_[step * step_runs + run][slot] = columns.scale(step, run * run_columns);
       } else {
-        columns.template for_each<1>(step, keep);
+        columns.template for_each<false>(step, keep);
       }
     }
   }

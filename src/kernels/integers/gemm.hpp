@@ -29,7 +29,7 @@ PACKMUL_INLINE void add_rows(Codes codes, const OpenSpan<L>* spans, int steps, c
   }
 }
 
-/// Rows that fit one pass wait mostly for memory, so they take a step from a few tiles in turn.
+/// Few rows wait mostly for memory, so they read whole tiles, `stream_tiles` side by side.
 template <Layout L>
 void multiply_streamed(const Task& task) {
   OpenSpan<L> spans[stream_tiles];
@@ -40,9 +40,9 @@ void multiply_streamed(const Task& task) {
         const int tile = stream_in_turn(turn);
         spans[tile].open(span_at<L>(task, first + tile, span), steps);
       }
-      for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int /*row*/) {
-        add_rows<L, Rows>(PackedCodes<L, stream_tiles>{}, spans, steps, int8_span(task, span),
-                          sums_at(task, 0, first));
+      for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int row) {
+        add_rows<L, Rows>(PackedCodes<L, true>{}, spans, steps, int8_span(task, span) + row,
+                          sums_at(task, row, first));
       });
     }
   }
@@ -55,8 +55,8 @@ void add_packed_span(const Task& task, std::int64_t span) {
     OpenSpan<L> open;
     open.open(span_at<L>(task, tile, span), steps);
     for_row_groups<direct_int8_rows>(task.rows, [&]<int Rows>(int row) {
-      add_rows<L, Rows>(PackedCodes<L, 1>{}, &open, steps, int8_span(task, span) + row,
-                        sums_at(task, row, tile));
+      add_rows<L, Rows>(PackedCodes<L, stream_tiles == 1>{}, &open, steps,
+                        int8_span(task, span) + row, sums_at(task, row, tile));
     });
   }
 }
@@ -88,7 +88,7 @@ void add_unpacked_span(const Task& task, std::int64_t span) {
   for (int tile = 0; tile < task.tile_count; ++tile) {
     const std::uint8_t* bytes = span_at<L>(task, tile, span);
     for (int step = 0; step < steps; ++step) {
-      const auto lines = PackedCodes<L, 1>::begin(bytes, step);
+      const auto lines = PackedCodes<L, false>::begin(bytes, step);
       PACKMUL_UNROLL
       for (int i = 0; i < step_quads; ++i) quads[tile][step * step_quads + i] = lines.quad(i);
     }
@@ -128,7 +128,8 @@ bool add_panel(const Task& task, std::int64_t span) {
 
 template <Layout L>
 void multiply_int8(const Task& task) {
-  if (task.rows <= direct_int8_rows) return multiply_streamed<L>(task);
+  if (stream_tiles == 1 ? task.rows < panel_rows<L>(task) : task.rows <= direct_int8_rows)
+    return multiply_streamed<L>(task);
   for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
     if (task.rows < panel_rows<L>(task) || !add_panel<L>(task, span))
       add_packed_span<L>(task, span);

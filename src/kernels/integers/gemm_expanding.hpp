@@ -15,7 +15,7 @@ struct LookedUpCodes {
   const Step* steps;
 
   [[nodiscard]] PACKMUL_INLINE auto begin(const std::uint8_t* /*head*/, int step) const {
-    prefetch_step<L, stream_tiles>(span, step);
+    prefetch_step<L, stream_tiles == 1>(span, step);
     return typename Step::Reader(steps[step]);
   }
 };
@@ -25,16 +25,13 @@ template <Layout L, class Step>
   Step steps[span_steps];
   std::uint8_t head[geometry<expanded<L>>.steps_at];
   OpenSpan<expanded<L>> open;
-  for (int first = 0; first < task.tile_count; first += stream_tiles) {
-    const int end = smaller(first + stream_tiles, task.tile_count);
+  for (int tile = 0; tile < task.tile_count; ++tile) {
     for (std::int64_t span = 0; span < span_count(task.steps); ++span) {
-      for (int tile = first; tile < end; ++tile) {
-        const std::uint8_t* bytes = span_at<L>(task, tile, span);
-        open_steps<L>(bytes, steps, head);
-        open.open(head, span_steps);
-        add_span<expanded<L>, 1>(LookedUpCodes<L, Step>{bytes, steps}, &open, span_steps,
-                                 int8_span(task, span), sums_at(task, 0, tile));
-      }
+      const std::uint8_t* bytes = span_at<L>(task, tile, span);
+      open_steps<L>(bytes, steps, head);
+      open.open(head, span_steps);
+      add_span<expanded<L>, 1>(LookedUpCodes<L, Step>{bytes, steps}, &open, span_steps,
+                               int8_span(task, span), sums_at(task, 0, tile));
     }
   }
 }

@@ -107,9 +107,9 @@ requires(L.sub_bits > 0) struct OpenSpan<L> {
 // then taken in order.
 
 /// Reads codes as a tile holds them.
-template <Layout L, int Tiles>
+template <Layout L, bool Streams>
 struct PackedCodes {
-  static constexpr int tiles = Tiles;
+  static constexpr int tiles = Streams ? stream_tiles : 1;
 
   struct Step {
     const std::uint8_t* lines;
@@ -120,9 +120,9 @@ struct PackedCodes {
   };
 
   PACKMUL_INLINE static Step begin(const std::uint8_t* span, int step) {
-    prefetch_step<L, Tiles>(span, step);
+    prefetch_step<L, Streams>(span, step);
     const std::uint8_t* lines = step_at<L>(span, step);
-    if (Tiles > 1) forget(lines);
+    if (Streams) forget(lines);
     return {lines};
   }
 };

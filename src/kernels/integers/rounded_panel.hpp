@@ -171,7 +171,7 @@ class RoundedPanel {
   [[gnu::noinline]] void copy_tile(const std::uint8_t* span, int tile) {
     scales_[tile] = read_scale<L>(span, 0);
     for (int step = 0; step < steps_; ++step) {
-      prefetch_step<L, 1>(span, step);
+      prefetch_step<L, false>(span, step);
       PACKMUL_UNROLL
       for (int quad = 0; quad < step_quads; ++quad) {
         quads_[step * step_quads + quad][tile] = to_dot_bytes(
@@ -220,7 +220,7 @@ class RoundedPanel {
       rounder = rounder - each<to_floats>(random_line(tile, 1)) * 0x1p-16F;
     Words ties{};
     for (int step = 0; step < steps; ++step) {
-      prefetch_step<L, 1>(span, step);
+      prefetch_step<L, false>(span, step);
       if (!has_jitter<L> && step % 2 == 0) {
         const Words bits = random_line(tile, step / 2);
         ties = bits | (bits ^ 0xFFFFU) << 16;

@@ -22,8 +22,8 @@ namespace packmul::PACKMUL_ISA {
 
 inline constexpr bool has_vnni = true;
 
-inline constexpr int stream_tiles = 2;
-inline constexpr int stream_prefetch = 3072;
+inline constexpr int stream_tiles = 1;
+inline constexpr int stream_prefetch = 6144;
 inline constexpr int direct_int8_rows = 8;
 inline constexpr int direct_float_rows = 4;
 inline constexpr RegisterTile rounded_tile{.rows = 6, .tiles = 4};

@@ -54,6 +54,8 @@ void* map_pages(std::size_t size) noexcept {
 
 void unmap_pages(void* pages, std::size_t size) noexcept { munmap(pages, size); }
 
+std::size_t unmapping_unit() noexcept { return sysconf(_SC_PAGESIZE); }
+
 void ask_for_huge_pages([[maybe_unused]] void* pages, [[maybe_unused]] std::size_t size) noexcept {
 #ifdef MADV_HUGEPAGE
   madvise(pages, size, MADV_HUGEPAGE);

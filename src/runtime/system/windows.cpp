@@ -46,6 +46,8 @@ void* map_pages(std::size_t size) noexcept {
 
 void unmap_pages(void* pages, std::size_t /*size*/) noexcept { VirtualFree(pages, 0, MEM_RELEASE); }
 
+std::size_t unmapping_unit() noexcept { return 0; }
+
 // Large pages need a privilege that users lack.
 void ask_for_huge_pages(void* /*pages*/, std::size_t /*size*/) noexcept {}
 
