@@ -2,27 +2,31 @@
 
 import itertools
 import json
+import math
 import os
 import sys
 from pathlib import Path
 
 import gguf
+import llama_cpp
 import pytest
 import torch
 
 import packmul
 from gguf_models import build, write_case
-from packmul.bench import engines, language, machine, timing
+from packmul.bench import engines, language, machine, memory, search, timing
+from packmul.bench.engines import Case, Setting
 from packmul.cli.main import main
 
 QUICK = ["--seconds", "1e-6", "--rounds", "1", "--new-tokens", "4", "--threads", "1"]
-# As ik_llama.cpp's llama-bench prints. Repacking helps only generation, and flash attention only
-# beyond 16 tokens. Each first sample is cold.
+# As ik_llama.cpp's llama-bench prints. Repacking helps only generation, merging only prompts, and
+# flash attention only beyond 16 tokens. Each first sample is cold.
 STAND_IN = """#!/bin/sh
-echo "$@" >> "$0.log"
+echo "$GLIBC_TUNABLES $@" >> "$0.log"
 seconds=4
 case "$*" in *"-gp "*"-rtr 1"*|*"-p "[1-9]*"-rtr 0"*) seconds=2;; esac
-case "$*" in *"-gp 40,"*"-fa 1"|*"-gp 8,"*"-fa 0"|*"-p 8 "*"-fa 0") seconds=$((seconds / 2));; esac
+case "$*" in *"-gp 40,"*"-fa 0"*|*" 8"[,\\ ]*"-fa 1"*) seconds=$((seconds + 2));; esac
+case "$*" in *"-gp "*"-mqkv 1"*) ;; *"-gp "*|*"-mqkv 1"*) seconds=$((seconds - 1));; esac
 echo "["
 echo "============ Repacked 15 tensors"
 echo "  { \\"samples_ns\\": [ 9000000000, ${seconds}000000000 ] }"
@@ -83,19 +87,116 @@ def test_each_peer_runs_each_case_at_its_best(file, tmp_path, capfd, monkeypatch
             assert rates[name] == pytest.approx(2 * tokens / sum(result[name]["seconds"]))
         assert result["speedup"] == rates.pop("packmul") / max(rates.values())
     assert "ik_llama.cpp" not in batch
-    assert [list(it["ik_llama.cpp"].values()) for it in (prompt, short, long)] == [
-        [8, [1, 1], False, False],
-        [4, [1, 1], True, False],
-        [4, [1, 1], True, True],
+    fields = "tokens_per_second", "seconds", "repacking", "flash_attention", "merging"
+    assert [[it["ik_llama.cpp"][name] for name in fields] for it in (prompt, short, long)] == [
+        [8, [1, 1], False, False, True],
+        [4, [1, 1], True, False, False],
+        [4, [1, 1], True, True, False],
     ]
+    first = {"case": "prompt of 8", "setting": "repack, flash", "tokens_per_second": 8 / 6}
+    assert prompt["ik_llama.cpp"]["trials"][0] == first
     calls = (tmp_path / "llama-bench.log").read_text().splitlines()
-    assert all(f"-m {file} " in it and " -t 1 " in it for it in calls)
-    assert [it[-12:] for it in calls if "-gp 40,4 " in it] == [f"-rtr 1 -fa {n}" for n in (1, 0, 1)]
+    for words in "glibc.malloc.hugetlb=1 ", " -mmp 0 ", f"-m {file} ", " -t 1 ":
+        assert all(words in it for it in calls)
+    assert [it.partition("-rtr ")[2][:7] for it in calls if "-gp 40,4 " in it] == [
+        f"1 -fa {n}" for n in (1, 0, 1)
+    ]
 
     notes, _, table = shown.split("\n\n")
     assert all(line.startswith("- ") for line in notes.splitlines())  # llama.cpp logs nothing
     assert len({len(line) for line in table.splitlines()}) == 1
     assert "| generation after 16, 3 sequences |" in table
+    assert table.splitlines()[2].endswith(" merge |")
+
+
+class Modelled:
+    """A peer whose time is the product of a factor for each value of its setting."""
+
+    name, has_merging = "peer", True
+
+    def __init__(self, factors):
+        self.factors, self.calls = factors, []
+        self.search = search.Search(self, lambda case: engines.Rehearsal(case, None, None, 1), 1)
+
+    def time(self, rehearsal, repeats, setting):
+        self.calls.append((rehearsal.case, setting))
+        factors = [self.factors.get(it, 1) for it in setting._asdict().items()]
+        if None in factors:
+            raise packmul.Error("refused")
+        return [math.prod(factors)]
+
+
+@pytest.mark.parametrize(
+    ("case", "gains", "longest"),
+    [
+        (Case(4096), {}, 1024),
+        (Case(4096), {"repacking": False, "merging": True, "micro_batch": 128}, 1024),
+        (Case(4096), {"key_cache": "q8_0", "value_cache": "q8_0", "micro_batch": 1024}, 2048),
+        (Case(1500), {"flash_attention": False, "micro_batch": 1024}, 1024),
+        (Case(8192, 32), {"key_cache": "q8_0", "flash_attention": False}, 2048),
+    ],
+)
+def test_the_search_finds_each_gain_in_shorter_cases(case, gains, longest):
+    peer = Modelled(dict.fromkeys(gains.items(), 0.9))
+    finalists = peer.search.finalists(case)
+    assert finalists[0] == Setting(**gains)
+    assert len(finalists) == (2 if case.steps else 1)
+    assert max(it.prompt for it, _ in peer.calls) == longest
+    peer.calls.clear()
+    assert peer.search.finalists(case) == finalists
+    assert not peer.calls
+
+
+def test_the_search_outlives_a_slow_turn_and_a_refused_setting():
+    peer, case = Modelled({("key_cache", "q8_0"): None, ("micro_batch", 128): 2}), Case(8)
+    settings = [Setting(), Setting(False), Setting(key_cache="q8_0"), Setting(micro_batch=128)]
+    noise, time = iter([1.3, 1.1, 1, 1, 1.1, 1]), peer.time
+    peer.time = lambda *arguments: [next(noise) * time(*arguments)[0]]
+    assert peer.search.rank(case, settings) == [settings[it] for it in (0, 1, 3)]
+    assert [it.get("error") for it in peer.search.take_trials()].count("refused") == 1
+    assert next(noise, None) is None
+    with pytest.raises(packmul.Error, match="refused"):
+        Modelled(peer.factors).search.rank(case, settings[2:])
+
+
+def test_each_setting_reaches_llama_bench(file, tmp_path):
+    peer = engines.IkLlamaCpp(file, program(tmp_path, STAND_IN))
+    setting = Setting(False, True, 128, "q8_0", "f16", True)
+    peer.time(engines.Rehearsal(Case(8), None, None, 1), 1, setting)
+    words = "-rtr 0 -fa 1 -ub 128 -ctk q8_0 -ctv f16 -mqkv 1 -muge 1 -rcache 1\n"
+    assert (tmp_path / "llama-bench.log").read_text().endswith(words)
+
+
+def test_llama_cpp_takes_each_setting_and_reads_a_context_once(file, tmp_path, monkeypatch):
+    path = write_case(tmp_path / "wide.gguf", "mistral")
+    rehearsal = engines.Packmul(packmul.from_pretrained(path)).rehearse(Case(40, 2, 2))
+    peer, sizes, reads = engines.LlamaCpp(path), [], []
+    decode = llama_cpp.llama_decode
+    monkeypatch.setattr(
+        llama_cpp, "llama_decode", lambda *it: reads.append(it[1].n_tokens) or decode(*it)
+    )
+    narrow = Setting(False, True, 32, "q8_0", "q8_0")
+    for setting in Setting(), narrow, Setting(), narrow:
+        peer.time(rehearsal, 1, setting)  # It checks the logits.
+        with peer.context(rehearsal.case, setting) as context:
+            peer.start_after(context, rehearsal.tokens[:, :40], setting)
+            sizes.append(llama_cpp.llama_state_get_size(context))
+            assert llama_cpp.llama_n_ubatch(context) == min(setting.micro_batch, 84)
+    assert reads == [80, 2, 2] * 2 + [2, 2] * 2
+    assert sizes[1] / sizes[0] == pytest.approx(8.5 / 16, abs=0.03)
+    with pytest.raises(packmul.Error, match=r"cannot run .*K q8_0.* block size"):
+        engines.LlamaCpp(file).time(rehearsal, 1, narrow)  # Its heads have 16 values.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has transparent huge pages")
+def test_huge_pages_go_under_new_memory_only(monkeypatch):
+    asked, page = [], 2 << 20
+    old = memory.huge_page_bytes(4 * page)
+    monkeypatch.setattr(memory, "_advise", lambda address, *_: asked.append(address))
+    with engines._allocating_huge_pages():
+        new = memory.huge_page_bytes(4 * page)
+    assert {new.ctypes.data + it * page for it in range(4)} <= set(asked)
+    assert old.ctypes.data + page not in asked
 
 
 def test_generation_is_timed_whole_without_its_prompt_or_speculation(file, monkeypatch):
@@ -111,7 +212,7 @@ def test_generation_is_timed_whole_without_its_prompt_or_speculation(file, monke
     monkeypatch.setenv("PACKMUL_SPECULATE", "1")
     monkeypatch.setattr(language.time, "perf_counter", lambda: sum(read))
     ours = engines.Packmul(model)
-    for case in engines.Case(9), engines.Case(9, 5), engines.Case(9, 5, 3):
+    for case in Case(9), Case(9, 5), Case(9, 5, 3):
         assert ours.time(ours.rehearse(case), 2) == [case.timed_tokens] * 2
     assert os.environ["PACKMUL_SPECULATE"] == "1"
 
@@ -133,7 +234,7 @@ def test_a_model_that_computes_something_else_is_not_timed(file, capsys, monkeyp
     model = packmul.from_pretrained(file, progress=False)
     spoil(model.model.norm.weight.data)
     monkeypatch.setattr(packmul, "from_pretrained", lambda *_, **__: model)
-    assert "llama.cpp (repacking" in error_line(capsys, file, *QUICK, "--contexts", 8)
+    assert "llama.cpp (repack, flash)" in error_line(capsys, file, *QUICK, "--contexts", 8)
 
 
 def test_usual_cases_beyond_the_context_are_left_out(file, capsys):

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,14 @@ import packmul
 from packmul import Error
 from packmul._base.text import size_text
 from packmul.bench import ggml, language
-from packmul.bench.engines import Case, IkLlamaCpp, LlamaCpp, Packmul, Peer, Rehearsal, Setting
+from packmul.bench.engines import Case, IkLlamaCpp, LlamaCpp, Packmul, Peer, Setting
+from packmul.bench.search import Search, shortened
 from packmul.bench.table import Table, figure
 from packmul.bench.timing import race_long_calls
 from packmul.models import hub, prequantized
 from packmul.models.slots import stored_bytes
 
-SHORT_CONTEXT = 16
-# The peers read a prompt in batches of this size, so a longer one only repeats their products.
-_PEER_BATCH = 512
-_TRIAL_ROUNDS = 2
+_SETTING_WIDTH = len(str(Setting(True, True, 1024, "q8_0", "q8_0", True)))
 
 _Ways = dict[Setting | None, Callable[[], list[float]]]
 
@@ -33,6 +31,8 @@ class Result:
     case: Case
     turns: dict[str, dict[Setting | None, list[float]]]
     """The seconds of each turn, by engine and setting."""
+    trials: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
+    """What each peer's search tried for this case, and had not for an earlier one."""
 
     def best(self, engine: str) -> Setting | None:
         """Of those that lasted all rounds, since the others met only part of the noise."""
@@ -52,7 +52,7 @@ class Result:
             best = self.best(engine)
             result[engine] = {"tokens_per_second": self.rate(engine), "seconds": turns[best]}
             if best is not None:
-                result[engine] |= best._asdict()
+                result[engine] |= best._asdict() | {"trials": self.trials[engine]}
         return result | {"speedup": self.speedup()}
 
 
@@ -64,7 +64,7 @@ class Bench:
             raise Error(f"a {type(model).__name__} cannot generate text, so it cannot be timed")
         self._ours, self._seconds, self._rounds = Packmul(model), seconds, rounds
         self._peers: list[Peer] = []
-        self._trials: dict[tuple[str, Case], bool] = {}
+        self._rehearse = cache(self._ours.rehearse)
         room = language.context_length(model.config) or math.inf
         self._cases = [it for it in cases if it.prompt + it.steps < room]
         if not self._cases:
@@ -106,44 +106,25 @@ class Bench:
         if peers:
             columns["x best peer"] = lambda it: f"{ratio:.2f}" if (ratio := it.speedup()) else ""
         for peer in peers:
-            heading = f"{peer}'s best".rjust(len(str(Setting(False, False))))
+            heading = f"{peer}'s best".rjust(_SETTING_WIDTH)
             columns[heading] = of(peer, Result.best)
         return Table("Tokens a second", columns, self._results())
 
     def _results(self) -> Iterator[Result]:
-        self._ours.rehearse(_shortened(self._cases[0]))  # The first call prepares the model.
+        self._ours.rehearse(shortened(self._cases[0]))  # The first call prepares the model.
+        searches = [Search(it, self._rehearse, self._seconds) for it in self._peers]
         for case in self._cases:
-            rehearsal = self._ours.rehearse(case)
+            rehearsal = self._rehearse(case)
+            repeats = rehearsal.repeats(self._seconds)
             engines: dict[str, _Ways] = {
-                "packmul": {None: partial(self._ours.time, rehearsal, self._repeats(rehearsal))}
+                "packmul": {None: partial(self._ours.time, rehearsal, repeats)}
             }
-            for peer in self._peers:
+            for peer, search in zip(self._peers, searches, strict=True):
                 if peer.has_batches or case.sequences == 1:
-                    # Which attention is the faster depends on the length, so both start.
-                    repacks = self._gains_by_repacking(peer, _shortened(case))
-                    settings = Setting(repacks, True), Setting(repacks, False)
-                    engines[peer.name] = self._ways(peer, rehearsal, settings)
-            yield Result(case, race_long_calls(engines, self._rounds))
-
-    def _gains_by_repacking(self, peer: Peer, case: Case) -> bool:
-        if (peer.name, case) not in self._trials:
-            settings = Setting(True, True), Setting(False, True)
-            ways = {peer.name: self._ways(peer, self._ours.rehearse(case), settings)}
-            trial = Result(case, race_long_calls(ways, min(self._rounds, _TRIAL_ROUNDS)))
-            self._trials[peer.name, case] = trial.best(peer.name) == settings[0]
-        return self._trials[peer.name, case]
-
-    def _ways(self, peer: Peer, rehearsal: Rehearsal, settings: Sequence[Setting]) -> _Ways:
-        return {it: partial(peer.time, rehearsal, self._repeats(rehearsal), it) for it in settings}
-
-    def _repeats(self, rehearsal: Rehearsal) -> int:
-        return math.ceil(self._seconds / rehearsal.seconds)
-
-
-def _shortened(case: Case) -> Case:
-    """With the same products, which are all that repacking acts on."""
-    longest = SHORT_CONTEXT if case.steps else _PEER_BATCH
-    return dataclasses.replace(case, prompt=min(case.prompt, longest))
+                    run = partial(peer.time, rehearsal, repeats)
+                    engines[peer.name] = {it: partial(run, it) for it in search.finalists(case)}
+            trials = {it.peer.name: it.take_trials() for it in searches}
+            yield Result(case, race_long_calls(engines, self._rounds), trials)
 
 
 def load(

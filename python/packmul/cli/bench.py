@@ -27,7 +27,8 @@ def add_parser(subparsers: Any) -> None:
         "Times F.linear on packed weights beside PyTorch's dense bf16, the machine's limits and, "
         "if llama-cpp-python is installed, ggml on its best path. int4 runs beside PyTorch's int4 "
         "kernel and, if onnx and onnxruntime are installed, MatMulNBits. With a MODEL, times its "
-        "`generate` instead, without speculation, and for a GGUF llama.cpp on the same file.",
+        "`generate` instead, without speculation, and for a GGUF llama.cpp on the same file, "
+        "at the best of its settings.",
         "--formats q4_k,q8_0 --rows 1,32",
         "model.gguf --ik ik_llama.cpp/build/bin/llama-bench",
         "model.gguf --prompts 128 --contexts 128 --json results.json",
@@ -165,14 +166,14 @@ def _time_model(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from packmul.bench import machine, model
+    from packmul.bench import machine, model, search
     from packmul.bench.engines import Case
 
     lengths = arguments.prompts, arguments.contexts, arguments.sequences
     prompts, contexts, sequences = lengths if any(lengths) else ([512, 4096], [16, 4096], [8])
     steps = arguments.new_tokens or 32
     cases = [Case(it) for it in prompts] + [Case(it, steps) for it in contexts]
-    cases += [Case(model.SHORT_CONTEXT, steps, it) for it in sequences]
+    cases += [Case(search.SHORT_CONTEXT, steps, it) for it in sequences]
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     timing = {"seconds": arguments.seconds or 1, "rounds": arguments.rounds or 3}
