@@ -1,9 +1,9 @@
 """llama.cpp's speculation, for speculation.py, with the drafts that suit each text best.
 
 llama-cpp-python has prompt lookup but no draft model, and its loop costs time of its own. So this
-drives `llama_decode`, whose calls alone count. The lookup is llama-cpp-python's, and the draft
-model stops as in llama.cpp's server. A guess is accepted if it is the token that packmul picked,
-so both engines write the same text.
+drives `llama_decode`, whose calls alone count. The lookup is llama-cpp-python's, which may also be
+held back until enough tokens match. The draft model stops as in llama.cpp's server. A guess is
+accepted if it is the token that packmul picked, so both engines write the same text.
 """
 
 import contextlib
@@ -19,7 +19,8 @@ import torch
 from packmul.bench.engines import LlamaCpp, Rehearsal, Setting, check_agreement
 
 _LENGTHS = *range(1, 16), 23, 31, 47, 63
-_NGRAMS = 2, 3, 4, 6
+# The fewest and the most tokens that a lookup matches.
+_NGRAMS = tuple(itertools.combinations_with_replacement((1, 2, 3, 4, 6), 2))
 _LEAST_CONFIDENCES = 0, 0.3, 0.5, 0.75, 0.9
 # llama.cpp takes a guess's probability among so many tokens.
 _CANDIDATES = 10
@@ -85,18 +86,21 @@ class Speculation:
         from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
         @cache
-        def longest(ngram: int, text: tuple[int, ...]) -> list[int]:
-            return LlamaPromptLookupDecoding(ngram, max(_LENGTHS))(np.array(text)).tolist()
+        def longest(fewest: int, most: int, known: int) -> list[int]:
+            text = rehearsal.tokens[0, :known].tolist()
+            if not any(text[it : it + fewest] == text[-fewest:] for it in range(known - fewest)):
+                return []
+            return LlamaPromptLookupDecoding(most, max(_LENGTHS))(np.array(text)).tolist()
 
-        def drafter(length: int, ngram: int) -> Drafter:
-            return lambda text: longest(ngram, tuple(text))[:length]
+        def drafter(length: int, ngrams: tuple[int, int]) -> Drafter:
+            return lambda text: longest(*ngrams, len(text))[:length]
 
-        def estimate(kind: tuple[int, int]) -> float:
+        def estimate(kind: tuple[int, tuple[int, int]]) -> float:
             return sum(self._cost(it) for _, it in steps(rehearsal, drafter(*kind)))
 
-        length, ngram = min(itertools.product(_LENGTHS, _NGRAMS), key=estimate)
-        draft = drafter(length, ngram)
-        return Way(f"{length}, n={ngram}", lambda: [self._check_drafts(rehearsal, draft)])
+        length, (fewest, most) = min(itertools.product(_LENGTHS, _NGRAMS), key=estimate)
+        draft = drafter(length, (fewest, most))
+        return Way(f"{length}, n={fewest}-{most}", lambda: [self._check_drafts(rehearsal, draft)])
 
     def with_assistant(self, rehearsal: Rehearsal) -> Way:
         case, assistant = rehearsal.case, self._assistant

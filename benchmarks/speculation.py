@@ -147,7 +147,7 @@ class Peers:
 
 def best_setting(peer: engines.Peer, model: Any) -> engines.Setting:
     search = Search(peer, cache(engines.Packmul(model).rehearse), TRIAL_SECONDS)
-    return search.rank(TRIAL, search.finalists(TRIAL))[0]
+    return search.best(TRIAL, *search.finalists(TRIAL))
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -132,19 +132,25 @@ class Modelled:
         (Case(4096), {}, 1024),
         (Case(4096), {"repacking": False, "merging": True, "micro_batch": 128}, 1024),
         (Case(4096), {"key_cache": "q8_0", "value_cache": "q8_0", "micro_batch": 1024}, 2048),
-        (Case(1500), {"flash_attention": False, "micro_batch": 1024}, 1024),
+        (Case(1500), {"flash_attention": False, "micro_batch": 1024}, 1500),
         (Case(8192, 32), {"key_cache": "q8_0", "flash_attention": False}, 2048),
     ],
 )
 def test_the_search_finds_each_gain_in_shorter_cases(case, gains, longest):
-    peer = Modelled(dict.fromkeys(gains.items(), 0.9))
+    peer = Modelled({("micro_batch", 256): 0.95 if "merging" in gains else 1.05})
+    peer.factors |= dict.fromkeys(gains.items(), 0.9)
     finalists = peer.search.finalists(case)
-    assert finalists[0] == Setting(**gains)
-    assert len(finalists) == (2 if case.steps else 1)
+    assert finalists == [Setting(**gains)]
     assert max(it.prompt for it, _ in peer.calls) == longest
     peer.calls.clear()
     assert peer.search.finalists(case) == finalists
     assert not peer.calls
+
+
+def test_a_close_runner_up_gets_into_long_generation():
+    peer = Modelled({("key_cache", "q8_0"): 1.02, ("flash_attention", False): 1.05})
+    narrow = Setting(key_cache="q8_0", value_cache="q8_0")
+    assert peer.search.finalists(Case(4096, 32)) == [Setting(), narrow]
 
 
 def test_the_search_outlives_a_slow_turn_and_a_refused_setting():
@@ -152,16 +158,17 @@ def test_the_search_outlives_a_slow_turn_and_a_refused_setting():
     settings = [Setting(), Setting(False), Setting(key_cache="q8_0"), Setting(micro_batch=128)]
     noise, time = iter([1.3, 1.1, 1, 1, 1.1, 1]), peer.time
     peer.time = lambda *arguments: [next(noise) * time(*arguments)[0]]
-    assert peer.search.rank(case, settings) == [settings[it] for it in (0, 1, 3)]
+    assert peer.search.best(case, *settings) == Setting()
     assert [it.get("error") for it in peer.search.take_trials()].count("refused") == 1
     assert next(noise, None) is None
     with pytest.raises(packmul.Error, match="refused"):
-        Modelled(peer.factors).search.rank(case, settings[2:])
+        Modelled(peer.factors).search.best(case, *settings[2:])
 
 
 def test_each_setting_reaches_llama_bench(file, tmp_path):
     peer = engines.IkLlamaCpp(file, program(tmp_path, STAND_IN))
     setting = Setting(False, True, 128, "q8_0", "f16", True)
+    assert str(setting) == "flash, merge, batch 128, K q8_0"
     peer.time(engines.Rehearsal(Case(8), None, None, 1), 1, setting)
     words = "-rtr 0 -fa 1 -ub 128 -ctk q8_0 -ctv f16 -mqkv 1 -muge 1 -rcache 1\n"
     assert (tmp_path / "llama-bench.log").read_text().endswith(words)
@@ -184,7 +191,7 @@ def test_llama_cpp_takes_each_setting_and_reads_a_context_once(file, tmp_path, m
             assert llama_cpp.llama_n_ubatch(context) == min(setting.micro_batch, 84)
     assert reads == [80, 2, 2] * 2 + [2, 2] * 2
     assert sizes[1] / sizes[0] == pytest.approx(8.5 / 16, abs=0.03)
-    with pytest.raises(packmul.Error, match=r"cannot run .*K q8_0.* block size"):
+    with pytest.raises(packmul.Error, match=r"cannot run .*KV q8_0.* block size"):
         engines.LlamaCpp(file).time(rehearsal, 1, narrow)  # Its heads have 16 values.
 
 

@@ -73,6 +73,23 @@ def test_llama_cpp_drafts_as_far_as_pays(speculation, file, monkeypatch, row_cos
         both.with_lookup(rehearsal._replace(logits=-rehearsal.logits)).time()
 
 
+def test_lookup_waits_for_a_match_that_is_long_enough(speculation, file, monkeypatch):
+    """Single tokens mislead here, and the last six repeat the first. A row costs half a step."""
+    theirs, text = speculation.llama_speculation, [1, 2, 3, 4, 5, 6, 7, 5, 3, 2, 1, 2, 3, 4, 5, 6]
+    rehearsal = Rehearsal(Case(6, 10), torch.tensor([text]), None, 1)
+    monkeypatch.setattr(theirs, "check_agreement", lambda *_: None)
+    decode = LlamaCpp.decode
+
+    def clocked(engine, context, tokens, *others, **options):
+        decode(engine, context, tokens, *others, **options)
+        return 1 + tokens.numel()
+
+    monkeypatch.setattr(LlamaCpp, "decode", clocked)
+    model = theirs.Model(LlamaCpp(file), Setting())
+    way = theirs.Speculation(model, None, rehearsal).with_lookup(rehearsal)
+    assert (way.description, way.time()) == ("4, n=2-2", [5 * 2 + 6])
+
+
 def test_the_tables_agree(speculation, file, tmp_path, capfd):
     (ik := tmp_path / "llama-bench").write_text("#!/bin/sh\necho '\"samples_ns\": [ 100000 ]'\n")
     ik.chmod(0o755)

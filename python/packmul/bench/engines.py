@@ -74,18 +74,18 @@ class Setting(NamedTuple):
     micro_batch: int = 512
     key_cache: str = "f16"
     value_cache: str = "f16"
+    """That of the keys, or f16."""
     merging: bool = False
     """ik_llama.cpp's merged Q, K and V, merged up and gate of experts, and table of rotations."""
 
     def __str__(self) -> str:
-        usual = Setting()
+        usual, parts = Setting(), "KV" if self.value_cache == self.key_cache else "K"
         words = {
             "repack": self.repacking,
             "flash": self.flash_attention,
             "merge": self.merging,
             f"batch {self.micro_batch}": self.micro_batch != usual.micro_batch,
-            f"K {self.key_cache}": self.key_cache != usual.key_cache,
-            f"V {self.value_cache}": self.value_cache != usual.value_cache,
+            f"{parts} {self.key_cache}": self.key_cache != usual.key_cache,
         }
         return ", ".join(word for word, is_on in words.items() if is_on) or "plain"
 
