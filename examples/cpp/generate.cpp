@@ -1,6 +1,6 @@
-// Generates greedily from a Llama GGUF. It has no tokenizer, so it takes and prints token ids.
+// Generates from a Llama GGUF. It has no tokenizer, so it takes and prints token ids.
 //
-//   generate FILE COUNT ID...
+//   generate [--seed N] FILE COUNT ID...
 
 #include <algorithm>
 #include <array>
@@ -86,8 +86,8 @@ class Llama {
     file_.refuse_the_rest();
   }
 
-  /// Reads more tokens, and returns the likeliest one to follow them.
-  std::int64_t next(const std::vector<std::int64_t>& tokens) {
+  /// Reads more tokens, and picks one to follow them.
+  std::int64_t next(const std::vector<std::int64_t>& tokens, const packmul::Sampling& sampling) {
     const std::int64_t rows = std::ssize(tokens);
     const std::int64_t width = embeddings_.columns();
     std::vector<float> x(rows * width);
@@ -111,7 +111,7 @@ class Llama {
     const packmul::Sequence sequence{.tokens = rows, .caches = caches, .outputs = 1};
     std::vector<float> logits(head_.rows());
     program_.run(inputs, {&sequence, 1}, {logits.data(), 1, head_.rows()});
-    return packmul::argmax({logits.data(), 1, head_.rows()})[0];
+    return packmul::sample({logits.data(), 1, head_.rows()}, {&sampling, 1})[0];
   }
 
   std::int64_t end_token() { return file_.get("tokenizer.ggml.eos_token_id", {UINT32_MAX}); }
@@ -182,15 +182,24 @@ class Llama {
 std::int64_t number_in(const std::string& text) {
   std::uint32_t number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || *end != '\0') throw std::runtime_error(text + " is no count or id.");
+  if (error != std::errc() || *end != '\0')
+    throw std::runtime_error(text + " is no count, seed or id.");
   return number;
 }
 
 }  // namespace
 
 int main(int count, char** arguments) try {
+  packmul::Sampling sampling{.temperature = 0};
+  if (count > 2 && std::string(arguments[1]) == "--seed") {
+    sampling = {.temperature = 0.7F, .top_p = 0.9};
+    sampling.seed = number_in(arguments[2]);
+    count -= 2;
+    arguments += 2;
+  }
   if (count < 4) {
-    std::cerr << "usage: generate FILE COUNT ID..., which continues the ids by COUNT more\n";
+    std::cerr
+        << "usage: generate [--seed N] FILE COUNT ID..., which continues the ids by COUNT more\n";
     return 2;
   }
   const std::int64_t wanted = number_in(arguments[2]);
@@ -199,7 +208,8 @@ int main(int count, char** arguments) try {
 
   Llama model(arguments[1]);
   for (std::int64_t i = 0; i < wanted; ++i) {
-    tokens = {model.next(tokens)};
+    sampling.position = i;
+    tokens = {model.next(tokens, sampling)};
     std::cout << (i > 0 ? " " : "") << tokens[0] << std::flush;
     if (tokens[0] == model.end_token()) break;
   }

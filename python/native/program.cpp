@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -111,6 +112,23 @@ void run(const Program& program, const std::vector<MatrixFields>& inputs,
   mark(false);
 }
 
+/// The fields of a `Sampling`, in order.
+using SamplingFields =
+    std::tuple<float, int64_t, double, double, int64_t, std::uint64_t, std::uint64_t,
+               std::vector<std::pair<int64_t, float>>, std::vector<int64_t>, float, float, float>;
+using Scores = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+
+std::vector<int64_t> sample_rows(const MatrixFields& logits,
+                                 const std::vector<SamplingFields>& fields,
+                                 const std::optional<Scores>& scores) {
+  std::vector<Sampling> rows(fields.size());
+  std::ranges::transform(fields, rows.begin(), [](const SamplingFields& row) {
+    return std::apply([](const auto&... it) { return Sampling{it...}; }, row);
+  });
+  return sample(to_matrix<ConstMatrix>(logits), rows,
+                scores ? std::span(scores->data(), scores->size()) : std::span<float>());
+}
+
 void bind_cache(nb::module_& module) {
   const auto for_all = [](void (KvCache::*change)(int64_t)) {
     return [change](BatchCache& it, int64_t token) {
@@ -191,8 +209,8 @@ void bind_program(nb::module_& module) {
   bind_cache(module);
   nb::class_<Program>(module, "Program").def("run", &run);
   bind_builder(module);
-  module.def("argmax",
-             [](const MatrixFields& logits) { return argmax(to_matrix<ConstMatrix>(logits)); });
+  module.def("sample", &sample_rows, nb::arg("logits"), nb::arg("rows"),
+             nb::arg("scores").noconvert().none());
 }
 
 }  // namespace packmul::python

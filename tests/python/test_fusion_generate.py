@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 
 import packmul
 from fused_models import FAMILIES, assert_same, cache_of, program_runs, tokens, twins, with_cache
-from packmul.fusion import batching, drafts, generation, steps
+from packmul.fusion import batching, choices, drafts, generation, steps
 
 SAMPLING = {"do_sample": True, "temperature": 0.3, "top_k": 5}
 REPEATS = tokens(1, 12).repeat(1, 4)
@@ -27,7 +28,7 @@ def generate(model, ids, **options):
     "options",
     [
         {},
-        SAMPLING | {"num_return_sequences": 2},
+        {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
         {"num_beams": 3},
         {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2},
         {"use_cache": False},
@@ -148,6 +149,29 @@ def test_an_assistant_changes_no_token(options, monkeypatch):
     assert torch.equal(torch.cat(output.logits), torch.cat(expected.logits))
 
 
+def test_an_assistant_draws_what_the_model_will(monkeypatch):
+    model, assistant = twins()
+    packmul.fuse(assistant)
+    propose, guesses = drafts.AssistantDrafts.propose, []
+
+    def at_no_cost(self, text, most, cost, step_seconds):
+        draft = propose(self, text, min(most, 4), 0, float("inf"))
+        guesses.append((len(text), draft))
+        return draft
+
+    monkeypatch.setattr(drafts.AssistantDrafts, "propose", at_no_cost)
+    monkeypatch.setattr(drafts.NgramDrafts, "propose", lambda *_: [])
+    options = {"do_sample": True, "temperature": 1.5, "top_p": 0.9, "repetition_penalty": 1.3}
+    with packmul.precision("exact"):
+        text = generate(model, tokens(), assistant_model=assistant, **options).sequences[0].tolist()
+        assert sum(len(draft) for _, draft in guesses) > 15
+        assert all(text[start:][: len(draft)] == draft for start, draft in guesses)
+
+        assistant.model.norm.weight.data.fill_(torch.nan)
+        output = generate(model, tokens(), assistant_model=assistant, **options)
+    assert output.sequences[0].tolist() == text
+
+
 def test_a_streamer_gets_each_token_once(monkeypatch):
     model, seen = twins()[0], []
     text = plainly(monkeypatch, model, tokens()).sequences[0].tolist()
@@ -200,14 +224,13 @@ def test_steps_give_the_bits_of_calls_to_the_model(family, dtype, monkeypatch):
     [
         {"min_new_tokens": 9},
         {"min_length": 30, "max_time": 100.0},
-        {"do_sample": True, "top_k": 20, "top_p": 0.7},
-        {"do_sample": True, "top_k": 0, "top_p": 0.3, "num_return_sequences": 2},
+        {"repetition_penalty": 1.2, "min_new_tokens": 5},
         {"return_dict_in_generate": True, "output_scores": True, "repetition_penalty": 1.2},
     ],
     ids=lambda it: "-".join(it),
 )
 @pytest.mark.parametrize("batch", [1, 4])
-def test_stops_and_samples_are_those_of_transformers_loop(options, batch, monkeypatch):
+def test_stops_and_scores_are_those_of_transformers_loop(options, batch, monkeypatch):
     model, ids = twins()[0], tokens(batch)
     options = options | {"max_new_tokens": 40, "eos_token_id": list(range(3, 128, 12))}
     outputs = []
@@ -219,6 +242,68 @@ def test_stops_and_samples_are_those_of_transformers_loop(options, batch, monkey
         assert torch.equal(*(torch.cat(it.scores) for it in outputs))
         outputs = [it.sequences for it in outputs]
     assert torch.equal(*outputs)
+
+
+def warpers(*filters):
+    return {"top_k": 0, "logits_processor": list(filters)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.7, "top_k": 20, "top_p": 0.7, "repetition_penalty": 1.2},
+        {"top_k": 3, "min_new_tokens": 9, "eos_token_id": list(range(1, 60))},
+        {"top_k": 0, "top_p": 0.6, "min_p": 0.2, "num_return_sequences": 2},
+        {"repetition_penalty": 1.2, "no_repeat_ngram_size": 1, "temperature": 2.0},
+        {"temperature": 0.7, "typical_p": 0.5},
+        warpers(transformers.TopPLogitsWarper(0.5), transformers.TemperatureLogitsWarper(3.0)),
+        warpers(transformers.TopKLogitsWarper(4, filter_value=-2.0)),
+        warpers(
+            transformers.TopPLogitsWarper(0.1, min_tokens_to_keep=6),
+            transformers.MinPLogitsWarper(0.5, min_tokens_to_keep=2),
+        ),
+    ],
+)
+def test_samples_come_from_the_scores_of_transformers_processors(options, monkeypatch):
+    def run(**more):
+        torch.manual_seed(1)
+        return model.generate(tokens(2), do_sample=True, max_new_tokens=12, **options, **more)
+
+    model, lists = twins()[0], []
+    make = model._get_logits_processor
+    monkeypatch.setattr(
+        model, "_get_logits_processor", lambda **it: lists.append(make(**it)) or lists[-1]
+    )
+    output = run(return_dict_in_generate=True, output_scores=True, output_logits=True)
+    text = output.sequences
+    assert len(output.scores) == text.shape[1] - 20
+    for i, (logits, scores) in enumerate(zip(output.logits, output.scores, strict=True), 20):
+        assert torch.equal(scores, lists[0](text[:, :i], logits))
+        assert (scores.gather(1, text[:, i, None]).isfinite() | (text[:, i, None] == 0)).all()
+    assert torch.equal(run(), text)
+    monkeypatch.setattr(choices, "_WARPERS", {})  # the core then draws from transformers' scores
+    assert torch.equal(run(), text)
+
+
+def test_each_call_and_each_sequence_has_its_own_samples():
+    model, options = twins()[0], {"do_sample": True, "num_return_sequences": 3}
+    texts = torch.cat([model.generate(tokens(), max_new_tokens=8, **options) for _ in range(2)])
+    assert len(texts.unique(dim=0)) == 6
+    with pytest.raises(packmul.Error, match="no token is left"):
+        generate(model, tokens(), suppress_tokens=list(range(128)), **options)
+
+
+def test_a_streamer_may_change_a_warper():
+    warper = transformers.TopKLogitsWarper(100)
+
+    def put(ids):
+        warper.top_k = 100 if ids.ndim == 2 else 1
+
+    model, streamer = twins()[0], SimpleNamespace(put=put, end=lambda: None)
+    text = model.generate(
+        tokens(), do_sample=True, max_new_tokens=9, streamer=streamer, **warpers(warper)
+    )
+    assert torch.equal(text, model.generate(text[:, :21], max_new_tokens=8))
 
 
 def test_a_prompt_of_embeddings_and_a_hook_that_comes_later(monkeypatch):

@@ -10,11 +10,9 @@ from contextlib import ExitStack, closing
 from threading import Event, Thread
 from types import SimpleNamespace
 
-import numpy as np
 import openai
 import pytest
 import torch
-import transformers
 
 import packmul
 from chat_models import CONTEXT, END, generated, turn, write_chat_model
@@ -22,9 +20,8 @@ from packmul._base import precision
 from packmul.cli.main import _build_parser, main
 from packmul.cli.serve import scheduler as scheduling
 from packmul.cli.serve.api import Api
-from packmul.cli.serve.sampling import _draw, _nucleus
 from packmul.cli.serve.server import announce, serving
-from packmul.fusion import batching
+from packmul.fusion import batching, drafts, steps
 
 KEY = "open-sesame"
 HELLO = [turn("user", "Hello")]
@@ -175,12 +172,8 @@ def test_an_answer_ends_at_a_stop_string_an_end_token_or_the_context(client):
     [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.3}, {"repetition_penalty": 3.0}],
     ids=str,
 )
-def test_a_seed_gives_the_samples_of_generate(client, loaded, settings, monkeypatch):
-    def draw(probabilities, num_samples):
-        return torch.tensor([[random.choice(END + 1, p=probabilities[0].numpy())]])
-
-    random = np.random.default_rng(5)
-    monkeypatch.setattr(torch, "multinomial", draw)
+def test_a_seed_gives_the_samples_of_generate(client, loaded, settings):
+    torch.manual_seed(5)
     options = {"do_sample": True, "temperature": 0.7, "top_k": 0} | settings
     expected = generated(*loaded, "Once", 24, **options)
     assert text_of(client, temperature=0.7, seed=5, extra_body=settings) == expected
@@ -193,19 +186,36 @@ def test_the_models_own_settings_are_the_default(client, loaded, monkeypatch):
     assert text_of(client, temperature=None, extra_body={"top_k": 0}) != text_of(client)
 
 
-@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 0.999])
-def test_the_quick_nucleus_is_that_of_transformers(top_p):
-    scores = 4 * torch.randn(1, 5000)
-    expected = transformers.TopPLogitsWarper(top_p)(None, scores)
-    assert torch.equal(_nucleus(scores, top_p), expected)
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_lone_request_speculates_and_keeps_its_tokens(server, monkeypatch, temperature):
+    def ask(**options):
+        return text_of(server.client, temperature=temperature, seed=1, **options)
 
+    def run(self, tokens):
+        lengths.append(len(tokens))
+        if len(lengths) == 3:  # another request joins it for a few steps
+            others.append(pool.submit(ask, max_tokens=4))
+            wait_until(lambda: len(server.jobs) == 2)
+        original(self, tokens)
 
-def test_a_draw_never_gives_an_impossible_token():
-    probabilities = np.zeros(1000, np.float32)
-    probabilities[[200, 300, 700]] = 0.25, 0.5, 0.25
-    assert [_draw(probabilities, it) for it in (0, 0.25, 0.74, 1)] == [200, 300, 300, 700]
-    with pytest.raises(packmul.Error, match="not finite"):
-        _draw(torch.tensor([0, torch.inf]).softmax(0).numpy(), 0.5)
+    def propose(self, text, most, cost):
+        draft = answer[len(text) :][: min(most, 5)]
+        return draft if len(text) % 3 else [*draft[:2], END][:most]
+
+    with monkeypatch.context() as patch:
+        patch.setenv("PACKMUL_SPECULATE", "0")
+        advance, jobs = scheduling.Job.advance, []
+        patch.setattr(scheduling.Job, "advance", lambda *it: jobs.append(it[0]) or advance(*it))
+        expected, answer = ask(max_tokens=60, presence_penalty=1), jobs[0].tokens
+        assert jobs[0].drafts is None
+    wait_until(lambda: not server.jobs)
+    lengths, others, original = [], [], steps.Steps.run
+    monkeypatch.setattr(steps.Steps, "run", run)
+    monkeypatch.setattr(drafts.NgramDrafts, "propose", propose)
+    with ThreadPoolExecutor(1) as pool:
+        assert ask(max_tokens=60, presence_penalty=1) == expected
+        assert others[0].result()
+    assert 4 < len(lengths) < 25
 
 
 @pytest.mark.parametrize(("frequency", "presence"), [(-0.3, 0), (0, 2)])
@@ -245,7 +255,7 @@ def test_a_long_prompt_does_not_hold_up_a_short_one(client, passes):
     streams.append(complete(client, "short", max_tokens=2, stream=True))
     passes.gate.set()
     assert all(map(list, streams))
-    assert passes.seen == [[256], [256], [5], [256], [1], [232], [1]]
+    assert passes.seen == [[256], [256], [5], [256], [1], [232]]
 
 
 def test_a_prompt_in_chunks_has_the_answer_of_generate(client, loaded, monkeypatch):

@@ -9,7 +9,16 @@ from torch import Tensor
 from packmul.fusion.cache import can_page
 from packmul.fusion.families import has_fixed_frequencies
 from packmul.fusion.forward import SeveralCaches, cache_name, is_observed, requests
-from packmul.fusion.programs import Batch, programs_of
+from packmul.fusion.programs import Batch, Programs, programs_of
+
+
+def shared_programs(model: Any, caches: Sequence[Any]) -> Programs | None:
+    """The model's, if the core can run whole steps on these caches."""
+    decoder, is_usual = model.base_model, not is_observed() and not requests(model.config, {})
+    programs = programs_of(decoder) if is_usual and has_fixed_frequencies(decoder) else None
+    if programs and programs.whole and all(can_page(it, programs.windows) for it in caches):
+        return programs
+    return None
 
 
 @torch.no_grad()
@@ -18,10 +27,8 @@ def step(model: Any, texts: Sequence[tuple[list[int], Any]]) -> Tensor:
 
     In a fused model all texts share one pass over the weights.
     """
-    decoder, name = model.base_model, cache_name(type(model).forward)
-    is_usual = not is_observed() and not requests(model.config, {})
-    programs = programs_of(decoder) if is_usual and has_fixed_frequencies(decoder) else None
-    if programs and programs.whole and all(can_page(it, programs.windows) for _, it in texts):
+    name = cache_name(type(model).forward)
+    if programs := shared_programs(model, [cache for _, cache in texts]):
         ids = torch.tensor([[token for tokens, _ in texts for token in tokens]])
         positions = torch.cat([it.get_seq_length() + torch.arange(len(new)) for new, it in texts])
         caches = SeveralCaches(programs, [Batch(len(new), 1, it) for new, it in texts])

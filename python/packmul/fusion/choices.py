@@ -1,10 +1,9 @@
-"""Picks tokens and ends sequences as transformers' loop does, with its processors and criteria.
+"""Picks tokens and ends sequences as transformers' processors and criteria say.
 
-They are skipped only at steps where they could not change the outcome.
+The core stands in for the processors that it knows. Criteria are skipped only at steps where they
+could not change the outcome.
 """
 
-from collections.abc import Callable
-from functools import partial
 from math import inf
 from typing import Any
 
@@ -15,33 +14,47 @@ from transformers import (
     MaxLengthCriteria,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
+from packmul._base.tensors import cpu_values, native_matrix
+from packmul.fusion.sampler import Sampler, draw_seed
 from packmul.fusion.steps import Steps
 
-_ONLY_HIDE_STOPS = MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
+#: With the setting that each holds, from the last that the core applies to the first.
+_WARPERS = {
+    MinPLogitsWarper: "min_p",
+    TopPLogitsWarper: "top_p",
+    TopKLogitsWarper: "top_k",
+    TemperatureLogitsWarper: "temperature",
+}
 _BY_LENGTH_OR_STOP = MaxLengthCriteria, EosTokenCriteria
 
 
 class Choices:
-    def __init__(
-        self, text: Tensor, ended: Tensor, processors: Any, criteria: Any, config: Any, output: Any
-    ) -> None:
-        self.texts: list[list[int]] = text.tolist()
-        self.ended: list[bool] = ended.tolist()
-        self._tensor, self._output, self._config = text, output, config
-        self._criteria, self._processors = criteria, type(processors)(map(_quicker, processors))
+    def __init__(self, prompt: Tensor, processors: Any, criteria: Any, config: Any) -> None:
+        self.texts: list[list[int]] = prompt.tolist()
+        self._tensor, self._ended = prompt, [False] * len(prompt)
+        self._criteria, self._processors, self._samples = criteria, processors, config.do_sample
+        self._start = prompt.shape[1], draw_seed() if config.do_sample else 0
+        self._share_out_processors()
         self._pads = any(hasattr(it, "eos_token_id") for it in criteria)
         self._pad = int(config._pad_token_tensor) if self._pads else 0
 
-        keeps_scores = any(getattr(output, it, None) is not None for it in ("scores", "logits"))
-        self._is_greedy = not config.do_sample and not keeps_scores
-        self._is_greedy &= all(type(it) in _ONLY_HIDE_STOPS for it in processors)
+        #: The scores and the logits of each step, if the caller wants them.
+        self.records: dict[str, tuple[Tensor, ...]] = {
+            name: ()
+            for name in ("scores", "logits")
+            if config.return_dict_in_generate and getattr(config, f"output_{name}")
+        }
         self._stops = {
             int(token)
-            for it in (*processors, *criteria)
-            if type(it) in (*_ONLY_HIDE_STOPS, EosTokenCriteria)
+            for it in criteria
+            if type(it) is EosTokenCriteria
             for token in it.eos_token_id.flatten()
         }
         self._usual_length = 0.0
@@ -49,7 +62,7 @@ class Choices:
             names = "max_length", "max_position_embeddings"
             limits = (getattr(it, name, None) or inf for it in criteria for name in names)
             self._usual_length = min(limits, default=inf)
-        self.calls_back = not self._is_greedy or not self._usual_length
+        self.calls_back = bool(self._in_python) or not self._usual_length
 
     def text(self) -> Tensor:
         if (known := self._tensor.shape[1]) < len(self.texts[0]):
@@ -59,46 +72,81 @@ class Choices:
 
     def pick(self, steps: Steps, first_row: int) -> list[int]:
         """Appends a token to each text."""
-        tokens = steps.likeliest(first_row, len(self.texts)) if self._is_greedy else None
-        if tokens is None or not self._stops.isdisjoint(tokens):
-            tokens = self._by_scores(steps.logits(first_row, len(self.texts)))
-        for i, text in enumerate(self.texts):
-            if self._pads and self.ended[i]:
-                tokens[i] = self._pad
-            text.append(tokens[i])
-        return tokens
+        if self.calls_back or self.records:
+            return self.pick_from(steps.logits(first_row, len(self.texts)))
+        if self._samples:
+            self._share_out_processors()  # a streamer may have changed the temperature
+        logits = steps.native_logits(first_row, len(self.texts))
+        return self._append(self.sampler.pick(logits, self.texts))
+
+    def pick_from(self, logits: Tensor) -> list[int]:
+        given = self._in_python(self.text(), logits)
+        given = cpu_values("generate", "the result of a logits processor", given).float()
+        self._share_out_processors()  # the caller's code may have changed a setting
+        scores = given.new_empty(given.shape) if "scores" in self.records else None
+        tokens = self.sampler.pick(
+            native_matrix(given), self.texts, None if scores is None else scores.numpy()
+        )
+        for name, rows in ("scores", scores), ("logits", logits):
+            if rows is not None and name in self.records:
+                self.records[name] += (rows,)
+        return self._append(tokens)
 
     def have_ended(self) -> bool:
         is_usual = len(self.texts[0]) < self._usual_length and all(
             ended or text[-1] not in self._stops
-            for text, ended in zip(self.texts, self.ended, strict=True)
+            for text, ended in zip(self.texts, self._ended, strict=True)
         )
         if not is_usual:
-            found = self._criteria(self.text(), getattr(self._output, "scores", None))
-            self.ended = (found | torch.tensor(self.ended)).tolist()
+            found = self._criteria(self.text(), self.records.get("scores"))
+            self._ended = (found | torch.tensor(self._ended)).tolist()
             for text, token in zip(self.texts, self.text()[:, -1].tolist(), strict=True):
                 text[-1] = token  # a criterion may have written to it
-        return all(self.ended)
+        return all(self._ended)
 
-    def _by_scores(self, logits: Tensor) -> list[int]:
-        scores = self._processors(self.text(), logits)
-        for name, row in ("scores", scores), ("logits", logits):
-            if (earlier := getattr(self._output, name, None)) is not None:
-                setattr(self._output, name, (*earlier, row))
-        if self._config.do_sample:
-            return torch.multinomial(scores.softmax(-1), 1).flatten().tolist()
-        tokens: list[int] = scores.argmax(-1).tolist()
+    def _append(self, tokens: list[int]) -> list[int]:
+        for i, text in enumerate(self.texts):
+            if self._pads and self._ended[i]:
+                tokens[i] = self._pad
+            text.append(tokens[i])
         return tokens
 
+    def _share_out_processors(self) -> None:
+        """The core takes them from the end of the list, for as long as they are in its order."""
+        self.sampler, rest = Sampler(*self._start), list(self._processors)
+        if self._samples:
+            self.sampler.temperature = 1
+            _take_warpers(rest, self.sampler)
+        while rest and _take_processor(rest[-1], self.sampler):
+            rest.pop()
+        self._in_python = type(self._processors)(rest)
 
-def _quicker(processor: Any) -> Any:
-    is_top_p = type(processor) is TopPLogitsWarper and processor.filter_value == -inf
-    return partial(_on_candidates, processor) if is_top_p else processor
+
+def _take_warpers(processors: list[Any], sampler: Sampler) -> None:
+    for kind, name in _WARPERS.items():
+        if not processors or type(last := processors[-1]) is not kind:
+            continue
+        if getattr(last, "filter_value", -inf) != -inf:
+            return
+        if name in ("min_p", "top_p"):
+            if sampler.min_p and sampler.min_kept != last.min_tokens_to_keep:
+                return
+            sampler.min_kept = last.min_tokens_to_keep
+        setattr(sampler, name, getattr(processors.pop(), name))
 
 
-def _on_candidates(processor: Callable[..., Tensor], input_ids: Tensor, scores: Tensor) -> Tensor:
-    """Top-p would sort the whole vocabulary, though top-k has left only a few tokens."""
-    (columns,) = (scores != -inf).any(0).nonzero(as_tuple=True)
-    if len(columns) == 0:
-        return scores
-    return scores.index_copy(1, columns, processor(input_ids, scores[:, columns]))
+def _take_processor(processor: Any, sampler: Sampler) -> bool:
+    """These give the same scores in any order."""
+    if type(processor) is RepetitionPenaltyLogitsProcessor:
+        if processor.prompt_ignore_length is not None or sampler.repetition_penalty != 1:
+            return False
+        sampler.repetition_penalty = processor.penalty
+        return True
+    if type(processor) is MinLengthLogitsProcessor:
+        length = processor.min_length
+    elif type(processor) is MinNewTokensLengthLogitsProcessor:
+        length = processor.prompt_length_to_skip + processor.min_new_tokens
+    else:
+        return False
+    sampler.delayed += [(it, length) for it in processor.eos_token_id.flatten().tolist()]
+    return True

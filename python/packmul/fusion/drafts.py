@@ -1,18 +1,63 @@
-"""Guesses at the next tokens, each as long as is likely to pay."""
+"""Guesses at the next tokens, each as long as is likely to pay, and the step that checks them.
 
+A step computes the logits of a draft too, which serve for as long as the tokens that are picked
+are the draft's. A row's bits do not depend on the others in so small a call, so the tokens are
+those of plain decoding.
+"""
+
+import os
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
+from packmul._base.tensors import NativeMatrix
+from packmul._native import Error
+from packmul.fusion.sampler import Sampler
 from packmul.fusion.steps import INDEPENDENT_ROWS, Steps
 
 _NGRAM_SIZES = 4, 3, 2
 _LONGEST_MATCH = 12
 _USUAL_COST = 0.12
+
+
+def may_draft() -> bool:
+    return os.environ.get("PACKMUL_SPECULATE") != "0"
+
+
+def run_step(
+    steps: Steps,
+    drafts: "Drafts | None",
+    texts: list[list[int]],
+    pick: Callable[[int], bool],
+    *,
+    calls_back: bool,
+) -> bool:
+    """`pick` appends to the texts by the logits at a row. It and this return whether they go on.
+
+    With `calls_back`, it may run code that changes the model.
+    """
+    draft = []
+    if steps.prepare(may_have_changed=calls_back) and drafts is not None:
+        draft = drafts.propose(texts[0], INDEPENDENT_ROWS - 1)
+    start = perf_counter()
+    steps.run([text[-1] for text in texts] + draft)
+    if drafts is not None:
+        drafts.note_time(perf_counter() - start, len(draft))
+    row = 0
+    try:
+        while pick(row):
+            if row == len(draft) or texts[0][-1] != draft[row]:
+                return True
+            if calls_back and not steps.is_current():
+                return True
+            row += 1
+        return False
+    finally:
+        steps.take_back(len(draft) - row)
 
 
 class Rate:
@@ -32,10 +77,10 @@ class Rate:
 class Drafts:
     """For one text, which may grow to `room` tokens."""
 
-    def __init__(self, room: int, assistant: Any) -> None:
+    def __init__(self, room: int, sampler: Sampler, assistant: Any = None) -> None:
         self._room, self._text = room, list[int]()
         self._ngrams = NgramDrafts()
-        self._assistant = None if assistant is None else AssistantDrafts(assistant)
+        self._assistant = None if assistant is None else AssistantDrafts(assistant, sampler)
         self._step_seconds = 0.0
         #: Of checking one more token, in plain steps.
         self._cost = Rate(_USUAL_COST)
@@ -112,10 +157,13 @@ def _match_length(text: list[int], place: int) -> int:
 
 
 class AssistantDrafts:
-    """Proposes what a smaller model with the same vocabulary would write."""
+    """Proposes what a smaller model with the same vocabulary would write.
 
-    def __init__(self, assistant: Any) -> None:
-        self._assistant = assistant
+    It draws with the noise that the model will get, so they agree far more often than by chance.
+    """
+
+    def __init__(self, assistant: Any, sampler: Sampler) -> None:
+        self._assistant, self._sampler = assistant, sampler
         self._steps = Steps(assistant, DynamicCache(), torch.zeros(1, 1, dtype=torch.long), None)
         self._fed: list[int] = []
         self._seconds = 0.0  # of its last step with one token
@@ -142,7 +190,11 @@ class AssistantDrafts:
         while len(draft) < most:
             if chance * self._overall.value < 1.3 * (cost + self._seconds / step_seconds):
                 break
-            confidence, token = _likeliest(self._next_logits(text + draft))
+            logits = self._next_logits(longer := text + draft)
+            try:
+                confidence, token = self._pick(logits, longer)
+            except Error:  # logits that are not finite must not end the model's answer
+                break
             rate = self._chances[min(4, int(5 * confidence))]
             self._pending.append((token, rate))
             if (chance := chance * rate.value) < 1.5 * cost:
@@ -150,7 +202,7 @@ class AssistantDrafts:
             draft.append(token)
         return draft
 
-    def _next_logits(self, text: list[int]) -> Tensor:
+    def _next_logits(self, text: list[int]) -> NativeMatrix:
         steps, same = self._steps, min(len(self._fed), len(text) - 1)
         while self._fed[:same] != text[:same]:
             same -= 1
@@ -161,15 +213,14 @@ class AssistantDrafts:
         start, new = perf_counter(), text[same:]
         steps.prepare(may_have_changed=False)
         steps.run(new)
-        logits = steps.logits(len(new) - 1, 1)
+        logits = steps.native_logits(len(new) - 1, 1)
         if len(new) == 1:
             self._seconds = min(seconds := perf_counter() - start, 1.05 * self._seconds or seconds)
         self._fed = text
         return logits
 
-
-def _likeliest(logits: Tensor) -> tuple[float, int]:
-    """Its probability, and the token."""
-    chances = logits.softmax(-1).numpy()[0]
-    token = int(chances.argmax())
-    return float(np.nan_to_num(chances[token])), token
+    def _pick(self, logits: NativeMatrix, text: list[int]) -> tuple[float, int]:
+        """Its probability, and the token."""
+        scores = np.empty(logits[2], np.float32)
+        (token,) = self._sampler.pick(logits, [text], scores)
+        return float(torch.from_numpy(scores).softmax(0)[token].nan_to_num()), token

@@ -1,27 +1,22 @@
 """Greedy and sampled decoding on a fused model, with speculation.
 
-transformers' own loop reads the prompt and picks the first token, so all ways to give a prompt
-work. A later step may compute the logits of a draft too, which serve for as long as the tokens
-that are picked are the draft's. A row's bits do not depend on the others in so small a call, so
-the tokens are those of plain decoding.
+transformers' own loop reads the prompt, so all ways to give one work. The core picks the tokens.
 """
 
-import os
-from time import perf_counter
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
 from packmul._base.internals import modules_of
 from packmul.fusion.cache import can_page
 from packmul.fusion.choices import Choices
-from packmul.fusion.drafts import Drafts
+from packmul.fusion.drafts import Drafts, may_draft, run_step
 from packmul.fusion.families import FAMILIES
 from packmul.fusion.forward import Forward, cache_in, is_observed, requests
-from packmul.fusion.steps import INDEPENDENT_ROWS, Steps
+from packmul.fusion.steps import Steps
 from packmul.models.fusing import MARK
 
 _OF_THE_LOOP = {"logits_processor", "stopping_criteria", "generation_config", "streamer"}
@@ -30,43 +25,34 @@ _OF_ASSISTANTS = {"assistant_model", "inputs_tensor"}
 _STEP_HOOKS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 
 
-class _AfterOneToken(StoppingCriteriaList):
-    ended: Tensor
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.ended = super().__call__(*args, **kwargs)
-        return torch.ones_like(self.ended)
-
-
 def sample(original: Forward, self: Any, input_ids: Tensor, *args: Any, **options: Any) -> Any:
     """In place of transformers' loop for greedy and sampled decoding."""
     assistant = options.pop("assistant_model", None)
     if args or not _is_usual(self, input_ids, options):
         return original(self, input_ids, *args, **options)
-    criteria, streamer = options["stopping_criteria"], options.get("streamer")
-    first = {
-        "stopping_criteria": (once := _AfterOneToken(criteria)),
-        "streamer": None
-        if streamer is None
-        else SimpleNamespace(put=streamer.put, end=lambda: None),
-    }
-    output = original(self, input_ids, **options | first)
-    text = output if isinstance(output, Tensor) else output.sequences
-    if not once.ended.all():
-        config, processors = options["generation_config"], options["logits_processor"]
-        choices = Choices(text, once.ended, processors, criteria, config, output)
-        steps = _steps_after_prompt(self, len(text), options)
+    config, streamer = options["generation_config"], options.get("streamer")
+    choices = Choices(input_ids, options["logits_processor"], options["stopping_criteria"], config)
+    output, logits = _read_prompt(partial(original, self, input_ids), options)
+    if _goes_on(choices, choices.pick_from(logits), streamer):
+        steps = _steps_after_prompt(self, len(input_ids), options)
         drafts = None
-        if len(text) == 1 and _may_speculate(options):
+        if len(input_ids) == 1 and _may_speculate(options):
             positions_left = self.config.max_position_embeddings - int(steps.positions(1))
-            drafts = Drafts(min(config.max_length, text.shape[1] + positions_left), assistant)
-        _decode(steps, choices, drafts, streamer)
-        text = choices.text()
+            room = min(config.max_length, len(choices.texts[0]) + positions_left)
+            drafts = Drafts(room, choices.sampler, assistant)
+
+        def pick(row: int) -> bool:
+            return _goes_on(choices, choices.pick(steps, row), streamer)
+
+        calls_back = choices.calls_back or streamer is not None
+        while run_step(steps, drafts, choices.texts, pick, calls_back=calls_back):
+            pass
     if streamer is not None:
         streamer.end()
     if isinstance(output, Tensor):
-        return text
-    output.sequences = text
+        return choices.text()
+    for name, it in {"sequences": choices.text(), **choices.records}.items():
+        setattr(output, name, it)
     return output
 
 
@@ -109,7 +95,29 @@ def _may_speculate(options: dict[str, Any]) -> bool:
         callbacks.append(options["streamer"])
     is_foreign = any(not type(it).__module__.startswith("transformers.") for it in callbacks)
     is_watched = is_foreign and getattr(cache, "_is_user_defined", False)
-    return not is_watched and os.environ.get("PACKMUL_SPECULATE") != "0"
+    return not is_watched and may_draft()
+
+
+def _read_prompt(loop: Forward, options: dict[str, Any]) -> tuple[Any, Tensor]:
+    """Runs transformers' loop for one step, and gives its output and the logits.
+
+    The token that it picks is not used, so it gets only one to pick from.
+    """
+    seen = []
+
+    def note(_: Tensor, logits: Tensor) -> Tensor:
+        seen.append(logits)
+        return logits.new_zeros(len(logits), 1)
+
+    def stop(ids: Tensor, _: object) -> Tensor:
+        return torch.ones(len(ids), dtype=torch.bool)
+
+    once = {
+        "logits_processor": LogitsProcessorList([note]),
+        "stopping_criteria": StoppingCriteriaList([stop]),
+        "streamer": None,
+    }
+    return loop(**options | once), seen[0]
 
 
 def _steps_after_prompt(model: Any, batch: int, options: dict[str, Any]) -> Steps:
@@ -118,29 +126,7 @@ def _steps_after_prompt(model: Any, batch: int, options: dict[str, Any]) -> Step
     return Steps(model, cache, following.expand(batch, 1), options.get("attention_mask"))
 
 
-def _decode(steps: Steps, choices: Choices, drafts: Drafts | None, streamer: Any) -> None:
-    calls_back = choices.calls_back or streamer is not None
-    is_over = False
-    while not is_over:
-        draft = []
-        if steps.prepare(may_have_changed=calls_back) and drafts is not None:
-            draft = drafts.propose(choices.texts[0], INDEPENDENT_ROWS - 1)
-        start = perf_counter()
-        steps.run([text[-1] for text in choices.texts] + draft)
-        if drafts is not None:
-            drafts.note_time(perf_counter() - start, len(draft))
-        row = 0
-        try:
-            while True:
-                tokens = choices.pick(steps, row)
-                if streamer is not None:
-                    streamer.put(torch.tensor(tokens))
-                if is_over := choices.have_ended():
-                    break
-                if row == len(draft) or choices.texts[0][-1] != draft[row]:
-                    break
-                if calls_back and not steps.is_current():
-                    break
-                row += 1
-        finally:
-            steps.take_back(len(draft) - row)
+def _goes_on(choices: Choices, tokens: list[int], streamer: Any) -> bool:
+    if streamer is not None:
+        streamer.put(torch.tensor(tokens))
+    return not choices.have_ended()

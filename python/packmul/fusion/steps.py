@@ -68,10 +68,12 @@ class Steps:
         rows = self._logits if self._core is None else self._core.logits
         return rows[first : first + count].to(torch.float32, copy=True)
 
-    def likeliest(self, first: int, count: int) -> list[int]:
-        if self._core is None:
-            return self.logits(first, count).argmax(-1).tolist()
-        return _native.argmax(_rows(self._core.logit_fields, first, count))
+    def native_logits(self, first: int, count: int) -> NativeMatrix:
+        """They are not copied, and last until the next step."""
+        if self._core is not None:
+            return _rows(self._core.logit_fields, first, count)
+        self._logits = self._logits.float()
+        return _rows(native_matrix(self._logits), first, count)
 
     def take_back(self, count: int) -> None:
         if count:

@@ -97,6 +97,12 @@ struct OperatorKernels {
   AttentionKernels fast;
   /// Adds rows of partial results to those of the blocks before.
   void (*merge)(const float* partials, int rows, int size, float* totals) = nullptr;
+
+  /// `exp(x / divisor - peak)`, which must be at most 1.
+  void (*exponentiate)(const float* x, float divisor, float peak, float* y,
+                       std::int64_t size) = nullptr;
+  /// Of the values under the limit.
+  double (*sum_below)(const float* x, std::int64_t size, float limit) = nullptr;
 };
 
 }  // namespace packmul

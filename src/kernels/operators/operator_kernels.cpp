@@ -2,6 +2,7 @@
 
 #include "kernels/operators/attention.hpp"
 #include "kernels/operators/rows.hpp"
+#include "kernels/operators/sampling.hpp"
 
 namespace packmul::PACKMUL_ISA {
 namespace {
@@ -23,6 +24,8 @@ consteval OperatorKernels make_table() {
   table.fast = attention_kernels<ShortPages<WidenedBFloatDot>>();
 #endif
   table.merge = merge_partials;
+  table.exponentiate = exponentiate;
+  table.sum_below = sum_below;
   return table;
 }
 

@@ -17,7 +17,7 @@ from packmul import Error
 from packmul.cli.run.text import TextStream, encode_chat, end_tokens
 from packmul.cli.serve.answers import Answer, ApiError
 from packmul.cli.serve.bodies import ChatBody, CompletionBody
-from packmul.cli.serve.sampling import Sampler
+from packmul.cli.serve.sampling import sampler_for
 from packmul.cli.serve.scheduler import Job, Piece, Scheduler
 
 # A token is about 4 bytes of English, and 12 of Chinese in JSON's escapes.
@@ -65,7 +65,7 @@ class Api:
             prompt,
             self._answer_length(body, len(prompt)),
             self._end_tokens,
-            Sampler(body, self._defaults, prompt),
+            sampler_for(body, self._defaults, len(prompt)),
             TextStream(self._tokenizer, body.stop, continues=() if is_chat else prompt),
             lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece),
         )
