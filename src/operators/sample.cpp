@@ -244,8 +244,7 @@ std::vector<int64_t> sample(ConstMatrix logits, std::span<const Sampling> rows,
          " rows of at least one, as the settings are.");
   }
   if (!scores.empty() && std::ssize(scores) != logits.rows * columns)
-    fail("sample: ", scores.size(), " scores do not suit ", logits.rows, " x ", columns,
-         " logits.");
+    fail("sample: ", scores.size(), " scores cannot hold ", logits.rows, " x ", columns, ".");
   const BackendKernels& kernels = backend.kernels();
   std::vector<int64_t> tokens(rows.size());
   for (int64_t i = 0; i < logits.rows; ++i) {

@@ -21,7 +21,7 @@ std::vector<float> scores_by_sorting(std::vector<float> scores, const Sampling& 
   for (float& it : scores) it /= how.temperature;
   std::vector<int64_t> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int64_t it) { return scores[it]; });
+  std::ranges::sort(order, {}, [&](int64_t it) { return std::pair(scores[it], it); });
   const int64_t size = std::ssize(order);
   const float least = scores[order[how.top_k > 0 ? std::max<int64_t>(0, size - how.top_k) : 0]];
   std::ranges::replace_if(

@@ -26,7 +26,7 @@ from packmul.fusion.sampler import Sampler, draw_seed
 from packmul.fusion.steps import Steps
 
 #: With the setting that each holds, from the last that the core applies to the first.
-_WARPERS = {
+_WARPERS: dict[Any, str] = {
     MinPLogitsWarper: "min_p",
     TopPLogitsWarper: "top_p",
     TopKLogitsWarper: "top_k",
@@ -124,8 +124,9 @@ class Choices:
 
 def _take_warpers(processors: list[Any], sampler: Sampler) -> None:
     for kind, name in _WARPERS.items():
-        if not processors or type(last := processors[-1]) is not kind:
+        if not processors or type(processors[-1]) is not kind:
             continue
+        last = processors[-1]
         if getattr(last, "filter_value", -inf) != -inf:
             return
         if name in ("min_p", "top_p"):
