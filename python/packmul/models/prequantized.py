@@ -36,7 +36,10 @@ _MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
 def load_gguf(
     tensors: Checkpoint, recipe: ModelRecipe | None, *, progress: bool, **options: Any
 ) -> Any:
-    """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`."""
+    """The model, in evaluation mode. `options` are those of transformers' `from_pretrained`.
+
+    The vocabulary is gone from the metadata of `tensors` afterwards.
+    """
     with naming_file(tensors):
         hparams = Hyperparameters(tensors)
         building = _take_model_options(options, torch.float32)
@@ -46,14 +49,15 @@ def load_gguf(
         if config.model_type == "gemma2" and config.attn_logit_softcapping:
             # Older releases of transformers choose SDPA, which has no soft cap.
             building.setdefault("attn_implementation", "eager")
+        generation, stops = generation_settings(hparams), hparams.vocabulary.stops()
+        hparams.free_vocabulary()
         model = hub.empty_model(config, building)
-        generation = generation_settings(hparams)
         _fill(model, tensors, recipe, progress)
     placement.apply(model)
     if model.can_generate():
         for name, value in generation.items():
             setattr(model.generation_config, name, value)
-        if model.generation_config.pad_token_id is None and (stops := hparams.vocabulary.stops()):
+        if model.generation_config.pad_token_id is None and stops:
             model.generation_config.pad_token_id = stops[0]
     return model.eval()
 

@@ -9,7 +9,7 @@ from typing import Any
 from packmul import Error
 from packmul.checkpoints import Checkpoint
 from packmul.models.hub import MOST_LAYERS
-from packmul.models.language.vocabulary import Vocabulary
+from packmul.models.language.vocabulary import PREFIX, Vocabulary
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -64,6 +64,12 @@ class Hyperparameters:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tensors.metadata, self.rows(EMBEDDING))
+
+    def free_vocabulary(self) -> None:
+        """Takes it out of the metadata too. As Python objects it fills tens of megabytes."""
+        vars(self).pop("vocabulary", None)
+        for key in [it for it in self.tensors.metadata if it.startswith(PREFIX)]:
+            del self.tensors.metadata[key]
 
     def bad_value(self, key: str, needed: str) -> Error:
         name, value = f"{self.architecture}.{key}", self.get(key)
