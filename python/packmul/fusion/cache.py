@@ -132,19 +132,21 @@ def pages_of(
         return [BatchCache(len(x), *it, precision) for it in shapes.values()]
     cache.layers.extend(DynamicLayer() for _ in range(len(cache.layers), max(shapes) + 1))
     found = []
+    # Initializing each layer by itself would take longer than all else here.
+    (blank := DynamicLayer()).lazy_initialization(x, x)
     for index, shape in shapes.items():
         layer = cache.layers[index]
         if type(layer) in _PAGED:
-            _page(layer, shape, x, precision)
+            _page(layer, blank, shape, x, precision)
         elif layer.pages.precision is not precision or layer.pages.tokens == 0:
-            _page(layer.unpaged(), shape, x, precision)
+            _page(layer.unpaged(), blank, shape, x, precision)
         if layer.is_sliding:
             layer.pages.forget_before(layer.first_kept())
         found.append(layer.pages)
     return found
 
 
-def _page(layer: Any, shape: tuple[int, int], x: Tensor, precision: Precision) -> None:
+def _page(layer: Any, blank: Any, shape: tuple[int, int], x: Tensor, precision: Precision) -> None:
     tokens = layer.get_seq_length()
     pages = BatchCache(len(layer.keys if tokens else x), *shape, precision)
     if tokens:
@@ -153,6 +155,6 @@ def _page(layer: Any, shape: tuple[int, int], x: Tensor, precision: Precision) -
             keys, values = (it.transpose(0, 1).flatten(1) for it in both)
             pages.append(i, native_matrix(keys), native_matrix(values), torch.get_num_threads())
     else:
-        layer.lazy_initialization(x, x)
+        vars(layer).update(vars(blank))
     vars(layer).update(keys=None, values=None, pages=pages, paged_dtype=x.dtype)
     layer.__class__ = _PAGED[type(layer)]
