@@ -1,5 +1,6 @@
 """A fused model gives what its modules give, whatever is asked of it or done to it."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -169,6 +170,10 @@ def _replace_weight(model):
     layers[2].self_attn.o_proj.weight = layers[0].self_attn.o_proj.weight
 
 
+def _swap_weights(model):
+    torch.utils.swap_tensors(*(it.mlp.up_proj.weight for it in model.model.layers[:2]))
+
+
 def _load(model):
     other = float_model(initializer_range=0.1)
     packmul.quantize_model(other, "q8_0", progress=False)
@@ -204,6 +209,7 @@ def _add_lora(model):
         _replace_data,
         _add_to_packed,
         _replace_weight,
+        _swap_weights,
         _load,
         _add_bias,
         _replace_activation,
@@ -352,17 +358,67 @@ def test_copies_and_pickles_are_fused_on_their_own_weights():
         assert runs[-1] == (ALL, 20)
 
 
+@contextlib.contextmanager
+def _without_garbage_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def test_a_model_is_freed_without_the_garbage_collector():
     fused, _ = twins()
     fused.generate(tokens(), max_new_tokens=3)
-    gc.collect()
-    gc.disable()
-    try:
+    with _without_garbage_collector():
         layer = weakref.ref(fused.model.layers[0])
         del fused
         assert layer() is None
-    finally:
-        gc.enable()
+
+
+def _last_projection(model):
+    layer = model.model.layers[2].self_attn.o_proj
+    return getattr(layer, "base_layer", layer)
+
+
+def _delete_layer(model):
+    del model.model.layers[2]
+
+
+def _keep_first_layers(model):
+    model.model.layers = model.model.layers[:2]
+
+
+def _assign_dense(model):
+    _last_projection(model).weight = nn.Parameter(torch.ones(64, 96))
+
+
+def _assign_packed(model):
+    _last_projection(model).weight = model.model.layers[0].self_attn.o_proj.weight
+
+
+def _move(model):
+    model.to("meta")
+
+
+@pytest.mark.parametrize(
+    "change", [_delete_layer, _keep_first_layers, _assign_packed, _assign_dense, _load, _move]
+)
+def test_a_packed_weight_that_is_dropped_is_freed_at_once(change):
+    fused, _ = twins()
+    if change is not _load:  # PEFT renames the weights
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["o_proj"]), fused).eval()
+    layer = _last_projection(fused)
+    # Only a weight that came from PyTorch's memory shows when that is freed.
+    layer.weight = copy.deepcopy(layer.weight)
+    memory = weakref.ref(layer.weight._storage.tiles.untyped_storage())
+    del layer
+    fused.generate(tokens(), max_new_tokens=3)
+    assert not packmul.fuse(fused).unfused
+    assert memory() is not None
+    with _without_garbage_collector():
+        change(fused)
+        assert memory() is None
 
 
 @pytest.mark.parametrize("fuse", [True, False])

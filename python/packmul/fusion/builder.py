@@ -2,6 +2,7 @@
 
 from functools import partial
 from typing import Any
+from weakref import ref
 
 from torch import Tensor, nn
 
@@ -74,8 +75,10 @@ class Reader:
         return self.watch.size(forward_pre_hooks_of(self.module)) > 0 or is_wrapped
 
 
-def _lora_state(layer: Any) -> tuple[tuple[str, float], ...] | None:
+def _lora_state(weak_layer: ref[Any]) -> tuple[tuple[str, float], ...] | None:
     """The adapters in effect with their scalings, or None if they are more than plain LoRAs."""
+    if (layer := weak_layer()) is None:
+        return None
     if layer.disable_adapters:
         return None if layer.merged else ()
     names = [] if layer.merged else [it for it in layer.active_adapters if it in layer.lora_A]
@@ -89,7 +92,8 @@ class Builder:
 
     def __init__(self) -> None:
         self.operators = ProgramBuilder()
-        self.parameters: list[Tensor] = []
+        #: The table and the name of each parameter that the program reads.
+        self.parameters: list[tuple[dict[str, Tensor], str]] = []
         #: Of the modules that the program stands for.
         self.classes: list[type[nn.Module]] = []
         #: The heads and the head size of the last attention.
@@ -146,32 +150,25 @@ class Builder:
             matrix = self._values(it, weight)
             fields = native_matrix((matrix.t() if is_transposed else matrix)[outputs])
             return self.operators.dense_linear(x, fields, bias)
-        return self.operators.linear(x, self.matrix(it, outputs, is_transposed), bias)
+        return self.operators.linear(x, _operand(it, weight, outputs, is_transposed), bias)
 
-    def matrix(self, it: Reader, rows: slice | None = None, is_transposed: bool = False) -> Weight:
+    def matrix(self, it: Reader) -> Weight:
         """The module's packed weight."""
         weight = self._parameter(it, "weight")
         if not isinstance(weight, PackedTensor) or weight.ndim != 2:
             raise it.refusal("has no packed matrix as its weight")
-        storage, view = self._packed(it, weight)
-        view = view.transposed() if is_transposed else view
-        view = view if rows is None else view.narrowed(rows.start, rows.stop - rows.start)
-        found, runs_across = storage.operands("linear", view)
-        if len(found) != 1 or runs_across:
-            raise it.refusal("has a weight that is packed along its outputs, or a strided view")
-        matrix: Weight = found[0]
-        return matrix
+        return _operand(it, weight, slice(0, len(weight)), is_transposed=False)
 
     def stack(self, it: Reader, name: str) -> Weight:
         weight = self._parameter(it, name)
         is_stack = isinstance(weight, PackedTensor) and weight.ndim == 3
-        found = cpu_stack(*self._packed(it, weight)) if is_stack else None
+        found = cpu_stack(*_packed(it, weight)) if is_stack else None
         if found is None or found[1]:
             raise it.refusal(f"has a {name} that is not packed as one stack")
         return found[0]
 
     def _with_loras(self, it: Reader, x: Node, part: int, parts: int) -> Node:
-        loras = it.watch.answer(partial(_lora_state, it.module))
+        loras = it.watch.answer(partial(_lora_state, ref(it.module)))
         if loras is None:
             raise it.refusal("has an adapter that is no plain LoRA")
         y = self.linear(it.child("base_layer"), x, part, parts)
@@ -183,9 +180,16 @@ class Builder:
         return y
 
     def _parameter(self, it: Reader, name: str) -> Any:
-        if name not in parameters_of(it.module) and getattr(it.module, name, None) is not None:
+        table = parameters_of(it.module)
+        if name not in table and getattr(it.module, name, None) is not None:
             raise it.refusal(f"has a {name} that is no parameter")
-        return it.watch.item(parameters_of(it.module), name)
+        if isinstance(tensor := table.get(name), PackedTensor):
+            it.watch.packed(table, name)
+        else:
+            it.watch.item(table, name)
+        if tensor is not None:
+            self.parameters.append((table, name))
+        return tensor
 
     def _vector(self, it: Reader, name: str, part: slice = slice(None)) -> NativeVector | None:
         if (tensor := self._parameter(it, name)) is None:
@@ -199,16 +203,25 @@ class Builder:
             it.watch.answer(partial(_is_readable, tensor))
             raise it.refusal("has a parameter that is not 16- or 32-bit floats on the CPU")
         it.watch.memory(tensor)
-        self.parameters.append(tensor)
         return tensor.detach()
 
-    def _packed(self, it: Reader, weight: PackedTensor) -> tuple[Storage, Geometry]:
-        storage, view = (it.watch.item(vars(weight), name) for name in ("_storage", "_geometry"))
-        it.watch.storage(storage)
-        if type(storage) is not Storage or storage.kernels is not cpu or storage.weight is None:
-            raise it.refusal("has a weight that the CPU's kernels do not hold")
-        self.parameters.append(weight)
-        return storage, view
+
+def _operand(it: Reader, weight: PackedTensor, rows: slice, is_transposed: bool) -> Weight:
+    storage, view = _packed(it, weight)
+    view = view.transposed() if is_transposed else view
+    view = view.narrowed(rows.start, rows.stop - rows.start)
+    found, runs_across = storage.operands("linear", view)
+    if len(found) != 1 or runs_across:
+        raise it.refusal("has a weight that is packed along its outputs, or a strided view")
+    matrix: Weight = found[0]
+    return matrix
+
+
+def _packed(it: Reader, weight: PackedTensor) -> tuple[Storage, Geometry]:
+    storage = weight._storage
+    if type(storage) is not Storage or storage.kernels is not cpu or storage.weight is None:
+        raise it.refusal("has a weight that the CPU's kernels do not hold")
+    return storage, weight._geometry
 
 
 def _is_readable(tensor: Tensor) -> bool:

@@ -2,11 +2,11 @@
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -27,7 +27,6 @@ from packmul.tensor import PackedTensor
 
 _TRIAL_TOKENS = 5
 _TRIAL_BOUND, _TRIAL_BOUND_IN_16_BITS = 1e-3, 0.05
-_needs_gradient = attrgetter("requires_grad")
 
 
 class Batch(NamedTuple):
@@ -47,12 +46,16 @@ class Stretch:
     #: The heads and the head size of each layer's cache, by the layer's index.
     caches: dict[int, tuple[int, int]]
     rotary_kinds: list[tuple[str, ...]]
-    parameters: list[Tensor]
+    #: The table and the name of each parameter.
+    places: list[tuple[dict[str, Tensor], str]]
     classes: list[type[nn.Module]]
     watch: Watch
 
+    def parameters(self) -> Iterator[Tensor]:
+        return (table[name] for table, name in self.places)
+
     def needs_gradients(self, x: Tensor) -> bool:
-        return torch.is_grad_enabled() and any(map(_needs_gradient, [x, *self.parameters]))
+        return torch.is_grad_enabled() and any(it.requires_grad for it in (x, *self.parameters()))
 
     def run(self, x: Tensor, tables: Sequence[Tensor], batches: Sequence[Batch]) -> Tensor:
         """The batches take x's tokens in turn, and so they do the result's."""
@@ -81,7 +84,7 @@ class Verdicts:
 
 
 class Programs:
-    """It must not refer to the model itself, which holds it: a circle would keep weights alive."""
+    """Once it is built, it keeps no module alive. The model holds it, through a `Mark`."""
 
     def __init__(self, model: Any, verdicts: Verdicts) -> None:
         self.family = FAMILIES[type(model).__name__]
@@ -95,7 +98,7 @@ class Programs:
         self._final_norm = root.child(self.family.final_norm)
         self.windows = [self.family.window(model.config, index) for index in range(count)]
 
-        self.of_layers: dict[nn.Module, Stretch] = {}
+        self.of_layers = WeakKeyDictionary[nn.Module, Stretch]()
         #: Why the other layers are not fused, by their index.
         self.reasons: dict[int, str] = {}
         for index, layer in enumerate(self._layers):
@@ -107,7 +110,9 @@ class Programs:
             self.watch.include(watch)
         self.whole = self._whole()
         if self.of_layers and (reason := self._verdict(model)) is not None:
-            self.of_layers, self.whole, self.reasons = {}, None, dict.fromkeys(range(count), reason)
+            self.of_layers.clear()
+            self.whole, self.reasons = None, dict.fromkeys(range(count), reason)
+        del self._layers, self._final_norm
 
     def are_current(self, model: Any) -> bool:
         is_same = modules_of(model) is self._children and model.config is self._config
@@ -169,7 +174,7 @@ class Programs:
 
     def _verdict(self, model: Any) -> str | None:
         """Why the programs are not to be trusted, from a trial of one layer of each kind."""
-        weights = (it for stretch in self.of_layers.values() for it in stretch.parameters)
+        weights = (it for stretch in self.of_layers.values() for it in stretch.parameters())
         if not any(isinstance(it, PackedTensor) for it in weights):
             return "it has no packed weights"
         kinds: dict[tuple[object, ...], int] = {}
@@ -229,9 +234,22 @@ class Mark:
     def __init__(self) -> None:
         self.programs: Programs | None = None
         self.verdicts = Verdicts()
+        self._alarms: list[ref[Any]] = []
+
+    def build(self, model: Any) -> Programs:
+        self.programs = None  # frees the old weights first
+        self.programs = programs = Programs(model, self.verdicts)
+        self._alarms = programs.watch.alarms(partial(_drop_programs, ref(self)))
+        return programs
 
     def __reduce__(self) -> tuple[type[bool], tuple[bool]]:
         return bool, (True,)
+
+
+def _drop_programs(weak_mark: ref[Mark], _: object) -> None:
+    """They share the memory of weights that the user has let go of."""
+    if (mark := weak_mark()) is not None:
+        mark.programs = None
 
 
 def programs_of(model: Any) -> Programs | None:
@@ -241,7 +259,7 @@ def programs_of(model: Any) -> Programs | None:
         return None
     if not isinstance(mark, Mark):
         mark = state[MARK] = Mark()
-    if (programs := mark.programs) is None or not programs.are_current(model):
-        programs = mark.programs = None  # frees the old weights first
-        programs = mark.programs = Programs(model, mark.verdicts)
-    return programs
+    if (programs := mark.programs) is not None and programs.are_current(model):
+        return programs
+    del programs
+    return mark.build(model)

@@ -1,12 +1,15 @@
-"""What a program was built from. It is checked before every run, so that no change is missed."""
+"""What a program was built from. It is checked before every run, so that no change is missed.
+
+It keeps neither modules nor packed tensors alive, so it can tell when the user drops one.
+"""
 
 from collections.abc import Callable
 from typing import Any
+from weakref import ref
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from packmul._native import Facts
-from packmul._storage.storage import Storage
 
 
 class Watch:
@@ -16,6 +19,7 @@ class Watch:
         self._aliases: list[Tensor] = []
         self._addresses: list[int] = []
         self._answers: list[tuple[Callable[[], object], object]] = []
+        self._owners: list[ref[Any]] = []
         self._checker: tuple[int, Facts] | None = None
 
     def size(self, table: dict[Any, Any]) -> int:
@@ -24,16 +28,20 @@ class Watch:
 
     def item(self, table: dict[str, Any], key: str) -> Any:
         """None if it has no such key."""
-        self._facts.append((table, key, value := table.get(key)))
+        self._facts.append((table, key, self._held(value := table.get(key))))
         return value
 
     def attribute(self, holder: object, name: str) -> Any:
-        self._facts.append((holder, name, value := getattr(holder, name)))
+        self._facts.append((self._held(holder), name, value := getattr(holder, name)))
         return value
 
-    def storage(self, storage: Storage) -> None:
-        """Every write gives a storage a new table of operands."""
-        self.attribute(storage, "_operands")
+    def packed(self, table: dict[str, Any], key: str) -> None:
+        """By its place, since `swap_tensors` refuses a tensor that has a weak reference."""
+        storage = table[key]._storage
+        # Every write gives a storage a new table of operands.
+        self._facts.append((table, key, "_storage", "_operands", storage._operands))
+        self._facts.append((table, key, "_geometry", table[key]._geometry))
+        self._owners.append(ref(storage.tiles))
 
     def memory(self, tensor: Tensor) -> None:
         """Its values may change, since programs read them in place. This keeps them alive."""
@@ -47,8 +55,12 @@ class Watch:
         return answer
 
     def include(self, other: "Watch") -> None:
-        for name in "_facts", "_tensors", "_aliases", "_addresses", "_answers":
+        for name in "_facts", "_tensors", "_aliases", "_addresses", "_answers", "_owners":
             getattr(self, name).extend(getattr(other, name))
+
+    def alarms(self, callback: Callable[[object], None]) -> list[ref[Any]]:
+        """For as long as they live, they call back when a module or packed tiles are freed."""
+        return [ref(owner, callback) for it in self._owners if (owner := it()) is not None]
 
     def holds(self) -> bool:
         if (checker := self._checker) is None or checker[0] != len(self._facts):
@@ -59,3 +71,9 @@ class Watch:
             and all(map(Tensor.is_set_to, self._tensors, self._aliases))
             and all(question() == answer for question, answer in self._answers)
         )
+
+    def _held(self, value: object) -> object:
+        if not isinstance(value, nn.Module):
+            return value
+        self._owners.append(weak := ref(value))
+        return weak
