@@ -408,11 +408,11 @@ def test_a_packed_weight_that_is_dropped_is_freed_at_once(change):
     fused, _ = twins()
     if change is not _load:  # PEFT renames the weights
         peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["o_proj"]), fused).eval()
-    layer = _last_projection(fused)
-    # Only a weight that came from PyTorch's memory shows when that is freed.
-    layer.weight = copy.deepcopy(layer.weight)
-    memory = weakref.ref(layer.weight._storage.tiles.untyped_storage())
-    del layer
+    storage = _last_projection(fused).weight._storage
+    # Only tiles in PyTorch's memory show when the core lets go of them.
+    storage.take_values_of(storage.mapped(torch.clone))
+    memory = weakref.ref(storage.tiles.untyped_storage())
+    del storage
     fused.generate(tokens(), max_new_tokens=3)
     assert not packmul.fuse(fused).unfused
     assert memory() is not None
