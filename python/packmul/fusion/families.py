@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
+from packmul._base.internals import modules_of
 from packmul._native import Activation, Node
 from packmul.fusion.builder import Builder, Reader
 
@@ -125,6 +126,19 @@ class Gpt2(Llama):
         y = build.linear(mlp.child("c_fc"), build.norm(layer.child("ln_2"), x))
         y = build.operators.activate(y, build.activation(mlp.child("act")), None)
         return build.operators.add(x, build.linear(mlp.child("c_proj"), y), 1)
+
+
+def path_to_decoder(model: Any) -> list[Any]:
+    """The modules that a model with a head calls on the way to its decoder, which comes last."""
+    base: Any = modules_of(model).get(getattr(model, "base_model_prefix", ""))
+    if type(base).__name__ == "Gemma3Model":  # it puts images among the embeddings
+        return [base, modules_of(base).get("language_model")]
+    return [base]
+
+
+def decoder_of(model: Any) -> Any:
+    """Of a model with a head, and else None."""
+    return path_to_decoder(model)[-1]
 
 
 def has_fixed_frequencies(decoder: Any) -> bool:

@@ -18,12 +18,12 @@ from packmul._base.internals import (
     has_global_forward_hooks,
     has_torch_function_modes,
     is_any_autocast_enabled,
-    modules_of,
 )
 from packmul._base.tensors import DTYPES, is_plain
 from packmul.fusion import OUTPUT_FLAGS
 from packmul.fusion.builder import Reader
 from packmul.fusion.cache import can_page
+from packmul.fusion.families import path_to_decoder
 from packmul.fusion.programs import Batch, Programs, programs_of
 from packmul.fusion.watch import Watch
 from packmul.models.fusing import MARK
@@ -36,6 +36,8 @@ _USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_c
 _USUAL |= {*_CACHE_NAMES, "return_dict", "num_items_in_batch", "cache_position"}
 #: The decoder's own `forward` serves these, around layers that are each fused.
 _AROUND_LAYERS = {"output_hidden_states", "token_type_ids"}
+#: What a multimodal model reads with a prompt, and no longer in the steps after it.
+OF_IMAGES = {"pixel_values", "mm_encoder_outputs", "token_type_ids"}
 
 #: A decoder, and how many of its last tokens its caller keeps.
 _kept_tokens: ContextVar[tuple[object, int]] = ContextVar("packmul.kept", default=(None, 0))
@@ -62,6 +64,13 @@ class SeveralCaches:
         return programs.verdicts.output_type(last_hidden_state=y)
 
 
+class _OnlyPadding(dict[str, Tensor]):
+    """Passes for finished masks, so that a multimodal model hands it to its decoder as it is."""
+
+    def __init__(self, mask: Tensor | None) -> None:
+        self.mask = mask
+
+
 _call_around_layers: ContextVar[_Call | None] = ContextVar("packmul.call", default=None)
 
 
@@ -75,10 +84,25 @@ def is_observed() -> bool:
     )
 
 
+def is_unchanged(forward: Any) -> bool:
+    """Whether it and all that it wraps are transformers' or ours. A wrapper copies the names."""
+    home = getattr(forward, "__globals__", {}).get("__name__", "")
+    inner = getattr(forward, "__wrapped__", None)
+    return home.startswith(("transformers.", "packmul.")) and (inner is None or is_unchanged(inner))
+
+
+def _is_hooked(module: Any) -> bool:
+    return (it := Reader(module, "", Watch())).is_intercepted() or it.has_hooks()
+
+
 @cache
 def _parameter_names(forward: Forward) -> list[str]:
     parameters = signature(forward).parameters.values()
     return [it.name for it in parameters if it.kind is Parameter.POSITIONAL_OR_KEYWORD][1:]
+
+
+def _by_name(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(_parameter_names(forward), args, strict=False)) | kwargs
 
 
 def cache_name(forward: Forward) -> str:
@@ -99,8 +123,9 @@ def requests(config: Any, arguments: dict[str, Any]) -> set[str]:
 
 
 def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
-    names = _parameter_names(original)
-    arguments = dict(zip(names, args, strict=False)) | kwargs
+    if isinstance(padding := kwargs.get("attention_mask"), _OnlyPadding):
+        kwargs["attention_mask"] = padding.mask
+    arguments = _by_name(original, args, kwargs)
     if isinstance(several := cache_in(arguments), SeveralCaches):
         return several.run(self, arguments["input_ids"], arguments["position_ids"])
     decoder, kept = _kept_tokens.get()
@@ -138,16 +163,45 @@ def _around_layers(call: _Call | None, forward: Forward) -> Any:
 
 def head_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Tells the decoder which tokens get logits, unless something else sees its result."""
-    decoder, kept = modules_of(self).get(self.base_model_prefix), kwargs.get("logits_to_keep")
+    path, kept = path_to_decoder(self), kwargs.get("logits_to_keep")
+    decoder = path[-1]
     if decoder is None or not vars(decoder).get(MARK) or type(kept) is not int or kept < 1:
         return original(self, *args, **kwargs)
-    if (it := Reader(decoder, "", Watch())).is_intercepted() or it.has_hooks():
+    if any(map(_is_hooked, path)):
         return original(self, *args, **kwargs)
     token = _kept_tokens.set((decoder, kept))
     try:
         return original(self, *args, **kwargs)
     finally:
         _kept_tokens.reset(token)
+
+
+def multimodal_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Leaves the masks to the decoder, unless the tokens of an image must see each other."""
+    arguments, decoder = _by_name(original, args, kwargs), self.language_model
+    is_valid = len(arguments) == len(args) + len(kwargs)
+    programs = programs_of(decoder) if is_valid and not is_observed() else None
+    if programs is None or not programs.of_layers or not _is_causal(decoder.config, arguments):
+        return original(self, *args, **kwargs)
+    # Other code would take the stand-in for masks.
+    is_compiled = vars(decoder).get("_compiled_call_impl") is not None
+    if is_compiled or _is_hooked(decoder) or not is_unchanged(type(decoder).forward):
+        return original(self, *args, **kwargs)
+    padding = _OnlyPadding(arguments.get("attention_mask"))
+    return original(self, **arguments | {"attention_mask": padding})
+
+
+def _is_causal(config: Any, arguments: dict[str, Any]) -> bool:
+    """Whether a multimodal model's masks are those that its decoder would make."""
+    if requests(config, arguments) - _AROUND_LAYERS - OF_IMAGES - {"labels"}:
+        return False
+    if (mask := arguments.get("attention_mask")) is not None and getattr(mask, "ndim", 0) != 2:
+        return False
+    if (types := arguments.get("token_type_ids")) is None:
+        return True
+    # They count from the start of the text. An image that is in the cache needs no mask any more.
+    past = 0 if (cache := cache_in(arguments)) is None else int(cache.get_seq_length())
+    return not (types[:, past:] == 1).any()
 
 
 def layer_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:

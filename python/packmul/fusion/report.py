@@ -48,9 +48,6 @@ def fuse(model: nn.Module) -> FusionReport:
     for name, decoder in decoders(model):
         from packmul.fusion.programs import programs_of  # it imports transformers
 
-        if name and type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Gemma3Model":
-            report.unfused[name] = "the model around it makes masks of its own"
-            continue
         if (programs := programs_of(decoder)) is None:
             report.unfused[name] = "it has no packed weights"
             continue

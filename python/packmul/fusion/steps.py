@@ -17,8 +17,8 @@ from packmul._base.tensors import NativeMatrix, native_matrix
 from packmul._native import Error, Weight
 from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.cache import can_page, pages_of
-from packmul.fusion.families import has_fixed_frequencies
-from packmul.fusion.forward import cache_name, is_observed
+from packmul.fusion.families import decoder_of, has_fixed_frequencies, path_to_decoder
+from packmul.fusion.forward import cache_name, is_observed, is_unchanged
 from packmul.fusion.programs import Programs, programs_of
 from packmul.fusion.watch import Watch
 from packmul.tensor import PackedTensor
@@ -111,22 +111,13 @@ def _rows(matrix: NativeMatrix, first: int, count: int) -> NativeMatrix:
     return address + first * stride * size, count, columns, dtype, stride, step
 
 
-def _is_unchanged(forward: Any) -> bool:
-    """Whether it and all that it wraps are transformers' or ours. A wrapper copies the names."""
-    home = getattr(forward, "__globals__", {}).get("__name__", "")
-    inner = getattr(forward, "__wrapped__", None)
-    return home.startswith(("transformers.", "packmul.")) and (
-        inner is None or _is_unchanged(inner)
-    )
-
-
 class CoreSteps:
     """Buffers and tables for some steps, which give the bits that calls to the model give."""
 
     @staticmethod
     def of(steps: Steps) -> "CoreSteps | None":
-        decoder = steps.model.base_model
-        programs = None if is_observed() else programs_of(decoder)
+        decoder = decoder_of(steps.model)
+        programs = None if decoder is None or is_observed() else programs_of(decoder)
         if programs is None or programs.whole is None or not has_fixed_frequencies(decoder):
             return None
         if not can_page(steps.cache, programs.windows):
@@ -138,9 +129,11 @@ class CoreSteps:
 
     def __init__(self, steps: Steps, programs: Programs) -> None:
         self._programs, self._watch = programs, Watch()
-        model, self._decoder = steps.model, steps.model.base_model
+        model, self._decoder = steps.model, decoder_of(steps.model)
         self._head, self._table = self._read_ends(model)
-        self._cap = model.config.final_logit_softcapping if programs.family.caps_logits else None
+        config = self._decoder.config
+        caps_logits = programs.family.caps_logits and model.base_model is self._decoder
+        self._cap = model.config.final_logit_softcapping if caps_logits else None
         self._precision, self._threads = current_precision(), torch.get_num_threads()
 
         self.starts = range(steps.fed, steps.fed + _TOKENS_AHEAD - INDEPENDENT_ROWS)
@@ -148,7 +141,7 @@ class CoreSteps:
         self._batch, mask = len(self._positions), steps.mask(_TOKENS_AHEAD)
         self._mask = None if mask is None else mask.bool().numpy()
         rows = self._batch if self._batch > 1 else INDEPENDENT_ROWS
-        self._x = torch.empty(rows, model.config.hidden_size, dtype=self._decoder.dtype)
+        self._x = torch.empty(rows, config.hidden_size, dtype=self._decoder.dtype)
         self._y, self.logits = torch.empty_like(self._x), self._x.new_empty(rows, self._head.rows)
         self._x_fields, self._y_fields = native_matrix(self._x), native_matrix(self._y)
         self.logit_fields = native_matrix(self.logits)
@@ -165,14 +158,15 @@ class CoreSteps:
 
     def _read_ends(self, model: Any) -> tuple[Weight, Weight | None]:
         """The head, and the embedding if looking up rows is all that it does."""
-        outer, decoder = (Reader(it, "", self._watch) for it in (model, self._decoder))
-        around = [outer, decoder, *map(decoder.child, modules_of(self._decoder))]
+        path = [Reader(it, "", self._watch) for it in (model, *path_to_decoder(model))]
+        outer, decoder = path[0], path[-1]
+        around = [*path, *map(decoder.child, modules_of(self._decoder))]
         if any(it.is_intercepted() or it.has_hooks() for it in around):
             raise UnfusableError
-        if not all(
-            _is_unchanged(self._watch.attribute(type(it), "forward"))
-            for it in (model, self._decoder)
-        ):
+        if not all(is_unchanged(self._watch.attribute(type(it.module), "forward")) for it in path):
+            raise UnfusableError
+        # A draft may repeat an image's token, which only the model's own code can then embed.
+        if len(path) > 2 and model.config.image_token_id >= self._decoder.config.vocab_size:
             raise UnfusableError
         build = Builder()
         head = build.enter(outer.child("lm_head"), "Linear")
