@@ -4,7 +4,6 @@
 #include "watch.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -32,90 +31,85 @@ nb::object referent(PyObject* object) {
 #endif
 }
 
-/// One tuple of the list that `Facts` takes.
-class Fact {
- public:
-  explicit Fact(const nb::tuple& fields)
-      : holder_(fields[0].ptr()), is_in_dict_(PyDict_Check(holder_) != 0) {
-    if (fields.size() == 2) {
-      size_ = nb::cast<Py_ssize_t>(fields[1]);
-      return;
+/// Compares a dict's size, or looks up one name. A fact has a step for each of its names.
+struct Step {
+  PyObject* holder = nullptr;  // if null, what the step before has found
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;  // if null, the next step goes on
+  Py_ssize_t size = 0;
+  /// The object that it looked into last. That may have been freed, so it is only prefetched.
+  const void* visited = nullptr;
+  /// The item that it found in a dict of that version, which no other dict ever has.
+  PyObject* item = nullptr;
+  std::uint64_t version = 0;
+
+  bool holds(nb::object& found) {
+    if (holder != nullptr && value != nullptr && version != 0 && version == version_of(holder))
+      return true;
+    if (name == nullptr) {
+      version = PyDict_Size(holder) == size ? version_of(holder) : 0;
+      return PyDict_Size(holder) == size;
     }
-    name_ = fields[1].ptr();
-    value_ = fields[fields.size() - 1].ptr();
-    for (std::size_t i = 2; i + 1 < fields.size(); ++i) path_.push_back(fields[i].ptr());
+    found = look_up(holder != nullptr ? referent(holder) : found);
+    if (value == nullptr || found.ptr() == value) return true;
+    if (!found.is_none() && found.is(referent(value))) return true;
+    version = 0;
+    return false;
   }
 
-  void prefetch() const {
-    __builtin_prefetch(reinterpret_cast<const char*>(holder_) + sizeof(PyVarObject));
-    for (const void* it : passed_) __builtin_prefetch(it);
-  }
-
-  bool holds() {
-    const std::uint64_t version = is_in_dict_ ? version_of(holder_) : 0;
-    const bool is_unchanged = version != 0 && version == checked_version_;
-    if (is_unchanged && path_.empty()) return true;
-    if (name_ == nullptr ? PyDict_Size(holder_) != size_ : !is_value(follow(is_unchanged)))
-      return false;
-    checked_version_ = version;
-    return true;
-  }
-
- private:
   /// What is missing counts as None.
-  nb::object follow(bool has_same_item) {
-    nb::object found;
-    if (is_in_dict_) {
-      if (!has_same_item) passed_[0] = PyDict_GetItem(holder_, name_);
-      found = nb::borrow(passed_[0] != nullptr ? passed_[0] : Py_None);
-    } else {
-      const nb::object holder = referent(holder_);
-      passed_[0] = holder.ptr();
-      found = nb::getattr(holder, name_, nb::none());
+  nb::object look_up(const nb::object& object) {
+    visited = object.ptr();
+    if (PyDict_Check(object.ptr()) == 0) return nb::getattr(object, name, nb::none());
+    if (const std::uint64_t now = version_of(object.ptr()); now == 0 || now != version) {
+      item = PyDict_GetItem(object.ptr(), name);
+      version = now;
     }
-    for (PyObject* name : path_) {
-      passed_[1] = found.ptr();
-      found = nb::getattr(found, name, nb::none());
-    }
-    return found;
+    return nb::borrow(item != nullptr ? item : Py_None);
   }
-
-  [[nodiscard]] bool is_value(const nb::object& found) const {
-    return found.ptr() == value_ || (!found.is_none() && found.is(referent(value_)));
-  }
-
-  PyObject* holder_;
-  bool is_in_dict_;
-  Py_ssize_t size_ = 0;
-  PyObject* name_ = nullptr;
-  PyObject* value_ = nullptr;
-  std::vector<PyObject*> path_;
-  std::uint64_t checked_version_ = 0;
-  /// The first and the last object on the way to the value. They may have been freed since.
-  std::array<PyObject*, 2> passed_{};
 };
 
 /// It keeps its objects in a list of the caller's, where the garbage collector sees them.
 class Facts {
  public:
   /// Each fact is a tuple: a dict and its size, or a holder, names and the value that they lead to.
-  /// A dict's first name is a key, and all others are attributes. The holder and the value may be
-  /// weak references. The list must outlive this.
+  /// A name is a key in a dict, and else an attribute. The value may be a weak reference, and so
+  /// may a holder that is no dict. The list must outlive this.
   explicit Facts(const nb::list& facts) {
-    for (const nb::handle it : facts) facts_.emplace_back(nb::cast<nb::tuple>(it));
+    for (const nb::handle it : facts) {
+      const auto fact = nb::cast<nb::tuple>(it);
+      if (fact.size() == 2) {
+        steps_.push_back(
+            {.holder = fact[0].ptr(), .value = Py_None, .size = nb::cast<Py_ssize_t>(fact[1])});
+        continue;
+      }
+      steps_.push_back({.holder = fact[0].ptr(), .name = fact[1].ptr()});
+      for (std::size_t i = 2; i + 1 < fact.size(); ++i) steps_.push_back({.name = fact[i].ptr()});
+      steps_.back().value = fact[fact.size() - 1].ptr();
+    }
   }
 
   bool hold() {
     constexpr std::size_t ahead = 24;
-    for (std::size_t i = 0; i < facts_.size(); ++i) {
-      facts_[std::min(i + ahead, facts_.size() - 1)].prefetch();
-      if (!facts_[i].holds()) return false;
+    nb::object found;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      const Step& later = steps_[std::min(i + ahead, steps_.size() - 1)];
+      prefetch(later.holder);
+      prefetch(later.visited);
+      if (!steps_[i].holds(found)) return false;
     }
     return true;
   }
 
  private:
-  std::vector<Fact> facts_;
+  /// An object's header, and what lies beside it: a dict's version, or an instance's dict.
+  static void prefetch(const void* object) {
+    if (object == nullptr) return;
+    __builtin_prefetch(static_cast<const char*>(object) - sizeof(PyVarObject));
+    __builtin_prefetch(static_cast<const char*>(object) + sizeof(PyVarObject));
+  }
+
+  std::vector<Step> steps_;
 };
 
 }  // namespace

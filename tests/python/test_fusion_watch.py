@@ -40,7 +40,7 @@ def test_facts_hold_until_one_changes(change):
         (table, "absent", None),
         (table, "weak", ref(table["weak"])),
         (table["sized"], 0),
-        (table, "outer", "inner", "value", value),
+        (table, "outer", "inner", "__dict__", "value", value),
         (ref(table["outer"]), "name", table["outer"].name),
     ]
     facts = _native.Facts(listed)

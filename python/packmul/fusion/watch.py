@@ -38,9 +38,9 @@ class Watch:
     def packed(self, table: dict[str, Any], key: str) -> None:
         """By its place, since `swap_tensors` refuses a tensor that has a weak reference."""
         storage = table[key]._storage
-        # Every write gives a storage a new table of operands.
-        self._facts.append((table, key, "_storage", "_operands", storage._operands))
-        self._facts.append((table, key, "_geometry", table[key]._geometry))
+        # Every write gives a storage a new table of operands. Dicts are the quickest to check.
+        self._facts.append((table, key, "__dict__", "_storage", "_operands", storage._operands))
+        self._facts.append((table, key, "__dict__", "_geometry", table[key]._geometry))
         self._owners.append(ref(storage.tiles))
 
     def memory(self, tensor: Tensor) -> None:
