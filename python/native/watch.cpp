@@ -21,54 +21,95 @@ std::uint64_t version_of([[maybe_unused]] PyObject* table) {
 #endif
 }
 
+/// What a weak reference stands for, which may be None by now. Any other object is itself.
+nb::object referent(PyObject* object) {
+  if (!PyWeakref_CheckRefExact(object)) return nb::borrow(object);
+#if PY_VERSION_HEX < 0x030D0000
+  return nb::borrow(PyWeakref_GET_OBJECT(object));
+#else
+  return nb::handle(object)();
+#endif
+}
+
+/// Compares a dict's size, or looks up one name. A fact has a step for each of its names.
+struct Step {
+  PyObject* holder = nullptr;  // if null, what the step before has found
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;  // if null, the next step goes on
+  Py_ssize_t size = 0;
+  /// The object that it looked into last. That may have been freed, so it is only prefetched.
+  const void* visited = nullptr;
+  /// The item that it found in a dict of that version, which no other dict ever has.
+  PyObject* item = nullptr;
+  std::uint64_t version = 0;
+
+  bool holds(nb::object& found) {
+    if (holder != nullptr && value != nullptr && version != 0 && version == version_of(holder))
+      return true;
+    if (name == nullptr) {
+      version = PyDict_Size(holder) == size ? version_of(holder) : 0;
+      return PyDict_Size(holder) == size;
+    }
+    found = look_up(holder != nullptr ? referent(holder) : found);
+    if (value == nullptr || found.ptr() == value) return true;
+    if (!found.is_none() && found.is(referent(value))) return true;
+    version = 0;
+    return false;
+  }
+
+  /// What is missing counts as None.
+  nb::object look_up(const nb::object& object) {
+    visited = object.ptr();
+    if (PyDict_Check(object.ptr()) == 0) return nb::getattr(object, name, nb::none());
+    if (const std::uint64_t now = version_of(object.ptr()); now == 0 || now != version) {
+      item = PyDict_GetItem(object.ptr(), name);
+      version = now;
+    }
+    return nb::borrow(item != nullptr ? item : Py_None);
+  }
+};
+
 /// It keeps its objects in a list of the caller's, where the garbage collector sees them.
 class Facts {
  public:
-  /// Each fact is a tuple: a dict and its size, a dict with a key and its value or None, or any
-  /// other object with the name of an attribute and its value. The list must outlive this.
+  /// Each fact is a tuple: a dict and its size, or a holder, names and the value that they lead to.
+  /// A name is a key in a dict, and else an attribute. The value may be a weak reference, and so
+  /// may a holder that is no dict. The list must outlive this.
   explicit Facts(const nb::list& facts) {
     for (const nb::handle it : facts) {
       const auto fact = nb::cast<nb::tuple>(it);
-      const bool is_size = fact.size() == 2;
-      PyObject* holder = fact[0].ptr();
-      facts_.push_back({holder, is_size ? nullptr : fact[1].ptr(),
-                        is_size ? nullptr : fact[2].ptr(),
-                        is_size ? nb::cast<Py_ssize_t>(fact[1]) : 0, PyDict_Check(holder) != 0});
+      if (fact.size() == 2) {
+        steps_.push_back(
+            {.holder = fact[0].ptr(), .value = Py_None, .size = nb::cast<Py_ssize_t>(fact[1])});
+        continue;
+      }
+      steps_.push_back({.holder = fact[0].ptr(), .name = fact[1].ptr()});
+      for (std::size_t i = 2; i + 1 < fact.size(); ++i) steps_.push_back({.name = fact[i].ptr()});
+      steps_.back().value = fact[fact.size() - 1].ptr();
     }
   }
 
   bool hold() {
     constexpr std::size_t ahead = 24;
-    for (std::size_t i = 0; i < facts_.size(); ++i) {
-      const auto* later = facts_[std::min(i + ahead, facts_.size() - 1)].holder;
-      __builtin_prefetch(reinterpret_cast<const char*>(later) + sizeof(PyVarObject));
-      Fact& fact = facts_[i];
-      const std::uint64_t version = fact.is_in_dict ? version_of(fact.holder) : 0;
-      if (version != 0 && version == fact.checked_version) continue;
-      if (!fact.holds()) return false;
-      fact.checked_version = version;
+    nb::object found;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      const Step& later = steps_[std::min(i + ahead, steps_.size() - 1)];
+      prefetch(later.holder);
+      prefetch(later.visited);
+      if (!steps_[i].holds(found)) return false;
     }
     return true;
   }
 
  private:
-  struct Fact {
-    PyObject* holder;
-    PyObject* key;
-    PyObject* value;
-    Py_ssize_t size;
-    bool is_in_dict;
-    std::uint64_t checked_version = 0;
+  /// An object's header, and what lies beside it: a dict's version, or an instance's dict.
+  static void prefetch(const void* object) {
+    if (object == nullptr) return;
+    __builtin_prefetch(static_cast<const char*>(object) - sizeof(PyVarObject));
+    __builtin_prefetch(static_cast<const char*>(object) + sizeof(PyVarObject));
+  }
 
-    [[nodiscard]] bool holds() const {
-      if (!is_in_dict) return nb::getattr(holder, key).is(nb::handle(value));
-      if (key == nullptr) return PyDict_Size(holder) == size;
-      const PyObject* found = PyDict_GetItem(holder, key);
-      return (found != nullptr ? found : Py_None) == value;
-    }
-  };
-
-  std::vector<Fact> facts_;
+  std::vector<Step> steps_;
 };
 
 }  // namespace
