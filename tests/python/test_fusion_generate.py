@@ -54,11 +54,11 @@ def test_loops_that_call_the_model_themselves(options):
 def draft_from(monkeypatch, text):
     """Drafts of every length, of which each third has a wrong token."""
 
-    def propose(self, so_far, most, cost):
+    def propose(self, so_far, most, costs):
         draft = text[len(so_far) :][: min(most, 1 + len(so_far) % 15)]
         if draft and len(so_far) % 3 == 0:
             draft[len(draft) // 2] ^= 1
-        return draft
+        return draft, 1 + len(draft)
 
     monkeypatch.setattr(drafts.NgramDrafts, "propose", propose)
 
@@ -154,13 +154,14 @@ def test_an_assistant_draws_what_the_model_will(monkeypatch):
     packmul.fuse(assistant)
     propose, guesses = drafts.AssistantDrafts.propose, []
 
-    def at_no_cost(self, text, most, cost, step_seconds):
-        draft = propose(self, text, min(most, 4), 0, float("inf"))
+    def at_no_cost(self, text, most, costs):
+        draft = propose(self, text, min(most, 4), costs)
         guesses.append((len(text), draft))
         return draft
 
     monkeypatch.setattr(drafts.AssistantDrafts, "propose", at_no_cost)
-    monkeypatch.setattr(drafts.NgramDrafts, "propose", lambda *_: [])
+    monkeypatch.setattr(drafts.NgramDrafts, "propose", lambda *_: ([], 1))
+    monkeypatch.setattr(drafts.Costs, "pays", lambda *_: True)
     options = {"do_sample": True, "temperature": 1.5, "top_p": 0.9, "repetition_penalty": 1.3}
     with packmul.precision("exact"):
         text = generate(model, tokens(), assistant_model=assistant, **options).sequences[0].tolist()

@@ -198,9 +198,9 @@ def test_a_lone_request_speculates_and_keeps_its_tokens(server, monkeypatch, tem
             wait_until(lambda: len(server.jobs) == 2)
         original(self, tokens)
 
-    def propose(self, text, most, cost):
+    def propose(self, text, most, costs):
         draft = answer[len(text) :][: min(most, 5)]
-        return draft if len(text) % 3 else [*draft[:2], END][:most]
+        return draft if len(text) % 3 else [*draft[:2], END][:most], 6
 
     with monkeypatch.context() as patch:
         patch.setenv("PACKMUL_SPECULATE", "0")

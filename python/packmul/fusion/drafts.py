@@ -19,9 +19,14 @@ from packmul._native import Error
 from packmul.fusion.sampler import Sampler
 from packmul.fusion.steps import INDEPENDENT_ROWS, Steps
 
-_NGRAM_SIZES = 4, 3, 2
+_NGRAM_SIZES = 4, 3, 2, 1
 _LONGEST_MATCH = 12
-_USUAL_COST = 0.12
+# Of a drafted token, in plain steps.
+_USUAL_PRICE = 0.05
+_GROWTH = 0.006
+#: A chance counts to this power, since the guesses that look best are the most overrated.
+_DOUBT = 1.25
+_PLAIN_INTERVAL = 4
 
 
 def may_draft() -> bool:
@@ -46,7 +51,7 @@ def run_step(
     start = perf_counter()
     steps.run([text[-1] for text in texts] + draft)
     if drafts is not None:
-        drafts.note_time(perf_counter() - start, len(draft))
+        drafts.costs.note(perf_counter() - start, len(draft))
     row = 0
     try:
         while pick(row):
@@ -74,16 +79,53 @@ class Rate:
         return self._sum / self._count
 
 
+class Costs:
+    """What checking a draft costs on this model and machine, in plain steps.
+
+    Each token costs more than the last, as less of it hides behind the wait for the weights. Beyond
+    that it has a price that is learnt, which is high where it needs experts of its own.
+    """
+
+    def __init__(self) -> None:
+        self.step_seconds = 0.0
+        self._price, self._evidence = _USUAL_PRICE, 0.0
+        self._since_plain = 0
+
+    def of(self, drafted: int) -> float:
+        return 1 + drafted * (self._price + _GROWTH * drafted)
+
+    def pays(self, drafted: int, expected: float, chance: float, spent: float = 0) -> bool:
+        """Whether one more token, which has this chance and takes `spent` to guess, raises the
+        rate of a step that is expected to give so many."""
+        more = self.of(drafted + 1) - self.of(drafted) + spent
+        doubted: float = chance**_DOUBT
+        return doubted > more * expected / (self.of(drafted) + drafted * spent)
+
+    def wants_plain_step(self, expected: float) -> bool:
+        """Only such a step tells a dear draft from a slow machine. It waits for a poor guess."""
+        return self._since_plain >= _PLAIN_INTERVAL * expected**2 or not self.step_seconds
+
+    def note(self, seconds: float, drafted: int) -> None:
+        self._since_plain = self._since_plain + 1 if drafted else 0
+        if not drafted:
+            known = self.step_seconds or seconds
+            self.step_seconds = min(0.7 * known + 0.3 * seconds, 1.1 * known, 1.2 * seconds)
+            # One slow check must not end all drafts, and with them all measurements.
+            self._price -= 0.005 * max(0, self._price - _USUAL_PRICE)
+            return
+        # Least squares that forget, with a limit on what an interrupted step can do.
+        error = min(seconds / self.step_seconds - self.of(drafted), self.of(drafted))
+        self._evidence = 0.95 * self._evidence + drafted**2
+        self._price = max(0, self._price + error * drafted / (self._evidence + 2))
+
+
 class Drafts:
-    """For one text, which may grow to `room` tokens."""
+    """For one text, which may grow to `room` tokens. Nothing here ever changes a token."""
 
     def __init__(self, room: int, sampler: Sampler, assistant: Any = None) -> None:
         self._room, self._text = room, list[int]()
-        self._ngrams = NgramDrafts()
+        self._ngrams, self.costs = NgramDrafts(), Costs()
         self._assistant = None if assistant is None else AssistantDrafts(assistant, sampler)
-        self._step_seconds = 0.0
-        #: Of checking one more token, in plain steps.
-        self._cost = Rate(_USUAL_COST)
 
     def propose(self, text: list[int], most: int) -> list[int]:
         self._text = self._text or text[:-1]
@@ -92,20 +134,14 @@ class Drafts:
             self._ngrams.note(self._text)
             if self._assistant is not None:
                 self._assistant.note(self._text)
-        most, cost = min(most, self._room - len(text) - 1), self._cost.value
-        draft = self._ngrams.propose(text, most, cost)
-        if len(draft) < 3 and self._assistant is not None and self._step_seconds:
-            draft = self._assistant.propose(text, most, cost, self._step_seconds) or draft
+        most = min(most, self._room - len(text) - 1)
+        draft, expected = self._ngrams.propose(text, most, self.costs)
+        asks_assistant = self._assistant is not None and expected < 2.5
+        if self.costs.wants_plain_step(max(expected, 2) if asks_assistant else expected):
+            return []
+        if self._assistant is not None and asks_assistant:
+            return self._assistant.propose(text, most, self.costs) or draft
         return draft
-
-    def note_time(self, seconds: float, drafted: int) -> None:
-        """What a draft costs depends on the model and the machine. It never changes a token."""
-        if not drafted:
-            self._step_seconds = min(seconds, 1.05 * self._step_seconds or seconds)
-            # One slow check must not end all drafts, and with them all measurements.
-            self._cost.add(0.8 * self._cost.value + 0.2 * min(_USUAL_COST, self._cost.value))
-        elif self._step_seconds:
-            self._cost.add(min(1, max(0.02, (seconds / self._step_seconds - 1) / drafted)))
 
 
 class NgramDrafts:
@@ -118,14 +154,19 @@ class NgramDrafts:
     def __init__(self) -> None:
         self._ends: dict[tuple[int, ...], int] = {}
         self._indexed = 0
-        self._chances = [Rate(min(0.9, size / 10)) for size in range(_LONGEST_MATCH + 1)]
+        self._chances = [Rate(1 - 0.87 * 0.8**size) for size in range(_LONGEST_MATCH + 1)]
+        #: How far the high chances have come true. Long matches are too rare to learn alone.
+        self._trust = Rate(1)
         self._guess: tuple[int, int] | None = None  # a place, and the length of its match
 
     def note(self, text: list[int]) -> None:
         """Is called with each new token."""
         if self._guess is not None:
             place, length = self._guess
-            self._chances[length].add(text[place] == text[-1])
+            chance, is_right = self._chances[length], text[place] == text[-1]
+            if chance.value > 0.5:
+                self._trust.add(is_right / chance.value)
+            chance.add(is_right)
         for size in _NGRAM_SIZES:
             first = max(self._indexed, size)
             runs = zip(*(text[first - size + i : -1] for i in range(size)), strict=False)
@@ -135,20 +176,23 @@ class NgramDrafts:
         if self._guess is not None:
             places.insert(0, self._guess[0] + 1)
         matches = [(it, _match_length(text, it)) for it in places if it is not None]
-        best = max(matches, key=lambda it: it[1], default=(0, 0))
-        self._guess = best if best[1] > 0 else None
+        # Where none matches, one token may have been replaced, as a value is in a record.
+        self._guess = max(matches, key=lambda it: it[1], default=None)
 
-    def propose(self, text: list[int], most: int, cost: float) -> list[int]:
+    def propose(self, text: list[int], most: int, costs: Costs) -> tuple[list[int], float]:
+        """Also gives the number of tokens that a step with this draft is expected to give."""
         if self._guess is None:
-            return []
-        (place, length), draft, chance = self._guess, list[int](), 1.0
+            return [], 1
+        (place, length), draft = self._guess, list[int]()
+        chance, expected = min(1, self._trust.value), 1.0
         source = text[place : place + most]
         while len(draft) < most:
             chance *= self._chances[min(length + len(draft), _LONGEST_MATCH)].value
-            if chance < 2 * cost:
+            if not costs.pays(len(draft), expected, chance):
                 break
             draft.append(source[len(draft) % len(source)])
-        return draft
+            expected += chance
+        return draft, expected
 
 
 def _match_length(text: list[int], place: int) -> int:
@@ -183,12 +227,13 @@ class AssistantDrafts:
         if token != text[-1]:
             self._pending.clear()
 
-    def propose(self, text: list[int], most: int, cost: float, step_seconds: float) -> list[int]:
+    def propose(self, text: list[int], most: int, costs: Costs) -> list[int]:
         limit = getattr(self._assistant.config, "max_position_embeddings", None)
         most = most if limit is None else min(most, limit - len(text))
-        self._pending, draft, chance = [], list[int](), 1.0
+        self._pending, draft, chance, expected = [], list[int](), 1.0, 1.0
         while len(draft) < most:
-            if chance * self._overall.value < 1.3 * (cost + self._seconds / step_seconds):
+            spent = self._seconds / costs.step_seconds
+            if not costs.pays(len(draft), expected, chance * self._overall.value, spent):
                 break
             logits = self._next_logits(longer := text + draft)
             try:
@@ -197,9 +242,10 @@ class AssistantDrafts:
                 break
             rate = self._chances[min(4, int(5 * confidence))]
             self._pending.append((token, rate))
-            if (chance := chance * rate.value) < 1.5 * cost:
+            if not costs.pays(len(draft), expected, chance := chance * rate.value):
                 break
             draft.append(token)
+            expected += chance
         return draft
 
     def _next_logits(self, text: list[int]) -> NativeMatrix:
