@@ -12,7 +12,7 @@ CLANG_CXX ?= clang++-16
 TORCH ?= torch
 FUZZ ?= -seed=1 -runs=50000
 OLDEST_TESTS ?= $(patsubst %,tests/python/test_%.py,compare hub load_into_meta lora_diffusers models_gguf \
-  saving_diffusers saving_folders saving_transformers fusion fusion_generate)
+  saving_diffusers saving_folders saving_transformers fusion fusion_generate fusion_multimodal)
 
 bin := $(abspath $(VENV))/bin
 stamps := $(VENV)/stamps

@@ -88,6 +88,10 @@ def without_compilation(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
 def has_global_forward_hooks() -> bool:
     return bool(
         nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks

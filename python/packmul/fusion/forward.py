@@ -18,6 +18,7 @@ from packmul._base.internals import (
     has_global_forward_hooks,
     has_torch_function_modes,
     is_any_autocast_enabled,
+    is_compiled_in_place,
 )
 from packmul._base.tensors import DTYPES, is_plain
 from packmul.fusion import OUTPUT_FLAGS
@@ -184,7 +185,7 @@ def multimodal_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) 
     if programs is None or not programs.of_layers or not _is_causal(decoder.config, arguments):
         return original(self, *args, **kwargs)
     # Other code would take the stand-in for masks.
-    is_compiled = vars(decoder).get("_compiled_call_impl") is not None
+    is_compiled = is_compiled_in_place(decoder)
     if is_compiled or _is_hooked(decoder) or not is_unchanged(type(decoder).forward):
         return original(self, *args, **kwargs)
     padding = _OnlyPadding(arguments.get("attention_mask"))

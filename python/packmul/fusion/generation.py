@@ -6,16 +6,16 @@ transformers' own loop reads the prompt, so all ways to give one work. The core 
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
-from packmul._base.internals import modules_of
 from packmul.fusion.cache import can_page
 from packmul.fusion.choices import Choices
 from packmul.fusion.drafts import Drafts, may_draft, run_step
-from packmul.fusion.families import FAMILIES
-from packmul.fusion.forward import Forward, cache_in, is_observed, requests
+from packmul.fusion.families import FAMILIES, decoder_of
+from packmul.fusion.forward import OF_IMAGES, Forward, cache_in, is_observed, is_unchanged, requests
 from packmul.fusion.steps import Steps
 from packmul.models.fusing import MARK
 
@@ -37,7 +37,8 @@ def sample(original: Forward, self: Any, input_ids: Tensor, *args: Any, **option
         steps = _steps_after_prompt(self, len(input_ids), options)
         drafts = None
         if len(input_ids) == 1 and _may_speculate(options):
-            positions_left = self.config.max_position_embeddings - int(steps.positions(1))
+            most_positions = decoder_of(self).config.max_position_embeddings
+            positions_left = most_positions - int(steps.positions(1))
             room = min(config.max_length, len(choices.texts[0]) + positions_left)
             drafts = Drafts(room, choices.sampler, assistant)
 
@@ -70,15 +71,20 @@ def assisted(original: Forward, self: Any, input_ids: Tensor, *args: Any, **opti
 
 def _is_usual(model: Any, prompt: Tensor, options: dict[str, Any]) -> bool:
     """Whether a step is a call of a fused model on just the next tokens."""
-    decoder = modules_of(model).get(getattr(model, "base_model_prefix", ""))
+    decoder = decoder_of(model)
     if decoder is None or not vars(decoder).get(MARK) or not prompt.is_cpu or is_observed():
         return False
     if type(model).__module__ != type(decoder).__module__ or model.device.type != "cpu":
         return False
+    is_multimodal = decoder is not model.base_model
     for name in _STEP_HOOKS:
-        if getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name):
+        hook = getattr(getattr(model, name), "__func__", None)
+        # A multimodal model's own only keeps the images' inputs out of the steps.
+        if not (is_unchanged(hook) if is_multimodal else hook is getattr(GenerationMixin, name)):
             return False
-    unusual = requests(model.config, options | {"synced_gpus": options.get("synced_gpus") or None})
+    asked = options | {"synced_gpus": options.get("synced_gpus") or None}
+    unusual = requests(decoder.config, asked)
+    unusual -= OF_IMAGES if is_multimodal else set()
     config = options.get("generation_config")
     if config is None or config.output_attentions or config.output_hidden_states:
         return False
@@ -128,5 +134,5 @@ def _steps_after_prompt(model: Any, batch: int, options: dict[str, Any]) -> Step
 
 def _goes_on(choices: Choices, tokens: list[int], streamer: Any) -> bool:
     if streamer is not None:
-        streamer.put(torch.tensor(tokens))
+        streamer.put(torch.from_numpy(np.array(tokens, np.int64)))  # runs no operator
     return not choices.have_ended()

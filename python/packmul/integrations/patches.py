@@ -81,6 +81,10 @@ FOR_FUSED_MODELS: Patches = {
         "GenerationMixin._sample": "for_fusion.sample",
     }
 }
+FOR_FUSED_MODELS["transformers.models.gemma3.modeling_gemma3"] |= {
+    "Gemma3ForConditionalGeneration.forward": "for_fusion.head_forward",
+    "Gemma3Model.forward": "for_fusion.multimodal_forward",
+}
 FOR_PACKED_SHARDS: Patches = {
     "torch.distributed": {"_broadcast_coalesced": "distributed.collectives.broadcast_coalesced"},
     "torch.distributed._state_dict_utils": {
