@@ -97,7 +97,9 @@ def measure_reading(path: Path, threads: int, seconds: float) -> tuple[float, fl
 
 
 def rows(path: Path, arguments: argparse.Namespace) -> Iterator[list[str]]:
-    for format in options.choose_formats(arguments.formats or writable_formats(), arguments.shape[1]):
+    for format in options.choose_formats(
+        arguments.formats or writable_formats(), arguments.shape[1]
+    ):
         write_tensors(path, format, arguments.shape, arguments.megabytes)
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             job = process.submit(measure_reading, path, arguments.threads, arguments.seconds)

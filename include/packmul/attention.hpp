@@ -31,6 +31,8 @@ class KvCache {
   [[nodiscard]] std::int64_t first_token() const noexcept { return first_token_; }
   [[nodiscard]] std::size_t bytes() const noexcept;
 
+  /// Allocates for so many tokens in all, in larger slabs than appending them in pieces would.
+  void reserve(std::int64_t tokens);
   /// Both have a row for each token, with one head after another.
   void append(ConstMatrix keys, ConstMatrix values, const Executor& executor = Threads());
   /// Gives back rows from token `first` on, as they were rounded.

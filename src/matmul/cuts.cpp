@@ -54,10 +54,10 @@ Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
   }
 }
 
-TaskTiles Cuts::tiles_of(const Call& call, bool in_int8, std::int64_t group) const {
+TaskTiles Cuts::tiles_of(const Call& call, std::int64_t group) const {
   // Few rows wait for memory, so each stream that a kernel reads must run on into the next task.
   // Rows that must not depend on their neighbours all get the same tasks, and so the same energies.
-  const bool is_one_stream = in_int8 && call.kernels.stream_tiles == 1 && !call.is_sparse;
+  const bool is_one_stream = call.kernels.stream_tiles == 1 && !call.is_sparse;
   const bool spread = block_rows <= batch_invariant_rows && !is_one_stream;
   const std::int64_t first = spread ? group : group * task_tiles;
   const std::int64_t step = spread ? groups : 1;

@@ -13,7 +13,7 @@ namespace packmul {
 struct Cuts {
   Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes);
 
-  [[nodiscard]] TaskTiles tiles_of(const Call& call, bool in_int8, std::int64_t group) const;
+  [[nodiscard]] TaskTiles tiles_of(const Call& call, std::int64_t group) const;
 
   std::int64_t block_rows;
   std::int64_t batch_rows;

@@ -198,7 +198,7 @@ class Pass {
   void multiply(std::int64_t block, std::int64_t group) const {
     const auto& [outliers, all_refused] = batch_.outliers[block];
     if (all_refused) return;
-    const TaskTiles tiles = cuts_.tiles_of(call_, arithmetic_ == Arithmetic::Int8, group);
+    const TaskTiles tiles = cuts_.tiles_of(call_, group);
     prefetch_for_epilogue(block, group, tiles);
     Task task = call_.task(tiles, batch_.spans_of(block), rows_in(block), first_sums(block, tiles));
     task.panel_noise = panels_.of_task(block, group);

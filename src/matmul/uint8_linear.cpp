@@ -134,7 +134,7 @@ class Uint8Pass {
     thread_local Scratch scratch;
     auto* sums = scratch.take<float>(2 * count);
     auto* totals = reinterpret_cast<std::uint32_t*>(sums + count);
-    const TaskTiles tiles = cuts_.tiles_of(call_, true, group);
+    const TaskTiles tiles = cuts_.tiles_of(call_, group);
     Task task = call_.task(tiles, spans_of(block), rows_in(block), sums);
     std::vector<std::int64_t> spilled;
     if (groups_) {

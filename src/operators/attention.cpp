@@ -82,6 +82,7 @@ class AttentionCall {
     auto* partials = scratch.take<float>(blocks_ * partial_floats());
     parallel_for(executor, blocks_, block_cycles, [&](std::int64_t i) {
       const Task& task = *(std::ranges::upper_bound(tasks_, i, {}, &Task::blocks_before) - 1);
+      if (i == task.blocks_before) prefetch_first_keys(task);
       attend(task, prepare(task), i - task.blocks_before, partials + i * partial_floats());
     });
     parallel_for(executor, count, most_rows_ * size_ * blocks_ / count, [&](std::int64_t i) {
@@ -142,6 +143,17 @@ class AttentionCall {
     return {words, rows};
   }
 
+  /// Those of a later block are prefetched by the kernel, during the block before.
+  void prefetch_first_keys(const Task& task) const {
+    const KvCache& cache = task.sequence->cache;
+    if (task.sequence->queries.rows > batch_invariant_rows) return;
+    const auto pages = std::span(cache.pages_).subspan(task.first_block * block_pages);
+    for (const auto& page : pages.first(std::min<std::size_t>(pages.size(), block_pages))) {
+      for (std::size_t byte = 0; page && byte < cache.head_bytes_ / 2; byte += line_bytes)
+        __builtin_prefetch(page.get() + task.head * cache.head_bytes_ + byte, 0, 2);
+    }
+  }
+
   void attend(const Task& task, PreparedQueries queries, std::int64_t index,
               float* partials) const {
     const KvCache& cache = task.sequence->cache;
@@ -174,6 +186,7 @@ class AttentionCall {
   void run_whole(const Task& task) const {
     thread_local Scratch scratch;
     auto* partials = scratch.take<float>(partial_floats());
+    prefetch_first_keys(task);
     const PreparedQueries queries = prepare(task);
     merge_and_store(task, [&](std::int64_t block) {
       attend(task, queries, block, partials);

@@ -37,6 +37,24 @@ void KvCache::check_rows(const char* operation, const ConstMatrix& keys,
   }
 }
 
+void KvCache::reserve(std::int64_t tokens) {
+  // A long cache is read faster from slabs that fill a huge page.
+  const std::int64_t most = divide_up(huge_page_bytes, static_cast<std::int64_t>(page_bytes()));
+  std::int64_t missing =
+      divide_up(tokens, page_tokens) - std::ssize(pages_) - std::ssize(reserve_.pages);
+  std::vector<Page> fresh;
+  while (missing > 0) {
+    // Spare pages take memory too, so they are at most an eighth of the cache.
+    const std::int64_t count = std::min(most, std::max(missing, reserve_.taken / 8));
+    const Page slab = allocate_zeroed(count * page_bytes());
+    // Each page counts its own users, and holds on to the slab.
+    for (std::int64_t i = 0; i < count; ++i)
+      fresh.emplace_back(slab.get() + i * page_bytes(), [slab](std::uint8_t*) {});
+    missing -= count;
+  }
+  reserve_.pages.insert(reserve_.pages.begin(), fresh.rbegin(), fresh.rend());
+}
+
 void KvCache::make_room(std::int64_t tokens) {
   if (tokens_ % page_tokens != 0 && pages_.back().use_count() > 1) {
     Page own = allocate_zeroed(page_bytes());
@@ -44,15 +62,7 @@ void KvCache::make_room(std::int64_t tokens) {
     pages_.back() = std::move(own);
   }
   const std::int64_t missing = divide_up(tokens, page_tokens) - std::ssize(pages_);
-  if (const std::int64_t short_by = missing - std::ssize(reserve_.pages); short_by > 0) {
-    // Slabs double until they fill a huge page, from which a long cache is read faster.
-    const std::int64_t most = divide_up(huge_page_bytes, static_cast<std::int64_t>(page_bytes()));
-    const std::int64_t count = std::max(short_by, std::min(reserve_.taken, most));
-    const Page slab = allocate_zeroed(count * page_bytes());
-    // Each page counts its own users, and holds on to the slab.
-    for (std::int64_t i = count - 1; i >= 0; --i)
-      reserve_.pages.emplace_back(slab.get() + i * page_bytes(), [slab](std::uint8_t*) {});
-  }
+  reserve(tokens);
   pages_.reserve(pages_.size() + missing);
   for (std::int64_t i = 0; i < missing; ++i, ++reserve_.taken) {
     pages_.push_back(std::move(reserve_.pages.back()));

@@ -62,23 +62,37 @@ void Prefetcher::reach(std::size_t operator_index) {
 }
 
 bool Prefetcher::fetch_some(int thread) {
-  constexpr std::size_t most_bytes = 256 << 10;  // well within a second-level cache
+  constexpr std::size_t most_bytes = 384 << 10;  // well within a second-level cache
   constexpr std::size_t turn_bytes = 8 * line_bytes;
+  const Stage* next = next_.load(std::memory_order_relaxed);
+  if (next == nullptr) return false;
   Progress& own = threads_[thread];
-  if (const Stage* next = next_.load(std::memory_order_relaxed); next != own.of) own = {next, 0};
-  if (own.of == nullptr) return false;
-  // Each thread starts on a whole weight while there are any, as `nested_for` deals them out.
+  if (own.of == nullptr || own.of < next) own = {.of = next};
+  if (own.of == next) own.of_earlier = 0;
+  if (own.of_earlier + own.of_stage >= most_bytes) return false;
+
+  // Each thread starts on a whole weight while there are any, as `nested_for` deals them out, and
+  // the last thread takes those that are left.
   const std::size_t weights = own.of->tiles.size();
-  const std::span<const std::byte> tiles = own.of->tiles[thread % weights];
+  const std::span<const std::byte> tiles = own.of->tiles[thread % weights + own.more_weights];
   const std::size_t stream_bytes = tiles.size() / streams_;
   const std::size_t first = stream_bytes / threads_.size() * (thread / weights);
   const std::size_t share = weights > 1 ? stream_bytes - first : stream_bytes / threads_.size();
-  if (own.done + turn_bytes > std::min(share, most_bytes / streams_)) return false;
-  for (std::size_t stream = 0; stream < streams_; ++stream) {
-    for (std::size_t byte = own.done; byte < own.done + turn_bytes; byte += line_bytes)
-      __builtin_prefetch(&tiles[stream * stream_bytes + first + byte], 0, to_second_level);
+  if (own.done + turn_bytes <= share) {
+    for (std::size_t stream = 0; stream < streams_; ++stream) {
+      for (std::size_t byte = own.done; byte < own.done + turn_bytes; byte += line_bytes)
+        __builtin_prefetch(&tiles[stream * stream_bytes + first + byte], 0, to_second_level);
+    }
+    own.done += turn_bytes;
+    own.of_stage += turn_bytes * streams_;
+  } else if (thread + own.more_weights + 1 < weights &&
+             std::cmp_equal(thread + 1, threads_.size())) {
+    ++own.more_weights;
+    own.done = 0;
+  } else {
+    if (own.of != next || next == &stages_.back()) return false;
+    own = {.of = next + 1, .of_earlier = own.of_stage};
   }
-  own.done += turn_bytes;
   return true;
 }
 

@@ -42,7 +42,7 @@ class Prefetcher {
 
   /// The leading thread asks for all but the tiles, one product ahead.
   void reach(std::size_t operator_index);
-  /// A waiting thread asks for some of the tiles that it is likely to get in the next product.
+  /// A waiting thread asks for some of the tiles that it is likely to get in the next two products.
   /// Returns false if there are no more.
   bool fetch_some(int thread);
 
@@ -51,7 +51,11 @@ class Prefetcher {
 
   struct alignas(line_bytes) Progress {
     const Stage* of = nullptr;
-    std::size_t done = 0;  // in each stream
+    std::size_t more_weights = 0;  // beyond its first in that stage
+    std::size_t done = 0;          // in each stream of the present weight
+    /// The bytes that are fetched and unused, of this stage and of the one before.
+    std::size_t of_stage = 0;
+    std::size_t of_earlier = 0;
   };
 
   std::span<const Stage> stages_;

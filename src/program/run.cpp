@@ -204,7 +204,10 @@ void Program::run(std::span<const ConstMatrix> inputs, std::span<const Sequence>
   Run run(*plan_, inputs, sequences, output, options);
   std::vector<std::pair<KvCache*, std::int64_t>> lengths;
   for (const Sequence& sequence : sequences) {
-    for (KvCache* cache : sequence.caches) lengths.emplace_back(cache, cache->tokens());
+    for (KvCache* cache : sequence.caches) {
+      lengths.emplace_back(cache, cache->tokens());
+      cache->reserve(cache->tokens() + sequence.tokens);
+    }
   }
   try {
     run.run(executor);

@@ -274,6 +274,7 @@ TEST_P(Caches, HowTokensArriveMakesNoDifference) {
   const Array expected = attend(cache_of(text), text);
   for (const std::int64_t step : {1, 31, 150}) {
     KvCache cache = cache_of(text, 0);
+    cache.reserve(3 * step);
     while (cache.tokens() < 300)
       text.append_to(cache, std::min<std::int64_t>(300, cache.tokens() + step), 3);
     EXPECT_TRUE(attend(cache, text) == expected) << step;

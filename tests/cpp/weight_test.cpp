@@ -2,7 +2,9 @@
 
 #include <cmath>
 #include <memory>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "support/fixtures.hpp"
 
@@ -19,6 +21,23 @@ INSTANTIATE_TEST_SUITE_P(, FixedSizes, testing::ValuesIn(formats_that(has_fixed_
 
 Weight slice(const Weight& weight, int row, int rows, int column, int columns) {
   return weight.slice_rows(row, row + rows).slice_columns(column, column + columns);
+}
+
+// They share mappings, and together fill more than one.
+TEST(WeightMemory, OneOutlivesItsNeighbours) {
+  const Format format("f32");
+  std::vector<std::optional<Weight>> weights(60);
+  const auto blocks = [](std::size_t i) { return Bytes((i % 7 * 256 + 49) * 2048, i); };
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    weights[i] = Weight::from_blocks(blocks(i), format, std::ssize(blocks(i)) / 2048, 512);
+    if (i % 3 == 2) weights[i - 1].reset();
+  }
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (const std::optional<Weight>& it = weights[i]) {
+      EXPECT_TRUE(blocks_of(*it) == blocks(i)) << i;
+    }
+    weights[i].reset();
+  }
 }
 
 TEST_P(FixedSizes, AnyPublicBytesComeBackUnchanged) {
