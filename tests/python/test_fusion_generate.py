@@ -307,6 +307,30 @@ def test_a_streamer_may_change_a_warper():
     assert torch.equal(text, model.generate(text[:, :21], max_new_tokens=8))
 
 
+@pytest.mark.parametrize("how", ["subclass", "attribute"])
+def test_a_streamer_of_transformers_with_the_users_code_may_change_a_weight(how, monkeypatch):
+    def run():
+        model, texts = twins()[0], []
+
+        def change(*_, **__):
+            texts.append(None)
+            if len(texts) == 5:
+                model.model.norm.weight.data = -model.model.norm.weight.data
+
+        kind = transformers.TextStreamer
+        if how == "subclass":
+            kind = type("Own", (kind,), {"on_finalized_text": change})
+        streamer = kind(SimpleNamespace(decode=lambda _: "a"))
+        if how == "attribute":
+            streamer.on_finalized_text = change
+        return model.generate(tokens(), max_new_tokens=12, streamer=streamer)
+
+    ours = run()
+    assert not torch.equal(ours, twins()[0].generate(tokens(), max_new_tokens=12))
+    monkeypatch.setattr(generation, "_is_usual", lambda *_: False)
+    assert torch.equal(ours, run())
+
+
 def test_a_prompt_of_embeddings_and_a_hook_that_comes_later(monkeypatch):
     def run():
         model = twins()[0]

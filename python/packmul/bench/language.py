@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from pydoc_data.topics import topics
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -133,26 +132,36 @@ def comparison(
     return Comparison(*figures, len(text[0]) - 1, list(floats), str(packed.device))
 
 
+class _Clock:
+    """A streamer that notes the time of each call, and passes it on to another of ours."""
+
+    def __init__(self, streamer: Any) -> None:
+        self.times, self._streamer = list[float](), streamer
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if self._streamer:
+            self._streamer.put(tokens)
+
+    def end(self) -> None:
+        if self._streamer:
+            self._streamer.end()
+
+
 def timed_generate(
     model: Any, prompt: torch.Tensor, streamer: Any = None, **options: Any
 ) -> tuple[Any, list[float]]:
     """Decodes greedily. Returns the output, and the times of the start and of each new token."""
-    times, prompt = [], prompt.to(model.device)
-
-    def put(tokens: torch.Tensor) -> None:
-        times.append(time.perf_counter())
-        if streamer:
-            streamer.put(tokens)
-
+    clock, prompt = _Clock(streamer), prompt.to(model.device)
     output = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         do_sample=False,
         num_beams=1,
-        streamer=SimpleNamespace(put=put, end=streamer.end if streamer else lambda: None),
+        streamer=clock,
         **options,
     )
-    return output, times
+    return output, clock.times
 
 
 @torch.inference_mode()

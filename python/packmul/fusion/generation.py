@@ -45,7 +45,7 @@ def sample(original: Forward, self: Any, input_ids: Tensor, *args: Any, **option
         def pick(row: int) -> bool:
             return _goes_on(choices, choices.pick(steps, row), streamer)
 
-        calls_back = choices.calls_back or streamer is not None
+        calls_back = choices.calls_back or (streamer is not None and _is_foreign(streamer))
         while run_step(steps, drafts, choices.texts, pick, calls_back=calls_back):
             pass
     if streamer is not None:
@@ -99,9 +99,17 @@ def _may_speculate(options: dict[str, Any]) -> bool:
     # Reading a sliding layer's tensors drops the tokens that taking a draft back needs.
     if options.get("streamer") is not None and any(cache.is_sliding):
         callbacks.append(options["streamer"])
-    is_foreign = any(not type(it).__module__.startswith("transformers.") for it in callbacks)
-    is_watched = is_foreign and getattr(cache, "_is_user_defined", False)
+    is_watched = any(map(_is_foreign, callbacks)) and getattr(cache, "_is_user_defined", False)
     return not is_watched and may_draft()
+
+
+def _is_foreign(callback: object) -> bool:
+    """Whether it may run the user's code, which could change the model or its cache."""
+    kind = type(callback)
+    replaces_a_method = any(
+        callable(getattr(kind, it, None)) for it in getattr(callback, "__dict__", ())
+    )
+    return replaces_a_method or not kind.__module__.startswith(("transformers.", "packmul."))
 
 
 def _read_prompt(loop: Forward, options: dict[str, Any]) -> tuple[Any, Tensor]:
