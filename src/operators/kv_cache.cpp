@@ -45,7 +45,8 @@ void KvCache::reserve(std::int64_t tokens) {
   std::vector<Page> fresh;
   while (missing > 0) {
     // Spare pages take memory too, so they are at most an eighth of the cache.
-    const std::int64_t count = std::min(most, std::max(missing, reserve_.taken / 8));
+    const std::int64_t held = std::min(reserve_.taken, (tokens_ - first_token_) / page_tokens);
+    const std::int64_t count = std::min(most, std::max(missing, held / 8));
     const Page slab = allocate_zeroed(count * page_bytes());
     // Each page counts its own users, and holds on to the slab.
     for (std::int64_t i = 0; i < count; ++i)

@@ -229,7 +229,8 @@ std::span<const float> adjusted(const BackendKernels& kernels, const ConstVector
   if (how.biases.empty() && how.text.empty()) return {as_floats(kernels, row, scratch), size};
   const std::span logits(scratch.take<float>(row.size), size);
   kernels.widen(row, logits.data());
-  for (const auto& [token, bias] : how.biases) logits[token] += bias;
+  for (const auto& [token, bias] : how.biases)
+    logits[token] = bias == -INFINITY ? bias : logits[token] + bias;
   if (!how.text.empty()) penalize(how, logits);
   return logits;
 }

@@ -72,6 +72,13 @@ TEST(Sample, KeepsWhatASortWouldAndDrawsTheSameFromItsScores) {
   }
 }
 
+TEST(Sample, ABiasOfMinusInfinityHidesAnyLogit) {
+  const std::vector<float> logits{INFINITY, 2, NAN};
+  const std::vector<std::pair<int64_t, float>> biases{{0, -INFINITY}, {2, -INFINITY}};
+  const Sampling how{.temperature = 0, .biases = biases};
+  EXPECT_EQ(sample({logits.data(), 1, 3}, {&how, 1}), std::vector<int64_t>{1});
+}
+
 TEST(Sample, AppliesBiasesAndThenPenalties) {
   const std::vector<float> logits{4, -4, 1, 8, 3};
   const std::vector<std::pair<int64_t, float>> biases{{2, 5}, {3, -INFINITY}};

@@ -294,6 +294,40 @@ def test_each_call_and_each_sequence_has_its_own_samples():
         generate(model, tokens(), suppress_tokens=list(range(128)), **options)
 
 
+def test_ids_that_stand_for_no_token_are_never_drafted(monkeypatch):
+    model, ids = twins()[0], tokens()
+    options = {"inputs_embeds": model.get_input_embeddings()(ids)}
+    expected = plainly(monkeypatch, model, ids, **options).sequences
+    for placeholder in -100, model.config.vocab_size:
+        draft_from(monkeypatch, [*expected[0, :25].tolist(), *[placeholder] * 20])
+        assert torch.equal(generate(model, ids, **options).sequences, expected)
+
+
+@pytest.mark.usefixtures("exact")
+def test_the_core_penalizes_a_padded_batch_of_int32(monkeypatch):
+    (fused, plain), ids = twins(), tokens(2, 30).int()
+    mask = (torch.arange(30) >= torch.tensor([[0], [21]])).long()
+    options = {"attention_mask": mask, "repetition_penalty": 3.0}
+    expected = generate(plain, ids.long(), **options).sequences
+    monkeypatch.setattr(transformers.RepetitionPenaltyLogitsProcessor, "__call__", None)
+    torch.testing.assert_close(generate(fused, ids, **options).sequences, expected)
+
+
+def test_a_call_takes_one_number_from_the_generator():
+    model, ids = twins()[0], tokens(4, 9)
+    generate(model, ids, do_sample=True)
+    following = torch.rand(3)
+    torch.manual_seed(3)
+    choices.draw_seed()
+    assert torch.equal(following, torch.rand(3))
+
+
+def test_an_infinite_temperature_makes_the_kept_tokens_equal():
+    options = {"do_sample": True, "temperature": float("inf"), "output_scores": True}
+    output = generate(twins()[0], tokens(), **options)
+    assert not torch.cat(output.scores).any()
+
+
 def test_a_streamer_may_change_a_warper():
     warper = transformers.TopKLogitsWarper(100)
 

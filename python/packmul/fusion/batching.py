@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from packmul.fusion.cache import can_page
-from packmul.fusion.families import has_fixed_frequencies
+from packmul.fusion.families import decoder_of, has_fixed_frequencies
 from packmul.fusion.forward import SeveralCaches, cache_name, is_observed, requests
 from packmul.fusion.programs import Batch, Programs, programs_of
 
 
 def shared_programs(model: Any, caches: Sequence[Any]) -> Programs | None:
     """The model's, if the core can run whole steps on these caches."""
-    decoder, is_usual = model.base_model, not is_observed() and not requests(model.config, {})
+    decoder = decoder_of(model)
+    is_usual = decoder is not None and not is_observed() and not requests(decoder.config, {})
     programs = programs_of(decoder) if is_usual and has_fixed_frequencies(decoder) else None
     if programs and programs.whole and all(can_page(it, programs.windows) for it in caches):
         return programs

@@ -32,6 +32,7 @@ _WARPERS: dict[Any, str] = {
     TopKLogitsWarper: "top_k",
     TemperatureLogitsWarper: "temperature",
 }
+_FLOAT32 = torch.finfo(torch.float32)
 _BY_LENGTH_OR_STOP = MaxLengthCriteria, EosTokenCriteria
 
 
@@ -66,16 +67,16 @@ class Choices:
 
     def text(self) -> Tensor:
         if (known := self._tensor.shape[1]) < len(self.texts[0]):
-            more = self._tensor.new_tensor([it[known:] for it in self.texts])
+            more = self._tensor.new_tensor([it[known:] for it in self.texts], dtype=torch.long)
             self._tensor = torch.cat([self._tensor, more], 1)
         return self._tensor
 
     def pick(self, steps: Steps, first_row: int) -> list[int]:
         """Appends a token to each text."""
-        if self.calls_back or self.records:
+        if self._processors:
+            self._share_out_processors()  # a streamer may have changed a setting
+        if self.calls_back or self.records or self._in_python:
             return self.pick_from(steps.logits(first_row, len(self.texts)))
-        if self._samples:
-            self._share_out_processors()  # a streamer may have changed the temperature
         logits = steps.native_logits(first_row, len(self.texts))
         return self._append(self.sampler.pick(logits, self.texts))
 
@@ -117,7 +118,7 @@ class Choices:
         if self._samples:
             self.sampler.temperature = 1
             _take_warpers(rest, self.sampler)
-        while rest and _take_processor(rest[-1], self.sampler):
+        while rest and _take_processor(rest[-1], self.sampler, len(self.texts)):
             rest.pop()
         self._in_python = type(self._processors)(rest)
 
@@ -129,6 +130,8 @@ def _take_warpers(processors: list[Any], sampler: Sampler) -> None:
         last = processors[-1]
         if getattr(last, "filter_value", -inf) != -inf:
             return
+        if name == "temperature" and not _FLOAT32.tiny < last.temperature < _FLOAT32.max:
+            return
         if name in ("min_p", "top_p"):
             if sampler.min_p and sampler.min_kept != last.min_tokens_to_keep:
                 return
@@ -136,12 +139,14 @@ def _take_warpers(processors: list[Any], sampler: Sampler) -> None:
         setattr(sampler, name, getattr(processors.pop(), name))
 
 
-def _take_processor(processor: Any, sampler: Sampler) -> bool:
+def _take_processor(processor: Any, sampler: Sampler, batch: int) -> bool:
     """These give the same scores in any order."""
     if type(processor) is RepetitionPenaltyLogitsProcessor:
-        if processor.prompt_ignore_length is not None or sampler.repetition_penalty != 1:
+        start = processor.prompt_ignore_length
+        ignored = start.tolist() if isinstance(start, Tensor) else [start or 0] * batch
+        if len(ignored) != batch or min(ignored) < 0 or sampler.repetition_penalty != 1:
             return False
-        sampler.repetition_penalty = processor.penalty
+        sampler.repetition_penalty, sampler.ignored = processor.penalty, ignored
         return True
     if type(processor) is MinLengthLogitsProcessor:
         length = processor.min_length

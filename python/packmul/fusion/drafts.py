@@ -7,6 +7,7 @@ those of plain decoding.
 
 import os
 from collections.abc import Callable
+from itertools import takewhile
 from time import perf_counter
 from typing import Any
 
@@ -47,7 +48,9 @@ def run_step(
     """
     draft = []
     if steps.prepare(may_have_changed=calls_back) and drafts is not None:
-        draft = drafts.propose(texts[0], INDEPENDENT_ROWS - 1)
+        # A prompt that comes with its embeddings may have ids that stand for no token.
+        guessed = drafts.propose(texts[0], INDEPENDENT_ROWS - 1)
+        draft = list(takewhile(steps.vocabulary.__contains__, guessed))
     start = perf_counter()
     steps.run([text[-1] for text in texts] + draft)
     if drafts is not None:

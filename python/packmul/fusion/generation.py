@@ -3,6 +3,7 @@
 transformers' own loop reads the prompt, so all ways to give one work. The core picks the tokens.
 """
 
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -126,7 +127,10 @@ def _read_prompt(loop: Forward, options: dict[str, Any]) -> tuple[Any, Tensor]:
     def stop(ids: Tensor, _: object) -> Tensor:
         return torch.ones(len(ids), dtype=torch.bool)
 
+    config = copy(options["generation_config"])
+    config.do_sample = False
     once = {
+        "generation_config": config,
         "logits_processor": LogitsProcessorList([note]),
         "stopping_criteria": StoppingCriteriaList([stop]),
         "streamer": None,
@@ -141,6 +145,7 @@ def _steps_after_prompt(model: Any, batch: int, options: dict[str, Any]) -> Step
 
 
 def _goes_on(choices: Choices, tokens: list[int], streamer: Any) -> bool:
+    have_ended = choices.have_ended()
     if streamer is not None:
         streamer.put(torch.from_numpy(np.array(tokens, np.int64)))  # runs no operator
-    return not choices.have_ended()
+    return not have_ended

@@ -28,6 +28,8 @@ class Sampler:
     min_p: float = 0
     min_kept: int = 1
     repetition_penalty: float = 1
+    #: So many tokens at the start of each text, such as padding, count for no penalty.
+    ignored: Sequence[int] = ()
     frequency_penalty: float = 0
     presence_penalty: float = 0
     biases: list[tuple[int, float]] = field(default_factory=list)
@@ -46,9 +48,12 @@ class Sampler:
         filters = self.temperature, min(self.top_k, columns), self.top_p, self.min_p, self.min_kept
         penalties = self.repetition_penalty, self.frequency_penalty, self.presence_penalty
         position, biases = length - self.prompt_length, self.biases + hidden
-        needs_text = penalties != (1, 0, 0)
+        if penalties == (1, 0, 0):
+            texts = [[]] * len(texts)
+        elif self.ignored:
+            texts = [text[start:] for text, start in zip(texts, self.ignored, strict=True)]
         rows = [
-            (*filters, self.seed + i, position, biases, text if needs_text else [], *penalties)
+            (*filters, self.seed + i, position, biases, text, *penalties)
             for i, text in enumerate(texts)
         ]
         return _native.sample(logits, rows, scores)

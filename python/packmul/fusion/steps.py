@@ -36,7 +36,7 @@ class Steps:
         """`positions` has a row with the position of each sequence's next token."""
         self.model, self.cache, self._start = model, cache, cache.get_seq_length()
         self._positions, self._mask = positions, mask
-        self.fed = 0
+        self.fed, self.vocabulary = 0, range(model.config.get_text_config().vocab_size)
         self._core: CoreSteps | None = None
         self._logits = torch.empty(0)
 

@@ -19,11 +19,13 @@ def sampler_for(body: Body, defaults: Any, prompt_length: int) -> Sampler:
         values = getattr(body, name), getattr(defaults, name, None), neutral
         return next(it for it in values if it is not None)
 
-    seed = secrets.randbits(64) if body.seed is None else body.seed
+    seed = secrets.randbits(62)
+    if body.seed is not None:
+        seed = draw_seed(torch.Generator().manual_seed(body.seed))
     temperature = setting("temperature", 1)
     return Sampler(
         prompt_length,
-        draw_seed(torch.Generator().manual_seed(seed)),
+        seed,
         temperature=0 if temperature < _LEAST_TEMPERATURE else temperature,
         top_k=max(0, setting("top_k", 0)),
         top_p=setting("top_p", 1),
