@@ -100,7 +100,4 @@ struct Call {
   std::int64_t steps;
 };
 
-/// Up to this many rows, a product is like a GEMV: it waits for the weights, not for arithmetic.
-inline constexpr int few_rows = 8;
-
 }  // namespace packmul

@@ -14,6 +14,8 @@ constexpr std::int64_t enough_tasks_a_thread = 8;
 /// Sparse kernels group rows within a block, so there the threads must not set its size.
 constexpr std::int64_t least_sparse_rows = 128;
 constexpr std::int64_t enough_sparse_tasks = 64;
+/// Up to this many rows, a sparse product waits for the weights, not for arithmetic.
+constexpr std::int64_t few_sparse_rows = 8;
 /// Blocks are prepared in batches of about this size, so memory does not grow with the rows.
 constexpr std::int64_t batch_bytes = std::int64_t{16} << 20;
 
@@ -42,7 +44,7 @@ Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
   block_rows = choose_block_rows(call, rows, divide_up(tasks, groups), fitting);
   batch_rows = std::min(rows, std::max<std::int64_t>(1, fitting / block_rows) * block_rows);
   if (call.is_sparse) {
-    longest_run = block_rows <= few_rows ? 4 : 1;
+    longest_run = block_rows <= few_sparse_rows ? 4 : 1;
     // Its rows are laid out twice. In batches as small as the threads allow, both stay cached.
     batch_rows = std::min(batch_rows, divide_up(std::max(tasks, even_tasks), groups) * block_rows);
   }

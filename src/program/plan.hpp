@@ -22,7 +22,7 @@ struct Operator {
   /// row passes through all of them in the cache. Their result may overwrite their first input.
   std::function<void(const Frame&, std::int64_t row)> on_row = nullptr;
   std::function<void(Frame&, const Executor&)> on_all_rows = nullptr;
-  /// The packed weights that it reads, and what else it does that is not in a frame.
+  /// For prefetching: the packed weights that it reads, and its other data outside the frame.
   std::vector<Weight> weights = {};
   std::vector<std::span<const std::byte>> constants = {};
 };
