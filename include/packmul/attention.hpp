@@ -38,6 +38,8 @@ class KvCache {
   /// Gives back rows from token `first` on, as they were rounded.
   void read(std::int64_t first, Matrix keys, Matrix values) const;
   void truncate(std::int64_t tokens);
+  /// Empties it, but keeps the memory for the next tokens.
+  void clear();
   /// Frees the pages that a sliding window has left behind. An empty cache skips to that token.
   void forget_before(std::int64_t token);
 
@@ -75,6 +77,14 @@ class KvCache {
   Reserve reserve_;
 };
 
+/// Adds to a score what the head has learnt for the distance between key and query, as in T5.
+struct RelativeBias {
+  /// A row for each bucket, and a column for each head of the queries.
+  ConstMatrix table;
+  /// The bucket of each distance, key less query, from -reach to reach. Beyond, the ends hold.
+  std::vector<std::int32_t> buckets;
+};
+
 struct AttentionOptions {
   /// Multiplies the scores. It must be positive; the default is 1 / sqrt(head size).
   std::optional<float> scale = std::nullopt;
@@ -84,10 +94,15 @@ struct AttentionOptions {
   float soft_cap = 0;
   /// For each head of the queries, a score that takes part in the softmax but has no value.
   std::optional<ConstVector> sinks = std::nullopt;
+  /// Without it, each query sees all tokens. A window needs it.
+  bool is_causal = true;
+  /// It cannot go with a soft cap.
+  std::optional<RelativeBias> bias = std::nullopt;
 };
 
 /// The queries of the last tokens of a cache, a row for each, and where their results go. Several
-/// neighbouring heads of queries may share one head of the cache.
+/// neighbouring heads of queries may share one head of the cache. Attention that is neither causal
+/// nor biased takes any number of queries, as cross-attention needs.
 struct Queries {
   const KvCache& cache;
   ConstMatrix queries;
@@ -96,8 +111,8 @@ struct Queries {
   std::span<const std::uint8_t> mask = {};
 };
 
-/// Causal attention for several sequences, whose caches are alike but for their length. A query
-/// that sees no token gives zeros. A row's bits depend neither on other rows nor on the threads.
+/// Attention for several sequences, whose caches are alike but for their length. A query that
+/// sees no token gives zeros. A row's bits depend neither on other rows nor on the threads.
 void attention(std::span<const Queries> sequences, const AttentionOptions& options = {},
                const Executor& executor = Threads());
 

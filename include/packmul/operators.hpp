@@ -14,7 +14,7 @@
 
 namespace packmul {
 
-enum class Activation : std::uint8_t { Silu, Gelu, GeluTanh, Relu, Sigmoid };
+enum class Activation : std::uint8_t { Silu, Gelu, GeluTanh, Relu, Sigmoid, QuickGelu, Identity };
 
 /// RMSNorm, or with `centers` LayerNorm. A row may hold several runs of the weight's size, such as
 /// heads, and each is then normalized by itself.

@@ -23,12 +23,15 @@ struct Node {
 /// Consecutive rows of a program's inputs that continue one text.
 struct Sequence {
   std::int64_t tokens = 0;
-  /// One for each attention, in the order in which they were added.
+  /// One for each causal attention, `append` and `cross_attention`, in the order in which they were
+  /// added. Sequences may share those that are only read.
   std::span<KvCache* const> caches = {};
   /// Only so many of the last tokens get a row of the output. The default is all.
   std::optional<std::int64_t> outputs = std::nullopt;
   /// Nothing, or a byte for each cached and each new token that is 0 for padding.
   std::span<const std::uint8_t> mask = {};
+  /// The same for the tokens that `cross_attention` reads.
+  std::span<const std::uint8_t> cross_mask = {};
 };
 
 struct RunOptions {
@@ -44,7 +47,7 @@ struct Plan;
 /// A list of operators that runs in one call. Copies share it, and any threads may run it at once.
 class Program {
  public:
-  /// An empty cache for each attention.
+  /// The caches of one sequence, all empty.
   [[nodiscard]] std::vector<KvCache> new_caches(Precision precision = Precision::Fast,
                                                 Backend backend = Backend()) const;
 
@@ -83,12 +86,20 @@ class ProgramBuilder {
   Node add(Node a, Node b, float scale = 1);
   /// Each row of x times the one value in that row of `factor`.
   Node scale_rows(Node x, Node factor);
+  /// Each row of x times the factors, value by value.
+  Node scale_columns(Node x, ConstVector factors);
   /// Turns the first `cosines.width` pairs of each head.
   Node rotary(Node x, int head_size, Node cosines, Node sines,
               RotaryPairs pairs = RotaryPairs::Halves);
-  /// Appends the keys and values to its cache, and attends to that.
+  /// Appends the keys and values to its cache, and attends to that. Unless it is causal, it needs
+  /// no cache, and a token sees all of its sequence in this run.
   Node attention(Node queries, Node keys, Node values, int head_size,
                  const AttentionOptions& options = {});
+  /// Only fills a cache, which another program's `cross_attention` can read.
+  void append(Node keys, Node values, int head_size);
+  /// Attends to all of a cache of so many heads, and leaves it as it is.
+  Node cross_attention(Node queries, int heads, int head_size,
+                       std::optional<float> scale = std::nullopt);
 
   /// The builder is empty afterwards.
   Program finish(Node output);

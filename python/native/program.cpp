@@ -66,8 +66,19 @@ class SignalPoll {
   Clock::time_point next_ = Clock::now() + interval;
 };
 
-/// Equally long sequences: their number, the tokens and outputs of each, and each layer's caches.
-using Batch = std::tuple<int64_t, int64_t, int64_t, std::vector<BatchCache*>, std::optional<Masks>>;
+/// Equally long sequences: their number, the tokens and outputs of each, each layer's caches, their
+/// masks, and those of cross-attention.
+using Batch = std::tuple<int64_t, int64_t, int64_t, std::vector<BatchCache*>, std::optional<Masks>,
+                         std::optional<Masks>>;
+
+std::span<const std::uint8_t> mask_of(const std::optional<Masks>& masks, int64_t sequence,
+                                      int64_t batch) {
+  if (!masks) return {};
+  if (std::cmp_not_equal(masks->shape(0), batch) || (masks->shape(1) > 1 && masks->stride(1) != 1))
+    fail("run: the cache and the mask must be for a batch of ", batch, ".");
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(masks->data());
+  return {bytes + sequence * masks->stride(0), masks->shape(1)};
+}
 
 void run(const Program& program, const std::vector<MatrixFields>& inputs,
          const std::vector<Batch>& batches, const MatrixFields& output, Precision precision,
@@ -77,22 +88,17 @@ void run(const Program& program, const std::vector<MatrixFields>& inputs,
   const auto y = to_matrix<Matrix>(output);
   std::deque<std::vector<KvCache*>> caches;
   std::vector<Sequence> sequences;
-  for (const auto& [size, tokens, outputs, layers, masks] : batches) {
+  for (const auto& [size, tokens, outputs, layers, masks, cross_masks] : batches) {
     const auto suits = [size = size](BatchCache* it) {
       return it && std::ssize(it->caches()) == size;
     };
-    if (!std::ranges::all_of(layers, suits) ||
-        (masks && (std::cmp_not_equal(masks->shape(0), size) ||
-                   (masks->shape(1) > 1 && masks->stride(1) != 1)))) {
+    if (!std::ranges::all_of(layers, suits))
       fail("run: the cache and the mask must be for a batch of ", size, ".");
-    }
     for (int64_t i = 0; i < size; ++i) {
       std::vector<KvCache*>& own = caches.emplace_back();
       for (BatchCache* layer : layers) own.push_back(&layer->caches()[i]);
-      Sequence& it = sequences.emplace_back(Sequence{tokens, own, outputs});
-      if (!masks) continue;
-      const auto* bytes = reinterpret_cast<const std::uint8_t*>(masks->data());
-      it.mask = {bytes + i * masks->stride(0), masks->shape(1)};
+      sequences.push_back(
+          {tokens, own, outputs, mask_of(masks, i, size), mask_of(cross_masks, i, size)});
     }
   }
   const auto mark = [&](bool is_running) {
@@ -186,13 +192,21 @@ void bind_builder(nb::module_& module) {
       .def("activate", &Builder::activate)
       .def("add", &Builder::add)
       .def("scale_rows", &Builder::scale_rows)
-      .def("rotary", [](Builder& it, Node x, int head_size, Node cosines,
-                        Node sines) { return it.rotary(x, head_size, cosines, sines); })
+      .def("scale_columns",
+           [](Builder& it, Node x, const VectorFields& factors) {
+             return it.scale_columns(x, to_vector(factors));
+           })
+      .def("rotary", &Builder::rotary)
       .def("attention",
            [](Builder& it, Node queries, Node keys, Node values, int head_size, float scale,
-              int64_t window, float soft_cap) {
-             return it.attention(queries, keys, values, head_size, {scale, window, soft_cap});
+              int64_t window, float soft_cap, bool is_causal,
+              const std::optional<std::pair<MatrixFields, std::vector<std::int32_t>>>& bias) {
+             AttentionOptions options{scale, window, soft_cap, std::nullopt, is_causal};
+             if (bias) options.bias = {to_matrix<ConstMatrix>(bias->first), bias->second};
+             return it.attention(queries, keys, values, head_size, options);
            })
+      .def("append", &Builder::append)
+      .def("cross_attention", &Builder::cross_attention)
       .def("finish", &Builder::finish);
 }
 
@@ -204,7 +218,12 @@ void bind_program(nb::module_& module) {
       .value("gelu", Activation::Gelu)
       .value("gelu_tanh", Activation::GeluTanh)
       .value("relu", Activation::Relu)
-      .value("sigmoid", Activation::Sigmoid);
+      .value("sigmoid", Activation::Sigmoid)
+      .value("quick_gelu", Activation::QuickGelu)
+      .value("identity", Activation::Identity);
+  nb::enum_<RotaryPairs>(module, "RotaryPairs")
+      .value("halves", RotaryPairs::Halves)
+      .value("neighbours", RotaryPairs::Neighbours);
   nb::class_<Node>(module, "Node").def_ro("width", &Node::width);
   bind_cache(module);
   nb::class_<Program>(module, "Program").def("run", &run);

@@ -37,7 +37,8 @@ std::int64_t choose_block_rows(const Call& call, std::int64_t rows, std::int64_t
 
 Cuts::Cuts(const Call& call, std::int64_t rows, std::int64_t row_bytes)
     : groups(divide_up(call.tile_count, task_tiles)) {
-  const std::int64_t even_tasks = enough_tasks_a_thread * std::max(1, call.executor.threads());
+  const int threads = call.executor.threads();
+  const std::int64_t even_tasks = threads > 1 ? enough_tasks_a_thread * threads : 1;
   const std::int64_t tasks = call.is_sparse ? enough_sparse_tasks : even_tasks;
   const std::int64_t fitting =
       std::max<std::int64_t>(1, batch_bytes / std::max<std::int64_t>(row_bytes, line_bytes));

@@ -35,7 +35,7 @@ void check_queries(const Queries& it, const Queries& first, const AttentionOptio
     fail("attention: the results must be ", rows, " x ", it.queries.columns, ", not ",
          it.results.rows, " x ", it.results.columns, ".");
   }
-  if (rows < 0 || rows > cache.tokens())
+  if (rows < 0 || (rows > cache.tokens() && (options.is_causal || options.bias)))
     fail("attention: ", rows, " queries cannot be the last of ", cache.tokens(), " tokens.");
   if (!it.mask.empty() && std::ssize(it.mask) != cache.tokens()) {
     fail("attention: the mask has ", it.mask.size(), " tokens, and the cache ", cache.tokens(),
@@ -110,6 +110,11 @@ class AttentionCall {
   };
 
   [[nodiscard]] QueryRow keys_of(const Queries& it, std::int64_t row) const {
+    if (!options_.is_causal) {
+      std::int64_t end = it.cache.tokens();
+      while (!it.mask.empty() && end > 0 && it.mask[end - 1] == 0) --end;
+      return {0, 0, end};
+    }
     const std::int64_t end = it.cache.tokens() - it.queries.rows + row + 1;
     return {0, options_.window > 0 ? std::max<std::int64_t>(0, end - options_.window) : 0, end};
   }
@@ -136,7 +141,7 @@ class AttentionCall {
       const float* query =
           values.read(backend_, task.sequence->queries, row, task.head * group_ + i % group_);
       const float scale = first_.kernels_->prepare_query(query, size_, words + i * query_stride);
-      rows[i] = keys_of(*task.sequence, row);
+      rows[i] = options_.is_causal || i == 0 ? keys_of(*task.sequence, row) : rows[0];
       // Never zero, which would turn the infinite scores of hidden keys into NaN.
       rows[i].scale = std::max(scale * scale_ * log2_e, std::numeric_limits<float>::min());
     }
@@ -154,6 +159,36 @@ class AttentionCall {
     }
   }
 
+  /// A head's rows are shifted views of one line of biases, so a task looks up few.
+  const float* const* biases_of(const Task& task, std::int64_t block,
+                                const RelativeBias& bias) const {
+    thread_local Scratch line_scratch;
+    thread_local Scratch row_scratch;
+    const Queries& it = *task.sequence;
+    const std::int64_t tokens = task.rows / group_;
+    const std::int64_t keys = round_up(it.cache.tokens(), page_tokens) - block * block_tokens;
+    const std::int64_t length = std::min<std::int64_t>(keys, block_tokens) + tokens - 1;
+    const std::int64_t last_query =
+        it.cache.tokens() - it.queries.rows + task.first_row + tokens - 1;
+    const std::int64_t reach = std::ssize(bias.buckets) / 2;
+    auto* lines = line_scratch.take<float>(group_ * length + bias.table.rows);
+    auto* rows = row_scratch.take<const float*>(task.rows);
+    float* learnt = lines + group_ * length;
+    for (std::int64_t head = 0; head < group_; ++head) {
+      backend_.widen(
+          part_of_row(transposed(bias.table), task.head * group_ + head, 0, bias.table.rows),
+          learnt);
+      for (std::int64_t i = 0; i < length; ++i) {
+        const std::int64_t distance =
+            std::clamp(block * block_tokens + i - last_query, -reach, reach);
+        lines[head * length + i] = learnt[bias.buckets[reach + distance]] * log2_e;
+      }
+    }
+    for (int i = 0; i < task.rows; ++i)
+      rows[i] = lines + i % group_ * length + tokens - 1 - i / group_;
+    return rows;
+  }
+
   void attend(const Task& task, PreparedQueries queries, std::int64_t index,
               float* partials) const {
     const KvCache& cache = task.sequence->cache;
@@ -166,6 +201,7 @@ class AttentionCall {
                       .rows = queries.rows,
                       .row_count = task.rows,
                       .soft_cap = options_.soft_cap * log2_e,
+                      .biases = options_.bias ? biases_of(task, block, *options_.bias) : nullptr,
                       .partials = partials};
     const auto pages = std::span(cache.pages_).subspan(block * block_pages);
     for (std::size_t i = 0; i < std::min(pages.size(), std::size(job.pages)); ++i) {
@@ -173,7 +209,8 @@ class AttentionCall {
     }
     std::array<std::uint8_t, block_tokens> padded;
     if (!task.sequence->mask.empty()) {
-      const auto rest = task.sequence->mask.subspan(job.first_key);
+      const auto rest =
+          task.sequence->mask.first(queries.rows[task.rows - 1].end).subspan(job.first_key);
       const auto mask = rest.first(std::min(rest.size(), padded.size()));
       if (std::ranges::find(mask, 0) != mask.end()) {
         std::fill(std::ranges::copy(mask, padded.begin()).out, padded.end(), 0);
@@ -240,10 +277,18 @@ void check_attention(std::int64_t width, const KvCache& cache, const AttentionOp
     fail("attention: the scale must be positive, not ", *options.scale, ".");
   if (options.window < 0 || !std::isfinite(options.soft_cap) || options.soft_cap < 0)
     fail("attention: the window and the soft cap must each be positive, or 0 for none.");
-  if (const std::int64_t heads = width / cache.head_size();
-      options.sinks && options.sinks->size != heads) {
+  if (options.window > 0 && !options.is_causal) fail("attention: only a causal one has a window.");
+  const std::int64_t heads = width / cache.head_size();
+  if (options.sinks && options.sinks->size != heads)
     fail("attention: ", heads, " heads need as many sinks, not ", options.sinks->size, ".");
-  }
+  if (!options.bias) return;
+  const auto& [table, buckets] = *options.bias;
+  if (options.soft_cap > 0) fail("attention: a bias cannot go with a soft cap.");
+  if (table.columns != heads)
+    fail("attention: ", heads, " heads need as many columns of biases, not ", table.columns, ".");
+  const auto is_row = [rows = table.rows](std::int32_t it) { return it >= 0 && it < rows; };
+  if (buckets.size() % 2 == 0 || !std::ranges::all_of(buckets, is_row))
+    fail("attention: a bias needs an odd number of buckets, each a row of its table.");
 }
 
 void attention(std::span<const Queries> sequences, const AttentionOptions& options,

@@ -124,6 +124,14 @@ void KvCache::truncate(std::int64_t tokens) {
   tokens_ = tokens;
 }
 
+void KvCache::clear() {
+  for (Page& page : pages_) {
+    if (page.use_count() == 1) reserve_.pages.push_back(std::move(page));
+  }
+  pages_.clear();
+  tokens_ = first_token_ = reserve_.taken = 0;
+}
+
 void KvCache::forget_before(std::int64_t token) {
   if (token <= first_token_) return;
   if (tokens_ == 0) {

@@ -58,6 +58,19 @@ void check_runs(const char* operation, Node node, std::int64_t size) {
     fail(operation, ": rows of ", node.width, " values do not divide into runs of ", size, ".");
 }
 
+/// An empty cache for such keys and values.
+KvCache cache_for(const char* operation, Node keys, Node values, int head_size) {
+  check_runs(operation, keys, head_size);
+  check_width(operation, values, keys.width);
+  return {static_cast<int>(keys.width / head_size), head_size};
+}
+
+void append_to(KvCache& cache, const Frame& frame, const Segment& it, Node keys, Node values,
+               const Executor& executor) {
+  cache.append(as_input(rows_of(frame.matrix(keys), it.first_row, it.rows)),
+               as_input(rows_of(frame.matrix(values), it.first_row, it.rows)), executor);
+}
+
 }  // namespace
 
 class ProgramBuilder::State {
@@ -93,6 +106,29 @@ class ProgramBuilder::State {
       body(frame, frame.matrix(y), executor);
     };
     return it.outputs[0];
+  }
+
+  /// `prepare(frame, segment's index, executor)` gives the cache and the mask that it attends to.
+  template <class Prepare>
+  Node add_attention(std::vector<Node> inputs, const KvCache& like, const AttentionOptions& options,
+                     const Prepare& prepare) {
+    const Node queries = inputs[0];
+    check_attention(queries.width, like, options);
+    const auto run = [=, index = plan.operators.size()](Frame& frame, const Matrix& y,
+                                                        const Executor& executor) {
+      std::vector<Queries> sequences;
+      sequences.reserve(frame.segments.size());
+      for (const auto& [sequence, first, rows, outputs] : frame.segments) {
+        const auto [cache, mask] = prepare(frame, sequences.size(), executor);
+        const std::int64_t skipped = frame.is_last_attention(index) ? rows - outputs : 0;
+        sequences.push_back(
+            {*cache, as_input(rows_of(frame.matrix(queries), first + skipped, rows - skipped)),
+             rows_of(y, first + skipped, rows - skipped),
+             mask.first(mask.empty() ? 0 : cache->tokens())});
+      }
+      packmul::attention(sequences, options, executor);
+    };
+    return add_on_all_rows(std::move(inputs), queries.width, run);
   }
 
   [[nodiscard]] int nodes() const { return static_cast<int>(widths_.size()); }
@@ -214,6 +250,15 @@ Node ProgramBuilder::scale_rows(Node x, Node factor) {
   });
 }
 
+Node ProgramBuilder::scale_columns(Node x, ConstVector factors) {
+  check_width("scale_columns", x, factors.size);
+  return state_->add_on_row({x}, [=](const Frame& frame, std::int64_t row, float* y) {
+    thread_local Scratch scratch;
+    frame.operators.activate(Activation::Identity, frame.at(x, row),
+                             as_floats(frame.kernels, factors, scratch), y, x.width);
+  });
+}
+
 Node ProgramBuilder::rotary(Node x, int head_size, Node cosines, Node sines, RotaryPairs pairs) {
   check_runs("rotary", x, head_size);
   check_width("rotary", sines, cosines.width);
@@ -231,29 +276,48 @@ Node ProgramBuilder::rotary(Node x, int head_size, Node cosines, Node sines, Rot
 
 Node ProgramBuilder::attention(Node queries, Node keys, Node values, int head_size,
                                const AttentionOptions& options) {
-  check_runs("attention", keys, head_size);
-  check_width("attention", values, keys.width);
-  const auto heads = static_cast<int>(keys.width / head_size);
-  check_attention(queries.width, KvCache(heads, head_size), options);
+  const KvCache like = cache_for("attention", keys, values, head_size);
+  const int heads = like.heads();
   Plan& plan = state_->plan;
-  const auto run = [=, index = plan.caches.size()](const Frame& frame, const Matrix& y,
-                                                   const Executor& executor) {
-    std::vector<Queries> sequences;
-    sequences.reserve(frame.segments.size());
-    for (const auto& [sequence, first, rows, outputs] : frame.segments) {
-      KvCache& cache = *sequence->caches[index];
-      cache.append(as_input(rows_of(frame.matrix(keys), first, rows)),
-                   as_input(rows_of(frame.matrix(values), first, rows)), executor);
-      const std::int64_t skipped = frame.is_last_cache(index) ? rows - outputs : 0;
-      sequences.push_back(
-          {cache, as_input(rows_of(frame.matrix(queries), first + skipped, rows - skipped)),
-           rows_of(y, first + skipped, rows - skipped),
-           sequence->mask.first(sequence->mask.empty() ? 0 : cache.tokens())});
-    }
-    packmul::attention(sequences, options, executor);
+  const auto prepare = [=, index = plan.caches.size(), is_causal = options.is_causal](
+                           Frame& frame, std::size_t segment, const Executor& executor) {
+    const Segment& it = frame.segments[segment];
+    KvCache& cache =
+        is_causal ? *it.sequence->caches[index] : frame.passing_cache(segment, heads, head_size);
+    append_to(cache, frame, it, keys, values, executor);
+    return std::pair(&cache, it.sequence->mask);
   };
-  const Node y = state_->add_on_all_rows({queries, keys, values}, queries.width, run);
-  plan.caches.push_back({heads, head_size, plan.operators.size() - 1});
+  const Node y = state_->add_attention({queries, keys, values}, like, options, prepare);
+  plan.operators.back().attends = true;
+  plan.operators.back().takes_whole_sequences = !options.is_causal;
+  if (options.is_causal) plan.caches.push_back({heads, head_size, false});
+  return y;
+}
+
+void ProgramBuilder::append(Node keys, Node values, int head_size) {
+  for (const Node& node : {keys, values}) state_->check(node);
+  const int heads = cache_for("append", keys, values, head_size).heads();
+  Plan& plan = state_->plan;
+  const auto run = [=, index = plan.caches.size()](Frame& frame, const Executor& executor) {
+    for (const Segment& it : frame.segments)
+      append_to(*it.sequence->caches[index], frame, it, keys, values, executor);
+  };
+  plan.operators.push_back(
+      {.inputs = {keys, values}, .outputs = {}, .on_all_rows = run, .attends = true});
+  plan.caches.push_back({heads, head_size, false});
+}
+
+Node ProgramBuilder::cross_attention(Node queries, int heads, int head_size,
+                                     std::optional<float> scale) {
+  Plan& plan = state_->plan;
+  const auto prepare = [index = plan.caches.size()](Frame& frame, std::size_t segment,
+                                                    const Executor& /*executor*/) {
+    const Sequence& it = *frame.segments[segment].sequence;
+    return std::pair(it.caches[index], it.cross_mask);
+  };
+  const Node y = state_->add_attention({queries}, KvCache(heads, head_size),
+                                       {.scale = scale, .is_causal = false}, prepare);
+  plan.caches.push_back({heads, head_size, true});
   return y;
 }
 

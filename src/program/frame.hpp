@@ -7,37 +7,35 @@
 #include "kernels/interface.hpp"
 #include "kernels/operators/interface.hpp"
 #include "packmul/prepared_input.hpp"
+#include "program/pieces.hpp"
 #include "program/plan.hpp"
 #include "runtime/message.hpp"
 #include "runtime/scratch.hpp"
 
 namespace packmul {
 
-/// The rows that one sequence has in a frame.
-struct Segment {
-  const Sequence* sequence;
-  std::int64_t first_row;
-  std::int64_t rows;
-  std::int64_t outputs;  // so many of the last rows
-};
-
-/// The buffers of one run, which hold a piece of the input at a time.
+/// The buffers of one piece of the input. Operators see a window of its rows, or all of them.
 class Frame {
  public:
-  Frame(const Plan& plan, std::int64_t most_rows, const RunOptions& given)
+  Frame(const Plan& plan, std::int64_t piece_rows, std::int64_t window_rows,
+        const RunOptions& given)
       : options{.precision = given.precision, .backend = given.backend},
         kernels(given.backend.kernels()),
         operators(*kernels.operators),
         plan_(plan),
-        most_rows_(most_rows),
-        memory_(take_memory(most_rows * plan.row_floats)) {}
+        piece_rows_(piece_rows),
+        window_rows_(window_rows),
+        windows_(
+            take_memory(window_rows * plan.window_row_floats + piece_rows * plan.whole_row_floats)),
+        wholes_(windows_ + window_rows * plan.window_row_floats) {}
   Frame(const Frame&) = delete;
   Frame& operator=(const Frame&) = delete;
   ~Frame() { is_in_use = false; }
 
   [[nodiscard]] float* at(Node node, std::int64_t row) const {
     const Buffer& buffer = plan_.buffers[node.index];
-    return memory_ + buffer.offset * most_rows_ + row * buffer.stride;
+    if (!buffer.is_whole) return windows_ + buffer.offset * window_rows_ + row * buffer.stride;
+    return wholes_ + buffer.offset * piece_rows_ + (window_start + row) * buffer.stride;
   }
 
   [[nodiscard]] Matrix matrix(Node node) const {
@@ -51,13 +49,24 @@ class Frame {
     return *prepared_;
   }
 
-  [[nodiscard]] bool is_last_cache(std::size_t index) const {
-    return index + 1 == plan_.caches.size();
+  /// An empty cache for a segment. All attentions of one shape use the same memory in turn.
+  KvCache& passing_cache(std::size_t segment, int heads, int head_size) {
+    const KvCache empty(heads, head_size, options.precision, options.backend);
+    if (caches_.size() < segments.size()) caches_.resize(segments.size(), empty);
+    KvCache& it = caches_[segment];
+    if (it.heads() != heads || it.head_size() != head_size) it = empty;
+    it.clear();
+    return it;
+  }
+
+  [[nodiscard]] bool is_last_attention(std::size_t operator_index) const {
+    return operator_index + 1 == plan_.operators_for_all_tokens;
   }
 
   LinearOptions options;
   const BackendKernels& kernels;
   const OperatorKernels& operators;
+  std::int64_t window_start = 0;
   std::int64_t rows = 0;
   std::vector<Segment> segments;
 
@@ -73,8 +82,11 @@ class Frame {
   }
 
   const Plan& plan_;
-  std::int64_t most_rows_;
-  float* memory_;
+  std::int64_t piece_rows_;
+  std::int64_t window_rows_;
+  float* windows_;
+  float* wholes_;
+  std::vector<KvCache> caches_;
   std::optional<PreparedInput> prepared_;
 };
 

@@ -25,18 +25,24 @@ struct Operator {
   /// For prefetching: the packed weights that it reads, and its other data outside the frame.
   std::vector<Weight> weights = {};
   std::vector<std::span<const std::byte>> constants = {};
+  /// Its rows read later ones, so a sequence cannot pass it piece by piece.
+  bool takes_whole_sequences = false;
+  /// Tokens that get no output must still pass it.
+  bool attends = false;
 };
 
 /// Where a node's rows lie, in floats. The offset counts for each row that a frame has room for.
 struct Buffer {
   std::int64_t offset = 0;
   std::int64_t stride = 0;
+  /// It lives across an operator on whole sequences. Other buffers hold only a window of the rows.
+  bool is_whole = false;
 };
 
 struct CacheShape {
   int heads;
   int head_size;
-  std::size_t operator_index;
+  bool is_only_read;
 };
 
 struct Plan {
@@ -46,10 +52,14 @@ struct Plan {
   std::vector<CacheShape> caches;
 
   std::vector<Buffer> buffers;  // for each node
-  std::int64_t row_floats = 0;
-  /// After the last attention, tokens without an output are done. These nodes live on past it.
+  std::int64_t window_row_floats = 0;
+  std::int64_t whole_row_floats = 0;
+  /// After so many operators, tokens without an output are done. These nodes live on.
+  std::size_t operators_for_all_tokens = 0;
   std::vector<Node> carried;
   std::unique_ptr<PrefetchLists> prefetch_lists = std::make_unique<PrefetchLists>();
+
+  [[nodiscard]] bool takes_whole_sequences() const { return whole_row_floats > 0; }
 };
 
 /// Fills in the buffers. A node takes over that of a dead one of its width.

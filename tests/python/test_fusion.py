@@ -438,7 +438,7 @@ def test_each_way_of_loading_fuses_unless_told_not_to(tmp_path, fuse):
 
 def test_the_report_says_why_nothing_is_fused():
     assert packmul.fuse(float_model()).unfused == {"model": "it has no packed weights"}
-    assert "holds none of LlamaModel" in str(packmul.fuse(nn.Linear(4, 4)))
+    assert "holds no family" in str(packmul.fuse(nn.Linear(4, 4)))
 
 
 def test_a_signal_stops_a_long_prompt_and_leaves_the_cache_as_it_was():

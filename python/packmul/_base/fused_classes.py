@@ -1,4 +1,4 @@
-"""The classes of transformers that packmul can run fused."""
+"""The classes of other libraries that packmul can run fused."""
 
 #: For each family: its decoder, its layers, and the model with a head.
 FUSED_CLASSES = {
@@ -14,3 +14,27 @@ FUSED_CLASSES = {
     "qwen3": ("Qwen3Model", "Qwen3DecoderLayer", "Qwen3ForCausalLM"),
     "qwen3_moe": ("Qwen3MoeModel", "Qwen3MoeDecoderLayer", "Qwen3MoeForCausalLM"),
 }
+#: For each family: the module that runs a stack of bidirectional layers, and those layers.
+FUSED_ENCODERS = {
+    "bart": ("BartEncoder", "BartEncoderLayer"),
+    "bert": ("BertModel", "BertLayer"),
+    "camembert": ("CamembertModel", "CamembertLayer"),
+    "deit": ("DeiTModel", "DeiTLayer"),
+    "dinov2": ("Dinov2Encoder", "Dinov2Layer"),
+    "distilbert": ("DistilBertModel", "TransformerBlock"),
+    "electra": ("ElectraModel", "ElectraLayer"),
+    "hubert": ("HubertEncoder", "HubertEncoderLayer"),
+    "mpnet": ("MPNetModel", "MPNetLayer"),
+    "roberta": ("RobertaModel", "RobertaLayer"),
+    "t5": ("T5Stack", "T5Block"),
+    "vit": ("ViTModel", "ViTLayer"),
+    "wav2vec2": ("Wav2Vec2Encoder", "Wav2Vec2EncoderLayer"),
+    "whisper": ("WhisperEncoder", "WhisperEncoderLayer"),
+    "xlm_roberta": ("XLMRobertaModel", "XLMRobertaLayer"),
+}
+#: Modules that are fused one by one, by where their classes are defined.
+FUSED_BLOCKS: dict[str, tuple[str, ...]] = {}
+
+
+def modeling(family: str) -> str:
+    return f"transformers.models.{family}.modeling_{family}"

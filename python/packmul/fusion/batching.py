@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from packmul.fusion.cache import can_page
+from packmul.fusion.calls import is_observed
 from packmul.fusion.families import decoder_of, has_fixed_frequencies
-from packmul.fusion.forward import SeveralCaches, cache_name, is_observed, requests
+from packmul.fusion.forward import SeveralCaches, cache_name, requests
 from packmul.fusion.programs import Batch, Programs, programs_of
 
 

@@ -1,5 +1,6 @@
 """Turns modules into the operators of a program, and notes all that it reads from them."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -13,7 +14,14 @@ from packmul._base.internals import (
     modules_of,
     parameters_of,
 )
-from packmul._base.tensors import DTYPES, NativeVector, is_plain, native_matrix, native_vector
+from packmul._base.tensors import (
+    DTYPES,
+    NativeMatrix,
+    NativeVector,
+    is_plain,
+    native_matrix,
+    native_vector,
+)
 from packmul._native import Activation, Node, ProgramBuilder, Weight
 from packmul._storage.geometry import Geometry
 from packmul._storage.products import cpu_stack
@@ -28,6 +36,7 @@ _ACTIVATIONS = {
     "GELUActivation": Activation.gelu,
     "GELUTanh": Activation.gelu_tanh,
     "NewGELUActivation": Activation.gelu_tanh,
+    "QuickGELUActivation": Activation.quick_gelu,
     "ReLU": Activation.relu,
 }
 _KNOWN_LIBRARIES = "torch.nn.modules.", "transformers."
@@ -55,6 +64,17 @@ class Reader:
 
     def child(self, name: str) -> "Reader":
         return Reader(self.watch.item(modules_of(self.module), name), name, self.watch)
+
+    def at(self, path: str) -> "Reader":
+        """A descendant, named by its path."""
+        it = self
+        for name in path.split("."):
+            if modules_of(it.module).get(name) is None:
+                self.watch.size(modules_of(it.module))
+                raise UnfusableError(f"it has no {path}")
+            it = it.child(name)
+        it.name = path
+        return it
 
     def has(self, name: str) -> bool:
         """Adding a child would not make the module's `forward` call it, so this is not watched."""
@@ -109,12 +129,25 @@ class Builder:
         self.classes.append(type(it.module))
         return it
 
+    def enter_all_but(self, it: Reader, paths: Collection[str], prefix: str = "") -> None:
+        """Enters the descendants off these paths, which may only hold others or drop out values."""
+        if it.setting("training"):
+            raise UnfusableError("it is in training mode")
+        for name, module in modules_of(it.module).items():
+            if module is None or (path := prefix + name) in paths:
+                continue
+            child = it.child(name)
+            child.name = path
+            is_on_a_path = any(other.startswith(f"{path}.") for other in paths)
+            self.enter(child, *(("",) if is_on_a_path else ("Dropout", "DropPath", "Identity")))
+            self.enter_all_but(child, paths, f"{path}.")
+
     def norm(self, it: Reader, x: Node, offset: float = 0) -> Node:
-        centers = self.enter(it, "RMSNorm", "LayerNorm").kind.endswith("LayerNorm")
+        centers = isinstance(self.enter(it, "RMSNorm", "LayerNorm").module, nn.LayerNorm)
         epsilon = it.setting("eps" if "eps" in vars(it.module) else "variance_epsilon")
-        if (weight := self._vector(it, "weight")) is None or epsilon is None:
+        if (weight := self.vector(it, "weight")) is None or epsilon is None:
             raise it.refusal("has no weight or no epsilon")
-        bias = self._vector(it, "bias") if centers else None
+        bias = self.vector(it, "bias") if centers else None
         return self.operators.norm(x, weight, epsilon, offset, centers, bias)
 
     def activation(self, it: Reader) -> Activation:
@@ -145,7 +178,7 @@ class Builder:
             raise it.refusal("has no matrix as its weight")
         count = weight.shape[is_transposed] // parts
         outputs = slice(part * count, (part + 1) * count)
-        bias = self._vector(it, "bias", outputs)
+        bias = self.vector(it, "bias", outputs)
         if not isinstance(weight, PackedTensor):
             matrix = self._values(it, weight)
             fields = native_matrix((matrix.t() if is_transposed else matrix)[outputs])
@@ -158,6 +191,20 @@ class Builder:
         if not isinstance(weight, PackedTensor) or weight.ndim != 2:
             raise it.refusal("has no packed matrix as its weight")
         return _operand(it, weight, slice(0, len(weight)), is_transposed=False)
+
+    def scale_columns(self, it: Reader, name: str, x: Node) -> Node:
+        if (factors := self.vector(it, name)) is None:
+            raise it.refusal(f"has no {name}")
+        return self.operators.scale_columns(x, factors)
+
+    def table(self, it: Reader) -> NativeMatrix:
+        """The weight of a small embedding. The watch keeps a packed one's values."""
+        weight = self._parameter(self.enter(it, "Embedding"), "weight")
+        if it.setting("max_norm") is not None:
+            raise it.refusal("limits its norms")
+        if isinstance(weight, PackedTensor):
+            weight = weight.detach().dequantize()
+        return native_matrix(self._values(it, weight))
 
     def stack(self, it: Reader, name: str) -> Weight:
         weight = self._parameter(it, name)
@@ -191,7 +238,7 @@ class Builder:
             self.parameters.append((table, name))
         return tensor
 
-    def _vector(self, it: Reader, name: str, part: slice = slice(None)) -> NativeVector | None:
+    def vector(self, it: Reader, name: str, part: slice = slice(None)) -> NativeVector | None:
         if (tensor := self._parameter(it, name)) is None:
             return None
         if tensor.ndim != 1:

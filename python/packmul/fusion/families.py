@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from packmul._base.internals import modules_of
-from packmul._native import Activation, Node
+from packmul._native import Activation, Node, RotaryPairs
 from packmul.fusion.builder import Builder, Reader
 
 _SLIDING = "sliding_attention"
@@ -76,7 +76,9 @@ class Llama:
         def turned(name: str, heads: Node) -> Node:
             if it.has(name):
                 heads = build.norm(it.child(name), heads, self.norm_offset)
-            return build.operators.rotary(heads, it.setting("head_dim"), *position.rotary)
+            cosines, sines = position.rotary
+            size = it.setting("head_dim")
+            return build.operators.rotary(heads, size, cosines, sines, RotaryPairs.halves)
 
         build.no_dropout(it, "attention_dropout")
         queries, keys, values = (build.linear(it.child(f"{name}_proj"), x) for name in "qkv")
@@ -157,7 +159,7 @@ def _attend(
         raise it.refusal("has the cache of a layer in another place")
     size, scale = it.setting("head_dim"), it.setting("scaling")
     build.cache_shape = keys.width // size, size
-    return build.operators.attention(queries, keys, values, size, scale, at.window, cap)
+    return build.operators.attention(queries, keys, values, size, scale, at.window, cap, True, None)
 
 
 def _feed_forward(build: Builder, it: Reader, x: Node) -> Node:

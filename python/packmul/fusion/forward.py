@@ -1,10 +1,8 @@
 """The `forward` of a fused decoder and of its layers. What they cannot do goes to the original."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
-from inspect import Parameter, signature
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,22 +12,23 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from packmul._base.internals import (
-    are_operators_observed,
-    has_global_forward_hooks,
-    has_torch_function_modes,
-    is_any_autocast_enabled,
     is_compiled_in_place,
 )
-from packmul._base.tensors import DTYPES, is_plain
+from packmul._base.tensors import is_plain
 from packmul.fusion import OUTPUT_FLAGS
-from packmul.fusion.builder import Reader
 from packmul.fusion.cache import can_page
+from packmul.fusion.calls import (
+    Forward,
+    by_name,
+    is_fusable,
+    is_hooked,
+    is_observed,
+    is_unchanged,
+    parameter_names,
+)
 from packmul.fusion.families import path_to_decoder
 from packmul.fusion.programs import Batch, Programs, programs_of
-from packmul.fusion.watch import Watch
 from packmul.models.fusing import MARK
-
-Forward = Callable[..., Any]
 
 #: The second is transformers' older name.
 _CACHE_NAMES = "cache", "past_key_values"
@@ -77,39 +76,8 @@ class _OnlyPadding(dict[str, Tensor]):
 _call_around_layers: ContextVar[_Call | None] = ContextVar("packmul.call", default=None)
 
 
-def is_observed() -> bool:
-    """Whether something must see, or would change, the operators that a program stands for."""
-    return bool(
-        are_operators_observed()
-        or has_torch_function_modes()
-        or has_global_forward_hooks()
-        or is_any_autocast_enabled()
-    )
-
-
-def is_unchanged(forward: Any) -> bool:
-    """Whether it and all that it wraps are transformers' or ours. A wrapper copies the names."""
-    home = getattr(forward, "__globals__", {}).get("__name__", "")
-    inner = getattr(forward, "__wrapped__", None)
-    return home.startswith(("transformers.", "packmul.")) and (inner is None or is_unchanged(inner))
-
-
-def _is_hooked(module: Any) -> bool:
-    return (it := Reader(module, "", Watch())).is_intercepted() or it.has_hooks()
-
-
-@cache
-def _parameter_names(forward: Forward) -> list[str]:
-    parameters = signature(forward).parameters.values()
-    return [it.name for it in parameters if it.kind is Parameter.POSITIONAL_OR_KEYWORD][1:]
-
-
-def _by_name(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_parameter_names(forward), args, strict=False)) | kwargs
-
-
 def cache_name(forward: Forward) -> str:
-    return next((it for it in _CACHE_NAMES if it in _parameter_names(forward)), _CACHE_NAMES[1])
+    return next((it for it in _CACHE_NAMES if it in parameter_names(forward)), _CACHE_NAMES[1])
 
 
 def cache_in(arguments: dict[str, Any]) -> Any:
@@ -128,7 +96,7 @@ def requests(config: Any, arguments: dict[str, Any]) -> set[str]:
 def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(padding := kwargs.get("attention_mask"), _OnlyPadding):
         kwargs["attention_mask"] = padding.mask
-    arguments = _by_name(original, args, kwargs)
+    arguments = by_name(original, args, kwargs)
     if isinstance(several := cache_in(arguments), SeveralCaches):
         return several.run(self, arguments)
     decoder, kept = _kept_tokens.get()
@@ -148,7 +116,7 @@ def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> 
     if call.programs.whole is not None and not unusual and not torch.is_grad_enabled():
         if (x := arguments.get("inputs_embeds")) is None:
             x = self.get_input_embeddings()(arguments["input_ids"])
-        if _is_fusable(x):
+        if is_fusable(x):
             return _run_whole(self, call, x, kept, arguments, cache_name(original))
         arguments |= {"input_ids": None, "inputs_embeds": x}
     arguments = {name: it for name, it in arguments.items() if name not in _CACHE_NAMES}
@@ -170,7 +138,7 @@ def head_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any
     decoder = path[-1]
     if decoder is None or not vars(decoder).get(MARK) or type(kept) is not int or kept < 1:
         return original(self, *args, **kwargs)
-    if any(map(_is_hooked, path)):
+    if any(map(is_hooked, path)):
         return original(self, *args, **kwargs)
     token = _kept_tokens.set((decoder, kept))
     try:
@@ -181,7 +149,7 @@ def head_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any
 
 def multimodal_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Leaves the masks to the decoder, unless the tokens of an image must see each other."""
-    arguments, decoder = _by_name(original, args, kwargs), self.language_model
+    arguments, decoder = by_name(original, args, kwargs), self.language_model
     if isinstance(cache_in(arguments), SeveralCaches):
         return original(self, **arguments | {"attention_mask": _OnlyPadding(None)})
     is_valid = len(arguments) == len(args) + len(kwargs)
@@ -190,7 +158,7 @@ def multimodal_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) 
         return original(self, *args, **kwargs)
     # Other code would take the stand-in for masks.
     is_compiled = is_compiled_in_place(decoder)
-    if is_compiled or _is_hooked(decoder) or not is_unchanged(type(decoder).forward):
+    if is_compiled or is_hooked(decoder) or not is_unchanged(type(decoder).forward):
         return original(self, *args, **kwargs)
     padding = _OnlyPadding(arguments.get("attention_mask"))
     return original(self, **arguments | {"attention_mask": padding})
@@ -216,13 +184,9 @@ def layer_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> An
     if call is None or stretch is None or not args or not stretch.watch.holds():
         return original(self, *args, **kwargs)
     x, tables = args[0], kwargs.get("position_embeddings") or ()
-    if not _is_fusable(x) or is_observed() or any(map(stretch.needs_gradients, (x, *tables))):
+    if not is_fusable(x) or is_observed() or any(map(stretch.needs_gradients, (x, *tables))):
         return original(self, *args, **kwargs)
     return stretch.run(x, tables, [Batch(x.shape[1], x.shape[1], call.cache, call.mask)])
-
-
-def _is_fusable(x: Tensor) -> bool:
-    return is_plain(x) and x.dtype in DTYPES and x.ndim == 3
 
 
 def _call_of(model: Any, programs: Programs, arguments: dict[str, Any], kept: int) -> _Call | None:

@@ -13,10 +13,11 @@ from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
 from packmul.fusion.cache import can_page
+from packmul.fusion.calls import Forward, is_observed, is_unchanged
 from packmul.fusion.choices import Choices
 from packmul.fusion.drafts import Drafts, may_draft, run_step
 from packmul.fusion.families import FAMILIES, decoder_of
-from packmul.fusion.forward import OF_IMAGES, Forward, cache_in, is_observed, is_unchanged, requests
+from packmul.fusion.forward import OF_IMAGES, cache_in, requests
 from packmul.fusion.steps import Steps
 from packmul.models.fusing import MARK
 

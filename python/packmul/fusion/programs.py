@@ -1,12 +1,11 @@
 """The programs of one decoder: one for each layer that can be fused, and one for all of them."""
 
 import copy
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,12 +20,10 @@ from packmul.fusion import OUTPUT_FLAGS
 from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.cache import pages_of
 from packmul.fusion.families import FAMILIES, Position
+from packmul.fusion.marks import TRIAL_TOKENS, Fusion, Verdicts, difference, fusion_of
 from packmul.fusion.watch import Watch
 from packmul.models.fusing import MARK
 from packmul.tensor import PackedTensor
-
-_TRIAL_TOKENS = 5
-_TRIAL_BOUND, _TRIAL_BOUND_IN_16_BITS = 1e-3, 0.05
 
 
 class Batch(NamedTuple):
@@ -66,7 +63,7 @@ class Stretch:
         # Both halves of a table are the same.
         inputs[1:] = [(it[0], it[1], it[2] // 2, *it[3:]) for it in inputs[1:]]
         fields = [
-            (size, it.tokens, it.outputs, pages_of(it.cache, self.caches, x, mode), it.mask)
+            (size, it.tokens, it.outputs, pages_of(it.cache, self.caches, x, mode), it.mask, None)
             for it in batches
         ]
         y = x.new_empty(size, sum(it.outputs for it in batches), width)
@@ -75,21 +72,11 @@ class Stretch:
         return y
 
 
-@dataclass
-class Verdicts:
-    """Outlasts a model's programs, so that building them again needs no second trial."""
-
-    known: dict[object, str | None] = field(default_factory=dict)
-    output_type: Any = None
-
-
-class Programs:
-    """Once it is built, it keeps no module alive. The model holds it, through a `Mark`."""
-
+class Programs(Fusion):
     def __init__(self, model: Any, verdicts: Verdicts) -> None:
+        super().__init__(model, verdicts)
         self.family = FAMILIES[type(model).__name__]
-        self.watch, self.verdicts = Watch(), verdicts
-        self._children, self._config = modules_of(model), model.config
+        self._config = model.config
         self.watch.answer(partial(dict, vars(model.config)))
         root = Reader(model, "", self.watch)
         stack = root.child(self.family.layers)
@@ -115,8 +102,11 @@ class Programs:
         del self._layers, self._final_norm
 
     def are_current(self, model: Any) -> bool:
-        is_same = modules_of(model) is self._children and model.config is self._config
-        return is_same and self.watch.holds()
+        return model.config is self._config and super().are_current(model)
+
+    def outcomes(self) -> dict[str, str | None]:
+        indices = range(len(self.windows))
+        return {f"{self.family.layers}.{index}": self.reasons.get(index) for index in indices}
 
     def run(
         self, stretch: Stretch, model: Any, x: Tensor, positions: Tensor, batches: Sequence[Batch]
@@ -130,17 +120,9 @@ class Programs:
         return [it for pair in pairs for it in pair]
 
     def _alone(self, layer: Reader, index: int, watch: Watch) -> Stretch:
-        config = self._config
-        if config._attn_implementation not in ("eager", "sdpa"):
-            raise UnfusableError(f"it attends with {config._attn_implementation}")
-        if not getattr(config, "is_causal", True):
+        check_layer(layer, self._layers, self._config)
+        if not getattr(self._config, "is_causal", True):
             raise UnfusableError("it is not causal")
-        if not type(layer.module).__module__.startswith("transformers."):
-            raise UnfusableError(f"it is a {layer.kind}, for which there is no operator")
-        if layer.is_intercepted():
-            raise UnfusableError("it has a pre-hook, or a forward of its own")
-        if sum(it.module is layer.module for it in self._layers) > 1:
-            raise UnfusableError("it is in the model twice")
         return self._stretch([index], watch, ends_in_norm=False)
 
     def _whole(self) -> Stretch | None:
@@ -182,16 +164,8 @@ class Programs:
             (index,) = stretch.caches
             kinds.setdefault((*stretch.classes, *stretch.rotary_kinds), index)
         classes = {it for kind in kinds for it in kind if isinstance(it, type)}
-        code = [self.watch.attribute(it, "forward") for it in (type(model), *classes)]
-        names = vars(sys.modules[type(model).__module__])
-        code += [self.watch.item(names, name) for name, it in names.items() if callable(it)]
-        key = frozenset(kinds), frozenset(code), self.whole is None
-        if key not in self.verdicts.known:
-            try:
-                self.verdicts.known[key] = self._trial(model, list(kinds.values()))
-            except Exception as error:  # whatever the model's own code raises
-                return f"its trial raised {error!r}"
-        return self.verdicts.known[key]
+        trial = partial(self._trial, model, list(kinds.values()))
+        return self.verdict(model, classes, (frozenset(kinds), self.whole is None), trial)
 
     def _trial(self, model: Any, indices: list[int]) -> str | None:
         stretch = self._stretch(indices, Watch(), ends_in_norm=self.whole is not None)
@@ -199,17 +173,13 @@ class Programs:
         dtype = model.dtype
         random = torch.Generator().manual_seed(0)
         # Small, so that what the layers add is most of the result.
-        x = 0.02 * torch.randn(1, _TRIAL_TOKENS, self._config.hidden_size, generator=random)
-        x, positions = x.to(dtype), torch.arange(_TRIAL_TOKENS)[None]
+        x = 0.02 * torch.randn(1, TRIAL_TOKENS, self._config.hidden_size, generator=random)
+        x, positions = x.to(dtype), torch.arange(TRIAL_TOKENS)[None]
         with torch.no_grad(), precision("exact"):
             output = type(twin).forward(twin, inputs_embeds=x, use_cache=False, return_dict=True)
-            ours = self.run(stretch, twin, x, positions, [Batch(_TRIAL_TOKENS, _TRIAL_TOKENS)])
-        self.verdicts.output_type, theirs = type(output), output.last_hidden_state.float()
-        # The median, since in 16 bits a row may go to another expert.
-        error = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median())
-        if error <= (_TRIAL_BOUND if dtype.itemsize > 2 else _TRIAL_BOUND_IN_16_BITS):
-            return None
-        return f"its forward differs from the operators for its family, by {error:.2g} in a trial"
+            ours = self.run(stretch, twin, x, positions, [Batch(TRIAL_TOKENS, TRIAL_TOKENS)])
+        self.verdicts.output_type = type(output)
+        return difference(ours, output.last_hidden_state)
 
     def _with_only(self, model: Any, indices: list[int]) -> Any:
         """An unfused model of these layers. It shares their weights, but no hook sees it."""
@@ -228,38 +198,18 @@ class Programs:
         return twin
 
 
-class Mark:
-    """Holds a model's programs. Copies and pickles get a plain True, and build their own."""
-
-    def __init__(self) -> None:
-        self.programs: Programs | None = None
-        self.verdicts = Verdicts()
-        self._alarms: list[ref[Any]] = []
-
-    def build(self, model: Any) -> Programs:
-        self.programs = None  # frees the old weights first
-        self.programs = programs = Programs(model, self.verdicts)
-        self._alarms = programs.watch.alarms(partial(_drop_programs, ref(self)))
-        return programs
-
-    def __reduce__(self) -> tuple[type[bool], tuple[bool]]:
-        return bool, (True,)
-
-
-def _drop_programs(weak_mark: ref[Mark], _: object) -> None:
-    """They share the memory of weights that the user has let go of."""
-    if (mark := weak_mark()) is not None:
-        mark.programs = None
+def check_layer(layer: Reader, layers: list[Reader], config: Any) -> None:
+    """Refuses a layer whose `forward` a program cannot stand for, whatever is inside it."""
+    if config._attn_implementation not in ("eager", "sdpa"):
+        raise UnfusableError(f"it attends with {config._attn_implementation}")
+    if not type(layer.module).__module__.startswith("transformers."):
+        raise UnfusableError(f"it is a {layer.kind}, for which there is no operator")
+    if layer.is_intercepted():
+        raise UnfusableError("it has a pre-hook, or a forward of its own")
+    if sum(it.module is layer.module for it in layers) > 1:
+        raise UnfusableError("it is in the model twice")
 
 
 def programs_of(model: Any) -> Programs | None:
     """Those of its present modules and weights, or None if it is not to be fused."""
-    state = vars(model)
-    if not (mark := state.get(MARK)):
-        return None
-    if not isinstance(mark, Mark):
-        mark = state[MARK] = Mark()
-    if (programs := mark.programs) is not None and programs.are_current(model):
-        return programs
-    del programs
-    return mark.build(model)
+    return fusion_of(model, Programs)

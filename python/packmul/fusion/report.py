@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from packmul.fusion.families import FAMILIES
-from packmul.models.fusing import decoders, set_fused
+from packmul.fusion.marks import fusion_of
+from packmul.models.fusing import fusable_parts, set_fused
 from packmul.models.slots import check_is_module
 
 
@@ -31,7 +31,7 @@ class FusionReport:
 
 
 def fuse(model: nn.Module) -> FusionReport:
-    """Makes a packed language model run its layers in the core, with no Python between them.
+    """Makes a packed model run its layers in the core, with no Python between them.
 
     `from_pretrained`, `PackmulConfig` and `quantize_model` do that by default, and this then only
     reports. The model keeps its modules, and later changes to them take effect as usual.
@@ -45,18 +45,17 @@ def fuse(model: nn.Module) -> FusionReport:
     check_is_module("fuse", model)
     set_fused(model, True)
     report = FusionReport()
-    for name, decoder in decoders(model):
-        from packmul.fusion.programs import programs_of  # it imports transformers
+    for name, part in fusable_parts(model):
+        from packmul.fusion.kinds import kind_of  # it imports transformers
 
-        if (programs := programs_of(decoder)) is None:
-            report.unfused[name] = "it has no packed weights"
-            continue
-        for index in range(len(programs.windows)):
-            layer = f"{name}.{programs.family.layers}.{index}".removeprefix(".")
-            if index in programs.reasons:
-                report.unfused[layer] = programs.reasons[index]
-            else:
+        fusion = fusion_of(part, kind_of(part))
+        outcomes = {"": "it has no packed weights"} if fusion is None else fusion.outcomes()
+        for path, reason in outcomes.items():
+            layer = f"{name}.{path}".strip(".")
+            if reason is None:
                 report.fused.append(layer)
+            else:
+                report.unfused[layer] = reason
     if not report.fused and not report.unfused:
-        report.unfused[""] = f"it holds none of {', '.join(FAMILIES)}"
+        report.unfused[""] = "it holds no family that packmul fuses"
     return report

@@ -17,8 +17,9 @@ from packmul._base.tensors import NativeMatrix, native_matrix
 from packmul._native import Error, Weight
 from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.cache import can_page, pages_of
+from packmul.fusion.calls import is_observed, is_unchanged
 from packmul.fusion.families import decoder_of, has_fixed_frequencies, path_to_decoder
-from packmul.fusion.forward import cache_name, is_observed, is_unchanged
+from packmul.fusion.forward import cache_name
 from packmul.fusion.programs import Programs, programs_of
 from packmul.fusion.watch import Watch
 from packmul.tensor import PackedTensor
@@ -200,7 +201,7 @@ class CoreSteps:
         inputs = [x, *(_rows(it, done * self._batch, rows) for it in self._table_fields)]
         mask = None if self._mask is None else self._mask[:, : self._length + done + count]
         batch = self._batch, count, count, self._pages, mask
-        self._whole.program.run(inputs, [batch], y, self._precision, self._threads)
+        self._whole.program.run(inputs, [(*batch, None)], y, self._precision, self._threads)
         self._head.linear(
             y, None, _rows(self.logit_fields, 0, rows), self._precision, self._threads
         )

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from packmul._base import events
-from packmul._base.fused_classes import FUSED_CLASSES
+from packmul._base.fused_classes import FUSED_BLOCKS, FUSED_CLASSES, FUSED_ENCODERS, modeling
 from packmul._base.imports import plug
 
 Function = Callable[..., Any]
@@ -69,7 +69,7 @@ FOR_PACKED_TENSORS: Patches = {
     },
 }
 FOR_FUSED_MODELS: Patches = {
-    f"transformers.models.{family}.modeling_{family}": {
+    modeling(family): {
         f"{decoder}.forward": "for_fusion.decoder_forward",
         f"{layer}.forward": "for_fusion.layer_forward",
         f"{with_head}.forward": "for_fusion.head_forward",
@@ -81,9 +81,20 @@ FOR_FUSED_MODELS: Patches = {
         "GenerationMixin._sample": "for_fusion.sample",
     }
 }
-FOR_FUSED_MODELS["transformers.models.gemma3.modeling_gemma3"] |= {
+FOR_FUSED_MODELS[modeling("gemma3")] |= {
     "Gemma3ForConditionalGeneration.forward": "for_fusion.head_forward",
     "Gemma3Model.forward": "for_fusion.multimodal_forward",
+}
+FOR_FUSED_ENCODERS: Patches = {
+    modeling(family): {
+        f"{encoder}.forward": "for_fusion.encoder_forward",
+        f"{layer}.forward": "for_fusion.encoder_layer_forward",
+    }
+    for family, (encoder, layer) in FUSED_ENCODERS.items()
+}
+FOR_FUSED_BLOCKS: Patches = {
+    home: {f"{name}.forward": "for_fusion.block_forward" for name in names}
+    for home, names in FUSED_BLOCKS.items()
 }
 FOR_PACKED_SHARDS: Patches = {
     "torch.distributed": {"_broadcast_coalesced": "distributed.collectives.broadcast_coalesced"},
@@ -123,8 +134,8 @@ def schedule() -> None:
 def _apply_for_packed_tensors() -> None:
     import torch.distributed
 
-    apply(FOR_PACKED_TENSORS)
-    apply(FOR_FUSED_MODELS)
+    for patches in FOR_PACKED_TENSORS, FOR_FUSED_MODELS, FOR_FUSED_ENCODERS, FOR_FUSED_BLOCKS:
+        apply(patches)
     if torch.distributed.is_available():
         apply(FOR_PACKED_SHARDS)
 

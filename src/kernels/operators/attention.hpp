@@ -120,13 +120,20 @@ PACKMUL_INLINE void hide_keys(const AttentionTask& task, const QueryRow& row, Ke
 
 /// Turns a row's scores into the weights of the values, in place. The keys are whole pages.
 template <class Pages>
-PACKMUL_INLINE SoftmaxState soften(const AttentionTask& task, const QueryRow& row, KeyRange keys,
+PACKMUL_INLINE SoftmaxState soften(const AttentionTask& task, int index, KeyRange keys,
                                    float* scores) {
+  const QueryRow& row = task.rows[index];
   float scale = row.scale;
   if (task.soft_cap > 0) {
     for (int key = keys.begin; key < keys.end; key += lanes)
       write(scores + key, hyperbolic_tangent(read<F32>(scores + key) * (scale / task.soft_cap)));
     scale = task.soft_cap;
+  } else if (task.biases != nullptr) {
+    const float* bias = task.biases[index];
+    for (int key = keys.begin; key < keys.end; key += lanes)
+      write(scores + key,
+            multiply_add(read<F32>(scores + key), splat(scale), read<F32>(bias + key)));
+    scale = 1;
   }
   hide_keys(task, row, keys, scores);
   Floats peaks = filled(splat(-__builtin_inff()));
@@ -163,7 +170,7 @@ template <class Pages>
                                    float* scores) {
   for (int i = 0; i < count; ++i) {
     write(task.partials + (first + i) * (task.size + tile_rows) + task.size,
-          soften<Pages>(task, task.rows[first + i], keys, scores + i * query_stride));
+          soften<Pages>(task, first + i, keys, scores + i * query_stride));
   }
 }
 

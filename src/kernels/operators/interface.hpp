@@ -65,6 +65,8 @@ struct AttentionTask {
   const QueryRow* rows;
   int row_count;
   float soft_cap;
+  /// Null, or for each row what to add to the scores of the block's keys.
+  const float* const* biases;
   float* partials;  // [row][size + tile_rows]
 };
 

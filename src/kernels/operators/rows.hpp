@@ -67,6 +67,8 @@ PACKMUL_INLINE F32 activated(F32 x) {
     return x * sigmoid(1.59576912161F * x * multiply_add(x * x, splat(0.044715F), splat(1.0F)));
   if constexpr (Kind == Activation::Relu) return larger(F32{}, x);
   if constexpr (Kind == Activation::Sigmoid) return sigmoid(x);
+  if constexpr (Kind == Activation::QuickGelu) return x * sigmoid(1.702F * x);
+  if constexpr (Kind == Activation::Identity) return x;
 }
 
 template <Activation Kind>
@@ -80,9 +82,9 @@ void activate_as(const float* x, const float* factor, float* y, std::int64_t siz
 inline void activate(Activation kind, const float* x, const float* factor, float* y,
                      std::int64_t size) {
   using enum Activation;
-  constexpr decltype(&activate_as<Silu>) kernels[]{activate_as<Silu>, activate_as<Gelu>,
-                                                   activate_as<GeluTanh>, activate_as<Relu>,
-                                                   activate_as<Sigmoid>};
+  constexpr decltype(&activate_as<Silu>) kernels[]{
+      activate_as<Silu>,    activate_as<Gelu>,      activate_as<GeluTanh>, activate_as<Relu>,
+      activate_as<Sigmoid>, activate_as<QuickGelu>, activate_as<Identity>};
   kernels[static_cast<int>(kind)](x, factor, y, size);
 }
 
