@@ -87,9 +87,10 @@ class AttentionCall {
     });
     parallel_for(executor, count, most_rows_ * size_ * blocks_ / count, [&](std::int64_t i) {
       const Task& task = tasks_[i];
-      merge_and_store(task, [&](std::int64_t block) {
-        return partials + (task.blocks_before + block) * partial_floats();
-      });
+      float* totals = partials + task.blocks_before * partial_floats();
+      for (std::int64_t block = 1; block < task.blocks; ++block)
+        backend_.operators->merge(totals + block * partial_floats(), task.rows, size_, totals);
+      store(task, totals);
     });
   }
 
@@ -115,13 +116,18 @@ class AttentionCall {
       while (!it.mask.empty() && end > 0 && it.mask[end - 1] == 0) --end;
       return {0, 0, end};
     }
-    const std::int64_t end = it.cache.tokens() - it.queries.rows + row + 1;
+    return window_to(it.cache.tokens() - it.queries.rows + row + 1);
+  }
+
+  [[nodiscard]] QueryRow window_to(std::int64_t end) const {
     return {0, options_.window > 0 ? std::max<std::int64_t>(0, end - options_.window) : 0, end};
   }
 
   void add_task(const Queries& it, int head, std::int64_t first, std::int64_t end) {
     const std::int64_t first_block = keys_of(it, first).begin / block_tokens;
-    const std::int64_t blocks = divide_up(keys_of(it, end - 1).end, block_tokens) - first_block;
+    // Without any key, one empty block gives the zeros.
+    const std::int64_t end_key = std::max<std::int64_t>(keys_of(it, end - 1).end, 1);
+    const std::int64_t blocks = divide_up(end_key, block_tokens) - first_block;
     const auto rows = static_cast<int>((end - first) * group_);
     tasks_.push_back({&it, head, first, rows, first_block, blocks, blocks_});
     blocks_ += blocks;
@@ -135,15 +141,22 @@ class AttentionCall {
     thread_local Scratch row_scratch;
     auto* words = word_scratch.take<float>(task.rows * query_stride);
     auto* rows = row_scratch.take<QueryRow>(task.rows);
-    HeadValues values(first_.head_size());
-    for (int i = 0; i < task.rows; ++i) {
-      const std::int64_t row = task.first_row + i / group_;
-      const float* query =
-          values.read(backend_, task.sequence->queries, row, task.head * group_ + i % group_);
-      const float scale = first_.kernels_->prepare_query(query, size_, words + i * query_stride);
-      rows[i] = options_.is_causal || i == 0 ? keys_of(*task.sequence, row) : rows[0];
-      // Never zero, which would turn the infinite scores of hidden keys into NaN.
-      rows[i].scale = std::max(scale * scale_ * log2_e, std::numeric_limits<float>::min());
+    thread_local Scratch query_scratch;
+    const auto tokens = static_cast<int>(task.rows / group_);
+    const ConstMatrix queries = rows_of(task.sequence->queries, task.first_row, tokens);
+    for (int i = 0; i < group_; ++i) {
+      first_.kernels_->prepare_queries(
+          read_head(backend_, queries, task.head * group_ + i, first_.head_size(), query_scratch),
+          tokens, size_, static_cast<int>(group_), words + i * query_stride, rows + i);
+    }
+    QueryRow keys = keys_of(*task.sequence, task.first_row);
+    for (QueryRow* row = rows; row < rows + task.rows; row += group_) {
+      for (QueryRow& it : std::span(row, group_)) {
+        // Never zero, which would turn the infinite scores of hidden keys into NaN.
+        it = {std::max(it.scale * scale_ * log2_e, std::numeric_limits<float>::min()), keys.begin,
+              keys.end};
+      }
+      if (options_.is_causal) keys = window_to(keys.end + 1);
     }
     return {words, rows};
   }
@@ -189,6 +202,14 @@ class AttentionCall {
     return rows;
   }
 
+  [[nodiscard]] Upcoming heads_of(const Task& task, const ConstMatrix& matrix) const {
+    const std::int64_t width = group_ * first_.head_size();
+    const std::int64_t size = size_of(matrix.type);
+    return {part_of_row(matrix, task.first_row, task.head * width, width).data,
+            matrix.row_stride * size, static_cast<int>(width * size),
+            static_cast<int>(task.rows / group_)};
+  }
+
   void attend(const Task& task, PreparedQueries queries, std::int64_t index,
               float* partials) const {
     const KvCache& cache = task.sequence->cache;
@@ -202,7 +223,11 @@ class AttentionCall {
                       .row_count = task.rows,
                       .soft_cap = options_.soft_cap * log2_e,
                       .biases = options_.bias ? biases_of(task, block, *options_.bias) : nullptr,
-                      .partials = partials};
+                      .partials = partials,
+                      .upcoming = {}};
+    if (index == 0) job.upcoming[0] = heads_of(task, as_input(task.sequence->results));
+    if (const Task* next = &task + 1; index == 0 && next != tasks_.data() + tasks_.size())
+      job.upcoming[1] = heads_of(*next, next->sequence->queries);
     const auto pages = std::span(cache.pages_).subspan(block * block_pages);
     for (std::size_t i = 0; i < std::min(pages.size(), std::size(job.pages)); ++i) {
       if (pages[i]) job.pages[i] = pages[i].get() + task.head * cache.head_bytes_;
@@ -222,38 +247,37 @@ class AttentionCall {
 
   void run_whole(const Task& task) const {
     thread_local Scratch scratch;
-    auto* partials = scratch.take<float>(partial_floats());
+    auto* totals = scratch.take<float>(2 * partial_floats());
+    float* partials = totals + partial_floats();
     prefetch_first_keys(task);
     const PreparedQueries queries = prepare(task);
-    merge_and_store(task, [&](std::int64_t block) {
-      attend(task, queries, block, partials);
-      return partials;
-    });
+    for (std::int64_t block = 0; block < task.blocks; ++block) {
+      attend(task, queries, block, block == 0 ? totals : partials);
+      if (block > 0) backend_.operators->merge(partials, task.rows, size_, totals);
+    }
+    store(task, totals);
   }
 
-  template <class PartialsOf>
-  void merge_and_store(const Task& task, PartialsOf partials_of) const {
-    thread_local Scratch scratch;
-    auto* totals = scratch.take<float>(partial_floats());
-    const int stride = size_ + tile_rows;
-    std::fill_n(totals, task.rows * stride, 0.0F);
-    for (int i = 0; i < task.rows; ++i) {
-      SoftmaxState state{lowest_score, 0};
-      if (options_.sinks) {
-        backend_.widen(part_of(*options_.sinks, task.head * group_ + i % group_, 1),
-                       &state.largest);
-        state = {state.largest * log2_e, 1};
+  /// A sink is one more partial result, without values.
+  void add_sink(std::int64_t head, const ConstVector& sinks, float* total) const {
+    std::array<float, max_head_size + tile_rows> partial{};
+    SoftmaxState state{0, 1};
+    backend_.widen(part_of(sinks, head, 1), &state.largest);
+    state.largest *= log2_e;
+    std::memcpy(&partial[size_], &state, sizeof state);
+    backend_.operators->merge(partial.data(), 1, size_, total);
+  }
+
+  void store(const Task& task, float* totals) const {
+    for (std::int64_t row = task.first_row; row < task.first_row + task.rows / group_; ++row) {
+      for (std::int64_t head = task.head * group_; head < (task.head + 1) * group_; ++head) {
+        if (options_.sinks) add_sink(head, *options_.sinks, totals);
+        SoftmaxState state;
+        std::memcpy(&state, totals + size_, sizeof state);
+        write_head(backend_, totals, state.sum == 0 ? 0 : 1 / state.sum, first_.head_size(),
+                   task.sequence->results, row, head);
+        totals += size_ + tile_rows;
       }
-      std::memcpy(totals + i * stride + size_, &state, sizeof state);
-    }
-    for (std::int64_t block = 0; block < task.blocks; ++block)
-      backend_.operators->merge(partials_of(block), task.rows, size_, totals);
-    for (int i = 0; i < task.rows; ++i) {
-      SoftmaxState state;
-      std::memcpy(&state, totals + i * stride + size_, sizeof state);
-      write_head(backend_, totals + i * stride, state.sum == 0 ? 0 : 1 / state.sum,
-                 first_.head_size(), task.sequence->results, task.first_row + i / group_,
-                 task.head * group_ + i % group_);
     }
   }
 

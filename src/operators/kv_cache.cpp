@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "kernels/interface.hpp"
@@ -82,15 +83,20 @@ void KvCache::append(ConstMatrix keys, ConstMatrix values, const Executor& execu
   parallel_for(executor, (std::ssize(pages_) - first_page) * heads_, cycles, [&](std::int64_t i) {
     const std::int64_t page = first_page + i / heads_;
     const std::int64_t head = i % heads_;
-    HeadValues key(head_size_);
-    HeadValues value(head_size_);
-    const std::int64_t last = std::min(end, (page + 1) * page_tokens);
-    for (std::int64_t token = std::max(tokens_, page * page_tokens); token < last; ++token) {
-      kernels_->store(key.read(backend_.kernels(), keys, token - tokens_, head),
-                      value.read(backend_.kernels(), values, token - tokens_, head), size,
-                      static_cast<int>(token % page_tokens),
-                      pages_[page].get() + head * head_bytes_);
-    }
+    const std::int64_t first = std::max(tokens_, page * page_tokens);
+    const std::int64_t count = std::min(end, (page + 1) * page_tokens) - first;
+    thread_local std::array<Scratch, 2> scratches;
+    const auto read = [&](const ConstMatrix& all, Scratch& scratch) {
+      return read_head(backend_.kernels(), rows_of(all, first - tokens_, count), head, head_size_,
+                       scratch);
+    };
+    kernels_->store({.keys = read(keys, scratches[0]),
+                     .values = read(values, scratches[1]),
+                     .size = size,
+                     .first_token = static_cast<int>(first % page_tokens),
+                     .tokens = static_cast<int>(count),
+                     .page = pages_[page].get() + head * head_bytes_,
+                     .ahead = size * static_cast<int>(sizeof(float))});
   });
   tokens_ = end;
 }
@@ -101,8 +107,8 @@ void KvCache::read(std::int64_t first, Matrix keys, Matrix values) const {
     fail("read: the cache holds tokens ", first_token_, " up to ", tokens_, ", not ", keys.rows,
          " from ", first, " on.");
   }
-  HeadValues key(head_size_);
-  HeadValues value(head_size_);
+  std::array<float, max_head_size + tile_rows> key{};
+  std::array<float, max_head_size + tile_rows> value{};
   for (std::int64_t row = 0; row < keys.rows; ++row) {
     const std::int64_t token = first + row;
     for (int head = 0; head < heads_; ++head) {

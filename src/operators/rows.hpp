@@ -6,7 +6,7 @@
 #include <array>
 
 #include "kernels/interface.hpp"
-#include "packmul/attention.hpp"
+#include "kernels/operators/interface.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/scratch.hpp"
 
@@ -22,25 +22,19 @@ inline const float* as_floats(const BackendKernels& kernels, const ConstVector& 
   return copy;
 }
 
-/// One head of a row, padded with zeros to whole steps.
-class HeadValues {
- public:
-  explicit HeadValues(int size) : size_(size) {
-    std::fill(values_.begin() + size, values_.begin() + round_up(size, step_columns), 0.0F);
+/// One head of some rows where it lies, or else a padded copy in the scratch.
+inline HeadRows read_head(const BackendKernels& kernels, const ConstMatrix& rows, std::int64_t head,
+                          int size, Scratch& scratch) {
+  if (rows.type == DType::Float32 && rows.column_stride == 1 && size % step_columns == 0)
+    return {static_cast<const float*>(rows.data) + head * size, rows.row_stride};
+  const std::int64_t padded = round_up(size, step_columns);
+  auto* copy = scratch.take<float>(rows.rows * padded);
+  for (std::int64_t row = 0; row < rows.rows; ++row) {
+    kernels.widen(part_of_row(rows, row, head * size, size), copy + row * padded);
+    std::fill_n(copy + row * padded + size, padded - size, 0.0F);
   }
-
-  const float* read(const BackendKernels& kernels, const ConstMatrix& matrix, std::int64_t row,
-                    std::int64_t head) {
-    kernels.widen(part_of_row(matrix, row, head * size_, size_), data());
-    return data();
-  }
-
-  float* data() { return values_.data(); }
-
- private:
-  alignas(line_bytes) std::array<float, max_head_size + tile_rows> values_;
-  int size_;
-};
+  return {copy, padded};
+}
 
 /// `values` must have room for a line after them.
 inline void write_head(const BackendKernels& kernels, const float* values, float gain, int size,

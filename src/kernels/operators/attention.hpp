@@ -169,6 +169,10 @@ template <class Pages>
 [[gnu::noinline]] void soften_rows(const AttentionTask& task, int first, int count, KeyRange keys,
                                    float* scores) {
   for (int i = 0; i < count; ++i) {
+    for (const Upcoming& it : task.upcoming) {
+      for (int byte = 0; first + i < it.rows && byte < it.bytes; byte += line_bytes)
+        prefetch<line_bytes, Cache::Second>(it.first, (first + i) * it.stride + byte);
+    }
     write(task.partials + (first + i) * (task.size + tile_rows) + task.size,
           soften<Pages>(task, first + i, keys, scores + i * query_stride));
   }

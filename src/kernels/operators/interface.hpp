@@ -55,6 +55,31 @@ struct QueryRow {
   std::int64_t end;
 };
 
+/// One head of some tokens in float32, each padded with zeros to whole steps.
+struct HeadRows {
+  const float* first;
+  std::int64_t stride;
+};
+
+/// Rows of a head lie far apart, where no hardware prefetches them.
+struct Upcoming {
+  const void* first = nullptr;
+  std::int64_t stride = 0;  // in bytes
+  int bytes = 0;
+  int rows = 0;
+};
+
+struct StoreTask {
+  HeadRows keys;
+  HeadRows values;
+  int size;
+  int first_token;  // in the page
+  int tokens;
+  std::uint8_t* page;
+  /// So many bytes on in each row are a later task's.
+  int ahead;
+};
+
 /// Some queries and one block of one head of a cache.
 struct AttentionTask {
   const std::uint8_t* pages[2 * block_pages];  // then those of the next block, to prefetch
@@ -68,15 +93,16 @@ struct AttentionTask {
   /// Null, or for each row what to add to the scores of the block's keys.
   const float* const* biases;
   float* partials;  // [row][size + tile_rows]
+  Upcoming upcoming[2];
 };
 
 struct AttentionKernels {
   int pack = 1;
-  void (*store)(const float* key, const float* value, int size, int token,
-                std::uint8_t* page) = nullptr;
+  void (*store)(const StoreTask&) = nullptr;
   void (*load)(const std::uint8_t* page, int size, int token, float* key, float* value) = nullptr;
-  /// Returns the scale of the words.
-  float (*prepare_query)(const float* query, int size, void* words) = nullptr;
+  /// Takes `count` queries to every `step`th row of words, and notes their scales.
+  void (*prepare_queries)(HeadRows queries, int count, int size, int step, float* words,
+                          QueryRow* rows) = nullptr;
   void (*attend)(const AttentionTask&) = nullptr;
 };
 

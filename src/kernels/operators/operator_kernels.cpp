@@ -9,7 +9,7 @@ namespace {
 
 template <class Pages>
 consteval AttentionKernels attention_kernels() {
-  return {Pages::pack, store_token<Pages>, load_token<Pages>, Pages::to_words, attend<Pages>};
+  return {Pages::pack, store_tokens<Pages>, load_token<Pages>, prepare_queries<Pages>, attend<Pages>};
 }
 
 consteval OperatorKernels make_table() {

@@ -4,6 +4,7 @@
 
 #include "kernels/convert.hpp"
 #include "kernels/operators/interface.hpp"
+#include "kernels/simd/transpose.hpp"
 #if PACKMUL_HAS_INT8
 #include "kernels/floats/short_panel.hpp"
 #endif
@@ -26,7 +27,7 @@ struct FloatPages {
   using KeyDot = FloatDot;
   using ValueDot = FloatDot;
 
-  static float to_words(const float* key, int size, void* words) {
+  PACKMUL_INLINE static float to_words(const float* key, int size, void* words) {
     __builtin_memcpy(words, key, size * sizeof(float));
     return 1;
   }
@@ -70,7 +71,7 @@ struct ShortPages {
   using KeyDot = ShortDot;
   using ValueDot = Dot;
 
-  static float to_words(const float* key, int size, void* words) {
+  PACKMUL_INLINE static float to_words(const float* key, int size, void* words) {
     return round_to_shorts(key, size, words);
   }
   static void from_words(const float* words, int size, float scale, float* key) {
@@ -112,26 +113,64 @@ struct PageLayout {
   }
 };
 
+/// Returns the scale of the key, whose `words` the caller stores.
+///
 /// A weight of zero would not hide a value that is NaN or infinite from a sum. So that is stored as
 /// zero, and its key as NaN, which reaches only the rows that see the token.
 template <class Pages>
-void store_token(const float* key, const float* value, int size, int token, std::uint8_t* page) {
-  const PageLayout<Pages> layout{size};
+PACKMUL_INLINE float store_value(const StoreTask& task, int index, float* words) {
+  const PageLayout<Pages> layout{task.size};
+  const int token = task.first_token + index;
+  const float* key = task.keys.first + index * task.keys.stride;
+  const float* value = task.values.first + index * task.values.stride;
   constexpr float largest_bfloat = 0x1.FEp127F;
   Floats dropped{};
-  for (int i = 0; i < size; i += lanes) {
+  for (int i = 0; i < task.size; i += lanes) {
+    if (i % tile_rows == 0) {
+      prefetch<line_bytes, Cache::Second>(key + i, task.ahead);
+      prefetch<line_bytes, Cache::Second>(value + i, task.ahead);
+    }
     const auto given = read<F32>(value + i);
     const F32 kept = magnitude(given) <= largest_bfloat ? given : F32{};
     dropped.part[0] += magnitude(given - kept);
-    std::uint8_t* to = page + layout.values() + layout.value(token, i);
-    write(to, Pages::with_value(read<F32>(to), kept, token % Pages::pack));
+    std::uint8_t* to = task.page + layout.values() + layout.value(token, i);
+    const int part = token % Pages::pack;
+    write(to, Pages::with_value(part == 0 ? F32{} : read<F32>(to), kept, part));
   }
-  float words[max_head_size];
-  float scale = Pages::to_words(key, size, words);
-  if (sum_of_lanes(dropped) != 0) scale = words[0] = __builtin_nanf("");
-  write(page + layout.scales() + 4 * token, scale);
-  for (int i = 0; i < layout.key_words(); ++i)
-    write(page + i * page_row_bytes + 4 * token, words[i]);
+  const float scale = Pages::to_words(key, task.size, words);
+  return sum_of_lanes(dropped) == 0 ? scale : words[0] = __builtin_nanf("");
+}
+
+template <class Pages>
+[[gnu::flatten]] void store_tokens(const StoreTask& given) {
+  const StoreTask task = given;  // stores could otherwise change it
+  const PageLayout<Pages> layout{task.size};
+  alignas(line_bytes) float words[lanes * query_stride];
+  for (int done = 0; done < task.tokens; done += lanes) {
+    const int count = smaller(lanes, task.tokens - done);
+    std::uint8_t* const keys = task.page + 4 * (task.first_token + done);
+    for (int i = 0; i < count; ++i)
+      write(keys + layout.scales() + 4 * i, store_value<Pages>(task, done + i, words + i * query_stride));
+    for (int word = 0; count == lanes && word < layout.key_words(); word += 4) {
+      F32 columns[4];
+      read_four_columns(words, query_stride, word, columns);
+      PACKMUL_UNROLL
+      for (int i = 0; i < 4; ++i) write(keys + (word + i) * page_row_bytes, columns[i]);
+    }
+    for (int i = 0; count < lanes && i < count; ++i) {
+      for (int word = 0; word < layout.key_words(); ++word)
+        write(keys + word * page_row_bytes + 4 * i, words[i * query_stride + word]);
+    }
+  }
+}
+
+template <class Pages>
+[[gnu::flatten]] void prepare_queries(HeadRows queries, int count, int size, int step, float* words,
+                     QueryRow* rows) {
+  for (std::ptrdiff_t i = 0; i < count; ++i) {
+    rows[i * step].scale =
+        Pages::to_words(queries.first + i * queries.stride, size, words + i * step * query_stride);
+  }
 }
 
 template <class Pages>
