@@ -182,6 +182,31 @@ TEST_P(Attention, ScalesSoftCapsAndSinks) {
 }
 
 // In bfloat16, such keys would move each score by about 0.03.
+TEST_P(Attention, WithoutCausalityAnyQueriesSeeAllButPadding) {
+  for (const auto& [tokens, queries] : {std::pair{1, 5}, {33, 33}, {40, 110}, {257, 2}, {600, 3}}) {
+    Text text(random, {.tokens = tokens, .queries = queries, .head_size = 32});
+    EXPECT_TRUE(is_right(text, {.is_causal = false})) << tokens;
+    for (const auto& [begin, end] : {std::pair{0, tokens / 3}, {tokens / 2, tokens}, {0, 0}}) {
+      text.mask.assign(tokens, 0);
+      std::fill(text.mask.begin() + begin, text.mask.begin() + end, 1);
+      EXPECT_TRUE(is_right(text, {.is_causal = false})) << tokens << ", " << begin << ", " << end;
+    }
+  }
+}
+
+TEST_P(Attention, ARelativeBiasHoldsBeyondItsReach) {
+  const Array table = gaussian_array(random, 7, 4);
+  RelativeBias bias{table.input(), std::vector<std::int32_t>(41)};
+  for (int i = 0; i < std::ssize(bias.buckets); ++i) bias.buckets[i] = (i * i + 3 * i) % 7;
+  for (const bool is_causal : {false, true}) {
+    for (const auto& [tokens, queries] : {std::pair{1, 1}, {70, 70}, {300, 1}, {290, 60}}) {
+      const Text text(random, {.tokens = tokens, .queries = queries, .head_size = 8});
+      EXPECT_TRUE(is_right(text, {.is_causal = is_causal, .bias = bias}))
+          << is_causal << ", " << tokens;
+    }
+  }
+}
+
 TEST_P(Attention, KeysMayHaveALargeMean) {
   Text text(random, {.tokens = 100, .queries = 4, .head_size = 64});
   const auto key = [&](auto row, auto at) { return text.keys.get(row, at) + (at % 16 ? 0 : 100); };
@@ -321,6 +346,18 @@ TEST_P(Caches, TruncatedTokensLeaveNoTrace) {
   }
 }
 
+TEST_P(Caches, AClearedOneStartsAnewAndLeavesItsCopies) {
+  const Text first(random, {.tokens = 70, .queries = 1});
+  const Text second(random, {.tokens = 101, .queries = 2});
+  KvCache cache = cache_of(first, 32);
+  const KvCache copy = cache;
+  first.append_to(cache, 70);
+  cache.clear();
+  second.append_to(cache, 101);
+  EXPECT_TRUE(is_near(attend(cache, second), second.expected(), attention_tolerance));
+  expect_holds(copy, first);
+}
+
 TEST_P(Caches, CopiesGoTheirOwnWays) {
   const Text text(random, {.tokens = 80, .queries = 2});
   for (const std::int64_t common : {7, 32, 44, 45}) {
@@ -441,6 +478,14 @@ TEST(AttentionErrors, NameTheCause) {
     EXPECT_THAT(error({good}, {.soft_cap = bad}), HasSubstr("soft cap must each be positive"));
   }
   EXPECT_THAT(error({good}, {.scale = 0.0F}), HasSubstr("positive, not 0"));
+  EXPECT_THAT(error({good}, {.window = 2, .is_causal = false}), HasSubstr("only a causal one"));
+  const auto biased = [&](std::int64_t heads, std::vector<std::int32_t> buckets, float cap = 0) {
+    return error({good}, {.soft_cap = cap, .bias = {{{nullptr, 2, heads}, std::move(buckets)}}});
+  };
+  EXPECT_THAT(biased(3, {0}), HasSubstr("4 heads need as many columns of biases, not 3"));
+  EXPECT_THAT(biased(4, {0, 1}), HasSubstr("an odd number of buckets"));
+  EXPECT_THAT(biased(4, {0, 2, 1}), HasSubstr("each a row of its table"));
+  EXPECT_THAT(biased(4, {0}, 1), HasSubstr("cannot go with a soft cap"));
   EXPECT_THAT(error({good}, {.window = -1}), HasSubstr("the window and"));
   EXPECT_THAT(error({good}, {.sinks = ConstVector{nullptr, 2}}),
               HasSubstr("4 heads need as many sinks, not 2"));

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <stdexcept>
@@ -19,8 +20,9 @@ using Counts = std::vector<std::int64_t>;
 
 constexpr float nan = std::numeric_limits<float>::quiet_NaN();
 constexpr double float_tolerance = 1e-5;
-constexpr std::array activations{Activation::Silu, Activation::Gelu, Activation::GeluTanh,
-                                 Activation::Relu, Activation::Sigmoid};
+constexpr std::array activations{Activation::Silu,    Activation::Gelu,    Activation::GeluTanh,
+                                 Activation::Relu,    Activation::Sigmoid, Activation::QuickGelu,
+                                 Activation::Identity};
 
 /// The caches of one sequence.
 struct Memory {
@@ -355,6 +357,77 @@ TEST_P(Programs, ALongInputRunsInPieces) {
     EXPECT_TRUE(is_near(results, last_rows(graph, y, outputs), 2 * attention_tolerance))
         << outputs[1];
   }
+}
+
+/// Its input and one wide node live across both attentions, and others die between them.
+Value add_encoder(Graph& graph) {
+  const Value x = graph.input(8);
+  const Value wide = graph.scale_columns(graph.dense(x, 24));
+  Value y = x;
+  for (const int head_size : {4, 8}) {
+    const Value in = graph.norm(y, 8);
+    const Value seen = graph.attention(graph.dense(in, 8), graph.dense(in, 8), in, head_size,
+                                       {.is_causal = false});
+    y = graph.add(y, graph.dense(graph.activate(graph.dense(seen, 24), Activation::Gelu), 8));
+  }
+  return graph.add(graph.add(y, x), graph.dense(wide, 8));
+}
+
+TEST_P(Programs, AnEncoderTakesWholeSequencesOfAnyLengths) {
+  // One region, one piece, pieces side by side, and a piece of two windows.
+  for (const Counts& lengths :
+       {Counts{3, 0, 5}, Counts{40, 1}, Counts{90, 0, 200, 130, 7, 99, 0}, Counts{9, 515, 30}}) {
+    std::vector<Bytes> masks{Bytes(lengths[0], 1)};
+    masks[0][1] = 0;
+    Graph graph(lengths, masks);
+    const Value y = add_encoder(graph);
+    const Program program = graph.finish(y);
+    const Array all = run(graph, program, 8, lengths);
+    EXPECT_TRUE(is_near(all, y.rows, 3 * attention_tolerance)) << lengths[0];
+    EXPECT_EQ(run(graph, program, 8, lengths, 1).values(), all.values()) << lengths[0];
+    Counts outputs = lengths;
+    for (std::int64_t& it : outputs) it = it * 2 / 3;
+    EXPECT_TRUE(is_near(run(graph, program, 8, outputs, 3), last_rows(graph, y, outputs),
+                        3 * attention_tolerance))
+        << lengths[0];
+  }
+}
+
+TEST_P(Programs, APollThatThrowsStopsAnEncoder) {
+  Graph graph({200, 200, 200, 200});
+  const Program program = graph.finish(add_encoder(graph));
+  options.poll = [] { throw std::range_error("stop"); };
+  EXPECT_THROW(static_cast<void>(run(graph, program, 8, graph.lengths(), 1)), std::range_error);
+}
+
+TEST_P(Programs, SequencesShareTheCacheThatAnotherProgramHasFilled) {
+  const Array source = gaussian_array(random, 600, 16);
+  ProgramBuilder builder;
+  const Node x = builder.input(16);
+  builder.append(x, builder.add(x, x), 8);
+  const Program filling = builder.finish(x);
+  const Memory memory(filling.new_caches(precision, backend));
+  filling.run(std::array{source.input()}, std::array{Sequence{600, memory.pointers, 0}},
+              {nullptr, 0, 16}, options);
+
+  const Program reading = builder.finish(builder.cross_attention(builder.input(32), 2, 8));
+  const Array queries = gaussian_array(random, 7, 32);
+  Bytes mask(600, 1);
+  std::fill_n(mask.begin(), 300, 0);
+  Array y(5, 32);
+  reading.run(
+      std::array{queries.input()},
+      std::array{Sequence{4, memory.pointers, 2}, Sequence{3, memory.pointers, 3, {}, mask}},
+      y.output(), options);
+  Rows values = to_rows(source);
+  for (auto& row : values) std::ranges::transform(row, row, row.begin(), std::plus());
+  const auto expected = [&](int begin, int end, const Bytes& seen) {
+    return reference_attention(to_rows(copy_of_rows(queries, begin, end)), to_rows(source), values,
+                               8, {.is_causal = false}, seen);
+  };
+  EXPECT_TRUE(is_near(copy_of_rows(y, 0, 2), expected(2, 4, {}), attention_tolerance));
+  EXPECT_TRUE(is_near(copy_of_rows(y, 2, 5), expected(4, 7, mask), attention_tolerance));
+  EXPECT_EQ(memory.caches[0].tokens(), 600);
 }
 
 TEST_P(Programs, FewRowsGetTheBitsThatEachGetsAlone) {

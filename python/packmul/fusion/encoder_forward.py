@@ -72,9 +72,12 @@ _call: ContextVar[_Call | None] = ContextVar("packmul.encoder_call", default=Non
 
 
 def encoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
-    token = _call.set(
-        _Call(self, by_name(original, args, kwargs)) if vars(self).get(MARK) else None
-    )
+    call = None
+    if vars(self).get(MARK) and not is_observed():
+        if _hides_nothing(kwargs.get("attention_mask"), kwargs.get("input_ids")):
+            kwargs["attention_mask"] = None  # transformers is slow to find that out
+        call = _Call(self, by_name(original, args, kwargs))
+    token = _call.set(call)
     try:
         return original(self, *args, **kwargs)
     finally:
@@ -87,6 +90,12 @@ def encoder_layer_forward(original: Forward, self: Any, *args: Any, **kwargs: An
         assert call.plan is not None
         return call.plan.programs.family.result(y, args)
     return original(self, *args, **kwargs)
+
+
+def _hides_nothing(mask: object, ids: object) -> bool:
+    if not (isinstance(mask, Tensor) and isinstance(ids, Tensor) and is_plain(mask)):
+        return False
+    return mask.shape == ids.shape and not mask.is_floating_point() and bool(mask.numpy().all())
 
 
 def _plan_for(model: Any, arguments: dict[str, Any]) -> _Plan | None:

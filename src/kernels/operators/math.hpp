@@ -10,6 +10,12 @@ namespace packmul::PACKMUL_ISA {
 
 inline constexpr float log2_e = std::numbers::log2e_v<float>;
 
+/// With a constant that it knows, GCC takes two instructions for a minimum or a maximum.
+PACKMUL_INLINE F32 opaque(float value) {
+  __asm__("" : "+r"(value));
+  return splat(value);
+}
+
 /// Of the series of 2^x.
 consteval float exp2_coefficient(int power) {
   double coefficient = 1;
@@ -33,27 +39,26 @@ template <int Degree = 6>
 PACKMUL_INLINE F32 power_of_two(F32 x) {
   // Adding this rounds to a whole number, and leaves the result's exponent in the lowest bits.
   constexpr float shifter = 0x1.8p23F + 127;
-  const F32 bounded = larger(splat(-127.0F), x);
+  const F32 bounded = larger(opaque(-127.0F), x);
   const F32 shifted = bounded + shifter;
   return exp2_series<Degree>(bounded - (shifted - shifter)) * as<F32>(as<U32>(shifted) << 23);
 }
 
 PACKMUL_INLINE F32 sigmoid(F32 x) {
-  return 1 / (1 + power_of_two(smaller(splat(128.0F), x * -log2_e)));
+  return 1 / (1 + power_of_two(smaller(opaque(128.0F), x * -log2_e)));
 }
 
 PACKMUL_INLINE F32 hyperbolic_tangent(F32 x) { return 2 * sigmoid(x + x) - 1; }
 
-/// The normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
-PACKMUL_INLINE F32 normal_probability(F32 x) {
-  const F32 z = magnitude(x) * 0.70710678119F;
-  const F32 t = 1 / multiply_add(z, splat(0.3275911F), splat(1.0F));
-  F32 series = splat(1.061405429F);
-  constexpr float coefficients[]{-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F};
+/// The normal distribution's upper tail, for x from 0 to 12. The polynomial is a minimax fit of its
+/// logarithm, with which GELU is within 2e-7.
+PACKMUL_INLINE F32 normal_tail(F32 x) {
+  F32 logarithm = splat(2.97753195e-5F);
+  constexpr float coefficients[]{-7.34758098e-4F, 7.95083307e-3F, -5.31870797e-2F,
+                                 -0.458955407F,   -1.15113699F,   -1};
   PACKMUL_UNROLL
-  for (const float coefficient : coefficients) series = multiply_add(series, t, splat(coefficient));
-  const F32 tail = 0.5F * series * t * power_of_two(z * z * -log2_e);
-  return x < 0 ? tail : 1 - tail;
+  for (const float it : coefficients) logarithm = multiply_add(logarithm, x, splat(it));
+  return power_of_two(logarithm);
 }
 
 }  // namespace packmul::PACKMUL_ISA

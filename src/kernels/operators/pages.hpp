@@ -150,7 +150,8 @@ template <class Pages>
     const int count = smaller(lanes, task.tokens - done);
     std::uint8_t* const keys = task.page + 4 * (task.first_token + done);
     for (int i = 0; i < count; ++i)
-      write(keys + layout.scales() + 4 * i, store_value<Pages>(task, done + i, words + i * query_stride));
+      write(keys + layout.scales() + 4 * i,
+            store_value<Pages>(task, done + i, words + i * query_stride));
     for (int word = 0; count == lanes && word < layout.key_words(); word += 4) {
       F32 columns[4];
       read_four_columns(words, query_stride, word, columns);
@@ -166,7 +167,7 @@ template <class Pages>
 
 template <class Pages>
 [[gnu::flatten]] void prepare_queries(HeadRows queries, int count, int size, int step, float* words,
-                     QueryRow* rows) {
+                                      QueryRow* rows) {
   for (std::ptrdiff_t i = 0; i < count; ++i) {
     rows[i * step].scale =
         Pages::to_words(queries.first + i * queries.stride, size, words + i * step * query_stride);

@@ -62,7 +62,11 @@ inline void normalize(const NormTask& given) {
 template <Activation Kind>
 PACKMUL_INLINE F32 activated(F32 x) {
   if constexpr (Kind == Activation::Silu) return x * sigmoid(x);
-  if constexpr (Kind == Activation::Gelu) return x * normal_probability(x);
+  if constexpr (Kind == Activation::Gelu) {
+    const F32 size = smaller(opaque(12), magnitude(x));
+    const F32 tail = normal_tail(size) * size;
+    return larger(opaque(0), x) - tail;
+  }
   if constexpr (Kind == Activation::GeluTanh)
     return x * sigmoid(1.59576912161F * x * multiply_add(x * x, splat(0.044715F), splat(1.0F)));
   if constexpr (Kind == Activation::Relu) return larger(F32{}, x);

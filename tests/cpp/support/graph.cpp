@@ -38,6 +38,10 @@ double activated(double x, Activation activation) {
       return x * (1 + std::tanh(root * (x + 0.044715 * x * x * x))) / 2;
     case Activation::Relu:
       return x < 0 ? 0 : x;
+    case Activation::QuickGelu:
+      return x / (1 + std::exp(-1.702 * x));
+    case Activation::Identity:
+      return x;
     case Activation::Sigmoid:
       break;
   }
@@ -155,6 +159,12 @@ Value Graph::add(const Value& a, const Value& b, float scale) {
 Value Graph::scale_rows(const Value& x, const Value& factor) {
   return {builder_.scale_rows(x.node, factor.node),
           like(x.rows, [&](auto row, auto i) { return x.rows[row][i] * factor.rows[row][0]; })};
+}
+
+Value Graph::scale_columns(const Value& x) {
+  const Array& factors = parameter(1, x.node.width);
+  return {builder_.scale_columns(x.node, factors.first_row()),
+          like(x.rows, [&](auto row, auto i) { return x.rows[row][i] * factors.get(0, i); })};
 }
 
 Value Graph::rotary(const Value& x, int head_size, const Value& cosines, const Value& sines,

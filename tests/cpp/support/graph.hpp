@@ -39,6 +39,7 @@ class Graph {
   Value activate(const Value& x, Activation activation, const Value* factor = nullptr);
   Value add(const Value& a, const Value& b, float scale = 1);
   Value scale_rows(const Value& x, const Value& factor);
+  Value scale_columns(const Value& x);
   Value rotary(const Value& x, int head_size, const Value& cosines, const Value& sines,
                RotaryPairs pairs = RotaryPairs::Halves);
   Value attention(const Value& queries, const Value& keys, const Value& values, int head_size,

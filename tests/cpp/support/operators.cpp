@@ -67,11 +67,19 @@ Rows reference_attention(const Rows& queries, const Rows& keys, const Rows& valu
       const double sink = sinks.empty() ? std::numeric_limits<double>::lowest() : sinks[head];
       std::vector<std::pair<std::int64_t, double>> scores;
       double largest = sink;
-      for (std::int64_t token = 0; token <= own_token; ++token) {
+      for (std::int64_t token = 0; token < std::ssize(keys); ++token) {
+        if (options.is_causal && token > own_token) break;
         if (options.window > 0 && own_token - token >= options.window) continue;
         if (!mask.empty() && mask[token] == 0) continue;
         double score = scale * std::inner_product(own, own + head_size, &keys[token][shared], 0.0);
         if (cap > 0) score = cap * std::tanh(score / cap);
+        if (options.bias) {
+          const auto& [table, buckets] = *options.bias;
+          const std::int64_t reach = std::ssize(buckets) / 2;
+          const int bucket = buckets[reach + std::clamp(token - own_token, -reach, reach)];
+          score += static_cast<const float*>(
+              table.data)[bucket * table.row_stride + std::int64_t(head) * table.column_stride];
+        }
         scores.emplace_back(token, score);
         largest = std::max(largest, score);
       }

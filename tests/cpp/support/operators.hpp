@@ -21,8 +21,8 @@ Array copy_of_rows(const Array& array, std::int64_t begin, std::int64_t end);
 /// Each row's error is at most that part of its norm, and NaN lies just where it is expected.
 testing::AssertionResult is_near(const Array& actual, const Rows& expected, double tolerance);
 
-/// Causal attention by its definition. The queries are those of the last tokens. `sinks` has the
-/// numbers of `options.sinks`.
+/// Attention by its definition. The queries are those of the last tokens. `sinks` has the numbers
+/// of `options.sinks`. A bias must be in float32.
 Rows reference_attention(const Rows& queries, const Rows& keys, const Rows& values, int head_size,
                          const AttentionOptions& options = {},
                          std::span<const std::uint8_t> mask = {},
