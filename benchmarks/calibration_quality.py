@@ -14,9 +14,10 @@ from pathlib import Path
 import llama_cpp
 import torch
 from convert_quality import score
-from held_out import WINDOW, compared, exact_log_probabilities, losses, split_text
+from held_out import WINDOW, compared, exact_log_probabilities, losses
 
 import packmul
+from packmul.bench.samples import split_text
 from packmul.calibration import load_importance, save_importance
 
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 import torchao_awq
-from held_out import WINDOW, compared, exact_log_probabilities, losses, split_text
+from held_out import WINDOW, compared, exact_log_probabilities, losses
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 import packmul
+from packmul.bench.samples import split_text
 
 
 def is_linear(_: str, layer: nn.Module) -> bool:

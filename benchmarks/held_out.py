@@ -6,16 +6,8 @@ import torch
 from torch import Tensor, nn
 
 import packmul
-from packmul.bench.language import english_text
 
 WINDOW = 512
-
-
-def split_text() -> tuple[str, str]:
-    """Two halves that share no paragraph: one to calibrate on, and one to judge by."""
-    paragraphs = english_text().split("\n\n")
-    middle = len(paragraphs) // 2
-    return "\n\n".join(paragraphs[middle:]), "\n\n".join(paragraphs[:middle])
 
 
 def exact_log_probabilities(model: nn.Module, windows: Tensor) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""Times whole models in q8_0 and q4_k against themselves in bfloat16 and float32.
+"""Times unfused language models in q8_0 and q4_k against themselves in bfloat16 and float32.
 
 python benchmarks/models.py
 python benchmarks/models.py gpt2 mixtral --threads 2
@@ -12,11 +12,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import diffusers
 import script
 import torch
 import transformers
-from matplotlib import cbook, pyplot
 from torch import Tensor, nn
 
 import packmul
@@ -100,34 +98,6 @@ def flan_t5() -> Workload:
     return Workload(pretrained(name), tasks)
 
 
-def minilm() -> Workload:
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    tasks = {
-        "8 x 128 tokens": forward(input_ids=prose(name, 8, 128)),
-        "16 tokens": forward(input_ids=prose(name, 1, 16)),
-    }
-    return Workload(pretrained(name), tasks)
-
-
-def vit() -> Workload:
-    photo = torch.tensor(pyplot.imread(cbook.get_sample_data("grace_hopper.jpg")))
-    pixels = photo.permute(2, 0, 1)[None] / 127.5 - 1
-    pixels = nn.functional.interpolate(pixels, (224, 224), mode="bilinear", antialias=True)
-    return Workload(
-        pretrained("google/vit-base-patch16-224"), {"1 image": forward(pixel_values=pixels)}
-    )
-
-
-def whisper() -> Workload:
-    name = "openai/whisper-tiny"
-    listen = transformers.AutoFeatureExtractor.from_pretrained(name)
-    noise = 0.1 * torch.randn(30 * listen.sampling_rate).numpy()
-    sound = listen(noise, sampling_rate=listen.sampling_rate, return_tensors="pt").input_features
-    inputs = {"input_features": sound, "decoder_input_ids": prose(name, 1, 32)}
-    tasks = {"30 s + 32 tokens": forward(**inputs), "next token": next_token(**inputs)}
-    return Workload(pretrained(name), tasks)
-
-
 def mixtral() -> Workload:
     config = transformers.MixtralConfig(
         vocab_size=8000,
@@ -146,22 +116,7 @@ def mixtral() -> Workload:
     return Workload(model, tasks)
 
 
-def flux() -> Workload:
-    model = diffusers.FluxTransformer2DModel(
-        num_layers=1, num_single_layers=2, num_attention_heads=8
-    )
-    step = forward(
-        hidden_states=torch.randn(1, 256, 64),
-        encoder_hidden_states=torch.randn(1, 64, 4096),
-        pooled_projections=torch.randn(1, 768),
-        timestep=torch.tensor([0.5]),
-        img_ids=torch.cartesian_prod(torch.zeros(1), torch.arange(16.0), torch.arange(16.0)),
-        txt_ids=torch.zeros(64, 3),
-    )
-    return Workload(model, {"256 x 256 step": step})
-
-
-WORKLOADS = {make.__name__: make for make in (gpt2, flan_t5, minilm, vit, whisper, mixtral, flux)}
+WORKLOADS = {make.__name__: make for make in (gpt2, flan_t5, mixtral)}
 
 
 def linear_share(model: nn.Module, call: Call) -> float:

@@ -13,7 +13,7 @@ from packmul import _native
 from packmul.bench import memory
 from packmul.bench.timing import Contender, race
 
-_PEERS = "llama-cpp-python", "onnxruntime", "torchao", "diffusers"
+_PEERS = "llama-cpp-python onnxruntime torchao diffusers openvino nncf ctranslate2"
 _LIMITS = {
     "copy_gb_s": "copy {:.1f} GB/s",
     "read_gb_s": "read {:.1f} GB/s",
@@ -71,7 +71,7 @@ def survey(name: str | None = None, seconds: float = 0.04) -> Machine:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }
-    for peer in _PEERS:
+    for peer in _PEERS.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[peer] = importlib.metadata.version(peer)
     backend = packmul.backend(device)

@@ -1,4 +1,4 @@
-"""`packmul bench`: the speed of each format, or of a language model, beside its peers."""
+"""`packmul bench`: the speed of each format, or of a model, beside its peers."""
 
 import argparse
 import os
@@ -15,7 +15,10 @@ from packmul.recipe.mixtures import Mixture
 
 _STANDARD_OUTPUT = Path("-")
 _FOR_WEIGHTS = "sparsity formats training device compile block rows shape"
-_FOR_MODELS = "gguf_file format prompts contexts sequences new_tokens rounds no_llama_cpp ik"
+_FOR_LANGUAGE = "gguf_file prompts contexts sequences rounds no_llama_cpp ik"
+_FOR_ENCODERS = "batch tokens peer_models"
+_FOR_MODELS = f"format new_tokens {_FOR_LANGUAGE} {_FOR_ENCODERS}"
+_ENCODER_FORMAT = "q8_0"
 
 
 def add_parser(subparsers: Any) -> None:
@@ -23,15 +26,17 @@ def add_parser(subparsers: Any) -> None:
         subparsers,
         "bench",
         _run,
-        "time each format beside dense bf16 and ggml, or a model beside llama.cpp",
+        "time each format beside dense bf16 and ggml, or a model beside its peers",
         "Times F.linear on packed weights beside PyTorch's dense bf16, the machine's limits and, "
         "if llama-cpp-python is installed, ggml on its best path. int4 runs beside PyTorch's int4 "
-        "kernel and, if onnx and onnxruntime are installed, MatMulNBits. With a MODEL, times its "
-        "`generate` instead, without speculation, and for a GGUF llama.cpp on the same file, "
-        "at the best of its settings.",
+        "kernel and, if onnx and onnxruntime are installed, MatMulNBits. With a language "
+        "MODEL, times its `generate` instead, without speculation, and for a GGUF llama.cpp on the "
+        "same file, at the best of its settings. An encoder, an image model or Whisper runs beside "
+        "PyTorch and, if installed, OpenVINO or CTranslate2, with each one's error.",
         "--formats q4_k,q8_0 --rows 1,32",
         "model.gguf --ik ik_llama.cpp/build/bin/llama-bench",
         "model.gguf --prompts 128 --contexts 128 --json results.json",
+        "google-bert/bert-base-uncased --batch 8 --tokens 256",
     )
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument(
@@ -92,8 +97,8 @@ def add_parser(subparsers: Any) -> None:
         "--seconds",
         type=options.seconds,
         metavar="S",
-        help="how long each contender runs for each figure (default: 0.4; with --device, 0.04), or "
-        "with a MODEL, packmul in each turn (default: 1)",
+        help="how long each contender runs for each figure (default: 0.4; with --device, 0.04; "
+        "with a MODEL, 1), or with a language MODEL, packmul in each turn",
     )
     add(
         "--json",
@@ -107,20 +112,39 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a model").add_argument
+    add("model", nargs="?", metavar="MODEL", help="a GGUF file, a folder or a Hugging Face name")
+    add(
+        "--format",
+        help=f"what to pack it in (default: {_ENCODER_FORMAT}; a language model, {DEFAULT_FORMAT} "
+        "or if quantized, as stored)",
+    )
+    add(
+        "--new-tokens",
+        type=options.count,
+        metavar="N",
+        help="timed in generation (default: 32; Whisper, 64)",
+    )
+
+    add = parser.add_argument_group("an encoder, an image model or Whisper").add_argument
+    for name, text in {
+        "--batch": "texts, images or sounds at once (default: 1; sentences, 32)",
+        "--tokens": "in each text (default: 128; sentence-transformers' `encode` gets sentences)",
+    }.items():
+        add(name, type=options.count, metavar="N", help=text)
+    add("--peer-models", type=Path, metavar="FOLDER", help="keep the peers' converted models here")
+
     add = parser.add_argument_group(
         "a language model",
         "If any of --prompts, --contexts and --sequences is given, only those run.",
     ).add_argument
-    add("model", nargs="?", metavar="MODEL", help="a GGUF file, a folder or a Hugging Face name")
     add("--gguf-file", metavar="NAME", help="which GGUF to take from a repository or a folder")
-    add("--format", help=f"what to pack it in (default: {DEFAULT_FORMAT}; if quantized, as stored)")
     for name, text in {
         "--prompts": "time prompts of these lengths (default: 512,4096)",
         "--contexts": "time generation after so many tokens (default: 16,4096)",
         "--sequences": "time generation of so many sequences at once, after 16 tokens (default: 8)",
     }.items():
         add(name, type=options.rows, default=[], metavar="N,...", help=text)
-    add("--new-tokens", type=options.count, metavar="N", help="timed in generation (default: 32)")
     add("--rounds", type=options.count, metavar="N", help="turns of each engine (default: 3)")
     add("--no-llama-cpp", action="store_true", help="leave out llama.cpp")
     add(
@@ -141,10 +165,10 @@ def _are_shares(numbers: list[float]) -> bool:
 
 def _run(arguments: argparse.Namespace) -> None:
     has_model = arguments.model is not None
-    for name in (_FOR_WEIGHTS if has_model else _FOR_MODELS).split():
-        if getattr(arguments, name) not in (None, False, []):
-            cause = "does not go with" if has_model else "needs"
-            raise packmul.Error(f"--{name.replace('_', '-')} {cause} a MODEL")
+    if has_model:
+        _refuse(arguments, _FOR_WEIGHTS, "does not go with a MODEL")
+    else:
+        _refuse(arguments, _FOR_MODELS, "needs a MODEL")
     if arguments.json not in (None, _STANDARD_OUTPUT):
         options.check_writable(arguments.json)
         if _is_gguf(arguments.json):
@@ -152,6 +176,12 @@ def _run(arguments: argparse.Namespace) -> None:
                 f"--json would replace the GGUF {str(arguments.json)!r}. Name the MODEL before it"
             )
     (_time_model if has_model else _time_weights)(arguments)
+
+
+def _refuse(arguments: argparse.Namespace, names: str, cause: str) -> None:
+    for name in names.split():
+        if getattr(arguments, name) not in (None, False, []):
+            raise packmul.Error(f"--{name.replace('_', '-')} {cause}")
 
 
 def _is_gguf(path: Path) -> bool:
@@ -166,6 +196,32 @@ def _time_model(arguments: argparse.Namespace) -> None:
 
     import torch
 
+    from packmul.bench import encoders
+
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    if encoders.takes(arguments.model, arguments.gguf_file):
+        _refuse(arguments, _FOR_LANGUAGE, "needs a language model")
+        _time_calls(arguments)
+    else:
+        _refuse(arguments, _FOR_ENCODERS, "goes with neither a language model nor a GGUF")
+        _time_generation(arguments)
+
+
+def _time_calls(arguments: argparse.Namespace) -> None:
+    from packmul.bench import calls, encoders, machine
+
+    format, seconds = arguments.format or _ENCODER_FORMAT, arguments.seconds or 1
+    sizes = arguments.batch, arguments.tokens, arguments.new_tokens
+    workload = encoders.workload(arguments.model, *sizes)
+    settings = {"model": arguments.model, "format": format, "precision": arguments.precision}
+    with packmul.precision(arguments.precision):
+        bench = calls.Bench(workload, format, arguments.peer_models)
+        table = bench.table(seconds)
+        _report(arguments, machine.survey(), settings | {"seconds": seconds}, table, bench.notes)
+
+
+def _time_generation(arguments: argparse.Namespace) -> None:
     from packmul.bench import machine, model, search
     from packmul.bench.engines import Case
 
@@ -174,8 +230,6 @@ def _time_model(arguments: argparse.Namespace) -> None:
     steps = arguments.new_tokens or 32
     cases = [Case(it) for it in prompts] + [Case(it, steps) for it in contexts]
     cases += [Case(search.SHORT_CONTEXT, steps, it) for it in sequences]
-    if arguments.threads:
-        torch.set_num_threads(arguments.threads)
     timing = {"seconds": arguments.seconds or 1, "rounds": arguments.rounds or 3}
     loaded, path = model.load(
         arguments.model, arguments.gguf_file, arguments.format, DEFAULT_FORMAT
