@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
+#include <tuple>
 #include <vector>
 
 namespace nb = nanobind;
@@ -31,35 +33,36 @@ nb::object referent(PyObject* object) {
 #endif
 }
 
-/// Compares a dict's size, or looks up one name. A fact has a step for each of its names.
+/// Looks up one name, or compares a dict's size. Facts share the steps that they start with.
 struct Step {
-  PyObject* holder = nullptr;  // if null, what the step before has found
-  PyObject* name = nullptr;
-  PyObject* value = nullptr;  // if null, the next step goes on
+  PyObject* holder = nullptr;  // if null, what the step at `parent` has found
+  std::size_t parent = 0;
+  PyObject* name = nullptr;   // if null, it compares `size`
+  PyObject* value = nullptr;  // if null, later steps go on from what it finds
   Py_ssize_t size = 0;
+  /// To look up `__dict__` and `__class__` by name would take most of the time.
+  enum class Name : std::uint8_t { Other, Dict, Class } kind = Name::Other;
   /// The object that it looked into last. That may have been freed, so it is only prefetched.
   const void* visited = nullptr;
   /// The item that it found in a dict of that version, which no other dict ever has.
   PyObject* item = nullptr;
   std::uint64_t version = 0;
 
-  bool holds(nb::object& found) {
-    if (holder != nullptr && value != nullptr && version != 0 && version == version_of(holder))
-      return true;
-    if (name == nullptr) {
-      version = PyDict_Size(holder) == size ? version_of(holder) : 0;
-      return PyDict_Size(holder) == size;
-    }
-    found = look_up(holder != nullptr ? referent(holder) : found);
+  bool holds(nb::handle object, nb::object& found) {
+    visited = object.ptr();
+    if (name == nullptr) return PyDict_Check(object.ptr()) && PyDict_Size(object.ptr()) == size;
+    if (kind == Name::Class && value != nullptr && object.type().is(referent(value))) return true;
+    found = look_up(object);
     if (value == nullptr || found.ptr() == value) return true;
-    if (!found.is_none() && found.is(referent(value))) return true;
-    version = 0;
-    return false;
+    return !found.is_none() && found.is(referent(value));
   }
 
   /// What is missing counts as None.
-  nb::object look_up(const nb::object& object) {
-    visited = object.ptr();
+  nb::object look_up(nb::handle object) {
+    if (kind == Name::Dict) {
+      if (PyObject* state = PyObject_GenericGetDict(object.ptr(), nullptr)) return nb::steal(state);
+      PyErr_Clear();
+    }
     if (PyDict_Check(object.ptr()) == 0) return nb::getattr(object, name, nb::none());
     if (const std::uint64_t now = version_of(object.ptr()); now == 0 || now != version) {
       item = PyDict_GetItem(object.ptr(), name);
@@ -72,31 +75,42 @@ struct Step {
 /// It keeps its objects in a list of the caller's, where the garbage collector sees them.
 class Facts {
  public:
-  /// Each fact is a tuple: a dict and its size, or a holder, names and the value that they lead to.
-  /// A name is a key in a dict, and else an attribute. The value may be a weak reference, and so
-  /// may a holder that is no dict. The list must outlive this.
+  /// Each fact is a tuple: a holder, names and the value that they lead to. A name is a key in a
+  /// dict, and else an attribute. A last name of None stands for a dict's size. The holder and the
+  /// value may be weak references. The list must outlive this.
   explicit Facts(const nb::list& facts) {
+    std::map<std::tuple<PyObject*, std::size_t, PyObject*, PyObject*>, std::size_t> places;
     for (const nb::handle it : facts) {
       const auto fact = nb::cast<nb::tuple>(it);
-      if (fact.size() == 2) {
-        steps_.push_back(
-            {.holder = fact[0].ptr(), .value = Py_None, .size = nb::cast<Py_ssize_t>(fact[1])});
-        continue;
+      Step step{.holder = fact[0].ptr()};
+      for (std::size_t i = 1; i + 1 < fact.size(); ++i) {
+        if (i + 2 == fact.size()) step.value = fact[i + 1].ptr();
+        if (fact[i].is_none()) {
+          step.size = nb::cast<Py_ssize_t>(fact[i + 1]);
+        } else {
+          step.name = fact[i].ptr();
+          if (PyUnicode_CompareWithASCIIString(step.name, "__dict__") == 0)
+            step.kind = Step::Name::Dict;
+          if (PyUnicode_CompareWithASCIIString(step.name, "__class__") == 0)
+            step.kind = Step::Name::Class;
+        }
+        const auto [place, is_new] =
+            places.try_emplace({step.holder, step.parent, step.name, step.value}, steps_.size());
+        if (is_new) steps_.push_back(step);
+        step = {.parent = place->second};
       }
-      steps_.push_back({.holder = fact[0].ptr(), .name = fact[1].ptr()});
-      for (std::size_t i = 2; i + 1 < fact.size(); ++i) steps_.push_back({.name = fact[i].ptr()});
-      steps_.back().value = fact[fact.size() - 1].ptr();
     }
   }
 
   bool hold() {
     constexpr std::size_t ahead = 24;
-    nb::object found;
+    std::vector<nb::object> found(steps_.size());
     for (std::size_t i = 0; i < steps_.size(); ++i) {
-      const Step& later = steps_[std::min(i + ahead, steps_.size() - 1)];
-      prefetch(later.holder);
-      prefetch(later.visited);
-      if (!steps_[i].holds(found)) return false;
+      prefetch(steps_[std::min(i + ahead, steps_.size() - 1)].visited);
+      Step& step = steps_[i];
+      const bool is_first = step.holder != nullptr;
+      if (!step.holds(is_first ? referent(step.holder) : found[step.parent], found[i]))
+        return false;
     }
     return true;
   }

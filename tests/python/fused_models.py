@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import packmul
 from packmul.fusion.programs import Stretch
+from packmul.fusion.steps import Steps
 
 DECODER = {
     "vocab_size": 128,
@@ -79,6 +80,22 @@ def with_cache(cache):
 def assert_same(ours, theirs, bound=1e-4):
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     assert (ours - theirs).abs().max() <= bound * max(1, theirs.abs().max())
+
+
+@torch.no_grad()
+def continued(fused, plain, texts):
+    """The logits of some more tokens: from steps that the texts share, and for each text alone."""
+    more = tokens(len(texts), 8).clamp(max=126)
+    caches = [transformers.DynamicCache(config=fused.config) for _ in texts]
+    for text, cache in zip(texts, caches, strict=True):
+        Steps(fused, [cache]).read(text)
+    steps, ours = Steps(fused, caches), []
+    for column in more.T:
+        steps.prepare(may_have_changed=False)
+        steps.run(column.tolist())
+        ours.append(steps.logits(0, len(texts)))
+    whole = (torch.tensor([a + b]) for a, b in zip(texts, more.tolist(), strict=True))
+    return torch.stack(ours, 1), torch.cat([plain(it).logits[:, -8:] for it in whole])
 
 
 @contextlib.contextmanager

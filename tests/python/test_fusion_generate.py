@@ -9,8 +9,17 @@ import torch
 import transformers
 
 import packmul
-from fused_models import FAMILIES, assert_same, cache_of, program_runs, tokens, twins, with_cache
-from packmul.fusion import batching, choices, drafts, generation, steps
+from fused_models import (
+    FAMILIES,
+    assert_same,
+    cache_of,
+    continued,
+    program_runs,
+    tokens,
+    twins,
+    with_cache,
+)
+from packmul.fusion import choices, drafts, generation, steps
 
 SAMPLING = {"do_sample": True, "temperature": 0.3, "top_k": 5}
 REPEATS = tokens(1, 12).repeat(1, 4)
@@ -191,18 +200,55 @@ def test_a_streamer_gets_each_token_once(monkeypatch):
 
 @pytest.mark.usefixtures("exact")
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-def test_texts_of_any_lengths_share_a_step(family):
+@pytest.mark.parametrize("has_dense_head", [False, True])
+def test_texts_of_any_lengths_share_a_step(family, has_dense_head, monkeypatch):
+    monkeypatch.setattr(steps, "_TOKENS_AHEAD", 20)
     fused, plain = twins(family)
+    if has_dense_head:
+        fused.lm_head = plain.lm_head = torch.nn.Linear(64, 128)
     packmul.fuse(fused)
-    results = []
+    texts = [tokens(1, it, seed=it)[0].tolist() for it in (50, 1, 35)]
     with program_runs() as runs:
-        for model in fused, plain:
-            caches = [transformers.DynamicCache(config=model.config) for _ in range(3)]
-            for lengths in (50, 1, 9), (1, 1, 40), (1, 1, 1):
-                texts = [tokens(1, it, seed=i)[0].tolist() for i, it in enumerate(lengths)]
-                results.append(batching.step(model, list(zip(texts, caches, strict=True))))
-    assert [length for _, length in runs] == [60, 42, 3]
-    assert_same(torch.stack(results[:3]), torch.stack(results[3:]))
+        assert_same(*continued(fused, plain, texts))
+    assert [length for _, length in runs] == [50, 1, 35]  # the prompts
+
+
+@pytest.mark.usefixtures("exact")
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_a_long_prompt_is_read_in_chunks_unless_they_would_show(family, monkeypatch):
+    def lengths(**more):
+        with program_runs() as runs:
+            ours = generate(fused, ids, **options, **more)
+        assert_same(torch.cat(ours.logits), torch.cat(generate(plain, ids, **options).logits))
+        return [length for _, length in runs if length > 1]
+
+    monkeypatch.setattr(generation, "_PROMPT_CHUNK", 32)
+    (fused, plain), ids = twins(family), tokens(2, 70)
+    mask = (torch.arange(70) >= torch.tensor([[0], [11]])).long()
+    options = {"attention_mask": mask, "max_new_tokens": 3}
+    packmul.fuse(fused)
+    assert lengths() == [24, 24, 22]
+    assert lengths(**with_cache(transformers.DynamicCache(config=fused.config))) == [70]
+    assert lengths(inputs_embeds=fused.get_input_embeddings()(ids)) == [70]
+    fused.get_input_embeddings().register_forward_hook(lambda *_: None)
+    assert lengths() == [70]
+
+
+@pytest.mark.usefixtures("exact")
+@pytest.mark.parametrize("writer", ["logits_processor", "stopping_criteria"])
+def test_the_penalty_sees_what_the_users_code_writes_to_earlier_ids(writer):
+    def run(model, **options):
+        options["logits_processor"] = [*options.get("logits_processor", ()), penalty]
+        return generate(model, tokens(1, 60), **options).sequences
+
+    def write(ids, scores):
+        ids[:, :-2] = 7
+        return scores if writer == "logits_processor" else torch.tensor([False])
+
+    penalty, (fused, plain) = transformers.RepetitionPenaltyLogitsProcessor(5.0), twins()
+    ours = run(fused, **{writer: [write]})
+    assert torch.equal(ours, run(plain, **{writer: [write]}))
+    assert not torch.equal(ours[:, -2:], run(fused)[:, -2:])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

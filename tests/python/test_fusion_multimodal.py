@@ -7,8 +7,16 @@ import torch
 import transformers
 
 import packmul
-from fused_models import FAMILIES, assert_same, cache_of, program_runs, tokens, with_cache
-from packmul.fusion import batching, steps
+from fused_models import (
+    FAMILIES,
+    assert_same,
+    cache_of,
+    continued,
+    program_runs,
+    tokens,
+    with_cache,
+)
+from packmul.fusion import steps
 
 ALL = [0, 1, 2]
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -129,11 +137,8 @@ def test_a_compiled_language_model_gets_its_masks(monkeypatch):
 
 
 def test_the_texts_of_a_server_share_a_pass():
-    texts, logits = [tokens(1, size)[0].clamp(max=126).tolist() for size in (40, 3)], []
-    for model in twins():
-        caches = [transformers.DynamicCache(config=model.config) for _ in texts]
-        with program_runs() as runs:
-            batching.step(model, list(zip(texts, caches, strict=True)))
-            logits.append(batching.step(model, [([5], it) for it in caches]))
-        assert [length for _, length in runs] == ([43, 2] if len(logits) == 1 else [])
-    assert_same(*logits)
+    texts, (fused, plain) = [tokens(1, it)[0].clamp(max=126).tolist() for it in (40, 3)], twins(127)
+    packmul.fuse(fused)
+    with program_runs() as runs:
+        assert_same(*continued(fused, plain, texts))
+    assert [length for _, length in runs] == [40, 3]  # the prompts

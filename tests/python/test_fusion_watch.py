@@ -26,8 +26,11 @@ def _replace_inner(table):
         lambda table: table.update(outer=0),
         lambda table: table.pop("outer"),
         lambda table: table["sized"].update(more=1),
+        lambda table: table.update(sized=[]),
         lambda table: setattr(table["outer"], "name", "other"),
         lambda table: delattr(table["outer"], "inner"),
+        lambda table: setattr(table["outer"], "inner", 0),
+        lambda table: setattr(table["outer"], "__class__", type("Other", (), {})),
         _replace_inner,
     ],
 )
@@ -39,9 +42,10 @@ def test_facts_hold_until_one_changes(change):
         (table, "number", table["number"]),
         (table, "absent", None),
         (table, "weak", ref(table["weak"])),
-        (table["sized"], 0),
+        (table, "sized", None, 0),
         (table, "outer", "inner", "__dict__", "value", value),
         (ref(table["outer"]), "name", table["outer"].name),
+        (ref(table["outer"]), "__class__", ref(Thing)),
     ]
     facts = _native.Facts(listed)
     assert facts.hold()

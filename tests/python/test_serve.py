@@ -7,6 +7,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partialmethod
 from threading import Event, Thread
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from packmul.cli.main import _build_parser, main
 from packmul.cli.serve import scheduler as scheduling
 from packmul.cli.serve.api import Api
 from packmul.cli.serve.server import announce, serving
-from packmul.fusion import batching, drafts, steps
+from packmul.fusion import drafts, steps
 
 KEY = "open-sesame"
 HELLO = [turn("user", "Hello")]
@@ -79,14 +80,15 @@ def client(server):
 @pytest.fixture
 def passes(monkeypatch):
     """`seen` has each pass's numbers of tokens. Passes wait while `gate` is cleared."""
-    spy, step = SimpleNamespace(seen=[], gate=Event()), batching.step
+    spy = SimpleNamespace(seen=[], gate=Event())
 
-    def watched(model, requests):
-        spy.seen.append([len(tokens) for tokens, _ in requests])
+    def watched(self, original, tokens):
+        spy.seen.append([len(tokens) // self.batch] * self.batch)
         assert spy.gate.wait(PATIENCE)
-        return step(model, requests)
+        original(self, tokens)
 
-    monkeypatch.setattr(batching, "step", watched)
+    for name in "read", "run":
+        monkeypatch.setattr(steps.Steps, name, partialmethod(watched, getattr(steps.Steps, name)))
     spy.gate.set()
     yield spy
     spy.gate.set()
@@ -255,7 +257,7 @@ def test_a_long_prompt_does_not_hold_up_a_short_one(client, passes):
     streams.append(complete(client, "short", max_tokens=2, stream=True))
     passes.gate.set()
     assert all(map(list, streams))
-    assert passes.seen == [[256], [256], [5], [256], [1], [232]]
+    assert passes.seen == [[256], [256], [5], [256], [1], [232], [1]]
 
 
 def test_a_prompt_in_chunks_has_the_answer_of_generate(client, loaded, monkeypatch):
@@ -289,13 +291,14 @@ def test_requests_wait_for_a_place_until_too_many_do(start, passes, monkeypatch)
     assert max(map(len, passes.seen)) == 1
 
 
-def test_a_failed_step_fails_its_request_and_not_the_server(client, monkeypatch):
-    def fail(model, requests):
+@pytest.mark.parametrize("name", ["read", "run"])
+def test_a_failed_step_fails_its_request_and_not_the_server(client, monkeypatch, name):
+    def fail(self, tokens):
         raise MemoryError
 
     expected = text_of(client)
     with monkeypatch.context() as patch:
-        patch.setattr(batching, "step", fail)
+        patch.setattr(steps.Steps, name, fail)
         with pytest.raises(openai.InternalServerError, match="MemoryError"):
             complete(client)
         with pytest.raises(openai.APIError, match="MemoryError"):
@@ -378,7 +381,7 @@ def test_a_taken_port_and_an_empty_key_are_refused_before_loading(client, tmp_pa
 
 
 def test_the_command_serves_until_ctrl_c(folder, loaded, monkeypatch):
-    def interrupt(model, requests):
+    def interrupt(self, tokens):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("sys.stdout", printed := io.StringIO())
@@ -394,7 +397,7 @@ def test_the_command_serves_until_ctrl_c(folder, loaded, monkeypatch):
                 with pytest.raises(openai.AuthenticationError):
                     client.with_options(api_key="wrong").models.list()
             finally:
-                monkeypatch.setattr(batching, "step", interrupt)
+                monkeypatch.setattr(steps.Steps, "read", interrupt)
                 with pytest.raises(openai.APIError, match="shutting down"):
                     list(complete(client, stream=True))
     assert status.result() == 130

@@ -83,6 +83,8 @@ class Choices:
     def pick_from(self, logits: Tensor) -> list[int]:
         given = self._in_python(self.text(), logits)
         given = cpu_values("generate", "the result of a logits processor", given).float()
+        if self._in_python:
+            self._note_writes()
         self._share_out_processors()  # the caller's code may have changed a setting
         scores = given.new_empty(given.shape) if "scores" in self.records else None
         tokens = self.sampler.pick(
@@ -101,9 +103,13 @@ class Choices:
         if not is_usual:
             found = self._criteria(self.text(), self.records.get("scores"))
             self._ended = (found | torch.tensor(self._ended)).tolist()
-            for text, token in zip(self.texts, self.text()[:, -1].tolist(), strict=True):
-                text[-1] = token  # a criterion may have written to it
+            self._note_writes()
         return all(self._ended)
+
+    def _note_writes(self) -> None:
+        """What a processor or a criterion writes to the ids stays in the text."""
+        for text, written in zip(self.texts, self._tensor.tolist(), strict=True):
+            text[:] = written
 
     def _append(self, tokens: list[int]) -> list[int]:
         for i, text in enumerate(self.texts):

@@ -211,7 +211,7 @@ class AssistantDrafts:
 
     def __init__(self, assistant: Any, sampler: Sampler) -> None:
         self._assistant, self._sampler = assistant, sampler
-        self._steps = Steps(assistant, DynamicCache(), torch.zeros(1, 1, dtype=torch.long), None)
+        self._steps = Steps(assistant, [DynamicCache()])
         self._fed: list[int] = []
         self._seconds = 0.0  # of its last step with one token
         #: How often a token is accepted, by the assistant's own confidence in fifths.

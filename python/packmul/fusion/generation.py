@@ -5,6 +5,7 @@ transformers' own loop reads the prompt, so all ways to give one work. The core 
 
 from copy import copy
 from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,15 @@ from packmul.fusion.choices import Choices
 from packmul.fusion.drafts import Drafts, may_draft, run_step
 from packmul.fusion.families import FAMILIES, decoder_of
 from packmul.fusion.forward import OF_IMAGES, Forward, cache_in, is_observed, is_unchanged, requests
-from packmul.fusion.steps import Steps
+from packmul.fusion.steps import CoreSteps, Steps
 from packmul.models.fusing import MARK
 
 _OF_THE_LOOP = {"logits_processor", "stopping_criteria", "generation_config", "streamer"}
 _OF_THE_LOOP |= {"logits_to_keep", "tokenizer"}
 _OF_ASSISTANTS = {"assistant_model", "inputs_tensor"}
 _STEP_HOOKS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+#: A longer prompt is read in chunks, so that not all of its embeddings are in memory at once.
+_PROMPT_CHUNK = 1024
 
 
 def sample(original: Forward, self: Any, input_ids: Tensor, *args: Any, **options: Any) -> Any:
@@ -33,7 +36,8 @@ def sample(original: Forward, self: Any, input_ids: Tensor, *args: Any, **option
         return original(self, input_ids, *args, **options)
     config, streamer = options["generation_config"], options.get("streamer")
     choices = Choices(input_ids, options["logits_processor"], options["stopping_criteria"], config)
-    output, logits = _read_prompt(partial(original, self, input_ids), options)
+    chunk = config.prefill_chunk_size or _chunk_size(self, input_ids, options)
+    output, logits = _read_prompt(partial(original, self, input_ids), options, chunk)
     if _goes_on(choices, choices.pick_from(logits), streamer):
         steps = _steps_after_prompt(self, len(input_ids), options)
         drafts = None
@@ -113,7 +117,18 @@ def _is_foreign(callback: object) -> bool:
     return replaces_a_method or not kind.__module__.startswith(("transformers.", "packmul."))
 
 
-def _read_prompt(loop: Forward, options: dict[str, Any]) -> tuple[Any, Tensor]:
+def _chunk_size(model: Any, prompt: Tensor, options: dict[str, Any]) -> int | None:
+    """None unless the prompt is long, and no hook or cache of the user's could show the chunks."""
+    if prompt.shape[1] <= _PROMPT_CHUNK or getattr(cache_in(options), "_is_user_defined", False):
+        return None
+    if any(options.get(it) is not None for it in (*OF_IMAGES, "inputs_embeds")):
+        return None
+    if CoreSteps.of(_steps_after_prompt(model, len(prompt), options)) is None:
+        return None
+    return ceil(prompt.shape[1] / ceil(prompt.shape[1] / _PROMPT_CHUNK))
+
+
+def _read_prompt(loop: Forward, options: dict[str, Any], chunk: int | None) -> tuple[Any, Tensor]:
     """Runs transformers' loop for one step, and gives its output and the logits.
 
     The token that it picks is not used, so it gets only one to pick from.
@@ -128,7 +143,7 @@ def _read_prompt(loop: Forward, options: dict[str, Any]) -> tuple[Any, Tensor]:
         return torch.ones(len(ids), dtype=torch.bool)
 
     config = copy(options["generation_config"])
-    config.do_sample = False
+    config.do_sample, config.prefill_chunk_size = False, chunk
     once = {
         "generation_config": config,
         "logits_processor": LogitsProcessorList([note]),
@@ -141,7 +156,7 @@ def _read_prompt(loop: Forward, options: dict[str, Any]) -> tuple[Any, Tensor]:
 def _steps_after_prompt(model: Any, batch: int, options: dict[str, Any]) -> Steps:
     cache, positions = cache_in(options), options.get("position_ids")
     following = torch.tensor(cache.get_seq_length()) if positions is None else positions[:, -1:] + 1
-    return Steps(model, cache, following.expand(batch, 1), options.get("attention_mask"))
+    return Steps(model, [cache], following.expand(batch, 1), options.get("attention_mask"))
 
 
 def _goes_on(choices: Choices, tokens: list[int], streamer: Any) -> bool:

@@ -4,6 +4,7 @@ Each step streams the weights through the cache, so all other code and data come
 call that takes a microsecond in a loop then takes thirty.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,30 +30,36 @@ _TOKENS_AHEAD = 256
 
 
 class Steps:
-    """Continues a batch whose tokens so far are in the cache: in the core if it can, and else
-    by calls to the model."""
+    """Continues sequences whose tokens so far are in caches: in the core if it can, and else by
+    calls to the model. Either one cache has them all, or each has its own, of any length."""
 
-    def __init__(self, model: Any, cache: Any, positions: Tensor, mask: Tensor | None) -> None:
-        """`positions` has a row with the position of each sequence's next token."""
-        self.model, self.cache, self._start = model, cache, cache.get_seq_length()
-        self._positions, self._mask = positions, mask
+    def __init__(
+        self,
+        model: Any,
+        caches: Sequence[Any],
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> None:
+        """A cache of several needs `positions`, a row with that of each sequence's next token."""
+        self.model, self.caches, self._positions, self._mask = model, caches, positions, mask
+        self.batch = len(caches if positions is None else positions)
         self.fed, self.vocabulary = 0, range(model.config.get_text_config().vocab_size)
         self._core: CoreSteps | None = None
         self._logits = torch.empty(0)
 
     def prepare(self, *, may_have_changed: bool) -> bool:
-        """Returns whether the next step runs in the core, and so takes several tokens."""
+        """Returns whether the next step gives each of several tokens its bits of a lone step."""
         is_ready = self._core is not None and self.fed in self._core.starts
         if not is_ready or (may_have_changed and not self.is_current()):
             self._core = CoreSteps.of(self)
-        return self._core is not None
+        return self._core is not None and self._core.head is not None
 
     def is_current(self) -> bool:
         return self._core is not None and self._core.is_current()
 
     def run(self, tokens: list[int]) -> None:
         """One token for each sequence, or several for the only one."""
-        count = len(tokens) // len(self._positions)
+        count = len(tokens) // self.batch
         if self._core is not None:
             self._core.run(tokens, count, self.fed)
         else:
@@ -60,8 +67,8 @@ class Steps:
         self.fed += count
 
     def read(self, tokens: list[int]) -> None:
-        """Any number for the only sequence, without their logits."""
-        self._call(tokens, len(tokens), kept=1)
+        """Any number for the only sequence, of which only the last gets logits."""
+        self._core, self._logits = None, self._call(tokens, len(tokens), kept=1)
         self.fed += len(tokens)
 
     def logits(self, first: int, count: int) -> Tensor:
@@ -77,10 +84,12 @@ class Steps:
 
     def take_back(self, count: int) -> None:
         if count:
-            self.cache.crop(-count)
+            self.caches[0].crop(-count)
             self.fed -= count
 
     def positions(self, count: int) -> Tensor:
+        if self._positions is None:
+            return torch.tensor([[it.get_seq_length()] for it in self.caches]) + torch.arange(count)
         return self._positions + torch.arange(self.fed, self.fed + count)
 
     def mask(self, count: int) -> Tensor | None:
@@ -89,22 +98,18 @@ class Steps:
             return None
         return nn.functional.pad(self._mask, (0, self.fed + count), value=1)
 
-    def length(self) -> int:
-        return int(self._start + self.fed)
-
     def _call(self, tokens: list[int], count: int, kept: int) -> Tensor:
-        model = self.model
-        output = model(
-            input_ids=torch.tensor(tokens, device=model.device).view(-1, count),
-            attention_mask=self.mask(count),
-            position_ids=self.positions(count).to(model.device),
-            use_cache=True,
-            logits_to_keep=kept,
-            return_dict=True,
-            **{cache_name(type(model).forward): self.cache},
+        model, name = self.model, cache_name(type(self.model).forward)
+        options = {"use_cache": True, "logits_to_keep": kept, "return_dict": True}
+        placing = {"attention_mask": self.mask(count)}
+        if self._positions is not None:
+            placing["position_ids"] = self.positions(count).to(model.device)
+        ids = torch.tensor(tokens, device=model.device).view(len(self.caches), -1, count)
+        outputs = (
+            model(input_ids=own, **{name: cache}, **placing, **options)
+            for own, cache in zip(ids, self.caches, strict=True)
         )
-        logits: Tensor = output.logits.flatten(0, 1).cpu()
-        return logits
+        return torch.cat([it.logits[:, -kept:].flatten(0, 1).cpu() for it in outputs])
 
 
 def _rows(matrix: NativeMatrix, first: int, count: int) -> NativeMatrix:
@@ -122,7 +127,7 @@ class CoreSteps:
         programs = None if decoder is None or is_observed() else programs_of(decoder)
         if programs is None or programs.whole is None or not has_fixed_frequencies(decoder):
             return None
-        if not can_page(steps.cache, programs.windows):
+        if not all(can_page(it, programs.windows) for it in steps.caches):
             return None
         try:
             return CoreSteps(steps, programs)
@@ -132,19 +137,24 @@ class CoreSteps:
     def __init__(self, steps: Steps, programs: Programs) -> None:
         self._programs, self._watch = programs, Watch()
         model, self._decoder = steps.model, decoder_of(steps.model)
-        self._head, self._table = self._read_ends(model)
+        self.head, self._table = self._read_ends(model)
+        self._head_module = model.lm_head
         config = self._decoder.config
         caps_logits = programs.family.caps_logits and model.base_model is self._decoder
         self._cap = model.config.final_logit_softcapping if caps_logits else None
         self._precision, self._threads = current_precision(), torch.get_num_threads()
 
         self.starts = range(steps.fed, steps.fed + _TOKENS_AHEAD - INDEPENDENT_ROWS)
-        self._positions, self._length = steps.positions(_TOKENS_AHEAD), steps.length()
-        self._batch, mask = len(self._positions), steps.mask(_TOKENS_AHEAD)
+        self._positions, self._length = (
+            steps.positions(_TOKENS_AHEAD),
+            steps.caches[0].get_seq_length(),
+        )
+        self._batch, mask = steps.batch, steps.mask(_TOKENS_AHEAD)
         self._mask = None if mask is None else mask.bool().numpy()
         rows = self._batch if self._batch > 1 else INDEPENDENT_ROWS
         self._x = torch.empty(rows, config.hidden_size, dtype=self._decoder.dtype)
-        self._y, self.logits = torch.empty_like(self._x), self._x.new_empty(rows, self._head.rows)
+        self._y = torch.empty_like(self._x)
+        self.logits = self._x.new_empty(rows, len(model.lm_head.weight))
         self._x_fields, self._y_fields = native_matrix(self._x), native_matrix(self._y)
         self.logit_fields = native_matrix(self.logits)
 
@@ -154,12 +164,16 @@ class CoreSteps:
         # Rows are by token, then by sequence.
         self._tables = [it.transpose(0, 1).flatten(0, 1).chunk(2, -1)[0] for it in tables]
         self._table_fields = list(map(native_matrix, self._tables))
-        self._pages = pages_of(steps.cache, self._whole.caches, x, self._precision)
-        for layer in steps.cache.layers:
+        self._size = self._batch // len(steps.caches)
+        self._pages = [
+            pages_of(it, self._whole.caches, x[: self._size], self._precision)
+            for it in steps.caches
+        ]
+        for layer in steps.caches[0].layers:
             self._watch.item(vars(layer), "pages")
 
-    def _read_ends(self, model: Any) -> tuple[Weight, Weight | None]:
-        """The head, and the embedding if looking up rows is all that it does."""
+    def _read_ends(self, model: Any) -> tuple[Weight | None, Weight | None]:
+        """The head if it is only a packed product, and the embedding if it only looks up rows."""
         path = [Reader(it, "", self._watch) for it in (model, *path_to_decoder(model))]
         outer, decoder = path[0], path[-1]
         around = [*path, *map(decoder.child, modules_of(self._decoder))]
@@ -172,12 +186,12 @@ class CoreSteps:
             raise UnfusableError
         build = Builder()
         head = build.enter(outer.child("lm_head"), "Linear")
-        if self._watch.item(parameters_of(head.module), "bias") is not None:
-            raise UnfusableError
+        has_bias = self._watch.item(parameters_of(head.module), "bias") is not None
+        is_packed = isinstance(head.module.weight, PackedTensor) and not has_bias
         table = Reader(self._decoder.get_input_embeddings(), "", self._watch)
         is_plain = type(table.module) is nn.Embedding and table.setting("max_norm") is None
         is_plain &= isinstance(table.module.weight, PackedTensor)
-        return build.matrix(head), build.matrix(table) if is_plain else None
+        return build.matrix(head) if is_packed else None, build.matrix(table) if is_plain else None
 
     def is_current(self) -> bool:
         return (
@@ -199,10 +213,12 @@ class CoreSteps:
             self._x[:rows] = family.with_positions(self._decoder, self._x[:rows], positions)
         inputs = [x, *(_rows(it, done * self._batch, rows) for it in self._table_fields)]
         mask = None if self._mask is None else self._mask[:, : self._length + done + count]
-        batch = self._batch, count, count, self._pages, mask
-        self._whole.program.run(inputs, [batch], y, self._precision, self._threads)
-        self._head.linear(
-            y, None, _rows(self.logit_fields, 0, rows), self._precision, self._threads
-        )
+        batches = [(self._size, count, count, it, mask) for it in self._pages]
+        self._whole.program.run(inputs, batches, y, self._precision, self._threads)
+        if self.head is None:
+            self.logits[:rows] = self._head_module(self._y[:rows])
+        else:
+            logits = _rows(self.logit_fields, 0, rows)
+            self.head.linear(y, None, logits, self._precision, self._threads)
         if self._cap is not None:
             self.logits[:rows].div_(self._cap).tanh_().mul_(self._cap)

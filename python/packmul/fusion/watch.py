@@ -20,27 +20,37 @@ class Watch:
         self._addresses: list[int] = []
         self._answers: list[tuple[Callable[[], object], object]] = []
         self._owners: list[ref[Any]] = []
+        #: The way to each dict of a module, by its id.
+        self._paths: dict[int, tuple[Any, ...]] = {}
         self._checker: tuple[int, Facts] | None = None
 
+    def reach_through(self, module: nn.Module | None) -> None:
+        """To hold its dicts would keep it alive, where a hook or a `forward` refers to it."""
+        if module is not None:
+            state = vars(module)
+            path = self._paths[id(state)] = ref(module), "__dict__"
+            tables = {id(it): (*path, name) for name, it in state.items() if isinstance(it, dict)}
+            self._paths.update(tables)
+
     def size(self, table: dict[Any, Any]) -> int:
-        self._facts.append((table, len(table)))
+        self._facts.append((*self._path(table), None, len(table)))
         return len(table)
 
     def item(self, table: dict[str, Any], key: str) -> Any:
         """None if it has no such key."""
-        self._facts.append((table, key, self._held(value := table.get(key))))
+        self._facts.append((*self._path(table), key, self._held(value := table.get(key))))
         return value
 
     def attribute(self, holder: object, name: str) -> Any:
-        self._facts.append((self._held(holder), name, value := getattr(holder, name)))
+        self._facts.append((self._held(holder), name, self._held(value := getattr(holder, name))))
         return value
 
     def packed(self, table: dict[str, Any], key: str) -> None:
         """By its place, since `swap_tensors` refuses a tensor that has a weak reference."""
-        storage = table[key]._storage
+        storage, state = table[key]._storage, (*self._path(table), key, "__dict__")
         # Every write gives a storage a new table of operands. Dicts are the quickest to check.
-        self._facts.append((table, key, "__dict__", "_storage", "_operands", storage._operands))
-        self._facts.append((table, key, "__dict__", "_geometry", table[key]._geometry))
+        self._facts.append((*state, "_storage", "_operands", storage._operands))
+        self._facts.append((*state, "_geometry", table[key]._geometry))
         self._owners.append(ref(storage.tiles))
 
     def memory(self, tensor: Tensor) -> None:
@@ -72,7 +82,12 @@ class Watch:
             and all(question() == answer for question, answer in self._answers)
         )
 
+    def _path(self, table: dict[Any, Any]) -> tuple[Any, ...]:
+        return self._paths.get(id(table), (table,))
+
     def _held(self, value: object) -> object:
+        if isinstance(value, type):  # a parametrized module has a class that refers to it
+            return ref(value)
         if not isinstance(value, nn.Module):
             return value
         self._owners.append(weak := ref(value))

@@ -68,6 +68,7 @@ class Api:
             sampler_for(body, self._defaults, len(prompt)),
             TextStream(self._tokenizer, body.stop, continues=() if is_chat else prompt),
             lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece),
+            body.stream,
         )
         if not self._scheduler.submit(job):
             raise ApiError(503, "too many requests are waiting; try again later")

@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from packmul._base.tensors import NativeMatrix, native_matrix
+from packmul._base.tensors import NativeMatrix
 from packmul._base.text import cause_of
 from packmul.cli.run.text import TextStream
-from packmul.fusion import batching
 from packmul.fusion.drafts import Drafts, may_draft, run_step
 from packmul.fusion.sampler import Sampler
 from packmul.fusion.steps import Steps
@@ -46,28 +45,30 @@ class Job:
     text: TextStream
     #: It is called in the model's thread.
     deliver: Callable[[Piece], object]
+    #: If not, the text comes in one piece, since each one wakes the thread for HTTP.
+    is_streamed: bool
+    unsent: str = ""
     new_tokens: int = 0
     cache: Any = None
-    #: How many of the tokens the cache has.
+    #: How many tokens of the prompt the cache has.
     read: int = 0
-    #: For as long as it runs alone.
-    steps: Steps | None = None
+    #: They serve for as long as it runs alone.
     drafts: Drafts | None = None
     #: Any thread may set this, and the job then leaves before the next step.
     is_over: bool = False
 
     def advance(self, logits: NativeMatrix) -> None:
         (token,) = self.sampler.pick(logits, [self.tokens])
-        self.read = len(self.tokens)
         self.tokens.append(token)
         self.new_tokens += 1
         is_end = token in self.end_tokens
-        text = "" if is_end else self.text.add(token)
+        self.unsent += "" if is_end else self.text.add(token)
         if is_end or self.text.has_stopped or self.new_tokens == self.most_tokens:
-            text += self.text.finish()
+            text = self.unsent + self.text.finish()
             self.end(Piece(text, "stop" if is_end or self.text.has_stopped else "length"))
-        elif text:
-            self.deliver(Piece(text))
+        elif self.unsent and self.is_streamed:
+            self.deliver(Piece(self.unsent))
+            self.unsent = ""
 
     def end(self, last: Piece) -> None:
         self.is_over = True
@@ -81,6 +82,8 @@ class Scheduler:
         #: The first `parallel` of them run.
         self._jobs: list[Job] = []
         self._is_open = True
+        #: The jobs of the last decoding step, and what goes on from it.
+        self._batch: tuple[list[Job], Steps] | None = None
 
     def submit(self, job: Job) -> bool:
         """False if there is no room for it to wait."""
@@ -111,7 +114,7 @@ class Scheduler:
         with self._changed:
             for job in [it for it in self._jobs if it.is_over]:
                 self._jobs.remove(job)
-                job.cache = job.steps = None  # a slow client may hold on to the job
+                job.cache = self._batch = None  # a slow client may hold on to the job
             self._changed.wait_for(lambda: self._jobs or not self._is_open)
             return self._is_open
 
@@ -122,54 +125,46 @@ class Scheduler:
             if tokens_read >= PROMPT_CHUNK:
                 break
             tokens_read += len(job.tokens) - job.read
-            self._pass([job])
+            self._read_chunk(job)
             # Prompts take turns, so that a long one does not hold up a short one.
             with self._changed:
                 self._jobs.remove(job)
                 self._jobs.insert(len(running) - 1, job)
-        answering = [it for it in running if it.new_tokens and not it.is_over]
-        if len(answering) == len(running) == 1:
-            self._pass_alone(answering[0])
-        elif answering:
-            self._pass(answering)
+        if answering := [it for it in running if it.new_tokens and not it.is_over]:
+            self._decode(answering, is_alone=len(running) == 1)
 
-    def _pass_alone(self, job: Job) -> None:
-        if job.steps is None and not batching.shared_programs(self.model, [job.cache]):
-            self._pass([job])
-            return
-        steps = job.steps = job.steps or Steps(
-            self.model, job.cache, torch.tensor([[job.read]]), None
-        )
-        if job.drafts is None and may_draft():
-            job.drafts = Drafts(job.sampler.prompt_length + job.most_tokens, job.sampler)
-
-        def pick(row: int) -> bool:
-            job.advance(steps.native_logits(row, 1))
-            return not job.is_over
-
+    def _read_chunk(self, job: Job) -> None:
         try:
-            run_step(steps, job.drafts, [job.tokens], pick, calls_back=False)
+            if job.cache is None:
+                job.cache = DynamicCache(config=self.model.config)
+            steps = Steps(self.model, [job.cache])
+            steps.read(job.tokens[job.read : job.read + PROMPT_CHUNK])
+            job.read += steps.fed
+            if job.read == len(job.tokens):
+                job.advance(steps.native_logits(0, 1))
         except Exception as error:
             _fail([job], error)
 
-    def _pass(self, jobs: list[Job]) -> None:
+    def _decode(self, jobs: list[Job], *, is_alone: bool) -> None:
+        if self._batch is None or self._batch[0] != jobs:
+            self._batch = jobs, Steps(self.model, [it.cache for it in jobs])
+        steps, first = self._batch[1], jobs[0]
+        if is_alone and first.drafts is None and may_draft():
+            first.drafts = Drafts(first.sampler.prompt_length + first.most_tokens, first.sampler)
+
+        def pick(first_row: int) -> bool:
+            for row, job in enumerate(jobs, first_row):
+                try:
+                    job.advance(steps.native_logits(row, 1))
+                except Exception as error:
+                    _fail([job], error)
+            return not first.is_over
+
         try:
-            for job in jobs:
-                job.steps = None
-                if job.cache is None:
-                    job.cache = DynamicCache(config=self.model.config)
-            requests = [(it.tokens[it.read : it.read + PROMPT_CHUNK], it.cache) for it in jobs]
-            logits = batching.step(self.model, requests).float().cpu()
+            drafts = first.drafts if is_alone else None
+            run_step(steps, drafts, [it.tokens for it in jobs], pick, calls_back=False)
         except Exception as error:
             _fail(jobs, error)
-            return
-        for job, row in zip(jobs, logits.split(1), strict=True):
-            job.read += PROMPT_CHUNK
-            try:
-                if job.read >= len(job.tokens):
-                    job.advance(native_matrix(row))
-            except Exception as error:
-                _fail([job], error)
 
 
 def _fail(jobs: list[Job], error: Exception) -> None:
