@@ -51,22 +51,6 @@ class _Call:
     mask: NDArray[np.bool_] | None
 
 
-@dataclass
-class SeveralCaches:
-    """Takes a cache's place in a call whose one row has the tokens of several texts in turn."""
-
-    programs: Programs
-    batches: list[Batch]
-
-    def run(self, model: Any, arguments: dict[str, Any]) -> Any:
-        programs, positions = self.programs, arguments["position_ids"]
-        if (x := arguments.get("inputs_embeds")) is None:
-            x = model.get_input_embeddings()(arguments["input_ids"])
-        assert programs.whole is not None
-        y = programs.run(programs.whole, model, x, positions, self.batches)
-        return programs.verdicts.output_type(last_hidden_state=y)
-
-
 class _OnlyPadding(dict[str, Tensor]):
     """Passes for finished masks, so that a multimodal model hands it to its decoder as it is."""
 
@@ -129,8 +113,6 @@ def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> 
     if isinstance(padding := kwargs.get("attention_mask"), _OnlyPadding):
         kwargs["attention_mask"] = padding.mask
     arguments = _by_name(original, args, kwargs)
-    if isinstance(several := cache_in(arguments), SeveralCaches):
-        return several.run(self, arguments)
     decoder, kept = _kept_tokens.get()
     if decoder is self:
         _kept_tokens.set((None, 0))  # a hook may call the decoder again
@@ -182,8 +164,6 @@ def head_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any
 def multimodal_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Leaves the masks to the decoder, unless the tokens of an image must see each other."""
     arguments, decoder = _by_name(original, args, kwargs), self.language_model
-    if isinstance(cache_in(arguments), SeveralCaches):
-        return original(self, **arguments | {"attention_mask": _OnlyPadding(None)})
     is_valid = len(arguments) == len(args) + len(kwargs)
     programs = programs_of(decoder) if is_valid and not is_observed() else None
     if programs is None or not programs.of_layers or not _is_causal(decoder.config, arguments):
