@@ -376,6 +376,32 @@ def test_a_model_is_freed_without_the_garbage_collector():
         assert layer() is None
 
 
+@pytest.mark.parametrize("is_seen", [True, False], ids=["before_a_call", "after_it"])
+@pytest.mark.parametrize(
+    "tie",
+    [
+        lambda it: it.register_forward_hook(lambda *_, layer=it: None),
+        lambda it: it.mlp.up_proj.register_forward_pre_hook(lambda *_, layer=it: None),
+        lambda it: setattr(it, "forward", it.forward),
+        lambda it: it.mlp.compile(backend="eager"),
+        lambda it: nn.utils.parametrize.register_parametrization(
+            it.input_layernorm, "weight", nn.Identity()
+        ),
+    ],
+    ids=["hook", "inner_pre_hook", "forward", "compiled", "parametrized"],
+)
+def test_a_deleted_layer_that_refers_to_itself_is_freed(tie, is_seen):
+    fused, _ = twins()
+    fused(tokens())
+    tie(fused.model.layers[2])
+    if is_seen:
+        packmul.fuse(fused)
+    modules = [weakref.ref(it) for it in fused.model.layers[2].modules()]
+    del fused.model.layers[2]
+    gc.collect()
+    assert not any(it() is not None for it in modules)
+
+
 def _last_projection(model):
     layer = model.model.layers[2].self_attn.o_proj
     return getattr(layer, "base_layer", layer)

@@ -46,6 +46,7 @@ class Reader:
     def __init__(self, module: nn.Module, name: str, watch: Watch) -> None:
         self.module, self.name, self.watch = module, name, watch
         self.kind = type(module).__name__
+        watch.reach_through(module)
 
     def refusal(self, reason: str) -> UnfusableError:
         return UnfusableError(f"{self.name} {reason}")
