@@ -18,8 +18,9 @@ from packmul._base.tensors import NativeMatrix, native_matrix
 from packmul._native import Error, Weight
 from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.cache import can_page, pages_of
+from packmul.fusion.calls import is_observed, is_unchanged
 from packmul.fusion.families import decoder_of, has_fixed_frequencies, path_to_decoder
-from packmul.fusion.forward import cache_name, is_observed, is_unchanged
+from packmul.fusion.forward import cache_name
 from packmul.fusion.programs import Programs, programs_of
 from packmul.fusion.watch import Watch
 from packmul.tensor import PackedTensor
@@ -213,7 +214,7 @@ class CoreSteps:
             self._x[:rows] = family.with_positions(self._decoder, self._x[:rows], positions)
         inputs = [x, *(_rows(it, done * self._batch, rows) for it in self._table_fields)]
         mask = None if self._mask is None else self._mask[:, : self._length + done + count]
-        batches = [(self._size, count, count, it, mask) for it in self._pages]
+        batches = [(self._size, count, count, it, mask, None) for it in self._pages]
         self._whole.program.run(inputs, batches, y, self._precision, self._threads)
         if self.head is None:
             self.logits[:rows] = self._head_module(self._y[:rows])
