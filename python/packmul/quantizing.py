@@ -64,6 +64,7 @@ def quantize_model(
         sparsity, block: prune each weight that gets sparse_int8, as `packmul.sparsify` does.
         importance: maps layers' names to the mean squares of their inputs, to round and prune by.
         calibration: batches of the model's inputs: tensors, tuples or dicts of keyword arguments.
+            A sentence-transformers model also takes plain texts, and a cross-encoder pairs of them.
         method: how to use them: "importance" (the default), "gptq", "awq", "awq+gptq" or
             "smoothquant".
         bits: in place of `format`, the most bits a packed weight may take on average. Each gets
@@ -95,7 +96,7 @@ def quantize_model(
         if importance is not None:
             raise Error("give either importance or calibration data, which measures it")
         named, bits = Method.named(method), None if bits is None else checked_bits(bits)
-        batches = checked_batches(calibration)
+        batches = checked_batches(calibration, model)
         driver = Calibration[ModelTensor](model, batches, named, progress=progress)
         report = apply_recipe(model, recipe, partial(driver.run, bits=bits), progress=progress)
     set_fused(model, fuse)

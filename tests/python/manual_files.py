@@ -21,6 +21,8 @@ from tiny_models import ENCODER, FLUX, T5
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AWQ_MODEL = "Qwen/Qwen2.5-0.5B-Instruct-AWQ"
 FLUX_MODEL = "black-forest-labs/FLUX.1-dev"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WIDTH = 256  # one block of a K-quant
 
 
@@ -32,6 +34,8 @@ def write_all(folder):
     packmul.convert(folder / CHAT_MODEL, folder / "model-Q4_K_M.gguf", "q4_k_m", progress=False)
     _write_awq(shutil.copytree(folder / CHAT_MODEL, folder / AWQ_MODEL))
     _write_flux(folder)
+    _write_encoder(folder / EMBEDDER, transformers.BertModel)
+    _write_encoder(folder / RERANKER, transformers.BertForSequenceClassification)
 
 
 def _tokenizer():
@@ -61,6 +65,17 @@ def _write_chat_model(folder):
         eos_token_id=tokenizer.eos_token_id,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _write_encoder(folder, kind):
+    tokenizer = _tokenizer()
+    tokenizer.pad_token, tokenizer.chat_template = tokenizer.eos_token, None
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 4}
+    config = kind.config_class(
+        vocab_size=len(tokenizer), num_hidden_layers=1, num_labels=1, **sizes
+    )
+    kind(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

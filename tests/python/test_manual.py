@@ -123,6 +123,13 @@ def check_devices(left):
     assert error(left.y.cpu(), left.x.double() @ left.w.dequantize().double().T) < 0.012
 
 
+def check_embeddings(left):
+    assert left.vectors.shape == (2, manual_files.WIDTH)
+    assert "q4_k" in formats(left.model).values()
+    assert formats(left.loaded) == formats(left.model)
+    assert set(formats(left.reranker).values()) == {"q8_0"}
+
+
 def check_fusion(left):
     assert len(packmul.fuse(left.model).fused) == left.model.config.num_hidden_layers
 
@@ -132,6 +139,7 @@ CHECKS = {
     "README.md": check_readme,
     "calibration.md": check_calibration,
     "devices.md": check_devices,
+    "embeddings.md": check_embeddings,
     "files.md": check_files,
     "formats.md": check_formats,
     "fusion.md": check_fusion,

@@ -3,12 +3,10 @@
 import http.client
 import io
 import json
-import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partialmethod
-from threading import Event, Thread
+from threading import Event
 from types import SimpleNamespace
 
 import openai
@@ -20,13 +18,12 @@ from chat_models import CONTEXT, END, generated, turn, write_chat_model
 from packmul._base import precision
 from packmul.cli.main import _build_parser, main
 from packmul.cli.serve import scheduler as scheduling
-from packmul.cli.serve.api import Api
-from packmul.cli.serve.server import announce, serving
+from packmul.cli.serve.completions import CompletionApi
+from packmul.cli.serve.server import announce
 from packmul.fusion import drafts, steps
+from servers import KEY, PATIENCE, client_of, running, wait_until
 
-KEY = "open-sesame"
 HELLO = [turn("user", "Hello")]
-PATIENCE = 30
 
 # OpenAI's client says so of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")
@@ -43,26 +40,14 @@ def loaded(folder):
     return model, packmul.load_tokenizer(folder)
 
 
-def client_of(url, key=KEY):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(
-        base_url=url, api_key=key, max_retries=0, timeout=PATIENCE, http_client=direct
-    )
-
-
 @pytest.fixture(scope="module")
 def start(loaded):
     with ExitStack() as stack:
 
         def start(key=KEY, parallel=16):
-            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             scheduler = scheduling.Scheduler(loaded[0], parallel)
-            stack.enter_context(serving(Api(scheduler, loaded[1], "tiny", CONTEXT, key), listener))
-            (thread := Thread(target=scheduler.run)).start()
-            stack.callback(thread.join)
-            stack.callback(scheduler.close)
-            client = client_of(f"http://127.0.0.1:{listener.getsockname()[1]}/v1")
-            return SimpleNamespace(client=stack.enter_context(client), jobs=scheduler._jobs)
+            api = CompletionApi(scheduler, loaded[1], "tiny", CONTEXT, key)
+            return stack.enter_context(running(api))
 
         yield start
 
@@ -92,13 +77,6 @@ def passes(monkeypatch):
     spy.gate.set()
     yield spy
     spy.gate.set()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def complete(client, prompt="Once", **options):
@@ -280,7 +258,7 @@ def test_a_client_that_hangs_up_stops_its_generation(server, passes, stream):
 
 
 def test_requests_wait_for_a_place_until_too_many_do(start, passes, monkeypatch):
-    monkeypatch.setattr(scheduling, "MOST_WAITING", 1)
+    monkeypatch.setattr("packmul.cli.serve.jobs.MOST_WAITING", 1)
     client = start(parallel=1).client
     passes.gate.clear()
     streams = [complete(client, stream=True) for _ in range(2)]
@@ -353,7 +331,7 @@ def test_the_key_guards_every_route(client):
     for ask in (chat, complete, lambda it: it.models.list()):
         with pytest.raises(openai.AuthenticationError):
             ask(stranger)
-    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings"):
+    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings: tiny is a language model"):
         client.embeddings.create(model="tiny", input="a")
 
 

@@ -31,7 +31,7 @@ def measure_importance(
     check_is_module("measure_importance", model)
     weights = float_weights(model)
     matrices = {name: slots[0].matrix for name, slots in weights.items()}
-    survey = Survey(model, matrices, checked_batches(calibration), progress=progress)
+    survey = Survey(model, matrices, checked_batches(calibration, model), progress=progress)
     statistics = survey.channel_statistics()
     return {name: _importance(found, weights[name]) for name, found in statistics.items()}
 

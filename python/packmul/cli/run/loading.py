@@ -50,39 +50,51 @@ class ModelSource:
 
     def context(self, wanted: int | None) -> int:
         """The most tokens of a prompt and its answer together."""
-        limit = context_length(self.config)
-        if wanted and limit and wanted > limit:
-            raise Error(f"--context is {wanted}, and the model's context holds {limit}")
-        return wanted or limit or _CONTEXT_IF_UNSTATED
+        return chosen_context(wanted, context_length(self.config))
+
+
+def chosen_context(wanted: int | None, limit: int | None) -> int:
+    if wanted and limit and wanted > limit:
+        raise Error(f"--context is {wanted}, and the model's context holds {limit}")
+    return wanted or limit or _CONTEXT_IF_UNSTATED
 
 
 @contextmanager
-def open_model(arguments: argparse.Namespace, *, decoder_only: bool) -> Iterator[ModelSource]:
+def computing(arguments: argparse.Namespace) -> Iterator[torch.device]:
     """The block runs with the threads and the precision that the options ask for."""
     device = checked_device("--device", arguments.device)
     if device.type == "meta":
         raise Error("--device: meta has no values to compute with")
-    is_gguf = hub.is_gguf(arguments.model, {"gguf_file": arguments.gguf_file})
-    _format(arguments, is_gguf)  # to refuse bad options before a download
     if arguments.threads is not None:
         torch.set_num_threads(arguments.threads)
     with _quiet_transformers(), packmul.precision(arguments.precision):
+        yield device
+
+
+@contextmanager
+def open_model(arguments: argparse.Namespace, *, decoder_only: bool) -> Iterator[ModelSource]:
+    """The block runs as that of `computing` does."""
+    with computing(arguments) as device:
+        is_gguf = hub.is_gguf(arguments.model, {"gguf_file": arguments.gguf_file})
+        chosen_format(arguments, is_gguf)  # to refuse bad options before a download
         name, config = _open_gguf(arguments) if is_gguf else _open_checkpoint(arguments)
         if decoder_only and config.is_encoder_decoder:
             raise Error(f"{name!r} has an encoder; this command needs a causal language model")
         is_quantized = is_gguf or prequantized.is_published(name, config, {})
-        format = _format(arguments, is_quantized)
+        format = chosen_format(arguments, is_quantized)
         tokenizer = load_tokenizer(name)
         yield ModelSource(name, config, tokenizer, is_quantized, format, device, arguments)
 
 
-def _format(arguments: argparse.Namespace, is_quantized: bool) -> str | None:
+def chosen_format(
+    arguments: argparse.Namespace, is_quantized: bool, default: str | None = None
+) -> str | None:
     if arguments.format is not None:
         return str(arguments.format)
     if is_quantized and (arguments.layer_format or arguments.pure):
         option = "--pure" if arguments.pure else "--layer-format"
         raise Error(f"with a GGUF or a quantized checkpoint, {option} needs --format")
-    return None if is_quantized else arguments.default_format
+    return None if is_quantized else default or arguments.default_format
 
 
 @contextmanager

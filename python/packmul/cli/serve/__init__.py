@@ -16,10 +16,12 @@ def add_parser(subparsers: Any) -> None:
         "serve",
         _handle,
         "serve a model through an OpenAI-compatible API",
-        "Serves /v1/models, /v1/chat/completions and /v1/completions until Ctrl-C. Requests that "
-        "run at the same time share each step of the model.",
+        "Serves a language model at /v1/chat/completions and /v1/completions, or a "
+        "sentence-transformers model at /v1/embeddings, whose default format is q8_0. Requests "
+        "that run at the same time share each step of the model. Ctrl-C stops it.",
         "model.gguf",
         "some-org/model-GGUF:Q4_K_M --port 8080 --context 8192",
+        "sentence-transformers/all-MiniLM-L6-v2",
     )
     run.add_model_options(parser)
     run.add_context_option(parser)

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+#: Of a request for embeddings, as at OpenAI.
+MOST_INPUTS = 2048
 #: To ignore another value of these would give a wrong answer. Other unknown fields do no harm.
 _ONLY_VALUES: dict[str, object] = {
     "n": 1,
@@ -37,6 +39,12 @@ def _single(prompt: object) -> object:
     if len(prompt) > 1:
         raise ValueError("several prompts need a request each")
     return prompt[0]
+
+
+def _texts(given: object) -> object:
+    if isinstance(given, list) and given and isinstance(given[0], int | list):
+        raise ValueError("send texts, since a client's token ids are seldom this model's")
+    return _listed(given)
 
 
 class StreamOptions(BaseModel):
@@ -90,3 +98,13 @@ class ChatBody(Body):
 
 class CompletionBody(Body):
     prompt: Annotated[str | list[int], BeforeValidator(_single)]
+
+
+class EmbeddingBody(BaseModel):
+    input: Annotated[
+        list[Annotated[str, Field(min_length=1)]],
+        Field(min_length=1, max_length=MOST_INPUTS),
+        BeforeValidator(_texts),
+    ]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(None, ge=1)

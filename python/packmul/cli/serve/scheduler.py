@@ -5,25 +5,21 @@ the bits that it gets alone, so an answer does not depend on what else the serve
 A request that runs alone speculates, as `generate` does.
 """
 
-import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from threading import Condition
 from typing import Any
 
-import torch
 from transformers import DynamicCache
 
 from packmul._base.tensors import NativeMatrix
-from packmul._base.text import cause_of
 from packmul.cli.run.text import TextStream
+from packmul.cli.serve.jobs import JobQueue, fail
 from packmul.fusion.drafts import Drafts, may_draft, run_step
 from packmul.fusion.sampler import Sampler
 from packmul.fusion.steps import Steps
 
 #: Running answers pause for a chunk, and smaller ones multiply less efficiently.
 PROMPT_CHUNK = 256
-MOST_WAITING = 256
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,6 @@ class Job:
     read: int = 0
     #: They serve for as long as it runs alone.
     drafts: Drafts | None = None
-    #: Any thread may set this, and the job then leaves before the next step.
     is_over: bool = False
 
     def advance(self, logits: NativeMatrix) -> None:
@@ -74,52 +69,19 @@ class Job:
         self.is_over = True
         self.deliver(last)
 
+    def fail(self, reason: str) -> None:
+        self.end(Piece(error=reason))
 
-class Scheduler:
-    def __init__(self, model: Any, parallel: int) -> None:
-        self.model, self._parallel = model, parallel
-        self._changed = Condition()
-        #: The first `parallel` of them run.
-        self._jobs: list[Job] = []
-        self._is_open = True
-        #: The jobs of the last decoding step, and what goes on from it.
-        self._batch: tuple[list[Job], Steps] | None = None
 
-    def submit(self, job: Job) -> bool:
-        """False if there is no room for it to wait."""
-        with self._changed:
-            if not self._is_open or len(self._jobs) >= self._parallel + MOST_WAITING:
-                return False
-            self._jobs.append(job)
-            self._changed.notify()
-            return True
+class Scheduler(JobQueue[Job]):
+    #: The jobs of the last decoding step, and what goes on from it.
+    _batch: tuple[list[Job], Steps] | None = None
 
-    def close(self) -> None:
-        with self._changed:
-            self._is_open = False
-            self._changed.notify()
+    def _remove(self, job: Job) -> None:
+        super()._remove(job)
+        job.cache = self._batch = None  # a slow client may hold on to the job
 
-    @torch.no_grad()
-    def run(self) -> None:
-        """Computes in the calling thread, until `close` or an interrupt."""
-        try:
-            while self._wait_for_jobs():
-                self._step()
-        finally:
-            self.close()
-            for job in self._jobs:
-                job.end(Piece(error="the server is shutting down"))
-
-    def _wait_for_jobs(self) -> bool:
-        with self._changed:
-            for job in [it for it in self._jobs if it.is_over]:
-                self._jobs.remove(job)
-                job.cache = self._batch = None  # a slow client may hold on to the job
-            self._changed.wait_for(lambda: self._jobs or not self._is_open)
-            return self._is_open
-
-    def _step(self) -> None:
-        running = self._jobs[: self._parallel]
+    def _step(self, running: list[Job]) -> None:
         tokens_read = 0
         for job in [it for it in running if not it.new_tokens]:
             if tokens_read >= PROMPT_CHUNK:
@@ -143,7 +105,7 @@ class Scheduler:
             if job.read == len(job.tokens):
                 job.advance(steps.native_logits(0, 1))
         except Exception as error:
-            _fail([job], error)
+            fail([job], "generation", error)
 
     def _decode(self, jobs: list[Job], *, is_alone: bool) -> None:
         if self._batch is None or self._batch[0] != jobs:
@@ -157,18 +119,11 @@ class Scheduler:
                 try:
                     job.advance(steps.native_logits(row, 1))
                 except Exception as error:
-                    _fail([job], error)
+                    fail([job], "generation", error)
             return not first.is_over
 
         try:
             drafts = first.drafts if is_alone else None
             run_step(steps, drafts, [it.tokens for it in jobs], pick, calls_back=False)
         except Exception as error:
-            _fail(jobs, error)
-
-
-def _fail(jobs: list[Job], error: Exception) -> None:
-    """The server goes on, since the cause may be one request's, such as a lack of memory."""
-    print(f"packmul: error: generation failed: {cause_of(error)}", file=sys.stderr)
-    for job in jobs:
-        job.end(Piece(error=f"generation failed: {cause_of(error)}"))
+            fail(jobs, "generation", error)

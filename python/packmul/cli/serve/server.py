@@ -12,25 +12,37 @@ from threading import Thread
 import uvicorn
 
 from packmul._base.text import one_line
-from packmul.cli.run.loading import open_model
+from packmul.cli.run.loading import computing, open_model
 from packmul.cli.serve.api import Api
+from packmul.cli.serve.completions import CompletionApi
+from packmul.cli.serve.embedder import Embedder, is_embedder, load_embedder
+from packmul.cli.serve.embeddings import EmbeddingApi
 from packmul.cli.serve.scheduler import Scheduler
 
 _SECONDS_TO_CLOSE = 2
 
 
 def run_server(arguments: argparse.Namespace, listener: socket.socket) -> None:
+    # Clients need not learn this machine's folders.
+    path = Path(arguments.model).expanduser().absolute()
+    name = one_line(path.name if path.exists() else arguments.model)
+    with _open_api(arguments, name) as api, serving(api, listener):
+        announce(name, *listener.getsockname()[:2], has_key=arguments.api_key is not None)
+        # The model stays in this thread, which Ctrl-C reaches and whose OpenMP team exists.
+        api.queue.run()
+
+
+@contextmanager
+def _open_api(arguments: argparse.Namespace, name: str) -> Iterator[Api]:
+    if is_embedder(arguments):
+        with computing(arguments) as device:
+            embedder = Embedder(load_embedder(arguments, device), arguments.parallel)
+            yield EmbeddingApi(embedder, name, arguments.context, arguments.api_key)
+        return
     with open_model(arguments, decoder_only=True) as source:
         context = source.context(arguments.context)
         scheduler = Scheduler(source.load(), arguments.parallel)
-        # Clients need not learn this machine's folders.
-        path = Path(arguments.model).expanduser().absolute()
-        name = one_line(path.name if path.exists() else arguments.model)
-        api = Api(scheduler, source.tokenizer, name, context, arguments.api_key)
-        with serving(api, listener):
-            announce(name, *listener.getsockname()[:2], has_key=arguments.api_key is not None)
-            # The model stays in this thread, which Ctrl-C reaches and whose OpenMP team exists.
-            scheduler.run()
+        yield CompletionApi(scheduler, source.tokenizer, name, context, arguments.api_key)
 
 
 def announce(name: str, host: str, port: int, *, has_key: bool) -> None:
