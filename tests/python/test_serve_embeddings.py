@@ -212,15 +212,15 @@ def test_the_command_packs_a_published_model():
             ask(client, " ".join(texts))
 
 
-def test_the_command_serves_a_packed_model_as_it_is_stored(folder, tmp_path):
+def test_the_command_serves_a_packed_model_as_it_is_stored(folder, tmp_path, capsys):
     model = SentenceTransformer(str(folder), device="cpu")
     packmul.quantize_model(model, "q4_0", pure=True, progress=False)
     model.save(str(tmp_path), create_model_card=False)
     with command(tmp_path) as (client, served):
         assert formats(served) == formats(model)
         assert_encodes(vectors(client, "a b"), model, ["a b"])
-    with command(tmp_path, "--format", "q5_0", "--pure") as (_, served):
-        assert set(formats(served).values()) == {"q5_0"}
+    assert main(["serve", str(tmp_path), "--port", "0", "--format", "q5_0"]) == 1
+    assert "is quantized already" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

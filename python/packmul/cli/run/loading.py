@@ -76,25 +76,23 @@ def open_model(arguments: argparse.Namespace, *, decoder_only: bool) -> Iterator
     """The block runs as that of `computing` does."""
     with computing(arguments) as device:
         is_gguf = hub.is_gguf(arguments.model, {"gguf_file": arguments.gguf_file})
-        chosen_format(arguments, is_gguf)  # to refuse bad options before a download
+        _format(arguments, is_gguf)  # to refuse bad options before a download
         name, config = _open_gguf(arguments) if is_gguf else _open_checkpoint(arguments)
         if decoder_only and config.is_encoder_decoder:
             raise Error(f"{name!r} has an encoder; this command needs a causal language model")
         is_quantized = is_gguf or prequantized.is_published(name, config, {})
-        format = chosen_format(arguments, is_quantized)
+        format = _format(arguments, is_quantized)
         tokenizer = load_tokenizer(name)
         yield ModelSource(name, config, tokenizer, is_quantized, format, device, arguments)
 
 
-def chosen_format(
-    arguments: argparse.Namespace, is_quantized: bool, default: str | None = None
-) -> str | None:
+def _format(arguments: argparse.Namespace, is_quantized: bool) -> str | None:
     if arguments.format is not None:
         return str(arguments.format)
     if is_quantized and (arguments.layer_format or arguments.pure):
         option = "--pure" if arguments.pure else "--layer-format"
         raise Error(f"with a GGUF or a quantized checkpoint, {option} needs --format")
-    return None if is_quantized else default or arguments.default_format
+    return None if is_quantized else arguments.default_format
 
 
 @contextmanager

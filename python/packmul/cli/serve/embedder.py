@@ -14,7 +14,6 @@ from packmul import Error
 from packmul._base.imports import import_optional
 from packmul.checkpoints.folder import Folder
 from packmul.checkpoints.json_files import read_json
-from packmul.cli.run.loading import chosen_format
 from packmul.cli.serve.jobs import JobQueue, fail
 from packmul.models import hub
 
@@ -37,17 +36,17 @@ def load_embedder(arguments: argparse.Namespace, device: torch.device) -> Any:
     library = import_optional("sentence_transformers", "serving an embedding model")
     name, folder = hub.checked_source(arguments.model), hub.folder_of(arguments.model, {})
     _check_modules(name, folder)
-    is_quantized = "quantization_config" in _settings(folder, "config.json")
-    format = chosen_format(arguments, is_quantized, _DEFAULT_FORMAT)
-    recipe = {"pure": arguments.pure, "layer_formats": arguments.layer_format or None}
     options: dict[str, Any] = {"dtype": torch.float32}
-    if not is_quantized:
-        options["quantization_config"] = packmul.PackmulConfig(format, **recipe)
+    if "quantization_config" not in _settings(folder, "config.json"):
+        options["quantization_config"] = packmul.PackmulConfig(
+            arguments.format or _DEFAULT_FORMAT,
+            pure=arguments.pure,
+            layer_formats=arguments.layer_format or None,
+        )
+    elif arguments.format or arguments.pure or arguments.layer_format:
+        raise Error(f"{name!r} is quantized already, so the options that pick formats do not apply")
     with hub.loading("the embedding model", name):
-        model = library.SentenceTransformer(name, device="cpu", model_kwargs=options)
-    if is_quantized and format is not None:
-        packmul.quantize_model(model, format, **recipe)
-    return model.to(device)
+        return library.SentenceTransformer(name, device="cpu", model_kwargs=options).to(device)
 
 
 def _check_modules(name: str, folder: Folder) -> None:
