@@ -87,7 +87,8 @@ class Api:
 
 def mailbox(queue: asyncio.Queue[Result]) -> Callable[[Result], object]:
     """Lets another thread put things in a queue of the running event loop."""
-    return partial(asyncio.get_running_loop().call_soon_threadsafe, queue.put_nowait)
+    loop = asyncio.get_running_loop()
+    return lambda it: loop.call_soon_threadsafe(queue.put_nowait, it)
 
 
 async def _end_on_hang_up(request: Request, job: Failable) -> None:
