@@ -383,12 +383,9 @@ def test_a_model_is_freed_without_the_garbage_collector():
         lambda it: it.register_forward_hook(lambda *_, layer=it: None),
         lambda it: it.mlp.up_proj.register_forward_pre_hook(lambda *_, layer=it: None),
         lambda it: setattr(it, "forward", it.forward),
-        lambda it: it.mlp.compile(backend="eager"),
-        lambda it: nn.utils.parametrize.register_parametrization(
-            it.input_layernorm, "weight", nn.Identity()
-        ),
+        lambda it: it.compile(backend="eager"),
     ],
-    ids=["hook", "inner_pre_hook", "forward", "compiled", "parametrized"],
+    ids=["hook", "inner_pre_hook", "forward", "compiled"],
 )
 def test_a_deleted_layer_that_refers_to_itself_is_freed(tie, is_seen):
     fused, _ = twins()

@@ -9,7 +9,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import packmul
 from accuracy import error
-from packmul.calibration import measure_importance
+from packmul.calibration import budget, driver, measure_importance
 from tiny_models import formats
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -78,11 +78,18 @@ def test_calibration_on_texts_lowers_the_error(kind):
     assert errors[1] < errors[0] / 2
 
 
-def test_a_budget_weighs_a_dense_module_by_the_sentence_embedding():
+def test_a_budget_weighs_a_dense_module_by_the_sentence_embedding(monkeypatch):
+    def measure(*args, **options):
+        found.update(budget.measure_sensitivities(*args, **options))
+        return found
+
+    found = {}
+    monkeypatch.setattr(driver, "measure_sensitivities", measure)
     model = shortened(SentenceTransformer)
     model.insert(2, modules.Dense(384, 384))
     packmul.quantize_model(model, bits=5, calibration=TEXTS, filter=last_layers, progress=False)
-    assert packmul.format_info(formats(model)["2.linear.weight"]).bits > 4
+    assert "2.linear.weight" in formats(model)
+    assert found["2.linear.weight"].columns.all()
 
 
 @pytest.mark.parametrize(

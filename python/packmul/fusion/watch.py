@@ -42,7 +42,7 @@ class Watch:
         return value
 
     def attribute(self, holder: object, name: str) -> Any:
-        self._facts.append((self._held(holder), name, self._held(value := getattr(holder, name))))
+        self._facts.append((self._held(holder), name, value := getattr(holder, name)))
         return value
 
     def packed(self, table: dict[str, Any], key: str) -> None:
@@ -86,8 +86,6 @@ class Watch:
         return self._paths.get(id(table), (table,))
 
     def _held(self, value: object) -> object:
-        if isinstance(value, type):  # a parametrized module has a class that refers to it
-            return ref(value)
         if not isinstance(value, nn.Module):
             return value
         self._owners.append(weak := ref(value))
