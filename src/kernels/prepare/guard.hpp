@@ -20,7 +20,11 @@ class Guard {
         spans_(span_count(row.steps)),
         limit_pairs_(rounding.limit_pairs),
         shared_spans_(rounding.shared_spans) {
-    for (std::int64_t span = 0; span < spans_; ++span) energy_ += measure(span);
+    for (std::int64_t span = 0; span < spans_; ++span) {
+      const float* values = row.values + span * span_columns;
+      energy_ += measure(
+          span, [=](int column) PACKMUL_INLINE_LAMBDA { return read_line<F32>(values + column); });
+    }
     share_reaches();
     Floats amaxes{};
     for (std::int64_t span = 0; span < spans_; ++span) {
@@ -45,18 +49,13 @@ class Guard {
     // A Gaussian's mean magnitude is 0.8 of its root mean square. A crowd of outliers has less.
     const float sizes = sum_of_lanes(sizes_);
     const bool is_even = sizes * sizes > 0.5F * static_cast<float>(columns()) * energy_;
-    if (is_even && noise(no_limit) <= gaussian_tolerance * (energy_ - untrusted)) return 0;
-    for (std::int64_t span = 0; span < spans_; ++span) add_logarithms(span);
-    const float most = most_noise();
-    if (noise(no_limit) <= smaller(most, tolerance * (energy_ - untrusted))) return 0;
-
-    const float budget = smaller(most, tolerance * trusted_energy());
-    if (noise(no_limit) <= budget) return 0;
-    float limit = __builtin_sqrtf(budget / step_columns);
-    do {
-      limit *= 0.8F;
-    } while (noise(limit) > budget);
-    return strip_above(limit, outliers, room);
+    const float unguarded = noise(splat(no_limit))[0];
+    if (is_even && unguarded <= gaussian_tolerance * (energy_ - untrusted)) return 0;
+    const Shape shape = measure_shape();
+    const float most = most_noise(shape);
+    if (unguarded <= smaller(most, tolerance * (energy_ - untrusted))) return 0;
+    const float budget = smaller(most, tolerance * shape.trusted_energy);
+    return unguarded <= budget ? 0 : strip_above(limit_for(budget), outliers, room);
   }
 
  private:
@@ -85,20 +84,20 @@ class Guard {
   }
   [[nodiscard]] float& reach(std::int64_t span) const { return prepared(span).scale; }
 
-  /// Notes the span's reach and amaxes, and returns its energy.
-  float measure(std::int64_t span) {
-    const float* values = row_.values + span * span_columns;
+  /// Notes the span's reach and amaxes, and returns its energy. `kept(column)` gives a line.
+  template <class Kept>
+  PACKMUL_INLINE float measure(std::int64_t span, Kept kept) {
     Floats amaxes{};
     Floats pair_amaxes{};
     Floats energy{};
     Floats sizes{};
-    for (int column = 0; column < columns_in(span); column += step_columns) {
-      const Floats a = read_line<F32>(values + column);
-      const Floats b = read_line<F32>(values + column + tile_rows);
+    for (int column = 0, end = columns_in(span); column < end; column += step_columns) {
+      const Floats a = kept(column);
+      const Floats b = kept(column + tile_rows);
       amaxes = each<larger_size>(amaxes, larger_magnitude(a, b));
       energy = energy + each<multiply_add>(a, a, b * b);
       sizes = sizes + (each<magnitude>(a) + each<magnitude>(b));
-      if (!limit_pairs_) continue;
+      if (has_vnni || !limit_pairs_) continue;
       const Floats pairs =
           larger_magnitude(a + each<swap_neighbours>(a), b + each<swap_neighbours>(b));
       pair_amaxes = each<larger<F32>>(pair_amaxes, pairs);
@@ -118,29 +117,47 @@ class Guard {
     }
   }
 
-  /// A float's bits are close to its logarithm.
-  void add_logarithms(std::int64_t span) {
-    const float* values = row_.values + span * span_columns;
-    Words logarithms{};
-    Words zeros{};
-    for (int column = 0; column < columns_in(span); column += tile_rows) {
-      const Words bits = read_line<U32>(values + column) & 0x7FFFFFFFU;
-      logarithms = logarithms + (bits >> logarithm_shift);
-      zeros = zeros + ((bits - 1U) >> 31);
+  struct Shape {
+    float nonzero;
+    /// Their sum. A float's bits are close to its logarithm.
+    float logarithms;
+    float trusted_energy;
+  };
+
+  [[nodiscard]] Shape measure_shape() const {
+    const float cap = this->cap();
+    Floats logarithms{};
+    Floats energies[2] = {};
+    Words nonzero{};
+    for (std::int64_t span = 0; span < spans_; ++span) {
+      const float* values = row_.values + span * span_columns;
+      Words of_span{};
+      for (int column = 0, end = columns_in(span); column < end; column += step_columns) {
+        const Words a = read_line<U32>(values + column) & 0x7FFFFFFFU;
+        const Words b = read_line<U32>(values + column + tile_rows) & 0x7FFFFFFFU;
+        of_span = of_span + ((a + b) >> logarithm_shift);
+        nonzero = nonzero + (each<smaller<U32>>(a, splat(1U)) + each<smaller<U32>>(b, splat(1U)));
+        energies[0] = each<add_capped_square>(energies[0], a, splat(cap));
+        energies[1] = each<add_capped_square>(energies[1], b, splat(cap));
+      }
+      logarithms = logarithms + each<to_floats>(of_span);
     }
-    logarithms_ = logarithms_ + each<to_floats>(logarithms);
-    zeros_ = zeros_ + zeros;
+    return {sum_of_lanes(each<to_floats>(nonzero)), sum_of_lanes(logarithms),
+            sum_of_lanes(energies[0] + energies[1]) - (first_trusted - 1) * cap * cap};
+  }
+
+  PACKMUL_INLINE static F32 add_capped_square(F32 sums, U32 sizes, F32 cap) {
+    const F32 capped = as<F32>(smaller(sizes, as<U32>(cap)));
+    return multiply_add(capped, capped, sums);
   }
 
   /// What the row's shape allows, whatever its ranks say. Its root mean square is 1.9 times its
   /// geometric mean if it is Gaussian, and 7 times if it is gated. Far above that, it is a crowd of
   /// outliers too large for ranks to find, over values that may be all that counts.
-  [[nodiscard]] float most_noise() const {
-    std::int64_t nonzero = columns();
-    for (int i = 0; i < tile_rows; ++i) nonzero -= zeros_.part[i / lanes][i % lanes];
-    if (nonzero == 0) return 0;
-    const auto count = static_cast<float>(nonzero);
-    const auto mean = static_cast<int>(sum_of_lanes(logarithms_) / count);
+  [[nodiscard]] float most_noise(const Shape& shape) const {
+    const float count = shape.nonzero;
+    if (count == 0) return 0;
+    const auto mean = static_cast<int>(shape.logarithms / count);
     const auto typical = as<float>(mean << logarithm_shift);
     const float typical_energy = count * typical * typical;
     const bool is_gaussian = count > 0.9F * static_cast<float>(columns()) &&
@@ -159,14 +176,27 @@ class Guard {
     return each<larger_size>(each<magnitude>(a), each<magnitude>(b));
   }
 
-  /// In units of 1 / (12 * 127^2), if no reach were above `limit`.
-  [[nodiscard]] float noise(float limit) const {
-    float sum = 0;
+  /// In units of 1 / (12 * 127^2), if no reach were above a lane's limit.
+  [[nodiscard]] PACKMUL_INLINE F32 noise(F32 limits) const {
+    F32 sums{};
     for (std::int64_t span = 0; span < spans_; ++span) {
-      const float limited = smaller(reach(span), limit);
-      sum += static_cast<float>(columns_in(span)) * limited * limited;
+      const F32 limited = smaller(splat(reach(span)), limits);
+      sums += static_cast<float>(columns_in(span)) * limited * limited;
     }
-    return sum;
+    return sums;
+  }
+
+  /// The first of a falling series that keeps the noise within the budget.
+  [[nodiscard]] float limit_for(float budget) const {
+    F32 shares{};
+    float share = 1;
+    PACKMUL_UNROLL
+    for (int i = 0; i < lanes; ++i) shares[i] = share *= 0.8F;
+    for (float start = __builtin_sqrtf(budget / step_columns);; start *= share) {
+      const F32 limits = shares * start;
+      const int too_large = __builtin_ctz(~lanes_greater(noise(limits), splat(budget)));
+      if (too_large < lanes) return limits[too_large];
+    }
   }
 
   /// The ninth largest magnitude or three times the 99th percentile, whichever is less; both
@@ -175,36 +205,34 @@ class Guard {
     constexpr int bins = 128;
     constexpr int bin_shift = 21;
     const int top = as<int>(amax_) >> bin_shift;
-    int counts[bins] = {};
-    for (std::int64_t i = 0; i < spans_ * tile_rows; ++i) {
-      ++counts[smaller(top - (as<int>(set_amaxes()[i]) >> bin_shift), bins - 1)];
-    }
-    const auto at_rank = [&](std::int64_t rank) {
-      for (int bin = 0; bin < bins - 1; ++bin) {
-        rank -= counts[bin];
-        if (rank <= 0) return as<float>((top - bin) << bin_shift);
+    // Each lane counts the amaxes that reach its bin, which is quicker than a histogram.
+    const auto ranks = static_cast<float>(one_percent());
+    float ninth = -1;
+    for (int first = 0; first < bins; first += lanes) {
+      const I32 floors = (top - first - as<I32>(lane_indices())) << bin_shift;
+      I32 counts[4] = {};
+      for (std::int64_t i = 0; i < spans_ * tile_rows; i += 4) {
+        PACKMUL_UNROLL
+        for (int j = 0; j < 4; ++j)
+          counts[j] =
+              as<I32>(broadcast_word(set_amaxes() + i + j)) >= floors ? counts[j] + 1 : counts[j];
       }
-      return 0.0F;
-    };
-    return smaller(at_rank(first_trusted), 3 * at_rank(one_percent()));
-  }
-
-  [[nodiscard]] float trusted_energy() const {
-    const float cap = this->cap();
-    Floats energy{};
-    for (std::int64_t column = 0; column < columns(); column += step_columns) {
-      const Floats a = read_line<F32>(row_.values + column);
-      const Floats b = read_line<F32>(row_.values + column + tile_rows);
-      const F32 most = splat(cap * cap);
-      energy = energy + (each<smaller<F32>>(a * a, most) + each<smaller<F32>>(b * b, most));
+      const F32 reached = to_floats(as<U32>(counts[0] + counts[1] + counts[2] + counts[3]));
+      const auto at_rank = [&](float rank) {
+        const int short_of = __builtin_ctz(~lanes_greater(splat(rank), reached));
+        return short_of < lanes ? as<float>((top - first - short_of) << bin_shift) : -1;
+      };
+      ninth = larger(ninth, at_rank(first_trusted));
+      if (const float percentile = at_rank(ranks); percentile >= 0)
+        return smaller(ninth, 3 * percentile);
     }
-    return sum_of_lanes(energy) - (first_trusted - 1) * cap * cap;
+    return 0;
   }
 
   /// What each value adds to the reach. The larger of a pair answers for their sum.
   [[nodiscard]] F32 reach_of(F32 values) const {
     const F32 size = magnitude(values);
-    if (!limit_pairs_) return size;
+    if (has_vnni || !limit_pairs_) return size;
     const F32 others = swap_neighbours(values);
     return size >= magnitude(others) ? larger(size, magnitude(values + others)) : size;
   }
@@ -213,28 +241,36 @@ class Guard {
     int count = 0;
     for (std::int64_t span = 0; span < spans_; ++span) {
       if (reach(span) <= limit) continue;
-      for (int step = 0; step < columns_in(span); step += step_columns) {
-        const std::int64_t first = span * span_columns + step;
+      float* values = row_.values + span * span_columns;
+      std::uint16_t marks[span_columns / tile_rows] = {};
+      measure(span, [&](int column) PACKMUL_INLINE_LAMBDA {
+        Floats line = read_line<F32>(values + column);
         unsigned found = 0;
-        for (int i = 0; i < step_columns; i += lanes) {
-          found |= lanes_greater(reach_of(read<F32>(row_.values + first + i)), splat(limit)) << i;
+        PACKMUL_UNROLL
+        for (int i = 0; i < line_parts; ++i) {
+          const F32 reaches = reach_of(line.part[i]);
+          found |= lanes_greater(reaches, splat(limit)) << (i * lanes);
+          line.part[i] = reaches > limit ? F32{} : line.part[i];
         }
-        for (; found != 0; found &= found - 1) {
+        marks[column / tile_rows] = static_cast<std::uint16_t>(found);
+        return line;
+      });
+      for (int first = 0; first < span_columns; first += 64) {
+        for (auto found = read<std::uint64_t>(marks + first / tile_rows); found != 0;
+             found &= found - 1) {
           if (count == room) return -1;
-          const auto column = static_cast<std::int32_t>(first + __builtin_ctz(found));
-          outliers[count++] = {0, column, row_.values[column]};
-          row_.values[column] = 0;
+          const int column = first + __builtin_ctzll(found);
+          outliers[count++] = {0, static_cast<std::int32_t>(span * span_columns + column),
+                               values[column]};
+          values[column] = 0;
         }
       }
-      measure(span);
     }
     share_reaches();
     return count;
   }
 
   Floats sizes_{};
-  Floats logarithms_{};
-  Words zeros_{};
   RowToPrepare row_;
   std::int64_t spans_;
   bool limit_pairs_;

@@ -177,7 +177,8 @@ PACKMUL_INLINE float fold(const Floats& line, Combine combine) {
   const auto fours = read<Fours>(line.part);
   const Four last =
       combine(combine(fours.part[0], fours.part[2]), combine(fours.part[1], fours.part[3]));
-  return combine(combine(last[0], last[2]), combine(last[1], last[3]));
+  const Four halves = combine(last, __builtin_shufflevector(last, last, 2, 3, 2, 3));
+  return combine(halves[0], halves[1]);
 }
 
 PACKMUL_INLINE float largest_lane(const Floats& line) {
