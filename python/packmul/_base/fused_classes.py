@@ -14,6 +14,13 @@ FUSED_CLASSES = {
     "qwen3": ("Qwen3Model", "Qwen3DecoderLayer", "Qwen3ForCausalLM"),
     "qwen3_moe": ("Qwen3MoeModel", "Qwen3MoeDecoderLayer", "Qwen3MoeForCausalLM"),
 }
+#: For each family: the decoder that attends to an encoder's result, and its layers.
+FUSED_SEQ2SEQ = {
+    "bart": ("BartDecoder", "BartDecoderLayer"),
+    "t5": ("T5Stack", "T5Block"),
+    "trocr": ("TrOCRDecoder", "TrOCRDecoderLayer"),
+    "whisper": ("WhisperDecoder", "WhisperDecoderLayer"),
+}
 #: For each family: the module that runs a stack of bidirectional layers, and those layers.
 FUSED_ENCODERS = {
     "bart": ("BartEncoder", "BartEncoderLayer"),

@@ -4,12 +4,17 @@ A paged layer turns back into the plain one as soon as anything asks for its ten
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
 
 from packmul._base.tensors import DTYPES, is_plain, native_matrix
 from packmul._native import BatchCache, Precision
@@ -109,6 +114,19 @@ def can_page(cache: Any, windows: Iterable[int]) -> bool:
     return all(map(_can_page, cache.layers, windows))
 
 
+def can_page_both(cache: Any, layers: int, source: Tensor) -> bool:
+    """The same for a decoder of so many layers, each of which has all of this source or none."""
+    if type(cache) is not EncoderDecoderCache:
+        return False
+    cross, windows = cache.cross_attention_cache, [0] * layers
+    if not (can_page(cache.self_attention_cache, windows) and can_page(cross, windows)):
+        return False
+    return all(
+        cross.get_seq_length(index) == (source.shape[1] if cache.is_updated.get(index) else 0)
+        for index in range(layers)
+    )
+
+
 def _can_page(layer: Any, window: int) -> bool:
     if getattr(layer, "is_sliding", False) and layer.sliding_window != window:
         return False
@@ -143,6 +161,24 @@ def pages_of(
         if layer.is_sliding:
             layer.pages.forget_before(layer.first_kept())
         found.append(layer.pages)
+    return found
+
+
+def cross_pages_of(
+    cache: Any,
+    shapes: dict[int, tuple[int, int]],
+    x: Tensor,
+    precision: Precision,
+    filled: Callable[[int], BatchCache],
+) -> list[BatchCache]:
+    """The same for their cross-attention. `filled` gives those of a layer that has none yet."""
+    if cache is None:
+        return list(map(filled, shapes))
+    found = pages_of(cross := cache.cross_attention_cache, shapes, x, precision)
+    for place, index in enumerate(shapes):
+        if not cache.is_updated.get(index):
+            found[place] = cross.layers[index].pages = filled(index)
+            cache.is_updated[index] = True
     return found
 
 

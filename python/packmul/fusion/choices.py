@@ -16,6 +16,8 @@ from transformers import (
     MinNewTokensLengthLogitsProcessor,
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
+    SuppressTokensAtBeginLogitsProcessor,
+    SuppressTokensLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -154,11 +156,20 @@ def _take_processor(processor: Any, sampler: Sampler, batch: int) -> bool:
             return False
         sampler.repetition_penalty, sampler.ignored = processor.penalty, ignored
         return True
-    if type(processor) is MinLengthLogitsProcessor:
-        length = processor.min_length
-    elif type(processor) is MinNewTokensLengthLogitsProcessor:
+    kind, length = type(processor), inf
+    if kind is MinLengthLogitsProcessor:
+        tokens, length = processor.eos_token_id, processor.min_length
+    elif kind is MinNewTokensLengthLogitsProcessor:
+        tokens = processor.eos_token_id
         length = processor.prompt_length_to_skip + processor.min_new_tokens
+    elif kind is SuppressTokensLogitsProcessor:
+        tokens = processor.suppress_tokens
+    elif (
+        kind is SuppressTokensAtBeginLogitsProcessor
+        and processor.begin_index <= sampler.prompt_length
+    ):
+        tokens, length = processor.begin_suppress_tokens, processor.begin_index + 1
     else:
         return False
-    sampler.delayed += [(it, length) for it in processor.eos_token_id.flatten().tolist()]
+    sampler.delayed += [(it, length) for it in tokens.flatten().tolist()]
     return True

@@ -1,5 +1,7 @@
 """Each family of decoders in terms of operators. A trial checks these against the modules."""
 
+import sys
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -10,6 +12,12 @@ from packmul._native import Activation, Node, RotaryPairs
 from packmul.fusion.builder import Builder, Reader
 
 _SLIDING = "sliding_attention"
+#: Base models that also hold an encoder or a vision tower, with their name for the decoder.
+_DECODERS_WITHIN = {
+    "BartModel": "decoder",
+    "Gemma3Model": "language_model",
+    "WhisperModel": "decoder",
+}
 
 
 @dataclass(frozen=True)
@@ -20,10 +28,82 @@ class Position:
     window: int
     #: Cosines and sines, unless the family has no rotary embedding.
     rotary: tuple[Node, ...]
+    #: The decoder, in which T5 keeps the bias of all layers.
+    model: Reader
+
+
+class Family(ABC):
+    """The names are of the decoder's children, but `head` is in the model around it."""
+
+    layers: ClassVar[str] = "layers"
+    #: What runs before the first layer or after the last, with the final norm at the end.
+    ends: ClassVar[tuple[str, ...]] = ("norm",)
+    #: The embedding of positions, if they are learnt.
+    position_table: ClassVar[str] = ""
+    head: ClassVar[str] = "lm_head"
+    #: Whether `position_ids` mean anything to it.
+    takes_positions: ClassVar[bool] = True
+    #: Whether the first layer computes a bias for the scores, and hands it on to the others.
+    has_bias: ClassVar[bool] = False
+    #: Whether it also attends to an encoder's result, and whether it then heeds that one's mask.
+    crosses: ClassVar[bool] = False
+    masks_source: ClassVar[bool] = True
+
+    @abstractmethod
+    def layer(self, build: Builder, layer: Reader, x: Node, position: Position) -> Node: ...
+
+    def fill(self, build: Builder, layer: Reader, config: Any) -> Node:
+        """Where it `crosses`: adds the source to the cache of a layer's cross-attention."""
+        raise TypeError(f"{type(self).__name__} has no cross-attention")
+
+    def start(self, build: Builder, model: Reader, x: Node) -> Node:
+        """From the embeddings to the first layer's input."""
+        if not self.position_table:
+            return x
+        return build.operators.add(x, build.operators.input(x.width), 1)
+
+    def end(self, build: Builder, model: Reader, x: Node) -> Node:
+        return build.norm(model.child(self.ends[-1]), x)
+
+    def window(self, config: Any, index: int) -> int:
+        return 0
+
+    def most_positions(self, config: Any) -> int:
+        return int(getattr(config, "max_position_embeddings", sys.maxsize))
+
+    def learnt_positions(self, model: Any, positions: Tensor) -> Tensor:
+        rows: Tensor = getattr(model, self.position_table)(positions)
+        return rows
+
+    def rotary_kind(self, config: Any, index: int) -> tuple[str, ...]:
+        """The last arguments of the rotary embedding."""
+        return ()
+
+    def rotary_widths(self, config: Any) -> tuple[int, ...]:
+        return ()
+
+    def rotary_tables(
+        self, model: Any, x: Tensor, positions: Tensor, kind: tuple[str, ...]
+    ) -> tuple[Tensor, ...]:
+        return ()
+
+    def takes(self, x: Tensor, index: int) -> bool:
+        """Whether that layer's own program can stand for it."""
+        return True
+
+    def result(self, y: Tensor, arguments: tuple[Any, ...]) -> Any:
+        """What a layer returns."""
+        return y
+
+    def before_head(self, model: Any, y: Tensor) -> None:  # noqa: B027
+        """Does in place what the model with a head does, and so does `after_head`."""
+
+    def after_head(self, model: Any, logits: Tensor, rows: int) -> None:  # noqa: B027
+        pass
 
 
 @dataclass(frozen=True)
-class Llama:
+class Llama(Family):
     """Also its relatives, which add modules to its layers."""
 
     #: In which layers `sliding_window` holds.
@@ -34,15 +114,14 @@ class Llama:
     #: Whether the model with a head applies `final_logit_softcapping`.
     caps_logits: bool = False
 
-    layers: ClassVar[str] = "layers"
-    final_norm: ClassVar[str] = "norm"
+    def end(self, build: Builder, model: Reader, x: Node) -> Node:
+        return build.norm(model.child("norm"), x, self.norm_offset)
 
     def window(self, config: Any, index: int) -> int:
         is_named = self.slides == "by type" and config.layer_types[index] == _SLIDING
         return (config.sliding_window or 0) if is_named or self.slides == "always" else 0
 
     def rotary_kind(self, config: Any, index: int) -> tuple[str, ...]:
-        """The last arguments of the rotary embedding."""
         return (config.layer_types[index],) if self.rotates_by_layer_type else ()
 
     def rotary_widths(self, config: Any) -> tuple[int, ...]:
@@ -55,8 +134,10 @@ class Llama:
         tables: tuple[Tensor, ...] = model.rotary_emb(x, positions, *kind)
         return tables
 
-    def with_positions(self, model: Any, embeddings: Tensor, positions: Tensor) -> Tensor:
-        return embeddings
+    def after_head(self, model: Any, logits: Tensor, rows: int) -> None:
+        # A multimodal model's own configuration has no cap, and it applies none.
+        if self.caps_logits and (cap := vars(model.config).get("final_logit_softcapping")):
+            logits[:rows].div_(cap).tanh_().mul_(cap)
 
     def layer(self, build: Builder, layer: Reader, x: Node, position: Position) -> Node:
         def norm(name: str, x: Node) -> Node:
@@ -97,21 +178,14 @@ class Gemma2(Llama):
         return attention.setting("attn_logit_softcapping") or 0
 
 
-class Gpt2(Llama):
+class Gpt2(Family):
     layers = "h"
-    final_norm = "ln_f"
+    ends = "drop", "ln_f"
+    position_table = "wpe"
 
-    def rotary_widths(self, config: Any) -> tuple[int, ...]:
-        return ()
-
-    def rotary_tables(
-        self, model: Any, x: Tensor, positions: Tensor, kind: tuple[str, ...]
-    ) -> tuple[Tensor, ...]:
-        return ()
-
-    def with_positions(self, model: Any, embeddings: Tensor, positions: Tensor) -> Tensor:
-        x: Tensor = model.drop(embeddings + model.wpe(positions))
-        return x
+    def start(self, build: Builder, model: Reader, x: Node) -> Node:
+        build.skip_dropout(model.child("drop"))
+        return super().start(build, model, x)
 
     def layer(self, build: Builder, layer: Reader, x: Node, position: Position) -> Node:
         if layer.has("crossattention"):
@@ -133,9 +207,10 @@ class Gpt2(Llama):
 def path_to_decoder(model: Any) -> list[Any]:
     """The modules that a model with a head calls on the way to its decoder, which comes last."""
     base: Any = modules_of(model).get(getattr(model, "base_model_prefix", ""))
-    if type(base).__name__ == "Gemma3Model":  # it puts images among the embeddings
-        return [base, modules_of(base).get("language_model")]
-    return [base]
+    if type(model).__name__ == "T5ForConditionalGeneration":
+        return [modules_of(model).get("decoder")]
+    inner = _DECODERS_WITHIN.get(type(base).__name__)
+    return [base] if inner is None else [base, modules_of(base).get(inner)]
 
 
 def decoder_of(model: Any) -> Any:
@@ -188,7 +263,7 @@ def _feed_forward(build: Builder, it: Reader, x: Node) -> Node:
 
 
 #: By the class of the model without its head. `_base/fused_classes.py` lists the same.
-FAMILIES = {
+FAMILIES: dict[str, Family] = {
     "LlamaModel": Llama(),
     "MistralModel": Llama("always"),
     "MixtralModel": Llama("always"),

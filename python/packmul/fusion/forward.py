@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from packmul._base.internals import (
     is_compiled_in_place,
 )
 from packmul._base.tensors import is_plain
 from packmul.fusion import OUTPUT_FLAGS
-from packmul.fusion.cache import can_page
 from packmul.fusion.calls import (
     Forward,
     by_name,
@@ -27,7 +26,8 @@ from packmul.fusion.calls import (
     parameter_names,
 )
 from packmul.fusion.families import path_to_decoder
-from packmul.fusion.programs import Batch, Programs, programs_of
+from packmul.fusion.programs import Batch, Programs, halves, programs_of
+from packmul.fusion.source import Source
 from packmul.models.fusing import MARK
 
 #: The second is transformers' older name.
@@ -36,6 +36,7 @@ _USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_c
 _USUAL |= {*_CACHE_NAMES, "return_dict", "num_items_in_batch", "cache_position"}
 #: The decoder's own `forward` serves these, around layers that are each fused.
 _AROUND_LAYERS = {"output_hidden_states", "token_type_ids"}
+_OF_SOURCES = {"encoder_hidden_states", "encoder_attention_mask"}
 #: What a multimodal model reads with a prompt, and no longer in the steps after it.
 OF_IMAGES = {"pixel_values", "mm_encoder_outputs", "token_type_ids"}
 
@@ -48,6 +49,10 @@ class _Call:
     programs: Programs
     cache: Any
     mask: NDArray[np.bool_] | None
+    source: Source | None
+
+    def batch(self, tokens: int, outputs: int) -> Batch:
+        return Batch(tokens, outputs, self.cache, self.mask, self.source)
 
 
 class _OnlyPadding(dict[str, Tensor]):
@@ -90,6 +95,7 @@ def decoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> 
     call = None
     if programs is not None and programs.of_layers:
         unusual = requests(self.config, arguments)
+        unusual -= _OF_SOURCES if programs.family.crosses else set()
         call = _call_of(self, programs, arguments, kept) if unusual <= _AROUND_LAYERS else None
     if call is None:
         return _around_layers(None, partial(original, self, *args, **kwargs))
@@ -163,10 +169,13 @@ def layer_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> An
     # A hook of an earlier layer may have changed this one.
     if call is None or stretch is None or not args or not stretch.watch.holds():
         return original(self, *args, **kwargs)
-    x, tables = args[0], kwargs.get("position_embeddings") or ()
-    if not is_fusable(x) or is_observed() or any(map(stretch.needs_gradients, (x, *tables))):
+    x, tables, family = args[0], kwargs.get("position_embeddings") or (), call.programs.family
+    inputs = x, *tables, *([call.source.states] if call.source else [])
+    if not is_fusable(x) or is_observed() or any(map(stretch.needs_gradients, inputs)):
         return original(self, *args, **kwargs)
-    return stretch.run(x, tables, [Batch(x.shape[1], x.shape[1], call.cache, call.mask)])
+    if not family.takes(x, *stretch.caches):
+        return original(self, *args, **kwargs)
+    return family.result(stretch.run(x, halves(tables), [call.batch(x.shape[1], x.shape[1])]), args)
 
 
 def _call_of(model: Any, programs: Programs, arguments: dict[str, Any], kept: int) -> _Call | None:
@@ -178,36 +187,46 @@ def _call_of(model: Any, programs: Programs, arguments: dict[str, Any], kept: in
     if given.ndim != (3 if ids is None else 2) or 0 in given.shape or not is_plain(given):
         return None
     batch, tokens = given.shape[:2]
-    cache = cache_in(arguments)
+    cache, family, source = cache_in(arguments), programs.family, None
+    if family.crosses:
+        padding = arguments.get("encoder_attention_mask")
+        source = Source.of(arguments.get("encoder_hidden_states"), padding, batch)
+        if source is None or not (padding is None or family.masks_source):
+            return None
     uses_cache = model.config.use_cache if (it := arguments.get("use_cache")) is None else it
     if cache is not None and not uses_cache:  # families differ in what that means
         return None
     if cache is None and uses_cache:
         if model.training and model.gradient_checkpointing:
             return None
-        cache = DynamicCache(config=model.config)
-    if cache is not None and not can_page(cache, programs.windows):
+        cache = (
+            EncoderDecoderCache(DynamicCache(), DynamicCache())
+            if source
+            else DynamicCache(config=model.config)
+        )
+    if cache is not None and not programs.can_page(cache, source):
         return None
 
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     if positions is not None:
-        if positions.shape not in ((1, tokens), (batch, tokens)):
+        if not family.takes_positions or positions.shape not in ((1, tokens), (batch, tokens)):
             return None
         # transformers takes positions that start again for several texts in one row.
         if mask is None and cache is None and (positions.diff() != 1).any():
             return None
     if mask is None:
-        return _Call(programs, cache, None)
+        return _Call(programs, cache, None, source)
     length = tokens + (0 if cache is None else cache.get_seq_length())
     if not isinstance(mask, Tensor) or mask.shape != (batch, length) or not is_plain(mask):
         return None
     seen = mask.bool().contiguous().numpy()
-    # A query that sees no key gives zeros in the core and in sdpa, but a mean in eager attention.
-    is_eager = model.config._attn_implementation == "eager"
+    # A query that sees no key gives zeros in the core and in sdpa, but a mean in eager attention
+    # and wherever a bias goes with the mask.
+    is_eager = model.config._attn_implementation == "eager" or family.has_bias
     gives_padding = is_eager and not seen[:, -min(tokens, kept or tokens) :].all()
     if gives_padding and (any(programs.windows) or not seen[:, 0].all()):
         return None
-    return _Call(programs, cache, seen)
+    return _Call(programs, cache, seen, source)
 
 
 def _run_whole(
@@ -218,9 +237,9 @@ def _run_whole(
         past = 0 if cache is None else cache.get_seq_length()
         positions = torch.arange(past, past + x.shape[1])[None]
     tokens = x.shape[1]
-    batch = Batch(tokens, min(tokens, kept or tokens), cache, call.mask)
     assert programs.whole is not None
-    y = programs.run(programs.whole, model, x, positions, [batch])
+    tables = programs.tables(programs.whole, model, x, positions)
+    y = programs.whole.run(x, tables, [call.batch(tokens, min(tokens, kept or tokens))])
     output = programs.verdicts.output_type(last_hidden_state=y, **{cache_field: cache})
     as_dict = arguments.get("return_dict", model.config.return_dict)
     return output.to_tuple() if as_dict is False else output

@@ -19,12 +19,15 @@ from packmul.fusion.choices import Choices
 from packmul.fusion.drafts import Drafts, may_draft, run_step
 from packmul.fusion.families import FAMILIES, decoder_of
 from packmul.fusion.forward import OF_IMAGES, cache_in, requests
+from packmul.fusion.programs import family_of
+from packmul.fusion.seq2seq_families import SEQ2SEQ
 from packmul.fusion.steps import CoreSteps, Steps
 from packmul.models.fusing import MARK
 
 _OF_THE_LOOP = {"logits_processor", "stopping_criteria", "generation_config", "streamer"}
 _OF_THE_LOOP |= {"logits_to_keep", "tokenizer"}
 _OF_ASSISTANTS = {"assistant_model", "inputs_tensor"}
+_OF_ENCODER_DECODERS = {"encoder_outputs", "decoder_attention_mask", "decoder_position_ids"}
 _STEP_HOOKS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 #: A longer prompt is read in chunks, so that not all of its embeddings are in memory at once.
 _PROMPT_CHUNK = 1024
@@ -43,7 +46,8 @@ def sample(original: Forward, self: Any, input_ids: Tensor, *args: Any, **option
         steps = _steps_after_prompt(self, len(input_ids), options)
         drafts = None
         if len(input_ids) == 1 and _may_speculate(options):
-            most_positions = decoder_of(self).config.max_position_embeddings
+            decoder = decoder_of(self)
+            most_positions = family_of(decoder).most_positions(decoder.config)
             positions_left = most_positions - int(steps.positions(1))
             room = min(config.max_length, len(choices.texts[0]) + positions_left)
             drafts = Drafts(room, choices.sampler, assistant)
@@ -82,19 +86,25 @@ def _is_usual(model: Any, prompt: Tensor, options: dict[str, Any]) -> bool:
         return False
     if type(model).__module__ != type(decoder).__module__ or model.device.type != "cpu":
         return False
-    is_multimodal = decoder is not model.base_model
+    is_composite, crosses = decoder is not model.base_model, model.config.is_encoder_decoder
+    if crosses != (type(decoder).__name__ in SEQ2SEQ):
+        return False
     for name in _STEP_HOOKS:
         hook = getattr(getattr(model, name), "__func__", None)
-        # A multimodal model's own only keeps the images' inputs out of the steps.
-        if not (is_unchanged(hook) if is_multimodal else hook is getattr(GenerationMixin, name)):
+        # Gemma 3's own keeps the images out of the steps, and Whisper's counts positions.
+        if not (is_unchanged(hook) if is_composite else hook is getattr(GenerationMixin, name)):
             return False
     asked = options | {"synced_gpus": options.get("synced_gpus") or None}
     unusual = requests(decoder.config, asked)
-    unusual -= OF_IMAGES if is_multimodal else set()
+    if is_composite:
+        unusual -= _OF_ENCODER_DECODERS if crosses else OF_IMAGES
     config = options.get("generation_config")
     if config is None or config.output_attentions or config.output_hidden_states:
         return False
-    has_cache = bool(options.get("use_cache")) and can_page(cache_in(options), ())
+    cache = (
+        getattr(cache_in(options), "self_attention_cache", None) if crosses else cache_in(options)
+    )
+    has_cache = bool(options.get("use_cache")) and can_page(cache, ())
     return has_cache and unusual <= _OF_THE_LOOP
 
 
@@ -122,7 +132,7 @@ def _chunk_size(model: Any, prompt: Tensor, options: dict[str, Any]) -> int | No
     """None unless the prompt is long, and no hook or cache of the user's could show the chunks."""
     if prompt.shape[1] <= _PROMPT_CHUNK or getattr(cache_in(options), "_is_user_defined", False):
         return None
-    if any(options.get(it) is not None for it in (*OF_IMAGES, "inputs_embeds")):
+    if any(options.get(it) is not None for it in (*OF_IMAGES, "inputs_embeds", "encoder_outputs")):
         return None
     if CoreSteps.of(_steps_after_prompt(model, len(prompt), options)) is None:
         return None
@@ -155,9 +165,19 @@ def _read_prompt(loop: Forward, options: dict[str, Any], chunk: int | None) -> t
 
 
 def _steps_after_prompt(model: Any, batch: int, options: dict[str, Any]) -> Steps:
-    cache, positions = cache_in(options), options.get("position_ids")
-    following = torch.tensor(cache.get_seq_length()) if positions is None else positions[:, -1:] + 1
-    return Steps(model, [cache], following.expand(batch, 1), options.get("attention_mask"))
+    side, encoded = "", None
+    if model.config.is_encoder_decoder:
+        side, encoded = (
+            "decoder_",
+            {it: options.get(it) for it in ("encoder_outputs", "attention_mask")},
+        )
+    cache, mask = cache_in(options), options.get(f"{side}attention_mask")
+    following = torch.tensor(cache.get_seq_length())
+    if (positions := options.get(f"{side}position_ids")) is not None:
+        following = positions[:, -1:] + 1
+    elif encoded and mask is not None and family_of(decoder_of(model)).takes_positions:
+        following = mask.long().sum(1, keepdim=True)  # Whisper does not count its padding
+    return Steps(model, [cache], following.expand(batch, 1), mask, encoded)
 
 
 def _goes_on(choices: Choices, tokens: list[int], streamer: Any) -> bool:

@@ -34,7 +34,7 @@ class Sampler:
     presence_penalty: float = 0
     biases: list[tuple[int, float]] = field(default_factory=list)
     #: Tokens, each with the length that a text must have before it may come.
-    delayed: list[tuple[int, int]] = field(default_factory=list)
+    delayed: list[tuple[int, float]] = field(default_factory=list)
 
     def pick(
         self,

@@ -17,11 +17,11 @@ from packmul._base.precision import current_precision
 from packmul._base.tensors import NativeMatrix, native_matrix
 from packmul._native import Error, Weight
 from packmul.fusion.builder import Builder, Reader, UnfusableError
-from packmul.fusion.cache import can_page, pages_of
 from packmul.fusion.calls import is_observed, is_unchanged
 from packmul.fusion.families import decoder_of, has_fixed_frequencies, path_to_decoder
 from packmul.fusion.forward import cache_name
-from packmul.fusion.programs import Programs, programs_of
+from packmul.fusion.programs import Programs, family_of, programs_of
+from packmul.fusion.source import Source
 from packmul.fusion.watch import Watch
 from packmul.tensor import PackedTensor
 
@@ -40,8 +40,11 @@ class Steps:
         caches: Sequence[Any],
         positions: Tensor | None = None,
         mask: Tensor | None = None,
+        encoded: dict[str, Any] | None = None,
     ) -> None:
-        """A cache of several needs `positions`, a row with that of each sequence's next token."""
+        """A cache of several needs `positions`, a row with that of each sequence's next token. An
+        encoder-decoder needs its `encoder_outputs` and their `attention_mask` in `encoded`."""
+        self.encoded = encoded
         self.model, self.caches, self._positions, self._mask = model, caches, positions, mask
         self.batch = len(caches if positions is None else positions)
         self.fed, self.vocabulary = 0, range(model.config.get_text_config().vocab_size)
@@ -101,13 +104,18 @@ class Steps:
 
     def _call(self, tokens: list[int], count: int, kept: int) -> Tensor:
         model, name = self.model, cache_name(type(self.model).forward)
-        options = {"use_cache": True, "logits_to_keep": kept, "return_dict": True}
-        placing = {"attention_mask": self.mask(count)}
-        if self._positions is not None:
-            placing["position_ids"] = self.positions(count).to(model.device)
+        options = {"use_cache": True, "return_dict": True} | (
+            self.encoded or {"logits_to_keep": kept}
+        )
+        side = "decoder_" if self.encoded else ""
+        options[f"{side}attention_mask"] = self.mask(count)
+        if self._positions is not None and (
+            not side or family_of(decoder_of(model)).takes_positions
+        ):
+            options[f"{side}position_ids"] = self.positions(count).to(model.device)
         ids = torch.tensor(tokens, device=model.device).view(len(self.caches), -1, count)
         outputs = (
-            model(input_ids=own, **{name: cache}, **placing, **options)
+            model(**{f"{side}input_ids": own, name: cache}, **options)
             for own, cache in zip(ids, self.caches, strict=True)
         )
         return torch.cat([it.logits[:, -kept:].flatten(0, 1).cpu() for it in outputs])
@@ -128,50 +136,61 @@ class CoreSteps:
         programs = None if decoder is None or is_observed() else programs_of(decoder)
         if programs is None or programs.whole is None or not has_fixed_frequencies(decoder):
             return None
-        if not all(can_page(it, programs.windows) for it in steps.caches):
+        source = None
+        if steps.encoded:
+            mask = steps.encoded["attention_mask"] if programs.family.masks_source else None
+            source = Source.of(steps.encoded["encoder_outputs"][0], mask, steps.batch)
+        if programs.family.crosses and source is None:
+            return None
+        if not all(programs.can_page(it, source) for it in steps.caches):
             return None
         try:
-            return CoreSteps(steps, programs)
+            return CoreSteps(steps, programs, source)
         except (UnfusableError, Error):
             return None
 
-    def __init__(self, steps: Steps, programs: Programs) -> None:
-        self._programs, self._watch = programs, Watch()
-        model, self._decoder = steps.model, decoder_of(steps.model)
-        self.head, self._table = self._read_ends(model)
-        self._head_module = model.lm_head
-        config = self._decoder.config
-        caps_logits = programs.family.caps_logits and model.base_model is self._decoder
-        self._cap = model.config.final_logit_softcapping if caps_logits else None
+    def __init__(self, steps: Steps, programs: Programs, source: Source | None) -> None:
+        self._programs, self._watch, family = programs, Watch(), programs.family
+        self._model, self._decoder = steps.model, decoder_of(steps.model)
+        self.head, self._table = self._read_ends(steps.model)
+        self._head_module, config = getattr(steps.model, family.head), self._decoder.config
         self._precision, self._threads = current_precision(), torch.get_num_threads()
 
-        self.starts = range(steps.fed, steps.fed + _TOKENS_AHEAD - INDEPENDENT_ROWS)
-        self._positions, self._length = (
-            steps.positions(_TOKENS_AHEAD),
-            steps.caches[0].get_seq_length(),
-        )
+        positions, count = steps.positions(_TOKENS_AHEAD), _TOKENS_AHEAD - INDEPENDENT_ROWS
+        if family.position_table:
+            most = family.most_positions(config)
+            count = min(count, most - int(positions[:, 0].max()))
+            positions = positions.clamp(max=most - 1)
+        if count < 1:  # the model's own code then says what is wrong
+            raise UnfusableError
+        self.starts = range(steps.fed, steps.fed + count)
+        self._length = steps.caches[0].get_seq_length()
         self._batch, mask = steps.batch, steps.mask(_TOKENS_AHEAD)
         self._mask = None if mask is None else mask.bool().numpy()
+        self._source_mask = None if source is None else source.mask
         rows = self._batch if self._batch > 1 else INDEPENDENT_ROWS
         self._x = torch.empty(rows, config.hidden_size, dtype=self._decoder.dtype)
         self._y = torch.empty_like(self._x)
-        self.logits = self._x.new_empty(rows, len(model.lm_head.weight))
+        self.logits = self._x.new_empty(rows, len(self._head_module.weight))
         self._x_fields, self._y_fields = native_matrix(self._x), native_matrix(self._y)
         self.logit_fields = native_matrix(self.logits)
 
         assert programs.whole is not None
         self._whole, x = programs.whole, self._x[: self._batch, None]
-        tables = programs.tables(self._whole, self._decoder, x, self._positions)
+        tables = programs.tables(self._whole, self._decoder, x, positions)
         # Rows are by token, then by sequence.
-        self._tables = [it.transpose(0, 1).flatten(0, 1).chunk(2, -1)[0] for it in tables]
+        self._tables = [it.transpose(0, 1).flatten(0, 1) for it in tables]
         self._table_fields = list(map(native_matrix, self._tables))
         self._size = self._batch // len(steps.caches)
         self._pages = [
-            pages_of(it, self._whole.caches, x[: self._size], self._precision)
-            for it in steps.caches
+            self._whole.pages(it, source, x[: self._size], self._precision) for it in steps.caches
         ]
-        for layer in steps.caches[0].layers:
-            self._watch.item(vars(layer), "pages")
+        first = steps.caches[0]
+        for cache in (
+            (first.self_attention_cache, first.cross_attention_cache) if source else [first]
+        ):
+            for layer in cache.layers:
+                self._watch.item(vars(layer), "pages")
 
     def _read_ends(self, model: Any) -> tuple[Weight | None, Weight | None]:
         """The head if it is only a packed product, and the embedding if it only looks up rows."""
@@ -183,10 +202,11 @@ class CoreSteps:
         if not all(is_unchanged(self._watch.attribute(type(it.module), "forward")) for it in path):
             raise UnfusableError
         # A draft may repeat an image's token, which only the model's own code can then embed.
-        if len(path) > 2 and model.config.image_token_id >= self._decoder.config.vocab_size:
+        is_multimodal = len(path) > 2 and not self._programs.family.crosses
+        if is_multimodal and model.config.image_token_id >= self._decoder.config.vocab_size:
             raise UnfusableError
         build = Builder()
-        head = build.enter(outer.child("lm_head"), "Linear")
+        head = build.enter(outer.child(self._programs.family.head), "Linear")
         has_bias = self._watch.item(parameters_of(head.module), "bias") is not None
         is_packed = isinstance(head.module.weight, PackedTensor) and not has_bias
         table = Reader(self._decoder.get_input_embeddings(), "", self._watch)
@@ -209,17 +229,14 @@ class CoreSteps:
             self._table.dequantize_rows(np.array(tokens), x, 1)
         else:
             self._x[:rows] = self._decoder.get_input_embeddings()(torch.tensor(tokens))
-        if not self._tables:
-            positions = self._positions[:, done : done + count].flatten()
-            self._x[:rows] = family.with_positions(self._decoder, self._x[:rows], positions)
         inputs = [x, *(_rows(it, done * self._batch, rows) for it in self._table_fields)]
         mask = None if self._mask is None else self._mask[:, : self._length + done + count]
-        batches = [(self._size, count, count, it, mask, None) for it in self._pages]
+        batches = [(self._size, count, count, it, mask, self._source_mask) for it in self._pages]
         self._whole.program.run(inputs, batches, y, self._precision, self._threads)
+        family.before_head(self._model, self._y)
         if self.head is None:
             self.logits[:rows] = self._head_module(self._y[:rows])
         else:
             logits = _rows(self.logit_fields, 0, rows)
             self.head.linear(y, None, logits, self._precision, self._threads)
-        if self._cap is not None:
-            self.logits[:rows].div_(self._cap).tanh_().mul_(self._cap)
+        family.after_head(self._model, self.logits, rows)

@@ -14,7 +14,13 @@ from types import ModuleType
 from typing import Any
 
 from packmul._base import events
-from packmul._base.fused_classes import FUSED_BLOCKS, FUSED_CLASSES, FUSED_ENCODERS, modeling
+from packmul._base.fused_classes import (
+    FUSED_BLOCKS,
+    FUSED_CLASSES,
+    FUSED_ENCODERS,
+    FUSED_SEQ2SEQ,
+    modeling,
+)
 from packmul._base.imports import plug
 
 Function = Callable[..., Any]
@@ -91,6 +97,18 @@ FOR_FUSED_ENCODERS: Patches = {
         f"{layer}.forward": "for_fusion.encoder_layer_forward",
     }
     for family, (encoder, layer) in FUSED_ENCODERS.items()
+}
+FOR_FUSED_MODELS |= {
+    modeling(family): {
+        f"{decoder}.forward": "for_fusion.decoder_forward",
+        f"{layer}.forward": "for_fusion.layer_forward",
+    }
+    for family, (decoder, layer) in FUSED_SEQ2SEQ.items()
+    if family != "t5"
+}
+FOR_FUSED_ENCODERS[modeling("t5")] = {
+    "T5Block.forward": "for_fusion.either_layer_forward",
+    "T5Stack.forward": "for_fusion.either_forward",
 }
 FOR_FUSED_BLOCKS: Patches = {
     home: {f"{name}.forward": "for_fusion.block_forward" for name in names}

@@ -4,14 +4,20 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from packmul._base.fused_classes import FUSED_BLOCKS, FUSED_CLASSES, FUSED_ENCODERS, modeling
+from packmul._base.fused_classes import (
+    FUSED_BLOCKS,
+    FUSED_CLASSES,
+    FUSED_ENCODERS,
+    FUSED_SEQ2SEQ,
+    modeling,
+)
 from packmul.tensor import PackedTensor
 
 #: A module's attribute: False if the user has turned fusing off, else True or its programs.
 MARK = "_packmul_fused"
 _CLASSES = {
     (modeling(family), names[0])
-    for table in (FUSED_CLASSES, FUSED_ENCODERS)
+    for table in (FUSED_CLASSES, FUSED_ENCODERS, FUSED_SEQ2SEQ)
     for family, names in table.items()
 } | {(home, name) for home, names in FUSED_BLOCKS.items() for name in names}
 
