@@ -51,14 +51,17 @@ void check_queries(const Queries& it, const Queries& first, const AttentionOptio
 class AttentionCall {
  public:
   AttentionCall(std::span<const Queries> sequences, const AttentionOptions& options)
-      : options_(options),
+      : sequences_(options.is_causal || options.bias
+                       ? std::vector(sequences.begin(), sequences.end())
+                       : joined(sequences)),
+        options_(options),
         first_(sequences[0].cache),
         backend_(first_.backend_.kernels()),
         size_(static_cast<int>(round_up(first_.head_size(), step_columns))),
         group_(sequences[0].queries.columns / first_.head_size() / first_.heads()),
         scale_(options.scale.value_or(1 / std::sqrt(static_cast<float>(first_.head_size())))) {
     const std::int64_t most_tokens = std::max<std::int64_t>(1, wanted_task_rows / group_);
-    for (const Queries& it : sequences) {
+    for (const Queries& it : sequences_) {
       if (it.cache.kernels_ != first_.kernels_)
         fail("attention: all caches must have the same back end.");
       for (int head = 0; head < first_.heads(); ++head) {
@@ -109,6 +112,27 @@ class AttentionCall {
     const float* words;
     const QueryRow* rows;
   };
+
+  /// Beams attend to copies of one source. As one sequence, they read it only once.
+  static std::vector<Queries> joined(std::span<const Queries> sequences) {
+    const auto follows = [](const ConstMatrix& a, const ConstMatrix& b) {
+      return b.data == part_of_row(a, a.rows, 0, 0).data && a.type == b.type &&
+             a.row_stride == b.row_stride && a.column_stride == b.column_stride;
+    };
+    std::vector<Queries> result{sequences[0]};
+    for (const Queries& it : sequences.subspan(1)) {
+      Queries& last = result.back();
+      if (it.cache.pages_ == last.cache.pages_ && it.cache.tokens() == last.cache.tokens() &&
+          it.cache.kernels_ == last.cache.kernels_ && std::ranges::equal(it.mask, last.mask) &&
+          follows(last.queries, it.queries) &&
+          follows(as_input(last.results), as_input(it.results))) {
+        last.results.rows = last.queries.rows += it.queries.rows;
+      } else {
+        result.push_back(it);
+      }
+    }
+    return result;
+  }
 
   [[nodiscard]] QueryRow keys_of(const Queries& it, std::int64_t row) const {
     if (!options_.is_causal) {
@@ -281,6 +305,7 @@ class AttentionCall {
     }
   }
 
+  std::vector<Queries> sequences_;
   const AttentionOptions& options_;
   const KvCache& first_;
   const BackendKernels& backend_;
