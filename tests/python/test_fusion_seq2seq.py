@@ -249,7 +249,7 @@ def hook(path):
         ("bart", hook("layers.1.encoder_attn.k_proj"), [[0], [2]]),
         ("bart", hook("layernorm_embedding"), [[0], [1], [2]]),
         ("whisper", hook("embed_positions"), [[0], [1], [2]]),
-        ("whisper", lambda it: it.layers[1].encoder_attn.v_proj.weight.mul_(2), [ALL]),
+        ("whisper", lambda it: it.layers[1].encoder_attn.v_proj.bias.add_(1), [ALL]),
         ("t5", hook("dropout"), [[1], [2]]),
         ("t5", hook("block.2.layer.1.dropout"), [[1]]),
         ("t5", hook("block.0.layer.0.SelfAttention.q"), []),
@@ -299,6 +299,13 @@ def test_beams_share_one_source(family, monkeypatch):
     assert counts == [[0, 0, 0, 1, 1, 1]] * LAYERS * 2
 
 
+def test_one_source_under_several_masks():
+    fused, plain = twins("bart")
+    states = torch.randn(1, 45, 64).expand(3, -1, -1)
+    mask = torch.arange(45) < torch.tensor([[45], [20], [20]])
+    assert runs_of(fused, plain, encoder_outputs=(states,), attention_mask=mask) == [ALL]
+
+
 @with_quick_steps
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_generate_after_padded_prompts(family, has_hook):
@@ -316,7 +323,7 @@ def test_generate_after_padded_prompts(family, has_hook):
     assert quick_steps_of(*models, **sources(models[0]), **prompts) == 11 * (not has_hook)
 
 
-def test_the_core_suppresses_tokens(monkeypatch):
+def test_tokens_are_hidden_without_a_search_of_the_vocabulary(monkeypatch):
     fused, plain = twins("whisper")
     inputs = sources(fused)
     usual = plain.generate(**inputs, max_new_tokens=12, repetition_penalty=3.0)
@@ -325,9 +332,11 @@ def test_the_core_suppresses_tokens(monkeypatch):
         "begin_suppress_tokens": usual[:, 0].tolist(),
     }
     assert quick_steps_of(fused, plain, **inputs) == 11
+    quick_steps_of(fused, plain, **inputs, num_beams=2)
     for kind in "SuppressTokensLogitsProcessor", "SuppressTokensAtBeginLogitsProcessor":
         monkeypatch.setattr(getattr(transformers, kind), "__call__", None)
-    assert fused.generate(**inputs, max_new_tokens=12).shape == usual.shape
+    for beams in 1, 2:
+        assert fused.generate(**inputs, max_new_tokens=12, num_beams=beams).shape == usual.shape
 
 
 def test_generate_ends_with_the_learnt_positions():
@@ -337,6 +346,25 @@ def test_generate_ends_with_the_learnt_positions():
     for model in fused, plain:
         with pytest.raises((IndexError, packmul.Error)):
             model.generate(**inputs, max_new_tokens=21)
+
+
+def test_whisper_tiny():
+    name = "openai/whisper-tiny"
+    fused, plain = (
+        packmul.from_pretrained(name, "q8_0", fuse=it, progress=False) for it in (True, False)
+    )
+    time = torch.arange(3000) / 100
+    features = torch.sin(time * torch.linspace(1, 30, 80)[:, None])[None] * (time < 4) - 0.5
+    inputs = {"encoder_outputs": plain.get_encoder()(features), "language": "en"}
+    inputs |= {"min_new_tokens": 12, "attention_mask": torch.ones(1, 3000).long()}
+    assert quick_steps_of(fused, plain, **inputs) > 0
+    inputs |= {"max_new_tokens": 12, "return_timestamps": True, "force_unique_generate_call": True}
+    with results_of(CoreSteps, "run") as steps:
+        assert torch.equal(fused.generate(**inputs), plain.generate(**inputs))
+    assert steps
+    ours, theirs = (it.generate(**inputs, return_token_timestamps=True) for it in (fused, plain))
+    assert theirs["token_timestamps"].any()
+    assert torch.equal(ours["token_timestamps"], theirs["token_timestamps"])
 
 
 def test_nothing_keeps_a_model_alive():

@@ -45,7 +45,7 @@ class PagedLayer(DynamicLayer):
             self.unpaged().crop(tokens_to_remove)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+        self.pages = self.pages.selected(beam_idx.tolist())
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if sequences := torch.arange(self.pages.batch, device="cpu")[indices].tolist():

@@ -12,18 +12,15 @@ from torch import Tensor
 from transformers import (
     EosTokenCriteria,
     MaxLengthCriteria,
-    MinLengthLogitsProcessor,
-    MinNewTokensLengthLogitsProcessor,
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
-    SuppressTokensAtBeginLogitsProcessor,
-    SuppressTokensLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
 from packmul._base.tensors import cpu_values, native_matrix
+from packmul.fusion.hiding import hidden_by, quickened
 from packmul.fusion.sampler import Sampler, draw_seed
 from packmul.fusion.steps import Steps
 
@@ -73,9 +70,9 @@ class Choices:
             self._tensor = torch.cat([self._tensor, more], 1)
         return self._tensor
 
-    def pick(self, steps: Steps, first_row: int) -> list[int]:
+    def pick(self, steps: Steps, first_row: int, *, may_have_changed: bool) -> list[int]:
         """Appends a token to each text."""
-        if self._processors:
+        if may_have_changed:
             self._share_out_processors()  # a streamer may have changed a setting
         if self.calls_back or self.records or self._in_python:
             return self.pick_from(steps.logits(first_row, len(self.texts)))
@@ -128,7 +125,7 @@ class Choices:
             _take_warpers(rest, self.sampler)
         while rest and _take_processor(rest[-1], self.sampler, len(self.texts)):
             rest.pop()
-        self._in_python = type(self._processors)(rest)
+        self._in_python = type(self._processors)(quickened(rest, self.sampler.prompt_length))
 
 
 def _take_warpers(processors: list[Any], sampler: Sampler) -> None:
@@ -156,20 +153,8 @@ def _take_processor(processor: Any, sampler: Sampler, batch: int) -> bool:
             return False
         sampler.repetition_penalty, sampler.ignored = processor.penalty, ignored
         return True
-    kind, length = type(processor), inf
-    if kind is MinLengthLogitsProcessor:
-        tokens, length = processor.eos_token_id, processor.min_length
-    elif kind is MinNewTokensLengthLogitsProcessor:
-        tokens = processor.eos_token_id
-        length = processor.prompt_length_to_skip + processor.min_new_tokens
-    elif kind is SuppressTokensLogitsProcessor:
-        tokens = processor.suppress_tokens
-    elif (
-        kind is SuppressTokensAtBeginLogitsProcessor
-        and processor.begin_index <= sampler.prompt_length
-    ):
-        tokens, length = processor.begin_suppress_tokens, processor.begin_index + 1
-    else:
+    if (found := hidden_by(processor, sampler.prompt_length)) is None:
         return False
-    sampler.delayed += [(it, length) for it in tokens.flatten().tolist()]
+    tokens, until = found
+    sampler.delayed += [(it, until) for it in tokens]
     return True

@@ -19,6 +19,7 @@ from packmul.fusion.choices import Choices
 from packmul.fusion.drafts import Drafts, may_draft, run_step
 from packmul.fusion.families import FAMILIES, decoder_of
 from packmul.fusion.forward import OF_IMAGES, cache_in, requests
+from packmul.fusion.hiding import quickened
 from packmul.fusion.programs import family_of
 from packmul.fusion.seq2seq_families import SEQ2SEQ
 from packmul.fusion.steps import CoreSteps, Steps
@@ -52,10 +53,12 @@ def sample(original: Forward, self: Any, input_ids: Tensor, *args: Any, **option
             room = min(config.max_length, len(choices.texts[0]) + positions_left)
             drafts = Drafts(room, choices.sampler, assistant)
 
-        def pick(row: int) -> bool:
-            return _goes_on(choices, choices.pick(steps, row), streamer)
-
         calls_back = choices.calls_back or (streamer is not None and _is_foreign(streamer))
+
+        def pick(row: int) -> bool:
+            tokens = choices.pick(steps, row, may_have_changed=calls_back)
+            return _goes_on(choices, tokens, streamer)
+
         while run_step(steps, drafts, choices.texts, pick, calls_back=calls_back):
             pass
     if streamer is not None:
@@ -79,11 +82,29 @@ def assisted(original: Forward, self: Any, input_ids: Tensor, *args: Any, **opti
     return self._sample(input_ids, assistant_model=assistant, **plain)
 
 
+def beam_search(original: Forward, self: Any, input_ids: Tensor, *args: Any, **options: Any) -> Any:
+    """transformers' own loop, with quicker ways to hide tokens."""
+    processors = options.get("logits_processor")
+    if _is_fused(self, input_ids) and type(processors) is LogitsProcessorList:
+        options["logits_processor"] = LogitsProcessorList(quickened(processors, input_ids.shape[1]))
+    return original(self, input_ids, *args, **options)
+
+
+def _is_fused(model: Any, prompt: Tensor) -> bool:
+    decoder = decoder_of(model)
+    return (
+        decoder is not None
+        and bool(vars(decoder).get(MARK))
+        and prompt.is_cpu
+        and not is_observed()
+    )
+
+
 def _is_usual(model: Any, prompt: Tensor, options: dict[str, Any]) -> bool:
     """Whether a step is a call of a fused model on just the next tokens."""
-    decoder = decoder_of(model)
-    if decoder is None or not vars(decoder).get(MARK) or not prompt.is_cpu or is_observed():
+    if not _is_fused(model, prompt):
         return False
+    decoder = decoder_of(model)
     if type(model).__module__ != type(decoder).__module__ or model.device.type != "cpu":
         return False
     is_composite, crosses = decoder is not model.base_model, model.config.is_encoder_decoder

@@ -84,6 +84,7 @@ FOR_FUSED_MODELS: Patches = {
 } | {
     "transformers.generation.utils": {
         "GenerationMixin._assisted_decoding": "for_fusion.assisted",
+        "GenerationMixin._beam_search": "for_fusion.beam_search",
         "GenerationMixin._sample": "for_fusion.sample",
     }
 }
