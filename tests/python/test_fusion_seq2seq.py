@@ -289,6 +289,12 @@ def test_generate_takes_quick_steps(family):
     assert 0 < quick_steps_of(fused, plain, **sources(fused, 1), max_new_tokens=50) < 50
 
 
+def test_samples_share_one_source():
+    fused, plain = twins("bart")
+    options = {"do_sample": True, "top_k": 1, "num_return_sequences": 2}
+    assert quick_steps_of(fused, plain, **sources(fused), **options) == 11
+
+
 @every_family
 def test_beams_share_one_source(family, monkeypatch):
     fused, plain = twins(family)

@@ -52,10 +52,6 @@ class Family(ABC):
     @abstractmethod
     def layer(self, build: Builder, layer: Reader, x: Node, position: Position) -> Node: ...
 
-    def fill(self, build: Builder, layer: Reader, config: Any) -> Node:
-        """Where it `crosses`: adds the source to the cache of a layer's cross-attention."""
-        raise TypeError(f"{type(self).__name__} has no cross-attention")
-
     def start(self, build: Builder, model: Reader, x: Node) -> Node:
         """From the embeddings to the first layer's input."""
         if not self.position_table:

@@ -122,9 +122,7 @@ def _is_usual(model: Any, prompt: Tensor, options: dict[str, Any]) -> bool:
     config = options.get("generation_config")
     if config is None or config.output_attentions or config.output_hidden_states:
         return False
-    cache = (
-        getattr(cache_in(options), "self_attention_cache", None) if crosses else cache_in(options)
-    )
+    cache = getattr(cache_in(options), "self_attention_cache", cache_in(options))
     has_cache = bool(options.get("use_cache")) and can_page(cache, ())
     return has_cache and unusual <= _OF_THE_LOOP
 
@@ -186,12 +184,8 @@ def _read_prompt(loop: Forward, options: dict[str, Any], chunk: int | None) -> t
 
 
 def _steps_after_prompt(model: Any, batch: int, options: dict[str, Any]) -> Steps:
-    side, encoded = "", None
-    if model.config.is_encoder_decoder:
-        side, encoded = (
-            "decoder_",
-            {it: options.get(it) for it in ("encoder_outputs", "attention_mask")},
-        )
+    side = "decoder_" if model.config.is_encoder_decoder else ""
+    encoded = {it: options.get(it) for it in ("encoder_outputs", "attention_mask") if side}
     cache, mask = cache_in(options), options.get(f"{side}attention_mask")
     following = torch.tensor(cache.get_seq_length())
     if (positions := options.get(f"{side}position_ids")) is not None:

@@ -21,7 +21,7 @@ from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.cache import can_page, can_page_both, cross_pages_of, pages_of
 from packmul.fusion.families import FAMILIES, Family, Position
 from packmul.fusion.marks import TRIAL_TOKENS, Fusion, Verdicts, difference, fusion_of
-from packmul.fusion.seq2seq_families import SEQ2SEQ, source_width
+from packmul.fusion.seq2seq_families import SEQ2SEQ, Seq2Seq, source_width
 from packmul.fusion.source import Source
 from packmul.fusion.watch import Watch
 from packmul.models.fusing import MARK
@@ -75,7 +75,7 @@ class Stretch:
                 it.outputs,
                 self.pages(it.cache, it.source, x, mode),
                 it.mask,
-                it.source and it.source.mask,
+                None if it.source is None else it.source.mask,
             )
             for it in batches
         ]
@@ -186,7 +186,7 @@ class Programs(Fusion):
             position = Position(index, self.windows[index], rotaries[kind], model)
             x = family.layer(build, layer, x, position)
             caches[index] = build.cache_shape
-            if family.crosses:
+            if isinstance(family, Seq2Seq):
                 filler = Builder()
                 filler.parameters, filler.classes = build.parameters, build.classes
                 fillers[index] = filler.operators.finish(family.fill(filler, layer, config))

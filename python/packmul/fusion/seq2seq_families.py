@@ -41,6 +41,7 @@ class Seq2Seq(Family):
         return x
 
     def fill(self, build: Builder, layer: Reader, config: Any) -> Node:
+        """Adds the source to the cache of the layer's cross-attention, and returns the source."""
         it, source = layer.at(self.cross), build.operators.input(source_width(config))
         keys, values = (build.linear(it.at(name), source) for name in self.like.qkv[1:])
         size = it.setting(self.head_size)
