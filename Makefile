@@ -12,7 +12,8 @@ CLANG_CXX ?= clang++-16
 TORCH ?= torch
 FUZZ ?= -seed=1 -runs=50000
 OLDEST_TESTS ?= $(patsubst %,tests/python/test_%.py,compare hub load_into_meta lora_diffusers models_gguf \
-  saving_diffusers saving_folders saving_transformers fusion fusion_generate fusion_multimodal)
+  saving_diffusers saving_folders saving_transformers fusion fusion_generate fusion_multimodal \
+  fusion_encoders fusion_seq2seq sentence_transformers)
 
 bin := $(abspath $(VENV))/bin
 stamps := $(VENV)/stamps

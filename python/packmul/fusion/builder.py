@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from packmul._base.internals import (
@@ -204,7 +206,7 @@ class Builder:
         if it.setting("max_norm") is not None:
             raise it.refusal("limits its norms")
         if isinstance(weight, PackedTensor):
-            weight = weight.detach().dequantize()
+            weight = F.embedding(torch.arange(len(weight), device=weight.device), weight.detach())
         return native_matrix(self._values(it, weight))
 
     def stack(self, it: Reader, name: str) -> Weight:

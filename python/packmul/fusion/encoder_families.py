@@ -39,7 +39,7 @@ class Encoder:
         build.enter_all_but(layer, paths)
         for index, path in enumerate(self.norms):
             y = build.norm(layer.at(path), x) if self.norms_first else x
-            y = self._mlp(build, layer, y) if index else self._attend(build, layer, y, model)
+            y = self.feed_forward(build, layer, y) if index else self._attend(build, layer, y, model)
             if self.layer_scales:
                 scale = build.enter(layer.at(self.layer_scales[index]), "LayerScale")
                 y = build.scale_columns(scale, "lambda1", y)
@@ -72,7 +72,7 @@ class Encoder:
         y = build.operators.attention(queries, keys, values, size, scale, 0, 0, False, bias)
         return build.linear(layer.at(self.output), y)
 
-    def _mlp(self, build: Builder, layer: Reader, x: Node) -> Node:
+    def feed_forward(self, build: Builder, layer: Reader, x: Node) -> Node:
         up, activation, down = self.mlp
         holder, _, name = self.factor.rpartition(".")
         is_gated = bool(name) and layer.at(holder).has(name)
@@ -85,7 +85,8 @@ class Encoder:
 class Mpnet(Encoder):
     def bias(self, build: Builder, model: Reader) -> RelativeBias:
         encoder = model.child("encoder")
-        buckets = encoder.module.relative_position_bucket(_distances(128))
+        module: Any = encoder.module
+        buckets = module.relative_position_bucket(_distances(128))
         return build.table(encoder.at("relative_attention_bias")), buckets.tolist()
 
     def forward(self, model: Any, layer: Any, x: Tensor) -> Any:
@@ -102,7 +103,8 @@ class T5(Encoder):
             it.setting(f"relative_attention_{name}") for name in ("num_buckets", "max_distance")
         )
         is_bidirectional = not it.setting("is_decoder")
-        buckets = it.module._relative_position_bucket(
+        module: Any = it.module
+        buckets = module._relative_position_bucket(
             _distances(reach), is_bidirectional, count, reach
         )
         return build.table(it.at("relative_attention_bias")), buckets.tolist()

@@ -34,7 +34,7 @@ class Seq2Seq(Family):
             y = (
                 self._attend(build, layer.at(part), y, position)
                 if part
-                else like._mlp(build, layer, y)
+                else like.feed_forward(build, layer, y)
             )
             x = build.operators.add(x, y, 1)
             x = x if like.norms_first else build.norm(layer.at(path), x)
