@@ -88,6 +88,8 @@ class ProgramBuilder {
   Node scale_rows(Node x, Node factor);
   /// Each row of x times the factors, value by value.
   Node scale_columns(Node x, ConstVector factors);
+  /// Each row of a, followed by that of b.
+  Node concatenate(Node a, Node b);
   /// Turns the first `cosines.width` pairs of each head.
   Node rotary(Node x, int head_size, Node cosines, Node sines,
               RotaryPairs pairs = RotaryPairs::Halves);

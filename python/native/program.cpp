@@ -196,6 +196,7 @@ void bind_builder(nb::module_& module) {
            [](Builder& it, Node x, const VectorFields& factors) {
              return it.scale_columns(x, to_vector(factors));
            })
+      .def("concatenate", &Builder::concatenate)
       .def("rotary", &Builder::rotary)
       .def("attention",
            [](Builder& it, Node queries, Node keys, Node values, int head_size, float scale,

@@ -87,10 +87,10 @@ class ProgramBuilder::State {
       fail("program: a node does not come from this builder.");
   }
 
-  /// `body(frame, row, result)` fills one row of a result as wide as the first input.
+  /// `body(frame, row, result)` fills one row of a result, by default as wide as the first input.
   template <class Body>
-  Node add_on_row(std::vector<Node> inputs, const Body& body) {
-    const std::int64_t width = inputs[0].width;
+  Node add_on_row(std::vector<Node> inputs, const Body& body, std::int64_t width = 0) {
+    if (width == 0) width = inputs[0].width;
     Operator& it = add(std::move(inputs), width);
     it.on_row = [body, y = it.outputs[0]](const Frame& frame, std::int64_t row) {
       body(frame, row, frame.at(y, row));
@@ -257,6 +257,13 @@ Node ProgramBuilder::scale_columns(Node x, ConstVector factors) {
     frame.operators.activate(Activation::Identity, frame.at(x, row),
                              as_floats(frame.kernels, factors, scratch), y, x.width);
   });
+}
+
+Node ProgramBuilder::concatenate(Node a, Node b) {
+  const auto copy = [=](const Frame& frame, std::int64_t row, float* y) {
+    std::copy_n(frame.at(b, row), b.width, std::copy_n(frame.at(a, row), a.width, y));
+  };
+  return state_->add_on_row({a, b}, copy, a.width + b.width);
 }
 
 Node ProgramBuilder::rotary(Node x, int head_size, Node cosines, Node sines, RotaryPairs pairs) {
