@@ -33,7 +33,13 @@ FUSED_ENCODERS = {
     "xlm_roberta": ("XLMRobertaModel", "XLMRobertaLayer"),
 }
 #: Modules that are fused one by one, by where their classes are defined.
-FUSED_BLOCKS: dict[str, tuple[str, ...]] = {}
+FUSED_BLOCKS: dict[str, tuple[str, ...]] = {
+    "diffusers.models.attention": ("BasicTransformerBlock", "JointTransformerBlock"),
+    "diffusers.models.transformers.transformer_flux": (
+        "FluxSingleTransformerBlock",
+        "FluxTransformerBlock",
+    ),
+}
 
 
 def modeling(family: str) -> str:

@@ -21,6 +21,8 @@ class Block(Fusion):
 
     def __init__(self, model: Any, verdicts: Verdicts) -> None:
         super().__init__(model, verdicts)
+        # The watch holds the module's attributes, and they hold this. Its alarm breaks that cycle.
+        self.watch.attribute(model, "__class__")
         build = Builder()
         #: The table and the name of each parameter.
         self._places = build.parameters
@@ -62,4 +64,4 @@ class Block(Fusion):
         with torch.no_grad(), precision("exact"):
             ours, theirs = self.run(twin, arguments), twin(**arguments)
         pairs = zip(ours, theirs, strict=True) if isinstance(theirs, tuple) else [(ours, theirs)]
-        return next(filter(None, (difference(*it) for it in pairs)), None)
+        return next(filter(None, (difference(a, b) for a, b in pairs if b is not None)), None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
+from types import MethodType
 from typing import Any
 from weakref import ref
 
@@ -39,7 +40,7 @@ _ACTIVATIONS = {
     "QuickGELUActivation": Activation.quick_gelu,
     "ReLU": Activation.relu,
 }
-_KNOWN_LIBRARIES = "torch.nn.modules.", "transformers."
+_KNOWN_LIBRARIES = "torch.nn.modules.", "transformers.", "diffusers.models."
 _PEFT_LORA = "peft.tuners.lora.layer"
 # transformers leaves these in place, and they do nothing unless a call asks for their outputs.
 _CAPTURING_HOOKS = "transformers.utils.output_capturing"
@@ -76,6 +77,10 @@ class Reader:
         it.name = path
         return it
 
+    def optional(self, name: str) -> "Reader | None":
+        """A child that the module's `forward` calls if it is there."""
+        return None if (it := self.child(name)).module is None else it
+
     def has(self, name: str) -> bool:
         """Adding a child would not make the module's `forward` call it, so this is not watched."""
         return name in modules_of(self.module)
@@ -91,7 +96,10 @@ class Reader:
         attributes = vars(self.module)
         self.watch.size(attributes)
         self.watch.attribute(self.module, "__class__")
-        is_wrapped = "forward" in attributes or IS_UNDER_FSDP in attributes
+        is_wrapped = IS_UNDER_FSDP in attributes
+        if "forward" in attributes:  # diffusers and accelerate leave it there as they remove a hook
+            own = MethodType(type(self.module).forward, self.module)
+            is_wrapped |= self.watch.item(attributes, "forward") != own
         return self.watch.size(forward_pre_hooks_of(self.module)) > 0 or is_wrapped
 
 
@@ -151,6 +159,9 @@ class Builder:
         return self.operators.norm(x, weight, epsilon, offset, centers, bias)
 
     def activation(self, it: Reader) -> Activation:
+        if it.kind == "GELU":
+            is_exact = self.enter(it, it.kind).setting("approximate") == "none"
+            return Activation.gelu if is_exact else Activation.gelu_tanh
         if it.kind not in _ACTIVATIONS:
             raise it.refusal(f"is a {it.kind}, for which there is no operator")
         return _ACTIVATIONS[self.enter(it, it.kind).kind]

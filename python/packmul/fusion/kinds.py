@@ -4,18 +4,27 @@ from typing import Any
 
 from packmul.fusion.blocks import Block
 from packmul.fusion.calls import Forward, by_name, is_observed
+from packmul.fusion.diffusion_blocks import BasicBlock, FluxBlock, FluxSingleBlock, Sd3Block
 from packmul.fusion.encoder_families import ENCODERS
-from packmul.fusion.encoder_programs import EncoderPrograms
 from packmul.fusion.marks import Fusion, fusion_of
-from packmul.fusion.programs import Programs
 
 #: By the name of the class. `_base/fused_classes.py` lists the same.
-BLOCKS: dict[str, type[Block]] = {}
+BLOCKS: dict[str, type[Block]] = {
+    "BasicTransformerBlock": BasicBlock,
+    "FluxSingleTransformerBlock": FluxSingleBlock,
+    "FluxTransformerBlock": FluxBlock,
+    "JointTransformerBlock": Sd3Block,
+}
 
 
 def kind_of(module: Any) -> type[Fusion]:
-    name = type(module).__name__
-    return BLOCKS.get(name) or (EncoderPrograms if name in ENCODERS else Programs)
+    if (name := type(module).__name__) in BLOCKS:
+        return BLOCKS[name]
+    # These import transformers, which a user of diffusers need not have.
+    from packmul.fusion.encoder_programs import EncoderPrograms
+    from packmul.fusion.programs import Programs
+
+    return EncoderPrograms if name in ENCODERS else Programs
 
 
 def block_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:

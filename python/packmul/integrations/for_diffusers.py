@@ -19,6 +19,7 @@ from packmul.checkpoints.safetensors.reading import SafetensorsCheckpoint
 from packmul.integrations import weights
 from packmul.integrations.config import PackmulConfig
 from packmul.integrations.saving import postponed, save_staged
+from packmul.models.fusing import set_fused
 from packmul.models.placing import ValueSize
 
 
@@ -111,6 +112,7 @@ class PackmulQuantizer(weights.QuantizerBase, DiffusersQuantizer):
         if self._checkpoint is not None:
             self._checkpoint.close()
         self._forget_load()
+        set_fused(model, self.quantization_config.fuse)
         self._finish_loading(model)
         model.register_to_config(quantization_config=self.quantization_config)
         return model

@@ -3,11 +3,9 @@
 from packmul.fusion.encoder_forward import encoder_forward, encoder_layer_forward
 from packmul.fusion.forward import decoder_forward, head_forward, layer_forward, multimodal_forward
 from packmul.fusion.generation import assisted, sample
-from packmul.fusion.kinds import block_forward
 
 __all__ = [
     "assisted",
-    "block_forward",
     "decoder_forward",
     "encoder_forward",
     "encoder_layer_forward",

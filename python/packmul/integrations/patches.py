@@ -93,7 +93,7 @@ FOR_FUSED_ENCODERS: Patches = {
     for family, (encoder, layer) in FUSED_ENCODERS.items()
 }
 FOR_FUSED_BLOCKS: Patches = {
-    home: {f"{name}.forward": "for_fusion.block_forward" for name in names}
+    home: {f"{name}.forward": "for_blocks.block_forward" for name in names}
     for home, names in FUSED_BLOCKS.items()
 }
 FOR_PACKED_SHARDS: Patches = {
