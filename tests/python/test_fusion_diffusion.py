@@ -140,9 +140,21 @@ def test_each_family(family):
         assert runs_of(fused, plain) == count
     assert reasons(fused) == {}
     assert sum("transformer_blocks" in it for it in packmul.fuse(fused).fused) == count
-    exact = output(fused)
-    with packmul.precision("fast"):
-        assert 0 < error(output(fused), exact) < 10 ** (-35 / 20)
+
+
+@pytest.mark.parametrize("family", ["flux", "sd", "sd3.5"])
+def test_fast_is_within_35_db_and_as_near_as_unfused(family):
+    name, settings, _ = MODELS[family]
+    # The varied weights amplify any rounding, in the layers around the blocks too.
+    usual = getattr(diffusers, name)(**settings).eval()
+    errors = []
+    for fused, plain in packed_twins(usual), twins(family):
+        inputs = inputs_for(fused, side=8)
+        exact = output(plain, **inputs)
+        with packmul.precision("fast"):
+            errors.append([error(output(it, **inputs), exact) for it in (fused, plain)])
+    assert 1e-4 < errors[0][0] < 10 ** (-35 / 20)
+    assert errors[1][0] < 1.25 * errors[1][1]
 
 
 @pytest.mark.parametrize(("family", "side"), [("flux", 24), ("sd", 24), ("sd3.5", 48)])
@@ -435,7 +447,7 @@ def test_a_deleted_block_is_freed_at_once():
 def test_it_needs_no_transformers(run_python):
     run_python("""
         import sys
-        sys.modules["transformers"] = sys.modules["peft"] = None
+        sys.modules.update(dict.fromkeys(["transformers", "peft", "torchao"]))
         import packmul
         from diffusers.models.attention import BasicTransformerBlock
 

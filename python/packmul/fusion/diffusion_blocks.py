@@ -21,11 +21,14 @@ from packmul.fusion.diffusion_layers import (
     refuse_children,
 )
 from packmul.fusion.marks import TRIAL_TOKENS
+from packmul.tensor import PackedTensor
 
 _IMAGE, _TEXT, _ROTARY = "hidden_states", "encoder_hidden_states", "image_rotary_emb"
 
 
 class TransformerBlock(Block):
+    #: The class of the attention processor that the programs stand for.
+    processor: str
     #: The dimensions and the width of each argument that the programs take.
     inputs: dict[str, tuple[int, int]]
     #: The other arguments that a call may give.
@@ -33,7 +36,8 @@ class TransformerBlock(Block):
     cache_shape: tuple[int, int]
 
     def example(self, module: Any, random: torch.Generator) -> dict[str, Any]:
-        dtype, arguments = next(module.parameters()).dtype, {}
+        dtype = next(it.dtype for it in module.parameters() if isinstance(it, PackedTensor))
+        arguments = {}
         for name, (dimensions, width) in self.inputs.items():
             shape = (1, TRIAL_TOKENS, width) if dimensions == 3 else (1, width)
             arguments[name] = torch.randn(shape, generator=random, device="cpu").to(dtype)
@@ -59,6 +63,7 @@ class TransformerBlock(Block):
 
 
 class BasicBlock(TransformerBlock):
+    processor = "AttnProcessor2_0"
     others = "timestep", "class_labels", "added_cond_kwargs"  # only adaptive norms read them
 
     def describe(self, build: Builder, it: Reader) -> None:
@@ -68,11 +73,9 @@ class BasicBlock(TransformerBlock):
             raise it.refusal("attends only to the text, or twice to the image")
         _refuse_chunks(it)
         refuse_children(it, "pos_embed")
-        first, self.inputs = Attention(build, it.at("attn1"), "AttnProcessor2_0"), {}
-        second = (
-            Attention(build, it.at("attn2"), "AttnProcessor2_0") if it.optional("attn2") else None
-        )
-        self._text = None
+        first = Attention(build, it.at("attn1"), self.processor)
+        second = Attention(build, it.at("attn2"), self.processor) if it.optional("attn2") else None
+        self._text, self.inputs = None, {}
         if second:
             text = input_of(build, it.at("attn2.to_k"))
             self._text, self.cache_shape = second.append(text), build.cache_shape
@@ -105,7 +108,7 @@ class Stream(NamedTuple):
 
 
 class JointBlock(TransformerBlock):
-    processor: str
+    """It takes one sample at a time, since each has a modulation of its own."""
 
     def describe(self, build: Builder, it: Reader) -> None:
         self._lock = RLock()  # for the modulations' values

@@ -1,4 +1,4 @@
-"""What runs in place of the `forward` of a fused block. Unlike `for_fusion`, it loads no library."""
+"""What runs in place of a fused block's `forward`. Unlike `for_fusion`, it loads no library."""
 
 from packmul.fusion.kinds import block_forward
 
