@@ -20,7 +20,9 @@ from diffusers.models.transformers import transformer_flux
 import packmul
 import tiny_models
 from accuracy import error
+from flux_models import with_original_names
 from fused_models import assert_same
+from gguf_models import write
 from lora_models import factors, randomize
 from packmul.fusion.blocks import Block
 from packmul.fusion.kinds import BLOCKS
@@ -270,6 +272,13 @@ def test_every_way_to_load_fuses(tmp_path):
     copies = copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))
     for it in kind.from_pretrained(packed), filled, *copies:
         assert runs_of(it, plain) == 2
+
+
+def test_a_gguf_whose_projections_share_one_tensor(tmp_path):
+    model, path = float_model("flux"), tmp_path / "flux.gguf"
+    write(path, "flux", with_original_names(model.state_dict()), format="q4_0")
+    packmul.load_into(model, path)
+    assert runs_of(model, tiny_models.dense_twin(model)) == 2
 
 
 @pytest.mark.parametrize("family", ["flux", "sd"])

@@ -128,7 +128,7 @@ class JointBlock(TransformerBlock):
         parts = [table.split(lengths) for table in tables]
         own_tables = [[it[index] for it in parts] for index in range(len(xs))]
         values = [it.modulation.of_samples(embeddings).numpy() for it in streams]
-        ys = tuple(it.rest and x.new_empty(x.shape) for it, x in zip(streams, xs, strict=True))
+        ys = [x.new_empty(x.shape) if it.rest else None for it, x in zip(streams, xs, strict=True)]
         with self._lock:
             for index in range(len(embeddings)):
                 sample, caches = slice(index, index + 1), self.new_caches(1)
@@ -138,7 +138,7 @@ class JointBlock(TransformerBlock):
                 for it, x, own, y in zip(streams, xs, own_tables, ys, strict=True):
                     if it.rest is not None and y is not None:
                         it.rest.run(x[sample], y[sample], caches, own)
-        return ys
+        return tuple(ys)
 
     def _stream(self, build: Builder, it: Reader, suffix: str) -> Stream:
         modulation, norm = Modulation(build, it.at(f"norm1{suffix}")), it.at(f"norm1{suffix}.norm")
