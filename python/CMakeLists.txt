@@ -3,6 +3,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # NOMINSIZE: nanobind would otherwise compile for size, and calls are meant to be quick.
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/convolution.cpp
   native/benchmark.cpp native/files.cpp native/gguf.cpp native/host_threads.cpp
   native/layouts.cpp native/module.cpp native/operands.cpp native/program.cpp native/watch.cpp)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)

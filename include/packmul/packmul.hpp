@@ -2,6 +2,7 @@
 
 #include "packmul/attention.hpp"
 #include "packmul/backend.hpp"
+#include "packmul/convolution.hpp"
 #include "packmul/error.hpp"
 #include "packmul/executor.hpp"
 #include "packmul/format.hpp"

@@ -15,6 +15,7 @@
 #include <tuple>
 
 #include "benchmark.hpp"
+#include "convolution.hpp"
 #include "fields.hpp"
 #include "gguf.hpp"
 #include "host_threads.hpp"
@@ -297,4 +298,5 @@ NB_MODULE(_native, module) {
   packmul::python::bind_layouts(module);
   packmul::python::bind_program(module);
   packmul::python::bind_watch(module);
+  packmul::python::bind_convolution(module);
 }

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "kernels/interface.hpp"
+#include "matmul/row_access.hpp"
 #include "packmul/linear.hpp"
 #include "tiles/int8_geometry.hpp"
 
@@ -81,6 +82,7 @@ struct Call {
   /// order, and the product of x and the delta in float32, of y's size.
   std::span<const std::int32_t> input_order;
   std::optional<ConstMatrix> delta_product;
+  RowAccess access;
 
   std::int64_t inputs;  // under an input order, x may have fewer columns
   bool transposed;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <span>
 
 #include "runtime/arithmetic.hpp"
@@ -50,6 +51,40 @@ void add_residual(const Call& call, const ConstMatrix& residual, const TaskSums&
   block.bias_stride = task_outputs;
 }
 
+/// Finishes a few rows at a time in place, and hands them over while they are in the L1 cache.
+void finish_for_sink(const Call& call, const TaskSums& task, const BlockToFinish& block) {
+  std::array<Run, task_tiles> in_place;
+  std::ranges::transform(std::span(block.runs, block.run_count), in_place.begin(),
+                         [](Run run) { return Run{run.first, run.count, run.first}; });
+  for (int first = 0, rows = 0; first < task.rows; first += rows) {
+    const int most = std::min(FinishedRows::most_rows, task.rows - first);
+    const std::int64_t first_row = row_of_y(task, first);
+    rows = task.pass_rows.list == nullptr ? most : 1;
+    while (rows < most && row_of_y(task, first + rows) == first_row + rows) ++rows;
+    float* const values = task.sums + first * task_outputs;
+    const Matrix y{values, rows, task_outputs};
+    call.kernels.finish_block({.sums = values,
+                               .rows = rows,
+                               .gains = block.gains + first,
+                               .scale = block.scale,
+                               .bias = block.bias + first * block.bias_stride,
+                               .bias_stride = block.bias_stride,
+                               .runs = in_place.data(),
+                               .run_count = block.run_count,
+                               .y = &y,
+                               .first_row = 0,
+                               .row_list = nullptr,
+                               .energies = task.energies != nullptr ? task.energies + first : nullptr});
+    for (const auto [start, count, column] : std::span(block.runs, block.run_count))
+      call.access.sink->write({values + start, first_row, rows, column, count});
+  }
+  if (call.y.type != DType::Float16 || task.energies == nullptr) return;
+  // Noise may have taken an output out of that type's range.
+  for (OutputEnergy& energy : std::span(task.energies, task.rows)) {
+    if (energy.whole > 65504.0F * 65504.0F) energy.whole = INFINITY;
+  }
+}
+
 }  // namespace
 
 void run_epilogue(const Call& call, const LowRankTerm* adapters, const TaskSums& task) {
@@ -81,6 +116,7 @@ void run_epilogue(const Call& call, const LowRankTerm* adapters, const TaskSums&
                       .energies = task.energies};
   if (call.delta_product) add_delta(*call.delta_product, task, block);
   if (call.options.residual) add_residual(call, *call.options.residual, task, block);
+  if (call.access.sink != nullptr) return finish_for_sink(call, task, block);
   call.kernels.finish_block(block);
 }
 

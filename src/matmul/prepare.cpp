@@ -29,11 +29,16 @@ const float* inverse_scales(const Call& call, const ConstVector& scales, std::in
   return factors;
 }
 
-void widen_in_order(const Call& call, const ConstVector& row, float* values) {
+void widen_row(const Call& call, std::int64_t row, float* values) {
+  if (call.access.source != nullptr) return call.access.source->read(row, values);
+  call.kernels.widen(part_of_row(call.x, row, 0, call.x.columns), values);
+}
+
+void widen_in_order(const Call& call, std::int64_t row, float* values) {
   thread_local Scratch scratch;
-  auto* channels = scratch.take<float>(row.size + 1);
-  call.kernels.widen(row, channels);
-  channels[row.size] = 0;  // for tile columns outside the view
+  auto* channels = scratch.take<float>(call.x.columns + tile_rows);
+  widen_row(call, row, channels);
+  channels[call.x.columns] = 0;  // for tile columns outside the view
   std::ranges::transform(call.input_order, values, [=](auto channel) { return channels[channel]; });
 }
 
@@ -94,13 +99,9 @@ void Preparer::start_batch(std::int64_t first, std::int64_t count) {
 
 float* Preparer::widen(std::int64_t row) const {
   float* values = workspace(columns_ + batch_.form.spans * tile_rows);
-  const ConstVector given = part_of_row(call_.x, rows_[first_ + row], 0, call_.x.columns);
   std::fill_n(values, call_.columns_before, 0.0F);
-  if (call_.input_order.empty()) {
-    call_.kernels.widen(given, values + call_.columns_before);
-  } else {
-    widen_in_order(call_, given, values + call_.columns_before);
-  }
+  (call_.input_order.empty() ? widen_row : widen_in_order)(call_, rows_[first_ + row],
+                                                           values + call_.columns_before);
   std::fill_n(values + columns_ - call_.columns_after, call_.columns_after, 0.0F);
   if (factors_ != nullptr) call_.kernels.multiply_each(values, factors_, columns_);
   return values;

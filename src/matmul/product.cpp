@@ -123,6 +123,25 @@ void multiply_transposed_to_channels(const ConstMatrix& x, const Weight& weight,
   });
 }
 
+/// The dense product reads a matrix, so the rows of a source become one, a slab at a time.
+std::vector<float> product_with_delta(const Call& call, const ConstMatrix& delta) {
+  const RowSource* source = call.access.source;
+  if (source == nullptr) return multiply_delta(call.x, delta, call.kernels, call.executor);
+  constexpr std::int64_t slab_rows = 256;
+  const std::int64_t stride = call.x.columns + tile_rows;
+  std::vector<float> slab(std::min(slab_rows, call.x.rows) * stride);
+  std::vector<float> product;
+  for (std::int64_t first = 0; first < call.x.rows; first += slab_rows) {
+    const ConstMatrix rows{slab.data(), std::min(slab_rows, call.x.rows - first), call.x.columns,
+                           DType::Float32, stride};
+    parallel_for(call.executor, rows.rows, stride / 4,
+                 [&](std::int64_t row) { source->read(first + row, &slab[row * stride]); });
+    const std::vector<float> part = multiply_delta(rows, delta, call.kernels, call.executor);
+    product.insert(product.end(), part.begin(), part.begin() + rows.rows * delta.rows);
+  }
+  return product;
+}
+
 LinearOptions options_for_base(const Weight& weight, LinearOptions options) {
   if (const HeldAdditions* additions = weight.additions()) {
     options.low_rank = additions->tile_adapters(weight);
@@ -159,14 +178,18 @@ ForwardCall::ForwardCall(const ConstMatrix& x, const Weight& weight, const Matri
 }
 
 void multiply_forward(const ConstMatrix& x, const Weight& weight, const Matrix& y,
-                      const LinearOptions& options, const Executor& executor, ReadyInput ready) {
+                      const LinearOptions& options, const Executor& executor, ReadyInput ready, RowAccess access) {
   if (y.rows == 0 || y.columns == 0) return;
-  if (weight.additions() == nullptr)
-    return run_passes(Call(x, weight, false, y, options, executor), weight, ready);
+  if (weight.additions() == nullptr) {
+    Call call(x, weight, false, y, options, executor);
+    call.access = access;
+    return run_passes(call, weight, ready);
+  }
   ForwardCall forward(x, weight, y, options, executor);
+  forward.call.access = access;
   std::vector<float> added;
   if (forward.delta) {
-    added = multiply_delta(x, *forward.delta, forward.call.kernels, executor);
+    added = product_with_delta(forward.call, *forward.delta);
     forward.call.delta_product = {added.data(), y.rows, y.columns};
   }
   run_passes(forward.call, forward.base, ready);

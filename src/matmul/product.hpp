@@ -44,7 +44,7 @@ struct ForwardCall {
 /// `linear` and `transposed_linear`, for arguments that have been checked.
 void multiply_forward(const ConstMatrix& x, const Weight& weight, const Matrix& y,
                       const LinearOptions& options, const Executor& executor,
-                      ReadyInput ready = {});
+                      ReadyInput ready = {}, RowAccess access = {});
 void multiply_transposed(const ConstMatrix& x, const Weight& weight, const Matrix& y,
                          const LinearOptions& options, const Executor& executor);
 

@@ -66,6 +66,13 @@ class Geometry(NamedTuple):
         is_pointwise = len(self.shape) > 2 and prod(self.shape[2:]) == 1
         return self.permuted([0, 1]) if is_pointwise else self
 
+    def filters(self) -> "Geometry | None":
+        """A convolution's weight as a matrix with a row for each output, if it is one."""
+        if len((matrix := self.without_window()).shape) == 2:
+            return matrix
+        rows = self.shape[0], prod(self.shape[1:])
+        return Geometry(rows, (self.strides[0], 1), self.offset) if self.selected(0).is_run() else None
+
     def memory_order(self) -> list[int]:
         """The dimensions from the outermost to the innermost."""
         if self.is_run():

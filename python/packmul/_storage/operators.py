@@ -17,12 +17,13 @@ from packmul._base.internals import DisableAutocast, len_torch_dispatch_stack
 from packmul._base.operators import define, library
 from packmul._base.tensors import DTYPES, check_dtype, dense_values, mixed_devices_error
 from packmul._native import Error, Weight
-from packmul._storage import products
+from packmul._storage import convolutions, products
 from packmul._storage.geometry import Geometry
 from packmul._storage.picks import unpicked
 from packmul._storage.signature import Signature
 from packmul._storage.storage import Storage, are_aligned, is_aligned
 from packmul.devices import cpu
+from packmul.devices.weight import Window
 
 
 def can_use_kernels(storage: Storage, *operands: Tensor | None) -> bool:
@@ -58,6 +59,23 @@ def grouped_linear(x: Tensor, storage: Storage, stack: Geometry, offsets: Tensor
     if can_use_kernels(storage, x, offsets):
         return products.grouped_linear(x, storage, stack, offsets.tolist())
     return _call("grouped_linear", storage, stack, x, offsets)
+
+
+def convolution(
+    x: Tensor, storage: Storage, view: Geometry, bias: Tensor | None, window: Window, last: bool
+) -> Tensor:
+    """`last` says whether the result has its channels last."""
+    if can_use_kernels(storage, x, bias):
+        return convolutions.convolution(x, storage, view, bias, window, last)
+    return _call("convolution", storage, view, x, bias, *window[1:], last)
+
+
+def transposed_convolution(
+    x: Tensor, storage: Storage, view: Geometry, shape: Sequence[int], window: Window, last: bool
+) -> Tensor:
+    if can_use_kernels(storage, x):
+        return convolutions.transposed_convolution(x, storage, view, shape, window, last)
+    return _call("transposed_convolution", storage, view, x, list(shape), *window[1:], last)
 
 
 def uint8_linear(storage: Storage, matrix: Geometry, *arguments: object) -> Tensor:
@@ -233,6 +251,55 @@ _define(
 )
 torch.library.register_autograd(
     "packmul::scaled_sum", _backward_of_sum, setup_context=_remember_sum, lib=library
+)
+
+
+def _define_convolution(
+    name: str, second: str, run: Callable[..., Tensor], shape_of: Callable[..., Sequence[int]]
+) -> None:
+    """The input's gradient is the other of the two convolutions."""
+
+    def on_data(storage: Storage, view: Geometry, x: Tensor, extra: Any, *rest: Any) -> Tensor:
+        return run(x, storage, view, extra, Window(view.shape[2:], *rest[:-1]), rest[-1])
+
+    def describe(_: Tensor, shape: Sequence[int], x: Tensor, extra: Any, *rest: Any) -> Tensor:
+        sizes = shape_of(x, extra, shape[0], Window(shape[2:], *rest[:-1]))
+        return convolutions.empty_images(x, sizes, rest[-1])
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        weight, ctx.layout, ctx.view, x, extra, *ctx.rest = inputs
+        ctx.shape, ctx.bias_type = list(x.shape), getattr(extra, "dtype", None)
+        ctx.save_for_backward(*weight)
+
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        weight, of_bias = list(ctx.saved_tensors), None
+        arguments = weight, ctx.layout, ctx.view, gradient
+        if name == "convolution":
+            of_x = torch.ops.packmul.transposed_convolution(*arguments, ctx.shape, *ctx.rest)
+        else:
+            of_x = torch.ops.packmul.convolution(*arguments, None, *ctx.rest)
+        if ctx.bias_type is not None:
+            of_bias = gradient.sum([0, *range(2, gradient.ndim)]).to(ctx.bias_type)
+        return [None] * len(weight), None, None, of_x, of_bias, *[None] * len(ctx.rest)
+
+    window = "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups"
+    _define(f"{name}(Tensor input, {second}, {window}, bool channels_last)", on_data, describe)
+    torch.library.register_autograd(
+        f"packmul::{name}", backward, setup_context=remember, lib=library
+    )
+
+
+_define_convolution(
+    "convolution",
+    "Tensor? bias",
+    convolutions.convolution,
+    lambda x, _, outputs, window: convolutions.output_shape(x.shape, outputs, window),
+)
+_define_convolution(
+    "transposed_convolution",
+    "SymInt[] shape",
+    convolutions.transposed_convolution,
+    lambda _, shape, *rest: shape,
 )
 _UINT8_ARGUMENTS = (
     "Tensor input, Tensor? bias, float input_scale, int input_zero_point, float? output_scale, "

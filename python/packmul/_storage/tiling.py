@@ -46,6 +46,8 @@ def stored_shape(shape: Sequence[int], format: Format) -> tuple[int, int]:
 def _row_length(shape: Sequence[int]) -> int:
     """The last size, with more of them where it is as short as a convolution's window."""
     length = shape[-1]
+    if len(shape) > 3 and length < _STEP_COLUMNS and shape[0] >= TILE_ROWS:
+        return prod(shape[1:])  # a convolution's filter
     for size in reversed(shape[1:-1]):
         if length >= _STEP_COLUMNS:
             break

@@ -1,5 +1,6 @@
 """What `Weight` is to the CPU's kernels, for tensors on any device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -45,3 +46,13 @@ class MatrixAdditions(NamedTuple):
         adapters = self.adapters and (self.adapters[0], self.adapters[1][rows], self.adapters[2])
         delta = None if self.delta is None else self.delta[rows]
         return self._replace(adapters=adapters, delta=delta)
+
+
+class Window(NamedTuple):
+    """What `Window` is in C++, with a number for each of a convolution's axes of space."""
+
+    size: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int

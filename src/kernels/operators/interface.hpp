@@ -78,6 +78,20 @@ struct AttentionKernels {
   void (*attend)(const AttentionTask&) = nullptr;
 };
 
+/// `y = values * scales + shifts + residual`, for some channels of some pixels.
+struct PixelsToFinish {
+  const float* values;  // [row][task_outputs]
+  std::int64_t rows;
+  std::int64_t channels;
+  const float* scales;
+  const float* shifts;
+  const float* residual;
+  std::int64_t residual_stride;
+  bool rectifies;
+  float* y;
+  std::int64_t y_stride;
+};
+
 /// Results may overwrite any argument of their size.
 struct OperatorKernels {
   void (*norm)(const NormTask&) = nullptr;
@@ -103,6 +117,14 @@ struct OperatorKernels {
                        std::int64_t size) = nullptr;
   /// Of the values under the limit.
   double (*sum_below)(const float* x, std::int64_t size, float limit) = nullptr;
+
+  /// One of the two is float32. It is quick where the source's columns are adjacent, and the
+  /// target's columns or rows.
+  void (*copy_matrix)(const ConstMatrix& from, const Matrix& to) = nullptr;
+  /// `patch[channel * count + tap] = taps[tap][channel]`. It may write 3 values past the end.
+  void (*gather_patch)(const float* const* taps, std::int64_t count, std::int64_t channels,
+                       float* patch) = nullptr;
+  void (*finish_pixels)(const PixelsToFinish&) = nullptr;
 };
 
 }  // namespace packmul

@@ -1,6 +1,7 @@
 // One back end's table of the operators between products. It is compiled as kernels.cpp is.
 
 #include "kernels/operators/attention.hpp"
+#include "kernels/operators/images.hpp"
 #include "kernels/operators/rows.hpp"
 #include "kernels/operators/sampling.hpp"
 
@@ -26,6 +27,9 @@ consteval OperatorKernels make_table() {
   table.merge = merge_partials;
   table.exponentiate = exponentiate;
   table.sum_below = sum_below;
+  table.copy_matrix = copy_matrix;
+  table.gather_patch = gather_patch;
+  table.finish_pixels = finish_pixels;
   return table;
 }
 

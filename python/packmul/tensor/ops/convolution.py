@@ -1,4 +1,4 @@
-"""A convolution whose window is one pixel is a product with the channels of each pixel."""
+"""Convolutions with a packed weight, and the gradient to their input."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from packmul._base.internals import suggest_memory_format
 from packmul._storage import operators
-from packmul._storage.geometry import Geometry
+from packmul._storage.convolutions import output_shape
+from packmul.devices.weight import Window
 from packmul.tensor.ops.matmul import check_operand, is_fused
 from packmul.tensor.ops.table import implements
 from packmul.tensor.packed import PackedTensor
@@ -29,16 +30,16 @@ def convolution(
     output_padding: Sizes,
     groups: int,
 ) -> Any:
-    if not isinstance(weight, PackedTensor) or transposed or groups != 1 or not is_fused(x, bias):
+    if not isinstance(weight, PackedTensor) or transposed or not is_fused(x, bias):
         return NotImplemented
-    if not _fits(x, weight, stride, padding) or (
-        bias is not None and bias.shape != weight.shape[:1]
-    ):
+    window = _window(x, weight, stride, padding, dilation, groups)
+    if window is None or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
     check_operand("convolution", "the input", x, weight)
-    pixels = torch.constant_pad_nd(x, _margins(x, padding)) if any(padding) else x
-    y = _mix_channels(pixels[_samples(x, stride)], weight, weight._geometry.without_window(), bias)
-    return y.contiguous(memory_format=suggest_memory_format(x))
+    if bias is not None:
+        check_operand("convolution", "the bias", bias, weight)
+    view = weight._storage, weight._geometry
+    return operators.convolution(x, *view, bias, window, _has_channels_last(x))
 
 
 @implements(aten.convolution_backward.default)
@@ -55,55 +56,32 @@ def convolution_backward(
     groups: int,
     needed: Sequence[bool],
 ) -> Any:
-    if not isinstance(weight, PackedTensor) or transposed or groups != 1 or needed[1]:
+    if not isinstance(weight, PackedTensor) or transposed or needed[1] or not is_fused(gradient, x):
         return NotImplemented
-    if not is_fused(gradient, x) or not _fits(x, weight, stride, padding):
+    if (window := _window(x, weight, stride, padding, dilation, groups)) is None:
         return NotImplemented
-    of_x = None
+    check_operand("convolution_backward", "the gradient", gradient, weight)
+    of_x, view = None, (weight._storage, weight._geometry)
     if needed[0]:
-        of_x = _mix_channels(gradient, weight, weight._geometry.without_window().transposed(), None)
-        if any(padding) or max(stride) > 1:
-            margins = _margins(x, padding)
-            padded = torch.constant_pad_nd(torch.zeros_like(x), margins)
-            padded = _scattered(padded, of_x, _per_axis(x, stride))
-            of_x = torch.constant_pad_nd(padded, [-margin for margin in margins])
-        of_x = of_x.contiguous(memory_format=suggest_memory_format(x))
+        last = _has_channels_last(x)
+        of_x = operators.transposed_convolution(gradient, *view, x.shape, window, last)
     return of_x, None, gradient.sum([0, *range(2, x.ndim)]) if needed[2] else None
 
 
-def _fits(x: Tensor, weight: Tensor, stride: Sizes, padding: Sizes) -> bool:
-    """PyTorch has the better words for what is wrong with the other calls."""
-    return (
-        x.ndim == weight.ndim > 2
-        and x.shape[1] == weight.shape[1]
-        and all(size == 1 for size in weight.shape[2:])
-        and all(len(sizes) in (1, x.ndim - 2) for sizes in (stride, padding))
-        and min(stride) > 0
-        and min(padding) >= 0
-    )
+def _window(
+    x: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Window | None:
+    """None if the call is wrong, for which PyTorch has the better words."""
+    axes, shape, settings = x.ndim - 2, weight.shape, (stride, padding, dilation)
+    if not (1 <= axes == len(shape) - 2 <= 3 and all(len(it) in (1, axes) for it in settings)):
+        return None
+    if min(*stride, *dilation, groups, *shape) < 1 or min(padding) < 0 or shape[0] % groups:
+        return None
+    stride, padding, dilation = (list(it) * (axes // len(it)) for it in settings)
+    window = Window(shape[2:], stride, padding, dilation, groups)
+    sizes = *x.shape[2:], *output_shape(x.shape, shape[0], window)[2:]
+    return window if x.shape[1] == shape[1] * groups and all(n > 0 for n in sizes) else None
 
 
-def _mix_channels(x: Tensor, weight: PackedTensor, matrix: Geometry, bias: Tensor | None) -> Tensor:
-    rows = x.movedim(1, -1).contiguous()
-    return operators.linear(rows, weight._storage, matrix, bias).movedim(-1, 1)
-
-
-def _per_axis(x: Tensor, sizes: Sizes) -> list[int]:
-    return list(sizes) * (x.ndim - 2) if len(sizes) == 1 else list(sizes)
-
-
-def _margins(x: Tensor, padding: Sizes) -> list[int]:
-    return [margin for margin in reversed(_per_axis(x, padding)) for _ in range(2)]
-
-
-def _samples(x: Tensor, stride: Sizes) -> tuple[Any, ...]:
-    return (..., *(slice(None, None, step) for step in _per_axis(x, stride)))
-
-
-def _scattered(zeros: Tensor, values: Tensor, steps: list[int]) -> Tensor:
-    """The values at every step-th place of the last axes. Traced graphs take no writes."""
-    if not steps:
-        return values
-    axis, step = zeros.ndim - len(steps), steps[0]
-    inner = _scattered(aten.slice(zeros, axis, None, None, step), values, steps[1:])
-    return torch.slice_scatter(zeros, inner, axis, step=step)
+def _has_channels_last(x: Tensor) -> bool:
+    return suggest_memory_format(x) is not torch.contiguous_format

@@ -1,0 +1,256 @@
+// A convolution is a product with a row for each output pixel. That row is the pixel's patch, which
+// is gathered only as the product prepares it.
+
+#include "packmul/convolution.hpp"
+
+#include <cmath>
+
+#include "kernels/operators/interface.hpp"
+#include "matmul/product.hpp"
+#include "operators/images.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/message.hpp"
+#include "runtime/scratch.hpp"
+
+namespace packmul {
+namespace {
+
+/// An input that must be laid out anew goes through in bands of about so many values.
+constexpr std::int64_t band_values = 1 << 20;
+/// Each band reads all weights, and the pixels beside it.
+constexpr std::int64_t least_band_pixels = 1024;
+
+/// The input has its channels last. Under a window of several pixels, it is float32.
+class Patches final : public RowSource {
+ public:
+  Patches(const BackendKernels& kernels, const ConstImages& x, const Window& window,
+          const ImageAxes& output)
+      : kernels_(kernels), x_(x), window_(window), output_(output), zeros_(x.sizes[channel_axis]) {}
+
+  void read(std::int64_t row, float* values) const override {
+    thread_local Scratch scratch;
+    const std::int64_t count = volume_of(window_.size);
+    const float** const taps = scratch.take<const float*>(count);
+    const auto* data = static_cast<const char*>(x_.data);
+    const std::int64_t size = size_of(x_.type);
+    const float** next = taps;
+    for_each_tap(x_, window_, place_of(row, output_), [&](std::optional<std::int64_t> offset) {
+      *next++ = offset ? reinterpret_cast<const float*>(data + *offset * size) : zeros_.data();
+    });
+    if (count == 1) return kernels_.widen({taps[0], std::ssize(zeros_), x_.type}, values);
+    kernels_.operators->gather_patch(taps, count, std::ssize(zeros_), values);
+  }
+
+ private:
+  const BackendKernels& kernels_;
+  ConstImages x_;
+  Window window_;
+  ImageAxes output_;
+  std::vector<float> zeros_;
+};
+
+/// Applies the batch norm, the residual and the activation, and stores in any layout.
+class Pixels final : public RowSink {
+ public:
+  Pixels(const Filters& filters, const Images& y, const ConvolutionOptions& options)
+      : kernels_(options.backend.kernels()),
+        y_(filters.outputs(y)),
+        activation_(options.activation),
+        scales_(filters.weight.rows(), 1),
+        shifts_(scales_.size()) {
+    if (options.residual) residual_.emplace(filters.outputs(*options.residual));
+    if (options.norm) fold(filters, *options.norm);
+  }
+
+  void write(const FinishedRows& finished) const override {
+    for (std::int64_t done = 0; done < finished.rows;) {
+      const std::int64_t pixel = finished.first_row + done;
+      const auto own = [&](const auto& run) {
+        return columns_of(run, finished.first_column, finished.columns);
+      };
+      Matrix y = own(y_.run(pixel, finished.rows - done));
+      std::optional<ConstMatrix> residual;
+      if (residual_) y.rows = residual.emplace(own(residual_->run(pixel, y.rows))).rows;
+      write_run(finished.values + done * task_outputs, finished.first_column, residual, y);
+      done += y.rows;
+    }
+  }
+
+ private:
+  void fold(const Filters& filters, const BatchNorm& norm) {
+    const std::size_t count = scales_.size();
+    std::vector<float> statistics(2 * count);
+    kernels_.widen(filters.outputs(norm.mean), statistics.data());
+    kernels_.widen(filters.outputs(norm.variance), &statistics[count]);
+    if (norm.weight) kernels_.widen(filters.outputs(*norm.weight), scales_.data());
+    if (norm.bias) kernels_.widen(filters.outputs(*norm.bias), shifts_.data());
+    for (std::size_t i = 0; i < count; ++i) {
+      scales_[i] /= std::sqrt(statistics[count + i] + norm.epsilon);
+      shifts_[i] -= statistics[i] * scales_[i];
+    }
+  }
+
+  void write_run(float* values, std::int64_t channel, std::optional<ConstMatrix> residual,
+                 const Matrix& y) const {
+    static constexpr std::array<float, task_outputs> zeros{};
+    const auto is_direct = [](const auto& it) {
+      return it.type == DType::Float32 && it.column_stride == 1;
+    };
+    const auto like_y = [&](float* data) {
+      return Matrix{data, y.rows, y.columns, DType::Float32, task_outputs};
+    };
+    alignas(line_bytes) std::array<float, std::size_t{FinishedRows::most_rows} * task_outputs> copy;
+    if (residual && !is_direct(*residual)) {
+      copy_matrix(kernels_, *residual, like_y(copy.data()));
+      residual = as_input(like_y(copy.data()));
+    }
+    const bool rectifies = activation_ == Activation::Relu;
+    const bool activates = activation_ && !rectifies;
+    const Matrix to = is_direct(y) && !activates ? y : like_y(values);
+    kernels_.operators->finish_pixels(
+        {.values = values,
+         .rows = y.rows,
+         .channels = y.columns,
+         .scales = &scales_[channel],
+         .shifts = &shifts_[channel],
+         .residual = residual ? static_cast<const float*>(residual->data) : zeros.data(),
+         .residual_stride = residual ? residual->row_stride : 0,
+         .rectifies = rectifies,
+         .y = static_cast<float*>(to.data),
+         .y_stride = to.row_stride});
+    for (std::int64_t row = 0; activates && row < y.rows; ++row) {
+      float* own = values + row * task_outputs;
+      kernels_.operators->activate(*activation_, own, nullptr, own, y.columns);
+    }
+    if (to.data != y.data) copy_matrix(kernels_, as_input(to), y);
+  }
+
+  const BackendKernels& kernels_;
+  PixelRows<void> y_;
+  std::optional<PixelRows<const void>> residual_;
+  std::optional<Activation> activation_;
+  std::vector<float> scales_;
+  std::vector<float> shifts_;
+};
+
+/// All of a convolution, or a band of it. The window's padding is that before each axis, and y's
+/// sizes imply that after it.
+struct Band {
+  ConstImages x;
+  Window window;
+  Images y;
+  ConvolutionOptions options;
+
+  [[nodiscard]] bool is_pointwise() const { return volume_of(window.size) == 1; }
+
+  [[nodiscard]] bool suits_patches() const {
+    return x.strides[channel_axis] == 1 && (x.type == DType::Float32 || is_pointwise());
+  }
+
+  /// The outputs from `first` on along an axis, with the inputs that they need.
+  [[nodiscard]] Band part(int axis, std::int64_t first, std::int64_t count) const {
+    Band band = *this;
+    band.y = narrowed(y, axis, first, count);
+    if (options.residual) band.options.residual = narrowed(*options.residual, axis, first, count);
+    if (axis != batch_axis) {
+      const int i = axis - first_axis;
+      const std::int64_t begin = first * window.stride[i] - window.padding[i];
+      const std::int64_t end =
+          begin + (count - 1) * window.stride[i] + (window.size[i] - 1) * window.dilation[i] + 1;
+      first = std::clamp<std::int64_t>(begin, 0, x.sizes[axis]);
+      count = std::clamp<std::int64_t>(end, 0, x.sizes[axis]) - first;
+      band.window.padding[i] = first - begin;
+    }
+    band.x = narrowed(x, axis, first, count);
+    return band;
+  }
+};
+
+/// `type` is that of the caller's input, which tells how exact the product must be.
+void multiply(const Band& band, DType type, const Filters& filters, const Executor& executor) {
+  const auto& [all_x, window, all_y, options] = band;
+  const std::int64_t channels = all_x.sizes[channel_axis] / window.groups;
+  const std::int64_t rows = pixels_of(all_y.sizes);
+  const ConstImages x = narrowed(all_x, channel_axis, filters.group * channels, channels);
+
+  RowAccess access;
+  std::optional<Patches> patches;
+  const bool is_in_place = band.is_pointwise() && window.padding == Axes{0, 0, 0} &&
+                           window.stride == Axes{1, 1, 1} && pixels_of(x.sizes) == rows;
+  ConstMatrix inputs = is_in_place ? PixelRows(x).run(0, rows) : ConstMatrix();
+  if (inputs.rows < rows || inputs.type != type) {
+    inputs = {nullptr, rows, filters.weight.columns(), type, 0, 0};
+    access.source = &patches.emplace(options.backend.kernels(), x, window, all_y.sizes);
+  }
+  std::optional<Pixels> pixels;
+  Matrix outputs = PixelRows(filters.outputs(all_y)).run(0, rows);
+  if (outputs.rows < rows || outputs.column_stride != 1 || options.norm || options.residual ||
+      options.activation) {
+    outputs = {nullptr, rows, outputs.columns, outputs.type, 0, 0};
+    access.sink = &pixels.emplace(filters, all_y, options);
+  }
+  LinearOptions linear{.precision = options.precision, .backend = options.backend};
+  if (options.bias) linear.bias = filters.outputs(*options.bias);
+  multiply_forward(inputs, filters.weight, outputs, linear, executor, {}, access);
+}
+
+void convolve(Band band, std::span<const Filters> all_filters, const Executor& executor) {
+  const ConstImages given = band.x;
+  if (!band.suits_patches()) {
+    const std::int64_t pixels = pixels_of(given.sizes);
+    const std::int64_t channels = given.sizes[channel_axis];
+    const ImageAxes& sizes = band.y.sizes;
+    if (pixels * channels > band_values && pixels_of(sizes) >= 2 * least_band_pixels) {
+      const auto* longest = std::max_element(&sizes[first_axis], sizes.data() + sizes.size());
+      // Long lines keep the change of layout quick.
+      const int axis = sizes[batch_axis] > 1 ? batch_axis
+                       : sizes[3] >= 16      ? (sizes[2] > sizes[3] ? 2 : 3)
+                                             : static_cast<int>(longest - sizes.data());
+      const std::int64_t half = sizes[axis] / 2;
+      convolve(band.part(axis, 0, half), all_filters, executor);
+      return convolve(band.part(axis, half, sizes[axis] - half), all_filters, executor);
+    }
+    thread_local Scratch scratch;
+    auto* copy = scratch.take<float>(pixels * channels);
+    read_pixels(band.options.backend.kernels(), given, 0, {copy, pixels, channels}, executor);
+    band.x = {copy, given.sizes, DType::Float32, channels_last(given.sizes)};
+  }
+  for (const Filters& filters : all_filters) multiply(band, given.type, filters, executor);
+}
+
+void check_options(const ConvolutionOptions& options, const ImageAxes& sizes) {
+  const auto check = [&](const char* what, const std::optional<ConstVector>& vector) {
+    if (vector && vector->size != sizes[channel_axis]) {
+      fail("convolution: the ", what, " has ", vector->size, " values, but the output has ",
+           sizes[channel_axis], " channels.");
+    }
+  };
+  check("bias", options.bias);
+  if (const auto& norm = options.norm) {
+    check("norm's mean", norm->mean);
+    check("norm's variance", norm->variance);
+    check("norm's weight", norm->weight);
+    check("norm's bias", norm->bias);
+  }
+  if (options.residual && options.residual->sizes != sizes)
+    fail("convolution: the residual must have the output's sizes.");
+}
+
+}  // namespace
+
+void convolution(const ConstImages& x, std::span<const Weight> weights, const Window& window,
+                 const Images& y, const ConvolutionOptions& options, const Executor& executor) {
+  const auto filters = checked_filters("convolution", x.sizes, weights, window, y.sizes);
+  check_options(options, y.sizes);
+  if (filters.empty() || y.sizes[batch_axis] == 0) return;
+  if (y.strides == channels_first(y.sizes) || y.strides == channels_last(y.sizes))
+    prefer_huge_pages(y.data, pixels_of(y.sizes) * y.sizes[channel_axis] * size_of(y.type));
+  convolve({x, window, y, options}, filters, executor);
+}
+
+void convolution(const ConstImages& x, const Weight& weight, const Window& window, const Images& y,
+                 const ConvolutionOptions& options, const Executor& executor) {
+  convolution(x, side_by_side(weight, y.sizes[channel_axis]), window, y, options, executor);
+}
+
+}  // namespace packmul
