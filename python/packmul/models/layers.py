@@ -7,6 +7,10 @@ import sys
 from torch import nn
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# A group with fewer outputs leaves a tile empty, and with fewer inputs its patches are slow to make.
+_LEAST_CHANNELS = 16
+# In a file, a weight with so long a window cannot be told from a stack of matrices.
+_TOO_LONG_A_WINDOW = 32
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "weight")
 
@@ -30,7 +34,7 @@ def weight_names(module: nn.Module) -> tuple[str, ...]:
         return _EXPERT_WEIGHTS
     if isinstance(module, nn.MultiheadAttention):
         return _ATTENTION_WEIGHTS
-    if isinstance(module, _CONVOLUTIONS) and not is_pointwise(module):
+    if convolution_obstacle(module):
         return ()
     return () if _known_base(module) is None else ("weight",)
 
@@ -39,6 +43,21 @@ def weight_dimensions(module: nn.Module) -> int:
     if isinstance(module, _CONVOLUTIONS):
         return 2 + len(module.kernel_size)
     return 3 if is_experts(module) else 2
+
+
+def is_convolution(module: nn.Module) -> bool:
+    return isinstance(module, _CONVOLUTIONS)
+
+
+def convolution_obstacle(module: nn.Module) -> str | None:
+    """Why the layer is a convolution that is not worth packing, if it is."""
+    if not isinstance(module, _CONVOLUTIONS) or is_pointwise(module):
+        return None
+    if min(module.in_channels, module.out_channels) < _LEAST_CHANNELS * module.groups:
+        return f"a convolution with under {_LEAST_CHANNELS} channels in a group, quicker in float"
+    if module.kernel_size[-1] >= _TOO_LONG_A_WINDOW:
+        return f"a convolution whose window is {_TOO_LONG_A_WINDOW} or more wide"
+    return None
 
 
 def is_pointwise(module: nn.Module) -> bool:

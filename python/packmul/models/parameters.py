@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 
 from torch import Tensor, nn
 
@@ -12,7 +13,7 @@ from packmul import Error, PackedTensor
 from packmul._base.errors import printable_errors
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._storage.near_grid import middle_rows
-from packmul.models.layers import has_custom_forward, is_pointwise, is_supported_layer
+from packmul.models.layers import has_custom_forward, is_convolution, is_pointwise, is_supported_layer
 from packmul.models.patterns import LayerFilter, nearest_names, passes_filter
 from packmul.models.plan import Candidate, Decision, ModelRecipe, Use
 from packmul.models.report import VECTOR
@@ -39,7 +40,7 @@ class ModelTensor(Candidate):
         matrix = None if is_lazy or first.is_vector else outline(slots)
         return ModelTensor(
             first.name,
-            shape if matrix is None else matrix.shape,
+            shape if matrix is None or _has_window(first) else matrix.shape,
             format_of(weight),
             stored_bytes(weight),
             weight,
@@ -59,11 +60,14 @@ class ModelTensor(Candidate):
     def has_values(self) -> bool:
         return self.size > 0 and not self.values.is_meta
 
+    def row_length_for(self, format: str) -> int:
+        return prod(self.shape[1:]) if _has_window(self.slot) else self.shape[-1]
+
     def sample(self, row_length: int) -> Tensor:
         return float32(middle_rows(self.whole()))
 
     def whole(self) -> Tensor:
-        return self.slot.as_matrix(self.values.detach())
+        return self.slot.as_rows(self.values.detach())
 
     @contextmanager
     def naming(self) -> Iterator[None]:
@@ -119,6 +123,10 @@ def _barrier(slots: Sequence[Slot], filter: LayerFilter | None, before_loading: 
     return None
 
 
+def _has_window(slot: Slot) -> bool:
+    return is_convolution(slot.module) and not is_pointwise(slot.module)
+
+
 def own_forward(slot: Slot) -> str | None:
     if not has_custom_forward(slot.module):
         return None
@@ -128,14 +136,14 @@ def own_forward(slot: Slot) -> str | None:
 def outline(slots: Sequence[Slot]) -> Matrix:
     first = slots[0]
     shape = tuple(first.parameter.shape)
-    if is_pointwise(first.module):
-        shape = shape[:2]
+    if is_filter := is_convolution(first.module):
+        shape = shape[0], prod(shape[1:])
     elif first.transposed:
         shape = (*shape[:-2], shape[-1], shape[-2])
     is_multiplied = any(isinstance(slot.module, nn.Linear) for slot in slots)
     names = tuple(slot.name for slot in slots)
     looked_up = is_table(slots)
-    return Matrix(names, shape, is_pointwise(first.module), looked_up and is_multiplied, looked_up)
+    return Matrix(names, shape, is_filter, looked_up and is_multiplied, looked_up)
 
 
 def format_of(tensor: Tensor) -> str:

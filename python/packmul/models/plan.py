@@ -107,7 +107,7 @@ class Candidate(ABC):
 
     @abstractmethod
     def whole(self) -> Tensor:
-        """Its values, in `shape`."""
+        """Its values, in `shape`. A source may make one row of each filter of a convolution."""
 
     @abstractmethod
     def naming(self) -> AbstractContextManager[None]:

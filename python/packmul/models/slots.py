@@ -60,9 +60,13 @@ class Slot:
             return values.flatten(1)
         return values.mT if self.transposed else values
 
+    def as_rows(self, values: torch.Tensor) -> torch.Tensor:
+        """What blocks run along. Unlike `as_matrix`, it makes one row of a convolution's filter."""
+        return values.flatten(1) if layers.is_convolution(self.module) else self.as_matrix(values)
+
     def from_matrix(self, matrix: torch.Tensor) -> torch.Tensor:
-        """Undoes `as_matrix`."""
-        if layers.is_pointwise(self.module):
+        """Undoes `as_matrix` and `as_rows`."""
+        if layers.is_convolution(self.module):
             return matrix.view(self.parameter.shape)
         return matrix.mT if self.transposed else matrix
 
@@ -79,7 +83,7 @@ class Slot:
         ):
             return "parametrized: the layer computes its weight from it"
         if not self.is_layer_weight:
-            return (
+            return layers.convolution_obstacle(module) or (
                 f"not the weight of a layer with a fused product (held by {type(module).__name__})"
             )
         if nn.parameter.is_lazy(parameter):

@@ -14,11 +14,14 @@ from packmul.recipe.mixtures import Mixture
 from packmul.recipe.places import Matrix, Place
 
 _EIGHT_BITS = "q8_0"
+_HALF = "bf16"
 _BYTE_FORMATS = ("int8", "sparse_int8", "mxint8")
 # With fewer inputs or outputs than this, a layer is narrow.
 _LEAST_WIDTH = 256
 # A narrow layer of up to this many values is also small.
 _MOST_SMALL_VALUES = 1 << 20
+# A small convolution that is at least this wide is quicker in 16 bits than in float32.
+_LEAST_HALF_WIDTH = 64
 # A first layer with more values than this has so many inputs that 8 bits' errors average out.
 _MOST_FIRST_VALUES = 1 << 22
 # Up to this width, a transformer of sound or pictures is narrow.
@@ -53,7 +56,9 @@ def choose(mixture: Mixture, matrix: Matrix, place: Place) -> Choice:
         return Choice(mixture.format)
     if reason := _reason_for_float(matrix, place):
         return Choice(None, reason)
-    if matrix.is_convolution:
+    if matrix.is_convolution and _is_small(matrix, place):
+        format, reason = _HALF, "small convolutions"
+    elif matrix.is_convolution:
         format, reason = _at_least_eight_bits(mixture.format), "convolutions"
     elif place.reads_features:
         format, reason = _at_least_eight_bits(mixture.format), "large first layers"
@@ -81,12 +86,18 @@ def _reason_for_float(matrix: Matrix, place: Place) -> str | None:
         return "a LoRA's factor"
     if place.is_outer:
         return "an input or output layer"
+    # A convolution runs at each pixel, so its speed counts however small it is.
+    is_worth_half = matrix.is_convolution and min(matrix.shape) >= _LEAST_HALF_WIDTH
     # Raw features may differ in size by thousands, which even 8 bits cannot follow.
-    if _is_narrow(matrix, place) and prod(matrix.shape) <= _MOST_SMALL_VALUES:
+    if _is_small(matrix, place) and not is_worth_half:
         return "a small layer, which pure or layer_formats would pack"
     if place.reads_features and prod(matrix.shape) <= _MOST_FIRST_VALUES:
         return "a first layer, whose inputs may be raw features; pure or layer_formats packs it"
     return None
+
+
+def _is_small(matrix: Matrix, place: Place) -> bool:
+    return _is_narrow(matrix, place) and prod(matrix.shape) <= _MOST_SMALL_VALUES
 
 
 def _is_narrow(matrix: Matrix, place: Place) -> bool:

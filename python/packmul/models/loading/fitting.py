@@ -11,14 +11,15 @@ from torch.nn.utils.parametrize import ParametrizationList
 from packmul import PackedTensor, from_blocks, from_codes
 from packmul._base.internals import ConvNd
 from packmul._base.tensors import DTYPES, FLOAT_FORMATS
-from packmul.models.layers import has_custom_forward
+from packmul._storage.geometry import row_sets
+from packmul.models.layers import has_custom_forward, is_convolution, is_pointwise
 from packmul.models.slots import Slot
 
 _HALF_TYPES = {torch.float16, torch.bfloat16}
 _BYTE_FORMATS = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
 
-# Of these only 1 x 1 convolutions have a fused kernel. Any other weight would be expanded on
-# every call.
+# Of these only some convolutions have a fused kernel. Any other weight would be expanded on every
+# call.
 _DENSE_LAYERS = (
     ConvNd,
     nn.Bilinear,
@@ -41,10 +42,10 @@ def fit(value: Tensor, slot: Slot) -> Tensor:
     device = torch.device("cpu") if old.is_meta else old.device
     if _can_stay_packed(slot):
         if not isinstance(value, PackedTensor) and value.dtype in _HALF_TYPES - {old.dtype}:
-            value = slot.from_matrix(_pack_halves(slot.as_matrix(value)))
+            value = slot.from_matrix(_pack_halves(slot.as_rows(value)))
         elif value.dtype in _BYTE_FORMATS:
-            value = slot.from_matrix(_pack_bytes(slot.as_matrix(value)))
-        if isinstance(value, PackedTensor):
+            value = slot.from_matrix(_pack_bytes(slot.as_rows(value)))
+        if isinstance(value, PackedTensor) and _suits_kernels(value, slot):
             return nn.Parameter(value.to(device, old.dtype), requires_grad=False)
 
     if isinstance(value, PackedTensor):
@@ -65,6 +66,14 @@ def _can_stay_packed(slot: Slot) -> bool:
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return False
     return old.ndim in (2, 3) and old.numel() > old.shape[-1] > 1
+
+
+def _suits_kernels(value: PackedTensor, slot: Slot) -> bool:
+    """The blocks of a small convolution may lie in strips that cut through its filters."""
+    if not is_convolution(slot.module) or is_pointwise(slot.module):
+        return True
+    matrix = value._geometry.filters()
+    return matrix is not None and bool(row_sets(matrix, value._storage.columns))
 
 
 def _pack_bytes(value: Tensor) -> PackedTensor:

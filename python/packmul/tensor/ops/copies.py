@@ -63,6 +63,9 @@ def to_copy(
     storage = tensor._storage.to(device or tensor.device, non_blocking)
     if pin_memory:
         storage = storage.mapped(Tensor.pin_memory)
+    # A model's `to` asks this of each convolution, whose kernel would gain nothing from it.
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        memory_format = None
     return _in_memory_format(PackedTensor._wrap(storage, tensor._geometry, dtype), memory_format)
 
 
