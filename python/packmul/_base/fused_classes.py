@@ -33,7 +33,9 @@ FUSED_ENCODERS = {
     "xlm_roberta": ("XLMRobertaModel", "XLMRobertaLayer"),
 }
 #: Modules that are fused one by one, by where their classes are defined.
-FUSED_BLOCKS: dict[str, tuple[str, ...]] = {}
+FUSED_BLOCKS: dict[str, tuple[str, ...]] = {
+    "transformers.models.resnet.modeling_resnet": ("ResNetModel", "ResNetStage"),
+}
 
 
 def modeling(family: str) -> str:

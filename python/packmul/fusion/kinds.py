@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from packmul.fusion import resnets
 from packmul.fusion.blocks import Block
 from packmul.fusion.calls import Forward, by_name, is_observed
 from packmul.fusion.encoder_families import ENCODERS
@@ -10,7 +11,10 @@ from packmul.fusion.marks import Fusion, fusion_of
 from packmul.fusion.programs import Programs
 
 #: By the name of the class. `_base/fused_classes.py` lists the same.
-BLOCKS: dict[str, type[Block]] = {}
+BLOCKS: dict[str, type[Block]] = {
+    "ResNetModel": resnets.Model,
+    "ResNetStage": resnets.Stage,
+}
 
 
 def kind_of(module: Any) -> type[Fusion]:
