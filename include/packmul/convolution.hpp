@@ -1,9 +1,11 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "packmul/linear.hpp"
 #include "packmul/operators.hpp"
@@ -93,5 +95,28 @@ void transposed_convolution(const ConstImages& x, std::span<const Weight> weight
                             const Window& window, const Images& y,
                             const ConvolutionOptions& options = {},
                             const Executor& executor = Threads());
+
+/// One of several convolutions that feed each other, as in a ResNet.
+struct ConvolutionLayer {
+  std::vector<Weight> weights;  // with one filter in each row
+  Window window;
+  /// Results count from 1, and 0 is the input of them all.
+  std::size_t input = 0;
+  std::optional<std::size_t> residual = std::nullopt;
+  std::optional<ConstVector> bias = std::nullopt;
+  std::optional<BatchNorm> norm = std::nullopt;
+  std::optional<Activation> activation = std::nullopt;
+};
+
+struct ChainOptions {
+  Precision precision = Precision::Fast;
+  Backend backend = Backend();
+  /// The type of all results but the last. bfloat16 is quickest.
+  DType between = DType::Float32;
+};
+
+/// Runs the layers in order, on a few images at a time. y gets the last one's result.
+void convolutions(const ConstImages& x, std::span<const ConvolutionLayer> layers, const Images& y,
+                  const ChainOptions& options = {}, const Executor& executor = Threads());
 
 }  // namespace packmul

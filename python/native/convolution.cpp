@@ -23,8 +23,7 @@ using Sizes = std::vector<std::int64_t>;
 /// The address, sizes, type and strides of a tensor with one to three axes of space.
 using ImageFields = std::tuple<std::uintptr_t, Sizes, DType, Sizes>;
 using WindowFields = std::tuple<Sizes, Sizes, Sizes, Sizes, std::int64_t>;
-using NormFields = std::tuple<VectorFields, VectorFields, float, std::optional<VectorFields>,
-                              std::optional<VectorFields>>;
+using NormFields = std::tuple<VectorFields, VectorFields, float, VectorFields, VectorFields>;
 
 /// The axes of space that `given` lacks, after its first `kept` numbers, get the value `absent`.
 template <std::size_t Count>
@@ -53,19 +52,10 @@ Window to_window(const WindowFields& fields) {
 }
 
 void convolve(const ImageFields& x, const std::vector<Weight>& weights, const WindowFields& window,
-              const ImageFields& y, const std::optional<VectorFields>& bias,
-              const std::optional<NormFields>& norm, const std::optional<ImageFields>& residual,
-              std::optional<Activation> activation, Precision precision, int threads) {
-  ConvolutionOptions options{
-      .bias = to_vector(bias), .precision = precision, .activation = activation};
-  if (norm) {
-    const auto& [mean, variance, epsilon, weight, shift] = *norm;
-    options.norm = {to_vector(mean), to_vector(variance), epsilon, to_vector(weight),
-                    to_vector(shift)};
-  }
-  if (residual) options.residual = to_images<ConstImages>(*residual);
-  convolution(to_images<ConstImages>(x), weights, to_window(window), to_images<Images>(y), options,
-              HostThreads(threads));
+              const ImageFields& y, const std::optional<VectorFields>& bias, Precision precision,
+              int threads) {
+  convolution(to_images<ConstImages>(x), weights, to_window(window), to_images<Images>(y),
+              {.bias = to_vector(bias), .precision = precision}, HostThreads(threads));
 }
 
 void convolve_back(const ImageFields& x, const std::vector<Weight>& weights,
@@ -75,12 +65,38 @@ void convolve_back(const ImageFields& x, const std::vector<Weight>& weights,
                          to_images<Images>(y), {.precision = precision}, HostThreads(threads));
 }
 
+struct Chain {
+  std::vector<ConvolutionLayer> layers;
+
+  /// Returns the number of its result.
+  std::size_t add(const std::vector<Weight>& weights, const WindowFields& window, std::size_t input,
+                  std::optional<std::size_t> residual, const std::optional<VectorFields>& bias,
+                  const NormFields& norm, std::optional<Activation> activation) {
+    const auto& [mean, variance, epsilon, weight, shift] = norm;
+    layers.push_back({weights, to_window(window), input, residual, to_vector(bias),
+                      BatchNorm{to_vector(mean), to_vector(variance), epsilon, to_vector(weight),
+                                to_vector(shift)},
+                      activation});
+    return layers.size();
+  }
+
+  void run(const ImageFields& x, const ImageFields& y, DType between, Precision precision,
+           int threads) const {
+    convolutions(to_images<ConstImages>(x), layers, to_images<Images>(y),
+                 {.precision = precision, .between = between}, HostThreads(threads));
+  }
+};
+
 }  // namespace
 
 void bind_convolution(nb::module_& module) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   module.def("convolution", &convolve, WithoutGil());
   module.def("transposed_convolution", &convolve_back, WithoutGil());
+  nb::class_<Chain>(module, "ConvolutionChain")
+      .def(nb::init<>())
+      .def("add", &Chain::add)
+      .def("run", &Chain::run, WithoutGil());
 }
 
 }  // namespace packmul::python

@@ -54,8 +54,15 @@ void add_residual(const Call& call, const ConstMatrix& residual, const TaskSums&
 /// Finishes a few rows at a time in place, and hands them over while they are in the L1 cache.
 void finish_for_sink(const Call& call, const TaskSums& task, const BlockToFinish& block) {
   std::array<Run, task_tiles> in_place;
-  std::ranges::transform(std::span(block.runs, block.run_count), in_place.begin(),
-                         [](Run run) { return Run{run.first, run.count, run.first}; });
+  std::ranges::transform(std::span(block.runs, block.run_count), in_place.begin(), [](Run run) {
+    return Run{run.first, run.count, run.first};
+  });
+  BlockToFinish some = block;
+  some.runs = in_place.data();
+  some.first_row = 0;
+  some.row_list = nullptr;
+  const bool is_finished =
+      task.energies == nullptr && block.scale == 1 && !call.options.bias && !call.options.residual;
   for (int first = 0, rows = 0; first < task.rows; first += rows) {
     const int most = std::min(FinishedRows::most_rows, task.rows - first);
     const std::int64_t first_row = row_of_y(task, first);
@@ -63,18 +70,14 @@ void finish_for_sink(const Call& call, const TaskSums& task, const BlockToFinish
     while (rows < most && row_of_y(task, first + rows) == first_row + rows) ++rows;
     float* const values = task.sums + first * task_outputs;
     const Matrix y{values, rows, task_outputs};
-    call.kernels.finish_block({.sums = values,
-                               .rows = rows,
-                               .gains = block.gains + first,
-                               .scale = block.scale,
-                               .bias = block.bias + first * block.bias_stride,
-                               .bias_stride = block.bias_stride,
-                               .runs = in_place.data(),
-                               .run_count = block.run_count,
-                               .y = &y,
-                               .first_row = 0,
-                               .row_list = nullptr,
-                               .energies = task.energies != nullptr ? task.energies + first : nullptr});
+    some.sums = values;
+    some.rows = rows;
+    some.gains = block.gains + first;
+    some.bias = block.bias + first * block.bias_stride;
+    some.y = &y;
+    if (task.energies != nullptr) some.energies = task.energies + first;
+    if (!is_finished || std::count(some.gains, some.gains + rows, 1.0F) < rows)
+      call.kernels.finish_block(some);
     for (const auto [start, count, column] : std::span(block.runs, block.run_count))
       call.access.sink->write({values + start, first_row, rows, column, count});
   }

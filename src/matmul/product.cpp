@@ -178,7 +178,8 @@ ForwardCall::ForwardCall(const ConstMatrix& x, const Weight& weight, const Matri
 }
 
 void multiply_forward(const ConstMatrix& x, const Weight& weight, const Matrix& y,
-                      const LinearOptions& options, const Executor& executor, ReadyInput ready, RowAccess access) {
+                      const LinearOptions& options, const Executor& executor, ReadyInput ready,
+                      RowAccess access) {
   if (y.rows == 0 || y.columns == 0) return;
   if (weight.additions() == nullptr) {
     Call call(x, weight, false, y, options, executor);

@@ -43,8 +43,8 @@ struct ForwardCall {
 
 /// `linear` and `transposed_linear`, for arguments that have been checked.
 void multiply_forward(const ConstMatrix& x, const Weight& weight, const Matrix& y,
-                      const LinearOptions& options, const Executor& executor,
-                      ReadyInput ready = {}, RowAccess access = {});
+                      const LinearOptions& options, const Executor& executor, ReadyInput ready = {},
+                      RowAccess access = {});
 void multiply_transposed(const ConstMatrix& x, const Weight& weight, const Matrix& y,
                          const LinearOptions& options, const Executor& executor);
 

@@ -20,7 +20,7 @@ class RowSource {
 struct FinishedRows {
   static constexpr int most_rows = 64;
 
-  float* values;  // [row][task_outputs], which may be overwritten
+  const float* values;  // [row][task_outputs], and a line beyond
   std::int64_t first_row;
   int rows;
   std::int64_t first_column;

@@ -20,7 +20,7 @@ constexpr std::int64_t band_values = 1 << 20;
 /// Each band reads all weights, and the pixels beside it.
 constexpr std::int64_t least_band_pixels = 1024;
 
-/// The input has its channels last. Under a window of several pixels, it is float32.
+/// The input has its channels last.
 class Patches final : public RowSource {
  public:
   Patches(const BackendKernels& kernels, const ConstImages& x, const Window& window,
@@ -30,15 +30,15 @@ class Patches final : public RowSource {
   void read(std::int64_t row, float* values) const override {
     thread_local Scratch scratch;
     const std::int64_t count = volume_of(window_.size);
-    const float** const taps = scratch.take<const float*>(count);
+    const void** const taps = scratch.take<const void*>(count);
     const auto* data = static_cast<const char*>(x_.data);
     const std::int64_t size = size_of(x_.type);
-    const float** next = taps;
+    const void** next = taps;
     for_each_tap(x_, window_, place_of(row, output_), [&](std::optional<std::int64_t> offset) {
-      *next++ = offset ? reinterpret_cast<const float*>(data + *offset * size) : zeros_.data();
+      *next++ = offset ? static_cast<const void*>(data + *offset * size) : zeros_.data();
     });
     if (count == 1) return kernels_.widen({taps[0], std::ssize(zeros_), x_.type}, values);
-    kernels_.operators->gather_patch(taps, count, std::ssize(zeros_), values);
+    kernels_.operators->gather_patch(taps, x_.type, count, std::ssize(zeros_), values);
   }
 
  private:
@@ -56,7 +56,7 @@ class Pixels final : public RowSink {
       : kernels_(options.backend.kernels()),
         y_(filters.outputs(y)),
         activation_(options.activation),
-        scales_(filters.weight.rows(), 1),
+        scales_(filters.weight.rows() + tile_rows, 1),
         shifts_(scales_.size()) {
     if (options.residual) residual_.emplace(filters.outputs(*options.residual));
     if (options.norm) fold(filters, *options.norm);
@@ -90,39 +90,41 @@ class Pixels final : public RowSink {
     }
   }
 
-  void write_run(float* values, std::int64_t channel, std::optional<ConstMatrix> residual,
+  void write_run(const float* values, std::int64_t channel, std::optional<ConstMatrix> residual,
                  const Matrix& y) const {
     static constexpr std::array<float, task_outputs> zeros{};
-    const auto is_direct = [](const auto& it) {
-      return it.type == DType::Float32 && it.column_stride == 1;
-    };
     const auto like_y = [&](float* data) {
       return Matrix{data, y.rows, y.columns, DType::Float32, task_outputs};
     };
+    const bool rectifies = activation_ == Activation::Relu;
+    const bool activates = activation_ && !rectifies;
+    const bool is_direct =
+        y.column_stride == 1 && y.columns % tile_rows == 0 && !activates &&
+        (!residual || (residual->column_stride == 1 && residual->type == y.type));
     alignas(line_bytes) std::array<float, std::size_t{FinishedRows::most_rows} * task_outputs> copy;
-    if (residual && !is_direct(*residual)) {
+    if (residual && !is_direct) {
+      if (y.columns % tile_rows != 0) copy.fill(0);
       copy_matrix(kernels_, *residual, like_y(copy.data()));
       residual = as_input(like_y(copy.data()));
     }
-    const bool rectifies = activation_ == Activation::Relu;
-    const bool activates = activation_ && !rectifies;
-    const Matrix to = is_direct(y) && !activates ? y : like_y(values);
-    kernels_.operators->finish_pixels(
-        {.values = values,
-         .rows = y.rows,
-         .channels = y.columns,
-         .scales = &scales_[channel],
-         .shifts = &shifts_[channel],
-         .residual = residual ? static_cast<const float*>(residual->data) : zeros.data(),
-         .residual_stride = residual ? residual->row_stride : 0,
-         .rectifies = rectifies,
-         .y = static_cast<float*>(to.data),
-         .y_stride = to.row_stride});
+    // The kernel writes whole lines, and other outputs may follow those in `values`.
+    const Matrix to = is_direct ? y : like_y(copy.data());
+    kernels_.operators->finish_pixels({.values = values,
+                                       .rows = y.rows,
+                                       .channels = round_up(y.columns, tile_rows),
+                                       .scales = &scales_[channel],
+                                       .shifts = &shifts_[channel],
+                                       .rectifies = rectifies,
+                                       .type = to.type,
+                                       .residual = residual ? residual->data : zeros.data(),
+                                       .residual_stride = residual ? residual->row_stride : 0,
+                                       .y = to.data,
+                                       .y_stride = to.row_stride});
     for (std::int64_t row = 0; activates && row < y.rows; ++row) {
-      float* own = values + row * task_outputs;
+      float* own = &copy[row * task_outputs];
       kernels_.operators->activate(*activation_, own, nullptr, own, y.columns);
     }
-    if (to.data != y.data) copy_matrix(kernels_, as_input(to), y);
+    if (!is_direct) copy_matrix(kernels_, as_input(to), y);
   }
 
   const BackendKernels& kernels_;
@@ -140,12 +142,6 @@ struct Band {
   Window window;
   Images y;
   ConvolutionOptions options;
-
-  [[nodiscard]] bool is_pointwise() const { return volume_of(window.size) == 1; }
-
-  [[nodiscard]] bool suits_patches() const {
-    return x.strides[channel_axis] == 1 && (x.type == DType::Float32 || is_pointwise());
-  }
 
   /// The outputs from `first` on along an axis, with the inputs that they need.
   [[nodiscard]] Band part(int axis, std::int64_t first, std::int64_t count) const {
@@ -175,7 +171,7 @@ void multiply(const Band& band, DType type, const Filters& filters, const Execut
 
   RowAccess access;
   std::optional<Patches> patches;
-  const bool is_in_place = band.is_pointwise() && window.padding == Axes{0, 0, 0} &&
+  const bool is_in_place = volume_of(window.size) == 1 && window.padding == Axes{0, 0, 0} &&
                            window.stride == Axes{1, 1, 1} && pixels_of(x.sizes) == rows;
   ConstMatrix inputs = is_in_place ? PixelRows(x).run(0, rows) : ConstMatrix();
   if (inputs.rows < rows || inputs.type != type) {
@@ -196,7 +192,7 @@ void multiply(const Band& band, DType type, const Filters& filters, const Execut
 
 void convolve(Band band, std::span<const Filters> all_filters, const Executor& executor) {
   const ConstImages given = band.x;
-  if (!band.suits_patches()) {
+  if (given.strides[channel_axis] != 1) {
     const std::int64_t pixels = pixels_of(given.sizes);
     const std::int64_t channels = given.sizes[channel_axis];
     const ImageAxes& sizes = band.y.sizes;

@@ -92,9 +92,8 @@ void for_each_tap(const BasicImages<Void>& input, const Window& window,
     for (std::int64_t left = window.size[axis]; left > 0; --left, at += step)
       inner(outer && at >= 0 && at < size ? std::optional(*outer + at * stride) : std::nullopt);
   };
-  along(0, place[0] * input.strides[batch_axis], [&](auto plane) {
-    along(1, plane, [&](auto line) { along(2, line, visit); });
-  });
+  along(0, place[0] * input.strides[batch_axis],
+        [&](auto plane) { along(1, plane, [&](auto line) { along(2, line, visit); }); });
 }
 
 /// Between matrices of one size, of which one is float32.

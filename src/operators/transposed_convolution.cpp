@@ -13,7 +13,8 @@ namespace {
 constexpr std::int64_t slab_values = 1 << 20;
 constexpr std::int64_t least_slab_rows = 128;
 
-/// `sums` are float32 with their channels last. Threads share out the channels, since patches overlap.
+/// `sums` are float32 with their channels last. Threads share out the channels, since patches
+/// overlap.
 void add_patches(const Matrix& patches, std::int64_t first_pixel, const ImageAxes& sizes,
                  const Window& window, const Images& sums, const Executor& executor) {
   const std::int64_t taps = volume_of(window.size);
@@ -49,8 +50,8 @@ void transposed_convolution(const ConstImages& x, std::span<const Weight> weight
   const std::int64_t length = weights[0].columns();
   const std::int64_t slab = std::min(pixels, std::max(least_slab_rows, slab_values / length));
   // The check of a product cannot see what a sum of patches cancels, nor what their padding drops.
-  const bool only_moves = volume_of(window.size) == 1 && weights.size() == 1 &&
-                          window.padding == Axes{0, 0, 0};
+  const bool only_moves =
+      volume_of(window.size) == 1 && weights.size() == 1 && window.padding == Axes{0, 0, 0};
   const LinearOptions linear{.precision = only_moves ? options.precision : Precision::Exact,
                              .backend = options.backend};
 

@@ -87,7 +87,9 @@ def transposed_convolution(
         return y.copy_(torch.constant_pad_nd(padded, [-margin for margin in _margins(window)]))
     weight, settings = _decoded(storage, view, window, x.dtype), (False, [0], window.groups)
     wanted = [True, False, False]
-    return y.copy_(aten.convolution_backward(x, y, weight, None, *window[1:4], *settings, wanted)[0])
+    return y.copy_(
+        aten.convolution_backward(x, y, weight, None, *window[1:4], *settings, wanted)[0]
+    )
 
 
 def _decoded(storage: Storage, view: Geometry, window: Window, dtype: torch.dtype) -> Tensor:

@@ -71,7 +71,9 @@ class Geometry(NamedTuple):
         if len((matrix := self.without_window()).shape) == 2:
             return matrix
         rows = self.shape[0], prod(self.shape[1:])
-        return Geometry(rows, (self.strides[0], 1), self.offset) if self.selected(0).is_run() else None
+        return (
+            Geometry(rows, (self.strides[0], 1), self.offset) if self.selected(0).is_run() else None
+        )
 
     def memory_order(self) -> list[int]:
         """The dimensions from the outermost to the innermost."""

@@ -12,13 +12,10 @@ from torch import Tensor, get_num_threads
 
 from packmul import _native
 from packmul._base.precision import current_precision
-from packmul._base.tensors import DTYPES, NativeVector, allocate, native_matrix, native_vector
+from packmul._base.tensors import DTYPES, allocate, native_matrix, native_vector
 from packmul._base.tensors import is_plain as is_plain  # one of the `Kernels`
-from packmul._native import Activation, DType, Format, Weight
+from packmul._native import DType, Format, Weight
 from packmul.devices.weight import MatrixAdditions, Window
-
-#: The mean, variance, epsilon, weight and bias.
-BatchNorm = tuple[NativeVector, NativeVector, float, NativeVector | None, NativeVector | None]
 
 
 def quantize(values: Tensor, format: Format, importance: Tensor | None = None) -> Weight:
@@ -174,28 +171,19 @@ def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None
 
 
 def convolution(
-    x: Tensor,
-    filters: Sequence[Weight],
-    window: Window,
-    y: Tensor,
-    bias: Tensor | None,
-    norm: BatchNorm | None = None,
-    residual: Tensor | None = None,
-    activation: Activation | None = None,
+    x: Tensor, filters: Sequence[Weight], window: Window, y: Tensor, bias: Tensor | None
 ) -> None:
     """Fills y. The i-th of n weights has the filters i::n."""
-    biases = None if bias is None else native_vector(bias)
-    added = None if residual is None else _native_images(residual)
-    options = biases, norm, added, activation, current_precision(), get_num_threads()
-    _native.convolution(_native_images(x), filters, window, _native_images(y), *options)
+    options = None if bias is None else native_vector(bias), current_precision(), get_num_threads()
+    _native.convolution(native_images(x), filters, window, native_images(y), *options)
 
 
 def transposed_convolution(x: Tensor, filters: Sequence[Weight], window: Window, y: Tensor) -> None:
     settings = current_precision(), get_num_threads()
-    _native.transposed_convolution(_native_images(x), filters, window, _native_images(y), *settings)
+    _native.transposed_convolution(native_images(x), filters, window, native_images(y), *settings)
 
 
-def _native_images(tensor: Tensor) -> tuple[int, Sequence[int], DType, Sequence[int]]:
+def native_images(tensor: Tensor) -> tuple[int, Sequence[int], DType, Sequence[int]]:
     return tensor.data_ptr(), tensor.shape, DTYPES[tensor.dtype], tensor.stride()
 
 

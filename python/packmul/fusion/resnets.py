@@ -1,19 +1,19 @@
-"""transformers' ResNets. Between their layers, images have their channels last."""
+"""transformers' ResNets. Each stage is one chain of convolutions, with their channels last."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, get_num_threads
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
 
 from packmul._base.internals import buffers_of, modules_of, suggest_memory_format, without_hooks
-from packmul._base.precision import precision
+from packmul._base.precision import current_precision, precision
 from packmul._base.tensors import DTYPES, is_plain, native_vector
-from packmul._native import Activation, Weight
+from packmul._native import Activation, ConvolutionChain, Precision
 from packmul._storage.convolutions import cpu_filters, output_shape
-from packmul.devices import cpu
+from packmul.devices.cpu import native_images
 from packmul.devices.weight import Window
 from packmul.fusion.blocks import Block
 from packmul.fusion.builder import Builder, Reader, _packed
@@ -21,88 +21,37 @@ from packmul.fusion.marks import difference
 from packmul.models.fusing import MARK
 from packmul.tensor import PackedTensor
 
-# A stage takes as many images at a time as have so many pixels, so that they stay in the cache.
-_PIECE_PIXELS = 4096
 _LAST = torch.channels_last
+_TORCH = "torch.nn.modules."
 
 
-class Layer:
-    """A convolution, its batch norm and perhaps a ReLU, with a residual before that."""
-
-    def __init__(self, build: Builder, it: Reader, activation: Reader | None) -> None:
-        build.enter(it, "ResNetConvLayer", "ResNetShortCut")
-        self._rectifies = activation is not None and (
-            build.enter(activation, "ReLU", "Identity").kind != "Identity"
-        )
-        self._read_norm(build, build.enter(it.at("normalization"), "BatchNorm2d", library="torch."))
-        layer = build.enter(it.at("convolution"), "Conv2d", library="torch.nn.modules.")
-        weight = build._parameter(layer, "weight")
-        stride, padding, dilation, groups, mode = map(
-            layer.setting, ("stride", "padding", "dilation", "groups", "padding_mode")
-        )
-        if mode != "zeros" or isinstance(padding, str) or build._parameter(layer, "bias") is not None:
-            raise layer.refusal("has a bias, or another padding than a number of zeros")
-        self.inputs, self.outputs = weight.shape[1] * groups, weight.shape[0]
-        self.window = Window(weight.shape[2:], stride, padding, dilation, groups)
-        self._filters: list[Weight] = []
-        if not isinstance(weight, PackedTensor):
-            self._weight = build._values(layer, weight)
-        elif filters := cpu_filters(*_packed(layer, weight), groups):
-            self._filters = filters
-        else:
-            raise layer.refusal("has a packed weight that the kernels do not take")
-
-    def _read_norm(self, build: Builder, it: Reader) -> None:
-        names = "running_mean", "running_var"
-        tensors = [it.watch.item(buffers_of(it.module), name) for name in names]
-        tensors += [build._parameter(it, name) for name in ("weight", "bias")]
-        if it.setting("training") or any(tensor is None for tensor in tensors):
-            raise it.refusal("is in training mode, or lacks its statistics or parameters")
-        self._vectors, self._epsilon = [build._values(it, one) for one in tensors], it.setting("eps")
-        mean, variance, weight, bias = map(native_vector, self._vectors)
-        self._norm = mean, variance, self._epsilon, weight, bias
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None, y: Tensor | None = None) -> Tensor:
-        if not self._filters:
-            result = self._in_pytorch(x, residual)
-            return result if y is None else y.copy_(result)
-        if y is None:
-            shape = output_shape(x.shape, self.outputs, self.window)
-            y = torch.empty(shape, dtype=x.dtype, device="cpu", memory_format=_LAST)
-        activation = Activation.relu if self._rectifies else None
-        cpu.convolution(x, self._filters, self.window, y, None, self._norm, residual, activation)
-        return y
-
-    def _in_pytorch(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        y = F.conv2d(x.contiguous(memory_format=_LAST), self._weight, None, *self.window[1:])
-        mean, variance, weight, bias = self._vectors
-        y = F.batch_norm(y, mean, variance, weight, bias, eps=self._epsilon)
-        y = y if residual is None else y.add_(residual)
-        return y.relu_() if self._rectifies else y
+def _convolution(build: Builder, it: Reader) -> tuple[Any, Window]:
+    """Its weight and its window."""
+    build.enter(it, "Conv2d", library=_TORCH)
+    weight, names = build._parameter(it, "weight"), ("stride", "padding", "dilation", "groups")
+    window = Window(weight.shape[2:], *map(it.setting, names))
+    if it.setting("padding_mode") != "zeros" or isinstance(window.padding, str):
+        raise it.refusal("has another padding than a number of zeros")
+    return weight, window
 
 
-class Residual(NamedTuple):
-    """A basic or a bottleneck layer."""
+def _batch_norm(build: Builder, it: Reader) -> tuple[list[Tensor], float]:
+    """Its mean, variance, weight and bias, and its epsilon."""
+    buffers = buffers_of(build.enter(it, "BatchNorm2d", library=_TORCH).module)
+    tensors = [it.watch.item(buffers, name) for name in ("running_mean", "running_var")]
+    tensors += [build._parameter(it, name) for name in ("weight", "bias")]
+    if it.setting("training"):
+        raise it.refusal("is in training mode")
+    if any(tensor is None for tensor in tensors):
+        raise it.refusal("lacks its running statistics or its parameters")
+    return [build._values(it, tensor) for tensor in tensors], it.setting("eps")
 
-    shortcut: Layer | None
-    layers: list[Layer]
 
-    @staticmethod
-    def of(build: Builder, it: Reader) -> "Residual":
-        build.enter(it, "ResNetBasicLayer", "ResNetBottleNeckLayer")
-        *firsts, last = _children(build, it.at("layer"), "Sequential")
-        build.enter(last.at("activation"), "Identity")
-        layers = [Layer(build, one, one.at("activation")) for one in firsts]
-        layers.append(Layer(build, last, it.at("activation")))
-        shortcut = build.enter(it.at("shortcut"), "ResNetShortCut", "Identity")
-        is_identity = shortcut.kind == "Identity"
-        return Residual(None if is_identity else Layer(build, shortcut, None), layers)
-
-    def __call__(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        residual = x if self.shortcut is None else self.shortcut(x)
-        for layer in self.layers[:-1]:
-            x = layer(x)
-        return self.layers[-1](x, residual, y)
+def _activation(build: Builder, it: Reader) -> Activation | None:
+    if it.kind != "Identity":
+        return build.activation(it)
+    build.enter(it, "Identity")
+    return None
 
 
 def _children(build: Builder, it: Reader, kind: str) -> list[Reader]:
@@ -112,40 +61,93 @@ def _children(build: Builder, it: Reader, kind: str) -> list[Reader]:
     return [it.at(name) for name in names]
 
 
-def _stage(build: Builder, it: Reader) -> list[Residual]:
-    return [Residual.of(build, one) for one in _children(build, it.at("layers"), "Sequential")]
+def _inner_type(x: Tensor) -> torch.dtype:
+    """In `fast`, a result may have ten times the error of bfloat16."""
+    return torch.bfloat16 if current_precision() is Precision.fast else x.dtype
 
 
-def _run_stage(stage: Sequence[Residual], x: Tensor, layout: torch.memory_format) -> Tensor:
-    shape: Sequence[int] = x.shape
-    for layer in (layer for residual in stage for layer in residual.layers):
-        shape = output_shape(shape, layer.outputs, layer.window)
-    y = torch.empty(shape, dtype=x.dtype, device="cpu", memory_format=layout)
-    count = max(1, _PIECE_PIXELS // x.shape[2:].numel())
-    for piece, result in zip(x.split(count), y.split(count), strict=True):
-        for residual in stage[:-1]:
-            piece = residual(piece)  # noqa: PLW2901
-        stage[-1](piece, result)
-    return y
+class _Chain:
+    """The basic or bottleneck layers of a stage."""
+
+    def __init__(self, build: Builder, stage: Reader) -> None:
+        self._chain = ConvolutionChain()
+        #: The input and output channels and the window of each convolution but the shortcuts.
+        self.layers: list[tuple[int, int, Window]] = []
+        x = 0
+        for it in _children(build, stage.at("layers"), "Sequential"):
+            build.enter(it, "ResNetBasicLayer", "ResNetBottleNeckLayer")
+            residual, shortcut = x, build.enter(it.at("shortcut"), "ResNetShortCut", "Identity")
+            if shortcut.kind != "Identity":
+                residual = self._add(build, shortcut, x, None, None)
+                self.layers.pop()
+            *firsts, last = _children(build, it.at("layer"), "Sequential")
+            for layer in firsts:
+                x = self._add(build, layer, x, None, _activation(build, layer.at("activation")))
+            build.enter(last.at("activation"), "Identity")
+            x = self._add(build, last, x, residual, _activation(build, it.at("activation")))
+
+    def _add(
+        self, build: Builder, it: Reader, x: int, residual: int | None, then: Activation | None
+    ) -> int:
+        layer = build.enter(it, "ResNetConvLayer", "ResNetShortCut").at("convolution")
+        weight, window = _convolution(build, layer)
+        is_packed = isinstance(weight, PackedTensor)
+        if not (is_packed and (filters := cpu_filters(*_packed(layer, weight), window.groups))):
+            raise layer.refusal("has a weight that is not packed for the kernels")
+        vectors, epsilon = _batch_norm(build, it.at("normalization"))
+        mean, variance, gain, shift = map(native_vector, vectors)
+        self.layers.append((weight.shape[1] * window.groups, weight.shape[0], window))
+        bias, norm = build.vector(layer, "bias"), (mean, variance, epsilon, gain, shift)
+        return self._chain.add(filters, window, x, residual, bias, norm, then)
+
+    def run(self, x: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+        shape: Sequence[int] = x.shape
+        for _, outputs, window in self.layers:
+            shape = output_shape(shape, outputs, window)
+        y = torch.empty(shape, dtype=dtype, device="cpu", memory_format=layout)
+        options = DTYPES[_inner_type(x)], current_precision(), get_num_threads()
+        self._chain.run(native_images(x), native_images(y), *options)
+        return y
 
 
-class _Images(Block):
-    _first: Layer
+class _Stem:
+    """With so few channels its convolution stays in float, and runs in PyTorch."""
+
+    def __init__(self, build: Builder, it: Reader) -> None:
+        layer = build.enter(build.enter(it, "ResNetEmbeddings").at("embedder"), "ResNetConvLayer")
+        build.enter(layer.at("activation"), "ReLU")
+        convolution = layer.at("convolution")
+        weight, self._window = _convolution(build, convolution)
+        if build.vector(convolution, "bias") is not None or isinstance(weight, PackedTensor):
+            raise convolution.refusal("has a bias or a packed weight")
+        self._weight, self.inputs = build._values(convolution, weight), it.setting("num_channels")
+        self._norm, self._epsilon = _batch_norm(build, layer.at("normalization"))
+        names = "kernel_size", "stride", "padding", "dilation", "ceil_mode"
+        self._pooling = list(map(build.enter(it.at("pooler"), "MaxPool2d").setting, names))
+
+    def run(self, x: Tensor) -> Tensor:
+        """The norm joins the weight, and the ReLU comes after the pooling, on fewer values."""
+        mean, variance, gain, shift = (vector.float() for vector in self._norm)
+        scale = gain * (variance + self._epsilon).rsqrt()
+        weight = (self._weight * scale.view(-1, 1, 1, 1)).to(
+            self._weight.dtype, memory_format=_LAST
+        )
+        bias = (shift - mean * scale).to(weight.dtype)
+        images = (F.conv2d(one, weight, bias, *self._window[1:]) for one in x.split(1))
+        pooled = [F.max_pool2d(image, *self._pooling).relu_() for image in images]
+        return pooled[0] if len(pooled) == 1 else torch.cat(pooled)
+
+
+class _OfImages(Block):
+    _inputs: int
 
     def _takes(self, x: Any) -> bool:
         """The module's own forward has the words for what is wrong with other inputs."""
-        return (
-            isinstance(x, Tensor)
-            and is_plain(x)
-            and x.dtype in DTYPES
-            and x.ndim == 4
-            and x.shape[1] == self._first.inputs
-            and x.numel() > 0
-            and not self.needs_gradients(x)
-        )
+        is_image = isinstance(x, Tensor) and is_plain(x) and x.dtype in DTYPES and x.ndim == 4
+        return is_image and x.shape[1] == self._inputs and x.numel() and not self.needs_gradients(x)
 
     def _images(self, module: Any, size: int, random: torch.Generator) -> Tensor:
-        x = torch.randn(1, self._first.inputs, size, size, generator=random, device="cpu")
+        x = torch.randn(1, self._inputs, size, size, generator=random, device="cpu")
         return x.to(next(module.parameters()).dtype)
 
     def _trial(self, model: Any) -> str | None:
@@ -158,49 +160,47 @@ class _Images(Block):
         return difference(ours[0].flatten(), theirs[0].flatten())
 
 
-class Stage(_Images):
+class Stage(_OfImages):
     """Serves backbones, and models of which only a part can be fused."""
 
     def describe(self, build: Builder, it: Reader) -> None:
-        self._stage = _stage(build, it)
-        self._first = self._stage[0].layers[0]
+        self._chain = _Chain(build, it)
+        self._inputs = self._chain.layers[0][0]
 
     def example(self, module: Any, random: torch.Generator) -> dict[str, Any]:
         return {"input": self._images(module, 3, random)}
 
     def run(self, module: Any, arguments: dict[str, Any]) -> Any:
-        x = arguments.get("input")
-        return _run_stage(self._stage, x, suggest_memory_format(x)) if self._takes(x) else None
+        x: Any = arguments.get("input")
+        return self._chain.run(x, x.dtype, suggest_memory_format(x)) if self._takes(x) else None
 
 
-class Model(_Images):
+class Model(_OfImages):
     def describe(self, build: Builder, it: Reader) -> None:
-        embedder = build.enter(it.at("embedder"), "ResNetEmbeddings")
-        stem = embedder.at("embedder")
-        self._first = Layer(build, stem, stem.at("activation"))
-        pooler = build.enter(embedder.at("pooler"), "MaxPool2d")
-        names = "kernel_size", "stride", "padding", "dilation", "ceil_mode"
-        self._pooling = list(map(pooler.setting, names))
+        self._stem = _Stem(build, it.at("embedder"))
+        self._inputs = self._stem.inputs
         encoder = build.enter(it.at("encoder"), "ResNetEncoder")
         stages = _children(build, encoder.at("stages"), "ModuleList")
-        self._stages = [_stage(build, build.enter(one, "ResNetStage")) for one in stages]
+        self._chains = [_Chain(build, build.enter(stage, "ResNetStage")) for stage in stages]
 
     def example(self, module: Any, random: torch.Generator) -> dict[str, Any]:
         return {"pixel_values": self._images(module, 40, random), "output_hidden_states": False}
 
     def run(self, module: Any, arguments: dict[str, Any]) -> Any:
-        if not self._takes(pixels := arguments.get("pixel_values")):
+        pixels: Any = arguments.get("pixel_values")
+        if not self._takes(pixels):
             return None
         has_states, is_dict = (
             getattr(module.config, name) if arguments.get(name) is None else arguments[name]
             for name in ("output_hidden_states", "return_dict")
         )
-        layout = suggest_memory_format(pixels)
-        pieces = [F.max_pool2d(self._first(one), *self._pooling) for one in pixels.split(1)]
-        x = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        states = [x.contiguous(memory_format=layout)] if has_states else []
-        for stage in self._stages:
-            x = _run_stage(stage, x, layout if has_states or stage is self._stages[-1] else _LAST)
-            states += [x] if has_states else []
-        output = BaseModelOutputWithPoolingAndNoAttention(x, module.pooler(x), tuple(states) or None)
+        # What the caller sees has the type and the layout that the modules would give.
+        seen = pixels.dtype, suggest_memory_format(pixels)
+        inner = seen if has_states else (_inner_type(pixels), _LAST)
+        states = [self._stem.run(pixels).to(inner[0]).contiguous(memory_format=inner[1])]
+        for chain in self._chains:
+            x = chain.run(states[-1], *(seen if chain is self._chains[-1] else inner))
+            states = [*states, x] if has_states else [x]
+        kept: Any = tuple(states) if has_states else None
+        output = BaseModelOutputWithPoolingAndNoAttention(x, module.pooler(x), kept)
         return output if is_dict else output.to_tuple()

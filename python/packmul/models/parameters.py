@@ -13,7 +13,12 @@ from packmul import Error, PackedTensor
 from packmul._base.errors import printable_errors
 from packmul._base.tensors import FLOAT_FORMATS
 from packmul._storage.near_grid import middle_rows
-from packmul.models.layers import has_custom_forward, is_convolution, is_pointwise, is_supported_layer
+from packmul.models.layers import (
+    has_custom_forward,
+    is_convolution,
+    is_pointwise,
+    is_supported_layer,
+)
 from packmul.models.patterns import LayerFilter, nearest_names, passes_filter
 from packmul.models.plan import Candidate, Decision, ModelRecipe, Use
 from packmul.models.report import VECTOR

@@ -3,7 +3,7 @@
 // What a convolution needs around its product: changes of layout, patches, and a batch norm.
 
 #include "kernels/convert.hpp"
-#include "kernels/operators/rows.hpp"
+#include "kernels/operators/interface.hpp"
 #include "kernels/simd/transpose.hpp"
 
 namespace packmul::PACKMUL_ISA {
@@ -71,6 +71,12 @@ inline void copy_matrix(const ConstMatrix& from, const Matrix& to) {
   with_type(from.type, [&]<DType From>() { copy_matrix_as<From, DType::Float32>(from, to); });
 }
 
+template <DType Type>
+PACKMUL_INLINE F32 read_from(const void* elements, std::int64_t first) {
+  return read_elements<Type>(static_cast<const std::uint8_t*>(elements) +
+                             first * element_bytes<Type>);
+}
+
 /// Moves each lane to where it lies in its vector, if lanes of three vectors come in turn.
 template <int Turn, int... Lane>
 PACKMUL_INLINE F32 to_every_third(F32 values, std::integer_sequence<int, Lane...> /*lanes*/) {
@@ -78,10 +84,12 @@ PACKMUL_INLINE F32 to_every_third(F32 values, std::integer_sequence<int, Lane...
   return __builtin_shufflevector(values, values, ((Lane + lanes - Turn) * third % lanes)...);
 }
 
-/// A lane of each in turn. Since 3 and `lanes` are coprime, no two lanes of one want the same place.
+/// A lane of each in turn. Since 3 and `lanes` are coprime, no two lanes of one want the same
+/// place.
 PACKMUL_INLINE void zip_three(F32 a, F32 b, F32 c, F32 (&zipped)[3]) {
   constexpr auto all = std::make_integer_sequence<int, lanes>{};
-  const F32 moved[]{to_every_third<0>(a, all), to_every_third<1>(b, all), to_every_third<2>(c, all)};
+  const F32 moved[]{to_every_third<0>(a, all), to_every_third<1>(b, all),
+                    to_every_third<2>(c, all)};
   PACKMUL_UNROLL
   for (int i = 0; i < 3; ++i) {
     const U32 turns = (lane_indices() + i * lanes) % 3;
@@ -90,13 +98,14 @@ PACKMUL_INLINE void zip_three(F32 a, F32 b, F32 c, F32 (&zipped)[3]) {
 }
 
 /// For windows of 3 or 3 x 3.
-template <int Count>
-void zip_threes(const float* const* given, std::int64_t channels, float* patch) {
-  const float* taps[Count];
+template <DType Type, int Count>
+void zip_threes(const void* const* given, std::int64_t channels, float* patch) {
+  const void* taps[Count];
   PACKMUL_UNROLL
   for (int i = 0; i < Count; ++i) taps[i] = given[i];
   for_whole_vectors(channels, [&](std::int64_t first) PACKMUL_INLINE_LAMBDA {
-    const auto at = [&](int tap) PACKMUL_INLINE_LAMBDA { return read<F32>(taps[tap] + first); };
+    const auto at = [&](int tap)
+                        PACKMUL_INLINE_LAMBDA { return read_from<Type>(taps[tap], first); };
     F32 columns[3][3];
     PACKMUL_UNROLL
     for (int i = 0; i < 3; ++i) {
@@ -124,43 +133,61 @@ PACKMUL_INLINE void zip_four(const F32 (&taps)[4], std::int64_t count, float* to
     write(to + i * count, read<FourF32>(reinterpret_cast<const FourF32*>(zipped + i % 4) + i / 4));
 }
 
-inline void gather_patch(const float* const* taps, std::int64_t count, std::int64_t channels,
-                         float* patch) {
+template <DType Type>
+void gather_patch_as(const void* const* taps, std::int64_t count, std::int64_t channels,
+                     float* patch) {
   if (channels < lanes) {
     for (std::int64_t tap = 0; tap < count; ++tap) {
-      for (std::int64_t i = 0; i < channels; ++i) patch[i * count + tap] = taps[tap][i];
+      float values[lanes];
+      widen({taps[tap], channels, Type}, values);
+      for (std::int64_t i = 0; i < channels; ++i) patch[i * count + tap] = values[i];
     }
     return;
   }
-  if (count == 3) return zip_threes<3>(taps, channels, patch);
-  if (count == 9) return zip_threes<9>(taps, channels, patch);
+  if (count == 3) return zip_threes<Type, 3>(taps, channels, patch);
+  if (count == 9) return zip_threes<Type, 9>(taps, channels, patch);
   for_whole_vectors(channels, [&](std::int64_t first) PACKMUL_INLINE_LAMBDA {
     for (std::int64_t next = 0; next < count; next += 4) {
       const std::int64_t tap = larger<std::int64_t>(0, smaller(next, count - 4));
       F32 four[4];
       PACKMUL_UNROLL
-      for (int i = 0; i < 4; ++i) four[i] = read<F32>(taps[smaller(tap + i, count - 1)] + first);
+      for (int i = 0; i < 4; ++i)
+        four[i] = read_from<Type>(taps[smaller(tap + i, count - 1)], first);
       zip_four(four, count, patch + first * count + tap);
     }
   });
 }
 
-inline void finish_pixels(const PixelsToFinish& given) {
-  const PixelsToFinish task = given;  // stores could otherwise change it
+inline void gather_patch(const void* const* taps, DType type, std::int64_t count,
+                         std::int64_t channels, float* patch) {
+  with_type(type, [&]<DType Type>() { gather_patch_as<Type>(taps, count, channels, patch); });
+}
+
+template <DType Type>
+void finish_pixels_as(const PixelsToFinish task) {
+  constexpr int size = element_bytes<Type>;
+  // No hardware foresees a few lines of each row.
+  constexpr int ahead = 12;
   const F32 lowest = splat(task.rectifies ? 0 : -__builtin_inff());
+  const std::int64_t residual_bytes = task.residual_stride * size;
+  const std::int64_t y_bytes = task.y_stride * size;
   for (std::int64_t row = 0; row < task.rows; ++row) {
     const float* const values = task.values + row * task_outputs;
-    const float* const residual = task.residual + row * task.residual_stride;
-    float* const y = task.y + row * task.y_stride;
-    for_vectors(task.channels, [&](auto at) PACKMUL_INLINE_LAMBDA {
-      // No hardware foresees a few lines of each row.
-      constexpr std::int64_t bytes_ahead = 12 * sizeof(float);
-      prefetch<line_bytes>(residual + at.first, task.residual_stride * bytes_ahead);
-      prefetch<line_bytes>(y + at.first, task.y_stride * bytes_ahead);
-      const F32 sum = multiply_add(at(values), at(task.scales), at(task.shifts)) + at(residual);
-      at.store(y, larger(lowest, sum));
-    });
+    const auto* const residual =
+        static_cast<const std::uint8_t*>(task.residual) + row * residual_bytes;
+    auto* const y = static_cast<std::uint8_t*>(task.y) + row * y_bytes;
+    prefetch<task_outputs * size>(residual, ahead * residual_bytes);
+    prefetch<task_outputs * size>(y, ahead * y_bytes);
+    for (std::int64_t i = 0; i < task.channels; i += lanes) {
+      const F32 normed = multiply_add(read<F32>(values + i), read<F32>(task.scales + i),
+                                      read<F32>(task.shifts + i));
+      write_elements<Type>(y + i * size, larger(lowest, normed + read_from<Type>(residual, i)));
+    }
   }
+}
+
+inline void finish_pixels(const PixelsToFinish& task) {
+  with_type(task.type, [&]<DType Type>() { finish_pixels_as<Type>(task); });
 }
 
 }  // namespace packmul::PACKMUL_ISA

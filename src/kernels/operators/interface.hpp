@@ -106,17 +106,19 @@ struct AttentionKernels {
   void (*attend)(const AttentionTask&) = nullptr;
 };
 
-/// `y = values * scales + shifts + residual`, for some channels of some pixels.
+/// `y = values * scales + shifts + residual`, for some pixels and whole lines of channels.
 struct PixelsToFinish {
   const float* values;  // [row][task_outputs]
   std::int64_t rows;
   std::int64_t channels;
   const float* scales;
   const float* shifts;
-  const float* residual;
-  std::int64_t residual_stride;
   bool rectifies;
-  float* y;
+  /// Of the last two, whose channels are adjacent.
+  DType type;
+  const void* residual;
+  std::int64_t residual_stride;
+  void* y;
   std::int64_t y_stride;
 };
 
@@ -150,8 +152,8 @@ struct OperatorKernels {
   /// target's columns or rows.
   void (*copy_matrix)(const ConstMatrix& from, const Matrix& to) = nullptr;
   /// `patch[channel * count + tap] = taps[tap][channel]`. It may write 3 values past the end.
-  void (*gather_patch)(const float* const* taps, std::int64_t count, std::int64_t channels,
-                       float* patch) = nullptr;
+  void (*gather_patch)(const void* const* taps, DType type, std::int64_t count,
+                       std::int64_t channels, float* patch) = nullptr;
   void (*finish_pixels)(const PixelsToFinish&) = nullptr;
 };
 

@@ -10,7 +10,8 @@ namespace {
 
 template <class Pages>
 consteval AttentionKernels attention_kernels() {
-  return {Pages::pack, store_tokens<Pages>, load_token<Pages>, prepare_queries<Pages>, attend<Pages>};
+  return {Pages::pack, store_tokens<Pages>, load_token<Pages>, prepare_queries<Pages>,
+          attend<Pages>};
 }
 
 consteval OperatorKernels make_table() {
