@@ -133,8 +133,8 @@ class TestConvolutions:
         packmul.quantize_model(model, "q8_0", pure=True, progress=False)
         dense, pixels = dense_twin(model), torch.randn(1, 3, 32, 32)
         model.to(memory_format=torch.channels_last)
-        pointwise = {name for name, p in model.named_parameters() if p.shape[2:] == (1, 1)}
-        assert formats(model).keys() == pointwise != set()
+        inner = {name for name, p in model.named_parameters() if p.ndim == 4 and p.shape[1] > 3}
+        assert formats(model).keys() == inner != set()
         with torch.no_grad():
             assert error(model(pixels)[0], dense(pixels)[0]) < 1e-5
 

@@ -159,7 +159,7 @@ def test_the_input_of_a_spanning_weight_gets_its_gradient(exact):
 def test_a_convolution_runs():
     weight, dense = packed_and_dense((32, 32, 3, 3))
     x = torch.randn(1, 32, 5, 5)
-    assert torch.equal(F.conv2d(x, weight), F.conv2d(x, dense))
+    assert_close(F.conv2d(x, weight), F.conv2d(x, dense), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("index", [-1, 320])

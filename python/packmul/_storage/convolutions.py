@@ -16,6 +16,8 @@ from packmul.devices import cpu
 from packmul.devices.weight import Window
 
 aten = torch.ops.aten
+# Blocks that span the filters of so small a weight may lie in strips, which no kernel takes.
+_MOST_SMALL_VALUES = 1 << 20
 
 
 def output_shape(shape: Sequence[int], outputs: int, window: Window) -> list[int]:
@@ -38,8 +40,7 @@ def empty_images(like: Tensor, shape: Sequence[int], channels_last: bool) -> Ten
 def cpu_filters(storage: Storage, view: Geometry, groups: int) -> list[Any]:
     """What the CPU's kernel takes, or nothing if another way is quicker or the only one."""
     matrix = view.filters()
-    is_depthwise = groups > 1 and view.shape[0] < groups * TILE_ROWS
-    if storage.kernels is not cpu or matrix is None or is_depthwise:
+    if storage.kernels is not cpu or matrix is None or _is_depthwise(view, groups):
         return []
     parts, is_transposed = storage.operands("convolution", matrix)
     return [] if is_transposed else parts
@@ -93,10 +94,15 @@ def transposed_convolution(
 
 
 def _decoded(storage: Storage, view: Geometry, window: Window, dtype: torch.dtype) -> Tensor:
-    """On another device, and for narrow groups, this is the quickest way and no fallback."""
-    if storage.kernels is cpu and view.shape[0] >= window.groups * TILE_ROWS:
+    """On another device, for narrow groups and for a small weight, this is no fallback."""
+    is_small = view.is_run() and prod(view.shape) <= _MOST_SMALL_VALUES
+    if storage.kernels is cpu and not (is_small or _is_depthwise(view, window.groups)):
         report_fallback("convolution", storage.format.name, view.shape)
     return storage.values("convolution", view, dtype)
+
+
+def _is_depthwise(view: Geometry, groups: int) -> bool:
+    return groups > 1 and view.shape[0] < groups * TILE_ROWS
 
 
 def _is_linear(window: Window) -> bool:

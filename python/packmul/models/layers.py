@@ -53,10 +53,11 @@ def convolution_obstacle(module: nn.Module) -> str | None:
     """Why the layer is a convolution that is not worth packing, if it is."""
     if not isinstance(module, _CONVOLUTIONS) or is_pointwise(module):
         return None
+    kind = type(module).__name__
     if min(module.in_channels, module.out_channels) < _LEAST_CHANNELS * module.groups:
-        return f"a convolution with under {_LEAST_CHANNELS} channels in a group, quicker in float"
+        return f"a {kind} with under {_LEAST_CHANNELS} channels in a group, quicker in float"
     if module.kernel_size[-1] >= _TOO_LONG_A_WINDOW:
-        return f"a convolution whose window is {_TOO_LONG_A_WINDOW} or more wide"
+        return f"a {kind} whose window is {_TOO_LONG_A_WINDOW} or more wide"
     return None
 
 

@@ -11,8 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from packmul import PackedTensor, from_blocks, from_codes
 from packmul._base.internals import ConvNd
 from packmul._base.tensors import DTYPES, FLOAT_FORMATS
-from packmul._storage.geometry import row_sets
-from packmul.models.layers import has_custom_forward, is_convolution, is_pointwise
+from packmul.models.layers import has_custom_forward
 from packmul.models.slots import Slot
 
 _HALF_TYPES = {torch.float16, torch.bfloat16}
@@ -45,7 +44,7 @@ def fit(value: Tensor, slot: Slot) -> Tensor:
             value = slot.from_matrix(_pack_halves(slot.as_rows(value)))
         elif value.dtype in _BYTE_FORMATS:
             value = slot.from_matrix(_pack_bytes(slot.as_rows(value)))
-        if isinstance(value, PackedTensor) and _suits_kernels(value, slot):
+        if isinstance(value, PackedTensor):
             return nn.Parameter(value.to(device, old.dtype), requires_grad=False)
 
     if isinstance(value, PackedTensor):
@@ -66,14 +65,6 @@ def _can_stay_packed(slot: Slot) -> bool:
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return False
     return old.ndim in (2, 3) and old.numel() > old.shape[-1] > 1
-
-
-def _suits_kernels(value: PackedTensor, slot: Slot) -> bool:
-    """The blocks of a small convolution may lie in strips that cut through its filters."""
-    if not is_convolution(slot.module) or is_pointwise(slot.module):
-        return True
-    matrix = value._geometry.filters()
-    return matrix is not None and bool(row_sets(matrix, value._storage.columns))
 
 
 def _pack_bytes(value: Tensor) -> PackedTensor:

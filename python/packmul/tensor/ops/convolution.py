@@ -1,21 +1,49 @@
 """Convolutions with a packed weight, and the gradient to their input."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from packmul._base.internals import suggest_memory_format
+from packmul._base.internals import (
+    DisableTorchFunctionSubclass,
+    are_operators_observed,
+    is_any_autocast_enabled,
+    suggest_memory_format,
+)
+from packmul._base.tensors import is_plain
 from packmul._storage import operators
 from packmul._storage.convolutions import output_shape
 from packmul.devices.weight import Window
 from packmul.tensor.ops.matmul import check_operand, is_fused
-from packmul.tensor.ops.table import implements
+from packmul.tensor.ops.table import implements, intercepts
 from packmul.tensor.packed import PackedTensor
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
+
+
+def _as_a_layer_calls(axes: int, *args: Any, **kwargs: Any) -> Any:
+    """Skips PyTorch's dispatcher, unless the call needs it."""
+    if len(args) != 7 or kwargs or are_operators_observed() or is_any_autocast_enabled():
+        return NotImplemented
+    x, weight, bias, stride, padding, dilation, groups = args
+    plain = (x,) if bias is None else (x, bias)
+    if not (all(map(is_plain, plain)) and x.ndim == axes + 2):
+        return NotImplemented
+    if not type(stride) is type(padding) is type(dilation) is tuple:
+        return NotImplemented
+    with DisableTorchFunctionSubclass():
+        if torch.is_grad_enabled() and any(it.requires_grad for it in (weight, *plain)):
+            return NotImplemented
+        return convolution(x, weight, bias, stride, padding, dilation, False, (), groups)
+
+
+for _axes, _function in enumerate((F.conv1d, F.conv2d, F.conv3d), start=1):
+    intercepts(_function)(partial(_as_a_layer_calls, _axes))
 
 
 @implements(aten.convolution.default)
