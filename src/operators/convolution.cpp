@@ -25,28 +25,54 @@ class Patches final : public RowSource {
  public:
   Patches(const BackendKernels& kernels, const ConstImages& x, const Window& window,
           const ImageAxes& output)
-      : kernels_(kernels), x_(x), window_(window), output_(output), zeros_(x.sizes[channel_axis]) {}
+      : kernels_(kernels), x_(x), window_(window), output_(output), zeros_(x.sizes[channel_axis]) {
+    for (std::int64_t tap = 0; tap < volume_of(window.size); ++tap) {
+      const auto place = place_of(tap, {1, 1, window.size[0], window.size[1], window.size[2]});
+      std::int64_t& offset = offsets_.emplace_back();
+      for (int i = 0; i < 3; ++i)
+        offset += place[1 + i] * window.dilation[i] * x.strides[first_axis + i];
+    }
+  }
 
   void read(std::int64_t row, float* values) const override {
     thread_local Scratch scratch;
-    const std::int64_t count = volume_of(window_.size);
+    const std::int64_t count = std::ssize(offsets_);
     const void** const taps = scratch.take<const void*>(count);
-    const auto* data = static_cast<const char*>(x_.data);
-    const std::int64_t size = size_of(x_.type);
-    const void** next = taps;
-    for_each_tap(x_, window_, place_of(row, output_), [&](std::optional<std::int64_t> offset) {
-      *next++ = offset ? static_cast<const void*>(data + *offset * size) : zeros_.data();
-    });
+    const auto address = [data = static_cast<const char*>(x_.data), size = size_of(x_.type)](
+                             std::int64_t offset) -> const void* { return data + offset * size; };
+    const auto place = place_of(row, output_);
+    if (const auto corner = inner_corner(place)) {
+      std::ranges::transform(offsets_, taps,
+                             [&](auto offset) { return address(*corner + offset); });
+    } else {
+      const void** next = taps;
+      for_each_tap(x_, window_, place,
+                   [&](auto offset) { *next++ = offset ? address(*offset) : zeros_.data(); });
+    }
     if (count == 1) return kernels_.widen({taps[0], std::ssize(zeros_), x_.type}, values);
     kernels_.operators->gather_patch(taps, x_.type, count, std::ssize(zeros_), values);
   }
 
  private:
+  /// The offset of the window's first pixel, unless the window meets the padding.
+  [[nodiscard]] std::optional<std::int64_t> inner_corner(
+      const std::array<std::int64_t, 4>& place) const {
+    std::int64_t offset = place[0] * x_.strides[batch_axis];
+    for (int i = 0; i < 3; ++i) {
+      const std::int64_t first = place[1 + i] * window_.stride[i] - window_.padding[i];
+      const std::int64_t last = first + (window_.size[i] - 1) * window_.dilation[i];
+      if (first < 0 || last >= x_.sizes[first_axis + i]) return std::nullopt;
+      offset += first * x_.strides[first_axis + i];
+    }
+    return offset;
+  }
+
   const BackendKernels& kernels_;
   ConstImages x_;
   Window window_;
   ImageAxes output_;
   std::vector<float> zeros_;
+  std::vector<std::int64_t> offsets_;  // of each tap from the first
 };
 
 /// Applies the batch norm, the residual and the activation, and stores in any layout.

@@ -41,6 +41,7 @@ BasicImages<Void> narrowed(BasicImages<Void> images, int axis, std::int64_t firs
 /// The image of a pixel, its depth, its row and its column.
 inline std::array<std::int64_t, 4> place_of(std::int64_t pixel, const ImageAxes& sizes) {
   const std::int64_t line = pixel / sizes[4];
+  if (line < sizes[3]) return {0, 0, line, pixel % sizes[4]};
   const std::int64_t plane = line / sizes[3];
   return {plane / sizes[2], plane % sizes[2], line % sizes[3], pixel % sizes[4]};
 }

@@ -52,8 +52,11 @@ void transposed_convolution(const ConstImages& x, std::span<const Weight> weight
   // The check of a product cannot see what a sum of patches cancels, nor what their padding drops.
   const bool only_moves =
       volume_of(window.size) == 1 && weights.size() == 1 && window.padding == Axes{0, 0, 0};
-  const LinearOptions linear{.precision = only_moves ? options.precision : Precision::Exact,
-                             .backend = options.backend};
+  LinearOptions linear{.precision = only_moves ? options.precision : Precision::Exact,
+                       .backend = options.backend};
+  // Then `Fast` rounds only the weights, and those as a dense convolution in that type does.
+  if (x.type == DType::BFloat16 && y.type == x.type && weights[0].additions() == nullptr)
+    linear.precision = Precision::Fast;
 
   const std::int64_t channels = y.sizes[channel_axis];
   const std::int64_t of_group = channels / window.groups;

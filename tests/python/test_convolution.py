@@ -20,8 +20,9 @@ CASES = {
     "dilated": ((48, 32, 2, 3), (1, 32, 12, 11), {"dilation": (3, 2), "padding": "same"}),
     "5 x 5, odd channels": ((70, 19, 5, 5), (1, 19, 8, 9), {"padding": 2}),
     "a stem": ((32, 3, 7, 7), (1, 3, 20, 20), {"stride": 2, "padding": 3}),
-    "groups": ((72, 32, 3, 3), (1, 96, 6, 7), {"groups": 3}),
-    "depthwise": ((32, 1, 3, 3), (1, 32, 6, 7), {"groups": 32, "padding": 1}),
+    "groups": ((260, 32, 3, 3), (1, 64, 6, 7), {"groups": 2}),
+    "decoded, narrow": ((32, 32, 3, 3), (1, 32, 20, 20), {}),
+    "decoded, depthwise": ((32, 1, 3, 3), (1, 32, 6, 7), {"groups": 32, "padding": 1}),
     "1 x 1, padded": ((48, 64, 1, 1), (3, 64, 5, 5), {"stride": 2, "padding": 3}),
     "1-D": ((48, 96, 3), (2, 96, 50), {"stride": 2}),
     "1-D, pairs": ((48, 48, 2), (2, 48, 50), {"stride": 2}),
@@ -62,7 +63,7 @@ def test_values_layout_and_gradients(case, channels_last, dtype, monkeypatch):
     expected = reference(x.requires_grad_(), weight, bias, **options)
     gradient = torch.randn(expected.shape, dtype=dtype)
     wanted = torch.autograd.grad(expected, (x, bias), gradient.double())
-    if case != "depthwise":
+    if not case.startswith("decoded"):
         monkeypatch.setattr(packmul.devices.cpu, "dequantize", None)
     for precision, bound in ("fast", 0.02), ("exact", 1e-5 if dtype is torch.float32 else 0.006):
         with packmul.precision(precision):
@@ -79,7 +80,7 @@ def test_each_format(format):
     assert error(F.conv2d(x, weight), reference(x, weight)) < 0.02
 
 
-@pytest.mark.parametrize(("outputs", "groups"), [(256, 1), (256, 2), (96, 1)])
+@pytest.mark.parametrize(("outputs", "groups"), [(256, 1), (576, 2), (96, 1)])
 def test_blocks_that_span_filters(outputs, groups, exact):
     blocks = packmul.quantize(torch.randn(outputs * 64 * 9 // 256, 256), "q4_k").to_blocks()
     weight = packmul.from_blocks(blocks, "q4_k", (outputs, 64, 3, 3))
@@ -97,10 +98,10 @@ def test_blocks_that_span_filters(outputs, groups, exact):
 @pytest.mark.parametrize(
     ("shape", "sizes"),
     [
-        ((16, 32, 3, 3), (1, 32, 230, 300)),
-        ((16, 32, 3, 3), (3, 32, 120, 110)),
-        ((16, 32, 5), (1, 32, 70001)),
-        ((16, 32, 3, 3, 3), (1, 32, 45, 30, 30)),
+        ((80, 32, 3, 3), (1, 32, 230, 300)),
+        ((80, 32, 3, 3), (3, 32, 120, 110)),
+        ((80, 32, 5), (1, 32, 70001)),
+        ((80, 32, 3, 3, 3), (1, 32, 45, 30, 30)),
     ],
 )
 def test_a_large_input_goes_in_bands(shape, sizes, exact):
@@ -111,7 +112,7 @@ def test_a_large_input_goes_in_bands(shape, sizes, exact):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_edge_filters_on_a_flat_region_keep_the_contract(layout):
-    filters = torch.randn(64, 32, 3, 3)
+    filters = torch.randn(80, 32, 3, 3)
     filters -= filters.mean((2, 3), keepdim=True)
     weight = packmul.quantize(filters.flatten(1), "q8_0").view(filters.shape)
     x = torch.randn(1, 32, 20, 20)
@@ -121,7 +122,7 @@ def test_edge_filters_on_a_flat_region_keep_the_contract(layout):
 
 
 def test_views_of_the_input_and_the_weight(exact):
-    weight, x = packed((64, 64, 3, 3))[7:50, 10:42], torch.randn(2, 64, 20, 20)
+    weight, x = packed((96, 64, 3, 3))[7:90, 10:42], torch.randn(2, 64, 20, 20)
     for view in x[:, ::2, 3:, ::3], x[:, :32].mT, x[:1, :32, :1].expand(2, -1, 5, -1), x[:0, :32]:
         torch.testing.assert_close(
             F.conv2d(view, weight).double(), reference(view, weight), rtol=1e-4, atol=1e-3
@@ -129,9 +130,9 @@ def test_views_of_the_input_and_the_weight(exact):
 
 
 def test_adapters_and_a_delta(exact):
-    weight, x = packed((48, 32, 3, 3)), torch.randn(1, 32, 20, 20)
+    weight, x = packed((80, 32, 3, 3)), torch.randn(1, 32, 20, 20)
     before = F.conv2d(x, weight)
-    weight.flatten(1).add_adapter("a", torch.randn(4, 288), torch.randn(48, 4))
+    weight.flatten(1).add_adapter("a", torch.randn(4, 288), torch.randn(80, 4))
     assert error(F.conv2d(x, weight), reference(x, weight)) < 1e-5
     with pytest.warns(packmul.DeltaWarning):
         weight += torch.randn(weight.shape)
@@ -201,7 +202,7 @@ class TestModels:
         expected = model(x)
         report = packmul.quantize_model(model, "q4_k", progress=False)
         assert self.formats(model) == [None, None, "bf16", "q8_0"]
-        assert "under 16 channels" in report["1.weight"].reason
+        assert "under 128 channels in a group" in report["1.weight"].reason
         model.to(memory_format=torch.channels_last)
         assert self.formats(model) == [None, None, "bf16", "q8_0"]
         with grad_mode():

@@ -92,7 +92,7 @@ class _Chain:
         layer = build.enter(it, "ResNetConvLayer", "ResNetShortCut").at("convolution")
         weight, window = _convolution(build, layer)
         is_packed = isinstance(weight, PackedTensor)
-        if not (is_packed and (filters := cpu_filters(*_packed(layer, weight), window.groups))):
+        if not (is_packed and (filters := cpu_filters(*_packed(layer, weight)))):
             raise layer.refusal("has a weight that is not packed for the kernels")
         vectors, epsilon = _batch_norm(build, it.at("normalization"))
         mean, variance, gain, shift = map(native_vector, vectors)

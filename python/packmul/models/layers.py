@@ -7,8 +7,9 @@ import sys
 from torch import nn
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-# A group with fewer outputs leaves a tile empty, and with fewer inputs its patches are slow to make.
-_LEAST_CHANNELS = 16
+# With fewer channels, a convolution's weight is tiny beside its work. Each group is a product of its
+# own, and so needs more.
+_LEAST_CHANNELS, _LEAST_IN_A_GROUP = 16, 128
 # In a file, a weight with so long a window cannot be told from a stack of matrices.
 _TOO_LONG_A_WINDOW = 32
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -54,8 +55,10 @@ def convolution_obstacle(module: nn.Module) -> str | None:
     if not isinstance(module, _CONVOLUTIONS) or is_pointwise(module):
         return None
     kind = type(module).__name__
-    if min(module.in_channels, module.out_channels) < _LEAST_CHANNELS * module.groups:
-        return f"a {kind} with under {_LEAST_CHANNELS} channels in a group, quicker in float"
+    channels = min(module.in_channels, module.out_channels) // module.groups
+    if channels < (least := _LEAST_CHANNELS if module.groups == 1 else _LEAST_IN_A_GROUP):
+        where = "" if module.groups == 1 else " in a group"
+        return f"a {kind} with under {least} channels{where}, which is quicker in float"
     if module.kernel_size[-1] >= _TOO_LONG_A_WINDOW:
         return f"a {kind} whose window is {_TOO_LONG_A_WINDOW} or more wide"
     return None
