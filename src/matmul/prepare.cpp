@@ -30,7 +30,8 @@ const float* inverse_scales(const Call& call, const ConstVector& scales, std::in
 }
 
 void widen_row(const Call& call, std::int64_t row, float* values) {
-  if (call.access.source != nullptr) return call.access.source->read(row, values);
+  const RowAccess& access = call.access;
+  if (access.source != nullptr) return access.source->read(access.first_row + row, values);
   call.kernels.widen(part_of_row(call.x, row, 0, call.x.columns), values);
 }
 

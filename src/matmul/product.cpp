@@ -134,8 +134,9 @@ std::vector<float> product_with_delta(const Call& call, const ConstMatrix& delta
   for (std::int64_t first = 0; first < call.x.rows; first += slab_rows) {
     const ConstMatrix rows{slab.data(), std::min(slab_rows, call.x.rows - first), call.x.columns,
                            DType::Float32, stride};
-    parallel_for(call.executor, rows.rows, stride / 4,
-                 [&](std::int64_t row) { source->read(first + row, &slab[row * stride]); });
+    parallel_for(call.executor, rows.rows, stride / 4, [&](std::int64_t row) {
+      source->read(call.access.first_row + first + row, &slab[row * stride]);
+    });
     const std::vector<float> part = multiply_delta(rows, delta, call.kernels, call.executor);
     product.insert(product.end(), part.begin(), part.begin() + rows.rows * delta.rows);
   }

@@ -39,6 +39,8 @@ class RowSink {
 struct RowAccess {
   const RowSource* source = nullptr;
   const RowSink* sink = nullptr;
+  /// The number that both know the product's first row by.
+  std::int64_t first_row = 0;
 };
 
 }  // namespace packmul

@@ -3,6 +3,7 @@
 
 #include "packmul/convolution.hpp"
 
+#include <bit>
 #include <cmath>
 
 #include "kernels/operators/interface.hpp"
@@ -10,6 +11,8 @@
 #include "operators/images.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/message.hpp"
+#include "runtime/nested.hpp"
+#include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
 
 namespace packmul {
@@ -188,6 +191,27 @@ struct Band {
   }
 };
 
+/// A thread takes a piece of the pixels from gathering to the check, so that its prepared patches
+/// stay in that core's cache. The pieces, and so the results, do not depend on the threads.
+void multiply_in_pieces(const ConstMatrix& x, const Weight& weight, const Matrix& y,
+                        const LinearOptions& options, RowAccess access, const Executor& executor) {
+  // Each piece decodes all weights, which counts for more where they are many.
+  const std::int64_t most_rows = x.rows <= 512 || weight.rows() >= 512 ? 512 : 256;
+  const auto pieces =
+      static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(divide_up(x.rows, most_rows)));
+  const auto run = [&](std::int64_t piece, const Executor& team) {
+    const std::int64_t first = piece * (x.rows / pieces) + std::min(piece, x.rows % pieces);
+    const std::int64_t count = divide_up(x.rows - piece, pieces);
+    multiply_forward(rows_of(x, first, count), weight, rows_of(y, first, count), options, team, {},
+                     {access.source, access.sink, first});
+  };
+  const std::int64_t cycles = product_cycles(x.rows, weight);
+  const std::int64_t threads = executor.threads();
+  if (pieces % threads != 0 && pieces < 4 * threads)
+    return nested_for(executor, pieces, cycles, run);
+  parallel_for(executor, pieces, cycles / pieces, [&](auto piece) { run(piece, Threads(1)); });
+}
+
 /// `type` is that of the caller's input, which tells how exact the product must be.
 void multiply(const Band& band, DType type, const Filters& filters, const Executor& executor) {
   const auto& [all_x, window, all_y, options] = band;
@@ -213,7 +237,7 @@ void multiply(const Band& band, DType type, const Filters& filters, const Execut
   }
   LinearOptions linear{.precision = options.precision, .backend = options.backend};
   if (options.bias) linear.bias = filters.outputs(*options.bias);
-  multiply_forward(inputs, filters.weight, outputs, linear, executor, {}, access);
+  multiply_in_pieces(inputs, filters.weight, outputs, linear, access, executor);
 }
 
 void convolve(Band band, std::span<const Filters> all_filters, const Executor& executor) {

@@ -189,6 +189,27 @@ TEST_P(Convolution, ANormAResidualAndAnActivationFollowTheBias) {
   }
 }
 
+TEST_P(Convolution, ManyPixelsGetTheSameBitsFromAnyThreads) {
+  const Case it{{1, 16, 1, 25, 27}, 16, {.size = {1, 2, 1}}};
+  const AddedWeight added = weight_for(random, format, it);
+  const Batch x(random, it.input, DType::Float32, false);
+  Batch alone(random, convolved_sizes(it.input, it.outputs, it.window), DType::Float32, false);
+  const Values inputs = x.values();
+  Values wanted(alone.array.columns());
+  for_each_term(it.input, it.window, alone.sizes, [&](auto input, auto weight, auto output) {
+    wanted[output] += inputs[input] * added.values[weight];
+  });
+  const Batch unwritten = alone;
+  convolution(x.input(), added.weight, it.window, alone.output(), {.backend = backend}, Threads(1));
+  EXPECT_LT(error_of(alone.values(), wanted), 0.02);
+  for (const int threads : {2, 3}) {
+    Batch y = unwritten;
+    convolution(x.input(), added.weight, it.window, y.output(), {.backend = backend},
+                Threads(threads));
+    EXPECT_TRUE(y.array == alone.array) << threads;
+  }
+}
+
 TEST_P(Convolution, AChainGivesTheBitsOfItsLayers) {
   const Weight wide = gaussian_weight(random, format, 32, 96);
   const Weight narrow = gaussian_weight(random, format, 32, 32);
