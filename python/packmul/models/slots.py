@@ -44,6 +44,10 @@ class Slot:
         return self.as_matrix(self.parameter.detach())
 
     @property
+    def rows(self) -> torch.Tensor:
+        return self.as_rows(self.parameter.detach())
+
+    @property
     def is_layer_weight(self) -> bool:
         return self.attribute in layers.weight_names(self.module)
 
