@@ -78,9 +78,10 @@ void finish_for_sink(const Call& call, const TaskSums& task, const BlockToFinish
     if (task.energies != nullptr) some.energies = task.energies + first;
     if (!is_finished || std::count(some.gains, some.gains + rows, 1.0F) < rows)
       call.kernels.finish_block(some);
-    for (const auto [start, count, column] : std::span(block.runs, block.run_count))
+    for (const auto [start, count, column] : std::span(block.runs, block.run_count)) {
       call.access.sink->write(
           {values + start, call.access.first_row + first_row, rows, column, count});
+    }
   }
   if (call.y.type != DType::Float16 || task.energies == nullptr) return;
   // Noise may have taken an output out of that type's range.

@@ -172,6 +172,18 @@ struct Band {
   Images y;
   ConvolutionOptions options;
 
+  [[nodiscard]] bool needs_copy() const { return x.strides[channel_axis] != 1; }
+
+  /// If the copy would be too large. Lines stay whole while they can, which keeps copying quick.
+  [[nodiscard]] std::optional<int> axis_to_halve() const {
+    const bool is_large = pixels_of(x.sizes) * x.sizes[channel_axis] > band_values;
+    if (!needs_copy() || !is_large || pixels_of(y.sizes) < 2 * least_band_pixels)
+      return std::nullopt;
+    if (y.sizes[batch_axis] > 1) return batch_axis;
+    const int outer = y.sizes[first_axis] > y.sizes[first_axis + 1] ? first_axis : first_axis + 1;
+    return y.sizes[outer] >= 16 || y.sizes[outer] > y.sizes.back() ? outer : first_axis + 2;
+  }
+
   /// The outputs from `first` on along an axis, with the inputs that they need.
   [[nodiscard]] Band part(int axis, std::int64_t first, std::int64_t count) const {
     Band band = *this;
@@ -242,26 +254,30 @@ void multiply(const Band& band, DType type, const Filters& filters, const Execut
 
 void convolve(Band band, std::span<const Filters> all_filters, const Executor& executor) {
   const ConstImages given = band.x;
-  if (given.strides[channel_axis] != 1) {
+  if (band.needs_copy()) {
     const std::int64_t pixels = pixels_of(given.sizes);
     const std::int64_t channels = given.sizes[channel_axis];
-    const ImageAxes& sizes = band.y.sizes;
-    if (pixels * channels > band_values && pixels_of(sizes) >= 2 * least_band_pixels) {
-      const auto* longest = std::max_element(&sizes[first_axis], sizes.data() + sizes.size());
-      // Long lines keep the change of layout quick.
-      const int axis = sizes[batch_axis] > 1 ? batch_axis
-                       : sizes[3] >= 16      ? (sizes[2] > sizes[3] ? 2 : 3)
-                                             : static_cast<int>(longest - sizes.data());
-      const std::int64_t half = sizes[axis] / 2;
-      convolve(band.part(axis, 0, half), all_filters, executor);
-      return convolve(band.part(axis, half, sizes[axis] - half), all_filters, executor);
-    }
     thread_local Scratch scratch;
     auto* copy = scratch.take<float>(pixels * channels);
     read_pixels(band.options.backend.kernels(), given, 0, {copy, pixels, channels}, executor);
     band.x = {copy, given.sizes, DType::Float32, channels_last(given.sizes)};
   }
   for (const Filters& filters : all_filters) multiply(band, given.type, filters, executor);
+}
+
+void convolve_in_bands(const Band& whole, std::span<const Filters> filters,
+                       const Executor& executor) {
+  for (std::vector<Band> left{whole}; !left.empty();) {
+    const Band band = left.back();
+    left.pop_back();
+    if (const std::optional<int> axis = band.axis_to_halve()) {
+      const std::int64_t size = band.y.sizes[*axis];
+      left.push_back(band.part(*axis, size / 2, size - size / 2));
+      left.push_back(band.part(*axis, 0, size / 2));
+    } else {
+      convolve(band, filters, executor);
+    }
+  }
 }
 
 void check_options(const ConvolutionOptions& options, const ImageAxes& sizes) {
@@ -291,7 +307,7 @@ void convolution(const ConstImages& x, std::span<const Weight> weights, const Wi
   if (filters.empty() || y.sizes[batch_axis] == 0) return;
   if (y.strides == channels_first(y.sizes) || y.strides == channels_last(y.sizes))
     prefer_huge_pages(y.data, pixels_of(y.sizes) * y.sizes[channel_axis] * size_of(y.type));
-  convolve({x, window, y, options}, filters, executor);
+  convolve_in_bands({x, window, y, options}, filters, executor);
 }
 
 void convolution(const ConstImages& x, const Weight& weight, const Window& window, const Images& y,

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import error
-from gguf_models import write
 from torch import nn
 
 import packmul
+from accuracy import error
+from gguf_models import write
 
 CONVOLVE = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

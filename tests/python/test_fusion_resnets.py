@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
-from accuracy import error
 from torch import nn
 
 import packmul
+from accuracy import error
 from packmul.models.slots import unpack_weights
 
 STAGES = ["encoder.stages.0", "encoder.stages.1"]

@@ -356,12 +356,12 @@ class TestSources:
 def test_convolutions(kernel):
     model = nn.Sequential(nn.Conv2d(32, 24, kernel, stride=2)).to(memory_format=torch.channels_last)
     packmul.quantize_model(model, "q8_0", pure=True, progress=False)
-    assert isinstance(model[0].weight, PackedTensor) == (kernel == 1)
+    assert isinstance(model[0].weight, PackedTensor)
     x, strides = torch.randn(2, 32, 7, 7), model[0].weight.stride()
     before = model(x)
     adapted = with_peft(tiny_models.dense_twin(model), None, target_modules=["0"])
     add_lora(model, peft.get_peft_model_state_dict(adapted), config=adapted.peft_config["default"])
-    with packmul.fallbacks("error" if kernel == 1 else "allow"):
+    with packmul.fallbacks("error"):
         assert error(model(x), adapted(x)) < 1e-5
     remove_lora(model)
     assert torch.equal(model(x), before)

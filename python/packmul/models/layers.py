@@ -7,8 +7,8 @@ import sys
 from torch import nn
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-# With fewer channels, a convolution's weight is tiny beside its work. Each group is a product of its
-# own, and so needs more.
+# With fewer channels, a convolution's weight is tiny beside its work. Each group is a product of
+# its own, and so needs more.
 _LEAST_CHANNELS, _LEAST_IN_A_GROUP = 16, 128
 # In a file, a weight with so long a window cannot be told from a stack of matrices.
 _TOO_LONG_A_WINDOW = 32

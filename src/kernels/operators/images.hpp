@@ -51,16 +51,17 @@ void copy_matrix_as(const ConstMatrix from, const Matrix to) {
       continue;
     }
     for (std::int64_t column = 0; column < from.columns; column += lanes) {
-      const std::int64_t count = smaller<std::int64_t>(lanes, from.columns - column);
+      const auto count = smaller<std::int64_t>(lanes, from.columns - column);
       std::uint8_t elements[vector_bytes] = {};
       for (std::int64_t i = 0; i < count; ++i) {
         __builtin_memcpy(elements + i * element_bytes<From>, source(row, column + i),
                          element_bytes<From>);
       }
       if constexpr (From != To) write_elements<To>(elements, read_elements<From>(elements));
-      for (std::int64_t i = 0; i < count; ++i)
+      for (std::int64_t i = 0; i < count; ++i) {
         __builtin_memcpy(target(row, column + i), elements + i * element_bytes<To>,
                          element_bytes<To>);
+      }
     }
   }
 }
@@ -148,7 +149,7 @@ void gather_patch_as(const void* const* taps, std::int64_t count, std::int64_t c
   if (count == 9) return zip_threes<Type, 9>(taps, channels, patch);
   for_whole_vectors(channels, [&](std::int64_t first) PACKMUL_INLINE_LAMBDA {
     for (std::int64_t next = 0; next < count; next += 4) {
-      const std::int64_t tap = larger<std::int64_t>(0, smaller(next, count - 4));
+      const auto tap = larger<std::int64_t>(0, smaller(next, count - 4));
       F32 four[4];
       PACKMUL_UNROLL
       for (int i = 0; i < 4; ++i)

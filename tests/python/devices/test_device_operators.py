@@ -128,6 +128,19 @@ def test_additions_in_fast(device, dtype, rows):
     assert error(F.linear(x.to(device), weight), x.double() @ values.t()) <= 0.012
 
 
+def test_a_convolution_with_a_window(device, exact, forbid_dequantize):
+    weight, values = gaussian("q8_0", device, SHAPE)
+    x = torch.randn(2, 64, 5, 4, dtype=torch.float64, requires_grad=True)
+    expected = F.conv2d(x, values.view(-1, 64, 2, 2), padding=1)
+    expected.sum().backward()
+    ours = x.detach().float().to(device).requires_grad_()
+    forbid_dequantize()
+    y = F.conv2d(ours, weight.view(-1, 64, 2, 2), padding=1)
+    y.sum().backward()
+    assert_near(y, expected, device)
+    assert_near(ours.grad, x.grad, device)
+
+
 def test_a_convolutions_gradient(device, exact, forbid_dequantize):
     weight, values = gaussian("q8_0", device, SHAPE)
     x = torch.randn(2, 256, 3, 3, dtype=torch.float64, requires_grad=True)
