@@ -3,11 +3,10 @@
 import http.client
 import io
 import json
-import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from threading import Event, Thread
+from functools import partialmethod
+from threading import Event
 from types import SimpleNamespace
 
 import openai
@@ -19,13 +18,12 @@ from chat_models import CONTEXT, END, generated, turn, write_chat_model
 from packmul._base import precision
 from packmul.cli.main import _build_parser, main
 from packmul.cli.serve import scheduler as scheduling
-from packmul.cli.serve.api import Api
-from packmul.cli.serve.server import announce, serving
-from packmul.fusion import batching, drafts, steps
+from packmul.cli.serve.completions import CompletionApi
+from packmul.cli.serve.server import announce
+from packmul.fusion import drafts, steps
+from servers import KEY, PATIENCE, client_of, running, wait_until
 
-KEY = "open-sesame"
 HELLO = [turn("user", "Hello")]
-PATIENCE = 30
 
 # OpenAI's client says so of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")
@@ -42,26 +40,14 @@ def loaded(folder):
     return model, packmul.load_tokenizer(folder)
 
 
-def client_of(url, key=KEY):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(
-        base_url=url, api_key=key, max_retries=0, timeout=PATIENCE, http_client=direct
-    )
-
-
 @pytest.fixture(scope="module")
 def start(loaded):
     with ExitStack() as stack:
 
         def start(key=KEY, parallel=16):
-            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             scheduler = scheduling.Scheduler(loaded[0], parallel)
-            stack.enter_context(serving(Api(scheduler, loaded[1], "tiny", CONTEXT, key), listener))
-            (thread := Thread(target=scheduler.run)).start()
-            stack.callback(thread.join)
-            stack.callback(scheduler.close)
-            client = client_of(f"http://127.0.0.1:{listener.getsockname()[1]}/v1")
-            return SimpleNamespace(client=stack.enter_context(client), jobs=scheduler._jobs)
+            api = CompletionApi(scheduler, loaded[1], "tiny", CONTEXT, key)
+            return stack.enter_context(running(api))
 
         yield start
 
@@ -79,24 +65,18 @@ def client(server):
 @pytest.fixture
 def passes(monkeypatch):
     """`seen` has each pass's numbers of tokens. Passes wait while `gate` is cleared."""
-    spy, step = SimpleNamespace(seen=[], gate=Event()), batching.step
+    spy = SimpleNamespace(seen=[], gate=Event())
 
-    def watched(model, requests):
-        spy.seen.append([len(tokens) for tokens, _ in requests])
+    def watched(self, original, tokens):
+        spy.seen.append([len(tokens) // self.batch] * self.batch)
         assert spy.gate.wait(PATIENCE)
-        return step(model, requests)
+        original(self, tokens)
 
-    monkeypatch.setattr(batching, "step", watched)
+    for name in "read", "run":
+        monkeypatch.setattr(steps.Steps, name, partialmethod(watched, getattr(steps.Steps, name)))
     spy.gate.set()
     yield spy
     spy.gate.set()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def complete(client, prompt="Once", **options):
@@ -255,7 +235,7 @@ def test_a_long_prompt_does_not_hold_up_a_short_one(client, passes):
     streams.append(complete(client, "short", max_tokens=2, stream=True))
     passes.gate.set()
     assert all(map(list, streams))
-    assert passes.seen == [[256], [256], [5], [256], [1], [232]]
+    assert passes.seen == [[256], [256], [5], [256], [1], [232], [1]]
 
 
 def test_a_prompt_in_chunks_has_the_answer_of_generate(client, loaded, monkeypatch):
@@ -278,7 +258,7 @@ def test_a_client_that_hangs_up_stops_its_generation(server, passes, stream):
 
 
 def test_requests_wait_for_a_place_until_too_many_do(start, passes, monkeypatch):
-    monkeypatch.setattr(scheduling, "MOST_WAITING", 1)
+    monkeypatch.setattr("packmul.cli.serve.jobs.MOST_WAITING", 1)
     client = start(parallel=1).client
     passes.gate.clear()
     streams = [complete(client, stream=True) for _ in range(2)]
@@ -289,13 +269,14 @@ def test_requests_wait_for_a_place_until_too_many_do(start, passes, monkeypatch)
     assert max(map(len, passes.seen)) == 1
 
 
-def test_a_failed_step_fails_its_request_and_not_the_server(client, monkeypatch):
-    def fail(model, requests):
+@pytest.mark.parametrize("name", ["read", "run"])
+def test_a_failed_step_fails_its_request_and_not_the_server(client, monkeypatch, name):
+    def fail(self, tokens):
         raise MemoryError
 
     expected = text_of(client)
     with monkeypatch.context() as patch:
-        patch.setattr(batching, "step", fail)
+        patch.setattr(steps.Steps, name, fail)
         with pytest.raises(openai.InternalServerError, match="MemoryError"):
             complete(client)
         with pytest.raises(openai.APIError, match="MemoryError"):
@@ -350,7 +331,7 @@ def test_the_key_guards_every_route(client):
     for ask in (chat, complete, lambda it: it.models.list()):
         with pytest.raises(openai.AuthenticationError):
             ask(stranger)
-    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings"):
+    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings: tiny is a language model"):
         client.embeddings.create(model="tiny", input="a")
 
 
@@ -378,7 +359,7 @@ def test_a_taken_port_and_an_empty_key_are_refused_before_loading(client, tmp_pa
 
 
 def test_the_command_serves_until_ctrl_c(folder, loaded, monkeypatch):
-    def interrupt(model, requests):
+    def interrupt(self, tokens):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("sys.stdout", printed := io.StringIO())
@@ -394,7 +375,7 @@ def test_the_command_serves_until_ctrl_c(folder, loaded, monkeypatch):
                 with pytest.raises(openai.AuthenticationError):
                     client.with_options(api_key="wrong").models.list()
             finally:
-                monkeypatch.setattr(batching, "step", interrupt)
+                monkeypatch.setattr(steps.Steps, "read", interrupt)
                 with pytest.raises(openai.APIError, match="shutting down"):
                     list(complete(client, stream=True))
     assert status.result() == 130

@@ -12,8 +12,6 @@ from torch import Tensor
 from transformers import (
     EosTokenCriteria,
     MaxLengthCriteria,
-    MinLengthLogitsProcessor,
-    MinNewTokensLengthLogitsProcessor,
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
@@ -22,6 +20,7 @@ from transformers import (
 )
 
 from packmul._base.tensors import cpu_values, native_matrix
+from packmul.fusion.hiding import hidden_by, quickened
 from packmul.fusion.sampler import Sampler, draw_seed
 from packmul.fusion.steps import Steps
 
@@ -71,9 +70,9 @@ class Choices:
             self._tensor = torch.cat([self._tensor, more], 1)
         return self._tensor
 
-    def pick(self, steps: Steps, first_row: int) -> list[int]:
+    def pick(self, steps: Steps, first_row: int, *, may_have_changed: bool) -> list[int]:
         """Appends a token to each text."""
-        if self._processors:
+        if may_have_changed:
             self._share_out_processors()  # a streamer may have changed a setting
         if self.calls_back or self.records or self._in_python:
             return self.pick_from(steps.logits(first_row, len(self.texts)))
@@ -83,6 +82,8 @@ class Choices:
     def pick_from(self, logits: Tensor) -> list[int]:
         given = self._in_python(self.text(), logits)
         given = cpu_values("generate", "the result of a logits processor", given).float()
+        if self._in_python:
+            self._note_writes()
         self._share_out_processors()  # the caller's code may have changed a setting
         scores = given.new_empty(given.shape) if "scores" in self.records else None
         tokens = self.sampler.pick(
@@ -101,9 +102,13 @@ class Choices:
         if not is_usual:
             found = self._criteria(self.text(), self.records.get("scores"))
             self._ended = (found | torch.tensor(self._ended)).tolist()
-            for text, token in zip(self.texts, self.text()[:, -1].tolist(), strict=True):
-                text[-1] = token  # a criterion may have written to it
+            self._note_writes()
         return all(self._ended)
+
+    def _note_writes(self) -> None:
+        """What a processor or a criterion writes to the ids stays in the text."""
+        for text, written in zip(self.texts, self._tensor.tolist(), strict=True):
+            text[:] = written
 
     def _append(self, tokens: list[int]) -> list[int]:
         for i, text in enumerate(self.texts):
@@ -120,7 +125,7 @@ class Choices:
             _take_warpers(rest, self.sampler)
         while rest and _take_processor(rest[-1], self.sampler, len(self.texts)):
             rest.pop()
-        self._in_python = type(self._processors)(rest)
+        self._in_python = type(self._processors)(quickened(rest, self.sampler.prompt_length))
 
 
 def _take_warpers(processors: list[Any], sampler: Sampler) -> None:
@@ -148,11 +153,8 @@ def _take_processor(processor: Any, sampler: Sampler, batch: int) -> bool:
             return False
         sampler.repetition_penalty, sampler.ignored = processor.penalty, ignored
         return True
-    if type(processor) is MinLengthLogitsProcessor:
-        length = processor.min_length
-    elif type(processor) is MinNewTokensLengthLogitsProcessor:
-        length = processor.prompt_length_to_skip + processor.min_new_tokens
-    else:
+    if (found := hidden_by(processor, sampler.prompt_length)) is None:
         return False
-    sampler.delayed += [(it, length) for it in processor.eos_token_id.flatten().tolist()]
+    tokens, until = found
+    sampler.delayed += [(it, until) for it in tokens]
     return True
