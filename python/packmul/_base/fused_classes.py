@@ -46,6 +46,7 @@ FUSED_BLOCKS: dict[str, tuple[str, ...]] = {
         "FluxSingleTransformerBlock",
         "FluxTransformerBlock",
     ),
+    "transformers.models.resnet.modeling_resnet": ("ResNetModel", "ResNetStage"),
 }
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from packmul.fusion import resnets
 from packmul.fusion.blocks import Block
 from packmul.fusion.calls import Forward, by_name, is_observed
 from packmul.fusion.diffusion_blocks import BasicBlock, FluxBlock, FluxSingleBlock, Sd3Block
@@ -15,6 +16,8 @@ BLOCKS: dict[str, type[Block]] = {
     "FluxSingleTransformerBlock": FluxSingleBlock,
     "FluxTransformerBlock": FluxBlock,
     "JointTransformerBlock": Sd3Block,
+    "ResNetModel": resnets.Model,
+    "ResNetStage": resnets.Stage,
 }
 
 
