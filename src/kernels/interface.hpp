@@ -97,6 +97,10 @@ struct Task {
   /// For each span that a kernel rounds again, it stores the mean square of a weight's error there,
   /// summed over the outputs. It may be null.
   float* panel_noise = nullptr;
+  /// Null, or the first row of float32 that the epilogue will store. A panel prefetches them, since
+  /// memory is idle meanwhile.
+  const float* outputs = nullptr;
+  std::int64_t output_stride = 0;
 };
 
 /// A kernel may read this many spans past the end of a task's activations, and ignores them.

@@ -202,6 +202,12 @@ class Pass {
     prefetch_for_epilogue(block, group, tiles);
     Task task = call_.task(tiles, batch_.spans_of(block), rows_in(block), first_sums(block, tiles));
     task.panel_noise = panels_.of_task(block, group);
+    if (const Matrix& y = call_.y;
+        y.type == DType::Float32 && y.column_stride == 1 && rows_.list == nullptr) {
+      task.outputs = static_cast<const float*>(
+          address_of(y, first_ + block * cuts_.block_rows, call_.outputs_of(tiles.first, 1).begin));
+      task.output_stride = y.row_stride;
+    }
     if (call_.is_sparse) {
       multiply_sparse(task, block);
       add_sparse_outliers(call_, task, outliers);

@@ -9,36 +9,13 @@
 #include "operators/mixture.hpp"
 #include "operators/rows.hpp"
 #include "program/frame.hpp"
+#include "program/products.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/message.hpp"
 #include "weight/additions.hpp"
 
 namespace packmul {
 namespace {
-
-/// The packed weights that take one node.
-struct Products {
-  std::size_t operator_index = 0;
-  std::vector<Weight> weights;
-  std::vector<std::optional<ConstVector>> biases;
-  std::vector<Node> outputs;
-
-  void run(Node x, Frame& frame, const Executor& executor) const {
-    if (weights.size() == 1) {
-      LinearOptions options = frame.options;
-      options.bias = biases[0];
-      return linear(as_input(frame.matrix(x)), weights[0], frame.matrix(outputs[0]), options,
-                    executor);
-    }
-    std::vector<Epilogue> epilogues;
-    epilogues.reserve(outputs.size());
-    for (std::size_t i = 0; i < outputs.size(); ++i)
-      epilogues.push_back({frame.matrix(outputs[i]), biases[i]});
-    PreparedInput& input = frame.prepared_for(weights);
-    input.prepare(as_input(frame.matrix(x)), executor);
-    input.multiply(epilogues, executor);
-  }
-};
 
 void check_product(Node x, std::int64_t rows, std::int64_t columns,
                    const std::optional<ConstVector>& bias) {
@@ -114,13 +91,13 @@ class ProgramBuilder::State {
                      const Prepare& prepare) {
     const Node queries = inputs[0];
     check_attention(queries.width, like, options);
-    const auto run = [=, index = plan.operators.size()](Frame& frame, const Matrix& y,
-                                                        const Executor& executor) {
+    const auto run = [=, result = nodes()](Frame& frame, const Matrix& y,
+                                           const Executor& executor) {
       std::vector<Queries> sequences;
       sequences.reserve(frame.segments.size());
       for (const auto& [sequence, first, rows, outputs] : frame.segments) {
         const auto [cache, mask] = prepare(frame, sequences.size(), executor);
-        const std::int64_t skipped = frame.is_last_attention(index) ? rows - outputs : 0;
+        const std::int64_t skipped = frame.is_last_attention(result) ? rows - outputs : 0;
         sequences.push_back(
             {*cache, as_input(rows_of(frame.matrix(queries), first + skipped, rows - skipped)),
              rows_of(y, first + skipped, rows - skipped),
@@ -131,10 +108,32 @@ class ProgramBuilder::State {
     return add_on_all_rows(std::move(inputs), queries.width, run);
   }
 
+  /// Moves each gate that only one weight takes into that weight's product.
+  void fold_gates() {
+    std::vector<int> readers(nodes());
+    ++readers[plan.output.index];
+    for (const Operator& it : plan.operators) {
+      for (const Node& node : it.inputs) ++readers[node.index];
+    }
+    std::vector<bool> is_folded(nodes());
+    for (const auto& [index, gate] : gates) {
+      const auto found = products.find(index);
+      if (readers[index] != 1 || found == products.end()) continue;
+      Products& it = *found->second;
+      if (it.weights.size() != 1) continue;
+      it.gate = gate;
+      plan.operators[it.operator_index].inputs = {gate.x, gate.factor.value_or(gate.x)};
+      is_folded[index] = true;
+    }
+    std::erase_if(plan.operators,
+                  [&](const Operator& it) { return it.on_row && is_folded[it.outputs[0].index]; });
+  }
+
   [[nodiscard]] int nodes() const { return static_cast<int>(widths_.size()); }
 
   Plan plan;
   std::map<int, std::shared_ptr<Products>> products;  // by their input
+  std::map<int, Gate> gates;                          // by their result
 
  private:
   Operator& add(std::vector<Node> inputs, std::int64_t width) {
@@ -163,9 +162,10 @@ Node ProgramBuilder::linear(Node x, const Weight& weight, std::optional<ConstVec
   std::shared_ptr<Products>& products = state_->products[x.index];
   if (!products) {
     products = std::make_shared<Products>();
+    products->x = x;
     products->operator_index = operators.size();
-    operators.push_back({{x}, {}, nullptr, [x, products](Frame& frame, const Executor& executor) {
-                           products->run(x, frame, executor);
+    operators.push_back({{x}, {}, nullptr, [products](Frame& frame, const Executor& executor) {
+                           products->run(frame, executor);
                          }});
   }
   products->weights.push_back(weight);
@@ -229,11 +229,12 @@ Node ProgramBuilder::norm(Node x, const Norm& norm) {
 
 Node ProgramBuilder::activate(Node x, Activation activation, std::optional<Node> factor) {
   check_width("activate", factor.value_or(x), x.width);
-  return state_->add_on_row(
-      {x, factor.value_or(x)}, [=](const Frame& frame, std::int64_t row, float* y) {
-        frame.operators.activate(activation, frame.at(x, row),
-                                 factor ? frame.at(*factor, row) : nullptr, y, x.width);
-      });
+  const Gate gate{activation, x, factor};
+  const Node result = state_->add_on_row(
+      {x, factor.value_or(x)},
+      [gate](const Frame& frame, std::int64_t row, float* y) { gate.compute(frame, row, y); });
+  state_->gates.emplace(result.index, gate);
+  return result;
 }
 
 Node ProgramBuilder::add(Node a, Node b, float scale) {
@@ -332,6 +333,7 @@ Program ProgramBuilder::finish(Node output) {
   state_->check(output);
   const std::unique_ptr<State> state = std::exchange(state_, std::make_unique<State>());
   state->plan.output = output;
+  state->fold_gates();
   plan_buffers(state->plan, state->nodes());
   return Program(std::make_shared<const Plan>(std::move(state->plan)));
 }

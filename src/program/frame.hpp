@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -59,8 +60,11 @@ class Frame {
     return it;
   }
 
-  [[nodiscard]] bool is_last_attention(std::size_t operator_index) const {
-    return operator_index + 1 == plan_.operators_for_all_tokens;
+  /// By the index of its result.
+  [[nodiscard]] bool is_last_attention(int node) const {
+    const std::size_t count = plan_.operators_for_all_tokens;
+    return count > 0 &&
+           std::ranges::count(plan_.operators[count - 1].outputs, node, &Node::index) > 0;
   }
 
   LinearOptions options;

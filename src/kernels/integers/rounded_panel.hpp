@@ -58,7 +58,12 @@ class RoundedPanel {
 #elif PACKMUL_HAS_SDOT
     if (task.use_i8mm) return multiply_in_pairs(task, x);
 #endif
+    const bool is_last = task.outputs != nullptr && span + 1 == span_count(task.steps);
     for_row_groups<rounded_tile.rows>(task.rows, [&]<int Rows>(int row) {
+      for (int i = row; is_last && i < row + Rows; ++i) {
+        prefetch<task_tiles * line_bytes, Cache::Second>(task.outputs,
+                                                         i * task.output_stride * sizeof(float));
+      }
       for (int tile = 0; tile < tiles_; tile += rounded_tile.tiles) {
         add_products<Rows>(tile, x + row, sums_at(task, row, tile));
       }
