@@ -41,6 +41,11 @@ FUSED_ENCODERS = {
 }
 #: Modules that are fused one by one, by where their classes are defined.
 FUSED_BLOCKS: dict[str, tuple[str, ...]] = {
+    "diffusers.models.attention": ("BasicTransformerBlock", "JointTransformerBlock"),
+    "diffusers.models.transformers.transformer_flux": (
+        "FluxSingleTransformerBlock",
+        "FluxTransformerBlock",
+    ),
     "transformers.models.resnet.modeling_resnet": ("ResNetModel", "ResNetStage"),
 }
 

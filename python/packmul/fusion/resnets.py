@@ -1,12 +1,12 @@
 """transformers' ResNets. Each stage is one chain of convolutions, with their channels last."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, get_num_threads
-from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
 
 from packmul._base.internals import buffers_of, modules_of, suggest_memory_format, without_hooks
 from packmul._base.precision import current_precision, precision
@@ -202,5 +202,7 @@ class Model(_OfImages):
             x = chain.run(states[-1], *(seen if chain is self._chains[-1] else inner))
             states = [*states, x] if has_states else [x]
         kept: Any = tuple(states) if has_states else None
-        output = BaseModelOutputWithPoolingAndNoAttention(x, module.pooler(x), kept)
+        # Not by an import, which would need transformers for diffusers' blocks too.
+        kind = sys.modules[type(module).__module__].BaseModelOutputWithPoolingAndNoAttention
+        output = kind(x, module.pooler(x), kept)
         return output if is_dict else output.to_tuple()
