@@ -46,7 +46,7 @@ def quantize_model(
     fuse: bool = True,
     progress: bool = True,
 ) -> QuantizationReport:
-    """Packs a model's linear, embedding, attention, expert and 1 x 1 convolution weights in place.
+    """Packs a model's linear, embedding, attention, expert and convolution weights in place.
 
     Most matrices get the format. The head, convolutions, the layers that a mixture favours and
     those whose rows the format does not fit get more bits, and small layers stay in float.

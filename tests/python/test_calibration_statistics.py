@@ -23,7 +23,7 @@ def mean_squares(x):
 
 
 def hessians(model, batches):
-    matrices = {name: slots[0].matrix for name, slots in float_weights(model).items()}
+    matrices = {name: slots[0].rows for name, slots in float_weights(model).items()}
     survey = passes.Survey(model, matrices, checked_batches(batches), progress=False)
     return {group: statistics.hessian for group, statistics in survey.groups(matrices)}
 
@@ -74,6 +74,13 @@ def test_separate_projections_and_pointwise_convolutions():
     image = torch.randn(2, 32, 4, 4)
     found = importance(nn.Conv2d(32, 8, 1), image)
     torch.testing.assert_close(found["weight"], mean_squares(image.movedim(1, -1)))
+
+
+def test_a_convolution_sees_its_patches():
+    image, options = torch.randn(2, 16, 9, 8), {"stride": (2, 1), "padding": 1, "dilation": 2}
+    found = importance(nn.Conv2d(16, 16, (3, 2), **options), image)
+    patches = nn.functional.unfold(image, (3, 2), **options).mT
+    torch.testing.assert_close(found["weight"], mean_squares(patches))
 
 
 def test_padding_does_not_count():

@@ -228,7 +228,19 @@ class TestModels:
         assert layer.weight._storage.tiles.nbytes == rows.numel() // 32 * 34
         assert error(layer(x), dense(x)) < 0.02
 
-    @pytest.mark.parametrize("options", [{"method": "gptq"}, {"bits": 12}], ids=str)
+    def test_a_baked_lora_keeps_the_format(self):
+        model, x = self.model(), torch.randn(1, 3, 14, 14)
+        packmul.quantize_model(model, "q8_0", progress=False)
+        factors = {"A": torch.randn(4, 64, 3, 3), "B": torch.randn(256, 4, 1, 1) / 100}
+        packmul.add_lora(model, {f"3.lora_{k}.weight": v for k, v in factors.items()})
+        expected = model(x)
+        packmul.bake_lora(model)
+        assert self.formats(model)[3] == "q8_0"
+        assert error(model(x), expected) < 0.03
+
+    @pytest.mark.parametrize(
+        "options", [{"method": "awq"}, {"method": "gptq"}, {"bits": 12}], ids=str
+    )
     def test_calibration(self, options):
         model, x = self.model().append(nn.Conv2d(256, 256, 1)), torch.randn(2, 3, 14, 14)
         expected = copy.deepcopy(model)(x)

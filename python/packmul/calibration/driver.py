@@ -30,7 +30,7 @@ def measure_importance(
     """
     check_is_module("measure_importance", model)
     weights = float_weights(model)
-    matrices = {name: slots[0].matrix for name, slots in weights.items()}
+    matrices = {name: slots[0].rows for name, slots in weights.items()}
     survey = Survey(model, matrices, checked_batches(calibration, model), progress=progress)
     statistics = survey.channel_statistics()
     return {name: _importance(found, weights[name]) for name, found in statistics.items()}
@@ -60,7 +60,7 @@ class Calibration(Generic[T]):
         self._decisions = {decision.tensor.name: decision for decision in plan}
         budget = None if bits is None else self._budget(bits)
         firsts = (it.tensor.slots[0] for it in self._decisions.values() if it.tensor.slots)
-        matrices = {slot.name: slot.matrix for slot in firsts}
+        matrices = {slot.name: slot.rows for slot in firsts}
         survey = Survey(self._model, matrices, self._batches, progress=self._progress)
         statistics = survey.channel_statistics()
         if budget is not None and budget.sizes:

@@ -53,7 +53,7 @@ class Watcher(TorchDispatchMode):
         elif operator in _GROUPED_PRODUCTS:
             self._see_groups(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
         elif operator == "convolution" and self._owner(args[1]) is not None:
-            self._see(args[0].movedim(1, -1), args[1].flatten(1).T)
+            self._see(_patches(*args[:2], *args[3:6]), args[1].flatten(1).T)
         result = func(*args, **kwargs)
         if operator == "index" and len(args[1]) == 1 and (name := self._owner(args[0])):
             is_stack = args[0].dim() == 3 and args[1][0].shape == result.shape[:1]
@@ -98,6 +98,17 @@ class Watcher(TorchDispatchMode):
             return
         for weight, (start, stop) in zip(stack, pairwise([0, *ends.tolist()]), strict=True):
             self._see(inputs[start:stop], weight)
+
+
+def _patches(x: Tensor, weight: Tensor, *settings: Sequence[int]) -> Tensor:
+    """What a convolution's filters multiply, as rows. The settings: stride, padding, dilation."""
+    axes = x.ndim - 2
+    stride, padding, dilation = (list(it) * (axes // len(it)) for it in settings)
+    x = torch.constant_pad_nd(x, [margin for margin in reversed(padding) for _ in range(2)])
+    for axis, size in enumerate(weight.shape[2:]):
+        reach = dilation[axis] * (size - 1) + 1
+        x = x.unfold(2 + axis, reach, stride[axis])[..., :: dilation[axis]]
+    return x.movedim(1, 1 + axes).reshape(-1, weight[0].numel())
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -152,7 +152,7 @@ def _slots_by_tensor(
             names |= {name.replace(old, part) for name in names for part in parts}
         for tensor in (tensors[name] for name in sorted(names) if name in tensors):
             is_upright = source.is_for_llama_cpp or tensor.is_transposed or not slots[0].transposed
-            if is_upright and tensor.shape[-1] == slots[0].matrix.shape[-1]:
+            if is_upright and tensor.shape[-1] == slots[0].rows.shape[-1]:
                 found[tensor.name] = slots
     return found
 

@@ -53,11 +53,13 @@ def constrained(source: Source) -> list[SourceTensor]:
             barrier = "integers" if tensor.format in INTEGER_FORMATS else VECTOR
             return replace(tensor, barrier=barrier, matrix=None)
         is_named_so = tensor.name.endswith(".weight") and not source.is_for_llama_cpp
+        is_layers = matrix.is_convolution and bool(tensor.slots) and tensor.orig_shape is None
+        has_filters = (is_layers and not is_image_model) or set(tensor.shape[2:]) == {1}
         tensor = replace(
             tensor,
             matrix=matrix,
             place=places[matrix],
-            is_pointwise=is_named_so and set(tensor.shape[2:]) == {1},
+            has_filters=is_named_so and has_filters,
             may_be_flat=source.architecture in image_models.FLATTENED_ARCHITECTURES,
         )
         if source.is_for_llama_cpp and _is_no_layer(tensor) and not is_quantized(tensor.format):
@@ -87,7 +89,7 @@ def _obstacle(tensor: SourceTensor, source: Source, is_prefixed: bool) -> str | 
     if is_image_model and (reason := image_models.reason_to_keep(tensor, prefixed=is_prefixed)):
         return reason
     is_kernel = len(shape) > 3 or (len(shape) == 3 and shape[-1] % 32 != 0)
-    if is_kernel and not (tensor.is_pointwise or (tensor.may_be_flat and len(shape) == 4)):
+    if is_kernel and not (tensor.has_filters or (tensor.may_be_flat and len(shape) == 4)):
         return "a convolution kernel or another table that is not a stack of matrices"
     return None
 

@@ -45,8 +45,8 @@ class SourceTensor(Candidate):
     """Whether it is the transpose of the tensor of this name, whose inputs run down its columns."""
     read_transposed: Callable[[int, int], Tensor] | None = None
     """For a weight whose blocks run down its columns: gives those, as the rows of its transpose."""
-    is_pointwise: bool = False
-    """Whether it is a 1 x 1 convolution's, whose blocks run along its input channels."""
+    has_filters: bool = False
+    """Whether it is a convolution's whose blocks run along all that one output multiplies."""
     may_be_flat: bool = False
     """Whether it may be stored in rows of 256, if its own do not fit the format."""
     kept_format: str | None = None
@@ -57,7 +57,7 @@ class SourceTensor(Candidate):
         return self.decoded_from or self.format
 
     def row_length_for(self, format: str) -> int:
-        length = self.shape[1 if self.is_pointwise else -1]
+        length = prod(self.shape[1:]) if self.has_filters else self.shape[-1]
         is_misfit = length % format_info(format).block_values != 0
         is_flat = is_misfit and self.may_be_flat and self.size % _FLAT_ROW == 0
         return _FLAT_ROW if is_flat else length
@@ -68,7 +68,7 @@ class SourceTensor(Candidate):
 
     def sample(self, row_length: int) -> Tensor:
         rows, group = prod(self.shape[:-1]), self.row_group
-        wanted = SAMPLE_ROWS * max(1, row_length // self.shape[-1] if self.is_pointwise else 1)
+        wanted = SAMPLE_ROWS * max(1, row_length // self.shape[-1] if self.has_filters else 1)
         count = min(rows, -(-wanted // group) * group)
         start = (rows - count) // 2 // group * group
         return _recut(float32(self.read(start, start + count)[:wanted]), row_length)

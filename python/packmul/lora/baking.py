@@ -75,11 +75,11 @@ def _format_for(name: str, slot: Slot, requested: str | None) -> str | None:
     own = weight._storage.format
     if requested is None or own.bits > format_info(requested).bits:
         requested = dense_format(own).name  # a LoRA leaves no zeros
-    return fitting_format(requested, slot.matrix.shape[-1])
+    return fitting_format(requested, slot.rows.shape[-1])
 
 
 def _baked(name: str, slot: Slot, asked: str | None, may_grow: bool) -> tuple[Tensor, BakedLayer]:
-    wanted = slot.matrix
+    wanted = slot.rows
     assert isinstance(wanted, PackedTensor)
     base = wanted.base()
     if asked is None:
