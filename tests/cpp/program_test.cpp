@@ -180,6 +180,31 @@ TEST_P(Operators, SumsAndScales) {
   }
 }
 
+TEST_P(Operators, Concatenation) {
+  Graph graph({3});
+  const Value a = graph.input(5);
+  EXPECT_TRUE(is_right(graph, graph.concatenate(graph.concatenate(a, graph.input(19)), a)));
+}
+
+TEST_P(Operators, AGateIsRightWhoeverReadsIt) {
+  for (const char* format : {"q8_0", "bf16", "sparse_int8"}) {
+    for (const std::int64_t rows : {1, 60}) {
+      Graph graph({rows});
+      const Weight weight = gaussian_weight(random, Format(format), 64, 64);
+      const Value x = graph.input(64);
+      const Value factor = graph.input(64);
+      const Value alone = graph.activate(x, Activation::Gelu, &factor);
+      const Value shared = graph.activate(factor, Activation::Silu);
+      // It lies between the first gate and its product, and would take over a dead input.
+      const Value between = graph.add(x, factor);
+      const Value first =
+          graph.concatenate(graph.linear(alone, weight), graph.linear(shared, weight));
+      const Value y = graph.concatenate(first, graph.add(shared, between));
+      EXPECT_TRUE(is_right(graph, y, product_tolerance)) << format << ", " << rows;
+    }
+  }
+}
+
 TEST_P(Operators, RotaryEmbeddings) {
   for (const RotaryPairs pairs : {RotaryPairs::Halves, RotaryPairs::Neighbours}) {
     for (const auto& [head_size, turned] : {std::pair{2, 1}, {7, 3}, {64, 32}, {80, 19}}) {

@@ -167,6 +167,13 @@ Value Graph::scale_columns(const Value& x) {
           like(x.rows, [&](auto row, auto i) { return x.rows[row][i] * factors.get(0, i); })};
 }
 
+Value Graph::concatenate(const Value& a, const Value& b) {
+  Rows y = a.rows;
+  for (std::size_t row = 0; row < y.size(); ++row)
+    y[row].insert(y[row].end(), b.rows[row].begin(), b.rows[row].end());
+  return {builder_.concatenate(a.node, b.node), y};
+}
+
 Value Graph::rotary(const Value& x, int head_size, const Value& cosines, const Value& sines,
                     RotaryPairs pairs) {
   const std::int64_t count = cosines.node.width;

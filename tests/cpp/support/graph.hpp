@@ -40,6 +40,7 @@ class Graph {
   Value add(const Value& a, const Value& b, float scale = 1);
   Value scale_rows(const Value& x, const Value& factor);
   Value scale_columns(const Value& x);
+  Value concatenate(const Value& a, const Value& b);
   Value rotary(const Value& x, int head_size, const Value& cosines, const Value& sines,
                RotaryPairs pairs = RotaryPairs::Halves);
   Value attention(const Value& queries, const Value& keys, const Value& values, int head_size,
