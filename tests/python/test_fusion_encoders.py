@@ -12,7 +12,8 @@ import transformers
 from torch import nn
 
 import packmul
-from fused_models import assert_same, program_runs, tokens
+from fused_models import assert_same, continued, program_runs, tokens
+from fused_models import twins as decoder_twins
 from packmul._base.fused_classes import FUSED_BLOCKS, FUSED_ENCODERS
 from packmul.fusion.encoder_families import ENCODERS
 from packmul.fusion.kinds import BLOCKS
@@ -239,6 +240,23 @@ def test_a_decoder_is_not_taken_for_an_encoder():
     fused, plain = twins(is_decoder=True)
     assert runs_of(fused, plain, padded(fused, [(0, 20)]), use_cache=False) == 0
     assert "is a decoder's" in str(packmul.fuse(fused))
+
+
+def test_an_encoder_under_a_causal_head_generates():
+    config = transformers.BertConfig(**TEXT, is_decoder=True)
+    fused = transformers.BertLMHeadModel(config).eval()
+    plain = copy.deepcopy(fused)
+    packmul.quantize_model(fused, "q8_0", progress=False)
+    packmul.quantize_model(plain, "q8_0", fuse=False, progress=False)
+    assert torch.equal(*(it.generate(tokens(), max_new_tokens=4) for it in (fused, plain)))
+    assert_same(*continued(fused, plain, [[5, 6, 7], [8, 9]]))  # as the server steps
+
+
+def test_a_model_that_gets_another_class_runs_in_pytorch():
+    """FSDP gives it one."""
+    for fused, plain in twins(), [it.model for it in decoder_twins()]:
+        fused.__class__ = type("Wrapped", (type(fused),), {})
+        assert runs_of(fused, plain, {"input_ids": tokens()}) == 0
 
 
 def test_replaced_code_fails_the_trial(monkeypatch):

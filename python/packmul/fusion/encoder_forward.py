@@ -14,6 +14,7 @@ from packmul._base.precision import current_precision
 from packmul._base.tensors import is_plain
 from packmul._native import Precision
 from packmul.fusion.calls import Forward, by_name, is_fusable, is_observed
+from packmul.fusion.encoder_families import ENCODERS
 from packmul.fusion.encoder_programs import EncoderPrograms
 from packmul.fusion.forward import cache_in, requests
 from packmul.fusion.marks import fusion_of
@@ -73,7 +74,7 @@ _call: ContextVar[_Call | None] = ContextVar("packmul.encoder_call", default=Non
 
 def encoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
     call = None
-    if vars(self).get(MARK) and not is_observed():
+    if vars(self).get(MARK) and type(self).__name__ in ENCODERS and not is_observed():
         if _hides_nothing(kwargs.get("attention_mask"), kwargs.get("input_ids")):
             kwargs["attention_mask"] = None  # transformers is slow to find that out
         call = _Call(self, by_name(original, args, kwargs))

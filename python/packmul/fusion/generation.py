@@ -20,10 +20,9 @@ from packmul.fusion.drafts import Drafts, may_draft, run_step
 from packmul.fusion.families import FAMILIES, decoder_of
 from packmul.fusion.forward import OF_IMAGES, cache_in, requests
 from packmul.fusion.hiding import quickened
-from packmul.fusion.programs import family_of
+from packmul.fusion.programs import family_of, is_fused_decoder
 from packmul.fusion.seq2seq_families import SEQ2SEQ
 from packmul.fusion.steps import CoreSteps, Steps
-from packmul.models.fusing import MARK
 
 _OF_THE_LOOP = {"logits_processor", "stopping_criteria", "generation_config", "streamer"}
 _OF_THE_LOOP |= {"logits_to_keep", "tokenizer"}
@@ -91,13 +90,7 @@ def beam_search(original: Forward, self: Any, input_ids: Tensor, *args: Any, **o
 
 
 def _is_fused(model: Any, prompt: Tensor) -> bool:
-    decoder = decoder_of(model)
-    return (
-        decoder is not None
-        and bool(vars(decoder).get(MARK))
-        and prompt.is_cpu
-        and not is_observed()
-    )
+    return is_fused_decoder(decoder_of(model)) and prompt.is_cpu and not is_observed()
 
 
 def _is_usual(model: Any, prompt: Tensor, options: dict[str, Any]) -> bool:

@@ -277,6 +277,12 @@ def family_of(decoder: Any) -> Family:
     return FAMILIES.get(name) or SEQ2SEQ[name]
 
 
+def is_fused_decoder(module: Any) -> bool:
+    """The mark is also on encoders, and it stays on a module that gets another class."""
+    name = type(module).__name__
+    return (name in FAMILIES or name in SEQ2SEQ) and bool(vars(module).get(MARK))
+
+
 def programs_of(model: Any) -> Programs | None:
     """Those of its present modules and weights, or None if it is not to be fused."""
-    return fusion_of(model, Programs)
+    return fusion_of(model, Programs) if is_fused_decoder(model) else None
