@@ -259,6 +259,15 @@ def test_a_model_that_gets_another_class_runs_in_pytorch():
         assert runs_of(fused, plain, {"input_ids": tokens()}) == 0
 
 
+def test_a_mask_of_ones_can_matter():
+    fused, plain = twins()
+    inputs, again = padded(fused, [(0, 20)]), torch.arange(20)[None] % 10
+    assert runs_of(fused, plain, inputs, position_ids=again) == 0
+    for it in fused, plain:
+        it.set_attn_implementation("eager")
+    assert runs_of(fused, plain, inputs | {"attention_mask": torch.ones(1, 15)}) == 0
+
+
 def test_replaced_code_fails_the_trial(monkeypatch):
     fused, plain = twins()
     assert runs_of(fused, plain, padded(fused)) == 1

@@ -55,7 +55,7 @@ class _Call:
     def run(self, layer: Any, x: Tensor) -> Tensor | None:
         is_first, self.has_begun = not self.has_begun, True
         if is_first and not is_observed():
-            self.plan = _plan_for(self.model, self.arguments)
+            self.plan = _plan_for(self.model, self.arguments, x)
         if (plan := self.plan) is None or (found := plan.programs.of_layers.get(layer)) is None:
             return None
         if self.has_run_whole:
@@ -75,7 +75,7 @@ _call: ContextVar[_Call | None] = ContextVar("packmul.encoder_call", default=Non
 def encoder_forward(original: Forward, self: Any, *args: Any, **kwargs: Any) -> Any:
     call = None
     if vars(self).get(MARK) and type(self).__name__ in ENCODERS and not is_observed():
-        if _hides_nothing(kwargs.get("attention_mask"), kwargs.get("input_ids")):
+        if _needs_no_mask(kwargs):
             kwargs["attention_mask"] = None  # transformers is slow to find that out
         call = _Call(self, by_name(original, args, kwargs))
     token = _call.set(call)
@@ -93,13 +93,17 @@ def encoder_layer_forward(original: Forward, self: Any, *args: Any, **kwargs: An
     return original(self, *args, **kwargs)
 
 
-def _hides_nothing(mask: object, ids: object) -> bool:
+def _needs_no_mask(arguments: dict[str, Any]) -> bool:
+    mask, ids = arguments.get("attention_mask"), arguments.get("input_ids")
+    # Only without a mask do positions that start again part the texts of a row.
+    if arguments.get("position_ids") is not None:
+        return False
     if not (isinstance(mask, Tensor) and isinstance(ids, Tensor) and is_plain(mask)):
         return False
     return mask.shape == ids.shape and not mask.is_floating_point() and bool(mask.numpy().all())
 
 
-def _plan_for(model: Any, arguments: dict[str, Any]) -> _Plan | None:
+def _plan_for(model: Any, arguments: dict[str, Any], x: Tensor) -> _Plan | None:
     """None if the arguments mean more than attention among all tokens but the padding."""
     unusual = requests(model.config, arguments)
     if not unusual <= _AROUND_LAYERS or cache_in(arguments) is not None:
@@ -111,7 +115,8 @@ def _plan_for(model: Any, arguments: dict[str, Any]) -> _Plan | None:
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     if "input_features" in unusual:  # Whisper ignores its mask
         mask = None
-    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and is_plain(mask)):
+    is_readable = isinstance(mask, Tensor) and is_plain(mask) and mask.shape == x.shape[:2]
+    if mask is not None and not is_readable:
         return None
     # transformers takes positions that start again for several texts in one row.
     if positions is not None and (positions.diff() != 1).any():
