@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.data2vec.modeling_data2vec_text import Data2VecTextLayer
 
 import packmul
 from fused_models import assert_same, continued, program_runs, tokens
@@ -208,6 +209,8 @@ def train(module):
         (lambda it: it.encoder.layer[1].output.dense.weight.add_(torch.eye(64, 96)), 1),
         (lambda it: it.encoder.layer[1].output.LayerNorm.bias.add_(1), 1),
         (lambda it: train(it.encoder.layer[1].output), 2),
+        (lambda it: it.encoder.layer[1].compile(backend="eager"), 2),
+        (lambda it: setattr(it.encoder.layer[1], "__class__", Data2VecTextLayer), 2),
         (
             lambda it: it.encoder.register_forward_pre_hook(
                 lambda _, a, named: (a, named | {"attention_mask": None}), with_kwargs=True
@@ -266,6 +269,19 @@ def test_a_mask_of_ones_can_matter():
     for it in fused, plain:
         it.set_attn_implementation("eager")
     assert runs_of(fused, plain, inputs | {"attention_mask": torch.ones(1, 15)}) == 0
+
+
+def test_a_wrapper_of_the_layers_class_sees_each_result(monkeypatch):
+    fused, plain = twins()
+    kind, seen = type(fused.encoder.layer[0]), []
+
+    def forward(*args, original=kind.forward, **kwargs):
+        seen.append(original(*args, **kwargs))
+        return seen[-1]
+
+    monkeypatch.setattr(kind, "forward", forward)
+    runs_of(fused, plain, padded(fused))
+    assert_same(seen[-2 * LAYERS], seen[-LAYERS])
 
 
 def test_replaced_code_fails_the_trial(monkeypatch):

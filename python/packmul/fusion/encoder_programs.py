@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from packmul._base.internals import modules_of, without_hooks
+from packmul._base.internals import is_compiled_in_place, modules_of, without_hooks
 from packmul._base.precision import precision
 from packmul._native import Error
 from packmul.fusion.builder import Builder, Reader, UnfusableError
@@ -73,7 +73,9 @@ class EncoderPrograms(Fusion):
         trial = partial(self._trial, model, list(kinds.values()))
         if reason := self.verdict(model, classes, frozenset(kinds), trial):
             raise UnfusableError(reason)
-        if len(self.of_layers) == len(layers) and not any(it.has_hooks() for it in layers):
+        if len(self.of_layers) < len(layers) or any(it.has_hooks() for it in layers):
+            return
+        if _can_hand_on(loops, layers):
             self.whole = self._stretch(model, layers, Watch())  # all that it reads is watched
 
     def _stretch(self, model: Any, layers: Sequence[Reader], watch: Watch) -> Stretch:
@@ -98,3 +100,10 @@ class EncoderPrograms(Fusion):
             if reason := difference(ours, theirs[0] if isinstance(theirs, tuple) else theirs):
                 return reason
         return None
+
+
+def _can_hand_on(loops: list[Reader], layers: list[Reader]) -> bool:
+    """Whether the call of each layer reaches our `forward` directly. Else it would run again."""
+    kind, *others = {type(it.module) for it in layers}
+    is_compiled = any(is_compiled_in_place(it.module) for it in (*loops, *layers))
+    return not others and not is_compiled and is_unchanged(kind.forward)
