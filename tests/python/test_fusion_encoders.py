@@ -284,6 +284,13 @@ def test_a_wrapper_of_the_layers_class_sees_each_result(monkeypatch):
     assert_same(seen[-2 * LAYERS], seen[-LAYERS])
 
 
+def test_t5_keeps_a_bias_that_its_first_layer_is_given():
+    fused, plain = twins("t5")
+    for it in fused, plain:
+        it.block[0].register_forward_pre_hook(lambda _, a: (*a[:2], torch.ones(1, 4, 20, 20)))
+    assert runs_of(fused, plain, padded(fused)) == 0
+
+
 def test_replaced_code_fails_the_trial(monkeypatch):
     fused, plain = twins()
     assert runs_of(fused, plain, padded(fused)) == 1

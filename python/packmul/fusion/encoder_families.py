@@ -1,7 +1,7 @@
 """Each family of encoders in terms of operators. A trial checks these against the modules."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ class Encoder:
     factor: str = ""
     gate: str = ""
     layer_scales: tuple[str, ...] = ()
+    #: Whether the first layer computes a bias for the scores, and hands it on to the others.
+    hands_on_bias: ClassVar[bool] = False
 
     def layer(self, build: Builder, layer: Reader, x: Node, model: Reader) -> Node:
         paths = {f"{self.attention}.{it}" for it in (*self.qkv, "relative_attention_bias")}
@@ -97,6 +99,8 @@ class Mpnet(Encoder):
 
 
 class T5(Encoder):
+    hands_on_bias = True
+
     def bias(self, build: Builder, model: Reader) -> RelativeBias:
         it = model.at(f"block.0.{self.attention}")
         count, reach = (

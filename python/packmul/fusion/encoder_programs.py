@@ -15,7 +15,7 @@ from packmul.fusion.builder import Builder, Reader, UnfusableError
 from packmul.fusion.calls import is_unchanged
 from packmul.fusion.encoder_families import ENCODERS
 from packmul.fusion.marks import TRIAL_TOKENS, Fusion, Verdicts, difference
-from packmul.fusion.programs import Batch, Stretch, check_layer
+from packmul.fusion.programs import BIAS_OF_UNFUSED, Batch, Stretch, check_layer
 from packmul.fusion.watch import Watch
 from packmul.tensor import PackedTensor
 
@@ -51,6 +51,8 @@ class EncoderPrograms(Fusion):
             watch, reason = Watch(), None
             try:
                 check_layer(layer, layers, self._config)
+                if self.family.hands_on_bias and index and layers[0].module not in self.of_layers:
+                    raise UnfusableError(BIAS_OF_UNFUSED)
                 stretch = self._stretch(model, [layer], watch)
                 self.of_layers[layer.module] = index, stretch
                 kinds.setdefault(tuple(stretch.classes), layer.module)

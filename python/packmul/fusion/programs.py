@@ -27,6 +27,8 @@ from packmul.fusion.watch import Watch
 from packmul.models.fusing import MARK
 from packmul.tensor import PackedTensor
 
+BIAS_OF_UNFUSED = "it takes its bias from the first layer, which is not fused"
+
 
 class Batch(NamedTuple):
     """Equally long sequences, of which only the last `outputs` tokens get a result."""
@@ -159,7 +161,7 @@ class Programs(Fusion):
         if not getattr(self._config, "is_causal", True):
             raise UnfusableError("it is not causal")
         if self.family.has_bias and 0 in self.reasons:
-            raise UnfusableError("it takes its bias from the first layer, which is not fused")
+            raise UnfusableError(BIAS_OF_UNFUSED)
         return self._stretch([index], watch, has_ends=False)
 
     def _whole(self) -> Stretch | None:
