@@ -150,6 +150,14 @@ def test_padding_does_not_run(family):
     assert (ours[2, :5] == ours[2, 4]).all()
 
 
+def test_t5_without_a_decoder_gives_each_pad_its_own_result():
+    fused = transformers.T5EncoderModel(transformers.T5Config(**MODELS["t5"])).eval()
+    plain = copy.deepcopy(fused)
+    packmul.quantize_model(fused, "f32", progress=False)
+    with packmul.precision("fast"):
+        assert runs_of(fused, plain, padded(fused), 0.02) == 1
+
+
 def test_hidden_tokens_that_are_no_pads_get_their_own_results():
     """ColBERT fills a query up with mask tokens, hides them from attention, and uses them."""
     fused, plain = twins(format="f32")

@@ -64,6 +64,9 @@ class Encoder:
         """Whether the program of that layer, or of all, can stand for it."""
         return True
 
+    def may_skip_padding(self, config: Any) -> bool:
+        return True
+
     def _attend(self, build: Builder, layer: Reader, x: Node, model: Reader) -> Node:
         it = layer.at(self.attention)
         if it.setting("is_causal") or it.setting("is_decoder"):
@@ -123,6 +126,10 @@ class T5(Encoder):
     def takes(self, x: Tensor, *, index: int | None) -> bool:
         """In PyTorch, later layers need the bias from the first. And float16 would overflow."""
         return index != 0 and x.dtype != torch.float16
+
+    def may_skip_padding(self, config: Any) -> bool:
+        """Its pads' results are far from alike, and image models such as IF attend to them."""
+        return bool(config.is_encoder_decoder)
 
 
 def _distances(reach: int) -> Tensor:

@@ -127,6 +127,7 @@ def _plan_for(model: Any, arguments: dict[str, Any], x: Tensor) -> _Plan | None:
         return None
     ids, pad = arguments.get("input_ids"), getattr(model.config, "pad_token_id", None)
     is_pad = None
+    skips = current_precision() == Precision.fast and programs.family.may_skip_padding(model.config)
     if isinstance(ids, Tensor) and is_plain(ids) and ids.shape == mask.shape and pad is not None:
-        is_pad = ids.numpy() == pad if current_precision() == Precision.fast else None
+        is_pad = ids.numpy() == pad if skips else None
     return _Plan(programs, Padding(seen, is_pad), whole)
