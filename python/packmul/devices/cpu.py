@@ -15,7 +15,7 @@ from packmul._base.precision import current_precision
 from packmul._base.tensors import DTYPES, allocate, native_matrix, native_vector
 from packmul._base.tensors import is_plain as is_plain  # one of the `Kernels`
 from packmul._native import DType, Format, Weight
-from packmul.devices.weight import MatrixAdditions
+from packmul.devices.weight import MatrixAdditions, Window
 
 
 def quantize(values: Tensor, format: Format, importance: Tensor | None = None) -> Weight:
@@ -168,6 +168,23 @@ def interleaved_linear(x: Tensor, weights: Sequence[Weight], bias: Tensor | None
         target = address + i * y.element_size(), rows, weight.rows, dtype, row_stride, count
         weight.linear(inputs, part, target, current_precision(), get_num_threads())
     return y.view(*x.shape[:-1], outputs)
+
+
+def convolution(
+    x: Tensor, filters: Sequence[Weight], window: Window, y: Tensor, bias: Tensor | None
+) -> None:
+    """Fills y. The i-th of n weights has the filters i::n."""
+    options = None if bias is None else native_vector(bias), current_precision(), get_num_threads()
+    _native.convolution(native_images(x), filters, window, native_images(y), *options)
+
+
+def transposed_convolution(x: Tensor, filters: Sequence[Weight], window: Window, y: Tensor) -> None:
+    settings = current_precision(), get_num_threads()
+    _native.transposed_convolution(native_images(x), filters, window, native_images(y), *settings)
+
+
+def native_images(tensor: Tensor) -> tuple[int, Sequence[int], DType, Sequence[int]]:
+    return tensor.data_ptr(), tensor.shape, DTYPES[tensor.dtype], tensor.stride()
 
 
 def uint8_linear(

@@ -106,6 +106,22 @@ struct AttentionKernels {
   void (*attend)(const AttentionTask&) = nullptr;
 };
 
+/// `y = values * scales + shifts + residual`, for some pixels and whole lines of channels.
+struct PixelsToFinish {
+  const float* values;  // [row][task_outputs]
+  std::int64_t rows;
+  std::int64_t channels;
+  const float* scales;
+  const float* shifts;
+  bool rectifies;
+  /// Of the last two, whose channels are adjacent.
+  DType type;
+  const void* residual;
+  std::int64_t residual_stride;
+  void* y;
+  std::int64_t y_stride;
+};
+
 /// Results may overwrite any argument of their size.
 struct OperatorKernels {
   void (*norm)(const NormTask&) = nullptr;
@@ -131,6 +147,14 @@ struct OperatorKernels {
                        std::int64_t size) = nullptr;
   /// Of the values under the limit.
   double (*sum_below)(const float* x, std::int64_t size, float limit) = nullptr;
+
+  /// One of the two is float32. It is quick where the source's columns are adjacent, and the
+  /// target's columns or rows.
+  void (*copy_matrix)(const ConstMatrix& from, const Matrix& to) = nullptr;
+  /// `patch[channel * count + tap] = taps[tap][channel]`. It may write 3 values past the end.
+  void (*gather_patch)(const void* const* taps, DType type, std::int64_t count,
+                       std::int64_t channels, float* patch) = nullptr;
+  void (*finish_pixels)(const PixelsToFinish&) = nullptr;
 };
 
 }  // namespace packmul

@@ -17,8 +17,8 @@ from packmul.models.slots import Slot
 _HALF_TYPES = {torch.float16, torch.bfloat16}
 _BYTE_FORMATS = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
 
-# Of these only 1 x 1 convolutions have a fused kernel. Any other weight would be expanded on
-# every call.
+# Of these only some convolutions have a fused kernel. Any other weight would be expanded on every
+# call.
 _DENSE_LAYERS = (
     ConvNd,
     nn.Bilinear,
@@ -41,9 +41,9 @@ def fit(value: Tensor, slot: Slot) -> Tensor:
     device = torch.device("cpu") if old.is_meta else old.device
     if _can_stay_packed(slot):
         if not isinstance(value, PackedTensor) and value.dtype in _HALF_TYPES - {old.dtype}:
-            value = slot.from_matrix(_pack_halves(slot.as_matrix(value)))
+            value = slot.from_matrix(_pack_halves(slot.as_rows(value)))
         elif value.dtype in _BYTE_FORMATS:
-            value = slot.from_matrix(_pack_bytes(slot.as_matrix(value)))
+            value = slot.from_matrix(_pack_bytes(slot.as_rows(value)))
         if isinstance(value, PackedTensor):
             return nn.Parameter(value.to(device, old.dtype), requires_grad=False)
 
