@@ -41,7 +41,11 @@ class Encoder:
         build.enter_all_but(layer, paths)
         for index, path in enumerate(self.norms):
             y = build.norm(layer.at(path), x) if self.norms_first else x
-            y = self.feed_forward(build, layer, y) if index else self._attend(build, layer, y, model)
+            y = (
+                self.feed_forward(build, layer, y)
+                if index
+                else self._attend(build, layer, y, model)
+            )
             if self.layer_scales:
                 scale = build.enter(layer.at(self.layer_scales[index]), "LayerScale")
                 y = build.scale_columns(scale, "lambda1", y)
