@@ -10,9 +10,11 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.data2vec.modeling_data2vec_text import Data2VecTextLayer
 
 import packmul
-from fused_models import assert_same, program_runs, tokens
+from fused_models import assert_same, continued, program_runs, tokens
+from fused_models import twins as decoder_twins
 from packmul._base.fused_classes import FUSED_BLOCKS, FUSED_ENCODERS
 from packmul.fusion.encoder_families import ENCODERS
 from packmul.fusion.kinds import BLOCKS
@@ -148,6 +150,14 @@ def test_padding_does_not_run(family):
     assert (ours[2, :5] == ours[2, 4]).all()
 
 
+def test_t5_without_a_decoder_gives_each_pad_its_own_result():
+    fused = transformers.T5EncoderModel(transformers.T5Config(**MODELS["t5"])).eval()
+    plain = copy.deepcopy(fused)
+    packmul.quantize_model(fused, "f32", progress=False)
+    with packmul.precision("fast"):
+        assert runs_of(fused, plain, padded(fused), 0.02) == 1
+
+
 def test_hidden_tokens_that_are_no_pads_get_their_own_results():
     """ColBERT fills a query up with mask tokens, hides them from attention, and uses them."""
     fused, plain = twins(format="f32")
@@ -207,6 +217,8 @@ def train(module):
         (lambda it: it.encoder.layer[1].output.dense.weight.add_(torch.eye(64, 96)), 1),
         (lambda it: it.encoder.layer[1].output.LayerNorm.bias.add_(1), 1),
         (lambda it: train(it.encoder.layer[1].output), 2),
+        (lambda it: it.encoder.layer[1].compile(backend="eager"), 2),
+        (lambda it: setattr(it.encoder.layer[1], "__class__", Data2VecTextLayer), 2),
         (
             lambda it: it.encoder.register_forward_pre_hook(
                 lambda _, a, named: (a, named | {"attention_mask": None}), with_kwargs=True
@@ -239,6 +251,52 @@ def test_a_decoder_is_not_taken_for_an_encoder():
     fused, plain = twins(is_decoder=True)
     assert runs_of(fused, plain, padded(fused, [(0, 20)]), use_cache=False) == 0
     assert "is a decoder's" in str(packmul.fuse(fused))
+
+
+def test_an_encoder_under_a_causal_head_generates():
+    config = transformers.BertConfig(**TEXT, is_decoder=True)
+    fused = transformers.BertLMHeadModel(config).eval()
+    plain = copy.deepcopy(fused)
+    packmul.quantize_model(fused, "q8_0", progress=False)
+    packmul.quantize_model(plain, "q8_0", fuse=False, progress=False)
+    assert torch.equal(*(it.generate(tokens(), max_new_tokens=4) for it in (fused, plain)))
+    assert_same(*continued(fused, plain, [[5, 6, 7], [8, 9]]))  # as the server steps
+
+
+def test_a_model_that_gets_another_class_runs_in_pytorch():
+    """FSDP gives it one."""
+    for fused, plain in twins(), [it.model for it in decoder_twins()]:
+        fused.__class__ = type("Wrapped", (type(fused),), {})
+        assert runs_of(fused, plain, {"input_ids": tokens()}) == 0
+
+
+def test_a_mask_of_ones_can_matter():
+    fused, plain = twins()
+    inputs, again = padded(fused, [(0, 20)]), torch.arange(20)[None] % 10
+    assert runs_of(fused, plain, inputs, position_ids=again) == 0
+    for it in fused, plain:
+        it.set_attn_implementation("eager")
+    assert runs_of(fused, plain, inputs | {"attention_mask": torch.ones(1, 15)}) == 0
+
+
+def test_a_wrapper_of_the_layers_class_sees_each_result(monkeypatch):
+    fused, plain = twins()
+    kind, seen = type(fused.encoder.layer[0]), []
+
+    def forward(*args, original=kind.forward, **kwargs):
+        seen.append(original(*args, **kwargs))
+        return seen[-1]
+
+    monkeypatch.setattr(kind, "forward", forward)
+    runs_of(fused, plain, padded(fused))
+    assert_same(seen[-2 * LAYERS], seen[-LAYERS])
+
+
+def test_t5_keeps_a_bias_that_its_first_layer_is_given():
+    fused, plain = twins("t5")
+    for it in fused, plain:
+        it.block[0].register_forward_pre_hook(lambda _, a: (*a[:2], torch.ones(1, 4, 20, 20)))
+    assert runs_of(fused, plain, padded(fused)) == 0
 
 
 def test_replaced_code_fails_the_trial(monkeypatch):

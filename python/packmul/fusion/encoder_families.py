@@ -1,7 +1,7 @@
 """Each family of encoders in terms of operators. A trial checks these against the modules."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ class Encoder:
     factor: str = ""
     gate: str = ""
     layer_scales: tuple[str, ...] = ()
+    #: Whether the first layer computes a bias for the scores, and hands it on to the others.
+    hands_on_bias: ClassVar[bool] = False
 
     def layer(self, build: Builder, layer: Reader, x: Node, model: Reader) -> Node:
         paths = {f"{self.attention}.{it}" for it in (*self.qkv, "relative_attention_bias")}
@@ -64,6 +66,9 @@ class Encoder:
 
     def takes(self, x: Tensor, *, index: int | None) -> bool:
         """Whether the program of that layer, or of all, can stand for it."""
+        return True
+
+    def may_skip_padding(self, config: Any) -> bool:
         return True
 
     def _attend(self, build: Builder, layer: Reader, x: Node, model: Reader) -> Node:
@@ -101,6 +106,8 @@ class Mpnet(Encoder):
 
 
 class T5(Encoder):
+    hands_on_bias = True
+
     def bias(self, build: Builder, model: Reader) -> RelativeBias:
         it = model.at(f"block.0.{self.attention}")
         count, reach = (
@@ -123,6 +130,10 @@ class T5(Encoder):
     def takes(self, x: Tensor, *, index: int | None) -> bool:
         """In PyTorch, later layers need the bias from the first. And float16 would overflow."""
         return index != 0 and x.dtype != torch.float16
+
+    def may_skip_padding(self, config: Any) -> bool:
+        """Its pads' results are far from alike, and image models such as IF attend to them."""
+        return bool(config.is_encoder_decoder)
 
 
 def _distances(reach: int) -> Tensor:
