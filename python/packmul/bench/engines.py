@@ -25,7 +25,7 @@ from packmul._base.imports import import_optional
 from packmul._base.text import one_line
 from packmul.bench import language
 from packmul.bench.memory import filling_huge_pages
-from packmul.bench.timing import WrongResultError
+from packmul.bench.timing import WrongResultError, without_speculation
 
 # Rounding adds up over the layers, to 0.13 with random weights. Unrelated logits differ by 1.4.
 _TOLERANCE = 0.5
@@ -124,23 +124,10 @@ class Packmul:
     def _generate(self, prompt: Tensor, case: Case, **options: Any) -> tuple[Any, list[float]]:
         # No logit stands for this end token. `min_new_tokens` would add work to each step.
         options |= {"eos_token_id": self._vocabulary, "pad_token_id": 0}
-        with _without_speculation():
+        with without_speculation():
             return language.timed_generate(
                 self._model, prompt, max_new_tokens=case.steps + 1, **options
             )
-
-
-@contextlib.contextmanager
-def _without_speculation() -> Iterator[None]:
-    name = "PACKMUL_SPECULATE"
-    before, os.environ[name] = os.environ.get(name), "0"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
 
 
 class LlamaCpp:

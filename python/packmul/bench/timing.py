@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import gc
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -284,3 +285,16 @@ def _wait_until_idle() -> None:
         time.sleep(nap)
         if time.process_time() - before < nap / 10:
             return
+
+
+@contextlib.contextmanager
+def without_speculation() -> Iterator[None]:
+    name = "PACKMUL_SPECULATE"
+    before, os.environ[name] = os.environ.get(name), "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

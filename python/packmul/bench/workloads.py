@@ -16,7 +16,12 @@ from torch import Tensor
 import packmul
 from packmul.bench import ctranslate2_peer, openvino_peer
 from packmul.bench.openvino_peer import Engine, Inputs
-from packmul.bench.timing import Contender, WrongResultError, apart_from_other_threads
+from packmul.bench.timing import (
+    Contender,
+    WrongResultError,
+    apart_from_other_threads,
+    without_speculation,
+)
 
 #: Converts the model for a peer, or finds it in the folder, and gives that peer's ways.
 Peer = Callable[[Path], list[Contender]]
@@ -132,7 +137,8 @@ class Transcription(Forward):
         if getattr(model.generation_config, "is_multilingual", False):
             options |= {"language": "en", "task": "transcribe"}
         options |= {"do_sample": False, "num_beams": 1, "force_unique_generate_call": True}
-        with torch.inference_mode(), _without_warnings():
+        # The text of a synthetic sound repeats itself, which would flatter speculation.
+        with torch.inference_mode(), _without_warnings(), without_speculation():
             return model.generate(self.inputs.to(model.dtype), **settings, **options)
 
     @cached_property
