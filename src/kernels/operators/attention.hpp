@@ -130,9 +130,10 @@ PACKMUL_INLINE SoftmaxState soften(const AttentionTask& task, int index, KeyRang
     scale = task.soft_cap;
   } else if (task.biases != nullptr) {
     const float* bias = task.biases[index];
-    for (int key = keys.begin; key < keys.end; key += lanes)
+    for (int key = keys.begin; key < keys.end; key += lanes) {
       write(scores + key,
             multiply_add(read<F32>(scores + key), splat(scale), read<F32>(bias + key)));
+    }
     scale = 1;
   }
   hide_keys(task, row, keys, scores);

@@ -149,9 +149,10 @@ template <class Pages>
   for (int done = 0; done < task.tokens; done += lanes) {
     const int count = smaller(lanes, task.tokens - done);
     std::uint8_t* const keys = task.page + 4 * (task.first_token + done);
-    for (int i = 0; i < count; ++i)
+    for (int i = 0; i < count; ++i) {
       write(keys + layout.scales() + 4 * i,
             store_value<Pages>(task, done + i, words + i * query_stride));
+    }
     for (int word = 0; count == lanes && word < layout.key_words(); word += 4) {
       F32 columns[4];
       read_four_columns(words, query_stride, word, columns);

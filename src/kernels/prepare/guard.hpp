@@ -213,9 +213,10 @@ class Guard {
       I32 counts[4] = {};
       for (std::int64_t i = 0; i < spans_ * tile_rows; i += 4) {
         PACKMUL_UNROLL
-        for (int j = 0; j < 4; ++j)
+        for (int j = 0; j < 4; ++j) {
           counts[j] =
               as<I32>(broadcast_word(set_amaxes() + i + j)) >= floors ? counts[j] + 1 : counts[j];
+        }
       }
       const F32 reached = to_floats(as<U32>(counts[0] + counts[1] + counts[2] + counts[3]));
       const auto at_rank = [&](float rank) {
