@@ -363,6 +363,27 @@ class TestOtherMerges:
                 model.unmerge_adapter()
                 assert error(layer.weight.dequantize(), base) < 2e-6
 
+    @pytest.mark.parametrize("safe_merge", [False, True])
+    @pytest.mark.parametrize(
+        "config",
+        [
+            peft.LoraConfig(target_modules=["0"], init_lora_weights=False, use_dora=True),
+            peft.OFTConfig(target_modules=["0"], oft_block_size=8, init_weights=False),
+        ],
+        ids=lambda config: config.peft_type.value,
+    )
+    def test_a_merge_into_a_convolution_is_kept_and_undone(self, config, safe_merge):
+        layer, dense = nn.Conv2d(32, 48, 3), nn.Conv2d(32, 48, 3)
+        packmul.quantize_model(layer, "q4_0", pure=True, progress=False)
+        dense.weight.data = (base := layer.weight.dequantize()).clone()
+        for one in dense, layer:
+            torch.manual_seed(0)
+            model = peft.get_peft_model(nn.Sequential(one), config)
+            model.merge_adapter(safe_merge=safe_merge)
+        assert error(layer.weight.dequantize(), dense.weight) < 1e-5
+        model.unmerge_adapter()
+        assert error(layer.weight.dequantize(), base) < 1e-5
+
     @pytest.mark.parametrize("first", [torch.float32, torch.bfloat16, torch.float16], ids=str)
     @pytest.mark.parametrize("then", [torch.float32, torch.bfloat16, torch.float16], ids=str)
     def test_unmerging_after_a_cast_frees_the_delta(self, first, then):

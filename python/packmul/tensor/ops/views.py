@@ -34,7 +34,11 @@ def view(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     with internals.InferenceMode(base.is_inference()):
         if isinstance(found, list):
             return [PackedTensor._wrap(storage, part, dtype) for part in found]
-        return PackedTensor._wrap(storage, found, dtype)
+        result = PackedTensor._wrap(storage, found, dtype)
+    # PEFT merges into a convolution through a view of its `.data`. A new parameter is an alias.
+    if base._is_data and operator not in _ALIASES:
+        result._is_data = True
+    return result
 
 
 def swapped(tensor: PackedTensor) -> PackedTensor:
