@@ -97,6 +97,18 @@ def test_changes_take_effect(pixels, exact):
     assert len(seen) == 1
 
 
+@pytest.mark.parametrize("two", [2, (2,), [2, 2]], ids=str)
+def test_a_window_that_was_assigned_in_another_spelling(two, pixels, exact):
+    model = build()
+    layer = model.encoder.stages[1].layers[1].layer[1].convolution
+    layer.dilation = layer.padding = copy.copy(two)
+    assert packmul.fuse(model).fused == ["", *STAGES]
+    assert error(model(pixels)[0], twin(model)(pixels)[0]) < 1e-5
+    if isinstance(two, list):
+        layer.dilation[0] = 3
+        assert error(model(pixels)[0], twin(model)(pixels)[0]) < 1e-5
+
+
 def test_training_and_gradients_run_in_the_modules(pixels, exact):
     model = build()
     dense = twin(model)

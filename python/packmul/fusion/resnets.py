@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,11 +29,19 @@ _TORCH = "torch.nn.modules."
 def _convolution(build: Builder, it: Reader) -> tuple[Any, Window]:
     """Its weight and its window."""
     build.enter(it, "Conv2d", library=_TORCH)
-    weight, names = build._parameter(it, "weight"), ("stride", "padding", "dilation", "groups")
-    window = Window(weight.shape[2:], *map(it.setting, names))
-    if it.setting("padding_mode") != "zeros" or isinstance(window.padding, str):
+    weight, names = build._parameter(it, "weight"), ("stride", "padding", "dilation")
+    if it.setting("padding_mode") != "zeros" or isinstance(it.setting("padding"), str):
         raise it.refusal("has another padding than a number of zeros")
-    return weight, window
+    stride, padding, dilation = (_pair(it, name) for name in names)
+    return weight, Window(weight.shape[2:], stride, padding, dilation, it.setting("groups"))
+
+
+def _pair(it: Reader, name: str) -> tuple[int, ...]:
+    """Code that dilates a backbone may assign any spelling that PyTorch takes."""
+    if isinstance(value := it.setting(name), list):  # it can change in place
+        value = it.watch.answer(partial(tuple, value))
+    numbers = tuple(map(int, value if isinstance(value, tuple) else [value]))
+    return numbers * 2 if len(numbers) == 1 else numbers
 
 
 def _batch_norm(build: Builder, it: Reader) -> tuple[list[Tensor], float]:
