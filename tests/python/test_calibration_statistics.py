@@ -76,11 +76,28 @@ def test_separate_projections_and_pointwise_convolutions():
     torch.testing.assert_close(found["weight"], mean_squares(image.movedim(1, -1)))
 
 
-def test_a_convolution_sees_its_patches():
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_convolution_sees_its_patches(layout):
     image, options = torch.randn(2, 16, 9, 8), {"stride": (2, 1), "padding": 1, "dilation": 2}
-    found = importance(nn.Conv2d(16, 16, (3, 2), **options), image)
+    found = importance(nn.Conv2d(16, 16, (3, 2), **options).to(memory_format=layout), image)
     patches = nn.functional.unfold(image, (3, 2), **options).mT
     torch.testing.assert_close(found["weight"], mean_squares(patches))
+
+
+def test_a_large_image_is_unfolded_in_parts():
+    layer, image, seen = nn.Conv2d(16, 16, 5), torch.randn(1, 16, 132, 132), []
+    matrices = {"weight": layer.weight.detach().flatten(1)}
+    with torch.no_grad(), passes.Watcher(matrices, lambda *call: seen.append(call[-1])):
+        layer(image)
+    assert len(seen) > 1
+    assert torch.equal(torch.cat(seen), nn.functional.unfold(image, 5)[0].T)
+
+
+def test_a_transposed_convolution_with_the_same_weight_does_not_count():
+    layer, image = nn.Conv2d(16, 24, 3), torch.randn(1, 16, 6, 6)
+    expected = importance(layer, image)
+    layer.register_forward_hook(lambda it, _, y: nn.functional.conv_transpose2d(y, it.weight))
+    torch.testing.assert_close(importance(layer, image), expected)
 
 
 def test_padding_does_not_count():

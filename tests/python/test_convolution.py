@@ -238,6 +238,14 @@ class TestModels:
         assert self.formats(model)[3] == "q8_0"
         assert error(model(x), expected) < 0.03
 
+    def test_a_budget_of_bits_covers_convolutions(self):
+        model, x = self.model(), torch.randn(2, 3, 14, 14)
+        expected = model(x)
+        packmul.quantize_model(model, bits=5.5, calibration=[x], progress=False)
+        weights = [layer.weight for layer in model[2:]]
+        assert 5 < 8 * sum(it.nbytes for it in weights) / sum(it.numel() for it in weights) <= 5.5
+        assert error(model(x), expected) < 0.07
+
     @pytest.mark.parametrize(
         "options", [{"method": "awq"}, {"method": "gptq"}, {"bits": 12}], ids=str
     )

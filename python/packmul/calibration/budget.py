@@ -169,8 +169,8 @@ def measure_sensitivities(
     """
     found = {
         slot.name: Sensitivity(
-            torch.zeros(slot.matrix.shape[:-1], dtype=torch.float64),
-            torch.zeros(slot.matrix.shape[-1], dtype=torch.float64),
+            torch.zeros(slot.rows.shape[:-1], dtype=torch.float64),
+            torch.zeros(slot.rows.shape[-1], dtype=torch.float64),
         )
         for slot in slots
     }
@@ -201,7 +201,7 @@ def measure_sensitivities(
 def _reduce(slot: Slot, sums: Sensitivity, weight: Tensor) -> None:
     """Frees each gradient at once: together they are as large as the model."""
     assert weight.grad is not None
-    squares, weight.grad = slot.as_matrix(weight.grad.to_dense()).float().square(), None
+    squares, weight.grad = slot.as_rows(weight.grad.to_dense()).float().square(), None
     sums.rows.add_(squares.sum(-1).cpu())
     sums.columns.add_(squares.sum(-2).reshape(-1, squares.shape[-1]).sum(0).cpu())
 

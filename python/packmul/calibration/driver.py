@@ -16,6 +16,7 @@ from packmul.calibration.budget import Budget, has_candidates, measure_sensitivi
 from packmul.calibration.methods import Method, is_rounded
 from packmul.calibration.passes import Survey
 from packmul.calibration.statistics import NOT_A_PRODUCT, UNREACHED, Statistics
+from packmul.calibration.watching import watched
 from packmul.models.plan import Decision, T
 from packmul.models.slots import Slot, check_is_module, find_tied_slots, is_table
 
@@ -30,7 +31,7 @@ def measure_importance(
     """
     check_is_module("measure_importance", model)
     weights = float_weights(model)
-    matrices = {name: slots[0].rows for name, slots in weights.items()}
+    matrices = {name: watched(slots[0]) for name, slots in weights.items()}
     survey = Survey(model, matrices, checked_batches(calibration, model), progress=progress)
     statistics = survey.channel_statistics()
     return {name: _importance(found, weights[name]) for name, found in statistics.items()}
@@ -60,7 +61,7 @@ class Calibration(Generic[T]):
         self._decisions = {decision.tensor.name: decision for decision in plan}
         budget = None if bits is None else self._budget(bits)
         firsts = (it.tensor.slots[0] for it in self._decisions.values() if it.tensor.slots)
-        matrices = {slot.name: slot.rows for slot in firsts}
+        matrices = {slot.name: watched(slot) for slot in firsts}
         survey = Survey(self._model, matrices, self._batches, progress=self._progress)
         statistics = survey.channel_statistics()
         if budget is not None and budget.sizes:
@@ -77,14 +78,14 @@ class Calibration(Generic[T]):
         shapes, values, size = {}, 0, 0.0
         for name, decision in self._decisions.items():
             tensor, is_open = decision.tensor, decision.format and not decision.is_named
-            if is_open and tensor.slots and has_candidates(tensor.shape[-1]):
-                shapes[name] = tensor.shape
+            if is_open and tensor.slots and has_candidates((shape := _stored_shape(decision))[1]):
+                shapes[name] = shape
             else:
                 values, size = values + tensor.size, size + self._bytes_of(decision)
         return Budget(bits, self._method, shapes, values, size, for_gguf=self.is_for_gguf)
 
     def _bytes_of(self, decision: Decision[T]) -> float:
-        return packed_bytes(decision.tensor.shape, str(decision.format))
+        return packed_bytes(_stored_shape(decision), str(decision.format))
 
     def _spend(self, budget: Budget, statistics: Mapping[str, Statistics]) -> None:
         weights = {name: self._decisions[name].tensor.slots for name in budget.sizes}
@@ -94,7 +95,7 @@ class Calibration(Generic[T]):
         for name, slots in weights.items():
             first, known = slots[0], statistics.get(slots[0].name)
             importance = None if known is None else _importance(known.pooled(), slots)
-            effects[name] = found[first.name].effects(first.matrix, budget.sizes[name], importance)
+            effects[name] = found[first.name].effects(first.rows, budget.sizes[name], importance)
         for name, format in budget.spend(effects).items():
             self._decisions[name] = self._decisions[name].in_format(format).fitted(may_grow=False)
 
@@ -160,6 +161,12 @@ class Calibration(Generic[T]):
                 packed = self._method.pack(matrix, format, statistics, scale, is_table=looked_up)
             self._change(name, packed=packed)
         return tensor.size
+
+
+def _stored_shape(decision: Decision[T]) -> tuple[int, int]:
+    """A convolution has a row for each filter."""
+    length = decision.tensor.row_length_for(str(decision.format))
+    return decision.tensor.size // max(1, length), length
 
 
 def _importance(statistics: Statistics, slots: Sequence[Slot]) -> Tensor:

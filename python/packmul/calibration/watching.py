@@ -7,7 +7,7 @@ weights, or by slices of them, without calling a layer.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from packmul._base.internals import TorchDispatchMode
+from packmul.models.layers import is_convolution
+from packmul.models.slots import Slot
 
 #: Gets a weight's name, the expert's index or 0, and inputs as the rows of a matrix.
 Listener = Callable[[str, int, Tensor], None]
@@ -24,6 +26,13 @@ _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 _GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 # These arrive whole only where all their operands were made in inference mode.
 _COMPOSITES = ("linear", "matmul", "einsum", "conv1d", "conv2d", "conv3d")
+# A large input is unfolded in parts of about so many values.
+_PATCH_VALUES = 1 << 22
+
+
+def watched(slot: Slot) -> Tensor:
+    """What `Watcher` knows a weight by: a matrix in the weight's own memory."""
+    return _filters(slot.parameter.detach()) if is_convolution(slot.module) else slot.matrix
 
 
 class Watcher(TorchDispatchMode):
@@ -52,8 +61,9 @@ class Watcher(TorchDispatchMode):
                 self._see(right.mT, left.mT)
         elif operator in _GROUPED_PRODUCTS:
             self._see_groups(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
-        elif operator == "convolution" and self._owner(args[1]) is not None:
-            self._see(_patches(*args[:2], *args[3:6]), args[1].flatten(1).T)
+        elif operator == "convolution" and not args[6] and self._owner(args[1]) is not None:
+            for patches in _patches(*args[:2], *args[3:6]):
+                self._see(patches, _filters(args[1]).T)
         result = func(*args, **kwargs)
         if operator == "index" and len(args[1]) == 1 and (name := self._owner(args[0])):
             is_stack = args[0].dim() == 3 and args[1][0].shape == result.shape[:1]
@@ -100,15 +110,23 @@ class Watcher(TorchDispatchMode):
             self._see(inputs[start:stop], weight)
 
 
-def _patches(x: Tensor, weight: Tensor, *settings: Sequence[int]) -> Tensor:
+def _filters(weight: Tensor) -> Tensor:
+    """In the order of memory, since flattening a weight with its channels last would copy it."""
+    return weight.permute(0, *sorted(range(1, weight.ndim), key=weight.stride)[::-1]).flatten(1)
+
+
+def _patches(x: Tensor, weight: Tensor, *settings: Sequence[int]) -> Iterator[Tensor]:
     """What a convolution's filters multiply, as rows. The settings: stride, padding, dilation."""
-    axes = x.ndim - 2
+    axes, most = x.ndim - 2, max(_PATCH_VALUES, x.numel())
     stride, padding, dilation = (list(it) * (axes // len(it)) for it in settings)
     x = torch.constant_pad_nd(x, [margin for margin in reversed(padding) for _ in range(2)])
     for axis, size in enumerate(weight.shape[2:]):
         reach = dilation[axis] * (size - 1) + 1
         x = x.unfold(2 + axis, reach, stride[axis])[..., :: dilation[axis]]
-    return x.movedim(1, 1 + axes).reshape(-1, weight[0].numel())
+    parts = [x := x.movedim(1, 1 + axes)]
+    if x.numel() > most:
+        parts = [it for image in x for it in image.split(max(1, most // image[0].numel()))]
+    return (part.reshape(-1, weight[0].numel()) for part in parts)
 
 
 def _is_plain(tensor: Tensor) -> bool:
