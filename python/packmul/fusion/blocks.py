@@ -48,6 +48,10 @@ class Block(Fusion):
     def example(self, module: Any, random: torch.Generator) -> dict[str, Any]:
         """Small arguments for the trial."""
 
+    def compared(self, result: Any) -> tuple[Any, ...]:
+        """What the trial compares of a result, row by row."""
+        return result if isinstance(result, tuple) else (result,)
+
     def outcomes(self) -> dict[str, str | None]:
         return {"": self.reason}
 
@@ -63,5 +67,5 @@ class Block(Fusion):
         arguments = self.example(model, torch.Generator().manual_seed(0))
         with torch.no_grad(), precision("exact"):
             ours, theirs = self.run(twin, arguments), twin(**arguments)
-        pairs = zip(ours, theirs, strict=True) if isinstance(theirs, tuple) else [(ours, theirs)]
+        pairs = zip(self.compared(ours), self.compared(theirs), strict=True)
         return next(filter(None, (difference(a, b) for a, b in pairs if b is not None)), None)

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, get_num_threads
 
-from packmul._base.internals import buffers_of, modules_of, suggest_memory_format, without_hooks
-from packmul._base.precision import current_precision, precision
+from packmul._base.internals import buffers_of, modules_of, suggest_memory_format
+from packmul._base.precision import current_precision
 from packmul._base.tensors import DTYPES, is_plain, native_vector
 from packmul._native import Activation, ConvolutionChain, Precision
 from packmul._storage.convolutions import cpu_filters, output_shape
@@ -18,8 +18,6 @@ from packmul.devices.cpu import native_images
 from packmul.devices.weight import Window
 from packmul.fusion.blocks import Block
 from packmul.fusion.builder import Builder, Reader, _packed
-from packmul.fusion.marks import difference
-from packmul.models.fusing import MARK
 from packmul.tensor import PackedTensor
 
 _LAST = torch.channels_last
@@ -159,14 +157,9 @@ class _OfImages(Block):
         x = torch.randn(1, self._inputs, size, size, generator=random, device="cpu")
         return x.to(next(module.parameters()).dtype)
 
-    def _trial(self, model: Any) -> str | None:
-        """By whole images, since a ReLU leaves lines of zeros."""
-        twin = without_hooks(model)
-        vars(twin)[MARK] = False
-        arguments = self.example(model, torch.Generator().manual_seed(0))
-        with torch.no_grad(), precision("exact"):
-            ours, theirs = self.run(twin, arguments), twin(**arguments)
-        return difference(ours[0].flatten(), theirs[0].flatten())
+    def compared(self, result: Any) -> tuple[Any, ...]:
+        """Whole images, since a ReLU leaves lines of zeros."""
+        return (result[0].flatten(),)
 
 
 class Stage(_OfImages):
