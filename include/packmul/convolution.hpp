@@ -67,6 +67,9 @@ struct ConvolutionOptions {
   std::optional<BatchNorm> norm = std::nullopt;
   std::optional<ConstImages> residual = std::nullopt;
   std::optional<Activation> activation = std::nullopt;
+  /// With fewer output channels, `Fast` computes in bfloat16 or float32. In a UNet or a VAE, such
+  /// layers lie near the picture, and in 8 bits their errors add up to several percent of it.
+  std::int64_t least_int8_channels = 640;
 };
 
 /// The sizes of a convolution's result with so many channels. Throws an Error if the window is not
@@ -115,7 +118,8 @@ struct ChainOptions {
   DType between = DType::Float32;
 };
 
-/// Runs the layers in order, on a few images at a time. y gets the last one's result.
+/// Runs the layers in order, on a few images at a time. y gets the last one's result. A classifier
+/// bears more error than a picture, so `Fast` uses int8 for any number of channels.
 void convolutions(const ConstImages& x, std::span<const ConvolutionLayer> layers, const Images& y,
                   const ChainOptions& options = {}, const Executor& executor = Threads());
 

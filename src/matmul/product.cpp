@@ -48,7 +48,7 @@ Arithmetic finer_than(Arithmetic arithmetic) {
 void run_passes(const Call& call, const Weight& base, ReadyInput ready = {}) {
   std::vector<std::int64_t> left;
   double surplus = 0;
-  Arithmetic coarsest = Arithmetic::Int8;
+  Arithmetic coarsest = call.access.allows_int8 ? Arithmetic::Int8 : Arithmetic::BFloat16;
   for (RowSet rows{.count = call.x.rows}; rows.count > 0; ready = {}) {
     const auto [arithmetic, profile] = choose_pass(call, base, rows.count, coarsest, surplus);
     const bool fits = ready.rows != nullptr && ready.rows->form.arithmetic == arithmetic &&

@@ -41,6 +41,7 @@ struct RowAccess {
   const RowSink* sink = nullptr;
   /// The number that both know the product's first row by.
   std::int64_t first_row = 0;
+  bool allows_int8 = true;
 };
 
 }  // namespace packmul

@@ -215,7 +215,7 @@ void multiply_in_pieces(const ConstMatrix& x, const Weight& weight, const Matrix
     const std::int64_t first = piece * (x.rows / pieces) + std::min(piece, x.rows % pieces);
     const std::int64_t count = divide_up(x.rows - piece, pieces);
     multiply_forward(rows_of(x, first, count), weight, rows_of(y, first, count), options, team, {},
-                     {access.source, access.sink, first});
+                     {access.source, access.sink, first, access.allows_int8});
   };
   const std::int64_t cycles = product_cycles(x.rows, weight);
   const std::int64_t threads = executor.threads();
@@ -231,7 +231,7 @@ void multiply(const Band& band, DType type, const Filters& filters, const Execut
   const std::int64_t rows = pixels_of(all_y.sizes);
   const ConstImages x = narrowed(all_x, channel_axis, filters.group * channels, channels);
 
-  RowAccess access;
+  RowAccess access{.allows_int8 = all_y.sizes[channel_axis] >= options.least_int8_channels};
   std::optional<Patches> patches;
   const bool is_in_place = volume_of(window.size) == 1 && window.padding == Axes{0, 0, 0} &&
                            window.stride == Axes{1, 1, 1} && pixels_of(x.sizes) == rows;

@@ -70,7 +70,8 @@ void run_piece(const ConstImages& x, std::span<const ConvolutionLayer> layers, c
          .backend = options.backend,
          .norm = layer.norm,
          .residual = layer.residual ? std::optional(results[*layer.residual]) : std::nullopt,
-         .activation = layer.activation},
+         .activation = layer.activation,
+         .least_int8_channels = 0},
         executor);
     results.push_back({result.data, result.sizes, result.type, result.strides});
   }

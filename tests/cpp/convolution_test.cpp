@@ -137,7 +137,8 @@ TEST_P(Convolution, BothWaysInAnyLayoutAndType) {
         back[input] += gradients[output] * added.values[weight];
       });
       for (const Precision precision : precisions) {
-        const ConvolutionOptions options{.precision = precision, .backend = backend};
+        const ConvolutionOptions options{
+            .precision = precision, .backend = backend, .least_int8_channels = 0};
         Batch y(random, sizes, type, is_last == (precision == Precision::Fast));
         convolution(x.input(), added.weight, it.window, y.output(), options, Threads(3));
         EXPECT_LT(error_of(y.values(), forward), bound_for(precision, type)) << turn;

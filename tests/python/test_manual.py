@@ -130,6 +130,11 @@ def check_embeddings(left):
     assert set(formats(left.reranker).values()) == {"q8_0"}
 
 
+def check_encoders(left):
+    assert len(packmul.fuse(left.model).fused) == left.model.config.num_hidden_layers
+    assert left.states.shape[:2] == left.batch["input_ids"].shape
+
+
 def check_fusion(left):
     assert len(packmul.fuse(left.model).fused) == left.model.config.num_hidden_layers
 
@@ -140,6 +145,7 @@ CHECKS = {
     "calibration.md": check_calibration,
     "devices.md": check_devices,
     "embeddings.md": check_embeddings,
+    "encoders.md": check_encoders,
     "files.md": check_files,
     "formats.md": check_formats,
     "fusion.md": check_fusion,

@@ -84,8 +84,10 @@ def inputs(name):
 
 def output(model, name):
     values = model(**inputs(name))[0]
+    if name == MINILM:  # `fast` does not compute the padding
+        return values * inputs(name)["attention_mask"][..., None]
     # A constant added to all logits means nothing, and would flatter a relative error.
-    return values if name == MINILM else values - values.mean(-1, keepdim=True)
+    return values - values.mean(-1, keepdim=True)
 
 
 def generate(model, name):

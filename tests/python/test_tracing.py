@@ -63,7 +63,7 @@ def test_a_model_compiles_whole(grad_mode):
     with grad_mode():
         assert_close(compiled(model, graphs)(batch), model(batch))
     called = {str(node.target) for node in graphs[0].graph.nodes if "packmul" in str(node.target)}
-    assert called == {"packmul.embedding.default", "packmul.linear.default"}
+    assert called == {f"packmul.{it}.default" for it in ("convolution", "embedding", "linear")}
 
 
 def test_one_graph_serves_every_shape():

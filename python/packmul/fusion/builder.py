@@ -101,9 +101,14 @@ class Reader:
         self.watch.attribute(self.module, "__class__")
         is_wrapped = IS_UNDER_FSDP in attributes
         if "forward" in attributes:  # diffusers and accelerate leave it there as they remove a hook
-            own = MethodType(type(self.module).forward, self.module)
-            is_wrapped |= self.watch.item(attributes, "forward") != own
+            is_wrapped |= self.watch.answer(partial(_has_another_forward, ref(self.module)))
         return self.watch.size(forward_pre_hooks_of(self.module)) > 0 or is_wrapped
+
+
+def _has_another_forward(weak_module: ref[Any]) -> bool:
+    """A question, since holding its `forward` would keep the module alive."""
+    module = weak_module()
+    return module is None or bool(module.forward != MethodType(type(module).forward, module))
 
 
 def _lora_state(weak_layer: ref[Any]) -> tuple[tuple[str, float], ...] | None:
@@ -187,21 +192,21 @@ class Builder:
         self, it: Reader, x: Node, part: int = 0, parts: int = 1, *, is_transposed: bool = False
     ) -> Node:
         """With the module's weight and bias."""
-        weight = self._parameter(it, "weight")
+        weight = self.parameter(it, "weight")
         if weight is None or weight.ndim != 2:
             raise it.refusal("has no matrix as its weight")
         count = weight.shape[is_transposed] // parts
         outputs = slice(part * count, (part + 1) * count)
         bias = self.vector(it, "bias", outputs)
         if not isinstance(weight, PackedTensor):
-            matrix = self._values(it, weight)
+            matrix = self.values(it, weight)
             fields = native_matrix((matrix.t() if is_transposed else matrix)[outputs])
             return self.operators.dense_linear(x, fields, bias)
         return self.operators.linear(x, _operand(it, weight, outputs, is_transposed), bias)
 
     def matrix(self, it: Reader) -> Weight:
         """The module's packed weight."""
-        weight = self._parameter(it, "weight")
+        weight = self.parameter(it, "weight")
         if not isinstance(weight, PackedTensor) or weight.ndim != 2:
             raise it.refusal("has no packed matrix as its weight")
         return _operand(it, weight, slice(0, len(weight)), is_transposed=False)
@@ -213,15 +218,15 @@ class Builder:
 
     def table(self, it: Reader) -> NativeMatrix:
         """The weight of a small embedding. The watch keeps a packed one's values."""
-        weight = self._parameter(self.enter(it, "Embedding"), "weight")
+        weight = self.parameter(self.enter(it, "Embedding"), "weight")
         if it.setting("max_norm") is not None:
             raise it.refusal("limits its norms")
         if isinstance(weight, PackedTensor):
             weight = F.embedding(torch.arange(len(weight), device=weight.device), weight.detach())
-        return native_matrix(self._values(it, weight))
+        return native_matrix(self.values(it, weight))
 
     def stack(self, it: Reader, name: str) -> Weight:
-        weight = self._parameter(it, name)
+        weight = self.parameter(it, name)
         is_stack = isinstance(weight, PackedTensor) and weight.ndim == 3
         found = cpu_stack(*_packed(it, weight)) if is_stack else None
         if found is None or found[1]:
@@ -240,7 +245,7 @@ class Builder:
             y = self.operators.add(y, up, scaling)
         return y
 
-    def _parameter(self, it: Reader, name: str) -> Any:
+    def parameter(self, it: Reader, name: str) -> Any:
         table = parameters_of(it.module)
         if name not in table and getattr(it.module, name, None) is not None:
             raise it.refusal(f"has a {name} that is no parameter")
@@ -253,13 +258,13 @@ class Builder:
         return tensor
 
     def vector(self, it: Reader, name: str, part: slice = slice(None)) -> NativeVector | None:
-        if (tensor := self._parameter(it, name)) is None:
+        if (tensor := self.parameter(it, name)) is None:
             return None
         if tensor.ndim != 1:
             raise it.refusal(f"has a {name} that is no vector")
-        return native_vector(self._values(it, tensor)[part])
+        return native_vector(self.values(it, tensor)[part])
 
-    def _values(self, it: Reader, tensor: Tensor) -> Tensor:
+    def values(self, it: Reader, tensor: Tensor) -> Tensor:
         if not _is_readable(tensor):
             it.watch.answer(partial(_is_readable, tensor))
             raise it.refusal("has a parameter that is not 16- or 32-bit floats on the CPU")

@@ -27,7 +27,7 @@ _TORCH = "torch.nn.modules."
 def _convolution(build: Builder, it: Reader) -> tuple[Any, Window]:
     """Its weight and its window."""
     build.enter(it, "Conv2d", library=_TORCH)
-    weight, names = build._parameter(it, "weight"), ("stride", "padding", "dilation")
+    weight, names = build.parameter(it, "weight"), ("stride", "padding", "dilation")
     if it.setting("padding_mode") != "zeros" or isinstance(it.setting("padding"), str):
         raise it.refusal("has another padding than a number of zeros")
     stride, padding, dilation = (_pair(it, name) for name in names)
@@ -46,12 +46,12 @@ def _batch_norm(build: Builder, it: Reader) -> tuple[list[Tensor], float]:
     """Its mean, variance, weight and bias, and its epsilon."""
     buffers = buffers_of(build.enter(it, "BatchNorm2d", library=_TORCH).module)
     tensors = [it.watch.item(buffers, name) for name in ("running_mean", "running_var")]
-    tensors += [build._parameter(it, name) for name in ("weight", "bias")]
+    tensors += [build.parameter(it, name) for name in ("weight", "bias")]
     if it.setting("training"):
         raise it.refusal("is in training mode")
     if any(tensor is None for tensor in tensors):
         raise it.refusal("lacks its running statistics or its parameters")
-    return [build._values(it, tensor) for tensor in tensors], it.setting("eps")
+    return [build.values(it, tensor) for tensor in tensors], it.setting("eps")
 
 
 def _activation(build: Builder, it: Reader) -> Activation | None:
@@ -127,7 +127,7 @@ class _Stem:
         weight, self._window = _convolution(build, convolution)
         if build.vector(convolution, "bias") is not None or isinstance(weight, PackedTensor):
             raise convolution.refusal("has a bias or a packed weight")
-        self._weight, self.inputs = build._values(convolution, weight), it.setting("num_channels")
+        self._weight, self.inputs = build.values(convolution, weight), it.setting("num_channels")
         self._norm, self._epsilon = _batch_norm(build, layer.at("normalization"))
         names = "kernel_size", "stride", "padding", "dilation", "ceil_mode"
         self._pooling = list(map(build.enter(it.at("pooler"), "MaxPool2d").setting, names))
