@@ -224,7 +224,7 @@ TEST_P(Convolution, AChainGivesTheBitsOfItsLayers) {
   std::vector<Batch> results{x};
   for (const ConvolutionLayer& layer : layers) {
     Batch y = x;
-    ConvolutionOptions options{.backend = backend};
+    ConvolutionOptions options{.backend = backend, .least_int8_channels = 0};
     if (layer.residual) options.residual = results[*layer.residual].input();
     convolution(results[layer.input].input(), layer.weights, layer.window, y.output(), options);
     results.push_back(y);
